@@ -1,0 +1,47 @@
+// The rows of one pass: checked, and given their positions and slots.
+#pragma once
+
+#include <vector>
+
+namespace forerun {
+
+constexpr int kMaxRows = 4096;
+
+// A tree of tokens that continues one sequence. Node i lives in slot start + i.
+struct Segment {
+  std::vector<int> tokens;
+  std::vector<int> parents;  // an earlier node, or -1 to follow the sequence directly
+  std::vector<int> pages;
+  int start;    // tokens of the sequence that are already cached, in line
+  int cached;   // leading nodes that an earlier pass computed
+  int outputs;  // trailing nodes whose logits are wanted
+};
+
+struct Row {
+  int token;
+  int position;
+  int slot;
+  int in_line;              // positions before this one are in the slot of the same number
+  std::vector<int> branch;  // the slots of the others, this row's own last
+  const int* pages;
+};
+
+struct Limits {
+  int vocabulary;
+  int context;
+  int pages;
+};
+
+void check_pages(const std::vector<int>& pages, int available);
+
+// The segments must outlive the batch.
+struct Batch {
+  Batch(const std::vector<Segment>& segments, const Limits& limits);
+
+  std::vector<Row> rows;
+  std::vector<int> segment_ends;  // one past each segment's last row
+  std::vector<int> output_rows;
+  int most_slots = 0;
+};
+
+}  // namespace forerun

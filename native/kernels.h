@@ -1,0 +1,82 @@
+// The single-threaded kernels, one table for each instruction set.
+//
+// Every table computes the same bits, and no result depends on which rows are computed together.
+#pragma once
+
+#include "layout.h"
+
+namespace forerun {
+
+// No instruction set's row tile is taller, and no prepared group of inputs is larger.
+constexpr int kMaxTileRows = 16;
+constexpr size_t kMaxPreparedGroupBytes = kGroup * sizeof(float);
+
+// Rows of activations, in the form and order in which the tiles for `format` read them.
+struct Prepared {
+  Format format;
+  int rows;
+  int groups;
+  uint8_t* data;  // room for (rows + kMaxTileRows) * groups prepared groups
+};
+
+// One KV head of one layer of one sequence.
+struct HeadCache {
+  uint16_t* base;  // this head's keys in page 0
+  size_t page_stride;
+  const int* pages;
+  int head_dim;
+};
+
+static inline uint16_t* keys_at(const HeadCache& cache, int slot) {
+  return cache.base + cache.pages[slot / kPageSlots] * cache.page_stride + slot % kPageSlots;
+}
+
+static inline uint16_t* values_at(const HeadCache& cache, int slot) {
+  return cache.base + cache.pages[slot / kPageSlots] * cache.page_stride +
+         (kPageSlots + slot % kPageSlots) * padded(cache.head_dim);
+}
+
+// One head of one row. It attends to slots 0 to in_line - 1, and then to the `branch` slots, which
+// hold the following positions.
+struct Query {
+  const float* values;
+  float* out;
+  int in_line;
+  int branch_length;
+  const int* branch;
+};
+
+// Queries that share one reading of the cache. Their scores stay in L2 up to 4,000 tokens or so.
+constexpr int kMaxQueries = 16;
+
+static constexpr size_t attention_scratch_floats(int slots, int head_dim) {
+  return size_t(kMaxQueries) * (padded(slots) + kLanes + 2 * padded(head_dim));
+}
+
+struct Kernels {
+  const char* name;
+
+  // Converts `count` groups of one row, starting at group `first`; `values` is the whole row.
+  void (*prepare)(const Prepared& into, int row, const float* values, int first, int count);
+
+  // Sets, or adds to, out[row * stride + output] for one panel's outputs.
+  void (*multiply)(const Matrix& matrix, int panel, const Prepared& inputs, float* out,
+                   size_t stride, bool accumulate);
+
+  // Buffers are zero-padded to padded(size).
+  void (*rms_norm)(const float* values, const float* weights, int size, float epsilon, float* out);
+  void (*swiglu)(float* gate, const float* up, int size);
+  void (*rotate)(float* head, const float* cos, const float* sin, int pairs, float scale);
+
+  void (*store)(const HeadCache& cache, int slot, const float* key, const float* value);
+  void (*attend)(const HeadCache& cache, const Query* queries, int count, float* scratch);
+
+  // Reads memory and does next to nothing with it, to measure bandwidth.
+  uint32_t (*read)(const uint8_t* data, size_t bytes, int streams, bool prefetch);
+};
+
+extern const Kernels kScalarKernels;
+extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512Kernels;
+
+}  // namespace forerun

@@ -1,0 +1,58 @@
+// Plain loops that the compiler vectorises. Without fast-math or contraction, a vector body and its
+// tail round alike, on every instruction set.
+#pragma once
+
+#include "../kernels.h"
+#include "../rounding.h"
+
+namespace forerun {
+namespace {
+
+// Within 2 ulp. Results under e^-60 become zero, which keeps slow denormals out of later products.
+FORERUN_INLINE float exponential(float x) {
+  const float clamped = x > 88 ? 88 : (x < -61 ? -61 : x);
+  const float shifted = clamped * 1.44269504f + kRoundingShift;
+  const float power = shifted - kRoundingShift;
+  // ln 2 in two parts, the first with few enough bits that its product is exact.
+  const float r = (clamped - power * 0.693359375f) + power * 2.12194440e-4f;
+  const float high = (1.0f / 24 + r * (1.0f / 120)) + (r * r) * (1.0f / 720 + r * (1.0f / 5040));
+  const float series = 1 + (r + (r * r) * ((0.5f + r * (1.0f / 6)) + (r * r) * high));
+  const float result = series * bits_as<float>((bits_as<uint32_t>(shifted) + 127) << 23);
+  return x < -60 ? 0 : result;
+}
+
+FORERUN_INLINE float sum_lanes(Floats values) {
+  float lanes[kLanes];
+  store(values, lanes);
+  FORERUN_UNROLL
+  for (int width = kLanes / 2; width > 0; width /= 2) {
+    for (int i = 0; i < width; ++i) lanes[i] += lanes[i + width];
+  }
+  return lanes[0];
+}
+
+void rms_norm(const float* __restrict values, const float* __restrict weights, int size,
+              float epsilon, float* __restrict out) {
+  Floats squares = splat(0);
+  for (int i = 0; i < size; i += kLanes) {
+    squares = mul_add(load(values + i), load(values + i), squares);
+  }
+  const float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / float(size) + epsilon);
+  for (int i = 0; i < size; ++i) out[i] = values[i] * scale * weights[i];
+}
+
+void swiglu(float* __restrict gate, const float* __restrict up, int size) {
+  for (int i = 0; i < size; ++i) gate[i] = gate[i] / (1 + exponential(-gate[i])) * up[i];
+}
+
+void rotate(float* __restrict head, const float* __restrict cos, const float* __restrict sin,
+            int pairs, float scale) {
+  for (int i = 0; i < pairs; ++i) {
+    const float x = head[i], y = head[i + pairs];
+    head[i] = (x * cos[i] - y * sin[i]) * scale;
+    head[i + pairs] = (y * cos[i] + x * sin[i]) * scale;
+  }
+}
+
+}  // namespace
+}  // namespace forerun

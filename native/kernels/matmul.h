@@ -1,0 +1,198 @@
+// Matrix products, written over the primitives of whichever simd/ header was included first.
+//
+// Each output adds up its groups from first to last, whatever the tile's height.
+#pragma once
+
+#include "../kernels.h"
+
+namespace forerun {
+namespace {
+
+// The sum is not a pointer, since it may lie past the end of the matrix.
+FORERUN_INLINE void fetch(const uint8_t* base, size_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset));
+}
+
+// Walks along a panel, and asks for later weights at the pace at which they are used, so that
+// arithmetic hides the wait.
+struct Cursor {
+  Block block;
+  size_t ahead;  // how far ahead to fetch, in steps
+  size_t lag;    // steps by which that falls back with each block
+
+  static constexpr int kStepsPerBlock = 256;
+
+  template <Format kFormat>
+  FORERUN_INLINE void prefetch() const {
+    constexpr int kLines = block_lines(kFormat);
+    const size_t blocks = ahead / kStepsPerBlock;
+    FORERUN_UNROLL
+    for (int line = 0; line < kLines; ++line) {
+      fetch(line_of(kFormat, block, line), blocks * share_bytes(kFormat));
+    }
+    if (kFormat != Format::bf16) fetch(block.scales, blocks * kScaleBytes);
+  }
+
+  template <Format kFormat>
+  FORERUN_INLINE void advance() {
+    block.lines += share_bytes(kFormat);
+    block.scales += kFormat == Format::bf16 ? 0 : kScaleBytes;
+    ahead -= lag;
+  }
+};
+
+template <Format kFormat, int kTallest>
+struct QuantisedTile {
+  using Input = ByteGroup<kFormat>;
+  static constexpr int kMaxRows = kTallest;
+
+  template <int kRows>
+  static FORERUN_INLINE void sum(Cursor cursor, const Input* inputs, int groups, int stride,
+                                 Floats (&totals)[kRows]) {
+    for (int group = 0; group < groups; ++group, cursor.advance<kFormat>(), inputs += stride) {
+      cursor.prefetch<kFormat>();
+      Floats dots[kRows];
+      dot(cursor.block, inputs, dots);
+      const Floats scales = load_halves(cursor.block.scales);
+      FORERUN_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        totals[row] = mul_add(dots[row], mul(scales, splat(inputs[row].scale)), totals[row]);
+      }
+    }
+  }
+};
+
+struct Bf16Tile {
+  using Input = FloatGroup;
+  static constexpr int kMaxRows = kBf16Rows;
+
+  // Even and odd inputs have a sum each: one chain of multiply-adds is slower than memory.
+  template <int kRows>
+  static FORERUN_INLINE void sum(Cursor cursor, const Input* inputs, int groups, int stride,
+                                 Floats (&totals)[kRows]) {
+    Floats odd_totals[kRows] = {};
+    for (int group = 0; group < groups; ++group, cursor.advance<Format::bf16>(), inputs += stride) {
+      cursor.prefetch<Format::bf16>();
+      FORERUN_UNROLL
+      for (int line = 0; line < kGroup / 2; ++line) {
+        const uint8_t* pairs = line_of(Format::bf16, cursor.block, line);
+        const Floats even = load_even_bf16(pairs);
+        FORERUN_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          totals[row] = mul_add(even, splat(inputs[row].values[2 * line]), totals[row]);
+        }
+        const Floats odd = load_odd_bf16(pairs);
+        FORERUN_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          odd_totals[row] = mul_add(odd, splat(inputs[row].values[2 * line + 1]), odd_totals[row]);
+        }
+      }
+    }
+    FORERUN_UNROLL
+    for (int row = 0; row < kRows; ++row) totals[row] = add(totals[row], odd_totals[row]);
+  }
+};
+
+template <class Body>
+FORERUN_INLINE void with_tile(Format format, Body body) {
+  switch (format) {
+    case Format::q8:
+      return body(QuantisedTile<Format::q8, kQ8Rows>());
+    case Format::q4:
+      return body(QuantisedTile<Format::q4, kQ4Rows>());
+    case Format::bf16:
+      return body(Bf16Tile());
+  }
+}
+
+// Rows are shared evenly among the fewest tiles that hold them.
+constexpr int tile_height(int rows, int tallest) { return ceil_div(rows, ceil_div(rows, tallest)); }
+
+// Prepared inputs lie as [tile][group][row of the tile].
+template <class Tile>
+typename Tile::Input* first_group(const Prepared& prepared, int row, int height) {
+  static_assert(sizeof(typename Tile::Input) <= kMaxPreparedGroupBytes);
+  static_assert(Tile::kMaxRows <= kMaxTileRows);
+  return reinterpret_cast<typename Tile::Input*>(prepared.data) +
+         size_t(row - row % height) * prepared.groups + row % height;
+}
+
+void prepare(const Prepared& into, int row, const float* values, int first, int count) {
+  with_tile(into.format, [&](auto tile) {
+    using Tile = decltype(tile);
+    const int height = tile_height(into.rows, Tile::kMaxRows);
+    typename Tile::Input* inputs = first_group<Tile>(into, row, height);
+    for (int group = first; group < first + count; ++group) {
+      inputs[size_t(group) * height].set(values + group * kGroup);
+    }
+  });
+}
+
+struct TileJob {
+  Cursor cursor;
+  int groups;
+  int height;
+  const float* bias;
+  float* out;
+  size_t stride;
+  bool accumulate;
+};
+
+template <class Tile, int kRows>
+__attribute__((noinline)) void multiply_tile(const TileJob& job,
+                                             const typename Tile::Input* inputs) {
+  Floats totals[kRows] = {};
+  Tile::sum(job.cursor, inputs, job.groups, job.height, totals);
+  FORERUN_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    float* out = job.out + row * job.stride;
+    if (job.bias) totals[row] = add(totals[row], load(job.bias));
+    store(job.accumulate ? add(load(out), totals[row]) : totals[row], out);
+  }
+}
+
+template <class Tile, int kRows = Tile::kMaxRows>
+FORERUN_INLINE void multiply_rows(int rows, const TileJob& job,
+                                  const typename Tile::Input* inputs) {
+  if (rows == kRows) return multiply_tile<Tile, kRows>(job, inputs);
+  if constexpr (kRows > 1) multiply_rows<Tile, kRows - 1>(rows, job, inputs);
+}
+
+void multiply(const Matrix& matrix, int panel, const Prepared& inputs, float* out, size_t stride,
+              bool accumulate) {
+  with_tile(matrix.format, [&](auto tile) {
+    using Tile = decltype(tile);
+    const int height = tile_height(inputs.rows, Tile::kMaxRows);
+    const int tiles = ceil_div(inputs.rows, height);
+    // One tile fetches just ahead of itself. Several each fetch a share of the next panel, or
+    // memory would stand idle during all but the first.
+    const size_t step = Cursor::kStepsPerBlock, pace = step / tiles;
+    const int near = kPrefetchBytes / kLineBytes / block_lines(matrix.format);
+    const Cursor cursor = {block_at(matrix, panel, 0), (tiles == 1 ? near : inputs.groups) * step,
+                           step - pace};
+    const float* bias = matrix.bias ? matrix.bias + panel * kLanes : nullptr;
+    TileJob job = {cursor, inputs.groups, height, bias, nullptr, stride, accumulate};
+    for (int row = 0; row < inputs.rows; row += height) {
+      job.out = out + row * stride + panel * kLanes;
+      multiply_rows<Tile>(smaller(height, inputs.rows - row), job,
+                          first_group<Tile>(inputs, row, height));
+      job.cursor.ahead += pace * inputs.groups;
+    }
+  });
+}
+
+uint32_t read(const uint8_t* data, size_t bytes, int streams, bool prefetch) {
+  const size_t length = bytes / streams / kLineBytes * kLineBytes;
+  uint32_t sum = 0;
+  for (size_t offset = 0; offset < length; offset += kLineBytes) {
+    for (int stream = 0; stream < streams; ++stream) {
+      const uint8_t* line = data + stream * length + offset;
+      if (prefetch) fetch(line, kPrefetchBytes / streams);
+      sum += *line;  // memory delivers the whole line
+    }
+  }
+  return sum;
+}
+
+}  // namespace
+}  // namespace forerun

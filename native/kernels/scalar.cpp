@@ -1,0 +1,4 @@
+#include "../simd/scalar.h"
+#include "table.h"
+
+const forerun::Kernels forerun::kScalarKernels = kernel_table("scalar");

@@ -1,0 +1,16 @@
+// Include this after one simd/ header, in a file compiled for that instruction set.
+#pragma once
+
+#include "attention.h"
+#include "elementwise.h"
+#include "matmul.h"
+
+namespace forerun {
+namespace {
+
+constexpr Kernels kernel_table(const char* name) {
+  return {name, prepare, multiply, rms_norm, swiglu, rotate, store_slot, attend, read};
+}
+
+}  // namespace
+}  // namespace forerun

@@ -1,0 +1,261 @@
+// What Python sees. Every size and id that comes from Python is checked before it is used.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <chrono>
+#include <memory>
+
+#include "cpu.h"
+#include "model.h"
+#include "pack.h"
+#include "ranking.h"
+#include "require.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace forerun {
+namespace {
+
+template <class Value, int kDimensions>
+using Array = nb::ndarray<Value, nb::ndim<kDimensions>, nb::c_contig, nb::device::cpu>;
+using FloatTable = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
+using Vector = Array<const float, 1>;
+
+constexpr int64_t kMaxDimension = 1 << 24;
+
+int dimension(int64_t size) {
+  require(size > 0 && size <= kMaxDimension, "a dimension must be from 1 to 16777216");
+  return int(size);
+}
+
+std::vector<float> copied(const Vector& values) {
+  return {values.data(), values.data() + dimension(values.size())};
+}
+
+// A new array whose rows are padded(columns) apart.
+FloatTable new_table(size_t rows, int columns) {
+  float* data = new float[rows * padded(columns)];
+  const nb::capsule owner(data,
+                          [](void* memory) noexcept { delete[] static_cast<float*>(memory); });
+  return FloatTable(data, {rows, size_t(columns)}, owner, {padded(columns), 1});
+}
+
+// Runs `work` with the pool to itself and the interpreter free.
+template <class Work>
+auto with_pool(Pool& pool, Work work) {
+  const nb::gil_scoped_release release;
+  const auto reservation = pool.reserve();
+  return work();
+}
+
+// A Matrix that keeps its memory alive.
+struct OwnedMatrix {
+  OwnedMatrix(Format format, int outputs, int inputs, Array<const uint8_t, 1> packed,
+              std::optional<Vector> bias_values)
+      : view{format, dimension(outputs), dimension(inputs), packed.data(), nullptr}, data(packed) {
+    require(packed.size() == packed_bytes(format, outputs, inputs),
+            "the packed data has the wrong size");
+    if (!bias_values) return;
+    require(bias_values->size() == size_t(outputs), "the bias needs one value for each output");
+    bias = std::make_shared<std::vector<float>>(copied(*bias_values));
+    bias->resize(padded(outputs));
+    view.bias = bias->data();
+  }
+
+  FloatTable unpack() const {
+    FloatTable table = new_table(view.outputs, view.inputs);
+    for (int output = 0; output < view.outputs; ++output) {
+      unpack_row(view, output, &table(output, 0));
+    }
+    return table;
+  }
+
+  FloatTable multiply(Array<const float, 2> values, const std::string& kernels) const {
+    require(values.shape(1) == size_t(view.inputs), "the rows have the wrong length");
+    require(values.shape(0) >= 1 && values.shape(0) <= kMaxRows, "there must be 1 to 4096 rows");
+    const int rows = int(values.shape(0));
+    Inputs inputs(kernels_named(kernels));
+    inputs.reset(rows, {&view});
+    std::vector<float> row_values(padded(view.inputs));
+    for (int row = 0; row < rows; ++row) {
+      std::copy_n(&values(row, 0), view.inputs, row_values.begin());
+      inputs.set_row(row, row_values.data());
+    }
+    FloatTable table = new_table(rows, view.outputs);
+    for (int group = 0; group < output_groups(view); ++group) {
+      inputs.multiply(view, group, table.data(), padded(view.outputs));
+    }
+    return table;
+  }
+
+  Matrix view;
+  Array<const uint8_t, 1> data;
+  std::shared_ptr<std::vector<float>> bias;
+};
+
+using LayerFields = std::tuple<Vector, OwnedMatrix, OwnedMatrix, OwnedMatrix, OwnedMatrix, Vector,
+                               OwnedMatrix, OwnedMatrix, OwnedMatrix>;
+using SegmentFields =
+    std::tuple<std::vector<int>, std::vector<int>, std::vector<int>, int, int, int>;
+
+// Lets Ctrl-C end a long pass. Short passes never touch the interpreter lock.
+class SignalCheck {
+ public:
+  void operator()() {
+    if (Clock::now() < next_) return;
+    const nb::gil_scoped_acquire acquire;
+    if (PyErr_CheckSignals()) throw nb::python_error();
+    next_ = Clock::now() + kInterval;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr auto kInterval = std::chrono::milliseconds(250);
+  Clock::time_point next_ = Clock::now() + kInterval;
+};
+
+// A Model that keeps its weights and KV memory alive.
+class OwnedModel {
+ public:
+  OwnedModel(const OwnedMatrix& embedding, const std::vector<LayerFields>& layers,
+             Vector final_norm, const OwnedMatrix& head, Vector frequencies, float epsilon,
+             int context, Array<uint8_t, 1> kv_memory, const std::string& kernels, Pool& pool)
+      : kv_memory_(kv_memory),
+        model_({keep(embedding), keep(layers), copied(final_norm), keep(head), copied(frequencies),
+                epsilon},
+               context, kv_memory.data(), kv_memory.size(), kernels_named(kernels), pool) {}
+
+  FloatTable forward(std::vector<SegmentFields> fields) {
+    std::vector<Segment> segments;
+    for (auto& [tokens, parents, pages, start, cached, outputs] : fields) {
+      segments.push_back(
+          {std::move(tokens), std::move(parents), std::move(pages), start, cached, outputs});
+    }
+    const Batch batch(segments, model_.limits());
+    FloatTable logits = new_table(batch.output_rows.size(), model_.limits().vocabulary);
+    {
+      const nb::gil_scoped_release release;
+      model_.forward(batch, logits.data(), SignalCheck());
+    }
+    return logits;
+  }
+
+  void move(const std::vector<int>& pages, const std::vector<int>& sources, int first) {
+    const nb::gil_scoped_release release;
+    model_.move(pages, sources, first);
+  }
+
+ private:
+  Matrix keep(const OwnedMatrix& matrix) { return matrices_.emplace_back(matrix).view; }
+
+  std::vector<Layer> keep(const std::vector<LayerFields>& fields) {
+    std::vector<Layer> layers;
+    for (const auto& [attention_norm, query, key, value, output, mlp_norm, gate, up, down] :
+         fields) {
+      layers.push_back({copied(attention_norm), keep(query), keep(key), keep(value), keep(output),
+                        copied(mlp_norm), keep(gate), keep(up), keep(down)});
+    }
+    return layers;
+  }
+
+  std::vector<OwnedMatrix> matrices_;
+  Array<uint8_t, 1> kv_memory_;
+  Model model_;
+};
+
+bool pack_rows(Format format, int outputs, int first, Array<const float, 2> rows,
+               Array<uint8_t, 1> packed, Pool& pool) {
+  const int count = dimension(rows.shape(0));
+  const Matrix matrix = {format, dimension(outputs), dimension(rows.shape(1)), packed.data(),
+                         nullptr};
+  require(packed.size() == packed_bytes(format, outputs, matrix.inputs),
+          "the destination has the wrong size");
+  require(first >= 0 && first <= outputs - count && first % kGroup == 0 &&
+              (count % kGroup == 0 || first + count == outputs),
+          "the rows must be whole groups of 32 within the matrix");
+  return with_pool(pool, [&] { return pack(matrix, first, count, rows.data(), pool); });
+}
+
+uint32_t read_memory(Array<const uint8_t, 1> memory, int streams, bool prefetch, Pool& pool) {
+  require(streams >= 1 && streams <= 64, "there must be 1 to 64 streams");
+  constexpr int kSharesPerThread = 16;
+  const int tasks = pool.threads() * kSharesPerThread;
+  const size_t share = memory.size() / tasks;
+  const Kernels& kernels = *supported_kernels().front();
+  std::atomic<uint32_t> sum{0};
+  with_pool(pool, [&] {
+    pool.run(tasks, [&](int task, int) {
+      sum += kernels.read(memory.data() + task * share, share, streams, prefetch);
+    });
+  });
+  return sum;
+}
+
+std::vector<std::pair<int, double>> best_tokens(Vector scores, int k, std::optional<uint64_t> key) {
+  require(k >= 1 && k <= 1024, "k must be from 1 to 1024");
+  std::vector<std::pair<int, double>> best;
+  for (const Ranked& ranked : top_k(scores.data(), dimension(scores.size()), k, key)) {
+    best.emplace_back(ranked.token, ranked.score);
+  }
+  return best;
+}
+
+std::vector<std::string> kernel_names() {
+  std::vector<std::string> names;
+  for (const Kernels* kernels : supported_kernels()) names.emplace_back(kernels->name);
+  return names;
+}
+
+}  // namespace
+}  // namespace forerun
+
+NB_MODULE(_native, module) {
+  using namespace forerun;
+  // A daemon thread may still hold a model when the interpreter exits.
+  nb::set_leak_warnings(false);
+
+  module.attr("LAYOUT_VERSION") = kLayoutVersion;
+  module.attr("PAGE_SLOTS") = kPageSlots;
+  module.attr("GROUP") = kGroup;
+
+  nb::enum_<Format>(module, "Format")
+      .value("q8", Format::q8)
+      .value("q4", Format::q4)
+      .value("bf16", Format::bf16);
+
+  nb::class_<Pool>(module, "Pool").def(nb::init<int>()).def_prop_ro("threads", &Pool::threads);
+
+  nb::class_<OwnedMatrix>(module, "Matrix")
+      .def(nb::init<Format, int, int, Array<const uint8_t, 1>, std::optional<Vector>>(), "format"_a,
+           "outputs"_a, "inputs"_a, "packed"_a.noconvert(), "bias"_a = nb::none())
+      .def("unpack", &OwnedMatrix::unpack)
+      .def("multiply", &OwnedMatrix::multiply);
+
+  nb::class_<OwnedModel>(module, "Model")
+      .def(nb::init<const OwnedMatrix&, const std::vector<LayerFields>&, Vector, const OwnedMatrix&,
+                    Vector, float, int, Array<uint8_t, 1>, const std::string&, Pool&>(),
+           "embedding"_a, "layers"_a, "final_norm"_a, "head"_a, "frequencies"_a, "epsilon"_a,
+           "context"_a, "kv_memory"_a.noconvert(), "kernels"_a, "pool"_a, nb::keep_alive<1, 11>())
+      .def("forward", &OwnedModel::forward)
+      .def("move", &OwnedModel::move);
+
+  module.def("supported_kernels", kernel_names);
+  module.def("packed_bytes", [](Format format, int outputs, int inputs) {
+    return packed_bytes(format, dimension(outputs), dimension(inputs));
+  });
+  module.def("kv_page_bytes", [](int layers, int kv_heads, int head_dim) {
+    return KvCache::page_bytes(dimension(layers), dimension(kv_heads), dimension(head_dim));
+  });
+  module.def("pack", pack_rows, "format"_a, "outputs"_a, "first"_a, "rows"_a,
+             "packed"_a.noconvert(), "pool"_a);
+  module.def("read_memory", read_memory);
+  module.def("noise_key", noise_key);
+  module.def("top_k", best_tokens, "scores"_a, "k"_a, "key"_a = nb::none());
+}

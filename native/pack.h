@@ -1,0 +1,17 @@
+// Between plain float rows and the packed layout of layout.h.
+#pragma once
+
+#include "layout.h"
+#include "pool.h"
+
+namespace forerun {
+
+// Packs `count` outputs of `matrix`, from `first` on, into its (writable) data. `first` is a
+// multiple of kGroup, and so is `count` unless these are the last. Returns false if a weight is not
+// finite, or is too large for the format.
+bool pack(const Matrix& matrix, int first, int count, const float* weights, Pool& pool);
+
+// Writes the matrix.inputs weights of one output.
+void unpack_row(const Matrix& matrix, int output, float* weights);
+
+}  // namespace forerun

@@ -1,0 +1,117 @@
+#include "pool.h"
+
+#include <chrono>
+
+#include "require.h"
+
+namespace forerun {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+constexpr uint64_t kInsideMask = 0xffff;
+constexpr uint64_t kOpen = uint64_t(1) << 16;
+constexpr int kJobShift = 17;
+
+// Long enough to bridge the Python between two passes, short enough that an idle engine is idle.
+constexpr auto kSpinTime = std::chrono::milliseconds(1);
+// Some tens of microseconds. After that, a waiting thread offers its core to others.
+constexpr int kSpinsPerYield = 1024;
+
+void relax(int spins) {
+  if (spins % kSpinsPerYield == 0) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+int checked(int threads) {
+  require(threads >= 1 && threads <= kMaxThreads, "threads must be from 1 to 1024");
+  return threads;
+}
+
+}  // namespace
+
+Pool::Pool(int threads) : shares_(checked(threads)) {
+  try {
+    for (int thread = 1; thread < threads; ++thread) {
+      workers_.emplace_back([this, thread] { serve(thread); });
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Pool::~Pool() { stop(); }
+
+void Pool::stop() {
+  {
+    std::lock_guard lock(sleep_);
+    stopping_ = true;
+  }
+  wake_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void Pool::dispatch(int tasks, const void* context, Call call) {
+  if (tasks <= 1 || workers_.empty()) {
+    for (int task = 0; task < tasks; ++task) call(context, task, 0);
+    return;
+  }
+  context_ = context;
+  call_ = call;
+  for (int thread = 0; thread < threads(); ++thread) {
+    shares_[thread].next.store(int(int64_t(tasks) * thread / threads()), std::memory_order_relaxed);
+    shares_[thread].end = int(int64_t(tasks) * (thread + 1) / threads());
+  }
+  state_ = ((state_ >> kJobShift) + 1) << kJobShift | kOpen;
+  if (sleepers_ > 0) {
+    std::lock_guard lock(sleep_);
+    wake_.notify_all();
+  }
+  work(0);
+  state_ &= ~kOpen;
+  for (int spins = 1; state_ & kInsideMask; ++spins) relax(spins);
+}
+
+void Pool::work(int thread) {
+  for (int step = 0; step < threads(); ++step) {
+    Share& share = shares_[(thread + step) % threads()];
+    while (share.next.load(std::memory_order_relaxed) < share.end) {
+      const int task = share.next.fetch_add(1, std::memory_order_relaxed);
+      if (task < share.end) call_(context_, task, thread);
+    }
+  }
+}
+
+void Pool::serve(int thread) {
+  for (uint64_t job = 0; !stopping_;) {
+    await_job_after(job);
+    uint64_t state = state_;
+    while ((state & kOpen) && !state_.compare_exchange_weak(state, state + 1)) {
+    }
+    job = state >> kJobShift;
+    if (state & kOpen) {
+      work(thread);
+      --state_;
+    }
+  }
+}
+
+void Pool::await_job_after(uint64_t job) {
+  const auto ready = [&] { return state_ >> kJobShift != job || stopping_; };
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  for (int spins = 1; !ready(); ++spins) {
+    relax(spins);
+    if (spins % kSpinsPerYield == 0 && std::chrono::steady_clock::now() > deadline) {
+      std::unique_lock lock(sleep_);
+      ++sleepers_;
+      wake_.wait(lock, ready);
+      --sleepers_;
+    }
+  }
+}
+
+}  // namespace forerun

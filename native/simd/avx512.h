@@ -1,0 +1,71 @@
+// The vector primitives for AVX-512 with VNNI. simd/scalar.h says what each one computes.
+#pragma once
+
+#include <immintrin.h>
+
+#include "inputs.h"
+
+namespace forerun {
+namespace {
+
+// About what is in flight between memory and one core, on Ice Lake and Zen 5.
+constexpr int kPrefetchBytes = 4096;
+
+// Each row of a tile holds two of the 32 registers.
+constexpr int kQ8Rows = 12;
+constexpr int kQ4Rows = 12;
+constexpr int kBf16Rows = 12;
+constexpr int kAttentionRows = 8;
+constexpr int kWideAttentionRows = 8;
+
+using Floats = __m512;
+
+FORERUN_INLINE Floats splat(float value) { return _mm512_set1_ps(value); }
+FORERUN_INLINE Floats load(const float* from) { return _mm512_loadu_ps(from); }
+FORERUN_INLINE void store(Floats values, float* to) { _mm512_storeu_ps(to, values); }
+FORERUN_INLINE Floats add(Floats a, Floats b) { return _mm512_add_ps(a, b); }
+FORERUN_INLINE Floats mul(Floats a, Floats b) { return _mm512_mul_ps(a, b); }
+FORERUN_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+FORERUN_INLINE Floats load_halves(const void* from) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(from)));
+}
+FORERUN_INLINE void store_halves(Floats values, uint16_t* to) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+FORERUN_INLINE Floats load_even_bf16(const uint8_t* pairs) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_loadu_si512(pairs), 16));
+}
+FORERUN_INLINE Floats load_odd_bf16(const uint8_t* pairs) {
+  return _mm512_castsi512_ps(
+      _mm512_and_si512(_mm512_loadu_si512(pairs), _mm512_set1_epi32(int32_t(0xffff0000))));
+}
+
+template <Format kFormat>
+FORERUN_INLINE __m512i load_quad(const Block& block, int quad) {
+  if constexpr (kFormat == Format::q8) return _mm512_loadu_si512(line_of(kFormat, block, quad));
+  const __m512i bytes = _mm512_loadu_si512(line_of(kFormat, block, quad % 4));
+  return _mm512_and_si512(quad < 4 ? bytes : _mm512_srli_epi16(bytes, 4), _mm512_set1_epi8(15));
+}
+
+template <int kRows, Format kFormat>
+FORERUN_INLINE void dot(const Block& block, const ByteGroup<kFormat>* inputs,
+                        Floats (&dots)[kRows]) {
+  __m512i sums[kRows];
+  FORERUN_UNROLL
+  for (int row = 0; row < kRows; ++row) sums[row] = _mm512_set1_epi32(inputs[row].start);
+  FORERUN_UNROLL
+  for (int quad = 0; quad < kQuads; ++quad) {
+    const __m512i levels = load_quad<kFormat>(block, quad);
+    FORERUN_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      sums[row] = _mm512_dpbusd_epi32(sums[row], levels, _mm512_set1_epi32(inputs[row].quad(quad)));
+    }
+  }
+  FORERUN_UNROLL
+  for (int row = 0; row < kRows; ++row) dots[row] = _mm512_cvtepi32_ps(sums[row]);
+}
+
+}  // namespace
+}  // namespace forerun

@@ -1,0 +1,28 @@
+"""Exact speculative decoding. Only the names listed here are public."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from forerun.engine.results import Chunk, Completion, Stats, TokenLogprob
+    from forerun.errors import ForerunError
+    from forerun.llm import LLM
+    from forerun.sampling.params import SamplingParams
+
+__all__ = ["LLM", "Chunk", "Completion", "ForerunError", "SamplingParams", "Stats", "TokenLogprob"]
+
+# Imported on first use, so that the command can handle Ctrl-C from its first moment.
+_MODULES = ("errors", "sampling.params", "engine.results", "llm")
+
+
+def __getattr__(name: str) -> object:
+    if name in __all__:
+        for path in _MODULES:
+            module = importlib.import_module(f"forerun.{path}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'forerun' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

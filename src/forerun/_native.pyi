@@ -1,0 +1,62 @@
+import enum
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Floats: TypeAlias = NDArray[np.float32]
+_Bytes: TypeAlias = NDArray[np.uint8]
+_Ints: TypeAlias = Sequence[int]
+
+LAYOUT_VERSION: int
+PAGE_SLOTS: int
+GROUP: int
+
+class Format(enum.Enum):
+    q8 = 0
+    q4 = 1
+    bf16 = 2
+
+class Pool:
+    def __init__(self, threads: int, /) -> None: ...
+    @property
+    def threads(self) -> int: ...
+
+class Matrix:
+    def __init__(
+        self, format: Format, outputs: int, inputs: int, packed: _Bytes, bias: _Floats | None = None
+    ) -> None: ...
+    def unpack(self) -> _Floats: ...
+    def multiply(self, rows: _Floats, kernels: str, /) -> _Floats: ...
+
+class Model:
+    def __init__(
+        self,
+        embedding: Matrix,
+        layers: Sequence[
+            tuple[_Floats, Matrix, Matrix, Matrix, Matrix, _Floats, Matrix, Matrix, Matrix]
+        ],
+        final_norm: _Floats,
+        head: Matrix,
+        frequencies: _Floats,
+        epsilon: float,
+        context: int,
+        kv_memory: _Bytes,
+        kernels: str,
+        pool: Pool,
+    ) -> None: ...
+    def forward(
+        self, segments: Sequence[tuple[_Ints, _Ints, _Ints, int, int, int]], /
+    ) -> _Floats: ...
+    def move(self, pages: _Ints, sources: _Ints, first: int, /) -> None: ...
+
+def supported_kernels() -> list[str]: ...
+def packed_bytes(format: Format, outputs: int, inputs: int, /) -> int: ...
+def kv_page_bytes(layers: int, kv_heads: int, head_dim: int, /) -> int: ...
+def pack(
+    format: Format, outputs: int, first: int, rows: _Floats, packed: _Bytes, pool: Pool
+) -> bool: ...
+def read_memory(memory: _Bytes, streams: int, prefetch: bool, pool: Pool, /) -> int: ...
+def noise_key(seed: int, position: int, /) -> int: ...
+def top_k(scores: _Floats, k: int, key: int | None = None) -> list[tuple[int, float]]: ...

@@ -1,0 +1,1 @@
+"""Backends run rows of tokens through a model."""

@@ -1,0 +1,40 @@
+"""What the engine and the drafters need from whatever runs a model."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from forerun.backends.pages import PagePool
+from forerun.tree import Floats, TokenTree
+
+# Prompt tokens in one pass. Far past the point where a pass is compute-bound, while a chunk's
+# activations still fit in the processor's cache.
+CHUNK_TOKENS = 64
+
+
+class Segment(NamedTuple):
+    """One sequence's share of a pass. Node i of the tree is written to KV slot start + i."""
+
+    tree: TokenTree
+    pages: Sequence[int]
+    start: int  # tokens of the sequence already in slots 0 to start - 1
+    outputs: int  # logits are wanted for this many of the last nodes
+    cached: int = 0  # leading nodes that an earlier pass has written already
+
+
+class PassResult(Protocol):
+    """The rows that a pass was asked for, numbered through all its segments."""
+
+    def logits(self, row: int) -> Floats:
+        """The caller must not change them."""
+
+
+class Backend(Protocol):
+    vocabulary: int
+    context: int
+    pages: PagePool
+
+    def forward(self, segments: Sequence[Segment]) -> PassResult:
+        """Writes each new node's KV. A row's logits depend only on its own ancestors."""
+
+    def move(self, pages: Sequence[int], sources: Sequence[int], first: int) -> None:
+        """Copies the KV in slots `sources`, which ascend, to slots `first` onward."""

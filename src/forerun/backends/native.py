@@ -1,0 +1,113 @@
+"""The backend that runs on the CPU kernels."""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import _native
+from forerun.backends.base import PassResult, Segment
+from forerun.backends.pages import PagePool
+from forerun.checks import check_choice
+from forerun.machine import Memory
+from forerun.models.layout import Layout
+from forerun.models.spec import ModelSpec
+from forerun.tree import Floats
+
+
+def chosen_kernels() -> str:
+    supported = _native.supported_kernels()
+    forced = os.environ.get("FORERUN_KERNELS")
+    return check_choice("FORERUN_KERNELS, on this processor,", forced or supported[0], supported)
+
+
+def page_bytes(spec: ModelSpec) -> int:
+    return _native.kv_page_bytes(spec.layers, spec.kv_heads, spec.head_dim)
+
+
+class _Logits(NamedTuple):
+    table: Floats
+
+    def logits(self, row: int) -> Floats:
+        values: Floats = self.table[row]
+        return values
+
+
+class NativeBackend:
+    def __init__(
+        self,
+        layout: Layout,
+        weights: NDArray[np.uint8],
+        pool: _native.Pool,
+        context: int,
+        pages: int,
+    ) -> None:
+        self.layout = layout
+        self.weights = weights
+        self.pool = pool
+        self.vocabulary = layout.spec.vocabulary
+        self.context = context
+        self.kernels = chosen_kernels()
+
+        size = page_bytes(layout.spec)
+        kv = Memory(pages * size)
+        self.pages = PagePool(
+            pages, _native.PAGE_SLOTS, lambda page: kv.discard(page * size, (page + 1) * size)
+        )
+        self._model = self._build_model(kv)
+
+    def forward(self, segments: Sequence[Segment]) -> PassResult:
+        return _Logits(
+            self._model.forward(
+                [
+                    (tree.tokens, tree.parents, pages, start, cached, outputs)
+                    for tree, pages, start, outputs, cached in segments
+                ]
+            )
+        )
+
+    def move(self, pages: Sequence[int], sources: Sequence[int], first: int) -> None:
+        if sources and sources[-1] != first + len(sources) - 1:
+            self._model.move(pages, sources, first)
+
+    def _build_model(self, kv: Memory) -> _native.Model:
+        spec, vector, matrix = self.layout.spec, self._vector, self._matrix
+        return _native.Model(
+            embedding=matrix("embedding"),
+            layers=[
+                (
+                    vector(f"{layer}.attention_norm"),
+                    matrix(f"{layer}.query"),
+                    matrix(f"{layer}.key"),
+                    matrix(f"{layer}.value"),
+                    matrix(f"{layer}.output"),
+                    vector(f"{layer}.mlp_norm"),
+                    matrix(f"{layer}.gate"),
+                    matrix(f"{layer}.up"),
+                    matrix(f"{layer}.down"),
+                )
+                for layer in range(spec.layers)
+            ],
+            final_norm=vector("final_norm"),
+            head=matrix("head"),
+            frequencies=np.array(spec.rope_frequencies, np.float32),
+            epsilon=spec.norm_epsilon,
+            context=self.context,
+            kv_memory=kv.bytes,
+            kernels=self.kernels,
+            pool=self.pool,
+        )
+
+    def _vector(self, role: str) -> Floats:
+        tensor = self.layout.tensors[role]
+        return self.weights[tensor.start : tensor.end].view(np.float32)
+
+    def _matrix(self, role: str) -> _native.Matrix:
+        tensor = self.layout.tensors[role]
+        assert tensor.format is not None
+        outputs, inputs = tensor.shape
+        bias = self._vector(f"{role}.bias") if f"{role}.bias" in self.layout.tensors else None
+        packed = self.weights[tensor.start : tensor.end]
+        return _native.Matrix(tensor.format, outputs, inputs, packed, bias)

@@ -1,0 +1,57 @@
+"""The commands, and the one place where an error becomes a line and an exit status."""
+
+import io
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from forerun.cli.generate import generate
+from forerun.cli.terminal import Notices, say
+from forerun.errors import ForerunError, InputError
+
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+app.command()(generate)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"forerun {version('forerun')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run a language model with exact speculative decoding."""
+
+
+def run(arguments: list[str]) -> int:
+    # The hub's client would log each retry before our own one-line error.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    logger = logging.getLogger("forerun")
+    logger.handlers = [Notices()]
+    logger.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    command = typer.main.get_command(app)
+    try:
+        return int(command.main(arguments or ["--help"], "forerun", standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        say(f"error: {error.format_message()} (see --help)")
+        return error.exit_code
+    except ForerunError as error:
+        say(f"error: {error}")
+        return 2 if isinstance(error, InputError) else 1
+    except MemoryError:
+        say("error: out of memory; free some, or try --precision q4 or a shorter --context")
+    except OSError as error:
+        say(f"error: {error}")
+    return 1

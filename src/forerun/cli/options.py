@@ -1,0 +1,116 @@
+"""Groups of options that several commands share."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from forerun.checks import refuse
+from forerun.defaults import DEFAULT_MODEL
+from forerun.sampling.params import SamplingParams
+
+if TYPE_CHECKING:
+    from forerun.llm import LLM
+
+
+def _in_panel(panel: str) -> Callable[..., Any]:
+    def option(metavar: str | None, help: str, *names: str) -> Any:
+        return typer.Option(*names, metavar=metavar, help=help, rich_help_panel=panel)
+
+    return option
+
+
+_model, _drafting, _sampling = map(_in_panel, ("Model", "Drafting", "Sampling"))
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model: Annotated[str, _model("ID|FOLDER", "A hub id or a folder.", "--model", "-m")] = (
+        DEFAULT_MODEL
+    )
+    precision: Annotated[str, _model("auto|q8|q4|bf16", "Weight format; auto is q8.")] = "auto"
+    context: Annotated[int | None, _model("N", "Most tokens of prompt and answer.")] = None
+    threads: Annotated[int | None, _model("N", "Default: the physical cores.")] = None
+    memory: Annotated[str | None, _model("SIZE", "Limit on weights and KV, such as 4GB.")] = None
+    draft: Annotated[str, _drafting("auto|none|MODEL", "What guesses the next tokens.")] = "auto"
+    draft_tokens: Annotated[str, _drafting("auto|K", "Guess a chain of K every round.")] = "auto"
+    verify: Annotated[
+        str, _drafting("coupled|rejection", "The same tokens, or only the same distribution.")
+    ] = "coupled"
+
+    def load(self) -> "LLM":
+        from forerun.llm import LLM
+
+        options = dataclasses.asdict(self)
+        if self.draft_tokens != "auto":
+            try:
+                options["draft_tokens"] = int(self.draft_tokens)
+            except ValueError:
+                raise refuse("draft_tokens", "auto or a whole number", self.draft_tokens) from None
+        return LLM(**options)
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    max_tokens: Annotated[int | None, _sampling("N", "End the answer after N tokens.")] = None
+    temperature: Annotated[
+        float | None, _sampling("T", "0 is greedy. Default: the model's own, or 0.")
+    ] = None
+    top_k: Annotated[int | None, _sampling("K", "Keep the K likeliest tokens; 0 is all.")] = None
+    top_p: Annotated[float | None, _sampling("P", "Keep the likeliest that add up to P.")] = None
+    min_p: Annotated[float | None, _sampling("P", "Drop those under P times the best.")] = None
+    repetition_penalty: Annotated[
+        float | None, _sampling("X", "Above 1 discourages tokens of the prompt and answer.")
+    ] = None
+    frequency_penalty: Annotated[
+        float | None, _sampling("X", "Subtracted for each use in the answer.")
+    ] = None
+    presence_penalty: Annotated[
+        float | None, _sampling("X", "Subtracted once from tokens in the answer.")
+    ] = None
+    logit_bias: Annotated[
+        list[str] | None, _sampling("ID=X", "Add X to a token's logit. Repeatable.")
+    ] = None
+    seed: Annotated[int | None, _sampling("N", "Default: a random one.")] = None
+    stop: Annotated[list[str] | None, _sampling("TEXT", "End before this. Repeatable.")] = None
+    ignore_eos: Annotated[bool, _sampling(None, "Go on past end tokens.", "--ignore-eos")] = False
+
+    def params(self, **others: Any) -> SamplingParams:
+        bias = dict(map(_bias_entry, self.logit_bias or ()))
+        values: dict[str, Any] = dataclasses.asdict(self) | {"logit_bias": bias}
+        return SamplingParams(**values, **others)
+
+
+def _bias_entry(text: str) -> tuple[int, float]:
+    token, _, value = text.partition("=")
+    try:
+        return int(token), float(value)
+    except ValueError:
+        raise refuse("logit_bias", "ID=NUMBER, such as 198=-5", text) from None
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of each dataclass parameter, and hands the command the dataclass."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)
+    }
+    flat = [parameter for name, parameter in own.items() if name not in groups]
+    for group in groups.values():
+        flat += inspect.signature(group).parameters.values()
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        grouped = {
+            name: group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
+            for name, group in groups.items()
+        }
+        command(**grouped, **values)
+
+    run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return run

@@ -1,0 +1,1 @@
+"""Requests and the one loop that advances them. It counts tokens and holds no tensors."""

@@ -1,0 +1,63 @@
+"""What a request gives back."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+FinishReason: TypeAlias = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenLogprob:
+    """A token's log-probability under the target, before any sampling option."""
+
+    token_id: int
+    token: str
+    logprob: float
+    top: tuple["TokenLogprob", ...] = ()
+
+
+@dataclass(kw_only=True)
+class Stats:
+    """Only passes that yield a token count. Prefill ends at the first token."""
+
+    prompt_tokens: int
+    completion_tokens: int = 0
+    target_passes: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Decoding speed, which leaves out the first token."""
+        return (self.completion_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
+
+    @property
+    def acceptance(self) -> float:
+        return self.accepted_tokens / self.drafted_tokens if self.drafted_tokens else 0.0
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return self.completion_tokens / self.target_passes if self.target_passes else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """A whole answer. `token_ids` includes the end token, or the last of a stop string."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    logprobs: list[TokenLogprob] | None
+    stats: Stats
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """One token, and the text that became certain with it. The last one carries the completion."""
+
+    text: str
+    token_id: int
+    logprob: TokenLogprob | None
+    completion: Completion | None

@@ -1,0 +1,73 @@
+"""Decides which requests' tokens go into the next pass, and gives them KV pages."""
+
+from collections import deque
+from collections.abc import Callable
+
+from forerun.backends.base import CHUNK_TOKENS
+from forerun.backends.pages import PagePool
+from forerun.engine.request import Request
+
+MAX_RUNNING = 32
+
+
+class Scheduler:
+    """Oldest first. When pages run out the youngest request gives up its own, and starts over."""
+
+    def __init__(self, pages: PagePool, on_release: Callable[[Request], None]) -> None:
+        self.chunk_tokens = CHUNK_TOKENS
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        self._pages = pages
+        self._on_release = on_release
+
+    def schedule(self) -> dict[Request, int]:
+        """How many of its uncomputed tokens each request computes now."""
+        self.retire()
+        self._give_pages()
+        self._admit()
+        budget, plan = self.chunk_tokens, {}
+        for request in self.running:
+            if request.decoding:
+                plan[request] = 1
+            elif budget:
+                plan[request] = min(request.uncomputed, budget)
+                budget -= plan[request]
+        return plan
+
+    def room_for_guesses(self, request: Request, slots: int) -> int:
+        """Guesses get only pages that are spare. Returns how many fit in a total of `slots`."""
+        return min(self._pages.grow(request.pages, slots), slots) - len(request.text.tokens)
+
+    def retire(self) -> None:
+        for request in [request for request in self.running if request.ended]:
+            self._release(request)
+
+    def _give_pages(self) -> None:
+        while not all(self._holds_its_text(request) for request in self.running):
+            for request in self.running:
+                self._pages.shrink(request.pages, len(request.text.tokens))
+            if not self._pages.free:
+                self.waiting.appendleft(self.running[-1])
+                self._release(self.running[-1])
+
+    def _admit(self) -> None:
+        while self.waiting and len(self.running) < MAX_RUNNING:
+            request = self.waiting[0]
+            if not request.ended:
+                # A page for each running request, or the newcomer would soon be pushed out again.
+                needed = self._pages.pages_for(len(request.text.tokens)) + len(self.running)
+                if needed > self._pages.free:
+                    return
+                self.running.append(request)
+                self._holds_its_text(request)
+            self.waiting.popleft()
+
+    def _holds_its_text(self, request: Request) -> bool:
+        length = len(request.text.tokens)
+        return self._pages.grow(request.pages, length) >= length
+
+    def _release(self, request: Request) -> None:
+        request.computed = 0
+        self._pages.shrink(request.pages)
+        self._on_release(request)
+        self.running.remove(request)

@@ -1,0 +1,21 @@
+"""Exceptions. Each message is one line that names the cause and, where there is one, the fix."""
+
+
+class ForerunError(Exception):
+    """The base of every error that Forerun raises on purpose."""
+
+
+class ModelError(ForerunError):
+    """A model cannot be found, read or used."""
+
+
+class ResourceError(ForerunError):
+    """There is too little memory or disk."""
+
+
+class InputError(ForerunError, ValueError):
+    """A prompt, setting or parameter is not valid."""
+
+
+class GenerationError(ForerunError):
+    """A request that had started cannot go on."""

@@ -1,0 +1,35 @@
+"""A progress bar on a terminal's stderr, and nothing anywhere else."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+
+def printable(text: str) -> str:
+    """One line of text that cannot steer a terminal."""
+    return "".join(
+        character if character.isprintable() else ascii(character)[1:-1] for character in text
+    )
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, total: float) -> Iterator[Callable[[float], None]]:
+    """Yields a function to call with how much is done."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield lambda _done: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+    with Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TextColumn("{task.percentage:3.0f}%"),
+        TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        auto_refresh=False,  # a drawing thread would take a core from the work
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task(printable(label), total=total)
+        yield lambda done: bar.update(task, completed=done, refresh=True)

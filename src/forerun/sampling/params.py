@@ -1,0 +1,104 @@
+"""How one request samples and when it ends."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from forerun.checks import check_integer, check_number, check_text, refuse
+
+MAX_LOGPROBS = 20
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+
+_NUMBERS = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "frequency_penalty": (-2, 2),
+    "presence_penalty": (-2, 2),
+}
+_INTEGERS = {
+    "max_tokens": (1, None),
+    "top_k": (0, None),
+    "seed": (-(2**63), 2**64 - 1),
+    "logprobs": (0, MAX_LOGPROBS),
+}
+_SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Options of one request. Those left as None follow the model's generation_config.json.
+
+    Where that says nothing either, decoding is greedy and runs to the end of the context.
+    Logits pass through the bias, the penalties, temperature, top-k, top-p and min-p, in that order.
+    """
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    logprobs: int | None = None
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        checked: dict[str, Any] = {
+            "logit_bias": _checked_bias(self.logit_bias),
+            "stop": _checked_stops(self.stop),
+        }
+        for name, span in _NUMBERS.items():
+            if getattr(self, name) is not None:
+                checked[name] = check_number(name, getattr(self, name), *span)
+        for name, (lowest, highest) in _INTEGERS.items():
+            if getattr(self, name) is not None:
+                checked[name] = check_integer(name, getattr(self, name), lowest, highest)
+        if self.top_p == 0:
+            raise refuse("top_p", "above 0", self.top_p)
+        if not isinstance(self.ignore_eos, bool):
+            raise refuse("ignore_eos", "True or False", self.ignore_eos)
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+
+def model_defaults(generation_config: Mapping[str, Any]) -> SamplingParams:
+    names = ["repetition_penalty"]
+    defaults: dict[str, Any] = {}
+    if generation_config.get("do_sample"):
+        names += _SAMPLING_DEFAULTS
+        defaults["temperature"] = 1.0
+    given = {name: generation_config[name] for name in names if name in generation_config}
+    return SamplingParams(**defaults | {k: v for k, v in given.items() if v is not None})
+
+
+def with_defaults(params: SamplingParams, defaults: SamplingParams) -> SamplingParams:
+    unset = [n for n in (*_SAMPLING_DEFAULTS, "repetition_penalty") if getattr(params, n) is None]
+    return replace(params, **{name: getattr(defaults, name) for name in unset})
+
+
+def _checked_bias(bias: Mapping[int, float] | None) -> dict[int, float]:
+    if bias is not None and not isinstance(bias, Mapping):
+        raise refuse("logit_bias", "a mapping from token ids to numbers", bias)
+    return {
+        check_integer("a token id in logit_bias", token, 0): check_number(
+            "a value in logit_bias", value, -100, 100
+        )
+        for token, value in (bias or {}).items()
+    }
+
+
+def _checked_stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:
+    stops = (stop,) if isinstance(stop, str) else () if stop is None else stop
+    if not isinstance(stops, Sequence) or len(stops) > MAX_STOPS:
+        raise refuse("stop", f"a string or a list of at most {MAX_STOPS}", stop)
+    for text in stops:
+        if not 0 < len(check_text("a stop string", text)) <= MAX_STOP_LENGTH:
+            raise refuse("a stop string", f"1 to {MAX_STOP_LENGTH} characters long", text)
+    return tuple(stops)

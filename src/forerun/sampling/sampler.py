@@ -1,0 +1,114 @@
+"""One request's path from logits to tokens, shared by plain decoding, verifiers and drafters."""
+
+import math
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import _native
+from forerun.errors import GenerationError
+from forerun.sampling.filters import floor_of
+from forerun.sampling.params import SamplingParams
+from forerun.tree import Floats
+
+# Below this, dividing by the temperature only risks overflow.
+_GREEDY_BELOW = 1e-6
+
+
+class Sampler:
+    """Sampling is argmax(scores + noise), with Gumbel noise fixed by the seed, position and token.
+
+    So a pick depends only on the text before it, and a drafter can rank by the very same noise.
+    `path` is always the guessed tokens between the committed text and the position in question.
+    """
+
+    def __init__(self, params: SamplingParams, prompt: Sequence[int]) -> None:
+        self._temperature = params.temperature or 0
+        self.greedy = self._temperature < _GREEDY_BELOW
+        self._seed = (secrets.randbits(64) if params.seed is None else params.seed) % 2**64
+        self._filters = (params.top_k or 0, params.top_p or 1, params.min_p or 0)
+        self._repetition = params.repetition_penalty or 1
+        self._frequency = params.frequency_penalty or 0
+        self._presence = params.presence_penalty or 0
+        self._biased = np.array(list(params.logit_bias), np.intp)
+        self._bias = np.array(list(params.logit_bias.values()), np.float32)
+        self._adjusts = bool(
+            params.logit_bias or self._repetition != 1 or self._frequency or self._presence
+        )
+        self._seen = set(prompt)
+        self._generated: Counter[int] = Counter()
+        self._position = len(prompt)
+
+    @cached_property
+    def random(self) -> np.random.Generator:
+        """Randomness that is independent of the shared noise."""
+        return np.random.default_rng(self._seed)
+
+    def commit(self, token: int) -> None:
+        self._seen.add(token)
+        self._generated[token] += 1
+        self._position += 1
+
+    def pick(self, logits: Floats) -> int:
+        return self.rank(logits, 1)[0][0]
+
+    def rank(self, logits: Floats, count: int, path: Sequence[int] = ()) -> list[tuple[int, float]]:
+        """The likeliest picks, best first, with their noisy scores."""
+        key = None if self.greedy else _native.noise_key(self._seed, self._position + len(path))
+        return _native.top_k(self._scores(logits, path), count, key)
+
+    def distribution(self, logits: Floats, path: Sequence[int] = ()) -> NDArray[np.float64]:
+        """The chance that `pick` gives each token, over all seeds. Not for greedy requests."""
+        weights: NDArray[np.float64] = np.exp(self._scores(logits, path), dtype=np.float64)
+        weights /= weights.sum()
+        return weights
+
+    def draw(self, weights: NDArray[np.float64]) -> int:
+        cumulative = weights.cumsum()
+        return int(cumulative.searchsorted(self.random.random() * cumulative[-1], side="right"))
+
+    def _scores(self, logits: Floats, path: Sequence[int]) -> Floats:
+        scores = self._adjusted(logits, path) if self._adjusts else logits
+        best = float(scores.max())
+        if not math.isfinite(best):
+            raise GenerationError(
+                "no token can be sampled, because the model's logits are not finite; "
+                "check the checkpoint, or try another precision"
+            )
+        if self.greedy:
+            return scores
+        scores = scores - best
+        scores /= self._temperature
+        floor = floor_of(scores, *self._filters)
+        if floor > -math.inf:
+            scores[scores < floor] = -math.inf
+        return scores
+
+    def _adjusted(self, logits: Floats, path: Sequence[int]) -> Floats:
+        scores = logits.copy()
+        scores[self._biased] += self._bias
+        if self._repetition != 1:
+            seen = np.fromiter(self._seen.union(path), np.intp)
+            values = scores[seen]
+            scores[seen] = np.where(
+                values > 0, values / self._repetition, values * self._repetition
+            )
+        if self._frequency or self._presence:
+            counts = self._generated + Counter(path) if path else self._generated
+            times = np.fromiter(counts.values(), np.float32)
+            scores[np.fromiter(counts, np.intp)] -= times * self._frequency + self._presence
+        return scores
+
+
+def log_probabilities(
+    logits: Floats, token: int, alternatives: int
+) -> tuple[float, list[tuple[int, float]]]:
+    """Those of `token` and of the likeliest tokens, before any processor."""
+    best = float(logits.max())
+    total = best + math.log(np.exp(logits - best).sum(dtype=np.float64))
+    top = _native.top_k(logits, alternatives) if alternatives else []
+    return float(logits[token]) - total, [(other, logit - total) for other, logit in top]

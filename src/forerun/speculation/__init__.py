@@ -1,0 +1,1 @@
+"""Guessing tokens, and deciding which guesses to keep."""

@@ -1,0 +1,54 @@
+"""Turns committed tokens into text that is safe to show: whole characters, and no stop string."""
+
+from collections.abc import Sequence
+
+from tokenizers.decoders import DecodeStream
+
+from forerun.text.tokenizer import Tokenizer
+
+_REPLACEMENT = "\ufffd"
+# Enough of the prompt for a decoder to know whether the answer starts a word.
+_LEAD_IN_TOKENS = 4
+
+
+class TextStream:
+    def __init__(self, tokenizer: Tokenizer, lead_in: Sequence[int], stops: Sequence[str]) -> None:
+        self._tokenizer = tokenizer
+        self._stops = stops
+        lead_in = list(lead_in[-_LEAD_IN_TOKENS:])
+        if tokenizer.decode(lead_in).endswith(_REPLACEMENT):
+            lead_in = []
+        self._decoder = DecodeStream(ids=lead_in, skip_special_tokens=True)
+        self._undecoded: list[int] = []  # they end inside a character
+        self._held = ""  # it may be the start of a stop string
+        self.stopped = False
+
+    def push(self, token: int) -> str:
+        self._undecoded.append(token)
+        try:
+            text = self._decoder.step(self._tokenizer.core, token)
+        except Exception:  # an invalid byte changed how a byte-fallback decoder reads earlier ones
+            self._decoder = DecodeStream(skip_special_tokens=True)
+            text = self._tokenizer.decode(self._undecoded)
+        if text is None:
+            return ""
+        self._undecoded.clear()
+        return self._release(text)
+
+    def finish(self) -> str:
+        """Whatever is still held back."""
+        if self.stopped:
+            return ""
+        return self._release(self._tokenizer.decode(self._undecoded)) + self._held
+
+    def _release(self, new_text: str) -> str:
+        text = self._held + new_text
+        starts = [start for stop in self._stops if (start := text.find(stop)) >= 0]
+        if starts:
+            self.stopped, self._held = True, ""
+            return text[: min(starts)]
+        safe = 0 if self._stops else len(text)
+        while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self._stops):
+            safe += 1
+        self._held = text[safe:]
+        return text[:safe]
