@@ -35,4 +35,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set_source_files_properties(native/kernels/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
 endif()
 
+# For tests on x86 processors without AVX-512: builds those kernels on SIMDe's slow imitation.
+option(FORERUN_EMULATE_AVX512 "Emulate the AVX-512 intrinsics" OFF)
+if(FORERUN_EMULATE_AVX512)
+  target_compile_definitions(_native PRIVATE FORERUN_EMULATE_AVX512)
+  set_source_files_properties(native/kernels/avx512.cpp PROPERTIES
+    COMPILE_OPTIONS "${avx2};-O1;-Wno-psabi;-I${CMAKE_SOURCE_DIR}/tests/emulation")
+endif()
+
 install(TARGETS _native LIBRARY DESTINATION forerun)

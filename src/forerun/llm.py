@@ -53,6 +53,8 @@ class LLM:
         memory: int | str | None = None,
     ) -> None:
         check_choice("precision", precision, ["auto", *PRECISIONS])
+        if not isinstance(draft, str | os.PathLike | None):
+            raise refuse("draft", "auto, none, a hub id or a folder", draft)
         settings = Settings(
             draft="none" if draft is None else draft,
             draft_tokens=None

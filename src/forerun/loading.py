@@ -1,8 +1,8 @@
 """From model names to backends that are loaded, within one memory budget."""
 
-import logging
 import os
 from dataclasses import dataclass
+from functools import cached_property
 
 from forerun import _native
 from forerun.backends.base import Segment
@@ -16,7 +16,7 @@ from forerun.models.layout import Layout, Precision
 from forerun.models.source import CONFIG, Source
 from forerun.models.spec import read_spec
 from forerun.sampling.params import SamplingParams, model_defaults
-from forerun.text.tokenizer import Tokenizer
+from forerun.text.tokenizer import TOKENIZER, Tokenizer
 from forerun.tree import TokenTree
 
 _GENERATION_CONFIG = "generation_config.json"
@@ -24,8 +24,6 @@ _GENERATION_CONFIG = "generation_config.json"
 _HEADROOM = 256 << 20
 # A context that memory cuts below this is of no use, so it is an error instead.
 _SHORTEST_CONTEXT = 256
-
-_log = logging.getLogger("forerun")
 
 
 class Model:
@@ -35,8 +33,11 @@ class Model:
         self.source = Source(name)
         self.name = self.source.name
         self.spec = read_spec(self.source)
-        self.tokenizer = Tokenizer(self.source)
         self._generation = self.source.json(_GENERATION_CONFIG)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.source)
 
     def sampling_defaults(self) -> SamplingParams:
         try:
@@ -52,6 +53,8 @@ class Model:
         return frozenset(token for token in ends if token is not None and is_integer(token))
 
     def check_can_draft_for(self, target: "Model") -> None:
+        if self.source.text(TOKENIZER, required=True) == target.source.text(TOKENIZER):
+            return
         ours, theirs = self.tokenizer.vocabulary, target.tokenizer.vocabulary
         if ours != theirs:
             token, _ = min(ours.items() ^ theirs.items(), key=lambda entry: entry[::-1])

@@ -53,8 +53,7 @@ def load_packed(source: Source, layout: Layout, pool: _native.Pool) -> NDArray[n
         return weights
 
     checkpoint = Checkpoint(source, files)
-    for tensor in layout.distinct_tensors:
-        checkpoint.check(tensor.name, tensor.shape)
+    checkpoint.check(layout)
     try:
         with _exclusive(path):
             # Another process may have packed it while this one waited.

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches numpy, and so safetensors, bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from forerun.errors import ModelError
+from forerun.models.layout import Layout
 from forerun.models.source import SHARD_INDEX, WEIGHTS, Source
 from forerun.tree import Floats
 
@@ -42,7 +42,14 @@ class Checkpoint:
             with self._open(path) as tensors:
                 self._file_of.update(dict.fromkeys(tensors.keys(), path))
 
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
+    def check(self, layout: Layout) -> None:
+        for tensor in layout.distinct_tensors:
+            self._check_tensor(tensor.name, tensor.shape)
+        for name in self._file_of:
+            if name.startswith(f"model.layers.{layout.spec.layers}."):
+                raise self.fault(name, "lies beyond the config's last layer")
+
+    def _check_tensor(self, name: str, shape: tuple[int, ...]) -> None:
         if name not in self._file_of:
             raise self.fault(name, "is missing")
         with self._open(self._file_of[name]) as tensors:
@@ -54,6 +61,9 @@ class Checkpoint:
             raise self.fault(name, f"holds {dtype}, not one of {', '.join(_FLOAT_TYPES)}")
 
     def rows(self, name: str, start: int, end: int) -> Floats:
+        # It teaches numpy, and so safetensors, bfloat16. Importing it takes a second.
+        import ml_dtypes  # noqa: F401
+
         # The file is mapped anew each time, or all that was read would stay resident.
         with self._open(self._file_of[name]) as tensors:
             return np.ascontiguousarray(tensors.get_slice(name)[start:end], np.float32)

@@ -14,6 +14,8 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 
+_HUB_PATIENCE_SECONDS = 30
+
 
 class Source:
     """Hub files are fetched when first asked for, so a config can be refused before the weights."""
@@ -97,9 +99,12 @@ class Source:
         return config.parent
 
     def _download(self, filename: str, revision: str | None = None) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
         try:
+            # Asking first fails at once without a network, where a download retries for 25 s.
+            url = hf_hub_url(self.name, filename, revision=revision)
+            get_hf_file_metadata(url, timeout=_HUB_PATIENCE_SECONDS)
             return Path(hf_hub_download(self.name, filename, revision=revision))
         except errors.RemoteEntryNotFoundError:
             return None

@@ -16,6 +16,10 @@ class Speculator:
         self.length = length if model else 0
         self._draws = draws
 
+    @property
+    def models(self) -> list[DraftModel]:
+        return [self.model] if self.model else []
+
     def fill(self, drafts: Sequence[Draft]) -> None:
         if self.model is None:
             return

@@ -15,10 +15,7 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, lead_in: Sequence[int], stops: Sequence[str]) -> None:
         self._tokenizer = tokenizer
         self._stops = stops
-        lead_in = list(lead_in[-_LEAD_IN_TOKENS:])
-        if tokenizer.decode(lead_in).endswith(_REPLACEMENT):
-            lead_in = []
-        self._decoder = DecodeStream(ids=lead_in, skip_special_tokens=True)
+        self._decoder = self._decoder_after(lead_in[-_LEAD_IN_TOKENS:])
         self._undecoded: list[int] = []  # they end inside a character
         self._held = ""  # it may be the start of a stop string
         self.stopped = False
@@ -28,7 +25,7 @@ class TextStream:
         try:
             text = self._decoder.step(self._tokenizer.core, token)
         except Exception:  # an invalid byte changed how a byte-fallback decoder reads earlier ones
-            self._decoder = DecodeStream(skip_special_tokens=True)
+            self._decoder = self._decoder_after([token])
             text = self._tokenizer.decode(self._undecoded)
         if text is None:
             return ""
@@ -40,6 +37,10 @@ class TextStream:
         if self.stopped:
             return ""
         return self._release(self._tokenizer.decode(self._undecoded)) + self._held
+
+    def _decoder_after(self, tokens: Sequence[int]) -> DecodeStream:
+        whole = not self._tokenizer.decode(tokens).endswith(_REPLACEMENT)
+        return DecodeStream(ids=list(tokens) if whole else [], skip_special_tokens=True)
 
     def _release(self, new_text: str) -> str:
         text = self._held + new_text

@@ -15,18 +15,18 @@ from forerun.text.template import ChatTemplate, read_template
 
 Message: TypeAlias = Mapping[str, str]
 
-_TOKENIZER = "tokenizer.json"
+TOKENIZER = "tokenizer.json"
 _SETTINGS = "tokenizer_config.json"
 
 
 class Tokenizer:
     def __init__(self, source: Source) -> None:
         self.name = source.name
-        definition = source.text(_TOKENIZER, required=True)
+        definition = source.text(TOKENIZER, required=True)
         try:
             self.core = tokenizers.Tokenizer.from_str(definition or "")
         except Exception as error:  # the library raises nothing narrower
-            raise source.damaged(_TOKENIZER, error) from None
+            raise source.damaged(TOKENIZER, error) from None
         self.core.no_padding()
         self.core.no_truncation()
         settings = source.json(_SETTINGS)

@@ -1,0 +1,60 @@
+"""Perplexity beside llama.cpp's, on Spec-Bench's news articles, by llama-perplexity's method."""
+
+import argparse
+import math
+import tempfile
+from pathlib import Path
+
+import llama_cpp
+from forerun import LLM
+from forerun.backends.base import CHUNK_TOKENS, Backend, Segment
+from forerun.sampling.sampler import log_probabilities
+from forerun.tree import TokenTree
+from harness import spec_bench
+
+WINDOW = 512
+
+
+def losses(backend: Backend, window: list[int]) -> list[float]:
+    """Only the second half is scored, so that every token has some context."""
+    pages: list[int] = []
+    backend.pages.grow(pages, WINDOW)
+    found = []
+    for start in range(0, WINDOW, CHUNK_TOKENS):
+        chunk = TokenTree.chain(window[start : start + CHUNK_TOKENS])
+        scored = CHUNK_TOKENS if start >= WINDOW // 2 else 0
+        result = backend.forward([Segment(chunk, pages, start, scored)])
+        for row, token in enumerate(window[start + 1 : start + 1 + scored]):
+            found.append(-log_probabilities(result.logits(row), token, 0)[0])
+    backend.pages.shrink(pages)
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
+    parser.add_argument("--llama", required=True, help="what comes before `llama-perplexity`")
+    parser.add_argument("--gguf", type=Path, required=True)
+    parser.add_argument("--precision", default="q8")
+    parser.add_argument("--windows", type=int, default=6)
+    options = parser.parse_args()
+
+    prompts = spec_bench(options.questions, per_task=20)
+    text = "\n\n".join(prompt for task, prompt in prompts if task == "summarization")
+    llm = LLM(precision=options.precision, draft="none")
+    tokens = llm._model.tokenizer.encode(text)
+    found = [
+        loss
+        for start in range(0, options.windows * WINDOW, WINDOW)
+        for loss in losses(llm._engine.target, tokens[start : start + WINDOW])
+    ]
+    ours = math.exp(sum(found) / len(found))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "text.txt")
+        path.write_text(text, encoding="utf-8")
+        theirs = llama_cpp.perplexity(options.llama, options.gguf, path, WINDOW, options.windows)
+    print(f"{options.precision}: {ours:.4f}, llama.cpp {theirs:.4f}, {ours / theirs - 1:+.2%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Measuring speed: `forerun check` and `forerun bench`."""

@@ -1,0 +1,61 @@
+"""What this machine's memory and a backend's passes cost."""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import _native
+from forerun.backends.base import CHUNK_TOKENS, Backend, Segment
+from forerun.tree import TokenTree
+
+# Processors differ in which way of reading is fastest: streams a thread, and software prefetch.
+_READ_PATTERNS = [(1, True), (2, False), (4, False), (4, True), (8, False), (8, True)]
+
+
+def seconds_for(work: Callable[..., object], *arguments: object) -> float:
+    started = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - started
+
+
+def read_bandwidth(memory: NDArray[np.uint8], pool: _native.Pool, repeats: int = 3) -> float:
+    """Bytes a second: the median of the fastest pattern."""
+    rounds = [
+        [seconds_for(_native.read_memory, memory, *pattern, pool) for pattern in _READ_PATTERNS]
+        for _ in range(repeats)
+    ]
+    return len(memory) / float(np.median(rounds, axis=0).min())
+
+
+@contextlib.contextmanager
+def _filled(backend: Backend, context: int, room: int) -> Iterator[list[int]]:
+    pages: list[int] = []
+    backend.pages.grow(pages, context + room)
+    try:
+        for start in range(0, context, CHUNK_TOKENS):
+            chunk = _any_tokens(backend, min(CHUNK_TOKENS, context - start))
+            backend.forward([Segment(chunk, pages, start, 0)])
+        yield pages
+    finally:
+        backend.pages.shrink(pages)
+
+
+def _any_tokens(backend: Backend, count: int) -> TokenTree:
+    return TokenTree.chain([(97 * index + 31) % backend.vocabulary for index in range(count)])
+
+
+def pass_seconds(
+    backend: Backend, sizes: Sequence[int], context: int, repeats: int
+) -> dict[int, float]:
+    """The median time of a pass of each size, measured in turn, after `context` tokens."""
+    times: dict[int, list[float]] = {rows: [] for rows in sizes}
+    with _filled(backend, context, max(sizes)) as pages:
+        for _ in range(repeats):
+            for rows in sizes:
+                segment = Segment(_any_tokens(backend, rows), pages, context, rows)
+                times[rows].append(seconds_for(backend.forward, [segment]))
+    return {rows: statistics.median(values) for rows, values in times.items()}

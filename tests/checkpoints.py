@@ -1,0 +1,96 @@
+"""Tiny random checkpoints, written by transformers, and backends over them."""
+
+import json
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from forerun import _native
+from forerun.backends.base import Segment
+from forerun.loading import Budget, Model, Part, load_backend
+from forerun.models.layout import PRECISIONS
+from forerun.tree import TokenTree
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+FORMATS = ["q8", "q4", "bf16"]
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def write_byte_tokenizer(folder):
+    """One token for each byte, then <|im_start|> as 256 and <|im_end|> as 257."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({char: id for id, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"eos_token": "<|im_end|>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def make_checkpoint(folder, *, noise=0.0, dtype="bfloat16", shard="1GB", edit=None, **changes):
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = {
+        "vocab_size": 258,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 256,
+        "bos_token_id": 256,
+        "eos_token_id": 257,
+    }
+    model = LlamaForCausalLM(LlamaConfig(**config | changes))
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for name, weights in model.named_parameters():
+            if "norm" in name:
+                weights.normal_(1, 0.2)
+            else:
+                weights.normal_(0, 0.12)
+        for weights in model.parameters():
+            weights.add_(noise * torch.randn_like(weights))
+            weights.copy_(weights.bfloat16())
+        if edit:
+            edit(model)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
+    write_byte_tokenizer(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def backend_for(name, precision="q8", threads=2, pages=64):
+    part = Part(Model(name), PRECISIONS[precision])
+    return load_backend(part, Budget(part.model.spec.context, pages), _native.Pool(threads))
+
+
+def logits_of(backend, tokens, chunk=None):
+    """The logits after each token, read in chunks."""
+    pages, rows, chunk = [], [], chunk or len(tokens)
+    backend.pages.grow(pages, len(tokens))
+    for start in range(0, len(tokens), chunk):
+        some = tokens[start : start + chunk]
+        result = backend.forward([Segment(TokenTree.chain(some), pages, start, len(some))])
+        rows += [result.logits(row) for row in range(len(some))]
+    backend.pages.shrink(pages)
+    return np.array(rows)
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, count).tolist()
+
+
+def assert_idle(engine):
+    assert not engine.scheduler.running
+    for backend in (engine.target, *(model.backend for model in engine.speculator.models)):
+        assert backend.pages.free == backend.pages.total

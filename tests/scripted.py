@@ -1,0 +1,109 @@
+"""The real engine over models whose logits are a Python function of the text so far."""
+
+from types import SimpleNamespace
+
+import numpy as np
+from tokenizers import Tokenizer as Core
+from tokenizers import decoders, models
+
+from forerun import SamplingParams
+from forerun.backends.pages import PagePool
+from forerun.engine.driver import Driver
+from forerun.engine.loop import Engine
+from forerun.engine.request import Request
+from forerun.speculation.draft_model import DraftModel
+from forerun.speculation.speculator import Speculator
+from forerun.speculation.verifiers import VERIFIERS
+from forerun.text.tokenizer import Tokenizer
+
+SLOTS = 4
+
+
+class ScriptedBackend:
+    """Its KV holds tokens and the script reads the text back from there, so a stale slot shows."""
+
+    def __init__(self, script, context=4096, pages=4096):
+        self.script = script
+        self.vocabulary = len(script([0]))
+        self.context = context
+        self.slots = {}
+        self.pages = PagePool(pages, SLOTS, self._wipe)
+        self.passes = []
+
+    def forward(self, segments):
+        self.passes.append([(s.start, len(s.tree.tokens) - s.cached) for s in segments])
+        rows = []
+        for (tokens, parents), pages, start, outputs, cached in segments:
+            assert start + len(tokens) <= self.context
+            for node in range(cached, len(tokens)):
+                assert 0 <= tokens[node] < self.vocabulary
+                self.slots[_address(pages, start + node)] = tokens[node]
+            for node in range(len(tokens) - outputs, len(tokens)):
+                branch = []
+                while node >= 0:
+                    branch.insert(0, start + node)
+                    node = parents[node]
+                text = [self.slots[_address(pages, slot)] for slot in [*range(start), *branch]]
+                rows.append(np.array(self.script(text), np.float32))
+        return SimpleNamespace(logits=rows.__getitem__)
+
+    def move(self, pages, sources, first):
+        for slot, source in enumerate(sources, first):
+            self.slots[_address(pages, slot)] = self.slots[_address(pages, source)]
+
+    def _wipe(self, page):
+        for offset in range(SLOTS):
+            self.slots.pop((page, offset), None)
+
+
+def _address(pages, slot):
+    return pages[slot // SLOTS], slot % SLOTS
+
+
+def tokenizer_of(words):
+    tokenizer = Tokenizer.__new__(Tokenizer)
+    tokenizer.core = Core(models.WordLevel({word: id for id, word in enumerate(words)}))
+    tokenizer.core.decoder = decoders.Fuse()
+    return tokenizer
+
+
+def chances(*values):
+    logits = [np.log(value) if value else -np.inf for value in values]
+    return lambda text: logits
+
+
+def only(token, size):
+    return [0 if other == token else -np.inf for other in range(size)]
+
+
+def reciting(tokens, size):
+    """Says `tokens` after a prompt of one token, and then the last of them for ever."""
+    return lambda text: only(tokens[min(len(text), len(tokens)) - 1], size)
+
+
+class Scripted:
+    def __init__(self, target, draft=None, k=4, verify="coupled", tokenizer=None, ends=()):
+        self.target = target if isinstance(target, ScriptedBackend) else ScriptedBackend(target)
+        self.draft = ScriptedBackend(draft) if callable(draft) else draft
+        model = DraftModel(self.draft, self.target.vocabulary) if draft else None
+        speculator = Speculator(model, k, draws=verify == "rejection")
+        self.engine = Engine(self.target, speculator, VERIFIERS.get(verify, verify))
+        self.driver = Driver(self.engine)
+        self._tokenizer = tokenizer or tokenizer_of(map(str, range(self.target.vocabulary)))
+        self._ends = frozenset(ends)
+
+    def request(self, prompt=(0,), **params):
+        return Request(
+            prompt,
+            SamplingParams(**params),
+            tokenizer=self._tokenizer,
+            end_tokens=self._ends,
+            context=self.target.context,
+            continues_prompt=False,
+        )
+
+    def chunks(self, prompt=(0,), **params):
+        return list(self.driver.run([self.request(prompt, **params)]))
+
+    def run(self, prompt=(0,), **params):
+        return self.chunks(prompt, **params)[-1].completion

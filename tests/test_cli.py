@@ -1,0 +1,183 @@
+"""The command, as a process where that matters."""
+
+import io
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from checkpoints import SMALL
+from forerun import LLM, SamplingParams
+from forerun.cli.app import run
+from forerun.cli.terminal import harmless
+
+COMMAND = [sys.executable, "-m", "forerun", "generate"]
+
+
+def forerun(*arguments, **environment):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        env=os.environ | environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+
+
+@pytest.fixture
+def generate(tiny, capsys):
+    def call(*arguments):
+        status = run(["generate", "-m", str(tiny), "--max-tokens=12", *map(str, arguments)])
+        return status, *capsys.readouterr()
+
+    return call
+
+
+def test_the_text_goes_to_stdout_and_one_line_of_statistics_to_stderr(tiny, generate):
+    status, out, err = generate("Hi", "--draft", tiny, "--draft-tokens", 3)
+    assert (status, out) == (0, LLM(tiny).generate("Hi", SamplingParams(max_tokens=12)).text + "\n")
+    [line] = err.splitlines()
+    assert "tokens/s, acceptance 100% (8/8), 3.00 tokens a pass" in line
+
+
+def test_json_and_every_sampling_flag(tiny, generate):
+    options = {
+        "temperature": 1.5,
+        "top_k": 50,
+        "top_p": 0.9,
+        "min_p": 0.01,
+        "seed": 4,
+        "stop": "zz",
+    }
+    options |= {"repetition_penalty": 1.2, "frequency_penalty": 1, "presence_penalty": 0.5}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    _, out, _ = generate("Hi", "--system=S", "--json", "--logprobs=2", "--logit-bias=7=4", *flags)
+    messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "Hi"}]
+    params = SamplingParams(max_tokens=12, logprobs=2, logit_bias={7: 4}, **options)
+    expected, printed = LLM(tiny).chat(messages, params), json.loads(out)
+    for name in ("text", "token_ids", "finish_reason"):
+        assert printed[name] == getattr(expected, name)
+    assert [one["logprob"] for one in printed["logprobs"]] == [e.logprob for e in expected.logprobs]
+    assert set(printed["stats"]) == {
+        *("prompt_tokens", "completion_tokens", "target_passes", "drafted_tokens"),
+        *("accepted_tokens", "prefill_seconds", "decode_seconds"),
+    }
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_prompt_on_standard_input(generate, monkeypatch, encoding):
+    data = "añ\r\nb\r\n\r\n".encode(encoding)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+    assert generate("-")[:2] == generate("añ\nb")[:2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        (["a" * 300], "context of 256"),
+        ([""], "empty"),
+        (["a", "--temperature=-1"], "temperature"),
+        (["a", "--temperature=hot"], "--temperature"),
+        (["a", "--draft-tokens=many"], "draft_tokens"),
+        (["a", "--logit-bias=7"], "ID=NUMBER"),
+        (["a", "--raw", "--system=S"], "--system"),
+        (["a", "--memory=1K"], "memory limit"),
+        (["a", "--colour"], "--colour"),
+        (["a", "-m", "/no/such\x1b[2J\nfolder"], "neither a folder nor"),
+        (["a", "--draft", SMALL], "another tokenizer"),
+    ],
+)
+def test_bad_input_is_one_line(generate, arguments, reason):
+    status, out, err = generate(*arguments)
+    [line] = err.splitlines()
+    assert (status > 0, out, reason in line, line.isprintable()) == (True, "", True, True)
+
+
+def test_a_models_text_cannot_steer_a_terminal():
+    assert harmless("a\x1b[2J\r\n\t森\x9b") == "a\\x1b[2J\\r\n\t森\\x9b"
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_response(401)
+        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_GET = do_HEAD
+
+
+@pytest.fixture
+def hub():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.fixture
+def no_hub():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{deaf.getsockname()[1]}"
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "model", "reason"),
+    [("hub", "a/gated", "is gated"), ("hub", "a/b", "no such model"), ("no_hub", "a/b", "reach")],
+)
+def test_a_model_that_cannot_be_had(request, tmp_path, endpoint, model, reason):
+    endpoint = request.getfixturevalue(endpoint)
+    done = forerun("Hi", "-m", model, HF_ENDPOINT=endpoint, HF_HOME=str(tmp_path))
+    [line] = done.stderr.splitlines()
+    assert (done.returncode, reason in line) == (1, True)
+
+
+def test_a_downloaded_model_works_offline(no_hub):
+    expected = LLM(SMALL).generate("Hi", SamplingParams(max_tokens=5)).text
+    assert (
+        forerun("Hi", "-m", SMALL, "--max-tokens=5", HF_ENDPOINT=no_hub).stdout == expected + "\n"
+    )
+
+
+def test_torch_is_not_imported(tiny):
+    done = forerun("Hi", "-m", tiny, "--max-tokens=2", PYTHONPROFILEIMPORTTIME="1")
+    assert ("forerun.llm" in done.stderr, " torch" in done.stderr) == (True, False)
+
+
+def start(*arguments):
+    return subprocess.Popen(
+        [*COMMAND, "Count.", "-m", SMALL, "--ignore-eos", *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_while_packing_leaves_no_cache(cache, number):
+    process = start("--precision=bf16")
+    assert b"packing" in process.stderr.readline()
+    process.send_signal(number)
+    assert process.communicate(timeout=20) == (b"", b"")
+    assert process.returncode == 128 + number
+    assert list(cache.glob("*.packed*")) == []
+
+
+@pytest.mark.parametrize("how", ["interrupt", "closed pipe"])
+def test_stopping_a_stream_is_quiet(how):
+    process = start()
+    assert process.stdout.read(1)
+    if how == "interrupt":
+        process.send_signal(signal.SIGINT)
+    else:
+        process.stdout.close()
+    assert process.wait(timeout=20) != 0
+    assert [line for line in process.stderr if b"packing" not in line] == []
