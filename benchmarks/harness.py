@@ -1,13 +1,19 @@
 """What the benchmark scripts share."""
 
 import json
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
-from forerun import LLM, Completion, SamplingParams, Stats
-from forerun.backends.native import NativeBackend
+from forerun import LLM, SamplingParams
+from forerun.backends.base import CHUNK_TOKENS, Segment
 from forerun.backends.pages import PagePool
+from forerun.bench.race import race
+from forerun.engine.loop import Engine
+from forerun.engine.request import Request
 from forerun.speculation.speculator import Speculator
+from forerun.speculation.verifiers import coupled
+from forerun.tree import TokenTree
 
 TASKS = ("conversation", "translation", "summarization", "qa", "maths", "rag")
 
@@ -25,39 +31,51 @@ def spec_bench(path: Path, per_task: int) -> list[tuple[str, str]]:
     ]
 
 
-def decode_speed(runs: Iterable[Stats]) -> float:
-    stats = list(runs)
-    return sum(s.completion_tokens - 1 for s in stats) / sum(s.decode_seconds for s in stats)
+class _LendingPool(PagePool):
+    """Never takes a page back, so that several requests can read the same prompt pages."""
+
+    def shrink(self, pages: list[int], slots: int = 0) -> None:
+        del pages[self.pages_for(slots) :]
 
 
 class Rig:
-    """One loaded model that decodes under any speculator, and reads each prompt only once.
-
-    A lone request always gets the same pages, so the target's KV for the last prompt is still
-    there if released pages are not wiped. Drafters get no such help.
-    """
+    """One loaded model that decodes under several speculators, taking turns pass by pass."""
 
     def __init__(self, llm: LLM) -> None:
-        self.llm = llm
-        target = llm._engine.target
-        assert isinstance(target, NativeBackend)
-        self.target = target
-        target.pages = PagePool(target.pages.total, target.pages.slots_per_page, lambda _: None)
-        llm._engine.scheduler._pages = target.pages
-        self._last_prompt: Sequence[int] = ()
+        self.assembly = llm._assembly
+        self.target = self.assembly.target
 
     def encode(self, prompt: str) -> list[int]:
-        return self.llm._model.tokenizer.encode_chat([{"role": "user", "content": prompt}])
+        return self.assembly.model.tokenizer.encode_chat([{"role": "user", "content": prompt}])
 
-    def run(self, speculator: Speculator, prompt: list[int], params: SamplingParams) -> Completion:
-        self.llm._engine.speculator = speculator
-        request = self.llm._request(prompt, params, raw=True)
-        if prompt == self._last_prompt:
-            request.computed = len(prompt) - 1
-        self._last_prompt = prompt
-        *_, last = self.llm._driver.run([request])
-        assert last.completion
-        return last.completion
+    def engine(self, speculator: Speculator) -> Engine:
+        return Engine(self.target, speculator, coupled)
 
-    def forget_prompt(self) -> None:
-        self._last_prompt = ()
+    def race(
+        self,
+        speculators: Sequence[Speculator],
+        prompt: list[int],
+        params: SamplingParams,
+        share_prompt: bool = True,
+    ) -> list[Request]:
+        """Sharing spares the target, never a drafter, from reading the prompt for each of them.
+
+        The first request's prefill time then includes the shared part.
+        """
+        requests = [self.assembly.intake.request(prompt, params) for _ in speculators]
+        pool = self.target.pages
+        self.target.pages = _LendingPool(pool.total, pool.slots_per_page, lambda _: None)
+        shared = (len(prompt) - 1) // pool.slots_per_page * pool.slots_per_page * share_prompt
+        pages: list[int] = []
+        self.target.pages.grow(pages, shared)
+        started = time.perf_counter()
+        for start in range(0, shared, CHUNK_TOKENS):
+            chunk = TokenTree.chain(prompt[start : min(start + CHUNK_TOKENS, shared)])
+            self.target.forward([Segment(chunk, pages, start, 0)])
+        shared_seconds = time.perf_counter() - started
+        for request in requests:
+            request.pages, request.computed = list(pages), shared
+        race(list(zip(map(self.engine, speculators), requests, strict=True)))
+        requests[0].stats.prefill_seconds += shared_seconds
+        self.target.pages = pool
+        return requests

@@ -8,9 +8,9 @@ from pathlib import Path
 import llama_cpp
 from forerun import LLM, SamplingParams, Stats
 from forerun.backends.native import page_bytes
+from forerun.bench.comparison import total
 from forerun.bench.probes import pass_seconds, read_bandwidth
-from forerun.speculation.speculator import Speculator
-from harness import Rig, decode_speed, spec_bench
+from harness import Rig, spec_bench
 
 
 def prompt_speed(runs: list[Stats]) -> float:
@@ -34,27 +34,27 @@ def main() -> None:
     parser.add_argument("--chains", type=int, nargs="*", default=[1, 2, 3, 4, 5])
     options = parser.parse_args()
 
-    rig = Rig(LLM(precision=options.precision, draft_tokens=1))
-    [drafter] = rig.llm._engine.speculator.models
+    rig = Rig(LLM(precision=options.precision))
+    speculators = {"plain": rig.assembly.speculator([])} | {
+        f"chain of {length}": rig.assembly.speculator(length=length) for length in options.chains
+    }
     params = SamplingParams(max_tokens=options.tokens)
     runs: dict[str, list[Stats]] = defaultdict(list)
     bandwidths, identical = [], True
     with llama_cpp.server(options.llama, options.gguf, options.llama_flags) as peer:
         for _, text in spec_bench(options.questions, per_task=2):
             prompt = rig.encode(text)
-            plain = rig.run(Speculator(None, 0, draws=False), prompt, params)
-            runs["plain"].append(plain.stats)
+            requests = rig.race(list(speculators.values()), prompt, params)
+            identical &= all(one.text.tokens == requests[0].text.tokens for one in requests)
+            for name, request in zip(speculators, requests, strict=True):
+                runs[name].append(request.stats)
             bandwidths.append(read_bandwidth(rig.target.weights, rig.target.pool))
-            for length in options.chains:
-                answer = rig.run(Speculator(drafter, length, draws=False), prompt, params)
-                runs[f"chain of {length}"].append(answer.stats)
-                identical &= answer.token_ids == plain.token_ids
-            runs["llama.cpp"].append(peer(prompt, len(plain.token_ids)))
+            runs["llama.cpp"].append(peer(prompt, requests[0].stats.completion_tokens))
 
     print(f"{options.precision}, {rig.target.kernels} kernels, {rig.target.pool.threads} threads")
-    for name, stats in runs.items():
-        ratio = decode_speed(stats) / decode_speed(runs["plain"])
-        print(f"{name:12} {decode_speed(stats):6.2f} tokens/s  {ratio:.2f} of plain")
+    speeds = {name: total(stats).tokens_per_second for name, stats in runs.items()}
+    for name, speed in speeds.items():
+        print(f"{name:12} {speed:6.2f} tokens/s  {speed / speeds['plain']:.2f} of plain")
     if options.chains:
         print(f"identical tokens: {identical}")
     ours, theirs = prompt_speed(runs["plain"]), prompt_speed(runs["llama.cpp"])

@@ -42,7 +42,7 @@ def main() -> None:
     prompts = spec_bench(options.questions, per_task=20)
     text = "\n\n".join(prompt for task, prompt in prompts if task == "summarization")
     llm = LLM(precision=options.precision, draft="none")
-    tokens = llm._model.tokenizer.encode(text)
+    tokens = llm._assembly.model.tokenizer.encode(text)
     found = [
         loss
         for start in range(0, options.windows * WINDOW, WINDOW)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from forerun.assembly import SIBLINGS
 from forerun.backends.native import page_bytes
-from forerun.defaults import DEFAULT_MODEL
 from forerun.loading import Model
+from forerun.settings import DEFAULT_MODEL
 
 MB = 1 << 20
 

@@ -9,6 +9,7 @@ from forerun import _native
 from forerun.backends.base import Segment
 from forerun.loading import Budget, Model, Part, load_backend
 from forerun.models.layout import PRECISIONS
+from forerun.speculation.model_drafter import ModelDrafter
 from forerun.tree import TokenTree
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -92,5 +93,6 @@ def random_tokens(count, seed=0):
 
 def assert_idle(engine):
     assert not engine.scheduler.running
-    for backend in (engine.target, *(model.backend for model in engine.speculator.models)):
+    drafters = [one for one in engine.speculator.sources if isinstance(one, ModelDrafter)]
+    for backend in (engine.target, *(drafter.model.backend for drafter in drafters)):
         assert backend.pages.free == backend.pages.total

@@ -11,7 +11,10 @@ from forerun.backends.pages import PagePool
 from forerun.engine.driver import Driver
 from forerun.engine.loop import Engine
 from forerun.engine.request import Request
+from forerun.speculation.controller import Controller
+from forerun.speculation.costs import CostCurve
 from forerun.speculation.draft_model import DraftModel
+from forerun.speculation.model_drafter import ModelDrafter
 from forerun.speculation.speculator import Speculator
 from forerun.speculation.verifiers import VERIFIERS
 from forerun.text.tokenizer import Tokenizer
@@ -19,10 +22,48 @@ from forerun.text.tokenizer import Tokenizer
 SLOTS = 4
 
 
+class Clock:
+    """Only scripted work moves it."""
+
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+CLOCK = Clock()
+
+
+def flat_to_eight(rows):
+    return max(0.08, 0.009 * rows)
+
+
+def flat_to_three(rows):
+    return max(0.07, 0.022 * rows)
+
+
+def cheap(rows):
+    return max(0.004, 0.0005 * rows)
+
+
+class Table:
+    """Stands in for a cost curve, and learns nothing."""
+
+    def __init__(self, cost):
+        self.seconds = lambda rows, kv_tokens=0: cost(rows)
+
+    def table(self, fewest, count, kv_tokens):
+        return np.array([self.seconds(rows) for rows in range(fewest, fewest + count)])
+
+    def observe(self, rows, kv_tokens, seconds):
+        pass
+
+
 class ScriptedBackend:
     """Its KV holds tokens and the script reads the text back from there, so a stale slot shows."""
 
-    def __init__(self, script, context=4096, pages=4096):
+    def __init__(self, script, context=4096, pages=4096, cost=flat_to_eight):
+        self.cost = cost
         self.script = script
         self.vocabulary = len(script([0]))
         self.context = context
@@ -32,6 +73,7 @@ class ScriptedBackend:
 
     def forward(self, segments):
         self.passes.append([(s.start, len(s.tree.tokens) - s.cached) for s in segments])
+        CLOCK.now += self.cost(sum(rows for _, rows in self.passes[-1]))
         rows = []
         for (tokens, parents), pages, start, outputs, cached in segments:
             assert start + len(tokens) <= self.context
@@ -82,17 +124,25 @@ def reciting(tokens, size):
 
 
 class Scripted:
-    def __init__(self, target, draft=None, k=4, verify="coupled", tokenizer=None, ends=()):
+    """`k=None` turns the controller on. `sources` come before the draft model's."""
+
+    def __init__(
+        self, target, draft=None, k=4, verify="coupled", tokenizer=None, ends=(), sources=()
+    ):
         self.target = target if isinstance(target, ScriptedBackend) else ScriptedBackend(target)
-        self.draft = ScriptedBackend(draft) if callable(draft) else draft
-        model = DraftModel(self.draft, self.target.vocabulary) if draft else None
-        speculator = Speculator(model, k, draws=verify == "rejection")
+        self.draft = ScriptedBackend(draft, cost=cheap) if callable(draft) else draft
+        self.sources = list(sources)
+        if draft:
+            costs = CostCurve(self.draft.cost(1))
+            model = DraftModel(self.draft, self.target.vocabulary, costs, CLOCK)
+            self.sources.append(ModelDrafter("model", model, draws=verify == "rejection"))
+        speculator = Speculator(self.sources, Controller(CostCurve(self.target.cost(1))), k, CLOCK)
         self.engine = Engine(self.target, speculator, VERIFIERS.get(verify, verify))
         self.driver = Driver(self.engine)
         self._tokenizer = tokenizer or tokenizer_of(map(str, range(self.target.vocabulary)))
         self._ends = frozenset(ends)
 
-    def request(self, prompt=(0,), **params):
+    def request(self, prompt=(0,), prediction=(), **params):
         return Request(
             prompt,
             SamplingParams(**params),
@@ -100,6 +150,7 @@ class Scripted:
             end_tokens=self._ends,
             context=self.target.context,
             continues_prompt=False,
+            prediction=prediction,
         )
 
     def chunks(self, prompt=(0,), **params):

@@ -13,7 +13,10 @@ def llm(tiny):
 
 def test_every_form_of_one_prompt_gives_one_answer(llm):
     templated = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
-    ids, messages = llm._model.tokenizer.encode(templated), [{"role": "user", "content": "Hi"}]
+    ids, messages = (
+        llm._assembly.model.tokenizer.encode(templated),
+        [{"role": "user", "content": "Hi"}],
+    )
     expected = llm.generate("Hi", SHORT)
     for answer in [
         llm.generate(templated, SHORT, raw=True),

@@ -14,8 +14,9 @@ from transformers.generation import logits_process as processors
 
 from forerun import SamplingParams
 from forerun.sampling.sampler import Sampler
+from forerun.speculation.lookup import Lookup
 from forerun.speculation.verifiers import VERIFIERS, rejection
-from scripted import Scripted, chances
+from scripted import Scripted, ScriptedBackend, chances, flat_to_three
 
 RISING, FALLING, UNIFORM = (
     chances(0.1, 0.2, 0.3, 0.4),
@@ -75,8 +76,13 @@ def redraws_from_p(draft, node, logits):
 
 
 @both_verifiers
-def test_whole_sequences(verify):
-    assert sequence_p_value(Scripted(markov(P), markov(Q), verify=verify)) > 0.001
+@pytest.mark.parametrize("k", [4, None])
+def test_whole_sequences(verify, k):
+    """With the controller on, lookup's guesses are merged in and the tree is pruned."""
+    target = ScriptedBackend(markov(P), cost=flat_to_three)
+    model = Scripted(target, markov(Q), k, verify, sources=[Lookup()])
+    assert sequence_p_value(model) > 0.001
+    assert len(model.draft.passes) > 4000
 
 
 def test_whole_sequences_expose_a_rule_without_the_correction():

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from checkpoints import FORMATS, MEDIUM, assert_idle, make_checkpoint, random_tokens
 from forerun import LLM, ForerunError, SamplingParams
+from scripted import Table, flat_to_eight
 
 
 def outcome(completion):
@@ -39,13 +40,32 @@ any_params = st.builds(
 
 @pytest.mark.parametrize("precision", FORMATS)
 @settings(max_examples=40)
-@given(any_params, st.integers(1, 90), st.sampled_from(["auto", 1, 2, 3, 5, 8]), st.integers(1, 3))
+@given(any_params, st.integers(1, 90), st.just("auto") | st.integers(1, 8), st.integers(1, 3))
 def test_any_request(tiny, tiny_sibling, precision, params, length, k, threads):
     prompt = random_tokens(length, length)
     plain = LLM(tiny, draft="none", precision=precision).generate(prompt, params)
-    llm = LLM(tiny, draft=tiny_sibling, draft_tokens=k, precision=precision, threads=threads)
+    drafts = ["lookup", tiny_sibling]
+    llm = LLM(tiny, draft=drafts, draft_tokens=k, precision=precision, threads=threads)
+    # A tiny target is no dearer than its drafter, so the controller has to be misled.
+    llm._engine.speculator.controller.costs = Table(flat_to_eight)
     assert outcome(llm.generate(prompt, params)) == outcome(plain)
     assert_idle(llm._engine)
+
+
+@pytest.mark.parametrize("precision", FORMATS)
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_trees_with_side_branches(tiny, tiny_sibling, monkeypatch, precision, temperature):
+    params = SamplingParams(
+        max_tokens=150, temperature=temperature, seed=1, ignore_eos=True, logprobs=2
+    )
+    llm = LLM(tiny, draft=["lookup", tiny_sibling], precision=precision)
+    llm._engine.speculator.controller.costs = Table(flat_to_eight)
+    target, moved = llm._engine.target, []
+    move = target.move
+    monkeypatch.setattr(target, "move", lambda *given: (moved.append(given[1:]), move(*given)))
+    plain = LLM(tiny, draft="none", precision=precision).generate("Hello", params)
+    assert outcome(llm.generate("Hello", params)) == outcome(plain)
+    assert any(slots and slots[0] != first for slots, first in moved)
 
 
 def test_the_sibling_is_both_accepted_and_refused(tiny, tiny_sibling):
@@ -73,11 +93,11 @@ def test_the_360m_model_drafted_by_the_135m(precision):
     prompts = ["Name five rivers."] * 2
     plain = LLM(MEDIUM, draft="none", precision=precision).generate(prompts, requests)
     llm = LLM(MEDIUM, draft_tokens=1, precision=precision)
-    for k in range(1, 9):
+    for k in [None, *range(1, 9)]:
         llm._engine.speculator.length = k
         answers = llm.generate(prompts, requests)
         assert list(map(outcome, answers)) == list(map(outcome, plain))
-        assert answers[0].stats.accepted_tokens > 0
+        assert k is None or answers[0].stats.accepted_tokens > 0
 
 
 def test_a_seed_gives_one_text_alone_and_beside_others(tiny, tiny_sibling):

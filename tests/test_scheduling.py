@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from checkpoints import assert_idle
-from scripted import Scripted, ScriptedBackend, only
+from scripted import Scripted, ScriptedBackend, cheap, only
 
 
 def hashed(text):
@@ -64,8 +64,8 @@ def test_cancelling_between_drafting_and_checking():
     requests = [model.request([first] * 4, max_tokens=20) for first in range(3)]
     fill = model.engine.speculator.fill
 
-    def fill_then_cancel(drafts):
-        fill(drafts)
+    def fill_then_cancel(*arguments):
+        fill(*arguments)
         if requests[1].stats.completion_tokens > 3:
             requests[1].ended = True
 
@@ -84,10 +84,15 @@ arrivals = st.tuples(
 )
 
 
-@given(st.lists(arrivals, min_size=1, max_size=6), st.integers(10, 24), st.integers(1, 24))
-def test_every_request_ends_and_every_page_returns(plans, pages, draft_pages):
+@given(
+    st.lists(arrivals, min_size=1, max_size=6),
+    st.integers(10, 24),
+    st.integers(1, 24),
+    st.sampled_from([4, None]),
+)
+def test_every_request_ends_and_every_page_returns(plans, pages, draft_pages, k):
     model = Scripted(
-        ScriptedBackend(hashed, 40, pages), ScriptedBackend(mostly_right, 40, draft_pages)
+        ScriptedBackend(hashed, 40, pages), ScriptedBackend(mostly_right, 40, draft_pages, cheap), k
     )
     scheduler = model.engine.scheduler
     scheduler.chunk_tokens = 8

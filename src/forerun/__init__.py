@@ -8,11 +8,23 @@ if TYPE_CHECKING:
     from forerun.errors import ForerunError
     from forerun.llm import LLM
     from forerun.sampling.params import SamplingParams
+    from forerun.speculation.drafter import Drafter, DraftRequest, Proposal
 
-__all__ = ["LLM", "Chunk", "Completion", "ForerunError", "SamplingParams", "Stats", "TokenLogprob"]
+__all__ = [
+    "LLM",
+    "Chunk",
+    "Completion",
+    "DraftRequest",
+    "Drafter",
+    "ForerunError",
+    "Proposal",
+    "SamplingParams",
+    "Stats",
+    "TokenLogprob",
+]
 
 # Imported on first use, so that the command can handle Ctrl-C from its first moment.
-_MODULES = ("errors", "sampling.params", "engine.results", "llm")
+_MODULES = ("errors", "sampling.params", "engine.results", "speculation.drafter", "llm")
 
 
 def __getattr__(name: str) -> object:

@@ -1,16 +1,28 @@
-"""Chooses a drafter for a model, and puts an engine together."""
+"""Chooses drafters for a model, loads what they need, and makes speculators out of them."""
 
 import logging
 import os
-from dataclasses import dataclass
+import time
+from collections.abc import Sequence
+from pathlib import Path
 
 from forerun import _native
 from forerun.backends.native import NativeBackend, chosen_kernels
 from forerun.engine.loop import Engine
-from forerun.errors import ModelError, ResourceError
+from forerun.errors import InputError, ModelError, ResourceError
+from forerun.intake import Intake
 from forerun.loading import Model, Part, load_backend, plan_memory, warm_up
-from forerun.models.layout import PRECISIONS
+from forerun.models.layout import DRAFT_PRECISION, PRECISIONS
+from forerun.settings import DraftChoice, Settings
+from forerun.speculation.controller import Controller
+from forerun.speculation.costs import CostCurve
 from forerun.speculation.draft_model import DraftModel
+from forerun.speculation.drafter import Drafter
+from forerun.speculation.lookup import Lookup
+from forerun.speculation.model_drafter import ModelDrafter
+from forerun.speculation.plugin import Plugin
+from forerun.speculation.recycling import Recycling
+from forerun.speculation.source import Clock, Source
 from forerun.speculation.speculator import Speculator
 from forerun.speculation.verifiers import VERIFIERS
 
@@ -23,62 +35,116 @@ SIBLINGS = {
 _log = logging.getLogger("forerun")
 
 
-@dataclass(frozen=True)
-class Settings:
-    """The options of `LLM`, checked."""
+class Assembly:
+    """A loaded target, and the loaded model behind each draft choice that has one."""
 
-    draft: str | os.PathLike[str]
-    draft_tokens: int | None
-    verify: str
-    precision: str
-    context: int | None
-    threads: int
-    memory: int | None
+    def __init__(self, model: Model, settings: Settings) -> None:
+        chosen_kernels()
+        self.model = model
+        self.settings = settings
+        self.drafts: dict[DraftChoice, NativeBackend] = {}
+        self._pool = _native.Pool(settings.threads)
+        self._target_part = Part(model, PRECISIONS[settings.precision])
+        self._choices = [] if settings.draft_tokens == 0 else list(settings.drafts)
 
+        self._parts: dict[DraftChoice, Part] = {
+            choice: self._draft_part(choice)
+            for choice in self._choices
+            if not isinstance(choice, Drafter) and choice not in ("auto", "none", "lookup")
+        }
+        self._budget = plan_memory(self._all_parts(), settings.context, settings.memory)
+        if "auto" in self._choices:
+            self._add_sibling()
+        self.intake = Intake(model, self._budget.context)
+        self.target = load_backend(self._target_part, self._budget, self._pool)
+        for choice in self._parts.keys() - self.drafts.keys():
+            shared = self.target if self._parts[choice] == self._target_part else None
+            self.drafts[choice] = load_backend(
+                self._parts[choice], self._budget, self._pool, shared
+            )
+        if self.target.context < (settings.context or model.spec.context):
+            _log.warning(
+                "memory allows a context of %d tokens, not %d",
+                self.target.context,
+                model.spec.context,
+            )
+        self._one_row_seconds: dict[NativeBackend, float] = {}
 
-def assemble(model: Model, settings: Settings) -> Engine:
-    target, draft = _load(model, settings)
-    if target.context < (settings.context or model.spec.context):
-        _log.warning(
-            "memory allows a context of %d tokens, not %d", target.context, model.spec.context
-        )
-    length = _best_length() if settings.draft_tokens is None else settings.draft_tokens
-    speculator = Speculator(
-        DraftModel(draft, target.vocabulary) if draft else None,
-        length,
-        draws=settings.verify == "rejection",
-    )
-    return Engine(target, speculator, VERIFIERS[settings.verify])
+    def engine(self, choices: Sequence[DraftChoice] | None = None) -> Engine:
+        """Engines share the models' KV pages, and take no account of each other's needs."""
+        speculator = self.speculator(choices, self.settings.draft_tokens)
+        return Engine(self.target, speculator, VERIFIERS[self.settings.verify])
 
+    def speculator(
+        self,
+        choices: Sequence[DraftChoice] | None = None,
+        length: int | None = None,
+        clock: Clock = time.perf_counter,
+    ) -> Speculator:
+        """A new one, which has learnt nothing yet, from some or all of the loaded choices."""
+        choices = [c for c in (self._choices if choices is None else choices) if c != "none"]
+        names = [choice for choice in choices if not isinstance(choice, Drafter)]
+        models = [self._model_drafter(name, clock) for name in names if name in self.drafts]
+        plugins = [
+            Plugin(choice, self.target.vocabulary, clock)
+            for choice in choices
+            if isinstance(choice, Drafter)
+        ]
+        looks_up = "auto" in names or "lookup" in names
+        sources: list[Source] = [Lookup(everywhere=looks_up)] if choices else []
+        if looks_up and not models:  # beside a model it adds nothing
+            sources.append(Recycling())
+        # Nothing is chosen without a source, so plain decoding need not wait for a measurement.
+        costs = self._costs(self.target) if sources else CostCurve(1.0)
+        return Speculator([*sources, *plugins, *models], Controller(costs), length, clock)
 
-def _best_length() -> int:
-    return 4 if chosen_kernels() == "avx512" else 2
+    def label(self, choice: DraftChoice) -> str:
+        """A short name for what a choice came to."""
+        if isinstance(choice, Drafter):
+            return type(choice).__name__
+        if choice == "auto":
+            return f"lookup + {self._model_name(choice)}" if choice in self.drafts else "lookup"
+        return self._model_name(choice) if choice in self.drafts else str(choice)
 
+    def _model_name(self, choice: DraftChoice) -> str:
+        return "self" if choice == "self" else Path(self._parts[choice].model.source.identity).name
 
-def _load(model: Model, settings: Settings) -> tuple[NativeBackend, NativeBackend | None]:
-    chosen_kernels()
-    pool = _native.Pool(settings.threads)
-    target = Part(model, PRECISIONS[settings.precision])
-    budget = plan_memory([target], settings.context, settings.memory)
-    name = SIBLINGS.get(model.name.lower()) if settings.draft == "auto" else settings.draft
-    if name is None or name == "none" or settings.draft_tokens == 0:
-        return load_backend(target, budget, pool), None
-    try:
-        part = _draft_part(name, target)
-        shared_budget = plan_memory([target, part], settings.context, settings.memory)
-        draft = load_backend(part, shared_budget, pool)
-    except (ModelError, ResourceError) as error:
-        if settings.draft != "auto":
-            raise
-        _log.warning("going on without a draft model: %s", error)
-        return load_backend(target, budget, pool), None
-    warm_up(draft)
-    return load_backend(target, shared_budget, pool, draft if part == target else None), draft
+    def _model_drafter(self, choice: DraftChoice, clock: Clock) -> ModelDrafter:
+        backend = self.drafts[choice]
+        model = DraftModel(backend, self.target.vocabulary, self._costs(backend), clock)
+        return ModelDrafter(self._model_name(choice), model, self.settings.verify == "rejection")
 
+    def _costs(self, backend: NativeBackend) -> CostCurve:
+        if backend not in self._one_row_seconds:
+            self._one_row_seconds[backend] = warm_up(backend)
+        return CostCurve(self._one_row_seconds[backend], backend.kv_share)
 
-def _draft_part(name: str | os.PathLike[str], target: Part) -> Part:
-    model = Model(name)
-    if model.source.identity == target.model.source.identity:
-        return target
-    model.check_can_draft_for(target.model)
-    return Part(model, PRECISIONS["q4"])
+    def _all_parts(self) -> list[Part]:
+        return [self._target_part, *self._parts.values()]
+
+    def _add_sibling(self) -> None:
+        name = SIBLINGS.get(self.model.name.lower())
+        if name is None:
+            return
+        try:
+            part = self._draft_part(name)
+            parts = [*self._all_parts(), part]
+            budget = plan_memory(parts, self.settings.context, self.settings.memory)
+            self.drafts["auto"] = load_backend(part, budget, self._pool)
+        except (ModelError, ResourceError) as error:
+            _log.warning("going on without a draft model: %s", error)
+        else:
+            self._parts["auto"], self._budget = part, budget
+
+    def _draft_part(self, name: str | os.PathLike[str]) -> Part:
+        if name == "self":
+            if self.settings.precision == "q4":
+                raise InputError(
+                    "--draft self drafts with the target at q4, so it needs --precision bf16 or q8"
+                )
+            return Part(self.model, DRAFT_PRECISION)
+        model = Model(name)
+        if model.source.identity == self.model.source.identity:
+            return self._target_part
+        model.check_can_draft_for(self.model)
+        return Part(model, DRAFT_PRECISION)

@@ -1,8 +1,10 @@
 """Checks on values that come from users."""
 
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from numbers import Integral, Real
+
+import numpy as np
 
 from forerun.errors import InputError
 
@@ -13,6 +15,12 @@ def is_integer(value: object) -> bool:
 
 def is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def is_list(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
 def refuse(name: str, expected: str, value: object) -> InputError:

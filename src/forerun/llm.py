@@ -1,29 +1,19 @@
 """The Python API."""
 
 import os
-from collections.abc import Generator, Mapping, Sequence
-from typing import Any, Literal, cast, overload
+from collections.abc import Generator, Sequence
+from typing import Literal, cast, overload
 
-import numpy as np
-
-from forerun.assembly import Settings, assemble
-from forerun.checks import check_choice, check_integer, is_integer, refuse
-from forerun.defaults import DEFAULT_MODEL, MAX_DRAFT_TOKENS
+from forerun.assembly import Assembly
+from forerun.checks import refuse
 from forerun.engine.driver import Driver
-from forerun.engine.request import Request
 from forerun.engine.results import Chunk, Completion
 from forerun.errors import InputError
+from forerun.intake import Prompt, is_conversation, is_one_prompt
 from forerun.loading import Model
-from forerun.machine import parse_size, physical_cores
-from forerun.models.layout import PRECISIONS
-from forerun.sampling.params import SamplingParams, with_defaults
-from forerun.speculation.verifiers import VERIFIERS
+from forerun.sampling.params import SamplingParams
+from forerun.settings import DEFAULT_MODEL, DraftChoice, checked_settings
 from forerun.text.tokenizer import Message
-
-# Text, token ids or a conversation.
-Prompt = str | Sequence[int] | Sequence[Message]
-
-_MAX_THREADS = 1024
 
 
 class LLM:
@@ -31,8 +21,9 @@ class LLM:
 
     Args:
         model: A Hugging Face hub id or a folder.
-        draft: "auto" for the family's small model if one is known, "none", or a hub id or folder.
-        draft_tokens: How many tokens to guess each round, or "auto".
+        draft: What guesses: "auto" (lookup, and the family's small model if one is known), "none",
+            "lookup", "self", a hub id, a folder, a `Drafter`, or a list of these.
+        draft_tokens: "auto" sizes each round's guesses by what pays. A number fixes a chain.
         verify: "coupled" gives plain decoding's tokens, "rejection" only its distribution.
         precision: The format of the weights. "auto" is q8.
         context: The most tokens of prompt and answer together. Default: the model's own limit.
@@ -44,7 +35,7 @@ class LLM:
         self,
         model: str | os.PathLike[str] = DEFAULT_MODEL,
         *,
-        draft: str | os.PathLike[str] | None = "auto",
+        draft: DraftChoice | Sequence[DraftChoice] | None = "auto",
         draft_tokens: int | Literal["auto"] = "auto",
         verify: Literal["coupled", "rejection"] = "coupled",
         precision: Literal["auto", "q8", "q4", "bf16"] = "auto",
@@ -52,27 +43,19 @@ class LLM:
         threads: int | None = None,
         memory: int | str | None = None,
     ) -> None:
-        check_choice("precision", precision, ["auto", *PRECISIONS])
-        if not isinstance(draft, str | os.PathLike | None):
-            raise refuse("draft", "auto, none, a hub id or a folder", draft)
-        settings = Settings(
-            draft="none" if draft is None else draft,
-            draft_tokens=None
-            if draft_tokens == "auto"
-            else check_integer("draft_tokens", draft_tokens, 0, MAX_DRAFT_TOKENS),
-            verify=check_choice("verify", verify, VERIFIERS),
-            precision="q8" if precision == "auto" else precision,
-            context=None if context is None else check_integer("context", context, 2),
-            threads=physical_cores()
-            if threads is None
-            else check_integer("threads", threads, 1, _MAX_THREADS),
-            memory=None if memory is None else parse_size("memory", memory),
+        settings = checked_settings(
+            draft=draft,
+            draft_tokens=draft_tokens,
+            verify=verify,
+            precision=precision,
+            context=context,
+            threads=threads,
+            memory=memory,
         )
-        self._model = Model(model)
-        self._defaults = self._model.sampling_defaults()
-        self._end_tokens = self._model.end_tokens()
-        self._engine = assemble(self._model, settings)
+        self._assembly = Assembly(Model(model), settings)
+        self._engine = self._assembly.engine()
         self._driver = Driver(self._engine)
+        self._request = self._assembly.intake.request
 
     @property
     def context(self) -> int:
@@ -105,7 +88,7 @@ class LLM:
         Text is a user's message, put through the chat template unless `raw` is set or the model has
         none. Token ids are used as they are, and a list of messages is a conversation.
         """
-        single = _is_one_prompt(prompt)
+        single = is_one_prompt(prompt)
         prompts = cast(Sequence[Prompt], [prompt] if single else prompt)
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
@@ -116,7 +99,7 @@ class LLM:
 
     def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Completion:
         """Answers a conversation: a list of {"role": ..., "content": ...}."""
-        if not _is_conversation(messages):
+        if not is_conversation(messages):
             raise refuse("messages", "a list of objects with a role and a content", messages)
         return self.generate(messages, params)
 
@@ -125,64 +108,3 @@ class LLM:
     ) -> Generator[Chunk, None, None]:
         """Answers one prompt a token at a time. Closing the generator cancels the request."""
         return self._driver.run([self._request(prompt, params, raw)])
-
-    def _request(self, prompt: Prompt, params: SamplingParams | None, raw: bool) -> Request:
-        params = SamplingParams() if params is None else params
-        if not isinstance(params, SamplingParams):
-            raise refuse("params", "a SamplingParams", params)
-        tokenizer, highest = self._model.tokenizer, self._engine.target.vocabulary - 1
-        if isinstance(prompt, str) and not raw and tokenizer.template:
-            prompt = [{"role": "user", "content": prompt}]
-        tokens = self._encode(prompt)
-        if not tokens:
-            raise InputError("the prompt is empty; give at least one token")
-        if len(tokens) >= self.context:
-            raise self._too_long(f"{len(tokens)} tokens")
-        for token in params.logit_bias:
-            check_integer("a token id in logit_bias", token, 0, highest)
-        return Request(
-            [check_integer("a token id in the prompt", token, 0, highest) for token in tokens],
-            with_defaults(params, self._defaults),
-            tokenizer=tokenizer,
-            end_tokens=self._end_tokens,
-            context=self.context,
-            continues_prompt=not _is_conversation(prompt),
-        )
-
-    def _encode(self, prompt: Any) -> list[int]:
-        tokenizer = self._model.tokenizer
-        if isinstance(prompt, str):
-            self._check_characters(len(prompt))
-            return tokenizer.encode(prompt)
-        if _is_conversation(prompt):
-            self._check_characters(sum(len(str(message.get("content"))) for message in prompt))
-            return tokenizer.encode_chat(prompt)
-        if not _is_list(prompt):
-            raise refuse("a prompt", "text, token ids or messages", prompt)
-        return list(prompt)
-
-    def _check_characters(self, count: int) -> None:
-        """Refuses what cannot possibly fit before spending seconds on tokenising it."""
-        if count > self.context and count > self.context * self._model.tokenizer.longest_token:
-            raise self._too_long(f"{count} characters")
-
-    def _too_long(self, size: str) -> InputError:
-        return InputError(
-            f"the prompt has {size}, which leaves no room for an answer in a context of "
-            f"{self.context} tokens; shorten it"
-            + (", or raise --context" if self.context < self._model.spec.context else "")
-        )
-
-
-def _is_list(value: object) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.ndim > 0
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
-
-
-def _is_conversation(value: Any) -> bool:
-    return _is_list(value) and len(value) > 0 and all(isinstance(one, Mapping) for one in value)
-
-
-def _is_one_prompt(value: Any) -> bool:
-    return not _is_list(value) or _is_conversation(value) or any(map(is_integer, value[:1]))

@@ -1,6 +1,7 @@
 """From model names to backends that are loaded, within one memory budget."""
 
 import os
+import time
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -24,6 +25,7 @@ _GENERATION_CONFIG = "generation_config.json"
 _HEADROOM = 256 << 20
 # A context that memory cuts below this is of no use, so it is an error instead.
 _SHORTEST_CONTEXT = 256
+_WARM_UP_SECONDS = 0.15
 
 
 class Model:
@@ -119,10 +121,15 @@ def load_backend(
     return NativeBackend(layout, weights, pool, context, budget.pages)
 
 
-def warm_up(backend: NativeBackend) -> None:
-    """Pays for first use (code pages, buffers, sleeping threads) before any request does."""
+def warm_up(backend: NativeBackend) -> float:
+    """Pays for first use before any request does, and returns the seconds for a pass of one row."""
     pages: list[int] = []
-    tokens = [0] * min(4, backend.context)
-    backend.pages.grow(pages, len(tokens))
-    backend.forward([Segment(TokenTree.chain(tokens), pages, 0, len(tokens))])
+    backend.pages.grow(pages, 1)
+    times: list[float] = []
+    # The first pass is slow by a few milliseconds, which matters only to a small model.
+    while len(times) < 3 and sum(times) < _WARM_UP_SECONDS:
+        started = time.perf_counter()
+        backend.forward([Segment(TokenTree.chain([0]), pages, 0, 1)])
+        times.append(time.perf_counter() - started)
     backend.pages.shrink(pages)
+    return min(times)

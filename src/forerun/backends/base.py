@@ -21,6 +21,12 @@ class Segment(NamedTuple):
     cached: int = 0  # leading nodes that an earlier pass has written already
 
 
+def pass_size(segments: Sequence[Segment]) -> tuple[int, int]:
+    """The rows that a pass computes, and the cached tokens that it reads."""
+    rows = sum(len(segment.tree.tokens) - segment.cached for segment in segments)
+    return rows, sum(segment.start for segment in segments)
+
+
 class PassResult(Protocol):
     """The rows that a pass was asked for, numbered through all its segments."""
 

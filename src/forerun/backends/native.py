@@ -52,6 +52,7 @@ class NativeBackend:
         self.kernels = chosen_kernels()
 
         size = page_bytes(layout.spec)
+        self.kv_share = size / _native.PAGE_SLOTS / layout.bytes_per_pass
         kv = Memory(pages * size)
         self.pages = PagePool(
             pages, _native.PAGE_SLOTS, lambda page: kv.discard(page * size, (page + 1) * size)

@@ -8,12 +8,15 @@ from typing import Annotated
 
 import typer
 
+from forerun.cli.bench import bench
+from forerun.cli.check import check
 from forerun.cli.generate import generate
 from forerun.cli.terminal import Notices, say
 from forerun.errors import ForerunError, InputError
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-app.command()(generate)
+for command in (generate, check, bench):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -41,9 +44,9 @@ def run(arguments: list[str]) -> int:
     logger.setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    command = typer.main.get_command(app)
+    group = typer.main.get_command(app)
     try:
-        return int(command.main(arguments or ["--help"], "forerun", standalone_mode=False) or 0)
+        return int(group.main(arguments or ["--help"], "forerun", standalone_mode=False) or 0)
     except typer.TyperException as error:
         say(f"error: {error.format_message()} (see --help)")
         return error.exit_code

@@ -4,17 +4,28 @@ import dataclasses
 import io
 import json
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from forerun.cli.options import ModelOptions, SamplingOptions, with_groups
+from forerun.cli.explain import Explanation, as_records
+from forerun.cli.options import AsJson, ModelOptions, SamplingOptions, with_groups
 from forerun.cli.terminal import show
-from forerun.engine.results import Completion, Stats
+from forerun.engine.results import Chunk, Completion, Stats
 from forerun.errors import InputError
-from forerun.files import read_stream
+from forerun.files import read_stream, read_text
+from forerun.llm import LLM
 
 _MAX_PROMPT_BYTES = 16 << 20
+
+
+class _PlainText:
+    def show(self, chunk: Chunk) -> None:
+        show(chunk.text)
+
+    def finish(self) -> None:
+        show("\n")
 
 
 @with_groups
@@ -26,7 +37,17 @@ def generate(
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
+    explain: Annotated[
+        bool,
+        typer.Option("--explain", help="Show where each token came from, and what was refused."),
+    ] = False,
+    prediction: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Text that the answer is likely to resemble.")
+    ] = None,
+    prediction_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The same, from a file.")
+    ] = None,
     logprobs: Annotated[
         int | None, typer.Option(metavar="N", help="With --json: logprobs and N alternatives.")
     ] = None,
@@ -36,16 +57,29 @@ def generate(
         raise InputError("--system needs the chat template; leave out one of --system and --raw")
     if logprobs is not None and not as_json:
         raise InputError("--logprobs are printed only as JSON; add --json")
-    params = sampling.params(logprobs=logprobs)
+    if prediction is not None and prediction_file:
+        raise InputError("give only one of --prediction and --prediction-file")
+    prediction = read_text(prediction_file) if prediction_file else prediction
+    params = sampling.params(logprobs=logprobs, prediction=prediction)
     text = _prompt_text(prompt, raw)
     messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": text}]
 
-    for chunk in model.load().stream(text if system is None else messages, params, raw=raw):
+    llm = LLM(model.model, **model.arguments())
+    printer = Explanation() if explain else _PlainText()
+    chunks = []
+    for chunk in llm.stream(text if system is None else messages, params, raw=raw):
+        chunks.append(chunk)
         if not as_json:
-            show(chunk.text)
-        if completion := chunk.completion:
-            show(json.dumps(_as_json(completion)) + "\n" if as_json else "\n")
-            print(_statistics(completion.stats), file=sys.stderr)
+            printer.show(chunk)
+    completion = chunks[-1].completion
+    assert completion
+    if as_json:
+        print(
+            json.dumps(_as_json(completion) | ({"explain": as_records(chunks)} if explain else {}))
+        )
+    else:
+        printer.finish()
+    print(_statistics(completion.stats), file=sys.stderr)
 
 
 def _prompt_text(prompt: str | None, raw: bool) -> str:

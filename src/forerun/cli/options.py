@@ -5,16 +5,14 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from forerun.checks import refuse
-from forerun.defaults import DEFAULT_MODEL
 from forerun.sampling.params import SamplingParams
-
-if TYPE_CHECKING:
-    from forerun.llm import LLM
+from forerun.settings import DEFAULT_MODEL, Settings, checked_settings
 
 
 def _in_panel(panel: str) -> Callable[..., Any]:
@@ -27,6 +25,16 @@ def _in_panel(panel: str) -> Callable[..., Any]:
 _model, _drafting, _sampling = map(_in_panel, ("Model", "Drafting", "Sampling"))
 
 
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+PromptFile = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        help="Spec-Bench JSON Lines, chat messages, or one prompt a line. Default: built-in ones.",
+    ),
+]
+
+
 @dataclass(frozen=True)
 class ModelOptions:
     model: Annotated[str, _model("ID|FOLDER", "A hub id or a folder.", "--model", "-m")] = (
@@ -36,22 +44,28 @@ class ModelOptions:
     context: Annotated[int | None, _model("N", "Most tokens of prompt and answer.")] = None
     threads: Annotated[int | None, _model("N", "Default: the physical cores.")] = None
     memory: Annotated[str | None, _model("SIZE", "Limit on weights and KV, such as 4GB.")] = None
-    draft: Annotated[str, _drafting("auto|none|MODEL", "What guesses the next tokens.")] = "auto"
-    draft_tokens: Annotated[str, _drafting("auto|K", "Guess a chain of K every round.")] = "auto"
+    draft: Annotated[
+        list[str] | None,
+        _drafting("auto|none|lookup|self|MODEL", "What guesses. Repeatable; the default is auto."),
+    ] = None
+    draft_tokens: Annotated[str, _drafting("auto|K", "K fixes a chain of K every round.")] = "auto"
     verify: Annotated[
         str, _drafting("coupled|rejection", "The same tokens, or only the same distribution.")
     ] = "coupled"
 
-    def load(self) -> "LLM":
-        from forerun.llm import LLM
+    def settings(self) -> Settings:
+        return checked_settings(**self.arguments())
 
-        options = dataclasses.asdict(self)
+    def arguments(self) -> dict[str, Any]:
+        """The keyword arguments of `LLM`."""
+        arguments = dataclasses.asdict(self) | {"draft": self.draft or "auto"}
+        del arguments["model"]
         if self.draft_tokens != "auto":
             try:
-                options["draft_tokens"] = int(self.draft_tokens)
+                arguments["draft_tokens"] = int(self.draft_tokens)
             except ValueError:
                 raise refuse("draft_tokens", "auto or a whole number", self.draft_tokens) from None
-        return LLM(**options)
+        return arguments
 
 
 @dataclass(frozen=True)
@@ -82,7 +96,7 @@ class SamplingOptions:
     def params(self, **others: Any) -> SamplingParams:
         bias = dict(map(_bias_entry, self.logit_bias or ()))
         values: dict[str, Any] = dataclasses.asdict(self) | {"logit_bias": bias}
-        return SamplingParams(**values, **others)
+        return SamplingParams(**values | others)
 
 
 def _bias_entry(text: str) -> tuple[int, float]:

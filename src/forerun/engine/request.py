@@ -2,13 +2,13 @@
 
 import itertools
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 
 from forerun.engine.results import Chunk, Completion, FinishReason, Stats, TokenLogprob
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler, log_probabilities
-from forerun.speculation.draft import Text
+from forerun.speculation.draft import TARGET, Draft, Text
 from forerun.text.stream import TextStream
 from forerun.text.tokenizer import Tokenizer
 from forerun.tree import Floats
@@ -26,6 +26,7 @@ class Request:
         end_tokens: frozenset[int],
         context: int,
         continues_prompt: bool,
+        prediction: Sequence[int] = (),
     ) -> None:
         self.text = Text(
             id=next(_ids),
@@ -33,6 +34,7 @@ class Request:
             prompt_length=len(prompt),
             sampler=Sampler(params, prompt),
             end_tokens=frozenset() if params.ignore_eos else end_tokens,
+            prediction=prediction,
         )
         self.max_length = min(len(prompt) + (params.max_tokens or context), context)
         self.computed = 0  # leading tokens whose KV is in `pages`
@@ -40,6 +42,9 @@ class Request:
         self.stats = Stats(prompt_tokens=len(prompt))
         self.events: deque[Chunk | Exception] = deque()
         self.ended = False
+        # By position in a block: rounds with a guess there, and rounds that accepted one.
+        self.drafted_at: Counter[int] = Counter()
+        self.accepted_at: Counter[int] = Counter()
 
         self._tokenizer = tokenizer
         self._stream = TextStream(tokenizer, prompt if continues_prompt else (), params.stop)
@@ -56,10 +61,20 @@ class Request:
     def decoding(self) -> bool:
         return self.uncomputed == 1 and self.stats.completion_tokens > 0
 
-    def commit(self, token: int, logits: Floats, guessed: bool) -> None:
+    def begin_round(self, draft: Draft) -> None:
+        self.stats.target_passes += 1
+        self.stats.drafted_tokens += len(draft.rows) - 1
+        self.drafted_at.update(range(max(draft.depths[node] for node in draft.rows)))
+
+    def commit(self, token: int, logits: Floats, draft: Draft, after: int) -> None:
+        """Appends the token that follows the node `after`."""
+        guess = draft.kept_child(after, token)
+        refused = draft.best_branch(after) if guess is None else []
+        if guess is not None:
+            self.accepted_at[draft.depths[after]] += 1
         self.text.tokens.append(token)
         self.text.sampler.commit(token)
-        self._count(guessed)
+        self._count(guessed=guess is not None)
         logprob = self._record_logprob(token, logits)
 
         is_end = token in self.text.end_tokens
@@ -71,7 +86,14 @@ class Request:
         reason: FinishReason = "stop" if is_end or self._stream.stopped else "length"
         completion = self._completion(reason) if last else None
         self.events.append(
-            Chunk(text=piece, token_id=token, logprob=logprob, completion=completion)
+            Chunk(
+                text=piece,
+                token_id=token,
+                logprob=logprob,
+                origin=TARGET if guess is None else draft.origins[guess],
+                refused=self._tokenizer.decode(refused, keep_special=True) if refused else "",
+                completion=completion,
+            )
         )
         if last:
             self.ended = True

@@ -55,9 +55,15 @@ class Completion:
 
 @dataclass(frozen=True, kw_only=True)
 class Chunk:
-    """One token, and the text that became certain with it. The last one carries the completion."""
+    """One token, and the text that became certain with it. The last one carries the completion.
+
+    `origin` names the drafter that guessed the token, or is "target". `refused` is the text of the
+    likeliest guesses that the token overruled.
+    """
 
     text: str
     token_id: int
     logprob: TokenLogprob | None
+    origin: str
+    refused: str
     completion: Completion | None

@@ -22,6 +22,8 @@ PRECISIONS = {
     "q4": Precision("q4", Format.q4, Format.q8, Format.q8),
     "bf16": Precision("bf16", Format.bf16, Format.bf16, Format.bf16),
 }
+# A drafter only has to rank well, and in a small model the head is a third of q4's bytes.
+DRAFT_PRECISION = Precision("draft", Format.q4, Format.q8, Format.q4)
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ class SamplingParams:
 
     Where that says nothing either, decoding is greedy and runs to the end of the context.
     Logits pass through the bias, the penalties, temperature, top-k, top-p and min-p, in that order.
+    `prediction` is text that the answer is likely to resemble; it changes only the speed.
     """
 
     max_tokens: int | None = None
@@ -48,6 +49,7 @@ class SamplingParams:
     stop: str | Sequence[str] = ()
     logprobs: int | None = None
     ignore_eos: bool = False
+    prediction: str | None = None
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {
@@ -64,6 +66,8 @@ class SamplingParams:
             raise refuse("top_p", "above 0", self.top_p)
         if not isinstance(self.ignore_eos, bool):
             raise refuse("ignore_eos", "True or False", self.ignore_eos)
+        if self.prediction is not None:
+            check_text("prediction", self.prediction)
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 

@@ -1,13 +1,16 @@
 """One request as speculation sees it, and one round's guesses for it."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.sampling.sampler import Sampler
+from forerun.tree import TokenTree
 
 ROOT = 0
+TARGET = "target"
 
 
 @dataclass(eq=False)
@@ -19,43 +22,46 @@ class Text:
     prompt_length: int
     sampler: Sampler
     end_tokens: frozenset[int]
+    prediction: Sequence[int] = ()
 
 
 class Draft:
-    """A tree of guesses. The root is the text's last token, which the target has yet to read."""
+    """A tree of guesses. The root is the text's last token, which the target has yet to read.
 
-    def __init__(self, text: Text, max_depth: int, max_guesses: int) -> None:
+    Drafters add more guesses than the target should check; `keep` chooses those that it does.
+    """
+
+    def __init__(self, text: Text, max_depth: int, max_kept: int) -> None:
         self.text = text
-        self.max_depth = min(max_depth, max_guesses)
-        self.max_guesses = max_guesses
+        self.max_depth = min(max_depth, max_kept)
+        self.max_kept = max_kept
         self.tokens = [text.tokens[-1]]
         self.parents = [-1]
         self.depths = [0]
-        self._children: dict[tuple[int, int], int] = {}
+        self.chances = [1.0]  # of being accepted if the parent is
+        self.origins = [TARGET]  # the drafter that guessed it first
+        self.children: list[dict[int, int]] = [{}]  # by token
+        self.rows = {ROOT: 0}  # where each kept node lies in the target's tree
         # For rejection sampling: a node's drawn successor, and the distribution it came from.
         self.drawn: dict[int, tuple[int, NDArray[np.float64]]] = {}
 
-    @property
-    def guesses(self) -> int:
-        return len(self.tokens) - 1
-
-    def child(self, node: int, token: int) -> int | None:
-        return self._children.get((node, token))
-
     def can_extend(self, node: int) -> bool:
-        return (
-            self.depths[node] < self.max_depth
-            and self.guesses < self.max_guesses
-            and (node == ROOT or self.tokens[node] not in self.text.end_tokens)
+        return self.depths[node] < self.max_depth and (
+            node == ROOT or self.tokens[node] not in self.text.end_tokens
         )
 
-    def add(self, parent: int, token: int) -> int:
-        """Returns the node, which may have been there already."""
-        node = self._children.setdefault((parent, token), len(self.tokens))
-        if node == len(self.tokens):
-            self.tokens.append(token)
-            self.parents.append(parent)
-            self.depths.append(self.depths[parent] + 1)
+    def add(self, parent: int, token: int, origin: str, chance: float = 0.0) -> int:
+        """Returns the node. One that was there already keeps the higher chance."""
+        node = self.children[parent].setdefault(token, len(self.tokens))
+        if node < len(self.tokens):
+            self.chances[node] = max(self.chances[node], chance)
+            return node
+        self.tokens.append(token)
+        self.parents.append(parent)
+        self.depths.append(self.depths[parent] + 1)
+        self.chances.append(chance)
+        self.origins.append(origin)
+        self.children.append({})
         return node
 
     def path(self, node: int) -> list[int]:
@@ -65,3 +71,47 @@ class Draft:
             tokens.append(self.tokens[node])
             node = self.parents[node]
         return tokens[::-1]
+
+    def values(self) -> list[float]:
+        """Each node's chance of being reached and accepted, which is its worth in tokens."""
+        values = [1.0]
+        for parent, chance in zip(self.parents[1:], self.chances[1:], strict=True):
+            values.append(values[parent] * chance)
+        return values
+
+    def drawn_nodes(self) -> list[int]:
+        """They must be kept: dropping one after seeing its token would bias the output."""
+        return [self.children[node][token] for node, (token, _) in self.drawn.items()]
+
+    def follow(self, tokens: Iterable[int]) -> dict[int, int]:
+        """The token that came after each node on the true path, whether it was kept or not."""
+        successors: dict[int, int] = {}
+        node: int | None = ROOT
+        for token in tokens:
+            if node is None:
+                break
+            successors[node] = token
+            node = self.children[node].get(token)
+        return successors
+
+    def keep(self, nodes: Iterable[int]) -> None:
+        """Each must come after its parent."""
+        self.rows = {node: row for row, node in enumerate([ROOT, *nodes])}
+
+    def kept_tree(self) -> TokenTree:
+        return TokenTree(
+            [self.tokens[node] for node in self.rows],
+            [self.rows.get(self.parents[node], -1) for node in self.rows],
+        )
+
+    def kept_child(self, node: int, token: int) -> int | None:
+        child = self.children[node].get(token)
+        return child if child in self.rows else None
+
+    def best_branch(self, node: int) -> list[int]:
+        """The likeliest run of kept tokens below a node."""
+        tokens = []
+        while kept := [child for child in self.children[node].values() if child in self.rows]:
+            node = max(kept, key=self.chances.__getitem__)
+            tokens.append(self.tokens[node])
+        return tokens

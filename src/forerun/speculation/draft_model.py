@@ -1,21 +1,31 @@
 """Runs a small model over drafts, a level at a time, and keeps its KV in step with each text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from forerun.backends.base import CHUNK_TOKENS, Backend, Segment
+from forerun.backends.base import CHUNK_TOKENS, Backend, PassResult, Segment, pass_size
+from forerun.speculation.costs import CostCurve
 from forerun.speculation.draft import ROOT, Draft, Text
+from forerun.speculation.source import Clock
 from forerun.tree import Floats, TokenTree
+
+# Attention leans on a text's first tokens, and they often hold the instruction.
+_OPENING_SHARE, _LONGEST_OPENING = 4, 48
 
 
 @dataclass
 class _Cache:
-    """The text's first `read` tokens lie in line. This round's tree lies after them."""
+    """The model sees the text without the tokens in `gap`.
+
+    The first `read` tokens of that view lie in line, and this round's tree lies after them.
+    """
 
     pages: list[int] = field(default_factory=list)
+    gap: range = range(0)
     read: int = 0
+    room: int = 0  # slots that it may fill this round
     tokens: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
     index_of: dict[int, int] = field(default_factory=dict)  # a draft's node, in this tree
@@ -23,45 +33,84 @@ class _Cache:
     def forget_tree(self) -> None:
         self.tokens, self.parents, self.index_of = [], [], {}
 
+    def unread(self, text: Text) -> list[int]:
+        opening = text.tokens[self.read : self.gap.start]
+        return opening + text.tokens[max(self.read + len(self.gap), self.gap.stop) :]
+
 
 class DraftModel:
-    def __init__(self, backend: Backend, target_vocabulary: int) -> None:
+    def __init__(
+        self, backend: Backend, target_vocabulary: int, costs: CostCurve, clock: Clock
+    ) -> None:
         self.backend = backend
+        self.costs = costs
+        self._clock = clock
         self._width = target_vocabulary
         self._caches: dict[Text, _Cache] = {}
 
-    def begin(self, draft: Draft) -> int:
-        """Starts a round, and returns how many nodes below the root the model has room to read."""
-        cache = self._caches.setdefault(draft.text, _Cache())
+    def visible(self, text: Text) -> int:
+        """How many of the text's tokens the model is to see."""
+        cache = self._caches.get(text)
+        return len(text.tokens) - (len(cache.gap) if cache else 0)
+
+    def backlog(self, text: Text) -> int:
+        """How many of those it has yet to read, the root included."""
+        cache = self._caches.get(text)
+        return self.visible(text) - (cache.read if cache else 0)
+
+    def restart(self, text: Text, window: int) -> None:
+        """Forgets the text, and from now on sees only `window` of the tokens that it has so far."""
+        self.release(text)
+        opening = min(window // _OPENING_SHARE, _LONGEST_OPENING)
+        gap = range(opening, opening + max(len(text.tokens) - window, 0))
+        self._caches[text] = _Cache(gap=gap)
+
+    def begin(self, text: Text, nodes: int) -> bool:
+        """Starts a round of reading up to so many nodes. False if not even the root fits."""
+        cache = self._caches.setdefault(text, _Cache())
         cache.forget_tree()
-        length = len(draft.text.tokens)
-        if length > self.backend.context:
-            self.backend.pages.shrink(cache.pages)
-            return -1
-        wanted = min(length + draft.max_guesses, self.backend.context)
-        return min(self.backend.pages.grow(cache.pages, wanted), wanted) - length
+        length = self.visible(text)
+        wanted = min(length + nodes, self.backend.context)
+        cache.room = min(self.backend.pages.grow(cache.pages, wanted), wanted) - length + 1
+        if cache.room < 1:
+            self.release(text)
+        return cache.room > 0
+
+    def room(self, text: Text) -> int:
+        """How many more nodes it can read this round."""
+        cache = self._caches[text]
+        return cache.room - len(cache.index_of)
+
+    def has_read(self, draft: Draft, node: int) -> bool:
+        return node in self._caches[draft.text].index_of
 
     def read(self, wanted: Mapping[Draft, Sequence[int]]) -> list[Floats]:
         """One pass: the logits after each node, in order. A node's parent must come before it."""
         segments = [self._segment(draft, nodes) for draft, nodes in wanted.items()]
-        result = self.backend.forward(segments)
+        result = self._forward(segments)
         rows = sum(segment.outputs for segment in segments)
         return [self._fitted(result.logits(row)) for row in range(rows)]
 
-    def commit(self, draft: Draft, accepted: Sequence[int]) -> None:
-        """Keeps the KV of the accepted nodes that the model has read."""
-        cache = self._caches.get(draft.text)
+    def commit(self, text: Text, path: Iterable[int]) -> None:
+        """Keeps the KV of the nodes on the true path, from the root down, that it has read."""
+        cache = self._caches.get(text)
         if cache is None or not cache.index_of:
             return
-        first = cache.read + cache.index_of[ROOT] + 1
-        slots = [cache.read + cache.index_of[node] for node in accepted if node in cache.index_of]
-        self.backend.move(cache.pages, slots, first)
-        cache.read = first + len(slots)
+        root = cache.read + cache.index_of[ROOT]
+        slots = [cache.read + cache.index_of[n] for n in path if n != ROOT and n in cache.index_of]
+        self.backend.move(cache.pages, slots, root + 1)
+        cache.read = root + 1 + len(slots)
         cache.forget_tree()
 
     def release(self, text: Text) -> None:
         if cache := self._caches.pop(text, None):
             self.backend.pages.shrink(cache.pages)
+
+    def _forward(self, segments: Sequence[Segment]) -> PassResult:
+        started = self._clock()
+        result = self.backend.forward(segments)
+        self.costs.observe(*pass_size(segments), self._clock() - started)
+        return result
 
     def _segment(self, draft: Draft, nodes: Sequence[int]) -> Segment:
         cache = self._caches[draft.text]
@@ -78,13 +127,13 @@ class DraftModel:
 
     def _catch_up(self, text: Text, cache: _Cache) -> None:
         """Reads a long backlog now. A short one rides in the pass that reads the root."""
-        cache.read = min(cache.read, len(text.tokens) - 1)
-        while len(text.tokens) - cache.read > CHUNK_TOKENS:
-            chunk = self._known(text.tokens[cache.read : cache.read + CHUNK_TOKENS])
-            self.backend.forward([Segment(TokenTree.chain(chunk), cache.pages, cache.read, 0)])
+        cache.read = min(cache.read, self.visible(text) - 1)
+        unread = self._known(cache.unread(text))
+        while len(unread) > CHUNK_TOKENS:
+            chunk, unread = unread[:CHUNK_TOKENS], unread[CHUNK_TOKENS:]
+            self._forward([Segment(TokenTree.chain(chunk), cache.pages, cache.read, 0)])
             cache.read += len(chunk)
-        cache.tokens = self._known(text.tokens[cache.read :])
-        cache.parents = list(range(-1, len(cache.tokens) - 1))
+        cache.tokens, cache.parents = unread, list(range(-1, len(unread) - 1))
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
         """The target may pick one of its padding ids, which mean nothing to either model."""

@@ -66,7 +66,7 @@ class Tokenizer:
         rendered = self.template.render(
             [
                 {key: self._controls.sub(hide, value) for key, value in message.items()}
-                for message in _checked(messages)
+                for message in checked_messages(messages)
             ]
         )
         if not hidden:
@@ -107,7 +107,7 @@ def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     return named
 
 
-def _checked(messages: Sequence[Message]) -> Sequence[Message]:
+def checked_messages(messages: Sequence[Message]) -> Sequence[Message]:
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise refuse("messages", "a list of one or more messages", messages)
     for number, message in enumerate(messages, 1):

@@ -1,0 +1,137 @@
+"""What speculation costs when it cannot win, what Python costs, and how lookup scales."""
+
+import argparse
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from forerun import LLM, Drafter, DraftRequest, SamplingParams
+from forerun.backends.base import Segment
+from forerun.settings import DEFAULT_MODEL
+from forerun.speculation.draft import Draft
+from forerun.speculation.model_drafter import ModelDrafter
+from forerun.speculation.speculator import Speculator
+from harness import Rig, spec_bench
+
+
+class Junk(Drafter):
+    def propose(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
+        return [[40000] * 8 for _ in requests]
+
+
+class Garbled:
+    """A real draft model, as costly and as confident as ever, whose ids are all shifted."""
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    def forward(self, segments: Sequence[Segment]) -> SimpleNamespace:
+        result = self._backend.forward(segments)
+        return SimpleNamespace(logits=lambda row: np.roll(result.logits(row), 20000))
+
+
+class Timed:
+    """Adds up the time inside a native model's passes."""
+
+    seconds = 0.0
+
+    def __init__(self, model: Any) -> None:
+        self.move, self._forward = model.move, model.forward
+
+    def forward(self, segments: Any) -> Any:
+        started = time.perf_counter()
+        result = self._forward(segments)
+        Timed.seconds += time.perf_counter() - started
+        return result
+
+
+def hopeless(rig: Rig) -> dict[str, Speculator]:
+    """New ones, with no lookup to make up for the loss."""
+    wrong = rig.assembly.speculator(["auto"])
+    drafter = wrong.sources[-1]
+    assert isinstance(drafter, ModelDrafter)
+    drafter.model.backend = Garbled(drafter.model.backend)
+    wrong.sources = [drafter]
+    return {
+        "an always-wrong model": wrong,
+        "an always-wrong Drafter": rig.assembly.speculator([Junk()]),
+        "a drafter as slow as the target": rig.assembly.speculator([DEFAULT_MODEL]),
+    }
+
+
+def whole_requests(
+    rig: Rig, speculators: dict[str, Speculator], prompt: list[int], tokens: int
+) -> None:
+    params = SamplingParams(max_tokens=tokens, ignore_eos=True)
+    everyone = [rig.assembly.speculator([]), *speculators.values()]
+    requests = rig.race(everyone, prompt, params, share_prompt=False)
+    plain, *others = (r.stats.prefill_seconds + r.stats.decode_seconds for r in requests)
+    for name, seconds in zip(speculators, others, strict=True):
+        print(f"{len(prompt)} + {tokens} tokens, {name}: {plain / seconds:.3f} of plain speed")
+
+
+def python_share(rig: Rig, prompts: list[list[int]], temperature: float) -> None:
+    speculator, inside, everything = rig.assembly.speculator(["auto"]), 0.0, 0.0
+    for prompt in prompts:
+        params = SamplingParams(max_tokens=64, temperature=temperature, top_p=0.9, seed=0)
+        request = rig.assembly.intake.request(prompt, params)
+        engine = rig.engine(speculator)
+        engine.scheduler.waiting.append(request)
+        while not request.decoding and not request.ended:
+            engine.step()
+        Timed.seconds, started = 0.0, time.perf_counter()
+        while not request.ended:
+            engine.step()
+        inside, everything = inside + Timed.seconds, everything + time.perf_counter() - started
+    print(f"outside passes, at temperature {temperature}: {1 - inside / everything:.1%} of a round")
+
+
+def lookup_cost(rig: Rig, tokens: list[int]) -> None:
+    """Both lengths go through the same 400 tokens, in turn."""
+    speculator = rig.assembly.speculator(["lookup"])
+    speculator.sources = speculator.sources[:1]
+    seconds, texts = dict.fromkeys((800, 8000), 0.0), {}
+    for length in seconds:
+        texts[length] = rig.assembly.intake.request(tokens[8000 - length : 8000], None).text
+        speculator.fill([Draft(texts[length], 31, 31)], 1, length)
+    for token in tokens[8000:8400]:
+        for length, text in texts.items():
+            started = time.perf_counter()
+            speculator.fill([draft := Draft(text, 31, 31)], 1, 0)
+            text.tokens.append(token)
+            speculator.commit(draft, [token], lambda _: np.zeros(1, np.float32))
+            seconds[length] += time.perf_counter() - started
+    for length, spent in seconds.items():
+        print(f"lookup at {length} tokens: {spent / 400 * 1e6:.0f} microseconds a token")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
+    questions = parser.parse_args().questions
+    rig = Rig(LLM(draft=["auto", DEFAULT_MODEL]))
+    articles = [text for task, text in spec_bench(questions, 20) if task == "summarization"]
+    long_text = rig.encode("\n\n".join(articles))
+    short = [rig.encode(text) for task, text in spec_bench(questions, 2) if task == "conversation"]
+
+    for prompt in short:
+        whole_requests(rig, hopeless(rig), prompt, 128)
+    default = {"the default drafters": rig.assembly.speculator(["auto"])}
+    whole_requests(rig, default, long_text[:1995] + long_text[-5:], 5)
+    lookup_cost(rig, long_text)
+    backend: Any
+    for backend in (rig.target, rig.assembly.drafts["auto"]):
+        backend._model = Timed(backend._model)
+    for temperature in (0, 0.7):
+        python_share(rig, short, temperature)
+
+
+if __name__ == "__main__":
+    main()

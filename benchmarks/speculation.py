@@ -1,0 +1,77 @@
+"""Decoding speed under the controller, fixed chains and other drafters, over plain decoding's."""
+
+import argparse
+import inspect
+import textwrap
+from collections import defaultdict
+from pathlib import Path
+
+from forerun import LLM, SamplingParams, Stats
+from forerun.bench.comparison import total
+from forerun.speculation.speculator import Speculator
+from harness import Rig, spec_bench
+
+LETTER = (
+    "Thank you for your letter of the ninth of May. We are sorry that the bookcase arrived with a "
+    "cracked shelf, and that nobody answered when you rang the shop. A new shelf will be sent to "
+    "you this week, at no charge, together with the four brass pins that hold it. You need not "
+    "return the broken one. If the new shelf has not reached you by the end of the month, please "
+    "write to us again, and we will refund the whole price of the bookcase."
+)
+PROGRAM = textwrap.dedent(inspect.getsource(spec_bench))
+EDITS = [
+    ("text", f"Replace 'bookcase' with 'cupboard' in this text. Change nothing else.\n\n{LETTER}"),
+    (
+        "text",
+        "Correct the spelling in this text. Change nothing else.\n\n"
+        + LETTER.replace("arrived", "arived").replace("together", "togehter"),
+    ),
+    ("program", f"Rename by_task to groups, and return the whole function.\n\n```\n{PROGRAM}```"),
+    ("program", f"Return this function with its docstring removed.\n\n```\n{PROGRAM}```"),
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("questions", help="Spec-Bench's question.jsonl, or `edits`")
+    parser.add_argument("modes", nargs="+", help="auto, lookup, self, or a chain's length")
+    parser.add_argument("--precision", default="q8")
+    parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--per-task", type=int, default=4)
+    options = parser.parse_args()
+
+    drafts = ["auto", "self"] if "self" in options.modes else ["auto"]
+    rig = Rig(LLM(precision=options.precision, draft=drafts))
+    speculators: dict[str, Speculator] = {"plain": rig.assembly.speculator([])}
+    for mode in options.modes:
+        choice, length = ("auto", int(mode)) if mode.isdigit() else (mode, None)
+        speculators[mode] = rig.assembly.speculator([choice], length)
+    edits = options.questions == "edits"
+    prompts = EDITS if edits else spec_bench(Path(options.questions), options.per_task)
+
+    runs: dict[str, dict[str, list[Stats]]] = defaultdict(lambda: defaultdict(list))
+    identical = True
+    for seed, (task, text) in enumerate(prompts):
+        params = SamplingParams(
+            max_tokens=options.tokens, temperature=options.temperature, seed=seed
+        )
+        requests = rig.race(list(speculators.values()), rig.encode(text), params)
+        identical &= all(one.text.tokens == requests[0].text.tokens for one in requests)
+        for mode, request in zip(speculators, requests, strict=True):
+            runs[task][mode].append(request.stats)
+
+    runs["all"] = {m: [s for task in runs.values() for s in task[m]] for m in speculators}
+    print(f"{options.precision}, temperature {options.temperature}, identical: {identical}")
+    print(f"{'speed-up (tokens a pass)':24} plain/s", *(f"{mode:>12}" for mode in options.modes))
+    for task, by_mode in runs.items():
+        plain, *others = (total(stats) for stats in by_mode.values())
+        cells = (
+            f"{run.tokens_per_second / plain.tokens_per_second:5.2f} ({run.tokens_per_pass:4.2f})"
+            for run in others
+        )
+        print(f"{task:24} {plain.tokens_per_second:7.1f}", *cells)
+
+
+if __name__ == "__main__":
+    main()

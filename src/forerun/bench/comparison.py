@@ -1,0 +1,122 @@
+"""Runs prompts with speculation off and on, and sums up what was measured."""
+
+import dataclasses
+import platform
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from forerun.assembly import Assembly
+from forerun.bench.prompts import Entry
+from forerun.bench.race import race
+from forerun.engine.results import Stats
+from forerun.sampling.params import SamplingParams
+
+# Of the JSON that `bench` and `check` print.
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Pair:
+    category: str
+    place: str
+    plain: Stats
+    speculative: Stats
+    identical: bool
+    drafted_at: Counter[int]
+    accepted_at: Counter[int]
+
+
+def measure(assembly: Assembly, entries: Sequence[Entry], params: SamplingParams) -> Iterator[Pair]:
+    plain, speculative = assembly.engine([]), assembly.engine()
+    for entry in entries:
+        off, on = (entry.request(assembly.intake, params) for _ in range(2))
+        race([(plain, off), (speculative, on)])
+        identical = off.text.tokens == on.text.tokens
+        yield Pair(
+            entry.category,
+            entry.place,
+            off.stats,
+            on.stats,
+            identical,
+            on.drafted_at,
+            on.accepted_at,
+        )
+
+
+def total(runs: Iterable[Stats]) -> Stats:
+    """Several runs as one, whose speed leaves out every first token."""
+    stats = list(runs)
+    sums = {f.name: sum(getattr(run, f.name) for run in stats) for f in dataclasses.fields(Stats)}
+    for name in ("completion_tokens", "target_passes"):
+        sums[name] -= len(stats) - 1
+    return Stats(**sums)
+
+
+def _ratio(above: float, below: float) -> float | None:
+    return above / below if below else None
+
+
+def _summary(category: str, pairs: Sequence[Pair]) -> dict[str, Any]:
+    plain, fast = total(p.plain for p in pairs), total(p.speculative for p in pairs)
+    each = [_ratio(p.speculative.tokens_per_second, p.plain.tokens_per_second) for p in pairs]
+    speedups = [speedup for speedup in each if speedup]
+    drafted = sum((pair.drafted_at for pair in pairs), Counter[int]())
+    accepted = sum((pair.accepted_at for pair in pairs), Counter[int]())
+    return {
+        "category": category,
+        "prompts": len(pairs),
+        "plain_tokens_per_second": plain.tokens_per_second,
+        "tokens_per_second": fast.tokens_per_second,
+        "speedup": _ratio(fast.tokens_per_second, plain.tokens_per_second),
+        "lowest_speedup": min(speedups, default=None),
+        "highest_speedup": max(speedups, default=None),
+        "tokens_per_pass": _ratio(fast.completion_tokens - 1, fast.target_passes - 1),
+        "drafted_by_position": [drafted[position] for position in range(len(drafted))],
+        "acceptance_by_position": [accepted[at] / drafted[at] for at in range(len(drafted))],
+        "plain_first_token_seconds": statistics.mean(p.plain.prefill_seconds for p in pairs),
+        "first_token_seconds": statistics.mean(p.speculative.prefill_seconds for p in pairs),
+        "identical": all(pair.identical for pair in pairs),
+    }
+
+
+def describe(assembly: Assembly, params: SamplingParams) -> dict[str, Any]:
+    """What a result has to say of how it came about."""
+    settings = assembly.settings
+    sampling = {name: value for name, value in dataclasses.asdict(params).items() if value}
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": assembly.model.name,
+        "precision": settings.precision,
+        "draft": [assembly.label(choice) for choice in settings.drafts],
+        "draft_tokens": "auto" if settings.draft_tokens is None else settings.draft_tokens,
+        "verify": settings.verify,
+        "sampling": sampling | {"seed": params.seed},
+        "machine": platform.machine(),
+        "kernels": assembly.target.kernels,
+        "threads": settings.threads,
+    }
+
+
+def summarise(pairs: Sequence[Pair], planned: int) -> dict[str, Any]:
+    groups: dict[str, list[Pair]] = defaultdict(list)
+    for pair in pairs:
+        groups[pair.category].append(pair)
+    return {
+        "planned_runs": planned,
+        "complete": len(pairs) == planned,
+        "overall": _summary("all", pairs),
+        "categories": [_summary(category, some) for category, some in groups.items()],
+        "runs": [
+            {
+                "category": pair.category,
+                "prompt": pair.place,
+                "plain": dataclasses.asdict(pair.plain),
+                "speculative": dataclasses.asdict(pair.speculative),
+                "identical": pair.identical,
+            }
+            for pair in pairs
+        ],
+    }

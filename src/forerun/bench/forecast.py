@@ -1,0 +1,133 @@
+"""`forerun check`: measures the machine and the drafters, and predicts what speculation brings."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from forerun.assembly import Assembly
+from forerun.bench.comparison import total
+from forerun.bench.probes import pass_seconds, read_bandwidth
+from forerun.bench.prompts import Entry
+from forerun.bench.replay import ALTERNATIVES, Agreement, PassCost, Recording, agreement, replay
+from forerun.engine.driver import Driver
+from forerun.errors import InputError
+from forerun.sampling.params import SamplingParams
+from forerun.settings import DraftChoice
+
+SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
+LENGTHS = (1, 2, 3, 4, 5, 6, 8)
+# Together with loading and the replays, about a minute.
+_TIMING_SECONDS, _ANSWERING_SECONDS = 10, 35
+_MOST_REPEATS, _MOST_ANSWERS = 15, 24
+_PROBE_CONTEXT = 32
+# A pass is called compute-bound once it takes this many times a pass of one row.
+_COMPUTE_BOUND = 1.35
+
+
+def forecast(
+    assembly: Assembly,
+    entries: Sequence[Entry],
+    params: SamplingParams,
+    show_progress: Callable[[float], None],
+) -> dict[str, Any]:
+    """Progress runs from 0 to 1."""
+    target = assembly.target
+    if target.context < _PROBE_CONTEXT + SIZES[-1]:
+        raise InputError(f"check needs a context of {_PROBE_CONTEXT + SIZES[-1]} tokens or more")
+    first = pass_seconds(target, SIZES, _PROBE_CONTEXT, repeats=1)
+    row_seconds = first[SIZES[-1]] / SIZES[-1]
+    repeats = min(max(int(_TIMING_SECONDS / sum(first.values())), 1), _MOST_REPEATS)
+    recordings = _record(assembly, entries, params, row_seconds, lambda x: show_progress(0.6 * x))
+    table = pass_seconds(target, SIZES, _PROBE_CONTEXT, repeats)
+    bandwidth = read_bandwidth(target.weights, target.pool)
+
+    cost = _cost_function(table, target.kv_share)
+    drafters = []
+    for done, choice in enumerate(assembly.settings.drafts):
+        show_progress(0.8 + 0.2 * done / len(assembly.settings.drafts))
+        drafters.append(_judge(assembly, choice, recordings, cost))
+    drafters.sort(key=lambda drafter: drafter["speedup"], reverse=True)
+    return {
+        "bandwidth_bytes_per_second": bandwidth,
+        "streamed_bytes_per_second": target.layout.bytes_per_pass / table[1],
+        "pass_seconds": {str(rows): seconds for rows, seconds in table.items()},
+        "compute_bound_from_rows": next(
+            (rows for rows in SIZES if table[rows] > _COMPUTE_BOUND * table[1]), None
+        ),
+        "prompts": len(recordings),
+        "tokens": sum(len(recording.answer.token_ids) for recording in recordings),
+        "drafters": drafters,
+    }
+
+
+def _record(
+    assembly: Assembly,
+    entries: Sequence[Entry],
+    params: SamplingParams,
+    row_seconds: float,
+    show_progress: Callable[[float], None],
+) -> list[Recording]:
+    """Answers as many prompts as there is time for, by the coupling that replays rely on."""
+    driver, started = Driver(assembly.engine()), time.monotonic()
+    recordings: list[Recording] = []
+    for entry in entries:
+        request = entry.request(assembly.intake, replace(params, logprobs=ALTERNATIVES))
+        elapsed = time.monotonic() - started
+        show_progress(min(elapsed / _ANSWERING_SECONDS, 1))
+        late = elapsed + request.stats.prompt_tokens * row_seconds > _ANSWERING_SECONDS
+        if recordings and (late or len(recordings) == _MOST_ANSWERS):
+            break
+        *_, last = driver.run([request])
+        if last.completion and len(last.completion.token_ids) > 1:
+            recordings.append(Recording(entry, params, last.completion))
+    if not recordings:
+        raise InputError("every answer ended at its first token; give prompts with longer answers")
+    return recordings
+
+
+def _cost_function(table: Mapping[int, float], kv_share: float) -> PassCost:
+    sizes, seconds = list(table), list(table.values())
+
+    def cost(rows: int, kv_tokens: int) -> float:
+        weights = float(np.interp(rows, sizes, seconds)) * max(rows / sizes[-1], 1)
+        return weights + seconds[0] * kv_share * (kv_tokens - _PROBE_CONTEXT)
+
+    return cost
+
+
+def _judge(
+    assembly: Assembly, choice: DraftChoice, recordings: Sequence[Recording], cost: PassCost
+) -> dict[str, Any]:
+    agreements = [agreement(assembly, choice, recording) for recording in recordings]
+    step = statistics.median(seconds for one in agreements for seconds in one.seconds)
+    plain = sum(chain_seconds(one, 0, 0, cost) for one in agreements)
+    priming = sum(max(one.seconds[0] - step, 0) for one in agreements)
+    # Lookup finds a whole chain in one step; a model needs a step for each token.
+    steps = (lambda length: length) if choice in assembly.drafts else (lambda length: 1)
+    by_length = {
+        str(length): plain
+        / (priming + sum(chain_seconds(a, length, steps(length) * step, cost) for a in agreements))
+        for length in LENGTHS
+    }
+    run = total(replay(assembly, [choice], recordings, cost, assembly.settings.draft_tokens))
+    return {
+        "draft": assembly.label(choice),
+        "step_seconds": step,
+        "acceptance": statistics.mean(hit for one in agreements for hit in one.hits),
+        "speedup_by_length": by_length,
+        "speedup": plain / run.decode_seconds,
+        "tokens_per_pass": (run.completion_tokens - 1) / (run.target_passes - 1),
+    }
+
+
+def chain_seconds(answer: Agreement, length: int, draft_seconds: float, cost: PassCost) -> float:
+    """A chain is accepted for as long as the drafter's first choices were right."""
+    seconds, place = 0.0, 0
+    while place < len(answer.hits):
+        seconds += draft_seconds + cost(length + 1, answer.prompt_tokens + place)
+        place += [*answer.hits[place : place + length], False].index(False) + 1
+    return seconds

@@ -1,0 +1,86 @@
+"""`forerun bench`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from forerun.bench.comparison import Pair, describe, measure, summarise
+from forerun.bench.table import HEADINGS, setup_line, table_rows
+from forerun.checks import check_integer
+from forerun.cli.measuring import load_for, print_table, workload
+from forerun.cli.options import AsJson, ModelOptions, PromptFile, SamplingOptions, with_groups
+from forerun.cli.terminal import say
+from forerun.errors import GenerationError, InputError
+from forerun.loading import Model
+from forerun.progress import printable, progress_bar
+
+_DEFAULT_TOKENS = 128
+_MAX_REPEATS = 1000
+
+
+@with_groups
+def bench(
+    model: ModelOptions,
+    sampling: SamplingOptions,
+    prompts: PromptFile = None,
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", help="Only N prompts, spread over the categories.")
+    ] = None,
+    repeats: Annotated[int, typer.Option(metavar="N", help="Run every prompt N times.")] = 1,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write an HTML report, after every prompt.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure speed with speculation off and on. Answers end at 128 tokens by default."""
+    entries, params = workload(prompts, sampling, _DEFAULT_TOKENS)
+    entries = entries[: None if limit is None else check_integer("limit", limit, 1)]
+    check_integer("repeats", repeats, 1, _MAX_REPEATS)
+    if report:
+        _check_report_path(report, prompts)
+    settings = model.settings()
+    assembly = load_for(Model(model.model), settings, entries, params)
+    entries *= repeats
+    pairs: list[Pair] = []
+
+    def results() -> dict[str, Any]:
+        return describe(assembly, params) | summarise(pairs, len(entries))
+
+    try:
+        with progress_bar(f"{len(entries)} runs, off and on", len(entries)) as show_progress:
+            for pair in measure(assembly, entries, params):
+                pairs.append(pair)
+                if report:
+                    _write_report(results(), report)
+                show_progress(len(pairs))
+    finally:
+        if pairs:
+            _print(results(), as_json)
+    if settings.verify == "coupled" and not all(pair.identical for pair in pairs):
+        raise GenerationError("speculation changed a text, which is a bug in Forerun; report it")
+
+
+def _check_report_path(report: Path, prompts: Path | None) -> None:
+    if report.is_dir() or not os.access(report.parent, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write the report to {report}; name a file in a writable folder")
+    if report.exists() and (not report.is_file() or (prompts and report.samefile(prompts))):
+        raise InputError(f"the report would replace {report}; choose another name")
+
+
+def _write_report(results: dict[str, Any], path: Path) -> None:
+    from forerun.bench.report import write_report  # matplotlib is slow to import
+
+    write_report(results, path)
+
+
+def _print(results: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(results))
+    else:
+        print(printable(f"{setup_line(results)}; draft: {', '.join(results['draft'])}"), end="\n\n")
+        print_table(HEADINGS, table_rows(results))
+    if not results["complete"]:
+        say(f"stopped after {len(results['runs'])} of {results['planned_runs']} runs")

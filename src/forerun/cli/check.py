@@ -1,0 +1,123 @@
+"""`forerun check`."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import typer
+
+from forerun.bench.comparison import describe
+from forerun.bench.forecast import LENGTHS, forecast
+from forerun.bench.table import setup_line, two_places
+from forerun.cli.measuring import load_for, print_table, workload
+from forerun.cli.options import AsJson, ModelOptions, PromptFile, SamplingOptions, with_groups
+from forerun.errors import InputError, ModelError
+from forerun.loading import Model
+from forerun.progress import printable, progress_bar
+from forerun.settings import DRAFT_KEYWORDS
+
+_DEFAULT_TOKENS = 48
+# A smaller gain is lost in a machine's noise.
+_PAYS = 1.05
+
+
+@with_groups
+def check(
+    model: ModelOptions,
+    sampling: SamplingOptions,
+    prompts: PromptFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say in about a minute whether speculation will pay here. Several --draft are ranked."""
+    entries, params = workload(prompts, sampling, _DEFAULT_TOKENS)
+    settings = model.settings()
+    if "none" in settings.drafts or settings.draft_tokens == 0:
+        raise InputError("there is nothing to check without drafting; name a drafter with --draft")
+    target = Model(model.model)
+    refused = _incompatible(target, model.draft or [])
+    usable = [choice for choice in settings.drafts if choice not in refused]
+    if not usable:
+        raise ModelError(f"not compatible: {'; '.join(refused.values())}")
+    settings = dataclasses.replace(settings, drafts=usable, verify="coupled")
+    assembly = load_for(target, settings, entries, params)
+    with progress_bar("measuring", 1) as show_progress:
+        results = describe(assembly, params) | forecast(assembly, entries, params, show_progress)
+    results |= {"incompatible": refused, "verdict": verdict(results)}
+    if as_json:
+        print(json.dumps(results))
+    else:
+        _print(results)
+    if refused:
+        raise typer.Exit(1)
+
+
+def _incompatible(target: Model, names: list[str]) -> dict[str, str]:
+    reasons = {}
+    for name in names:
+        try:
+            if name not in DRAFT_KEYWORDS:
+                Model(name).check_can_draft_for(target)
+        except ModelError as error:
+            reasons[name] = str(error)
+    return reasons
+
+
+def verdict(results: Mapping[str, Any]) -> str:
+    best, knee = results["drafters"][0], results["compute_bound_from_rows"]
+    cost = best["step_seconds"] / results["pass_seconds"]["1"]
+    if cost > 0.25:
+        limit = f"a draft step costs {cost:.0%} of a pass; a smaller drafter would help"
+    elif best["acceptance"] < 0.5:
+        limit = f"only {best['acceptance']:.0%} of first guesses are right; try another drafter"
+    elif knee and knee <= 6:
+        limit = f"this processor turns compute-bound at {knee} rows, so few guesses are free"
+    else:
+        limit = f"{1 - best['acceptance']:.0%} of first guesses are wrong"
+    if best["speedup"] >= _PAYS:
+        return (
+            f"Speculation pays here: with {best['draft']}, expect about {best['speedup']:.1f} times "
+            f"the speed of plain decoding. What holds it back: {limit}."
+        )
+    harmless = " Left on auto, it pauses itself." if results["draft_tokens"] == "auto" else ""
+    return f"Speculation with {best['draft']} does not pay here: {limit}.{harmless}"
+
+
+def _print(results: Mapping[str, Any]) -> None:
+    passes, knee = results["pass_seconds"], results["compute_bound_from_rows"]
+    print(printable(setup_line(results)))
+    print(
+        f"Memory bandwidth is {results['bandwidth_bytes_per_second'] / 1e9:.1f} GB/s; plain "
+        f"decoding streams {results['streamed_bytes_per_second'] / 1e9:.1f} GB/s.\n"
+    )
+    print_table(
+        ["Rows", *passes],
+        [
+            ["ms a pass", *(f"{seconds * 1000:.1f}" for seconds in passes.values())],
+            ["of one row", *(two_places(seconds / passes["1"]) for seconds in passes.values())],
+        ],
+    )
+    print(f"A pass turns compute-bound at {knee} rows." if knee else "No size is compute-bound.")
+    print(
+        f"\nCompatible drafters, best first, on {results['tokens']} tokens of "
+        f"{results['prompts']} answers. Speed-ups are predicted."
+    )
+    print_table(
+        [
+            *("Drafter", "Step (ms)", "First guess right"),
+            *(f"K={length}" for length in LENGTHS),
+            f"K={results['draft_tokens']}",
+        ],
+        [
+            [
+                drafter["draft"],
+                two_places(drafter["step_seconds"] * 1000),
+                f"{drafter['acceptance']:.0%}",
+                *map(two_places, [*drafter["speedup_by_length"].values(), drafter["speedup"]]),
+            ]
+            for drafter in results["drafters"]
+        ],
+    )
+    for reason in results["incompatible"].values():
+        print(printable(f"Not compatible: {reason}"))
+    print(f"\n{printable(results['verdict'])}")

@@ -1,0 +1,52 @@
+"""What `check` and `bench` share."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from forerun.assembly import Assembly
+from forerun.bench.prompts import BUILT_IN, Entry, in_turn, read_prompts
+from forerun.cli.options import SamplingOptions
+from forerun.loading import Model
+from forerun.progress import printable
+from forerun.sampling.params import SamplingParams
+from forerun.settings import Settings
+
+
+def workload(
+    prompts: Path | None, sampling: SamplingOptions, default_tokens: int
+) -> tuple[list[Entry], SamplingParams]:
+    """Runs that are compared need one seed and an end."""
+    params = sampling.params()
+    params = dataclasses.replace(
+        params, seed=params.seed or 0, max_tokens=params.max_tokens or default_tokens
+    )
+    return in_turn(read_prompts(prompts or BUILT_IN)), params
+
+
+def load_for(
+    model: Model, settings: Settings, entries: Sequence[Entry], params: SamplingParams
+) -> Assembly:
+    """A prompt that cannot run is refused now, not after an hour of measuring."""
+    assembly = Assembly(model, settings)
+    for entry in entries:
+        entry.request(assembly.intake, params)
+    return assembly
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Headings wrap to the width of their cells, which are never cut."""
+    from rich import box
+    from rich.cells import cell_len
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    cells = [[printable(cell) for cell in row] for row in rows]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for index, heading in enumerate(headings):
+        width = max(map(cell_len, [*heading.split(), *(row[index] for row in cells)]))
+        table.add_column(heading, width=width, justify="right" if index else "left")
+    for row in cells:
+        table.add_row(*map(Text, row))
+    Console(width=10_000, highlight=False).print(table)

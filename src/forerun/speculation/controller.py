@@ -1,0 +1,123 @@
+"""Decides what is worth drafting and checking. It sees only numbers: no model, and no clock.
+
+Time has a price in tokens: the rate at which they have lately been made. The long-run rate is
+highest if each round maximises its expected tokens less the price of its time.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from forerun.speculation.costs import CostCurve
+
+# The rate follows about the last ten rounds.
+_RATE_MEMORY = 0.9
+# A step in the cost, such as a tile's edge, is spread over this many further rows.
+_LOOKAHEAD = 3
+
+
+class Plan(NamedTuple):
+    guesses: int  # how many of the offered ones to check
+    profit: float  # their expected tokens, less the price of their rows
+    threshold: float  # what one more guess would have to be worth to get in
+
+
+class Controller:
+    def __init__(self, costs: CostCurve) -> None:
+        self.costs = costs
+        self.plain_seconds = self.price = 0.0
+        self._requests = 1
+        self._row_prices = [0.0]
+        # Both in units of plain rounds, so that they outlive changes of load and of machine speed.
+        self._recent_tokens = self._recent_time = 1.0
+
+    @property
+    def speedup(self) -> float:
+        return max(self._recent_tokens / self._recent_time, 1.0)
+
+    def begin(self, requests: int, rows: int, kv_tokens: int, most_guesses: int) -> None:
+        """Starts a round whose pass has `rows` rows anyway, `requests` of them decoding."""
+        self._requests = requests
+        self.plain_seconds = self.costs.seconds(requests, kv_tokens)
+        self.price = self.speedup * requests / self.plain_seconds
+        seconds = self.costs.table(rows, most_guesses + _LOOKAHEAD + 1, kv_tokens)
+        self._row_prices = ((seconds - seconds[0]) * self.price).tolist()
+
+    def row_price(self, guesses: int) -> float:
+        """The price of one more row, beyond this many guesses."""
+        prices = self._row_prices[guesses : guesses + _LOOKAHEAD + 1]
+        return min((price - prices[0]) / rows for rows, price in enumerate(prices) if rows)
+
+    def plan(self, values: Sequence[float], forced: int = 0) -> Plan:
+        """`values` descend. `forced` other guesses are checked in any case."""
+        best, best_profit, tokens = 0, 0.0, self._row_prices[forced]
+        for count, value in enumerate(values, 1):
+            tokens += value
+            if (profit := tokens - self._row_prices[forced + count]) > best_profit:
+                best, best_profit = count, profit
+        # A newcomer either pays for a new row or takes the place of the weakest guess.
+        weakest = values[best - 1] if best else 1.0
+        return Plan(best, best_profit, min(self.row_price(forced + best), weakest))
+
+    def end(self, values: Sequence[float], draft_seconds: float) -> None:
+        """Notes the guesses that were chosen, and what drafting them took."""
+        rows_seconds = self._row_prices[len(values)] / self.price
+        tokens = 1 + sum(values) / self._requests
+        time = 1 + (rows_seconds + draft_seconds) / self.plain_seconds
+        self._recent_tokens += (1 - _RATE_MEMORY) * (tokens - self._recent_tokens)
+        self._recent_time += (1 - _RATE_MEMORY) * (time - self._recent_time)
+
+
+class Outlook:
+    """The chances of the guesses that a drafter's last steps gave: what its next may give."""
+
+    _STEPS, _GUESSES = 24, 3
+    _TYPICAL = ((0.98, 0.01), (0.92, 0.04), (0.75, 0.12), (0.55, 0.2), (0.4, 0.2), (0.25, 0.15))
+
+    def __init__(self) -> None:
+        self._chances = np.zeros((self._STEPS, self._GUESSES))
+        self._chances[:, :2] = self._TYPICAL * (self._STEPS // len(self._TYPICAL))
+        self._next = 0
+
+    @property
+    def first_choice(self) -> float:
+        return float(self._chances[:, 0].mean())
+
+    def note(self, chances: Sequence[float]) -> None:
+        self._chances[self._next % self._STEPS] = [*chances, *[0] * self._GUESSES][: self._GUESSES]
+        self._next += 1
+
+    def gains(self, values: Sequence[float], threshold: float) -> list[float]:
+        """The expected profit from guessing below nodes of these values."""
+        surplus = np.outer(values, self._chances) - threshold
+        gains: list[float] = (np.maximum(surplus, 0).sum(1) / self._STEPS).tolist()
+        return gains
+
+
+class Probation:
+    """Says when a drafter that does not pay may run all the same, so that a change is noticed."""
+
+    # Of the time that passes.
+    SHARE = 0.01
+    # One miss proves little, so a probe has several steps if they fit in a quarter of a round.
+    _MOST_STEPS, _STEPS_SHARE = 4, 0.25
+
+    def __init__(self) -> None:
+        self._saved = 0.0
+        self._steps_left = 0
+        self._just_paid = False
+
+    def pays(self) -> None:
+        self._saved, self._steps_left, self._just_paid = 0.0, 0, True
+
+    def allows(self, round_seconds: float, step_seconds: float, resume_seconds: float) -> bool:
+        """Ask once in each round in which the drafter does not pay."""
+        steps = min(int(self._STEPS_SHARE * round_seconds / step_seconds), self._MOST_STEPS)
+        self._saved += self.SHARE * round_seconds
+        if self._just_paid:  # it is still caught up, so making sure is cheap now
+            self._steps_left, self._just_paid = steps, False
+        elif self._saved >= resume_seconds + max(steps, 1) * step_seconds:
+            self._steps_left, self._saved = max(steps, 1), 0.0
+        self._steps_left = max(self._steps_left, 0) - 1
+        return self._steps_left >= 0

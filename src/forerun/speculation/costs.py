@@ -1,0 +1,62 @@
+"""What a pass costs on this machine, kept current from the passes that are run anyway."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+# How sharply a pass turns from memory-bound to compute-bound. 3 to 4 fits Zen 2 and Ice Lake.
+_KNEE = 3.5
+# Sizes up to this each learn their own deviation from the curve, such as a tile's edge.
+_SIZES = 64
+
+# Variances, of logarithms: of one timing, and of the drift from one pass to the next.
+_NOISE = 0.08**2
+_COMMON_DRIFT = 0.012**2
+_OWN_DRIFT = 0.012**2
+# A hiccup counts as no more than this many standard deviations.
+_OUTLIER = 2.5
+_DEVIATION_RATE = 0.05
+# Deviations fade, or a size that once looked bad would never be tried again.
+_DEVIATION_MEMORY = 0.997
+
+
+class CostCurve:
+    """A pass takes the longer of streaming the weights and computing its rows, blended at the knee.
+
+    A Kalman filter tracks those two times, so a pass of any size says something about all sizes.
+    `kv_share` is one cached token's bytes over the weights' bytes.
+    """
+
+    def __init__(self, one_row_seconds: float, kv_share: float = 0.0) -> None:
+        self._kv_share = kv_share
+        self._logs = np.log([one_row_seconds, one_row_seconds / 4])
+        self._covariance = np.diag([0.2**2, 1.0])
+        self._deviations = np.zeros(_SIZES + 2)
+
+    def seconds(self, rows: int, kv_tokens: int = 0) -> float:
+        return float(self.table(rows, 1, kv_tokens)[0])
+
+    def table(self, fewest: int, count: int, kv_tokens: int) -> NDArray[np.float64]:
+        """Seconds for `count` sizes from `fewest` rows up. More rows never cost less."""
+        rows = np.arange(fewest, fewest + count)
+        streaming, row = np.exp(self._logs)
+        weights = (streaming**_KNEE + (row * rows) ** _KNEE) ** (1 / _KNEE)
+        seconds = weights + streaming * self._kv_share * kv_tokens
+        deviations = self._deviations[np.minimum(rows, _SIZES + 1)]
+        return np.maximum.accumulate(seconds * np.exp(deviations))
+
+    def observe(self, rows: int, kv_tokens: int, seconds: float) -> None:
+        surprise = math.log(max(seconds, 1e-9) / self.seconds(rows, kv_tokens))
+        compute_share = 1 / (1 + math.exp(_KNEE * (self._logs[0] - self._logs[1])) / rows**_KNEE)
+        slopes = np.array([1 - compute_share, compute_share])
+        self._covariance += _COMMON_DRIFT + _OWN_DRIFT * np.eye(2)
+        pull = self._covariance @ slopes
+        variance = float(slopes @ pull) + _NOISE
+        limit = _OUTLIER * math.sqrt(variance)
+        surprise = min(max(surprise, -limit), limit)
+        self._logs += pull * (surprise / variance)
+        self._covariance -= np.outer(pull, pull / variance)
+        self._deviations *= _DEVIATION_MEMORY
+        if rows <= _SIZES:
+            self._deviations[rows] += _DEVIATION_RATE * surprise * _NOISE / variance

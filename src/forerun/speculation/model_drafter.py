@@ -1,0 +1,196 @@
+"""Grows drafts with a small model: which nodes to read next, and what to make of its logits."""
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+
+from forerun.errors import GenerationError
+from forerun.speculation.calibration import Calibrator, Forecasts, Trust, log_odds
+from forerun.speculation.controller import Controller, Outlook, Probation
+from forerun.speculation.draft import ROOT, Draft, Text
+from forerun.speculation.draft_model import DraftModel
+from forerun.speculation.priming import SMALLEST_WINDOW, prime, reading_seconds
+from forerun.speculation.selection import Selection
+from forerun.speculation.source import Checked, Source
+from forerun.tree import Floats
+
+# Confidence is the softmax over this many of the best scores, and the first few become guesses.
+_RANKED, _GUESSES = 8, 3
+_MOST_NODES_READ = 64
+
+
+def _calibrator() -> Calibrator:
+    """Constant, log-odds of the confidence, guessed before, log-odds of that, rivals' chance."""
+    return Calibrator((0.0, 0.8, 1.2, 0.5, -1.5), (0.4, 0.15, 0.4, 0.15, 0.5))
+
+
+class ModelDrafter(Source):
+    """With `draws`, a sampled request gets one chain that is drawn, as rejection sampling needs."""
+
+    def __init__(self, name: str, model: DraftModel, draws: bool) -> None:
+        self._trust = Trust()
+        super().__init__(name, Forecasts(self._trust))
+        self.model = model
+        self._draws = draws
+        self._outlook = Outlook()
+        self._probation = Probation()
+        self.greedy_calibrator, self.sampled_calibrator = _calibrator(), _calibrator()
+        self._drawn_calibrator = Calibrator((1.3, 0.4), (0.6, 0.2))
+
+    def chain(self, drafts: Sequence[Draft]) -> None:
+        tips = {draft: ROOT for draft in drafts if self.model.begin(draft.text, draft.max_depth)}
+        while tips := {
+            d: n for d, n in tips.items() if d.can_extend(n) and self.model.room(d.text)
+        }:
+            rows = self.model.read({draft: [tip] for draft, tip in tips.items()})
+            for (draft, tip), logits in zip(list(tips.items()), rows, strict=True):
+                del tips[draft]
+                with contextlib.suppress(GenerationError):  # it must not end the request
+                    tips[draft] = draft.add(tip, self._first_choice(draft, tip, logits), self.name)
+
+    def extend(self, drafts: Sequence[Draft], controller: Controller) -> None:
+        step_seconds = self._step_seconds(drafts, len(drafts))
+        [gain] = self._outlook.gains([self._trust.level], controller.row_price(0))
+        probing = gain * len(drafts) <= controller.price * step_seconds
+        if not probing:
+            self._probation.pays()
+        else:
+            backlog = min(self.model.backlog(drafts[0].text), SMALLEST_WINDOW)
+            resuming = reading_seconds(self.model, backlog)
+            if not self._probation.allows(controller.plain_seconds, step_seconds, resuming):
+                return
+        ready = [
+            draft
+            for draft in (drafts[:1] if probing else drafts)
+            if not draft.drawn
+            and prime(self.model, draft.text, controller, probing)
+            and self.model.begin(draft.text, _MOST_NODES_READ)
+        ]
+        if probing and ready:
+            self._step({ready[0]: [ROOT]})
+        while not probing and (wanted := self._worth_reading(ready, drafts, controller)):
+            self._step(wanted)
+
+    def commit(self, draft: Draft, successors: Mapping[int, int], checked: Checked) -> None:
+        super().commit(draft, successors, checked)
+        self.model.commit(draft.text, successors)
+
+    def release(self, text: Text) -> None:
+        self.model.release(text)
+
+    def _is_drawn(self, draft: Draft) -> bool:
+        return self._draws and not draft.text.sampler.greedy
+
+    def _step_seconds(self, drafts: Sequence[Draft], rows: int) -> float:
+        kv_tokens = sum(self.model.visible(draft.text) for draft in drafts)
+        return self.model.costs.seconds(rows, kv_tokens)
+
+    def _worth_reading(
+        self, ready: Sequence[Draft], drafts: Sequence[Draft], controller: Controller
+    ) -> dict[Draft, list[int]]:
+        """The nodes of the next pass, or none if it would cost more than it is likely to bring."""
+        selection = Selection(drafts, controller)
+        row_price = controller.price * reading_seconds(self.model, 1)
+        wanted, total = {}, 0.0
+        for draft in ready:
+            gains = self._gains(draft, selection, controller)
+            nodes: set[int] = set()
+            for node in sorted(gains, key=gains.__getitem__, reverse=True):
+                unread = self._unread_ancestry(draft, node) - nodes
+                affordable = gains[node] > row_price * len(unread) * bool(nodes)
+                if affordable and len(nodes | unread) <= self.model.room(draft.text):
+                    nodes |= unread
+            if nodes:
+                wanted[draft] = sorted(nodes)
+                total += sum(gains.get(node, 0) for node in nodes)
+        rows = sum(map(len, wanted.values()))
+        pays = rows and total > controller.price * self._step_seconds(list(wanted), rows)
+        return wanted if pays else {}
+
+    def _gains(
+        self, draft: Draft, selection: Selection, controller: Controller
+    ) -> dict[int, float]:
+        """The expected profit from reading each node that might be worth it."""
+        values, threshold = selection.values[draft], selection.plan.threshold
+        drawn = self._is_drawn(draft)
+        nodes = [
+            node
+            for node in ([ROOT, *draft.drawn_nodes()][-1:] if drawn else range(len(values)))
+            if values[node] > threshold
+            and draft.can_extend(node)
+            and not self.model.has_read(draft, node)
+        ]
+        reach = [values[node] * self._trust.level for node in nodes]
+        if drawn:  # whatever is drawn gets a row
+            price = controller.row_price(selection.forced)
+            gains = [value * self._outlook.first_choice - price for value in reach]
+        else:
+            gains = self._outlook.gains(reach, threshold)
+        # Where another drafter is already sure of the next token, there is little left to add.
+        return {
+            node: gain * (1 - min(self._covered(draft, node), 1) ** 2)
+            for node, gain in zip(nodes, gains, strict=True)
+        }
+
+    def _covered(self, draft: Draft, node: int) -> float:
+        return sum(draft.chances[child] for child in draft.children[node].values())
+
+    def _unread_ancestry(self, draft: Draft, node: int) -> set[int]:
+        nodes = set()
+        while node >= ROOT and not self.model.has_read(draft, node):
+            nodes.add(node)
+            node = draft.parents[node]
+        return nodes
+
+    def _step(self, wanted: Mapping[Draft, Sequence[int]]) -> None:
+        nodes = [(draft, node) for draft, some in wanted.items() for node in some]
+        for (draft, node), logits in zip(nodes, self.model.read(wanted), strict=True):
+            try:
+                (self._draw_below if self._is_drawn(draft) else self._rank_below)(
+                    draft, node, logits
+                )
+            except GenerationError:  # its logits are not finite
+                self._outlook.note([])
+
+    def _first_choice(self, draft: Draft, node: int, logits: Floats) -> int:
+        sampler, path = draft.text.sampler, draft.path(node)
+        if not self._is_drawn(draft):
+            return sampler.rank(logits, 1, path)[0][0]
+        q = sampler.distribution(logits, path)
+        draft.drawn[node] = sampler.draw(q), q
+        return draft.drawn[node][0]
+
+    def _draw_below(self, draft: Draft, node: int, logits: Floats) -> None:
+        token = self._first_choice(draft, node, logits)
+        features = (1, log_odds(draft.drawn[node][1][token]))
+        chance = self.forecasts.estimate(draft, node, token, self._drawn_calibrator, features)
+        self._outlook.note([chance])
+        draft.add(node, token, self.name, chance * self._trust.level)
+
+    def _rank_below(self, draft: Draft, node: int, logits: Floats) -> None:
+        """Adds the model's best guesses, and gives a second opinion on those already there."""
+        sampler, trust = draft.text.sampler, self._trust.level
+        ranked = sampler.rank(logits, _RANKED, draft.path(node))
+        weights = {token: math.exp(score - ranked[0][1]) for token, score in ranked}
+        total = sum(weights.values())
+        own = [token for token, _ in ranked[:_GUESSES]]
+        earlier = {token: draft.chances[child] for token, child in draft.children[node].items()}
+        calibrator = self.greedy_calibrator if sampler.greedy else self.sampled_calibrator
+        chances = {}
+        for token in dict.fromkeys([*own, *earlier]):
+            before = earlier.get(token, 0)
+            features = (
+                1,
+                log_odds(weights.get(token, 0) / total),
+                token in earlier,
+                log_odds(before) if token in earlier else 0,
+                sum(earlier.values()) - before,
+            )
+            chances[token] = self.forecasts.estimate(
+                draft, node, token, calibrator, features, own=token in own
+            )
+        scale = 1 / max(sum(chances.values()), 1)
+        self._outlook.note([chances[token] * scale for token in own])
+        for token, chance in chances.items():
+            child = draft.add(node, token, self.name)
+            draft.chances[child] = trust * chance * scale + (1 - trust) * earlier.get(token, 0)
