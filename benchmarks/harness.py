@@ -74,7 +74,8 @@ class Rig:
             self.target.forward([Segment(chunk, pages, start, 0)])
         shared_seconds = time.perf_counter() - started
         for request in requests:
-            request.pages, request.computed = list(pages), shared
+            request.pages += pages
+            request.computed = shared
         race(list(zip(map(self.engine, speculators), requests, strict=True)))
         requests[0].stats.prefill_seconds += shared_seconds
         self.target.pages = pool

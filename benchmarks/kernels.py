@@ -31,6 +31,7 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path, required=True)
     parser.add_argument("--precision", default="q8")
     parser.add_argument("--tokens", type=int, default=96)
+    parser.add_argument("--per-task", type=int, default=2)
     parser.add_argument("--chains", type=int, nargs="*", default=[1, 2, 3, 4, 5])
     options = parser.parse_args()
 
@@ -42,7 +43,7 @@ def main() -> None:
     runs: dict[str, list[Stats]] = defaultdict(list)
     bandwidths, identical = [], True
     with llama_cpp.server(options.llama, options.gguf, options.llama_flags) as peer:
-        for _, text in spec_bench(options.questions, per_task=2):
+        for _, text in spec_bench(options.questions, options.per_task):
             prompt = rig.encode(text)
             requests = rig.race(list(speculators.values()), prompt, params)
             identical &= all(one.text.tokens == requests[0].text.tokens for one in requests)

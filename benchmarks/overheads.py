@@ -16,6 +16,7 @@ from forerun.speculation.draft import Draft
 from forerun.speculation.model_drafter import ModelDrafter
 from forerun.speculation.speculator import Speculator
 from harness import Rig, spec_bench
+from speculation import speculator_for
 
 
 class Junk(Drafter):
@@ -95,8 +96,7 @@ def python_share(rig: Rig, prompts: list[list[int]], temperature: float) -> None
 
 def lookup_cost(rig: Rig, tokens: list[int]) -> None:
     """Both lengths go through the same 400 tokens, in turn."""
-    speculator = rig.assembly.speculator(["lookup"])
-    speculator.sources = speculator.sources[:1]
+    speculator = speculator_for(rig, "unrecycled")
     seconds, texts = dict.fromkeys((800, 8000), 0.0), {}
     for length in seconds:
         texts[length] = rig.assembly.intake.request(tokens[8000 - length : 8000], None).text

@@ -31,10 +31,22 @@ EDITS = [
 ]
 
 
+def speculator_for(rig: Rig, mode: str) -> Speculator:
+    if mode.isdigit():
+        return rig.assembly.speculator(["auto"], int(mode))
+    if mode == "unrecycled":
+        speculator = rig.assembly.speculator(["lookup"])
+        speculator.sources = speculator.sources[:1]
+        return speculator
+    return rig.assembly.speculator([mode])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("questions", help="Spec-Bench's question.jsonl, or `edits`")
-    parser.add_argument("modes", nargs="+", help="auto, lookup, self, or a chain's length")
+    parser.add_argument(
+        "modes", nargs="+", help="auto, lookup, unrecycled, self, or a chain's length"
+    )
     parser.add_argument("--precision", default="q8")
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--tokens", type=int, default=128)
@@ -44,9 +56,7 @@ def main() -> None:
     drafts = ["auto", "self"] if "self" in options.modes else ["auto"]
     rig = Rig(LLM(precision=options.precision, draft=drafts))
     speculators: dict[str, Speculator] = {"plain": rig.assembly.speculator([])}
-    for mode in options.modes:
-        choice, length = ("auto", int(mode)) if mode.isdigit() else (mode, None)
-        speculators[mode] = rig.assembly.speculator([choice], length)
+    speculators |= {mode: speculator_for(rig, mode) for mode in options.modes}
     edits = options.questions == "edits"
     prompts = EDITS if edits else spec_bench(Path(options.questions), options.per_task)
 

@@ -108,7 +108,7 @@ def test_an_overconfident_drafter_is_calibrated():
     for stated in noise.choices(list(truth), k=3000):
         calibrator.learn((1, log_odds(stated)), noise.random() < truth[stated])
         estimates.append([calibrator.chance((1, log_odds(one))) for one in truth])
-    assert np.abs(np.array(estimates[100:]) - list(truth.values())).mean() < 0.05
+    assert np.abs(np.array(estimates[100:]) - list(truth.values())).mean() < 0.04
 
 
 def test_trust_goes_in_a_few_misses_survives_bad_luck_and_returns_in_a_few_hits():

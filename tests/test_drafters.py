@@ -11,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import forerun
-from checkpoints import SMALL, assert_idle
+from checkpoints import SMALL, assert_idle, random_tokens
 from forerun import LLM, Drafter, ForerunError, Proposal, SamplingParams
 from forerun.speculation.draft import Draft, Text
 from forerun.speculation.lookup import Lookup
+from scripted import Table, flat_to_eight
 
 PARAMS = SamplingParams(max_tokens=30, ignore_eos=True, logprobs=1)
 
@@ -63,6 +64,20 @@ def test_a_prediction_changes_the_passes_and_not_the_answer():
         answer = llm.generate("Why is the sky blue?", params)
         assert answer.logprobs == plain.logprobs
         assert answer.stats.target_passes <= most_passes
+
+
+@given(st.integers(1, 200), st.sampled_from([None, 1, 8]), st.sampled_from([0, 1]))
+def test_drafting_in_the_targets_own_kv_changes_nothing(tiny, length, k, temperature):
+    params = SamplingParams(max_tokens=40, logprobs=1, temperature=temperature, seed=1)
+    prompts = [random_tokens(length), random_tokens(7)]
+    llm = LLM(tiny, precision="bf16", draft="self")
+    speculator = llm._engine.speculator
+    speculator.length, speculator.controller.costs = k, Table(flat_to_eight)
+    plain = LLM(tiny, precision="bf16", draft=None).generate(prompts, params)
+    answers = llm.generate(prompts, params)
+    assert [answer.logprobs for answer in answers] == [answer.logprobs for answer in plain]
+    assert sum(answer.stats.drafted_tokens for answer in answers) > 0
+    assert_idle(llm._engine)
 
 
 def test_a_model_drafts_for_itself_at_q4(tiny):

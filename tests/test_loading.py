@@ -99,7 +99,7 @@ def test_what_a_killed_process_left_is_removed(tiny, cache):
 
 def test_too_little_disk(tiny, cache, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    with pytest.raises(ForerunError, match=r"need 0\.\d MB of disk"):
+    with pytest.raises(ForerunError, match=r"need \d+ KB of disk"):
         LLM(tiny)
 
 
@@ -179,7 +179,7 @@ def test_end_tokens_and_sampling_defaults_come_from_the_checkpoint(model):
 
 
 def test_a_limit_that_fits_only_the_target(tiny, tiny_sibling, monkeypatch, caplog):
-    with pytest.raises(ForerunError, match=r"needs 0\.\d MB.* memory limit is 0\.1 MB"):
+    with pytest.raises(ForerunError, match=r"needs \d+ KB.* memory limit is 100 KB"):
         LLM(tiny, memory="100KB")
     with pytest.raises(ForerunError, match=r"memory limit.*--draft none"):
         LLM(tiny, draft=tiny_sibling, memory="400KB")

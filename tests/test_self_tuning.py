@@ -108,7 +108,9 @@ def test_a_paused_model_is_taken_up_again_when_it_pays(cost):
     request = model.request(max_tokens=600)
     guessed = [chunk.origin == "model" for chunk in model.driver.run([request])]
     assert sum(guessed[400:]) > 80
-    assert sum(rows > 1 for [(start, rows)] in model.target.passes if 20 < start < 200) == 0
+    assert sum(20 < start < 200 for [(start, _)] in model.draft.passes) * cheap(
+        1
+    ) < 0.02 * 180 * cost(1)
 
 
 class Scribe(Drafter):

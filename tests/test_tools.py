@@ -137,7 +137,9 @@ def test_bench_notices_a_changed_text(command, tiny, monkeypatch):
 
 
 def test_bench_runs_when_memory_holds_only_one_request(command):
-    status, out, _ = command("bench", "--context=64", "--memory=165KB", "--json")
+    status, out, _ = command(
+        "bench", "--context=128", "--max-tokens=100", "--memory=250KB", "--json"
+    )
     assert (status, json.loads(out)["overall"]["identical"]) == (0, True)
 
 
@@ -158,11 +160,12 @@ def test_refusals(command, arguments, reason):
 
 
 def test_check_ranks_drafters_and_names_those_that_do_not_fit(command, tiny, tiny_sibling):
-    drafts = [f"--draft={name}" for name in (tiny, SMALL, tiny_sibling, "lookup")]
+    drafts = [f"--draft={name}" for name in (tiny, SMALL, tiny_sibling, "lookup", "self")]
     status, out, _ = command("check", *drafts, "--json")
     results = json.loads(out)
     acceptance = {one["draft"]: one["acceptance"] for one in results["drafters"]}
     assert acceptance[tiny.name] == 1 > acceptance[tiny_sibling.name] > acceptance["lookup"]
+    assert 1 > acceptance["self"] > 0.5
     speedups = [one["speedup"] for one in results["drafters"]]
     assert speedups == sorted(speedups, reverse=True)
     assert (status, list(results["incompatible"])) == (1, [SMALL])
@@ -186,7 +189,9 @@ def test_a_replay_makes_the_passes_that_a_real_run_makes(tiny, tiny_sibling, tem
 
 
 def test_a_chains_predicted_time():
-    answer = Agreement([True, True, True, False, False, True], [], 0)
+    answer = Agreement(
+        [True, True, True, False, False, True], [], Stats(prompt_tokens=0, completion_tokens=7)
+    )
     assert chain_seconds(answer, 2, 0.5, lambda rows, kv: rows) == 4 * 3.5
 
 

@@ -44,6 +44,7 @@ struct Cursor {
 template <Format kFormat, int kTallest>
 struct QuantisedTile {
   using Input = ByteGroup<kFormat>;
+  static constexpr Format kWeights = kFormat;
   static constexpr int kMaxRows = kTallest;
 
   template <int kRows>
@@ -64,6 +65,7 @@ struct QuantisedTile {
 
 struct Bf16Tile {
   using Input = FloatGroup;
+  static constexpr Format kWeights = Format::bf16;
   static constexpr int kMaxRows = kBf16Rows;
 
   // Even and odd inputs have a sum each: one chain of multiply-adds is slower than memory.
@@ -105,16 +107,20 @@ FORERUN_INLINE void with_tile(Format format, Body body) {
   }
 }
 
-// Rows are shared evenly among the fewest tiles that hold them.
-constexpr int tile_height(int rows, int tallest) { return ceil_div(rows, ceil_div(rows, tallest)); }
+// Rows are shared evenly among the fewest tiles that hold them. One tile needs no division, which
+// shows in a small model's short panels.
+constexpr int tile_height(int rows, int tallest) {
+  return rows <= tallest ? rows : ceil_div(rows, ceil_div(rows, tallest));
+}
 
 // Prepared inputs lie as [tile][group][row of the tile].
 template <class Tile>
 typename Tile::Input* first_group(const Prepared& prepared, int row, int height) {
   static_assert(sizeof(typename Tile::Input) <= kMaxPreparedGroupBytes);
   static_assert(Tile::kMaxRows <= kMaxTileRows);
+  const int place = row < height ? row : row % height;
   return reinterpret_cast<typename Tile::Input*>(prepared.data) +
-         size_t(row - row % height) * prepared.groups + row % height;
+         size_t(row - place) * prepared.groups + place;
 }
 
 void prepare(const Prepared& into, int row, const float* values, int first, int count) {
@@ -163,13 +169,14 @@ void multiply(const Matrix& matrix, int panel, const Prepared& inputs, float* ou
   with_tile(matrix.format, [&](auto tile) {
     using Tile = decltype(tile);
     const int height = tile_height(inputs.rows, Tile::kMaxRows);
-    const int tiles = ceil_div(inputs.rows, height);
+    const int tiles = ceil_div(inputs.rows, Tile::kMaxRows);
     // One tile fetches just ahead of itself. Several each fetch a share of the next panel, or
     // memory would stand idle during all but the first.
-    const size_t step = Cursor::kStepsPerBlock, pace = step / tiles;
-    const int near = kPrefetchBytes / kLineBytes / block_lines(matrix.format);
-    const Cursor cursor = {block_at(matrix, panel, 0), (tiles == 1 ? near : inputs.groups) * step,
-                           step - pace};
+    constexpr int kStep = Cursor::kStepsPerBlock;
+    constexpr int kNear = kPrefetchBytes / kLineBytes / block_lines(Tile::kWeights);
+    const size_t pace = tiles == 1 ? kStep : kStep / tiles;
+    const Cursor cursor = {block_at(matrix, panel, 0),
+                           size_t(tiles == 1 ? kNear : inputs.groups) * kStep, kStep - pace};
     const float* bias = matrix.bias ? matrix.bias + panel * kLanes : nullptr;
     TileJob job = {cursor, inputs.groups, height, bias, nullptr, stride, accumulate};
     for (int row = 0; row < inputs.rows; row += height) {

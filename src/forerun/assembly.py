@@ -12,11 +12,11 @@ from forerun.engine.loop import Engine
 from forerun.errors import InputError, ModelError, ResourceError
 from forerun.intake import Intake
 from forerun.loading import Model, Part, load_backend, plan_memory, warm_up
-from forerun.models.layout import DRAFT_PRECISION, PRECISIONS
+from forerun.models.layout import PRECISIONS
 from forerun.settings import DraftChoice, Settings
 from forerun.speculation.controller import Controller
 from forerun.speculation.costs import CostCurve
-from forerun.speculation.draft_model import DraftModel
+from forerun.speculation.draft_model import BorrowingModel, DraftModel
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.lookup import Lookup
 from forerun.speculation.model_drafter import ModelDrafter
@@ -31,6 +31,10 @@ SIBLINGS = {
     for size in ("1.7b", "360m")
     for kind in ("", "-Instruct")
 }
+
+# Replayed on the 135M drafter, q8 gained less than it cost, and a q4 output matrix saved less time
+# than it lost in acceptance.
+_DRAFT_PRECISION = PRECISIONS["q4"]
 
 _log = logging.getLogger("forerun")
 
@@ -58,7 +62,7 @@ class Assembly:
         self.intake = Intake(model, self._budget.context)
         self.target = load_backend(self._target_part, self._budget, self._pool)
         for choice in self._parts.keys() - self.drafts.keys():
-            shared = self.target if self._parts[choice] == self._target_part else None
+            shared = self.target if self._parts[choice].model is model else None
             self.drafts[choice] = load_backend(
                 self._parts[choice], self._budget, self._pool, shared
             )
@@ -111,7 +115,8 @@ class Assembly:
 
     def _model_drafter(self, choice: DraftChoice, clock: Clock) -> ModelDrafter:
         backend = self.drafts[choice]
-        model = DraftModel(backend, self.target.vocabulary, self._costs(backend), clock)
+        kind = BorrowingModel if self._parts[choice].borrows_kv else DraftModel
+        model = kind(backend, self.target.vocabulary, self._costs(backend), clock)
         return ModelDrafter(self._model_name(choice), model, self.settings.verify == "rejection")
 
     def _costs(self, backend: NativeBackend) -> CostCurve:
@@ -142,9 +147,9 @@ class Assembly:
                 raise InputError(
                     "--draft self drafts with the target at q4, so it needs --precision bf16 or q8"
                 )
-            return Part(self.model, DRAFT_PRECISION)
+            return Part(self.model, _DRAFT_PRECISION, borrows_kv=True)
         model = Model(name)
         if model.source.identity == self.model.source.identity:
             return self._target_part
         model.check_can_draft_for(self.model)
-        return Part(model, DRAFT_PRECISION)
+        return Part(model, _DRAFT_PRECISION)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from forerun import _native
 from forerun.backends.base import Segment
-from forerun.backends.native import NativeBackend, page_bytes
+from forerun.backends.native import KvMemory, NativeBackend, page_bytes
 from forerun.checks import is_integer
 from forerun.engine.scheduler import MAX_RUNNING
 from forerun.errors import InputError, ModelError, ResourceError
@@ -69,10 +69,11 @@ class Model:
 
 @dataclass(frozen=True)
 class Part:
-    """A model at a precision. Equal parts share their weights."""
+    """A model at a precision. One that borrows KV works in the target's pages."""
 
     model: Model
     precision: Precision
+    borrows_kv: bool = False
 
     def layout(self) -> Layout:
         return Layout(self.model.spec, self.precision)
@@ -94,7 +95,7 @@ def plan_memory(parts: list[Part], context: int | None, memory: int | None) -> B
     free = max(available_memory() - _HEADROOM, 0)
     budget = min(memory or free, free)
     weights = sum(part.layout().size for part in set(parts))
-    page = sum(page_bytes(part.model.spec) for part in parts)
+    page = sum(page_bytes(part.model.spec) for part in parts if not part.borrows_kv)
 
     def pages_for(tokens: int) -> int:
         return -(-tokens // _native.PAGE_SLOTS)
@@ -113,12 +114,16 @@ def plan_memory(parts: list[Part], context: int | None, memory: int | None) -> B
 
 
 def load_backend(
-    part: Part, budget: Budget, pool: _native.Pool, weights_of: NativeBackend | None = None
+    part: Part, budget: Budget, pool: _native.Pool, twin: NativeBackend | None = None
 ) -> NativeBackend:
+    """`twin` is the same model, already loaded. It lends its KV if asked, or else its weights."""
     layout = part.layout()
-    weights = weights_of.weights if weights_of else load_packed(part.model.source, layout, pool)
-    context = min(budget.context, layout.spec.context)
-    return NativeBackend(layout, weights, pool, context, budget.pages)
+    if twin and not part.borrows_kv:
+        weights = twin.weights
+    else:
+        weights = load_packed(part.model.source, layout, pool)
+    kv = twin.kv if twin and part.borrows_kv else KvMemory(layout.spec, budget.pages)
+    return NativeBackend(layout, weights, pool, min(budget.context, layout.spec.context), kv)
 
 
 def warm_up(backend: NativeBackend) -> float:

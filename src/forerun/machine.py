@@ -63,6 +63,8 @@ def parse_size(name: str, size: int | str) -> int:
 
 
 def format_size(size: float) -> str:
+    if size < 2**20:
+        return f"{size / 2**10:.0f} KB"
     return f"{size / 2**30:.2f} GB" if size >= 2**30 else f"{size / 2**20:.1f} MB"
 
 

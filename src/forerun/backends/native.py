@@ -27,6 +27,18 @@ def page_bytes(spec: ModelSpec) -> int:
     return _native.kv_page_bytes(spec.layers, spec.kv_heads, spec.head_dim)
 
 
+class KvMemory:
+    """A page is resident from its first use until it is released."""
+
+    def __init__(self, spec: ModelSpec, pages: int) -> None:
+        size = page_bytes(spec)
+        memory = Memory(pages * size)
+        self.bytes = memory.bytes
+        self.pages = PagePool(
+            pages, _native.PAGE_SLOTS, lambda page: memory.discard(page * size, (page + 1) * size)
+        )
+
+
 class _Logits(NamedTuple):
     table: Floats
 
@@ -42,7 +54,7 @@ class NativeBackend:
         weights: NDArray[np.uint8],
         pool: _native.Pool,
         context: int,
-        pages: int,
+        kv: KvMemory,
     ) -> None:
         self.layout = layout
         self.weights = weights
@@ -51,13 +63,10 @@ class NativeBackend:
         self.context = context
         self.kernels = chosen_kernels()
 
-        size = page_bytes(layout.spec)
-        self.kv_share = size / _native.PAGE_SLOTS / layout.bytes_per_pass
-        kv = Memory(pages * size)
-        self.pages = PagePool(
-            pages, _native.PAGE_SLOTS, lambda page: kv.discard(page * size, (page + 1) * size)
-        )
-        self._model = self._build_model(kv)
+        self.kv = kv
+        self.pages = kv.pages
+        self.kv_share = page_bytes(layout.spec) / _native.PAGE_SLOTS / layout.bytes_per_pass
+        self._model = self._build_model()
 
     def forward(self, segments: Sequence[Segment]) -> PassResult:
         return _Logits(
@@ -73,7 +82,7 @@ class NativeBackend:
         if sources and sources[-1] != first + len(sources) - 1:
             self._model.move(pages, sources, first)
 
-    def _build_model(self, kv: Memory) -> _native.Model:
+    def _build_model(self) -> _native.Model:
         spec, vector, matrix = self.layout.spec, self._vector, self._matrix
         return _native.Model(
             embedding=matrix("embedding"),
@@ -96,7 +105,7 @@ class NativeBackend:
             frequencies=np.array(spec.rope_frequencies, np.float32),
             epsilon=spec.norm_epsilon,
             context=self.context,
-            kv_memory=kv.bytes,
+            kv_memory=self.kv.bytes,
             kernels=self.kernels,
             pool=self.pool,
         )

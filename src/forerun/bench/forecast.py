@@ -82,10 +82,10 @@ def _record(
         if recordings and (late or len(recordings) == _MOST_ANSWERS):
             break
         *_, last = driver.run([request])
-        if last.completion and len(last.completion.token_ids) > 1:
+        if last.completion and len(last.completion.token_ids) > 2:
             recordings.append(Recording(entry, params, last.completion))
     if not recordings:
-        raise InputError("every answer ended at its first token; give prompts with longer answers")
+        raise InputError("every answer ended within two tokens; give prompts with longer answers")
     return recordings
 
 
@@ -127,7 +127,7 @@ def _judge(
 def chain_seconds(answer: Agreement, length: int, draft_seconds: float, cost: PassCost) -> float:
     """A chain is accepted for as long as the drafter's first choices were right."""
     seconds, place = 0.0, 0
-    while place < len(answer.hits):
-        seconds += draft_seconds + cost(length + 1, answer.prompt_tokens + place)
+    while place < answer.stats.completion_tokens - 1:
+        seconds += draft_seconds + cost(length + 1, answer.stats.prompt_tokens + place)
         place += [*answer.hits[place : place + length], False].index(False) + 1
     return seconds

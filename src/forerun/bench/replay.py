@@ -8,7 +8,7 @@ import numpy as np
 
 from forerun.assembly import Assembly
 from forerun.backends.base import PassResult, Segment, pass_size
-from forerun.backends.pages import PagePool
+from forerun.bench.probes import seconds_for
 from forerun.bench.prompts import Entry
 from forerun.engine.driver import Driver
 from forerun.engine.loop import Engine
@@ -16,6 +16,7 @@ from forerun.engine.results import Completion, Stats
 from forerun.sampling.params import SamplingParams
 from forerun.settings import DraftChoice
 from forerun.speculation.draft import ROOT, Draft
+from forerun.speculation.speculator import Speculator
 from forerun.tree import Floats
 
 # Seconds for a pass, from its rows and the cached tokens that it reads.
@@ -34,9 +35,12 @@ class Recording:
 class _RecordedTarget:
     """A backend that knows one answer. Its passes take no time, but put its clock forward."""
 
-    def __init__(self, assembly: Assembly, cost: PassCost) -> None:
+    def __init__(self, assembly: Assembly, choices: Sequence[DraftChoice], cost: PassCost) -> None:
         self.vocabulary, self.context = assembly.target.vocabulary, assembly.target.context
-        self.pages = PagePool(self.context, 1, lambda _page: None)
+        self.pages = assembly.target.pages
+        # `self` reads the target's KV, so it has to stand in for the target and write some.
+        self._kv_writer = assembly.drafts["self"] if "self" in choices else None
+        self._intake = assembly.intake
         self._cost = cost
         self._skipped = 0.0
         self._answer: Completion
@@ -45,11 +49,18 @@ class _RecordedTarget:
     def clock(self) -> float:
         return time.perf_counter() + self._skipped
 
-    def play(self, answer: Completion) -> None:
-        self._answer = answer
+    def play(self, speculator: Speculator, recording: Recording) -> Stats:
+        self._answer = recording.answer
+        request = recording.entry.request(self._intake, recording.params)
+        driver = Driver(Engine(self, speculator, self._verify))
+        times = [self.clock() for _ in driver.run([request])]
+        return replace(request.stats, decode_seconds=times[-1] - times[0])
 
     def forward(self, segments: Sequence[Segment]) -> PassResult:
-        self._skipped += self._cost(*pass_size(segments))
+        started = time.perf_counter()
+        if self._kv_writer:
+            self._kv_writer.forward([segment._replace(outputs=0) for segment in segments])
+        self._skipped += self._cost(*pass_size(segments)) - (time.perf_counter() - started)
         [((tokens, parents), _, start, outputs, _)] = segments
         root, truth = len(tokens) - outputs, self._answer.token_ids
         # Where in the answer each row's successor is, or None off the true path.
@@ -68,9 +79,10 @@ class _RecordedTarget:
         return logits
 
     def move(self, pages: Sequence[int], sources: Sequence[int], first: int) -> None:
-        pass
+        if self._kv_writer:
+            self._kv_writer.move(pages, sources, first)
 
-    def verify(self, draft: Draft, node: int, logits: Floats) -> int:
+    def _verify(self, draft: Draft, node: int, logits: Floats) -> int:
         return self._answer.token_ids[len(draft.text.tokens) - draft.text.prompt_length]
 
 
@@ -82,41 +94,39 @@ def replay(
     length: int | None = None,
 ) -> list[Stats]:
     """The real loop, controller and drafters, with the target's passes charged at `cost`."""
-    target = _RecordedTarget(assembly, cost)
-    driver = Driver(
-        Engine(target, assembly.speculator(choices, length, target.clock), target.verify)
-    )
-    runs = []
-    for recording in recordings:
-        target.play(recording.answer)
-        request = recording.entry.request(assembly.intake, recording.params)
-        times = [target.clock() for _ in driver.run([request])]
-        runs.append(replace(request.stats, decode_seconds=times[-1] - times[0]))
-    return runs
+    target = _RecordedTarget(assembly, choices, cost)
+    speculator = assembly.speculator(choices, length, target.clock)
+    return [target.play(speculator, recording) for recording in recordings]
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """A drafter's first choice at every place of one answer after its first token."""
+    """A drafter's first choice at each place of one answer where it could guess."""
 
     hits: list[bool]
     seconds: list[float]  # for each; the first includes reading the prompt
-    prompt_tokens: int
+    stats: Stats
+
+
+class _Onlooker(Speculator):
+    """Notes a first choice at every place, and has none checked, so that no place is skipped."""
+
+    def __init__(self, model: Speculator, answer: Completion) -> None:
+        super().__init__(model.sources, model.controller, length=1)
+        self._truth = answer.token_ids
+        self.agreement = Agreement([], [], answer.stats)
+
+    def fill(self, drafts: Sequence[Draft], rows: int, kv_tokens: int) -> None:
+        seconds = seconds_for(super().fill, drafts, rows, kv_tokens)
+        for draft in drafts:
+            draft.keep([])
+            if draft.can_extend(ROOT):
+                token = self._truth[len(draft.text.tokens) - draft.text.prompt_length]
+                self.agreement.hits.append(token in draft.children[ROOT])
+                self.agreement.seconds.append(seconds)
 
 
 def agreement(assembly: Assembly, choice: DraftChoice, recording: Recording) -> Agreement:
-    speculator = assembly.speculator([choice], length=1)
-    text = recording.entry.request(assembly.intake, recording.params).text
-    unknown = np.full(1, -np.inf, np.float32)
-    hits, seconds = [], []
-    for place, token in enumerate(recording.answer.token_ids):
-        draft = Draft(text, min(place, 1), 1)
-        started = time.perf_counter()
-        speculator.fill([draft], 1, len(text.tokens))
-        seconds.append(time.perf_counter() - started)
-        hits.append(token in draft.children[ROOT])
-        text.tokens.append(token)
-        text.sampler.commit(token)
-        speculator.commit(draft, [token], lambda _node: unknown)
-    speculator.release(text)
-    return Agreement(hits[1:], seconds[1:], text.prompt_length)
+    onlooker = _Onlooker(assembly.speculator([choice]), recording.answer)
+    _RecordedTarget(assembly, [choice], lambda _rows, _kv_tokens: 0).play(onlooker, recording)
+    return onlooker.agreement

@@ -69,7 +69,7 @@ def verdict(results: Mapping[str, Any]) -> str:
     if cost > 0.25:
         limit = f"a draft step costs {cost:.0%} of a pass; a smaller drafter would help"
     elif best["acceptance"] < 0.5:
-        limit = f"only {best['acceptance']:.0%} of first guesses are right; try another drafter"
+        limit = f"only {best['acceptance']:.0%} of first guesses are right"
     elif knee and knee <= 6:
         limit = f"this processor turns compute-bound at {knee} rows, so few guesses are free"
     else:

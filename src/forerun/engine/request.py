@@ -38,7 +38,7 @@ class Request:
         )
         self.max_length = min(len(prompt) + (params.max_tokens or context), context)
         self.computed = 0  # leading tokens whose KV is in `pages`
-        self.pages: list[int] = []
+        self.pages = self.text.pages
         self.stats = Stats(prompt_tokens=len(prompt))
         self.events: deque[Chunk | Exception] = deque()
         self.ended = False

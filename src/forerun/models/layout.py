@@ -13,17 +13,14 @@ _ALIGNMENT = 64
 class Precision:
     name: str
     layers: Format
-    embedding: Format
-    head: Format
+    tables: Format  # the embedding and the output matrix
 
 
 PRECISIONS = {
-    "q8": Precision("q8", Format.q8, Format.q8, Format.q8),
-    "q4": Precision("q4", Format.q4, Format.q8, Format.q8),
-    "bf16": Precision("bf16", Format.bf16, Format.bf16, Format.bf16),
+    "q8": Precision("q8", Format.q8, Format.q8),
+    "q4": Precision("q4", Format.q4, Format.q8),
+    "bf16": Precision("bf16", Format.bf16, Format.bf16),
 }
-# A drafter only has to rank well, and in a small model the head is a third of q4's bytes.
-DRAFT_PRECISION = Precision("draft", Format.q4, Format.q8, Format.q4)
 
 
 @dataclass(frozen=True)
@@ -49,12 +46,12 @@ class Layout:
             self._add_layer(layer)
         self._add("final_norm", "model.norm.weight", (spec.hidden,))
         head = embedding if spec.tied_embedding else "lm_head.weight"
-        self._add("head", head, table, precision.head)
+        self._add("head", head, table, precision.tables)
         self.bytes_per_pass = self.size
-        if spec.tied_embedding and precision.embedding == precision.head:
+        if spec.tied_embedding:
             self.tensors["embedding"] = self.tensors["head"]
         else:
-            self._add("embedding", embedding, table, precision.embedding)
+            self._add("embedding", embedding, table, precision.tables)
 
     @property
     def distinct_tensors(self) -> list[Tensor]:

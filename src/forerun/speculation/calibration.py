@@ -21,7 +21,7 @@ class Calibrator:
     """Bayesian logistic regression, one observation at a time, on weights that may drift."""
 
     # Each observation forgets this share of what is known: the last few hundred count.
-    _FORGETTING = 0.002
+    _FORGETTING = 0.0003
 
     def __init__(self, weights: Sequence[float], spreads: Sequence[float]) -> None:
         self.weights = list(weights)

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-# How sharply a pass turns from memory-bound to compute-bound. 3 to 4 fits Zen 2 and Ice Lake.
-_KNEE = 3.5
+# How sharply a pass turns from memory-bound to compute-bound. Fitted on Zen 2.
+_KNEE = 3
 # Sizes up to this each learn their own deviation from the curve, such as a tile's edge.
 _SIZES = 64
 
@@ -16,7 +16,7 @@ _COMMON_DRIFT = 0.012**2
 _OWN_DRIFT = 0.012**2
 # A hiccup counts as no more than this many standard deviations.
 _OUTLIER = 2.5
-_DEVIATION_RATE = 0.05
+_DEVIATION_RATE = 0.1
 # Deviations fade, or a size that once looked bad would never be tried again.
 _DEVIATION_MEMORY = 0.997
 

@@ -1,7 +1,7 @@
 """One request as speculation sees it, and one round's guesses for it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,7 @@ class Text:
     sampler: Sampler
     end_tokens: frozenset[int]
     prediction: Sequence[int] = ()
+    pages: list[int] = field(default_factory=list)  # the target's KV
 
 
 class Draft:

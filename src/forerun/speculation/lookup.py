@@ -123,10 +123,10 @@ class Lookup(Source):
         super().__init__("lookup", Forecasts())
         self._everywhere = everywhere
         self._indexes: dict[Text, _Index] = {}
-        # Constant, log of the match's length, share, not the best match, resumed, below the root.
-        self.calibrator = Calibrator(
-            (-3.4, 1.5, 1.5, -1.0, 0.5, 0.7), (0.5, 0.25, 0.5, 0.5, 1, 0.5)
-        )
+        # Constant, log of the match's length, share, not the best match, resumed.
+        self.first_calibrator = Calibrator((-3.5, 1.55, 3.5, -1.1, 0.2), (0.5, 0.25, 0.5, 0.5, 1))
+        # Constant, log of the length that the match has by then.
+        self.later_calibrator = Calibrator((-0.5, 0.85), (0.6, 0.3))
 
     def chain(self, drafts: Sequence[Draft]) -> None:
         for draft in drafts:
@@ -144,12 +144,15 @@ class Lookup(Source):
                     if value < NEGLIGIBLE or not draft.can_extend(node):
                         break
                     length = math.log1p(min(match.length + depth, 2 * _LONGEST_MATCH))
-                    features = (
-                        (1, length, 0.5, 0, match.resumed, 1)
+                    calibrator, features = (
+                        (self.later_calibrator, [1, length])
                         if depth
-                        else (1, length, match.share, rank > 0, match.resumed, 0)
+                        else (
+                            self.first_calibrator,
+                            [1, length, match.share, rank > 0, match.resumed],
+                        )
                     )
-                    chance = self.forecasts.estimate(draft, node, token, self.calibrator, features)
+                    chance = self.forecasts.estimate(draft, node, token, calibrator, features)
                     node = draft.add(node, token, self.name, chance)
                     value *= chance
 

@@ -19,9 +19,9 @@ _RANKED, _GUESSES = 8, 3
 _MOST_NODES_READ = 64
 
 
-def _calibrator() -> Calibrator:
+def _calibrator(constant: float, slope: float) -> Calibrator:
     """Constant, log-odds of the confidence, guessed before, log-odds of that, rivals' chance."""
-    return Calibrator((0.0, 0.8, 1.2, 0.5, -1.5), (0.4, 0.15, 0.4, 0.15, 0.5))
+    return Calibrator((constant, slope, 1.1, 0.3, -0.3), (0.4, 0.15, 0.4, 0.15, 0.5))
 
 
 class ModelDrafter(Source):
@@ -34,11 +34,14 @@ class ModelDrafter(Source):
         self._draws = draws
         self._outlook = Outlook()
         self._probation = Probation()
-        self.greedy_calibrator, self.sampled_calibrator = _calibrator(), _calibrator()
+        self.greedy_calibrator, self.sampled_calibrator = (
+            _calibrator(-0.3, 0.95),
+            _calibrator(-0.6, 0.7),
+        )
         self._drawn_calibrator = Calibrator((1.3, 0.4), (0.6, 0.2))
 
     def chain(self, drafts: Sequence[Draft]) -> None:
-        tips = {draft: ROOT for draft in drafts if self.model.begin(draft.text, draft.max_depth)}
+        tips = {draft: ROOT for draft in drafts if self.model.begin(draft, draft.max_depth)}
         while tips := {
             d: n for d, n in tips.items() if d.can_extend(n) and self.model.room(d.text)
         }:
@@ -64,7 +67,7 @@ class ModelDrafter(Source):
             for draft in (drafts[:1] if probing else drafts)
             if not draft.drawn
             and prime(self.model, draft.text, controller, probing)
-            and self.model.begin(draft.text, _MOST_NODES_READ)
+            and self.model.begin(draft, _MOST_NODES_READ)
         ]
         if probing and ready:
             self._step({ready[0]: [ROOT]})
@@ -126,14 +129,18 @@ class ModelDrafter(Source):
             gains = [value * self._outlook.first_choice - price for value in reach]
         else:
             gains = self._outlook.gains(reach, threshold)
-        # Where another drafter is already sure of the next token, there is little left to add.
         return {
-            node: gain * (1 - min(self._covered(draft, node), 1) ** 2)
+            node: self._net_gain(draft, node, values[node], gain, threshold)
             for node, gain in zip(nodes, gains, strict=True)
         }
 
-    def _covered(self, draft: Draft, node: int) -> float:
-        return sum(draft.chances[child] for child in draft.children[node].values())
+    def _net_gain(
+        self, draft: Draft, node: int, value: float, gain: float, threshold: float
+    ) -> float:
+        """Where there is a guess already, the model confirms it or else offers its own."""
+        chance = max((draft.chances[child] for child in draft.children[node].values()), default=0)
+        sharpened = chance * (value - threshold) - max(value * chance - threshold, 0)
+        return (1 - chance) * gain + self._trust.level * sharpened
 
     def _unread_ancestry(self, draft: Draft, node: int) -> set[int]:
         nodes = set()

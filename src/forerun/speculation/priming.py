@@ -7,7 +7,7 @@ from forerun.speculation.draft_model import DraftModel
 
 SMALLEST_WINDOW = 48
 # Reading may take one plain round, and these shares of the time spent on prompt and answer.
-_PROMPT_SHARE, _ANSWER_SHARE = 0.015, 0.1
+_PROMPT_SHARE, _ANSWER_SHARE = 0.02, 0.1
 # A wider window is read from scratch, so it must be this much wider to be worth it.
 _WIDENING = 3
 

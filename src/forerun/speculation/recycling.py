@@ -24,7 +24,7 @@ class Recycling(Source):
         self._successors: dict[int, dict[int, float]] = {}
         self._readings: dict[int, int] = {}
         # Constant, log-odds of the average probability, 1 / readings, chance of others' guesses.
-        self.calibrator = Calibrator((-0.5, 0.7, -1.0, -2.0), (0.5, 0.25, 0.5, 0.7))
+        self.calibrator = Calibrator((-1.0, 0.4, -0.4, -2.6), (0.5, 0.25, 0.5, 0.7))
 
     def extend(self, drafts: Sequence[Draft], controller: Controller) -> None:
         for draft in drafts:
