@@ -30,7 +30,9 @@ def knee(rows):
 
 def test_free_rows_are_filled_and_dear_ones_only_by_likely_guesses():
     assert begun(knee).plan(chain(0.5)).guesses == 7
-    assert begun(knee).plan(chain(0.9)).guesses == 19  # 0.9^19 > 1/8 > 0.9^20
+    # Past the knee a row costs as much now as in the next round, where it is likelier to be right.
+    assert begun(knee).plan(chain(0.99)).guesses == 7
+    assert begun(lambda rows: 1 + (rows - 1) / 4).plan([0.3, 0.27, 0.2]).guesses == 2
     assert begun(lambda rows: rows).plan(chain(0.99)).guesses == 0
 
 
@@ -49,8 +51,8 @@ def test_the_plan_is_the_best_even_when_costs_jump(values, steps):
     values.sort(reverse=True)
     costs = list(itertools.accumulate(steps, initial=1))
     plan = begun(lambda rows: costs[rows - 1]).plan(values)
-    profits = [sum(values[:count]) - (costs[count] - 1) for count in range(len(values) + 1)]
-    assert plan.profit == pytest.approx(max(profits)) == pytest.approx(profits[plan.guesses])
+    speeds = [(1 + sum(values[:count])) / costs[count] for count in range(len(values) + 1)]
+    assert speeds[plan.guesses] == pytest.approx(max(speeds))
 
 
 @pytest.mark.parametrize("chance", [0.3, 0.6, 0.8, 0.95])

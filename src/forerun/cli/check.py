@@ -76,8 +76,8 @@ def verdict(results: Mapping[str, Any]) -> str:
         limit = f"{1 - best['acceptance']:.0%} of first guesses are wrong"
     if best["speedup"] >= _PAYS:
         return (
-            f"Speculation pays here: with {best['draft']}, expect about {best['speedup']:.1f} times "
-            f"the speed of plain decoding. What holds it back: {limit}."
+            f"Speculation pays here: with {best['draft']}, expect about {best['speedup']:.1f} "
+            f"times the speed of plain decoding. What holds it back: {limit}."
         )
     harmless = " Left on auto, it pauses itself." if results["draft_tokens"] == "auto" else ""
     return f"Speculation with {best['draft']} does not pay here: {limit}.{harmless}"

@@ -56,7 +56,7 @@ class Trust:
     _BREAKS, _MENDS = 0.001, 0.005
 
     def __init__(self) -> None:
-        self.level = 0.9
+        self.level = 0.75
 
     def learn(self, expected: float, hit: bool) -> None:
         """`expected` is the chance, if the drafter works, that one of its guesses is right."""

@@ -4,6 +4,7 @@ Time has a price in tokens: the rate at which they have lately been made. The lo
 highest if each round maximises its expected tokens less the price of its time.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 from forerun.speculation.costs import CostCurve
 
 # The rate follows about the last ten rounds.
-_RATE_MEMORY = 0.9
+_RATE_STEP = 0.1
 # A step in the cost, such as a tile's edge, is spread over this many further rows.
 _LOOKAHEAD = 3
 
@@ -29,8 +30,9 @@ class Controller:
         self.plain_seconds = self.price = 0.0
         self._requests = 1
         self._row_prices = [0.0]
-        # Both in units of plain rounds, so that they outlive changes of load and of machine speed.
+        # In units of plain rounds, so that they outlive changes of load and of machine speed.
         self._recent_tokens = self._recent_time = 1.0
+        self._recent_drafting = 0.0
 
     @property
     def speedup(self) -> float:
@@ -51,22 +53,29 @@ class Controller:
 
     def plan(self, values: Sequence[float], forced: int = 0) -> Plan:
         """`values` descend. `forced` other guesses are checked in any case."""
-        best, best_profit, tokens = 0, 0.0, self._row_prices[forced]
-        for count, value in enumerate(values, 1):
-            tokens += value
-            if (profit := tokens - self._row_prices[forced + count]) > best_profit:
-                best, best_profit = count, profit
+        prices = self._row_prices[forced : forced + len(values) + 1]
+        worths = list(itertools.accumulate(values, initial=0.0))
+        # In an easy passage the recent rate lags. Guesses left for the next round would be had at
+        # this round's better rate, so that is what time costs now.
+        overhead = self.price * self.plain_seconds * (1 + self._recent_drafting)
+        rates = ((self._requests + w) / (overhead + p) for w, p in zip(worths, prices, strict=True))
+        scale = max(1, *rates)
+        profits = [worth - scale * (p - prices[0]) for worth, p in zip(worths, prices, strict=True)]
+        best = profits.index(max(profits))
         # A newcomer either pays for a new row or takes the place of the weakest guess.
         weakest = values[best - 1] if best else 1.0
-        return Plan(best, best_profit, min(self.row_price(forced + best), weakest))
+        threshold = min(scale * self.row_price(forced + best), weakest)
+        return Plan(best, worths[best] - (prices[best] - prices[0]), threshold)
 
     def end(self, values: Sequence[float], draft_seconds: float) -> None:
         """Notes the guesses that were chosen, and what drafting them took."""
         rows_seconds = self._row_prices[len(values)] / self.price
         tokens = 1 + sum(values) / self._requests
-        time = 1 + (rows_seconds + draft_seconds) / self.plain_seconds
-        self._recent_tokens += (1 - _RATE_MEMORY) * (tokens - self._recent_tokens)
-        self._recent_time += (1 - _RATE_MEMORY) * (time - self._recent_time)
+        drafting = draft_seconds / self.plain_seconds
+        time = 1 + rows_seconds / self.plain_seconds + drafting
+        self._recent_tokens += _RATE_STEP * (tokens - self._recent_tokens)
+        self._recent_time += _RATE_STEP * (time - self._recent_time)
+        self._recent_drafting += _RATE_STEP * (drafting - self._recent_drafting)
 
 
 class Outlook:
@@ -99,7 +108,7 @@ class Probation:
     """Says when a drafter that does not pay may run all the same, so that a change is noticed."""
 
     # Of the time that passes.
-    SHARE = 0.01
+    SHARE = 0.007
     # One miss proves little, so a probe has several steps if they fit in a quarter of a round.
     _MOST_STEPS, _STEPS_SHARE = 4, 0.25
 

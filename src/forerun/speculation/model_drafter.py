@@ -17,11 +17,17 @@ from forerun.tree import Floats
 # Confidence is the softmax over this many of the best scores, and the first few become guesses.
 _RANKED, _GUESSES = 8, 3
 _MOST_NODES_READ = 64
+# Rows that need logits cost more than those of a prompt; a pass of this many shows how much.
+_SEVERAL = 8
 
 
 def _calibrator(constant: float, slope: float) -> Calibrator:
     """Constant, log-odds of the confidence, guessed before, log-odds of that, rivals' chance."""
     return Calibrator((constant, slope, 1.1, 0.3, -0.3), (0.4, 0.15, 0.4, 0.15, 0.5))
+
+
+def _best_chance(draft: Draft, node: int) -> float:
+    return max((draft.chances[child] for child in draft.children[node].values()), default=0)
 
 
 class ModelDrafter(Source):
@@ -93,7 +99,7 @@ class ModelDrafter(Source):
     ) -> dict[Draft, list[int]]:
         """The nodes of the next pass, or none if it would cost more than it is likely to bring."""
         selection = Selection(drafts, controller)
-        row_price = controller.price * reading_seconds(self.model, 1)
+        row_price = controller.price * self.model.costs.seconds(_SEVERAL) / _SEVERAL
         wanted, total = {}, 0.0
         for draft in ready:
             gains = self._gains(draft, selection, controller)
@@ -106,6 +112,10 @@ class ModelDrafter(Source):
             if nodes:
                 wanted[draft] = sorted(nodes)
                 total += sum(gains.get(node, 0) for node in nodes)
+            if ROOT in nodes:
+                # Catching up is a cost only while another drafter could carry on without it.
+                behind = (self.model.backlog(draft.text) - 1) * _best_chance(draft, ROOT) ** 4
+                total -= controller.price * reading_seconds(self.model, behind)
         rows = sum(map(len, wanted.values()))
         pays = rows and total > controller.price * self._step_seconds(list(wanted), rows)
         return wanted if pays else {}
@@ -138,7 +148,7 @@ class ModelDrafter(Source):
         self, draft: Draft, node: int, value: float, gain: float, threshold: float
     ) -> float:
         """Where there is a guess already, the model confirms it or else offers its own."""
-        chance = max((draft.chances[child] for child in draft.children[node].values()), default=0)
+        chance = _best_chance(draft, node)
         sharpened = chance * (value - threshold) - max(value * chance - threshold, 0)
         return (1 - chance) * gain + self._trust.level * sharpened
 

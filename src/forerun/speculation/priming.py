@@ -12,7 +12,7 @@ _PROMPT_SHARE, _ANSWER_SHARE = 0.02, 0.1
 _WIDENING = 3
 
 
-def reading_seconds(model: DraftModel, tokens: int) -> float:
+def reading_seconds(model: DraftModel, tokens: float) -> float:
     return tokens * model.costs.seconds(CHUNK_TOKENS) / CHUNK_TOKENS
 
 
