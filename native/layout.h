@@ -26,7 +26,7 @@ constexpr int kLanes = 16;
 constexpr int kGroup = 32;
 constexpr int kQuads = kGroup / 4;
 constexpr int kLineBytes = 64;
-// On Zen 2, a one-row q8 pass took 95 ms with one plane, 73 with two and 56 with four.
+// On Zen 2, one row of q8 took 0.77 of the time with two planes, and 0.65 with four.
 constexpr int kPlanes = 4;
 constexpr int kScaleBytes = kLanes * 2;
 

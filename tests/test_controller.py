@@ -98,6 +98,14 @@ def test_the_cost_curve_is_learnt_through_noise_and_follows_a_slowdown(knee_rows
             assert curve.seconds(rows) == pytest.approx(true(rows), rel=0.15)
 
 
+def test_a_long_spell_of_plain_passes_leaves_the_cost_of_rows_alone():
+    curve, noise = CostCurve(0.07), random.Random(0)
+    curve.observe(64, 0, 0.64)
+    for _ in range(30_000):
+        curve.observe(1, 0, 0.07 * noise.lognormvariate(0, 0.1))
+    assert curve.seconds(64) / curve.seconds(1) == pytest.approx(0.64 / 0.07, rel=0.3)
+
+
 def test_cached_tokens_add_to_a_pass():
     curve = CostCurve(0.1, kv_share=1e-4)
     assert curve.seconds(1, 5000) - curve.seconds(1, 0) == pytest.approx(0.05)

@@ -142,6 +142,15 @@ def test_a_plugin_that_starts_to_pay_is_noticed(cost):
     assert sum(chunk.origin == "Scribe" for chunk in model.chunks(max_tokens=600)[400:]) > 130
 
 
+def test_a_plugins_slow_first_call_is_forgiven():
+    def right(request):
+        drafter.seconds = 0.001
+        return True
+
+    drafter = Scribe(right, seconds=5)
+    assert with_plugin(flat_to_eight, drafter).run(max_tokens=100).stats.accepted_tokens > 60
+
+
 @both_machines
 def test_a_prediction_with_edits_is_followed(cost):
     answer = [truth(place) for place in range(60, 260)]

@@ -8,7 +8,7 @@
 namespace forerun {
 namespace {
 
-// About what is in flight between memory and one core, on Ice Lake and Zen 5.
+// Enough to hide memory's latency at 40 GB/s. It has not been tuned on an AVX-512 processor.
 constexpr int kPrefetchBytes = 4096;
 
 // Each row of a tile holds two of the 32 registers.

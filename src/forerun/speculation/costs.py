@@ -14,6 +14,7 @@ _SIZES = 64
 _NOISE = 0.08**2
 _COMMON_DRIFT = 0.012**2
 _OWN_DRIFT = 0.012**2
+_MOST_DOUBT = 0.5**2
 # A hiccup counts as no more than this many standard deviations.
 _OUTLIER = 2.5
 _DEVIATION_RATE = 0.1
@@ -50,7 +51,10 @@ class CostCurve:
         surprise = math.log(max(seconds, 1e-9) / self.seconds(rows, kv_tokens))
         compute_share = 1 / (1 + math.exp(_KNEE * (self._logs[0] - self._logs[1])) / rows**_KNEE)
         slopes = np.array([1 - compute_share, compute_share])
-        self._covariance += _COMMON_DRIFT + _OWN_DRIFT * np.eye(2)
+        self._covariance += _COMMON_DRIFT
+        # While one of the two goes unobserved, doubt about it must not grow without end.
+        if self._covariance.trace() < _MOST_DOUBT:
+            self._covariance += _OWN_DRIFT * np.eye(2)
         pull = self._covariance @ slopes
         variance = float(slopes @ pull) + _NOISE
         limit = _OUTLIER * math.sqrt(variance)

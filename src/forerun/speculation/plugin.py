@@ -17,6 +17,7 @@ from forerun.speculation.source import Checked, Clock, Source
 MAX_PROPOSED = 256
 _UNSTATED_CHANCE = 0.6
 _AVERAGING = 0.2
+_TRIAL_CALLS = 2
 
 _log = logging.getLogger("forerun")
 
@@ -36,9 +37,8 @@ class Plugin(Source):
         # Constant, log-odds of the stated chance, below the first level.
         self._calibrator = Calibrator((0.0, 1.0, 0.0), (1.0, 0.3, 0.7))
         self._probation = Probation()
-        # Averages for one call; the first call is always made.
-        self._profit: float | None = None
-        self._seconds = 0.0
+        self._calls = 0
+        self._profit = self._seconds = 0.0  # averages for one call
 
     def chain(self, drafts: Sequence[Draft]) -> None:
         for draft, nodes in zip(drafts, self._ask(drafts), strict=True):
@@ -59,9 +59,11 @@ class Plugin(Source):
         for draft, nodes in zip(drafts, proposals, strict=True):
             self._add(draft, nodes)
         profit = Selection(drafts, controller).plan.profit - before
-        weight = 1.0 if self._profit is None else _AVERAGING
-        self._profit = (1 - weight) * (self._profit or 0) + weight * profit
-        self._seconds += weight * (seconds - self._seconds)
+        self._calls += 1
+        weight = max(1 / self._calls, _AVERAGING)
+        self._profit += weight * (profit - self._profit)
+        # A slow call may be a warm-up or a hiccup; a quick one is proof.
+        self._seconds = min(seconds, self._seconds + weight * (seconds - self._seconds))
 
     def commit(self, draft: Draft, successors: Mapping[int, int], checked: Checked) -> None:
         super().commit(draft, successors, checked)
@@ -79,7 +81,7 @@ class Plugin(Source):
     def _should_ask(self, controller: Controller) -> bool:
         # A drafter that is all but free is not worth pausing.
         price = controller.price * self._seconds - Probation.SHARE / 2
-        if self._profit is None or self._profit >= price:
+        if self._calls < _TRIAL_CALLS or self._profit >= price:
             self._probation.pays()
             return True
         return self._probation.allows(controller.plain_seconds, self._seconds, 0)
