@@ -122,7 +122,9 @@ class Probation:
 
     def allows(self, round_seconds: float, step_seconds: float, resume_seconds: float) -> bool:
         """Ask once in each round in which the drafter does not pay."""
-        steps = min(int(self._STEPS_SHARE * round_seconds / max(step_seconds, 1e-9)), self._MOST_STEPS)
+        steps = min(
+            int(self._STEPS_SHARE * round_seconds / max(step_seconds, 1e-9)), self._MOST_STEPS
+        )
         self._saved += self.SHARE * round_seconds
         if self._just_paid:  # it is still caught up, so making sure is cheap now
             self._steps_left, self._just_paid = steps, False
