@@ -1,5 +1,6 @@
 """The command, as a process where that matters."""
 
+import hashlib
 import io
 import json
 import os
@@ -12,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from checkpoints import SMALL
+from checkpoints import SMALL, make_checkpoint
 from forerun import LLM, SamplingParams
 from forerun.cli.app import run
 from forerun.cli.terminal import harmless
@@ -105,18 +106,35 @@ def test_a_models_text_cannot_steer_a_terminal():
 
 
 class Hub(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.send_response(401)
-        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
-        self.send_header("Content-Length", "0")
-        self.end_headers()
+    """Serves one folder as any model of the owner `mirror`, and gives no reason for a 404."""
 
-    do_GET = do_HEAD
+    def do_HEAD(self):
+        path = self.server.folder / self.path.rpartition("/")[2]
+        data = b""
+        if not self.path.startswith("/mirror/"):
+            self.send_response(401)
+            self.send_header(
+                "X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound"
+            )
+        elif path.is_file():
+            data = path.read_bytes()
+            self.send_response(200)
+            self.send_header("ETag", hashlib.sha256(data).hexdigest())
+            self.send_header("X-Repo-Commit", "a" * 40)
+        else:
+            self.send_response(404)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        return data
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
 
 
 @pytest.fixture
-def hub():
+def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder = tmp_path / "served"
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
@@ -140,11 +158,15 @@ def test_a_model_that_cannot_be_had(request, tmp_path, endpoint, model, reason):
     assert (done.returncode, reason in line) == (1, True)
 
 
-def test_a_downloaded_model_works_offline(no_hub):
-    expected = LLM(SMALL).generate("Hi", SamplingParams(max_tokens=5)).text
-    assert (
-        forerun("Hi", "-m", SMALL, "--max-tokens=5", HF_ENDPOINT=no_hub).stdout == expected + "\n"
-    )
+def test_models_are_downloaded_whole_and_then_work_offline(tmp_path, hub, no_hub):
+    served, home = make_checkpoint(tmp_path / "served", shard="80KB"), str(tmp_path / "home")
+    expected = LLM(served).generate("Hi", SamplingParams(max_tokens=5, logit_bias={64: 3}))
+    options = ["Hi", "--max-tokens=5", "--logit-bias=64=3", "--json", "-m"]
+    first = forerun(*options, "mirror/a", "--draft=mirror/b", HF_ENDPOINT=hub, HF_HOME=home)
+    # What came as a drafter has its chat template too.
+    second = forerun(*options, "mirror/b", HF_ENDPOINT=no_hub, HF_HOME=home)
+    for done in (first, second):
+        assert json.loads(done.stdout)["token_ids"] == expected.token_ids
 
 
 def test_torch_is_not_imported(tiny):

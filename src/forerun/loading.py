@@ -14,13 +14,12 @@ from forerun.errors import InputError, ModelError, ResourceError
 from forerun.machine import available_memory, format_size
 from forerun.models.cache import load_packed
 from forerun.models.layout import Layout, Precision
-from forerun.models.source import CONFIG, Source
+from forerun.models.source import CONFIG, GENERATION_CONFIG, TOKENIZER, Source
 from forerun.models.spec import read_spec
 from forerun.sampling.params import SamplingParams, model_defaults
-from forerun.text.tokenizer import TOKENIZER, Tokenizer
+from forerun.text.tokenizer import Tokenizer
 from forerun.tree import TokenTree
 
-_GENERATION_CONFIG = "generation_config.json"
 # The interpreter, tokenizers and a pass's working memory, when the budget is all that is free.
 _HEADROOM = 256 << 20
 # A context that memory cuts below this is of no use, so it is an error instead.
@@ -35,7 +34,7 @@ class Model:
         self.source = Source(name)
         self.name = self.source.name
         self.spec = read_spec(self.source)
-        self._generation = self.source.json(_GENERATION_CONFIG)
+        self._generation = self.source.json(GENERATION_CONFIG)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -45,7 +44,7 @@ class Model:
         try:
             return model_defaults(self._generation)
         except InputError as error:
-            raise ModelError(f"{self.name}, {_GENERATION_CONFIG}: {error}") from None
+            raise ModelError(f"{self.name}, {GENERATION_CONFIG}: {error}") from None
 
     def end_tokens(self) -> frozenset[int]:
         ends = [self.tokenizer.end_token]

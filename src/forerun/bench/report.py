@@ -77,7 +77,7 @@ def _speedups(rows: Rows) -> str:
             axes.barh(place, row["speedup"], color=_FAST, height=0.65)
             span = [row["lowest_speedup"], row["highest_speedup"]]
             axes.plot(span, [place, place], color=_INK, marker="|", linewidth=1)
-            axes.annotate(f" {row['speedup']:.2f}", (0, place), color="white", va="center")
+            axes.annotate(f"{row['speedup']:.2f}", (0.03, place), color="white", va="center")
     axes.axvline(1, color=_INK, linestyle=":", linewidth=1)
     axes.set_xlabel("times plain decoding")
     return _svg(axes)

@@ -18,6 +18,7 @@ _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 
 def weight_files(source: Source) -> list[Path]:
     """Downloads them if need be."""
+    source.fetch_small_files()
     if single := source.find(WEIGHTS):
         return [single]
     if not source.find(SHARD_INDEX):

@@ -11,10 +11,20 @@ from forerun.errors import InputError, ModelError, ResourceError
 from forerun.files import parse_json, read_text
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 WEIGHTS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 
 _HUB_PATIENCE_SECONDS = 30
+
+
+def _status(error: Exception) -> int | None:
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    return getattr(response, "status_code", None)
 
 
 class Source:
@@ -37,7 +47,10 @@ class Source:
         else:
             raise ModelError(f"{self.name!r} is neither a folder nor a hub id such as owner/name")
         # The weights come last, so once they are here every optional file has had its turn.
-        self._complete = self.is_local or any(self.folder.glob("*.safetensors"))
+        # Another program may have fetched the weights alone, hence the second test.
+        self._complete = (
+            any(self.folder.glob("*.safetensors")) and (self.folder / TOKENIZER_CONFIG).exists()
+        )
 
     @property
     def identity(self) -> str:
@@ -50,6 +63,11 @@ class Source:
         if self.is_local or (self._complete and not required):
             return None
         return self._download(filename, revision=self.folder.name)
+
+    def fetch_small_files(self) -> None:
+        """Call this before fetching weights, even for a drafter, which may be a target one day."""
+        for name in (GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE):
+            self.find(name)
 
     def require(self, filename: str) -> Path:
         path = self.find(filename, required=True)
@@ -113,6 +131,8 @@ class Source:
                 f"{self.name} is gated; accept its terms on huggingface.co and run `hf auth login`"
             ) from None
         except Exception as error:  # the hub's client passes on those of its HTTP library
+            if revision and _status(error) == 404:  # a mirror does not say what it lacks
+                return None
             raise self._download_error(filename, error) from error
 
     def _download_error(self, filename: str, error: Exception) -> Exception:
@@ -124,8 +144,7 @@ class Source:
             return ResourceError(
                 f"cannot store {self.name}: {error}; set HF_HOME to another folder"
             )
-        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        if getattr(response, "status_code", None) in (401, 403, 404):
+        if _status(error) in (401, 403, 404):
             return ModelError(
                 f"{self.name} is not a folder, and the hub has no such model that you may read; "
                 "check the spelling, or run `hf auth login` if it is private"

@@ -12,7 +12,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from forerun.errors import InputError, ModelError
-from forerun.models.source import Source
+from forerun.models.source import CHAT_TEMPLATE, Source
 
 
 class _GenerationTag(Extension):
@@ -67,7 +67,7 @@ class ChatTemplate:
 def read_template(
     source: Source, settings: Mapping[str, Any], named_tokens: Mapping[str, str]
 ) -> ChatTemplate | None:
-    text = source.text("chat_template.jinja") or settings.get("chat_template")
+    text = source.text(CHAT_TEMPLATE) or settings.get("chat_template")
     if isinstance(text, list):
         defaults = (one for one in text if isinstance(one, dict) and one.get("name") == "default")
         text = next(defaults, {}).get("template")

@@ -10,13 +10,10 @@ import tokenizers
 
 from forerun.checks import check_text, refuse
 from forerun.errors import InputError
-from forerun.models.source import Source
+from forerun.models.source import SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, Source
 from forerun.text.template import ChatTemplate, read_template
 
 Message: TypeAlias = Mapping[str, str]
-
-TOKENIZER = "tokenizer.json"
-_SETTINGS = "tokenizer_config.json"
 
 
 class Tokenizer:
@@ -29,8 +26,8 @@ class Tokenizer:
             raise source.damaged(TOKENIZER, error) from None
         self.core.no_padding()
         self.core.no_truncation()
-        settings = source.json(_SETTINGS)
-        self._named_tokens = _named_tokens(source.json("special_tokens_map.json") | settings)
+        settings = source.json(TOKENIZER_CONFIG)
+        self._named_tokens = _named_tokens(source.json(SPECIAL_TOKENS) | settings)
         self.template: ChatTemplate | None = read_template(source, settings, self._named_tokens)
 
     @property
