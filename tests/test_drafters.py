@@ -174,5 +174,7 @@ def test_the_documented_drafter_runs_and_is_accepted(tmp_path, monkeypatch):
         code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "Drafter" in code
     ]
     (tmp_path / "example.py").write_text(example)
-    monkeypatch.setattr(forerun, "LLM", lambda **options: LLM(SMALL, **options), raising=False)
+    monkeypatch.setattr(
+        forerun, "LLM", lambda **options: LLM(SMALL, draft_tokens=8, **options), raising=False
+    )
     assert runpy.run_path(str(tmp_path / "example.py"))["answer"].stats.accepted_tokens > 0

@@ -8,14 +8,24 @@ import sys
 def main() -> None:
     # numpy does no matrix products here, and its idle threads would compete with ours.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Ending by an exception gives unfinished files their clean-up.
-    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    received: list[int] = []
+
+    def stop(number: int, _frame: object) -> None:
+        # Ending by an exception gives unfinished files their clean-up.
+        received.append(number)
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, stop)
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, stop)
     try:
         from forerun.cli.app import run
 
-        sys.exit(run(sys.argv[1:]))
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        status = run(sys.argv[1:])
+    except BaseException:  # an extension that is being imported may disguise the interrupt
+        if not received:
+            raise
+    sys.exit(128 + received[0] if received else status)
 
 
 if __name__ == "__main__":
