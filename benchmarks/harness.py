@@ -1,19 +1,16 @@
 """What the benchmark scripts share."""
 
 import json
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from forerun import LLM, SamplingParams
-from forerun.backends.base import CHUNK_TOKENS, Segment
-from forerun.backends.pages import PagePool
+from forerun.backends.prefixes import PrefixCache
 from forerun.bench.race import race
 from forerun.engine.loop import Engine
 from forerun.engine.request import Request
 from forerun.speculation.speculator import Speculator
 from forerun.speculation.verifiers import coupled
-from forerun.tree import TokenTree
 
 TASKS = ("conversation", "translation", "summarization", "qa", "maths", "rag")
 
@@ -31,13 +28,6 @@ def spec_bench(path: Path, per_task: int) -> list[tuple[str, str]]:
     ]
 
 
-class _LendingPool(PagePool):
-    """Never takes a page back, so that several requests can read the same prompt pages."""
-
-    def shrink(self, pages: list[int], slots: int = 0) -> None:
-        del pages[self.pages_for(slots) :]
-
-
 class Rig:
     """One loaded model that decodes under several speculators, taking turns pass by pass."""
 
@@ -48,8 +38,8 @@ class Rig:
     def encode(self, prompt: str) -> list[int]:
         return self.assembly.model.tokenizer.encode_chat([{"role": "user", "content": prompt}])
 
-    def engine(self, speculator: Speculator) -> Engine:
-        return Engine(self.target, speculator, coupled)
+    def engine(self, speculator: Speculator, prefixes: PrefixCache | None = None) -> Engine:
+        return Engine(self.target, speculator, coupled, prefixes)
 
     def race(
         self,
@@ -62,21 +52,15 @@ class Rig:
 
         The first request's prefill time then includes the shared part.
         """
+        self.assembly.forget_prefixes()
+        shared = PrefixCache(self.target) if share_prompt else None
+        opening = self.assembly.intake.request(prompt[:-1], SamplingParams(max_tokens=1))
+        if shared:
+            race([(self.engine(self.assembly.speculator([]), shared), opening)])
         requests = [self.assembly.intake.request(prompt, params) for _ in speculators]
-        pool = self.target.pages
-        self.target.pages = _LendingPool(pool.total, pool.slots_per_page, lambda _: None)
-        shared = (len(prompt) - 1) // pool.slots_per_page * pool.slots_per_page * share_prompt
-        pages: list[int] = []
-        self.target.pages.grow(pages, shared)
-        started = time.perf_counter()
-        for start in range(0, shared, CHUNK_TOKENS):
-            chunk = TokenTree.chain(prompt[start : min(start + CHUNK_TOKENS, shared)])
-            self.target.forward([Segment(chunk, pages, start, 0)])
-        shared_seconds = time.perf_counter() - started
         for request in requests:
-            request.pages += pages
-            request.computed = shared
-        race(list(zip(map(self.engine, speculators), requests, strict=True)))
-        requests[0].stats.prefill_seconds += shared_seconds
-        self.target.pages = pool
+            request.preempted = True  # so a drafter may read as much as if there were no cache
+        engines = [self.engine(speculator, shared) for speculator in speculators]
+        race(list(zip(engines, requests, strict=True)))
+        requests[0].stats.prefill_seconds += opening.stats.prefill_seconds
         return requests

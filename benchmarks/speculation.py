@@ -36,7 +36,7 @@ def speculator_for(rig: Rig, mode: str) -> Speculator:
         return rig.assembly.speculator(["auto"], int(mode))
     if mode == "unrecycled":
         speculator = rig.assembly.speculator(["lookup"])
-        speculator.sources = speculator.sources[:1]
+        speculator.sources = speculator.sources[:-1]
         return speculator
     return rig.assembly.speculator([mode])
 

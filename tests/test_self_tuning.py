@@ -101,16 +101,15 @@ def test_the_window_holds_the_opening_and_the_end():
 def test_a_paused_model_is_taken_up_again_when_it_pays(cost):
     def mending(text):
         place = len(request.text.tokens)
+        places.append(place)
         return only(truth(place) if place > 200 else 0, SIZE)
 
     model = machine(cost, target)
-    model.draft.script = mending
+    model.draft.script, places = mending, []
     request = model.request(max_tokens=600)
     guessed = [chunk.origin == "model" for chunk in model.driver.run([request])]
     assert sum(guessed[400:]) > 80
-    assert sum(20 < start < 200 for [(start, _)] in model.draft.passes) * cheap(
-        1
-    ) < 0.02 * 180 * cost(1)
+    assert sum(20 < place < 200 for place in places) * cheap(1) < 0.02 * 180 * cost(1)
 
 
 class Scribe(Drafter):

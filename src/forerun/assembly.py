@@ -18,6 +18,7 @@ from forerun.speculation.controller import Controller
 from forerun.speculation.costs import CostCurve
 from forerun.speculation.draft_model import BorrowingModel, DraftModel
 from forerun.speculation.drafter import Drafter
+from forerun.speculation.forced import Forced
 from forerun.speculation.lookup import Lookup
 from forerun.speculation.model_drafter import ModelDrafter
 from forerun.speculation.plugin import Plugin
@@ -95,12 +96,17 @@ class Assembly:
             if isinstance(choice, Drafter)
         ]
         looks_up = "auto" in names or "lookup" in names
-        sources: list[Source] = [Lookup(everywhere=looks_up)] if choices else []
+        sources: list[Source] = [Forced(), Lookup(everywhere=looks_up)] if choices else []
         if looks_up and not models:  # beside a model it adds nothing
             sources.append(Recycling())
         # Nothing is chosen without a source, so plain decoding need not wait for a measurement.
         costs = self._costs(self.target) if sources else CostCurve(1.0)
         return Speculator([*sources, *plugins, *models], Controller(costs), length, clock)
+
+    def forget_prefixes(self) -> None:
+        """Empties every prefix cache, so that a measurement starts cold."""
+        for backend in (self.target, *self.drafts.values()):
+            backend.pages.trim()
 
     def label(self, choice: DraftChoice) -> str:
         """A short name for what a choice came to."""

@@ -17,5 +17,9 @@ class InputError(ForerunError, ValueError):
     """A prompt, setting or parameter is not valid."""
 
 
+class PromptTooLong(InputError):
+    """A prompt leaves no room for an answer."""
+
+
 class GenerationError(ForerunError):
     """A request that had started cannot go on."""

@@ -1,14 +1,16 @@
 """Checks a user's prompt and parameters, and makes a request of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from forerun.checks import check_integer, is_integer, is_list, refuse
-from forerun.engine.request import Request
-from forerun.errors import InputError
+from forerun.engine.request import NO_EXTRAS, Extras, Request
+from forerun.errors import InputError, PromptTooLong
 from forerun.loading import Model
 from forerun.sampling.params import SamplingParams, with_defaults
 from forerun.text.tokenizer import Message
+from forerun.text.tools import Tool
 
 # Text, token ids or a conversation.
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
@@ -26,32 +28,55 @@ class Intake:
     def __init__(self, model: Model, context: int) -> None:
         self._model = model
         self._context = context
-        self._defaults = model.sampling_defaults()
+        self.defaults = model.sampling_defaults()
         self._end_tokens = model.end_tokens()
 
     def request(self, prompt: Prompt, params: SamplingParams | None, raw: bool = False) -> Request:
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise refuse("params", "a SamplingParams", params)
-        tokenizer, highest = self._model.tokenizer, self._model.spec.vocabulary - 1
-        if isinstance(prompt, str) and not raw and tokenizer.template:
+        if isinstance(prompt, str) and not raw and self._model.tokenizer.template:
             prompt = [{"role": "user", "content": prompt}]
-        tokens = self._encode(prompt)
+        [request] = self.choices(self.tokens(prompt), params, not is_conversation(prompt))
+        return request
+
+    def tokens(self, prompt: Prompt, tools: Sequence[Tool] = ()) -> list[int]:
+        """Text is taken as it is, without the chat template."""
+        tokens = self._encode(prompt, tools)
         if not tokens:
             raise InputError("the prompt is empty; give at least one token")
         if len(tokens) >= self._context:
             raise self._too_long(f"{len(tokens)} tokens")
-        for token in params.logit_bias:
-            check_integer("a token id in logit_bias", token, 0, highest)
-        return Request(
-            [check_integer("a token id in the prompt", token, 0, highest) for token in tokens],
-            with_defaults(params, self._defaults),
-            tokenizer=tokenizer,
-            end_tokens=self._end_tokens,
-            context=self._context,
-            continues_prompt=not is_conversation(prompt),
-            prediction=self._encode_prediction(params.prediction or ""),
-        )
+        return self._checked_ids("the prompt", tokens)
+
+    def choices(
+        self,
+        tokens: Sequence[int],
+        params: SamplingParams,
+        continues_prompt: bool,
+        extras: Extras = NO_EXTRAS,
+        count: int = 1,
+    ) -> list[Request]:
+        """Independent answers to one prompt."""
+        self._checked_ids("logit_bias", params.logit_bias)
+        prediction = self._encode_prediction(params.prediction or "")
+        return [
+            Request(
+                tokens,
+                with_defaults(params, self.defaults),
+                tokenizer=self._model.tokenizer,
+                end_tokens=self._end_tokens,
+                context=self._context,
+                continues_prompt=continues_prompt,
+                prediction=prediction,
+                extras=replace(extras, choice=choice),
+            )
+            for choice in range(count)
+        ]
+
+    def _checked_ids(self, place: str, ids: Iterable[int]) -> list[int]:
+        highest = self._model.spec.vocabulary - 1
+        return [check_integer(f"a token id in {place}", token, 0, highest) for token in ids]
 
     def _encode_prediction(self, text: str) -> list[int]:
         """Only as much as an answer could use is kept."""
@@ -62,14 +87,15 @@ class Intake:
         tokens = tokenizer.encode(text, add_special_tokens=False)[: self._context]
         return [token for token in tokens if token < self._model.spec.vocabulary]
 
-    def _encode(self, prompt: Any) -> list[int]:
+    def _encode(self, prompt: Any, tools: Sequence[Tool]) -> list[int]:
         tokenizer = self._model.tokenizer
         if isinstance(prompt, str):
             self._check_characters(len(prompt))
             return tokenizer.encode(prompt)
         if is_conversation(prompt):
-            self._check_characters(sum(len(str(message.get("content"))) for message in prompt))
-            return tokenizer.encode_chat(prompt)
+            values = (value for part in (*prompt, *tools) for value in part.values())
+            self._check_characters(sum(len(str(value)) for value in values))
+            return tokenizer.encode_chat(prompt, tools)
         if not is_list(prompt):
             raise refuse("a prompt", "text, token ids or messages", prompt)
         return list(prompt)
@@ -79,8 +105,8 @@ class Intake:
         if count > self._context and count > self._context * self._model.tokenizer.longest_token:
             raise self._too_long(f"{count} characters")
 
-    def _too_long(self, size: str) -> InputError:
-        return InputError(
+    def _too_long(self, size: str) -> PromptTooLong:
+        return PromptTooLong(
             f"the prompt has {size}, which leaves no room for an answer in a context of "
             f"{self._context} tokens; shorten it"
             + (", or raise --context" if self._context < self._model.spec.context else "")

@@ -25,6 +25,8 @@ _HEADROOM = 256 << 20
 # A context that memory cuts below this is of no use, so it is an error instead.
 _SHORTEST_CONTEXT = 256
 _WARM_UP_SECONDS = 0.15
+# Without a memory limit, the prefix cache stops at whichever of these it reaches first.
+_CACHED_TOKENS, _CACHED_BYTES = 16384, 2 << 30
 
 
 class Model:
@@ -82,6 +84,7 @@ class Part:
 class Budget:
     context: int
     pages: int  # of each model
+    idle_pages: int | None = None  # how many of them the prefix cache may keep, if not all
 
 
 def plan_memory(parts: list[Part], context: int | None, memory: int | None) -> Budget:
@@ -109,7 +112,8 @@ def plan_memory(parts: list[Part], context: int | None, memory: int | None) -> B
         )
     context = context or target.spec.context
     pages = min((budget - weights) // page, MAX_RUNNING * pages_for(context))
-    return Budget(min(context, pages * _native.PAGE_SLOTS), pages)
+    idle = None if memory else min(pages_for(_CACHED_TOKENS), _CACHED_BYTES // page)
+    return Budget(min(context, pages * _native.PAGE_SLOTS), pages, idle)
 
 
 def load_backend(
@@ -121,7 +125,10 @@ def load_backend(
         weights = twin.weights
     else:
         weights = load_packed(part.model.source, layout, pool)
-    kv = twin.kv if twin and part.borrows_kv else KvMemory(layout.spec, budget.pages)
+    if twin and part.borrows_kv:
+        kv = twin.kv
+    else:
+        kv = KvMemory(layout.spec, budget.pages, budget.idle_pages)
     return NativeBackend(layout, weights, pool, min(budget.context, layout.spec.context), kv)
 
 

@@ -30,13 +30,15 @@ def page_bytes(spec: ModelSpec) -> int:
 class KvMemory:
     """A page is resident from its first use until it is released."""
 
-    def __init__(self, spec: ModelSpec, pages: int) -> None:
+    def __init__(self, spec: ModelSpec, pages: int, most_idle: int | None = None) -> None:
         size = page_bytes(spec)
         memory = Memory(pages * size)
         self.bytes = memory.bytes
-        self.pages = PagePool(
-            pages, _native.PAGE_SLOTS, lambda page: memory.discard(page * size, (page + 1) * size)
-        )
+
+        def discard(page: int) -> None:
+            memory.discard(page * size, (page + 1) * size)
+
+        self.pages = PagePool(pages, _native.PAGE_SLOTS, discard, most_idle)
 
 
 class _Logits(NamedTuple):

@@ -33,6 +33,7 @@ def measure(assembly: Assembly, entries: Sequence[Entry], params: SamplingParams
     plain, speculative = assembly.engine([]), assembly.engine()
     for entry in entries:
         off, on = (entry.request(assembly.intake, params) for _ in range(2))
+        assembly.forget_prefixes()
         race([(plain, off), (speculative, on)])
         identical = off.text.tokens == on.text.tokens
         yield Pair(
@@ -41,8 +42,8 @@ def measure(assembly: Assembly, entries: Sequence[Entry], params: SamplingParams
             off.stats,
             on.stats,
             identical,
-            on.drafted_at,
-            on.accepted_at,
+            on.tally.drafted_at,
+            on.tally.accepted_at,
         )
 
 

@@ -11,7 +11,7 @@ def race(runners: Sequence[tuple[Engine, Request]]) -> None:
     """Runs each request on its own engine. Its statistics then count only that engine's time."""
     pages = runners[0][0].target.pages
     needed = sum(
-        pages.pages_for(request.max_length + engine.speculator.most_guesses)
+        pages.pages_for(request.max_length + engine.speculator.most_guesses(request.text))
         for engine, request in runners
     )
     for heat in [runners] if needed <= pages.free else [[runner] for runner in runners]:

@@ -1,8 +1,10 @@
 """The one loop: schedule, draft, one target pass, verify, commit."""
 
 from forerun.backends.base import Backend, PassResult, Segment, pass_size
+from forerun.backends.prefixes import PrefixCache
 from forerun.engine.request import Request
 from forerun.engine.scheduler import Scheduler
+from forerun.engine.tally import Tally
 from forerun.errors import GenerationError
 from forerun.speculation.draft import ROOT, Draft
 from forerun.speculation.speculator import Speculator
@@ -13,12 +15,22 @@ from forerun.tree import Floats, TokenTree
 class Engine:
     """Plain decoding is a round with an empty draft. One thread at a time may call `step`."""
 
-    def __init__(self, target: Backend, speculator: Speculator, verify: Verifier) -> None:
+    def __init__(
+        self,
+        target: Backend,
+        speculator: Speculator,
+        verify: Verifier,
+        prefixes: PrefixCache | None = None,
+    ) -> None:
         self.target = target
         self.speculator = speculator
         self.scheduler = Scheduler(
-            target.pages, lambda request: self.speculator.release(request.text)
+            target.pages,
+            prefixes or PrefixCache(target),
+            lambda request: self.speculator.release(request.text),
         )
+        self.tally = Tally()
+        self.draft_length = 0.0  # guesses for each request in the last pass
         self._verify = verify
 
     def step(self) -> None:
@@ -33,23 +45,34 @@ class Engine:
         }
         kv_tokens = sum(request.computed for request in plan)
         self.speculator.fill(list(drafts.values()), sum(plan.values()), kv_tokens)
-        result = self._forward(
-            [_segment(request, count, drafts.get(request)) for request, count in plan.items()]
-        )
-        row = 0
-        for request, count in plan.items():
-            if draft := drafts.get(request):
-                self._commit(request, draft, result, row)
-                row += len(draft.rows)
-            else:
-                request.computed += count
+        self.draft_length = sum(len(d.rows) - 1 for d in drafts.values()) / max(len(drafts), 1)
+        segments = [
+            _segment(request, count, drafts.get(request)) for request, count in plan.items()
+        ]
+        result = self._forward(segments)
+        end = 0
+        for (request, count), segment in zip(plan.items(), segments, strict=True):
+            draft, reading = drafts.get(request), not request.decoding
+            first, end = end, end + segment.outputs
+            root = end - (len(draft.rows) if draft else 0)
+            try:
+                for row in range(first, root):
+                    request.score(result.logits(row))
+                if draft:
+                    self._commit(request, draft, result, root)
+                else:
+                    request.computed += count
+            except GenerationError as error:
+                request.fail(error)
+            if reading:
+                self.scheduler.publish(request)
         self.scheduler.retire()
 
     def _empty_draft(self, request: Request) -> Draft:
         if not request.decoding:
             return Draft(request.text, 0, 0)
         length = len(request.text.tokens)
-        slots = min(length + self.speculator.most_guesses, self.target.context)
+        slots = min(length + self.speculator.most_guesses(request.text), self.target.context)
         # The pass adds one token of its own after the deepest guess.
         depth = request.max_length - length - 1
         return Draft(request.text, depth, self.scheduler.room_for_guesses(request, slots))
@@ -67,30 +90,30 @@ class Engine:
 
         known = len(request.text.tokens)
         request.begin_round(draft)
-        slots: list[int] = []
+        accepted: list[int] = []
         node: int | None = ROOT
         while node is not None and not request.ended:
             logits = logits_after(node)
-            try:
-                token = self._verify(draft, node, logits)
-            except GenerationError as error:
-                request.fail(error)
-                return
+            token = self._verify(draft, node, logits)
             request.commit(token, logits, draft, node)
             node = draft.kept_child(node, token)
             if node is not None:
-                slots.append(known - 1 + draft.rows[node])
-        self.target.move(request.pages, slots, known)
+                accepted.append(node)
+        for tally in (request.tally, self.tally):
+            tally.add(draft, accepted)
+        self.target.move(request.pages, [known - 1 + draft.rows[n] for n in accepted], known)
         request.computed = len(request.text.tokens) - 1
         self.speculator.commit(draft, request.text.tokens[known:], logits_after)
 
 
 def _segment(request: Request, count: int, draft: Draft | None) -> Segment:
-    tokens = request.text.tokens[request.computed : request.computed + count]
+    end = request.computed + count
+    tokens = request.text.tokens[request.computed : end]
     parents = list(range(-1, count - 1))
+    outputs = max(end - request.first_output, 0)
     if draft:
         guesses = draft.kept_tree()
         tokens += guesses.tokens[1:]
         parents += [count - 1 + parent for parent in guesses.parents[1:]]
-    outputs = len(draft.rows) if draft else 0
+        outputs += len(draft.rows) - 1
     return Segment(TokenTree(tokens, parents), request.pages, request.computed, outputs)

@@ -2,10 +2,13 @@
 
 import itertools
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from forerun.engine.results import Chunk, Completion, FinishReason, Stats, TokenLogprob
+from forerun.engine.tally import Tally
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler, log_probabilities
 from forerun.speculation.draft import TARGET, Draft, Text
@@ -13,7 +16,23 @@ from forerun.text.stream import TextStream
 from forerun.text.tokenizer import Tokenizer
 from forerun.tree import Floats
 
+if TYPE_CHECKING:
+    from forerun.sampling.grammar import GrammarState
+
 _ids = itertools.count()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extras:
+    """What a request may ask for beyond its sampling parameters."""
+
+    choice: int = 0  # requests that differ only in this sample independently
+    grammar: "GrammarState | None" = None
+    draft_tokens: int | None = None  # a fixed length, whatever the engine's own setting
+    scores_prompt: bool = False  # logprobs for the prompt's tokens too
+
+
+NO_EXTRAS = Extras()
 
 
 class Request:
@@ -27,14 +46,16 @@ class Request:
         context: int,
         continues_prompt: bool,
         prediction: Sequence[int] = (),
+        extras: Extras = NO_EXTRAS,
     ) -> None:
         self.text = Text(
             id=next(_ids),
             tokens=list(prompt),
             prompt_length=len(prompt),
-            sampler=Sampler(params, prompt),
+            sampler=Sampler(params, prompt, extras.choice, extras.grammar),
             end_tokens=frozenset() if params.ignore_eos else end_tokens,
             prediction=prediction,
+            draft_tokens=extras.draft_tokens,
         )
         self.max_length = min(len(prompt) + (params.max_tokens or context), context)
         self.computed = 0  # leading tokens whose KV is in `pages`
@@ -42,10 +63,11 @@ class Request:
         self.stats = Stats(prompt_tokens=len(prompt))
         self.events: deque[Chunk | Exception] = deque()
         self.ended = False
-        # By position in a block: rounds with a guess there, and rounds that accepted one.
-        self.drafted_at: Counter[int] = Counter()
-        self.accepted_at: Counter[int] = Counter()
+        self.preempted = False
+        self.tally = Tally()
+        self.prompt_logprobs: list[TokenLogprob] = []  # from the second token on
 
+        self._to_score = len(prompt) - 1 if extras.scores_prompt else 0
         self._tokenizer = tokenizer
         self._stream = TextStream(tokenizer, prompt if continues_prompt else (), params.stop)
         self._pieces: list[str] = []
@@ -61,21 +83,38 @@ class Request:
     def decoding(self) -> bool:
         return self.uncomputed == 1 and self.stats.completion_tokens > 0
 
+    @property
+    def first_output(self) -> int:
+        """The first position whose logits are still wanted. No cache can stand in for it."""
+        scored = len(self.prompt_logprobs)
+        return scored if scored < self._to_score else len(self.text.tokens) - 1
+
+    def skip_to(self, computed: int) -> None:
+        """The KV of so many tokens has been found in a cache."""
+        if not self.preempted:
+            self.stats.cached_tokens += computed - self.computed
+            self.text.cached = self.stats.cached_tokens
+        self.computed = computed
+
+    def score(self, logits: Floats) -> None:
+        """Takes the logits at `first_output`, which lies within the prompt."""
+        token = self.text.tokens[len(self.prompt_logprobs) + 1]
+        self.prompt_logprobs.append(self._logprob(token, logits))
+
     def begin_round(self, draft: Draft) -> None:
         self.stats.target_passes += 1
         self.stats.drafted_tokens += len(draft.rows) - 1
-        self.drafted_at.update(range(max(draft.depths[node] for node in draft.rows)))
 
     def commit(self, token: int, logits: Floats, draft: Draft, after: int) -> None:
         """Appends the token that follows the node `after`."""
         guess = draft.kept_child(after, token)
         refused = draft.best_branch(after) if guess is None else []
-        if guess is not None:
-            self.accepted_at[draft.depths[after]] += 1
         self.text.tokens.append(token)
         self.text.sampler.commit(token)
         self._count(guessed=guess is not None)
-        logprob = self._record_logprob(token, logits)
+        logprob = None if self._alternatives is None else self._logprob(token, logits)
+        if logprob:
+            self._logprobs.append(logprob)
 
         is_end = token in self.text.end_tokens
         piece = "" if is_end else self._stream.push(token)
@@ -110,17 +149,13 @@ class Request:
             stats.prefill_seconds = elapsed
         stats.decode_seconds = elapsed - stats.prefill_seconds
 
-    def _record_logprob(self, token: int, logits: Floats) -> TokenLogprob | None:
-        if self._alternatives is None:
-            return None
-
+    def _logprob(self, token: int, logits: Floats) -> TokenLogprob:
         def entry(token: int, logprob: float, top: tuple[TokenLogprob, ...] = ()) -> TokenLogprob:
             spelling = self._tokenizer.decode([token], keep_special=True)
             return TokenLogprob(token_id=token, token=spelling, logprob=logprob, top=top)
 
-        logprob, top = log_probabilities(logits, token, self._alternatives)
-        self._logprobs.append(entry(token, logprob, tuple(entry(*pair) for pair in top)))
-        return self._logprobs[-1]
+        logprob, top = log_probabilities(logits, token, self._alternatives or 0)
+        return entry(token, logprob, tuple(entry(*pair) for pair in top))
 
     def _completion(self, reason: FinishReason) -> Completion:
         return Completion(

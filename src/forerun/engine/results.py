@@ -18,7 +18,10 @@ class TokenLogprob:
 
 @dataclass(kw_only=True)
 class Stats:
-    """Only passes that yield a token count. Prefill ends at the first token."""
+    """Only passes that yield a token count. Prefill ends at the first token.
+
+    `cached_tokens` are those of the prompt that an earlier request had computed already.
+    """
 
     prompt_tokens: int
     completion_tokens: int = 0
@@ -27,6 +30,7 @@ class Stats:
     accepted_tokens: int = 0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
+    cached_tokens: int = 0
 
     @property
     def tokens_per_second(self) -> float:

@@ -5,6 +5,7 @@ import secrets
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +16,13 @@ from forerun.sampling.filters import floor_of
 from forerun.sampling.params import SamplingParams
 from forerun.tree import Floats
 
+if TYPE_CHECKING:  # llguidance is slow to import
+    from forerun.sampling.grammar import GrammarState
+
 # Below this, dividing by the temperature only risks overflow.
 _GREEDY_BELOW = 1e-6
+# The lowest bias is a ban, which not even a grammar overrules.
+_BAN = -100
 
 
 class Sampler:
@@ -26,16 +32,26 @@ class Sampler:
     `path` is always the guessed tokens between the committed text and the position in question.
     """
 
-    def __init__(self, params: SamplingParams, prompt: Sequence[int]) -> None:
+    def __init__(
+        self,
+        params: SamplingParams,
+        prompt: Sequence[int],
+        choice: int = 0,
+        grammar: "GrammarState | None" = None,
+    ) -> None:
+        self.grammar = grammar.fork() if grammar else None
         self._temperature = params.temperature or 0
         self.greedy = self._temperature < _GREEDY_BELOW
         self._seed = (secrets.randbits(64) if params.seed is None else params.seed) % 2**64
+        if choice:  # no position is this high, so the key is unrelated to any noise of the seed's
+            self._seed = _native.noise_key(self._seed, 2**63 + choice)
         self._filters = (params.top_k or 0, params.top_p or 1, params.min_p or 0)
         self._repetition = params.repetition_penalty or 1
         self._frequency = params.frequency_penalty or 0
         self._presence = params.presence_penalty or 0
         self._biased = np.array(list(params.logit_bias), np.intp)
         self._bias = np.array(list(params.logit_bias.values()), np.float32)
+        self._banned = self._biased[self._bias <= _BAN]
         self._adjusts = bool(
             params.logit_bias or self._repetition != 1 or self._frequency or self._presence
         )
@@ -52,6 +68,8 @@ class Sampler:
         self._seen.add(token)
         self._generated[token] += 1
         self._position += 1
+        if self.grammar:
+            self.grammar = self.grammar.after([token])
 
     def pick(self, logits: Floats) -> int:
         return self.rank(logits, 1)[0][0]
@@ -73,12 +91,16 @@ class Sampler:
 
     def _scores(self, logits: Floats, path: Sequence[int]) -> Floats:
         scores = self._adjusted(logits, path) if self._adjusts else logits
-        best = float(scores.max())
-        if not math.isfinite(best):
-            raise GenerationError(
-                "no token can be sampled, because the model's logits are not finite; "
-                "check the checkpoint, or try another precision"
-            )
+        best = _finite_maximum(scores)
+        if self.grammar:
+            forbidden = self.grammar.after(path).forbidden(len(scores))
+            forbidden[self._banned] = True
+            scores = np.where(forbidden, -np.inf, scores)
+            if (best := float(scores.max())) == -math.inf:
+                raise GenerationError(
+                    "no token can be sampled, because logit_bias bans all that the grammar allows "
+                    "next; loosen one of them"
+                )
         if self.greedy:
             return scores
         scores = scores - best
@@ -104,11 +126,21 @@ class Sampler:
         return scores
 
 
+def _finite_maximum(logits: Floats) -> float:
+    best = float(logits.max())
+    if not math.isfinite(best):
+        raise GenerationError(
+            "no token can be sampled, because the model's logits are not finite; "
+            "check the checkpoint, or try another precision"
+        )
+    return best
+
+
 def log_probabilities(
     logits: Floats, token: int, alternatives: int
 ) -> tuple[float, list[tuple[int, float]]]:
     """Those of `token` and of the likeliest tokens, before any processor."""
-    best = float(logits.max())
+    best = _finite_maximum(logits)
     total = best + math.log(np.exp(logits - best).sum(dtype=np.float64))
     top = _native.top_k(logits, alternatives) if alternatives else []
     return float(logits[token]) - total, [(other, logit - total) for other, logit in top]

@@ -23,7 +23,9 @@ class Text:
     sampler: Sampler
     end_tokens: frozenset[int]
     prediction: Sequence[int] = ()
+    draft_tokens: int | None = None  # a fixed length of its own
     pages: list[int] = field(default_factory=list)  # the target's KV
+    cached: int = 0  # tokens of the prompt that the target did not have to read
 
 
 class Draft:
@@ -43,6 +45,7 @@ class Draft:
         self.origins = [TARGET]  # the drafter that guessed it first
         self.children: list[dict[int, int]] = [{}]  # by token
         self.rows = {ROOT: 0}  # where each kept node lies in the target's tree
+        self.predicted: set[int] = set()  # nodes that were copied from the caller's prediction
         # For rejection sampling: a node's drawn successor, and the distribution it came from.
         self.drawn: dict[int, tuple[int, NDArray[np.float64]]] = {}
 

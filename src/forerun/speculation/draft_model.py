@@ -1,11 +1,13 @@
 """Runs a small model over drafts, a level at a time, and keeps its KV in step with each text."""
 
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from forerun.backends.base import CHUNK_TOKENS, Backend, PassResult, Segment, pass_size
+from forerun.backends.prefixes import PrefixCache
 from forerun.speculation.costs import CostCurve
 from forerun.speculation.draft import ROOT, Draft, Text
 from forerun.speculation.source import Clock
@@ -14,6 +16,12 @@ from forerun.tree import Floats, TokenTree
 # A window is mostly the text's opening, where instructions and the main facts tend to be. On
 # summaries that was a fifth faster than a window that is mostly the end.
 _ENDING_SHARE, _SHORTEST_ENDING = 4, 36
+# The windows of so many earlier texts are tried on a new one, which may be their next turn.
+_RECENT_GAPS = 64
+
+
+def _without(tokens: list[int], gap: range) -> list[int]:
+    return tokens[: gap.start] + tokens[gap.stop :]
 
 
 @dataclass
@@ -48,6 +56,19 @@ class DraftModel:
         self._clock = clock
         self._width = target_vocabulary
         self._caches: dict[Text, _Cache] = {}
+        self._prefixes = PrefixCache(backend)
+        self._recent_gaps: deque[range] = deque(maxlen=_RECENT_GAPS)
+
+    def meet(self, text: Text) -> None:
+        """Takes up a new text where an earlier one with the same opening left off."""
+        if text in self._caches:
+            return
+
+        def reach(gap: range) -> int:
+            known = self._prefixes.known(_without(text.tokens[:-1], gap))
+            return known + len(gap) if not gap or known >= gap.start + _SHORTEST_ENDING else 0
+
+        self._open(text, max([range(0), *self._recent_gaps], key=reach))
 
     def visible(self, text: Text) -> int:
         """How many of the text's tokens the model is to see."""
@@ -60,16 +81,17 @@ class DraftModel:
         return self.visible(text) - (cache.read if cache else 0)
 
     def restart(self, text: Text, window: int) -> None:
-        """Forgets the text, and from now on sees only `window` of the tokens that it has so far."""
+        """From now on it sees the opening that it knows, and `window` more of the text so far."""
         self.release(text)
-        opening = max(window - max(window // _ENDING_SHARE, _SHORTEST_ENDING), 0)
-        gap = range(opening, opening + max(len(text.tokens) - window, 0))
-        self._caches[text] = _Cache(gap=gap)
+        known = self._prefixes.known(text.tokens[:-1])
+        opening = known + max(window - max(window // _ENDING_SHARE, _SHORTEST_ENDING), 0)
+        self._open(text, range(opening, opening + max(len(text.tokens) - known - window, 0)))
 
     def begin(self, draft: Draft, nodes: int) -> bool:
         """Starts a round of reading up to so many nodes. False if not even the root fits."""
         text = draft.text
-        cache = self._caches.setdefault(text, _Cache())
+        self.meet(text)
+        cache = self._caches[text]
         cache.forget_tree()
         length = self.visible(text)
         wanted = min(length + nodes, self.backend.context)
@@ -106,7 +128,14 @@ class DraftModel:
 
     def release(self, text: Text) -> None:
         if cache := self._caches.pop(text, None):
+            self._prefixes.keep(_without(text.tokens, cache.gap)[: cache.read], cache.pages)
             self.backend.pages.shrink(cache.pages)
+            if cache.gap and cache.gap not in self._recent_gaps:
+                self._recent_gaps.append(cache.gap)
+
+    def _open(self, text: Text, gap: range) -> None:
+        cache = self._caches[text] = _Cache(gap=gap)
+        cache.read = self._prefixes.reuse(_without(text.tokens[:-1], gap), cache.pages)
 
     def _forward(self, segments: Sequence[Segment]) -> PassResult:
         started = self._clock()
@@ -152,6 +181,9 @@ class BorrowingModel(DraftModel):
 
     It writes only the slots of the root and beyond, which the target's next pass writes anew.
     """
+
+    def meet(self, text: Text) -> None:
+        pass
 
     def backlog(self, text: Text) -> int:
         return 1

@@ -130,11 +130,11 @@ class Lookup(Source):
 
     def chain(self, drafts: Sequence[Draft]) -> None:
         for draft in drafts:
-            for _, run in self._runs(draft)[:1]:
+            for match, run in self._runs(draft)[:1]:
                 node = ROOT
                 for token in run:
                     if draft.can_extend(node):
-                        node = draft.add(node, token, self.name)
+                        node = self._add(draft, node, token, match)
 
     def extend(self, drafts: Sequence[Draft], controller: Controller) -> None:
         for draft in drafts:
@@ -153,11 +153,17 @@ class Lookup(Source):
                         )
                     )
                     chance = self.forecasts.estimate(draft, node, token, calibrator, features)
-                    node = draft.add(node, token, self.name, chance)
+                    node = self._add(draft, node, token, match, chance)
                     value *= chance
 
     def release(self, text: Text) -> None:
         self._indexes.pop(text, None)
+
+    def _add(self, draft: Draft, parent: int, token: int, match: Match, chance: float = 0) -> int:
+        node = draft.add(parent, token, self.name, chance)
+        if match.place < len(draft.text.prediction):
+            draft.predicted.add(node)
+        return node
 
     def _runs(self, draft: Draft) -> list[tuple[Match, list[int]]]:
         text = draft.text

@@ -18,6 +18,7 @@ def reading_seconds(model: DraftModel, tokens: float) -> float:
 
 def prime(model: DraftModel, text: Text, controller: Controller, probing: bool) -> bool:
     """Chooses the model's window on the text. False if it cannot afford to catch up yet."""
+    model.meet(text)
     length, backlog = len(text.tokens), model.backlog(text)
     if probing:
         if backlog > SMALLEST_WINDOW:
@@ -28,7 +29,8 @@ def prime(model: DraftModel, text: Text, controller: Controller, probing: bool) 
     if started and backlog <= SMALLEST_WINDOW and visible == length:
         return True
 
-    prompt_seconds = text.prompt_length * controller.costs.seconds(CHUNK_TOKENS) / CHUNK_TOKENS
+    prompt_tokens = text.prompt_length - text.cached
+    prompt_seconds = prompt_tokens * controller.costs.seconds(CHUNK_TOKENS) / CHUNK_TOKENS
     answer_rounds = 1 + _ANSWER_SHARE * (length - text.prompt_length)
     budget = _PROMPT_SHARE * prompt_seconds + answer_rounds * controller.plain_seconds
     affordable = min(int(budget / reading_seconds(model, 1)), length)

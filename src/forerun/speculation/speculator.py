@@ -13,7 +13,7 @@ _MOST_GUESSES = 31
 
 
 class Speculator:
-    """The controller decides, unless `length` is given. With no sources, drafts stay empty.
+    """The controller decides, unless it or a text has a length. Without sources, drafts stay empty.
 
     Sources come cheapest first, so that dearer ones see what is already there. A chain of a fixed
     length comes from the last source that has one.
@@ -31,25 +31,28 @@ class Speculator:
         self.length = length
         self.clock = clock
 
-    @property
-    def most_guesses(self) -> int:
+    def most_guesses(self, text: Text) -> int:
         if not self.sources:
             return 0
-        return _MOST_GUESSES if self.length is None else self.length
+        length = self._length(text)
+        return _MOST_GUESSES if length is None else length
 
     def fill(self, drafts: Sequence[Draft], rows: int, kv_tokens: int) -> None:
         """`rows` and `kv_tokens` describe the coming pass without any guesses."""
-        drafts = [draft for draft in drafts if draft.can_extend(ROOT)]
         for source in self.sources:
             source.forecasts.clear()
-        if drafts and self.length is None:
-            self._fill_by_profit(drafts, rows, kv_tokens)
-        elif drafts:
-            for source in reversed(self.sources):
-                if empty := [draft for draft in drafts if len(draft.tokens) == 1]:
-                    source.chain(empty)
-            for draft in drafts:
-                draft.keep(range(1, len(draft.tokens)))
+        open_drafts = [draft for draft in drafts if draft.can_extend(ROOT)]
+        fixed = [draft for draft in open_drafts if self._length(draft.text) is not None]
+        for source in reversed(self.sources):
+            if empty := [draft for draft in fixed if len(draft.tokens) == 1]:
+                source.chain(empty)
+        for draft in fixed:
+            draft.keep(range(1, len(draft.tokens)))
+            rows += len(draft.rows) - 1
+        if free := [draft for draft in open_drafts if self._length(draft.text) is None]:
+            most = sum(draft.max_kept for draft in free)
+            self.controller.begin(len(drafts), rows, kv_tokens, most)
+            self._fill_by_profit(free)
 
     def commit(self, draft: Draft, tokens: Sequence[int], checked: Checked) -> None:
         successors = draft.follow(tokens)
@@ -60,9 +63,11 @@ class Speculator:
         for source in self.sources:
             source.release(text)
 
-    def _fill_by_profit(self, drafts: Sequence[Draft], rows: int, kv_tokens: int) -> None:
+    def _length(self, text: Text) -> int | None:
+        return self.length if text.draft_tokens is None else text.draft_tokens
+
+    def _fill_by_profit(self, drafts: Sequence[Draft]) -> None:
         controller, started = self.controller, self.clock()
-        controller.begin(len(drafts), rows, kv_tokens, sum(draft.max_kept for draft in drafts))
         for source in self.sources:
             source.extend(drafts, controller)
         selection = Selection(drafts, controller)

@@ -1,7 +1,8 @@
 """Chat templates, rendered as transformers renders them, in Jinja's sandbox."""
 
+import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any, ClassVar, NoReturn
@@ -13,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from forerun.errors import InputError, ModelError
 from forerun.models.source import CHAT_TEMPLATE, Source
+from forerun.text.tools import Tool, spelt_out
 
 
 class _GenerationTag(Extension):
@@ -33,17 +35,41 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def _environment() -> ImmutableSandboxedEnvironment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse_messages
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment
+
+
+def _is_about_tools(message: Mapping[str, Any]) -> bool:
+    return message["role"] == "tool" or "tool_calls" in message
+
+
 class ChatTemplate:
     def __init__(self, text: str, model: str, named_tokens: Mapping[str, str]) -> None:
         self._text = text
         self._model = model
         self._named_tokens = named_tokens
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
-        try:
+    def render(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Tool] = ()) -> str:
+        with self._failing_clearly():
+            if "tools" not in self._variables and (tools or any(map(_is_about_tools, messages))):
+                messages = spelt_out(messages, tools)
             return self._compiled.render(
-                messages=messages, tools=None, add_generation_prompt=True, **self._named_tokens
+                messages=messages,
+                tools=list(tools) or None,
+                add_generation_prompt=True,
+                **self._named_tokens,
             )
+
+    @contextlib.contextmanager
+    def _failing_clearly(self) -> Iterator[None]:
+        try:
+            yield
         except InputError:
             raise
         except (TemplateError, ArithmeticError, RecursionError, TypeError, ValueError) as error:
@@ -52,23 +78,20 @@ class ChatTemplate:
             ) from None
 
     @cached_property
+    def _variables(self) -> set[str]:
+        return {node.name for node in _environment().parse(self._text).find_all(nodes.Name)}
+
+    @cached_property
     def _compiled(self) -> Template:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True,
-            lstrip_blocks=True,
-            extensions=["jinja2.ext.loopcontrols", _GenerationTag],
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _refuse_messages
-        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-        return environment.from_string(self._text)
+        return _environment().from_string(self._text)
 
 
 def read_template(
-    source: Source, settings: Mapping[str, Any], named_tokens: Mapping[str, str]
+    source: Source, settings: Mapping[str, Any], named_tokens: Mapping[str, str], name: str
 ) -> ChatTemplate | None:
-    text = source.text(CHAT_TEMPLATE) or settings.get("chat_template")
-    if isinstance(text, list):
-        defaults = (one for one in text if isinstance(one, dict) and one.get("name") == "default")
-        text = next(defaults, {}).get("template")
+    """A checkpoint has one template, the default, or several by name."""
+    given = source.text(CHAT_TEMPLATE) or settings.get("chat_template")
+    listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
+    named = (one for one in listed if isinstance(one, dict) and one.get("name") == name)
+    text = next(named, {}).get("template")
     return ChatTemplate(text, source.name, named_tokens) if isinstance(text, str) else None

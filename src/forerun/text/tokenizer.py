@@ -8,12 +8,16 @@ from typing import Any, TypeAlias
 
 import tokenizers
 
-from forerun.checks import check_text, refuse
+from forerun.checks import check_text, is_list, refuse
 from forerun.errors import InputError
 from forerun.models.source import SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, Source
-from forerun.text.template import ChatTemplate, read_template
+from forerun.text.template import read_template
+from forerun.text.tools import Tool
 
-Message: TypeAlias = Mapping[str, str]
+Message: TypeAlias = Mapping[str, Any]
+
+# Longer texts are tokenised in a way that lets other threads run meanwhile.
+_LONG_TEXT = 10_000
 
 
 class Tokenizer:
@@ -28,7 +32,8 @@ class Tokenizer:
         self.core.no_truncation()
         settings = source.json(TOKENIZER_CONFIG)
         self._named_tokens = _named_tokens(source.json(SPECIAL_TOKENS) | settings)
-        self.template: ChatTemplate | None = read_template(source, settings, self._named_tokens)
+        self.template = read_template(source, settings, self._named_tokens, "default")
+        self._tool_template = read_template(source, settings, self._named_tokens, "tool_use")
 
     @property
     def end_token(self) -> int | None:
@@ -50,9 +55,10 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         return self.core.decode(list(ids), skip_special_tokens=not keep_special)
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
         """Only the template makes control tokens; in a message, their spelling stays text."""
-        if self.template is None:
+        template = (self._tool_template if tools else None) or self.template
+        if template is None:
             raise InputError(f"{self.name} has no chat template; give it a plain prompt instead")
         # Each spelling hides behind a stand-in while the template's own tokens are found.
         hidden: dict[str, str] = {}
@@ -60,12 +66,14 @@ class Tokenizer:
         def hide(found: re.Match[str]) -> str:
             return hidden.setdefault(found[0], secrets.token_hex(16))
 
-        rendered = self.template.render(
-            [
-                {key: self._controls.sub(hide, value) for key, value in message.items()}
-                for message in checked_messages(messages)
-            ]
-        )
+        def disguised(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {disguised(key): disguised(inner) for key, inner in value.items()}
+            if is_list(value):
+                return [disguised(inner) for inner in value]
+            return self._controls.sub(hide, value) if isinstance(value, str) else value
+
+        rendered = template.render(disguised(checked_messages(messages)), disguised(tools))
         if not hidden:
             return self.encode(rendered, add_special_tokens=False)
         ids = []
@@ -89,6 +97,8 @@ class Tokenizer:
 
     def _encode(self, core: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
         try:
+            if len(text) > _LONG_TEXT:
+                return core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
             return core.encode(text, add_special_tokens=add_special_tokens).ids
         except Exception as error:  # such as a word outside a vocabulary that has no unknown token
             raise InputError(f"the tokenizer of {self.name} cannot encode this: {error}") from None
@@ -104,6 +114,11 @@ def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     return named
 
 
+def _check_calls(calls: Any, number: int) -> None:
+    if not is_list(calls) or not all(isinstance(c, Mapping) and "function" in c for c in calls):
+        raise refuse(f"the tool_calls of message {number}", "objects with a function", calls)
+
+
 def checked_messages(messages: Sequence[Message]) -> Sequence[Message]:
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise refuse("messages", "a list of one or more messages", messages)
@@ -111,5 +126,8 @@ def checked_messages(messages: Sequence[Message]) -> Sequence[Message]:
         if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
             raise refuse(f"message {number}", "an object with a role and a content", message)
         for key, value in message.items():
-            check_text(f"the {key} of message {number}", value)
+            if key == "tool_calls":
+                _check_calls(value, number)
+            else:
+                check_text(f"the {key} of message {number}", value)
     return messages

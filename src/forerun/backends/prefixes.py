@@ -1,0 +1,86 @@
+"""Remembers which tokens' KV lies in which pages, so that a text's opening is computed once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeAlias
+
+from forerun.backends.base import Backend
+
+_Branches: TypeAlias = dict[tuple[int, ...], "_Node"]  # by the tokens in each one's page
+
+
+@dataclass(eq=False)
+class _Node:
+    page: int
+    branches: _Branches = field(default_factory=dict)
+
+
+def _common(ours: Sequence[int], theirs: Sequence[int]) -> int:
+    differing = (i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
+    return next(differing, min(len(ours), len(theirs)))
+
+
+class PrefixCache:
+    """A tree of pages. Those that match in full are shared; one that matches in part is copied."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._pool = backend.pages
+        self._size = backend.pages.slots_per_page
+        self._roots: _Branches = {}
+
+    def known(self, tokens: Sequence[int]) -> int:
+        """How many of the leading tokens it has."""
+        return self._match(tokens)[1]
+
+    def reuse(self, tokens: Sequence[int], pages: list[int], computed: int = 0) -> int:
+        """Brings the KV of the leading tokens into `pages`, and returns how many they now have."""
+        found, length = self._match(tokens)
+        if length <= computed:
+            return computed
+        whole, rest = divmod(length, self._size)
+        for index, page in enumerate(found[:whole]):
+            self._share(pages, index, page)
+        if rest:
+            source = self._pool.hold(found[-1])
+            if self._pool.grow(pages, length) >= length:
+                self._backend.move([pages[whole], source], range(self._size, self._size + rest), 0)
+            else:
+                length -= rest
+            self._pool.drop(source)
+        return length
+
+    def keep(self, tokens: Sequence[int], pages: list[int]) -> None:
+        """The tokens' KV lies in `pages` for good. A page that is known already is exchanged."""
+        branches = self._roots
+        for index, start in enumerate(range(0, len(tokens), self._size)):
+            key = tuple(tokens[start : start + self._size])
+            if len(key) == self._size and key in branches:
+                self._share(pages, index, branches[key].page)
+            elif any(other[: len(key)] == key for other in branches):
+                return
+            else:
+                for shorter in [other for other in branches if key[: len(other)] == other]:
+                    self._pool.forget(branches[shorter].page)
+                branches[key] = _Node(pages[index])
+                self._pool.keep(pages[index], partial(branches.pop, key))
+            branches = branches[key].branches
+
+    def _match(self, tokens: Sequence[int]) -> tuple[list[int], int]:
+        pages: list[int] = []
+        branches = self._roots
+        for start in range(0, len(tokens), self._size):
+            key = tuple(tokens[start : start + self._size])
+            if len(key) < self._size or key not in branches:
+                near = ((_common(key, other), node.page) for other, node in branches.items())
+                length, page = max(near, default=(0, 0))
+                return [*pages, page] if length else pages, start + length
+            pages.append(branches[key].page)
+            branches = branches[key].branches
+        return pages, len(tokens)
+
+    def _share(self, pages: list[int], index: int, page: int) -> None:
+        replaced = pages[index : index + 1]
+        pages[index : index + 1] = [self._pool.hold(page)]
+        self._pool.shrink(replaced)
