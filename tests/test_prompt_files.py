@@ -3,7 +3,7 @@ import json
 import pytest
 
 from forerun import ForerunError
-from forerun.bench.prompts import BUILT_IN, in_turn, read_prompts
+from forerun.prompts import BUILT_IN, in_turn, read_prompts
 
 USER = {"role": "user", "content": "añ\u2028b"}
 RECORDS = [

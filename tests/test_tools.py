@@ -12,12 +12,12 @@ from forerun import LLM, SamplingParams, Stats
 from forerun.bench import comparison
 from forerun.bench.comparison import Pair, summarise
 from forerun.bench.forecast import chain_seconds
-from forerun.bench.prompts import Entry
 from forerun.bench.replay import Agreement, Recording, agreement, replay
 from forerun.cli import bench as bench_command
 from forerun.cli.app import run
 from forerun.cli.check import verdict
 from forerun.cli.explain import Explanation
+from forerun.prompts import Entry
 from forerun.speculation.verifiers import VERIFIERS
 from scripted import Scripted, reciting, tokenizer_of
 

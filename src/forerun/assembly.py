@@ -8,6 +8,7 @@ from pathlib import Path
 
 from forerun import _native
 from forerun.backends.native import NativeBackend, chosen_kernels
+from forerun.backends.pages import PagePool
 from forerun.engine.loop import Engine
 from forerun.errors import InputError, ModelError, ResourceError
 from forerun.intake import Intake
@@ -16,6 +17,7 @@ from forerun.models.layout import PRECISIONS
 from forerun.settings import DraftChoice, Settings
 from forerun.speculation.controller import Controller
 from forerun.speculation.costs import CostCurve
+from forerun.speculation.draft import TARGET
 from forerun.speculation.draft_model import BorrowingModel, DraftModel
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.forced import Forced
@@ -50,15 +52,16 @@ class Assembly:
         self.drafts: dict[DraftChoice, NativeBackend] = {}
         self._pool = _native.Pool(settings.threads)
         self._target_part = Part(model, PRECISIONS[settings.precision])
-        self._choices = [] if settings.draft_tokens == 0 else list(settings.drafts)
+        drafts = [] if settings.draft_tokens == 0 else settings.drafts
+        self.choices = [choice for choice in drafts if choice != "none"]
 
         self._parts: dict[DraftChoice, Part] = {
             choice: self._draft_part(choice)
-            for choice in self._choices
+            for choice in self.choices
             if not isinstance(choice, Drafter) and choice not in ("auto", "none", "lookup")
         }
         self._budget = plan_memory(self._all_parts(), settings.context, settings.memory)
-        if "auto" in self._choices:
+        if "auto" in self.choices:
             self._add_sibling()
         self.intake = Intake(model, self._budget.context)
         self.target = load_backend(self._target_part, self._budget, self._pool)
@@ -87,7 +90,7 @@ class Assembly:
         clock: Clock = time.perf_counter,
     ) -> Speculator:
         """A new one, which has learnt nothing yet, from some or all of the loaded choices."""
-        choices = [c for c in (self._choices if choices is None else choices) if c != "none"]
+        choices = [c for c in (self.choices if choices is None else choices) if c != "none"]
         names = [choice for choice in choices if not isinstance(choice, Drafter)]
         models = [self._model_drafter(name, clock) for name in names if name in self.drafts]
         plugins = [
@@ -103,10 +106,22 @@ class Assembly:
         costs = self._costs(self.target) if sources else CostCurve(1.0)
         return Speculator([*sources, *plugins, *models], Controller(costs), length, clock)
 
+    def warm_up(self) -> None:
+        """Pays now for all that the first request would."""
+        for backend in (self.target, *self.drafts.values()):
+            self._costs(backend)
+        self.model.tokenizer.warm_up()
+
+    def pools(self) -> dict[str, PagePool]:
+        """The KV pages of each model that has its own."""
+        own = [choice for choice in self.drafts if not self._parts[choice].borrows_kv]
+        drafters = {self._model_name(choice): self.drafts[choice].pages for choice in own}
+        return drafters | {TARGET: self.target.pages}
+
     def forget_prefixes(self) -> None:
         """Empties every prefix cache, so that a measurement starts cold."""
-        for backend in (self.target, *self.drafts.values()):
-            backend.pages.trim()
+        for pool in self.pools().values():
+            pool.trim()
 
     def label(self, choice: DraftChoice) -> str:
         """A short name for what a choice came to."""

@@ -23,3 +23,7 @@ class PromptTooLong(InputError):
 
 class GenerationError(ForerunError):
     """A request that had started cannot go on."""
+
+
+class DeadEnd(GenerationError):
+    """A request's own grammar and options leave it no next token."""

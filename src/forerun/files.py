@@ -2,11 +2,12 @@
 
 import codecs
 import contextlib
+import io
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from forerun.errors import InputError
 from forerun.machine import format_size
@@ -44,6 +45,16 @@ def read_stream(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> str
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{name}, line {line}: not UTF-8 text; save it as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_lines(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> Iterator[str]:
+    """The same a line at a time, each as soon as it arrives."""
+    text = io.TextIOWrapper(stream, _encoding(cast(io.BufferedReader, stream).peek(64)))
+    try:
+        while line := text.readline(limit):
+            yield line.removesuffix("\n")
+    except UnicodeDecodeError:
+        raise InputError(f"{name} is not UTF-8 text; save it as UTF-8") from None
 
 
 def read_text(path: Path) -> str:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from forerun.assembly import Assembly
-from forerun.bench.prompts import Entry
 from forerun.bench.race import race
 from forerun.engine.results import Stats
+from forerun.prompts import Entry
 from forerun.sampling.params import SamplingParams
 
 # Of the JSON that `bench` and `check` print.
@@ -83,18 +83,20 @@ def _summary(category: str, pairs: Sequence[Pair]) -> dict[str, Any]:
     }
 
 
+def describe_sampling(params: SamplingParams) -> dict[str, Any]:
+    sampling = {name: value for name, value in dataclasses.asdict(params).items() if value}
+    return {"format_version": FORMAT_VERSION, "sampling": sampling | {"seed": params.seed}}
+
+
 def describe(assembly: Assembly, params: SamplingParams) -> dict[str, Any]:
     """What a result has to say of how it came about."""
     settings = assembly.settings
-    sampling = {name: value for name, value in dataclasses.asdict(params).items() if value}
-    return {
-        "format_version": FORMAT_VERSION,
+    return describe_sampling(params) | {
         "model": assembly.model.name,
         "precision": settings.precision,
         "draft": [assembly.label(choice) for choice in settings.drafts],
         "draft_tokens": "auto" if settings.draft_tokens is None else settings.draft_tokens,
         "verify": settings.verify,
-        "sampling": sampling | {"seed": params.seed},
         "machine": platform.machine(),
         "kernels": assembly.target.kernels,
         "threads": settings.threads,

@@ -11,10 +11,10 @@ import numpy as np
 from forerun.assembly import Assembly
 from forerun.bench.comparison import total
 from forerun.bench.probes import pass_seconds, read_bandwidth
-from forerun.bench.prompts import Entry
 from forerun.bench.replay import ALTERNATIVES, Agreement, PassCost, Recording, agreement, replay
 from forerun.engine.driver import Driver
 from forerun.errors import InputError
+from forerun.prompts import Entry
 from forerun.sampling.params import SamplingParams
 from forerun.settings import DraftChoice
 

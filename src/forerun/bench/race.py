@@ -1,35 +1,66 @@
-"""Times requests against each other a step at a time, so that a machine's drift hits all alike."""
+"""Times engines against each other a step at a time, so that a machine's drift hits all alike."""
 
 import time
+from collections import deque
 from collections.abc import Sequence
 
 from forerun.engine.loop import Engine
 from forerun.engine.request import Request
 
 
-def race(runners: Sequence[tuple[Engine, Request]]) -> None:
-    """Runs each request on its own engine. Its statistics then count only that engine's time."""
-    pages = runners[0][0].target.pages
-    needed = sum(
-        pages.pages_for(request.max_length + engine.speculator.most_guesses(request.text))
-        for engine, request in runners
-    )
-    for heat in [runners] if needed <= pages.free else [[runner] for runner in runners]:
-        _run(heat)
+class Lane:
+    """An engine, and clients that each send the next request as soon as they have an answer.
 
+    Its clock runs only while it steps, and the requests' statistics are set by that clock.
+    """
 
-def _run(runners: Sequence[tuple[Engine, Request]]) -> None:
-    # By request: seconds until its first token, and seconds after it.
-    spent = {request: [0.0, 0.0] for _, request in runners}
-    for engine, request in runners:
-        engine.scheduler.waiting.append(request)
-    while running := [runner for runner in runners if not runner[1].ended]:
-        engine, request = min(running, key=lambda runner: runner[1].computed)
-        decoding = request.stats.completion_tokens > 0
+    def __init__(self, engine: Engine, requests: Sequence[Request], clients: int = 1) -> None:
+        self.engine, self.requests = engine, requests
+        self.seconds = 0.0
+        self._clients = clients
+        self._unsent = deque(requests)
+        self._times: dict[Request, list[float]] = {}  # when it was sent, and its first token
+
+    @property
+    def finished(self) -> bool:
+        return not self._unsent and not self._times
+
+    @property
+    def progress(self) -> int:
+        return sum(len(r.text.tokens) if r.ended else r.computed for r in self.requests)
+
+    @property
+    def most_pages(self) -> int:
+        pages, guesses = self.engine.target.pages, self.engine.speculator.most_guesses
+        needs = sorted(pages.pages_for(r.max_length + guesses(r.text)) for r in self.requests)
+        return sum(needs[-min(self._clients, self.engine.scheduler.max_running) :])
+
+    def step(self) -> None:
+        while self._unsent and len(self._times) < self._clients:
+            self._times[self._unsent[0]] = [self.seconds]
+            self.engine.scheduler.waiting.append(self._unsent.popleft())
         started = time.perf_counter()
-        engine.step()
-        spent[request][decoding] += time.perf_counter() - started
-    for request, seconds in spent.items():
-        if isinstance(error := request.events[-1], Exception):
-            raise error
-        request.stats.prefill_seconds, request.stats.decode_seconds = seconds
+        self.engine.step()
+        self.seconds += time.perf_counter() - started
+        for request, times in list(self._times.items()):
+            if len(times) == 1 and request.events:
+                times.append(self.seconds)
+            if request.ended:
+                if isinstance(error := request.events[-1], Exception):
+                    raise error
+                sent, first = self._times.pop(request)
+                request.stats.prefill_seconds = first - sent
+                request.stats.decode_seconds = self.seconds - first
+
+
+def race_lanes(lanes: Sequence[Lane]) -> None:
+    """If their KV does not fit side by side, they run one after another."""
+    fit = sum(lane.most_pages for lane in lanes) <= lanes[0].engine.target.pages.free
+    for heat in [lanes] if fit else [[lane] for lane in lanes]:
+        while running := [lane for lane in heat if not lane.finished]:
+            min(running, key=lambda lane: lane.progress).step()
+
+
+def race(runners: Sequence[tuple[Engine, Request]]) -> None:
+    """Runs each request on its own engine."""
+    race_lanes([Lane(engine, [request]) for engine, request in runners])

@@ -9,10 +9,10 @@ import numpy as np
 from forerun.assembly import Assembly
 from forerun.backends.base import PassResult, Segment, pass_size
 from forerun.bench.probes import seconds_for
-from forerun.bench.prompts import Entry
 from forerun.engine.driver import Driver
 from forerun.engine.loop import Engine
 from forerun.engine.results import Completion, Stats
+from forerun.prompts import Entry
 from forerun.sampling.params import SamplingParams
 from forerun.settings import DraftChoice
 from forerun.speculation.draft import ROOT, Draft

@@ -1,8 +1,9 @@
 """`bench`'s results as one HTML file that needs nothing else."""
 
+import contextlib
 import io
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,14 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from forerun.bench.table import HEADINGS, setup_line, table_rows, two_places
+from forerun.bench.table import (
+    HEADINGS,
+    LOAD_HEADINGS,
+    load_rows,
+    setup_line,
+    table_rows,
+    two_places,
+)
 from forerun.files import replacing
 from forerun.progress import printable
 
@@ -30,22 +38,55 @@ Rows = Sequence[Mapping[str, Any]]
 
 def write_report(results: Mapping[str, Any], path: Path) -> None:
     rows = [*results["categories"][:_MOST_CATEGORIES], results["overall"]]
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of glyphs that the browser will have
+    with _plotting():
         plots = {
             "Decoding speed-up; the line spans single prompts": _speedups(rows),
             "Tokens a second": _off_and_on(rows, "tokens_per_second"),
             "Acceptance by position in a block": _acceptance(results["overall"]),
             "Seconds to the first token": _off_and_on(rows, "first_token_seconds"),
         }
-    template = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
-    page = jinja2.Template(template, autoescape=True).render(
-        results=results,
-        setup=setup_line(results),
-        speedup=two_places(results["overall"]["speedup"]),
-        headings=HEADINGS,
-        rows=table_rows(results),
-        plots=plots,
+    speedup = two_places(results["overall"]["speedup"])
+    table = {"headings": HEADINGS, "rows": table_rows(results)}
+    _write("report.html", path, results, plots=plots, speedup=speedup, **table)
+
+
+def write_load_report(results: Mapping[str, Any], path: Path) -> None:
+    plots = {
+        "Tokens a second, all clients together": load_curve(results, "tokens_per_second"),
+        "Seconds to the first token, median": load_curve(results, "first_token_seconds"),
+    }
+    _write("load.html", path, results, plots=plots, headings=LOAD_HEADINGS, rows=load_rows(results))
+
+
+def load_curve(results: Mapping[str, Any], key: str) -> str:
+    levels = sorted(results["levels"], key=lambda level: level["clients"])
+    clients = [level["clients"] for level in levels]
+    with _plotting():
+        axes = _axes(8)
+        axes.set_prop_cycle(color=[_PLAIN, _FAST, "#b45309", "#3b5bdb", _INK])
+        for index, side in enumerate(levels[0]["sides"]):
+            values = [level["sides"][index][key] for level in levels]
+            axes.plot(clients, values, marker="o", label=printable(side["name"]))
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(clients, map(str, clients))
+        axes.set(xlabel="clients", ylabel=key.replace("_", " "), ylim=(0, None))
+        axes.legend(frameon=False)
+        return _svg(axes)
+
+
+@contextlib.contextmanager
+def _plotting() -> Iterator[None]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of glyphs that the browser will have
+        yield
+
+
+def _write(template: str, path: Path, results: Mapping[str, Any], **values: object) -> None:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True
+    )
+    page = templates.get_template(template).render(
+        results=results, setup=setup_line(results), **values
     )
     with replacing(path) as stream:
         stream.write(page.encode(errors="replace"))

@@ -14,6 +14,16 @@ HEADINGS = (
     "First token off, on (s)",
     "Same text",
 )
+LOAD_HEADINGS = (
+    "Side",
+    "Clients",
+    "Requests",
+    "Tokens/s",
+    "Ratio to the first",
+    "First token (s)",
+    "Prompt tokens, cached",
+    "Same text",
+)
 
 
 def two_places(value: float | None) -> str:
@@ -37,7 +47,28 @@ def table_rows(results: Mapping[str, Any]) -> list[list[str]]:
     ]
 
 
+def load_rows(results: Mapping[str, Any]) -> list[list[str]]:
+    return [
+        [
+            side["name"],
+            str(level["clients"]),
+            str(level["requests"]),
+            f"{side['tokens_per_second']:.1f}",
+            two_places(side["ratio"]) if index else "-",
+            two_places(side["first_token_seconds"]),
+            " ".join(
+                f"{side[k] / level['requests']:.0f}" for k in ("prompt_tokens", "cached_tokens")
+            ),
+            ("yes" if level["identical"] else "no") if index else "-",
+        ]
+        for level in results["levels"]
+        for index, side in enumerate(level["sides"])
+    ]
+
+
 def setup_line(results: Mapping[str, Any]) -> str:
+    if "servers" in results:
+        return "; ".join(f"{one['model']} at {one['url']}" for one in results["servers"])
     return (
         f"{results['model']} at {results['precision']}, "
         f"{results['kernels']} kernels, {results['threads']} threads"

@@ -9,13 +9,15 @@ from typing import Annotated
 import typer
 
 from forerun.cli.bench import bench
+from forerun.cli.chat import chat
 from forerun.cli.check import check
 from forerun.cli.generate import generate
+from forerun.cli.serve import serve
 from forerun.cli.terminal import Notices, say
 from forerun.errors import ForerunError, InputError
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (generate, check, bench):
+for command in (generate, chat, serve, check, bench):
     app.command()(command)
 
 

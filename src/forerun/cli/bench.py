@@ -7,18 +7,26 @@ from typing import Annotated, Any
 
 import typer
 
-from forerun.bench.comparison import Pair, describe, measure, summarise
+from forerun.assembly import Assembly
+from forerun.bench.comparison import Pair, describe, describe_sampling, measure, summarise
+from forerun.bench.load import off_and_on
+from forerun.bench.remote import Remote, one_after_another
 from forerun.bench.table import HEADINGS, setup_line, table_rows
 from forerun.checks import check_integer
+from forerun.cli.bench_load import measure_load, parse_levels
 from forerun.cli.measuring import load_for, print_table, workload
 from forerun.cli.options import AsJson, ModelOptions, PromptFile, SamplingOptions, with_groups
 from forerun.cli.terminal import say
 from forerun.errors import GenerationError, InputError
 from forerun.loading import Model
 from forerun.progress import printable, progress_bar
+from forerun.prompts import Entry
+from forerun.sampling.params import SamplingParams
 
 _DEFAULT_TOKENS = 128
 _MAX_REPEATS = 1000
+# At each number of clients, unless --limit says otherwise.
+_FEWEST_REQUESTS = 8
 
 
 @with_groups
@@ -33,17 +41,50 @@ def bench(
     report: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write an HTML report, after every prompt.")
     ] = None,
+    concurrency: Annotated[
+        str | None,
+        typer.Option(metavar="N,N", help="Measure throughput with so many clients at once."),
+    ] = None,
+    against: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", help="Measure an OpenAI-compatible server. Repeatable."),
+    ] = None,
+    api_key: Annotated[str | None, typer.Option(metavar="KEY", help="For those servers.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure speed with speculation off and on. Answers end at 128 tokens by default."""
     entries, params = workload(prompts, sampling, _DEFAULT_TOKENS)
-    entries = entries[: None if limit is None else check_integer("limit", limit, 1)]
+    limit = None if limit is None else check_integer("limit", limit, 1)
     check_integer("repeats", repeats, 1, _MAX_REPEATS)
+    levels = parse_levels("1" if concurrency is None else concurrency)
+    plan = [(clients, repeats * max(clients, limit or _FEWEST_REQUESTS)) for clients in levels]
     if report:
         _check_report_path(report, prompts)
     settings = model.settings()
+    if against:
+        remotes = [Remote(url, model.model, api_key) for url in against]
+        servers = {"servers": [{"url": one.name, "model": one.model} for one in remotes]}
+        about = describe_sampling(params) | servers
+        measure_load(one_after_another(remotes, params), entries, plan, about, report, as_json)
+        return
+    entries = entries[:limit] if concurrency is None else entries
     assembly = load_for(Model(model.model), settings, entries, params)
-    entries *= repeats
+    if concurrency is None:
+        identical = _measure_each(assembly, entries * repeats, params, report, as_json)
+    else:
+        sides, about = off_and_on(assembly, params), describe(assembly, params)
+        identical = measure_load(sides, entries, plan, about, report, as_json)
+    if settings.verify == "coupled" and not identical:
+        raise GenerationError("speculation changed a text, which is a bug in Forerun; report it")
+
+
+def _measure_each(
+    assembly: Assembly,
+    entries: list[Entry],
+    params: SamplingParams,
+    report: Path | None,
+    as_json: bool,
+) -> bool:
     pairs: list[Pair] = []
 
     def results() -> dict[str, Any]:
@@ -59,8 +100,7 @@ def bench(
     finally:
         if pairs:
             _print(results(), as_json)
-    if settings.verify == "coupled" and not all(pair.identical for pair in pairs):
-        raise GenerationError("speculation changed a text, which is a bug in Forerun; report it")
+    return all(pair.identical for pair in pairs)
 
 
 def _check_report_path(report: Path, prompts: Path | None) -> None:

@@ -1,21 +1,24 @@
 """`forerun generate`."""
 
-import dataclasses
 import io
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from forerun.cli import answers
 from forerun.cli.explain import Explanation, as_records
 from forerun.cli.options import AsJson, ModelOptions, SamplingOptions, with_groups
+from forerun.cli.statistics import statistics_line
 from forerun.cli.terminal import show
-from forerun.engine.results import Chunk, Completion, Stats
+from forerun.engine.results import Chunk
 from forerun.errors import InputError
 from forerun.files import read_stream, read_text
 from forerun.llm import LLM
+from forerun.loading import Model
+from forerun.prompts import read_prompts
 
 _MAX_PROMPT_BYTES = 16 << 20
 
@@ -35,6 +38,14 @@ def generate(
     prompt: Annotated[
         str | None, typer.Argument(metavar="PROMPT", help="The prompt, or - for standard input.")
     ] = None,
+    input_file: Annotated[
+        Path | None,
+        typer.Option("--input", metavar="FILE", help="Many prompts: JSON Lines, or one a line."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Their answers. Run again to go on after a stop."),
+    ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
     as_json: AsJson = False,
@@ -52,15 +63,24 @@ def generate(
         int | None, typer.Option(metavar="N", help="With --json: logprobs and N alternatives.")
     ] = None,
 ) -> None:
-    """Stream an answer, then one line of statistics on stderr."""
+    """Stream an answer, then one line of statistics on stderr. Or answer a file of prompts."""
+    if input_file and (prompt is not None or explain):
+        raise InputError("--input goes with neither a prompt nor --explain; leave one out")
+    if output and not input_file:
+        raise InputError("--output needs --input; for one answer, redirect standard output")
     if raw and system is not None:
         raise InputError("--system needs the chat template; leave out one of --system and --raw")
-    if logprobs is not None and not as_json:
+    if logprobs is not None and not (as_json or input_file):
         raise InputError("--logprobs are printed only as JSON; add --json")
     if prediction is not None and prediction_file:
         raise InputError("give only one of --prediction and --prediction-file")
     prediction = read_text(prediction_file) if prediction_file else prediction
     params = sampling.params(logprobs=logprobs, prediction=prediction)
+    if input_file:
+        entries = read_prompts(input_file)
+        entries = entries if system is None else [one.with_system(system) for one in entries]
+        answers.answer_all(entries, output, Model(model.model), model.settings(), params, raw)
+        return
     text = _prompt_text(prompt, raw)
     messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": text}]
 
@@ -75,11 +95,13 @@ def generate(
     assert completion
     if as_json:
         print(
-            json.dumps(_as_json(completion) | ({"explain": as_records(chunks)} if explain else {}))
+            json.dumps(
+                answers.as_json(completion) | ({"explain": as_records(chunks)} if explain else {})
+            )
         )
     else:
         printer.finish()
-    print(_statistics(completion.stats), file=sys.stderr)
+    print(statistics_line(completion.stats), file=sys.stderr)
 
 
 def _prompt_text(prompt: str | None, raw: bool) -> str:
@@ -91,20 +113,3 @@ def _prompt_text(prompt: str | None, raw: bool) -> str:
     if not prompt:
         raise InputError('the prompt is empty; try: forerun generate "Name five rivers."')
     return prompt
-
-
-def _as_json(completion: Completion) -> dict[str, Any]:
-    return {k: v for k, v in dataclasses.asdict(completion).items() if v is not None}
-
-
-def _statistics(stats: Stats) -> str:
-    accepted = (
-        f"acceptance {stats.acceptance:.0%} ({stats.accepted_tokens}/{stats.drafted_tokens})"
-        if stats.drafted_tokens
-        else "nothing drafted"
-    )
-    return (
-        f"{stats.completion_tokens} tokens, {stats.tokens_per_second:.1f} tokens/s, {accepted}, "
-        f"{stats.tokens_per_pass:.2f} tokens a pass, "
-        f"prompt of {stats.prompt_tokens} in {stats.prefill_seconds:.2f} s"
-    )

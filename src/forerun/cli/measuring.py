@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from forerun.assembly import Assembly
-from forerun.bench.prompts import BUILT_IN, Entry, in_turn, read_prompts
 from forerun.cli.options import SamplingOptions
 from forerun.loading import Model
 from forerun.progress import printable
+from forerun.prompts import BUILT_IN, Entry, in_turn, read_prompts
 from forerun.sampling.params import SamplingParams
 from forerun.settings import Settings
 

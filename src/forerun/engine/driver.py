@@ -1,11 +1,16 @@
 """Lets any number of threads share one engine. Whoever waits for a token runs the next step."""
 
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 
 from forerun.engine.loop import Engine
 from forerun.engine.request import Request
-from forerun.engine.results import Chunk
+from forerun.engine.results import Chunk, Completion
+from forerun.errors import GenerationError
+
+# While one long answer holds up the order, no more than so many are made beyond it.
+_MOST_AHEAD = 512
 
 
 class Driver:
@@ -25,10 +30,40 @@ class Driver:
             for request in requests:
                 yield from self._chunks(request)
         finally:
-            for request in requests:
-                request.ended = True
-            # If another thread has the engine, its step retires them.
-            self._if_free(self.engine.scheduler.retire)
+            self._cancel(requests)
+
+    def outcomes(self, requests: Iterable[Request]) -> Iterator[Completion | GenerationError]:
+        """In order, for any number of requests, since it takes only a few batches ahead."""
+        supply, scheduler = iter(requests), self.engine.scheduler
+        taken: deque[Request] = deque()
+
+        def top_up() -> None:
+            while len(scheduler.waiting) < scheduler.max_running and len(taken) < _MOST_AHEAD:
+                if (request := next(supply, None)) is None:
+                    return
+                taken.append(request)
+                scheduler.waiting.append(request)
+
+        try:
+            top_up()
+            while taken:
+                try:
+                    for chunk in self._chunks(taken[0]):
+                        top_up()
+                        if chunk.completion:
+                            yield chunk.completion
+                except GenerationError as error:
+                    yield error
+                taken.popleft()
+                top_up()
+        finally:
+            self._cancel(taken)
+
+    def _cancel(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            request.ended = True
+        # If another thread has the engine, its step retires them.
+        self._if_free(self.engine.scheduler.retire)
 
     def _chunks(self, request: Request) -> Iterable[Chunk]:
         while True:

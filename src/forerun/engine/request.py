@@ -62,8 +62,7 @@ class Request:
         self.pages = self.text.pages
         self.stats = Stats(prompt_tokens=len(prompt))
         self.events: deque[Chunk | Exception] = deque()
-        self.ended = False
-        self.preempted = False
+        self.ended = self.failed = self.preempted = False
         self.tally = Tally()
         self.prompt_logprobs: list[TokenLogprob] = []  # from the second token on
 
@@ -138,6 +137,7 @@ class Request:
             self.ended = True
 
     def fail(self, error: Exception) -> None:
+        self.failed = True
         self.events.append(error)
         self.ended = True
 

@@ -8,7 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from forerun.errors import GenerationError, InputError, ModelError
+from forerun.errors import DeadEnd, InputError, ModelError
 
 _LONGEST_REASON = 300
 
@@ -60,9 +60,7 @@ class GrammarState:
         bits = np.frombuffer(self._mask, np.uint8)
         # After an error the mask allows only the end token, which would pass for a clean finish.
         if self._matcher.is_error():
-            raise GenerationError(
-                f"the grammar gave up ({_reason(self._matcher)}); simplify the schema"
-            )
+            raise DeadEnd(f"the grammar gave up ({_reason(self._matcher)}); simplify the schema")
         forbidden: NDArray[np.bool_] = np.unpackbits(bits, count=width, bitorder="little") == 0
         return forbidden
 

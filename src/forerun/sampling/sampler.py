@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun.errors import GenerationError
+from forerun.errors import DeadEnd, GenerationError
 from forerun.sampling.filters import floor_of
 from forerun.sampling.params import SamplingParams
 from forerun.tree import Floats
@@ -97,7 +97,7 @@ class Sampler:
             forbidden[self._banned] = True
             scores = np.where(forbidden, -np.inf, scores)
             if (best := float(scores.max())) == -math.inf:
-                raise GenerationError(
+                raise DeadEnd(
                     "no token can be sampled, because logit_bias bans all that the grammar allows "
                     "next; loosen one of them"
                 )

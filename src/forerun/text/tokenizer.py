@@ -48,6 +48,10 @@ class Tokenizer:
     def longest_token(self) -> int:
         return max(map(len, self.vocabulary), default=1)
 
+    def warm_up(self) -> None:
+        """Builds what is otherwise built on first use, which holds up every thread."""
+        _ = self.longest_token, self._controls, self._without_controls
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Text that spells a control token becomes that token."""
         return self._encode(self.core, check_text("the prompt", text), add_special_tokens)

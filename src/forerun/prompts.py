@@ -5,7 +5,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from forerun.intake import Intake
 from forerun.sampling.params import SamplingParams
 from forerun.text.tokenizer import Message, checked_messages
 
-BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+BUILT_IN = Path(__file__).parent / "bench" / "prompts.jsonl"
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
@@ -29,10 +29,22 @@ class Entry:
     prompt: str | Sequence[Message]
     category: str
     place: str  # for messages, such as "prompts.txt, line 3"
+    id: str | int | None = None
 
-    def request(self, intake: Intake, params: SamplingParams) -> Request:
+    @property
+    def messages(self) -> Sequence[Message]:
+        asked = self.prompt
+        return [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
+
+    def with_system(self, system: str) -> "Entry":
+        """A conversation's own system prompt stays."""
+        if self.messages[0]["role"] == "system":
+            return self
+        return replace(self, prompt=[{"role": "system", "content": system}, *self.messages])
+
+    def request(self, intake: Intake, params: SamplingParams, raw: bool = False) -> Request:
         try:
-            return intake.request(self.prompt, params)
+            return intake.request(self.prompt, params, raw)
         except InputError as error:
             raise InputError(f"{self.place}: {error}") from None
 
@@ -91,9 +103,10 @@ def _is_conversation(record: Any) -> bool:
 
 def _entry(record: Any, place: str) -> Entry:
     try:
-        category = record.get("category") if isinstance(record, dict) else None
+        fields = record if isinstance(record, dict) else {}
+        category, id = fields.get("category"), fields.get("id", fields.get("question_id"))
         category = _NO_CATEGORY if category in (None, "") else check_text("category", str(category))
-        return Entry(_prompt(record), category, place)
+        return Entry(_prompt(record), category, place, id if isinstance(id, str | int) else None)
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
 

@@ -1,0 +1,114 @@
+"""Puts load on any server of OpenAI's API, and times it from outside."""
+
+import contextlib
+import http.client
+import json
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterator, Sequence
+from multiprocessing.pool import ThreadPool
+from typing import Any
+
+from forerun.bench.load import Run, Sides
+from forerun.checks import refuse
+from forerun.engine.results import Stats
+from forerun.errors import GenerationError
+from forerun.prompts import Entry
+from forerun.sampling.params import SamplingParams
+
+_LISTING_SECONDS, _SILENT_SECONDS = 20, 1800
+_LONGEST_LINE, _LONGEST_EXCERPT = 16 << 20, 300
+
+
+class Remote:
+    """Asks for `model` if the server lists it, and otherwise for the first that it lists."""
+
+    def __init__(self, url: str, model: str, key: str | None = None) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise refuse("--against", "a URL such as http://127.0.0.1:8000", url)
+        self.name = url
+        self._base = url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1") + "/v1"
+        self._headers = {"Content-Type": "application/json"}
+        self._headers |= {"Authorization": f"Bearer {key}"} if key else {}
+        with self._opened("/models", None, _LISTING_SECONDS) as reply:
+            listed = [str(card["id"]) for card in json.loads(reply.read(_LONGEST_LINE))["data"]]
+        self.model = model if model in listed or not listed else listed[0]
+
+    def run(
+        self, entries: Sequence[Entry], params: SamplingParams, clients: int, **fields: object
+    ) -> Run:
+        started = time.perf_counter()
+        with ThreadPool(clients) as pool:  # its threads do not hold up Ctrl-C
+            done = list(pool.imap(lambda entry: self._ask(entry, params, fields), entries))
+        seconds = time.perf_counter() - started
+        return Run(self.name, seconds, [stats for stats, _ in done], [text for _, text in done])
+
+    def _ask(
+        self, entry: Entry, params: SamplingParams, fields: dict[str, Any]
+    ) -> tuple[Stats, str]:
+        body = {name: value for name, value in vars(params).items() if value} | {
+            "model": self.model,
+            "messages": entry.messages,
+            "temperature": params.temperature or 0,
+            "seed": params.seed,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        pieces: list[str] = []
+        usage: dict[str, Any] = {}
+        started, first = time.perf_counter(), 0.0
+        with self._opened("/chat/completions", body | fields, _SILENT_SECONDS) as reply:
+            for event in _events(reply):
+                if "error" in event:
+                    raise self._failure(f"broke off: {str(event['error'])[:_LONGEST_EXCERPT]}")
+                usage = event.get("usage") or usage
+                for choice in event["choices"]:
+                    if piece := choice["delta"].get("content"):
+                        pieces.append(piece)
+                        first = first or time.perf_counter() - started
+            seconds = time.perf_counter() - started
+            stats = Stats(
+                prompt_tokens=int(usage.get("prompt_tokens", 0)),
+                cached_tokens=int(
+                    (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+                ),
+                completion_tokens=int(usage.get("completion_tokens", len(pieces))),
+                prefill_seconds=first or seconds,
+                decode_seconds=seconds - (first or seconds),
+            )
+            return stats, "".join(pieces)
+
+    @contextlib.contextmanager
+    def _opened(
+        self, path: str, body: object, seconds: float
+    ) -> Iterator[http.client.HTTPResponse]:
+        data = None if body is None else json.dumps(body).encode()
+        try:
+            request = urllib.request.Request(self._base + path, data, self._headers)
+            with urllib.request.urlopen(request, timeout=seconds) as reply:
+                yield reply
+        except urllib.error.HTTPError as error:
+            excerpt = error.read(_LONGEST_EXCERPT).decode(errors="replace")
+            raise self._failure(f"answered {path} with {error.code}: {excerpt}") from None
+        except (OSError, http.client.HTTPException) as error:
+            reason = getattr(error, "reason", error)
+            raise self._failure(f"cannot be reached ({reason}); is it running?") from None
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            raise self._failure(f"does not answer {path} as OpenAI's API does") from None
+
+    def _failure(self, what: str) -> GenerationError:
+        return GenerationError(f"the server at {self.name} {what}")
+
+
+def _events(reply: http.client.HTTPResponse) -> Iterator[Any]:
+    while line := reply.readline(_LONGEST_LINE):
+        if line.startswith(b"data:"):
+            if line[5:].strip() == b"[DONE]":
+                return
+            yield json.loads(line[5:])
+    raise ValueError("the stream has no end mark")
+
+
+def one_after_another(remotes: Sequence[Remote], params: SamplingParams) -> Sides:
+    return lambda entries, clients: [remote.run(entries, params, clients) for remote in remotes]

@@ -1,0 +1,64 @@
+"""`forerun bench` with `--concurrency` or `--against`."""
+
+import itertools
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from forerun.bench.load import Sides, endless, summarise_level
+from forerun.bench.table import LOAD_HEADINGS, load_rows, setup_line
+from forerun.checks import check_integer, refuse
+from forerun.cli.measuring import print_table
+from forerun.cli.terminal import say
+from forerun.progress import printable, progress_bar
+from forerun.prompts import Entry
+
+_MOST_CLIENTS = 256
+
+
+def parse_levels(text: str) -> list[int]:
+    if not re.fullmatch(r"[0-9]{1,9}([, ]+[0-9]{1,9})*", text.strip()):
+        raise refuse("--concurrency", "numbers of clients, such as 1,2,4,8", text)
+    numbers = map(int, re.findall("[0-9]+", text))
+    return [check_integer("--concurrency", number, 1, _MOST_CLIENTS) for number in numbers]
+
+
+def measure_load(
+    sides: Sides,
+    entries: Sequence[Entry],
+    plan: Sequence[tuple[int, int]],
+    about: dict[str, Any],
+    report: Path | None,
+    as_json: bool,
+) -> bool:
+    """`plan` has the clients and requests of each level. Returns whether the sides' texts agree."""
+    supply, done = endless(entries), 0
+    levels: list[dict[str, Any]] = []
+    results = about | {"planned_levels": len(plan), "complete": False, "levels": levels}
+    try:
+        with progress_bar(f"{len(plan)} loads", sum(count for _, count in plan)) as show_progress:
+            for clients, count in plan:
+                runs = sides(list(itertools.islice(supply, count)), clients)
+                levels.append(summarise_level(clients, runs))
+                results["complete"] = len(levels) == len(plan)
+                if report:
+                    from forerun.bench.report import write_load_report  # slow to import
+
+                    write_load_report(results, report)
+                show_progress(done := done + count)
+    finally:
+        if levels:
+            _print(results, as_json)
+    return all(level["identical"] for level in levels)
+
+
+def _print(results: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(results))
+    else:
+        print(printable(setup_line(results)), end="\n\n")
+        print_table(LOAD_HEADINGS, load_rows(results))
+    if not results["complete"]:
+        say(f"stopped after {len(results['levels'])} of {results['planned_levels']} loads")

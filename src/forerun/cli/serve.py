@@ -1,0 +1,53 @@
+"""`forerun serve`."""
+
+from typing import Annotated
+
+import typer
+
+from forerun.assembly import Assembly
+from forerun.cli.options import ModelOptions, with_groups
+from forerun.engine.scheduler import MAX_RUNNING
+from forerun.loading import Model
+from forerun.machine import parse_size
+from forerun.server.options import ServerOptions
+
+
+@with_groups
+def serve(
+    model: ModelOptions,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines in.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", help="0 takes any that is free.")] = 8000,
+    api_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", envvar="FORERUN_API_KEY", help="Clients must send this."),
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ORIGIN", help="Let this site's pages call the server. Repeatable."),
+    ] = None,
+    max_running: Annotated[
+        int, typer.Option(metavar="N", help="Most answers in the batch.")
+    ] = MAX_RUNNING,
+    max_waiting: Annotated[int, typer.Option(metavar="N", help="Most answers in the queue.")] = 256,
+    max_body: Annotated[str, typer.Option(metavar="SIZE", help="The largest request.")] = "16MB",
+    stall_seconds: Annotated[
+        float, typer.Option(metavar="S", help="Drop a client that stops reading or sending.")
+    ] = 30,
+) -> None:
+    """Serve OpenAI's API, metrics and a chat page."""
+    settings = model.settings()
+    options = ServerOptions(
+        host=host,
+        port=port,
+        api_key=api_key,
+        origins=[origin.rstrip("/").lower() for origin in allow_origin or ()],
+        max_running=max_running,
+        max_waiting=max_waiting,
+        max_body=parse_size("--max-body", max_body),
+        stall_seconds=stall_seconds,
+    )
+    from forerun.server import process  # FastAPI is slow to import
+
+    process.serve(lambda: Assembly(Model(model.model), settings), options)

@@ -1,0 +1,43 @@
+"""Who may use the server: holders of its key, and no web page but its own and those named."""
+
+import hmac
+from collections.abc import Collection
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from forerun.server.refusals import Refusal
+
+_OPEN_PATHS = ("/", "/health")
+
+
+class Access:
+    def __init__(self, app: ASGIApp, key: str | None, origins: Collection[str]) -> None:
+        self._app, self._key, self._origins = app, key, origins
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = None if scope["path"] in _OPEN_PATHS else self._objection(Headers(scope=scope))
+        await (refusal.response() if refusal else self._app)(scope, receive, send)
+
+    def _objection(self, headers: Headers) -> Refusal | None:
+        if self._is_foreign(headers):
+            return Refusal(403, "pages of this origin may not call the server; see --allow-origin")
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        given = given.strip() if scheme.lower() == "bearer" else ""
+        if self._key and not hmac.compare_digest(given.encode("latin-1"), self._key.encode()):
+            return Refusal(
+                401,
+                'the API key is missing or wrong; send it as "Authorization: Bearer KEY"',
+                code="invalid_api_key",
+                headers={"WWW-Authenticate": "Bearer"},
+            )
+        return None
+
+    def _is_foreign(self, headers: Headers) -> bool:
+        """CORS only hides the reply, so any page could otherwise keep the engine busy."""
+        origin = headers.get("origin")
+        if origin is None or origin in self._origins or "*" in self._origins:
+            return False
+        # Behind a proxy the host may differ, and the browser's own word has to do.
+        ours = origin.partition("://")[2] == headers.get("host")
+        return not ours and headers.get("sec-fetch-site") != "same-origin"

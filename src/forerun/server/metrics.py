@@ -1,0 +1,100 @@
+"""What `/metrics` reports. docs/serving.md lists it."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from forerun.backends.pages import PagePool
+from forerun.engine.loop import Engine
+from forerun.engine.request import Request
+from forerun.engine.results import Chunk
+
+_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500)
+
+
+class Metrics:
+    def __init__(self, engine: Engine, pools: Mapping[str, PagePool]) -> None:
+        self.registry = CollectorRegistry()
+        self.registry.register(_EngineState(engine, pools))
+        ProcessCollector(registry=self.registry)
+        ours: dict[str, Any] = {"namespace": "forerun", "registry": self.registry}
+        self._ended = Counter("requests", "Answers that have ended.", ["outcome"], **ours)
+        self._read = Counter("prompt_tokens", "Tokens of prompts.", **ours)
+        self._cached = Counter("cached_prompt_tokens", "Those found in the prefix cache.", **ours)
+        self._written = Counter("generation_tokens", "Tokens of answers.", **ours)
+        ours["buckets"] = _SECONDS
+        self._first = Histogram("time_to_first_token_seconds", "Queueing included.", **ours)
+        self._each = Histogram("time_per_output_token_seconds", "An answer's mean.", **ours)
+        self._whole = Histogram("request_duration_seconds", "Arrival to last token.", **ours)
+        self._unfinished: set[Request] = set()
+
+    def note(self, request: Request, chunk: Chunk, first: bool) -> None:
+        stats = request.stats
+        self._written.inc()
+        if first:
+            self._read.inc(stats.prompt_tokens)
+            self._cached.inc(stats.cached_tokens)
+            self._first.observe(stats.prefill_seconds)
+        if chunk.completion:
+            self._unfinished.discard(request)
+            self._ended.labels(chunk.completion.finish_reason).inc()
+            self._whole.observe(stats.prefill_seconds + stats.decode_seconds)
+            if stats.tokens_per_second:
+                self._each.observe(1 / stats.tokens_per_second)
+
+    @contextlib.contextmanager
+    def watching(self, requests: list[Request]) -> Iterator[None]:
+        self._unfinished.update(requests)
+        try:
+            yield
+        finally:
+            for request in self._unfinished.intersection(requests):
+                self._unfinished.remove(request)
+                self._ended.labels("error" if request.failed else "cancelled").inc()
+
+
+class _EngineState(Collector):
+    """Read while the engine runs, so each collection is copied before it is walked."""
+
+    def __init__(self, engine: Engine, pools: Mapping[str, PagePool]) -> None:
+        self._engine, self._pools = engine, pools
+
+    def collect(self) -> Iterable[Metric]:
+        engine, scheduler, tally = self._engine, self._engine.scheduler, self._engine.tally
+        running = len(scheduler.running)
+        for name, about, value in (
+            ("requests_running", "Answers in the batch.", running),
+            ("requests_waiting", "Answers in the queue.", len(scheduler.waiting)),
+            ("draft_length", "Guesses for each answer, now.", engine.draft_length * bool(running)),
+        ):
+            yield GaugeMetricFamily(f"forerun_{name}", about, value)
+        yield CounterMetricFamily("forerun_preemptions", "For want of KV.", scheduler.preemptions)
+        yield CounterMetricFamily(
+            "forerun_drafts", "Rounds of one answer with a guess.", tally.drafts
+        )
+        for name, label, counts in (
+            ("drafted_tokens", "drafter", tally.drafted_by),
+            ("accepted_tokens", "drafter", tally.accepted_by),
+            ("drafted_by_position", "position", tally.drafted_at),
+            ("accepted_by_position", "position", tally.accepted_at),
+        ):
+            family = CounterMetricFamily(f"forerun_{name}", f"Guesses, by {label}.", labels=[label])
+            for key, count in list(counts.items()):
+                family.add_metric([str(key)], count)
+            yield family
+        yield from self._kv()
+
+    def _kv(self) -> Iterable[Metric]:
+        pages = GaugeMetricFamily("forerun_kv_pages", "Pages of KV.", labels=["model", "state"])
+        use = GaugeMetricFamily("forerun_kv_usage_ratio", "Share in use.", labels=["model"])
+        for model, pool in self._pools.items():
+            free, idle = pool.free, pool.idle
+            pages.add_metric([model, "used"], pool.total - free)
+            pages.add_metric([model, "cached"], idle)
+            pages.add_metric([model, "free"], free - idle)
+            use.add_metric([model], 1 - free / pool.total)
+        return pages, use

@@ -1,0 +1,129 @@
+"""The server's life: it listens, loads, serves, and drains when it is told to stop.
+
+The engine has the main thread, so that loading can be interrupted like any other command.
+"""
+
+import asyncio
+import ipaddress
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Callable
+
+import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from forerun.assembly import Assembly
+from forerun.errors import ResourceError
+from forerun.server.app import Routes, Service
+from forerun.server.options import ServerOptions
+
+# Left to itself the kernel buffers megabytes, and would hide a client that has stopped reading.
+_SEND_BUFFER = 64 << 10
+_KEEP_ALIVE_SECONDS = 75
+
+_log = logging.getLogger("forerun")
+
+
+def serve(load: Callable[[], Assembly], options: ServerOptions) -> None:
+    listener, routes = _listen(options), Routes(options)
+    address = _address(listener, options)
+    server = uvicorn.Server(
+        uvicorn.Config(
+            routes.app,
+            http=_impatient_protocol(options.stall_seconds),
+            ws="none",
+            loop="asyncio",
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+    )
+
+    def run_http() -> None:
+        try:
+            server.run([listener])
+        finally:
+            if routes.service:
+                routes.service.runner.stop()
+
+    threading.Thread(target=run_http, daemon=True).start()
+    service = Service(load(), options)
+    _drain_on_signal(server)
+    routes.service = service
+    _log.info("serving %s at %s (the API is under /v1)", service.name, address)
+    if not server.should_exit:
+        service.runner.run()
+
+
+def _listen(options: ServerOptions) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+        listener = socket.create_server((options.host, options.port), family=family)
+    except (OSError, TypeError) as error:
+        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise ResourceError(
+            f"cannot listen on {options.host}, port {options.port}: {reason}; "
+            "choose another --host or --port"
+        ) from None
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _address(listener: socket.socket, options: ServerOptions) -> str:
+    host, port = listener.getsockname()[:2]
+    if not options.api_key and not ipaddress.ip_address(host).is_loopback:
+        _log.warning("anyone who can reach %s may use this server; consider --api-key", host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _drain_on_signal(server: uvicorn.Server) -> None:
+    """A second signal meets the handlers that were there before, and ends the process at once."""
+
+    def drain(_number: int, _frame: object) -> None:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+        server.should_exit = True
+        _log.info("finishing the requests that have begun; stop again to drop them")
+
+    earlier = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    for number, handler in earlier.items():
+        if handler != signal.SIG_IGN:
+            signal.signal(number, drain)
+
+
+def _impatient_protocol(seconds: float) -> type[asyncio.Protocol]:
+    class Impatient(H11Protocol):
+        """Cuts off a client that has stopped reading, which then counts as disconnected."""
+
+        _deadline: asyncio.TimerHandle | None = None
+
+        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+            transport.set_write_buffer_limits(0)  # any byte that has to wait starts the clock
+            super().connection_made(transport)
+
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            self._watch(self.transport.get_write_buffer_size())
+
+        def resume_writing(self) -> None:
+            super().resume_writing()
+            if self._deadline:
+                self._deadline.cancel()
+
+        def _watch(self, unsent: int) -> None:
+            self._deadline = self.loop.call_later(seconds, self._check, unsent)
+
+        def _check(self, unsent_before: int) -> None:
+            unsent = self.transport.get_write_buffer_size()
+            if 0 < unsent < unsent_before:
+                self._watch(unsent)
+            elif unsent:
+                self.transport.abort()
+
+    return Impatient

@@ -1,0 +1,76 @@
+"""Errors in OpenAI's shape."""
+
+import contextlib
+import json
+import logging
+import traceback
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from starlette.responses import Response
+
+from forerun.errors import DeadEnd, ForerunError, PromptTooLong
+
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+_log = logging.getLogger("forerun")
+
+
+def json_response(
+    content: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(json.dumps(content), status, headers, "application/json")
+
+
+class Refusal(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self._status, self._headers = status, headers
+        kind = "server_error" if status >= 500 else _KINDS.get(status, "invalid_request_error")
+        self.body: dict[str, Any] = {
+            "error": {"message": message, "type": kind, "param": param, "code": code}
+        }
+
+    def response(self) -> Response:
+        return json_response(self.body, self._status, self._headers)
+
+
+def invalid(param: str | None, reason: str, code: str | None = None) -> Refusal:
+    named = reason if not param or reason.startswith(param) else f"{param}: {reason}"
+    return Refusal(400, named, param, code)
+
+
+@contextlib.contextmanager
+def blaming(param: str | None) -> Iterator[None]:
+    """Turns the library's errors into refusals that name a field of the request."""
+    try:
+        yield
+    except ForerunError as error:
+        code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
+        raise invalid(param, str(error), code) from None
+
+
+def refusal_for(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, DeadEnd):
+        return invalid(None, str(error))
+    reason = str(error) if isinstance(error, ForerunError) else report(error)
+    return Refusal(500, reason, headers={"x-should-retry": "false"})
+
+
+def report(error: Exception) -> str:
+    """Logs an unforeseen error without its message, which could quote a prompt."""
+    frames = traceback.extract_tb(error.__traceback__)[-3:]
+    places = ", ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
+    reason = f"{type(error).__name__} at {places}, which is a bug in Forerun; report it"
+    _log.error("a request failed with %s", reason)
+    return reason

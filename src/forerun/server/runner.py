@@ -1,0 +1,83 @@
+"""Steps the engine on one thread, for requests that come and go on the server's event loop."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from forerun.engine.loop import Engine
+from forerun.engine.request import Request
+from forerun.errors import GenerationError
+from forerun.server.refusals import Refusal, report
+
+_RETRY_SECONDS = 2
+
+
+class Runner:
+    def __init__(self, engine: Engine, max_running: int, max_waiting: int) -> None:
+        self.engine = engine
+        self.capacity = max_running + max_waiting
+        engine.scheduler.max_running = max_running
+        self._listeners: dict[asyncio.Event, list[Request]] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._work = threading.Event()
+        self._stopping = False
+
+    def run(self) -> None:
+        """Returns after `stop`."""
+        scheduler = self.engine.scheduler
+        while not self._stopping:
+            if self._work.is_set():
+                self._work.clear()
+                scheduler.withdraw()
+            if scheduler.running or scheduler.waiting:
+                self._step()
+            elif not self._stopping:
+                self._work.wait()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._work.set()
+
+    def check_room(self, count: int) -> None:
+        unfinished = sum(not r.ended for requests in self._listeners.values() for r in requests)
+        if unfinished + count > self.capacity:
+            raise Refusal(
+                429,
+                "the queue is full; try again shortly, or raise --max-waiting",
+                code="queue_full",
+                headers={"Retry-After": str(_RETRY_SECONDS)},
+            )
+
+    @contextlib.contextmanager
+    def running(self, requests: list[Request]) -> Iterator[asyncio.Event]:
+        """Yields an event that is set when the requests have news. Leaving cancels what is left."""
+        self.check_room(len(requests))
+        self._loop, news = asyncio.get_running_loop(), asyncio.Event()
+        self._listeners[news] = requests
+        self.engine.scheduler.waiting.extend(requests)
+        self._work.set()
+        try:
+            yield news
+        finally:
+            del self._listeners[news]
+            for request in requests:
+                request.ended = True
+            self._work.set()
+
+    def _step(self) -> None:
+        try:
+            self.engine.step()
+        except Exception as error:  # the server outlives it
+            reason = "out of memory" if isinstance(error, MemoryError) else report(error)
+            for request in self.engine.scheduler.running:
+                request.fail(GenerationError(reason))
+            self.engine.scheduler.retire()
+        if self._loop:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._announce)
+
+    def _announce(self) -> None:
+        for news, requests in self._listeners.items():
+            if any(request.events for request in requests):
+                news.set()
