@@ -1,7 +1,12 @@
 """What the benchmark scripts share."""
 
+import contextlib
 import json
-from collections.abc import Sequence
+import socket
+import subprocess
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from forerun import LLM, SamplingParams
@@ -13,6 +18,7 @@ from forerun.speculation.speculator import Speculator
 from forerun.speculation.verifiers import coupled
 
 TASKS = ("conversation", "translation", "summarization", "qa", "maths", "rag")
+_START_SECONDS = 180
 
 
 def spec_bench(path: Path, per_task: int) -> list[tuple[str, str]]:
@@ -26,6 +32,29 @@ def spec_bench(path: Path, per_task: int) -> list[tuple[str, str]]:
         for index in range(per_task)
         for task, prompts in by_task.items()
     ]
+
+
+@contextlib.contextmanager
+def listening(command: list[str]) -> Iterator[tuple[str, int]]:
+    """Runs a server that takes --port, and yields its address and process id once it is healthy."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    address, command = f"http://127.0.0.1:{port}", [*command, "--port", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            _await_health(address, process)
+            yield address, process.pid
+        finally:
+            process.terminate()
+
+
+def _await_health(address: str, process: subprocess.Popen[bytes]) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(OSError), urllib.request.urlopen(f"{address}/health"):
+            return
+        time.sleep(0.5)
+    raise SystemExit(f"the server did not start: {process.args!r}")
 
 
 class Rig:

@@ -4,17 +4,14 @@ import contextlib
 import json
 import re
 import shlex
-import socket
 import subprocess
-import time
 import urllib.request
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from forerun import Stats
 from forerun.machine import physical_cores
-
-_START_SECONDS = 180
+from harness import listening
 
 
 def _command(launcher: str, tool: str, gguf: Path, *arguments: object) -> list[str]:
@@ -22,14 +19,14 @@ def _command(launcher: str, tool: str, gguf: Path, *arguments: object) -> list[s
     return [*shlex.split(launcher + tool), *map(str, [*common, *arguments])]
 
 
+def server_command(launcher: str, gguf: Path, flags: str, slots: int = 1) -> list[str]:
+    options = ["--host", "127.0.0.1", "--ctx-size", max(4096, 256 * slots), "--parallel", slots]
+    return _command(launcher, "llama-server", gguf, *options, *shlex.split(flags))
+
+
 @contextlib.contextmanager
 def server(launcher: str, gguf: Path, flags: str) -> Iterator[Callable[[list[int], int], Stats]]:
     """Yields a function that decodes a number of tokens greedily, timed by llama.cpp itself."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    address = f"http://127.0.0.1:{port}"
-    options = ["--host", "127.0.0.1", "--port", port, "--ctx-size", 4096, "--parallel", 1]
-    command = _command(launcher, "llama-server", gguf, *options, *shlex.split(flags))
 
     def complete(prompt: list[int], tokens: int) -> Stats:
         body = {"prompt": prompt, "n_predict": tokens, "temperature": 0, "top_k": 1}
@@ -43,22 +40,9 @@ def server(launcher: str, gguf: Path, flags: str) -> Iterator[Callable[[list[int
             decode_seconds=timings["predicted_ms"] / 1000,
         )
 
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            _await_health(address, process)
-            complete([1, 2, 3], 4)
-            yield complete
-        finally:
-            process.terminate()
-
-
-def _await_health(address: str, process: subprocess.Popen[bytes]) -> None:
-    deadline = time.monotonic() + _START_SECONDS
-    while process.poll() is None and time.monotonic() < deadline:
-        with contextlib.suppress(OSError), urllib.request.urlopen(f"{address}/health"):
-            return
-        time.sleep(0.5)
-    raise SystemExit(f"llama-server did not start: {process.args!r}")
+    with listening(server_command(launcher, gguf, flags)) as (address, _):
+        complete([1, 2, 3], 4)
+        yield complete
 
 
 def perplexity(launcher: str, gguf: Path, text: Path, window: int, windows: int) -> float:

@@ -34,6 +34,12 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def roomy(tmp_path_factory):
+    """The tiny model with a long context."""
+    return make_checkpoint(tmp_path_factory.mktemp("roomy"), max_position_embeddings=8192)
+
+
+@pytest.fixture(scope="session")
 def tiny_sibling(tmp_path_factory):
     """The tiny model with disturbed weights: it guesses right about half of the time."""
     return make_checkpoint(tmp_path_factory.mktemp("sibling"), noise=0.01)

@@ -10,7 +10,7 @@ from forerun import SamplingParams
 from forerun.backends.pages import PagePool
 from forerun.engine.driver import Driver
 from forerun.engine.loop import Engine
-from forerun.engine.request import Request
+from forerun.engine.request import NO_EXTRAS, Request
 from forerun.speculation.controller import Controller
 from forerun.speculation.costs import CostCurve
 from forerun.speculation.draft_model import DraftModel
@@ -61,6 +61,8 @@ class Table:
 
 class ScriptedBackend:
     """Its KV holds tokens and the script reads the text back from there, so a stale slot shows."""
+
+    kv_share = 0
 
     def __init__(self, script, context=4096, pages=4096, cost=flat_to_eight):
         self.cost = cost
@@ -142,7 +144,7 @@ class Scripted:
         self._tokenizer = tokenizer or tokenizer_of(map(str, range(self.target.vocabulary)))
         self._ends = frozenset(ends)
 
-    def request(self, prompt=(0,), prediction=(), **params):
+    def request(self, prompt=(0,), prediction=(), extras=NO_EXTRAS, **params):
         return Request(
             prompt,
             SamplingParams(**params),
@@ -151,6 +153,7 @@ class Scripted:
             context=self.target.context,
             continues_prompt=False,
             prediction=prediction,
+            extras=extras,
         )
 
     def chunks(self, prompt=(0,), **params):

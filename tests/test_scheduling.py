@@ -1,11 +1,13 @@
 """Batches, prompt chunks, cancellation and preemption."""
 
 import random
+from typing import NamedTuple
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from checkpoints import assert_idle
+from forerun.engine.request import Extras
 from scripted import Scripted, ScriptedBackend, cheap, only
 
 
@@ -79,39 +81,98 @@ def test_cancelling_between_drafting_and_checking():
     assert_idle(model.engine)
 
 
-arrivals = st.tuples(
-    st.integers(0, 10), st.integers(1, 20), st.integers(1, 20), st.none() | st.integers(0, 20)
+def test_a_request_may_fix_its_own_draft_length():
+    model = Scripted(hashed, hashed, k=None)
+    requests = [
+        model.request([1, 2], extras=Extras(draft_tokens=k), max_tokens=41) for k in (0, 3, None)
+    ]
+    answers = [chunk.completion for chunk in model.driver.run(requests) if chunk.completion]
+    assert [answer.token_ids for answer in answers] == [plain([1, 2], 41)] * 3
+    off, fixed, free = (answer.stats for answer in answers)
+    assert (off.drafted_tokens, fixed.drafted_tokens, fixed.target_passes) == (0, 30, 11)
+    assert free.accepted_tokens > 0
+
+
+def test_speculation_fades_under_load_and_returns():
+    model = Scripted(hashed, mostly_right, k=None)
+
+    def guesses_a_token(clients):
+        requests = [model.request([n % 7, n // 7], max_tokens=60) for n in range(clients)]
+        list(model.driver.run(requests))
+        return sum(request.stats.drafted_tokens for request in requests) / (60 * clients)
+
+    alone, crowded, alone_again = map(guesses_a_token, (1, 32, 1))
+    assert crowded < 0.05
+    assert min(alone, alone_again) > 0.6
+
+
+class Arrival(NamedTuple):
+    step: int
+    prompt: list[int]
+    count: int
+    cancel_after: int | None
+    scores_prompt: bool
+
+
+# Few different tokens, so that prompts often begin alike.
+prompts = st.builds(
+    lambda shared, own: [1] * shared + own,
+    st.integers(0, 12),
+    st.lists(st.integers(0, 2), min_size=1, max_size=8),
+)
+arrivals = st.builds(
+    Arrival,
+    st.integers(0, 20),
+    prompts,
+    st.integers(1, 20),
+    st.none() | st.integers(0, 20),
+    st.booleans(),
 )
 
 
+@settings(max_examples=200)
 @given(
-    st.lists(arrivals, min_size=1, max_size=6),
+    st.lists(arrivals, min_size=1, max_size=8),
     st.integers(10, 24),
     st.integers(1, 24),
     st.sampled_from([4, None]),
+    st.integers(1, 8),
 )
-def test_every_request_ends_and_every_page_returns(plans, pages, draft_pages, k):
+def test_every_request_ends_and_every_page_returns(plans, pages, draft_pages, k, max_running):
     model = Scripted(
         ScriptedBackend(hashed, 40, pages), ScriptedBackend(mostly_right, 40, draft_pages, cheap), k
     )
-    scheduler = model.engine.scheduler
-    scheduler.chunk_tokens = 8
-    requests = [
-        model.request([index] * length, max_tokens=count)
-        for index, (_, length, count, _) in enumerate(plans)
-    ]
+    scheduler, pool = model.engine.scheduler, model.target.pages
+    scheduler.chunk_tokens, scheduler.max_running = 8, max_running
+    requests = {
+        model.request(
+            plan.prompt, extras=Extras(scores_prompt=plan.scores_prompt), max_tokens=plan.count
+        ): plan
+        for plan in plans
+    }
     for step in range(400):
-        for request, (arrival, _, _, cancel_after) in zip(requests, plans, strict=True):
-            if step == arrival:
+        for request, plan in requests.items():
+            if step == plan.step:
                 scheduler.waiting.append(request)
-            if cancel_after is not None and step == arrival + cancel_after:
+            if plan.cancel_after is not None and step == plan.step + plan.cancel_after:
                 request.ended = True
         model.engine.step()
-        held = [page for request in requests for page in request.pages]
-        assert len(set(held)) == len(held) == pages - model.target.pages.free
-    for index, (request, (_, length, count, cancel_after)) in enumerate(
-        zip(requests, plans, strict=True)
-    ):
+        held = {page for request in requests for page in request.pages}
+        assert len(held) == pages - pool.free
+        written = {page for page, _ in model.target.slots}
+        assert len(written - held) == pool.idle
+    for request, plan in requests.items():
         tokens = [chunk.token_id for chunk in request.events]
-        assert tokens == plain([index] * length, count if cancel_after is None else len(tokens))
+        assert tokens == plain(
+            plan.prompt, plan.count if plan.cancel_after is None else len(tokens)
+        )
+        if plan.scores_prompt and tokens:
+            assert [entry.logprob for entry in request.prompt_logprobs] == [
+                hashed(plan.prompt[:place])[plan.prompt[place]]
+                for place in range(1, len(plan.prompt))
+            ]
+    assert not scheduler.waiting
     assert_idle(model.engine)
+    for backend in (model.target, model.draft):
+        backend.pages.trim()
+        assert not backend.slots

@@ -20,6 +20,7 @@ from forerun.cli.explain import Explanation
 from forerun.prompts import Entry
 from forerun.speculation.verifiers import VERIFIERS
 from scripted import Scripted, reciting, tokenizer_of
+from serving import serving
 
 NASTY = "</script><b>$x$ [red]\x1b[2J"
 
@@ -207,3 +208,45 @@ def test_the_verdict(changes, words):
     drafter = {"draft": "d", "speedup": 2.0, "step_seconds": 0.005, "acceptance": 0.8} | changes
     results = {"pass_seconds": {"1": 0.1}, "compute_bound_from_rows": 4, "draft_tokens": "auto"}
     assert re.search(words, verdict(results | {"drafters": [drafter]}))
+
+
+def test_bench_under_load(command, tmp_path):
+    report = tmp_path / "load.html"
+    status, out, _ = command(
+        "bench", "--concurrency=1,4", "--limit=2", "--json", "--report", report
+    )
+    results = json.loads(out)
+    assert (status, results["complete"]) == (0, True)
+    assert [(level["clients"], level["requests"]) for level in results["levels"]] == [
+        (1, 2),
+        (4, 4),
+    ]
+    for level in results["levels"]:
+        off, on = level["sides"]
+        assert level["identical"]
+        assert off["completion_tokens"] == on["completion_tokens"] == 21 * level["requests"]
+        assert off["cached_tokens"] == on["cached_tokens"] < off["prompt_tokens"] / 2
+        assert on["ratio"] == pytest.approx(off["seconds"] / on["seconds"])
+    assert report.read_text().count("<svg") == 2
+
+
+def test_bench_against_servers(command, tiny):
+    with serving(tiny, key="sesame") as server:
+        against = ["--against", server.url, "--against", f"{server.url}/v1/"]
+        status, out, _ = command("bench", *against, "--concurrency=3", "--api-key=sesame", "--json")
+        [level] = json.loads(out)["levels"]
+        assert (status, level["identical"]) == (0, True)
+        assert [side["completion_tokens"] for side in level["sides"]] == [8 * 21] * 2
+        assert server.metric("generation_tokens_total") == 16 * 21
+        assert "Tokens/s" in command("bench", *against[:2], "--api-key=sesame")[1]
+        status, _, err = command("bench", *against)
+        assert (status, "401" in err) == (1, True)
+    status, _, err = command("bench", *against)
+    assert (status, "is it running?" in err) == (1, True)
+
+
+@pytest.mark.parametrize("flag", ["--concurrency=0", "--concurrency=two", "--against=file:///x"])
+def test_bench_refuses_a_bad_load(command, flag):
+    status, _, err = command("bench", flag)
+    assert status == 2
+    assert flag.partition("=")[0] in err

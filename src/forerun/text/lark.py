@@ -8,8 +8,8 @@ from forerun.text.tools import CLOSE, OPEN, Tool
 
 MOST_CALLS = 16
 
-# Free white space would let a model pad for ever. One space is what models are used to.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Free white space would let a model pad for ever, and without line breaks it writes worse JSON.
+_LAYOUT = {"whitespace_pattern": r"( |\n {0,24})"}
 
 
 def _value(schema: Mapping[str, Any]) -> str:

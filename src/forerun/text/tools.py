@@ -16,7 +16,7 @@ You can call functions. These are the ones that you have:
 
 To call one or more of them, answer in exactly this form, with no other text:
 <tool_call>[{{"name": "function_name", "arguments": {{"parameter": "value"}}}}]</tool_call>
-When no function is needed, or once you have a <tool_response>, answer in plain words."""
+When no function is needed, or once you have its result, answer in plain words."""
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"', re.DOTALL)
 
 

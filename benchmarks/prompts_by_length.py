@@ -1,0 +1,28 @@
+"""Prints the Spec-Bench first turns that come nearest to a length, chat template included."""
+
+import argparse
+import json
+from pathlib import Path
+
+from forerun.loading import Model
+from forerun.prompts import Entry, read_prompts
+from forerun.settings import DEFAULT_MODEL
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
+    parser.add_argument("tokens", type=int)
+    parser.add_argument("count", type=int)
+    options = parser.parse_args()
+    tokenizer = Model(DEFAULT_MODEL).tokenizer
+
+    def distance(entry: Entry) -> int:
+        return abs(len(tokenizer.encode_chat(entry.messages)) - int(options.tokens))
+
+    for entry in sorted(read_prompts(options.questions), key=distance)[: options.count]:
+        print(json.dumps({"prompt": entry.prompt, "category": entry.category}))
+
+
+if __name__ == "__main__":
+    main()

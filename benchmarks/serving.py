@@ -1,0 +1,122 @@
+"""The server: beside llama.cpp under load, what HTTP costs, `/health`, and memory over time."""
+
+import argparse
+import contextlib
+import itertools
+import json
+import random
+import statistics
+import sys
+import threading
+import time
+import urllib.request
+from collections.abc import Iterator
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+
+import psutil
+
+import llama_cpp
+from forerun import LLM, SamplingParams
+from forerun.bench.load import endless
+from forerun.bench.remote import Remote
+from forerun.prompts import Entry, read_prompts
+from harness import listening
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PARAMS = SamplingParams(max_tokens=128, ignore_eos=True, seed=0)
+
+
+def forerun(*flags: str) -> contextlib.AbstractContextManager[tuple[str, int]]:
+    return listening([sys.executable, "-m", "forerun", "serve", *flags])
+
+
+def beside_llama(prompts: Iterator[Entry], options: argparse.Namespace) -> None:
+    clients = options.clients
+    with contextlib.ExitStack() as stack:
+        remotes = {"Forerun": Remote(stack.enter_context(forerun())[0], "")}
+        for flags in options.llama_flags:
+            command = llama_cpp.server_command(options.llama, options.gguf, flags, clients)
+            remotes[f"llama.cpp {flags}"] = Remote(stack.enter_context(listening(command))[0], "")
+        speeds: dict[str, list[float]] = {name: [] for name in remotes}
+        for _ in range(options.rounds):
+            entries = list(itertools.islice(prompts, clients))
+            for name, remote in remotes.items():
+                speeds[name].append(remote.run(entries, PARAMS, clients).throughput)
+    for name, values in speeds.items():
+        ratio = statistics.harmonic_mean(speeds["Forerun"]) / statistics.harmonic_mean(values)
+        print(
+            f"{name}: {', '.join(f'{v:.1f}' for v in values)} tokens/s; Forerun {ratio:.2f} times"
+        )
+
+
+def http_cost(prompts: Iterator[Entry], options: argparse.Namespace) -> None:
+    """A fixed chain gives both sides the very same passes."""
+    llm, params = LLM(draft_tokens=2), SamplingParams(max_tokens=options.tokens, ignore_eos=True)
+    ratios = []
+    with forerun("--draft-tokens", "2") as (url, _):
+        remote = Remote(url, "")
+        for turn, entry in enumerate(itertools.islice(prompts, options.rounds)):
+            seconds = {}
+            for side in ("library", "server")[:: 1 if turn % 2 else -1]:
+                started = time.perf_counter()
+                _ = (
+                    remote.run([entry], params, 1)
+                    if side == "server"
+                    else llm.generate(entry.prompt, params)
+                )
+                seconds[side] = time.perf_counter() - started
+            ratios.append(seconds["server"] / seconds["library"] - 1)
+    error = statistics.stdev(ratios) / len(ratios) ** 0.5
+    print(f"HTTP adds {statistics.mean(ratios):.1%} ± {error:.1%} (standard error)")
+
+
+def health(prompts: Iterator[Entry], _options: argparse.Namespace) -> None:
+    with forerun() as (url, _):
+        entries = list(itertools.islice(prompts, 40))
+        load = threading.Thread(target=Remote(url, "").run, args=(entries, PARAMS, 40))
+        load.start()
+        waits = []
+        while load.is_alive():
+            started = time.perf_counter()
+            urllib.request.urlopen(f"{url}/health").close()
+            waits.append(1000 * (time.perf_counter() - started))
+            time.sleep(0.1)
+    print(f"{len(waits)} probes: median {statistics.median(waits):.1f} ms, most {max(waits):.1f}")
+
+
+def memory(prompts: Iterator[Entry], options: argparse.Namespace) -> None:
+    with forerun("-m", SMALL) as (url, pid), ThreadPool(16) as pool:
+
+        def ask(numbered: tuple[int, Entry]) -> None:
+            number, entry = numbered
+            length = random.Random(number).randint(8, 2 * options.tokens - 8)
+            body = {"messages": entry.messages, "max_tokens": length, "stream": True}
+            data = json.dumps(body | {"ignore_eos": True}).encode()
+            with urllib.request.urlopen(f"{url}/v1/chat/completions", data) as reply:
+                # Each token is two lines, so a tenth of the clients leave halfway.
+                list(itertools.islice(reply, length if number % 10 == 0 else None))
+
+        for done in range(200, 2001, 200):
+            pool.map(ask, list(zip(range(done - 200, done), prompts, strict=False)), chunksize=1)
+            time.sleep(1)
+            print(f"{done}: {psutil.Process(pid).memory_info().rss >> 20} MB", flush=True)
+
+
+def main() -> None:
+    parts = {"llama": beside_llama, "http": http_cost, "health": health, "memory": memory}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts", type=Path)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--llama", help="what comes before `llama-server`")
+    parser.add_argument("--llama-flags", action="append", default=[], help="one server for each")
+    parser.add_argument("--gguf", type=Path)
+    parser.add_argument("--clients", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--tokens", type=int, default=32, help="for http and memory")
+    options = parser.parse_args()
+    parts[options.part](endless(read_prompts(options.prompts)), options)
+
+
+if __name__ == "__main__":
+    main()

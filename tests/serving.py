@@ -1,0 +1,113 @@
+"""A real server process, and clients for it."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+PARROT = [str(Path(__file__).with_name("parrot.py"))]
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+class Server:
+    def __init__(self, process, log, key):
+        self.process, self._log = process, log
+        self._headers = {"Authorization": f"Bearer {key}"}
+        until(lambda: "serving" in self.log or process.poll() is not None, 180)
+        found = re.search(r"http://127.0.0.1:(\d+)", self.log)
+        assert found, self.log
+        self.url, self.port = found[0], int(found[1])
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def chat(self, messages="Hello", **fields):
+        messages = user(messages) if isinstance(messages, str) else messages
+        stream = fields.pop("stream", False)
+        return self.client.chat.completions.create(
+            model="any", messages=messages, stream=stream, extra_body=fields
+        )
+
+    def complete(self, prompt="Hello", **fields):
+        stream = fields.pop("stream", False)
+        return self.client.completions.create(
+            model="any", prompt=prompt, stream=stream, extra_body=fields
+        )
+
+    def fetch(self, path, body=None, headers=None, method=None):
+        """The response, with its content as `text`."""
+        body = json.dumps(body) if isinstance(body, dict) else body
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            method = method or ("GET" if body is None else "POST")
+            connection.request(method, path, body, self._headers if headers is None else headers)
+            response = connection.getresponse()
+            response.text = response.read().decode()
+        return response
+
+    def send(self, path, body, length=None):
+        """Returns the socket without reading from it."""
+        data = json.dumps(body).encode()
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.connect(("127.0.0.1", self.port))
+        head = (
+            f"POST {path} HTTP/1.1\r\nHost: here\r\nContent-Length: {length or len(data)}\r\n\r\n"
+        )
+        connection.sendall(head.encode() + data)
+        return connection
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.fetch("/metrics").text)
+        return sum(
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == f"forerun_{name}" and labels.items() <= sample.labels.items()
+        )
+
+    def await_idle(self):
+        busy = ("requests_running", "requests_waiting", "kv_usage_ratio")
+        until(lambda: not any(map(self.metric, busy)), 10)
+
+
+@contextlib.contextmanager
+def serving(model, *flags, program=("-m", "forerun"), key=None):
+    command = [sys.executable, *program, "serve", "-m", model, "--port", 0, "--threads", 1, *flags]
+    environment = os.environ | ({"FORERUN_API_KEY": key} if key else {})
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen(
+            list(map(str, command)), stdout=log, stderr=log, env=environment
+        ) as process,
+    ):
+        try:
+            server = Server(process, Path(log.name), key or "none")
+            yield server
+            assert "Traceback" not in server.log
+            assert "bug in Forerun" not in server.log
+        finally:
+            process.kill()

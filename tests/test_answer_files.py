@@ -1,0 +1,117 @@
+"""`forerun generate --input --output`."""
+
+import fcntl
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from forerun import LLM, SamplingParams
+from forerun.cli.app import run
+from serving import PARROT, until
+
+PROMPTS = [f"Prompt {number} {'é' * (number % 7)}".strip() for number in range(100)]
+FLAGS = ["--max-tokens=30", "--temperature=1", "--seed=4", "--logit-bias=257=2"]
+
+
+@pytest.fixture
+def files(tmp_path):
+    (tmp_path / "in.txt").write_text("\n".join(PROMPTS))
+    return tmp_path / "in.txt", tmp_path / "out.jsonl"
+
+
+@pytest.fixture
+def generate(tiny, files, capsys):
+    def call(*flags):
+        where = ["-m", tiny, "--input", files[0], "--output", files[1]]
+        return run(["generate", *map(str, [*where, *FLAGS, *flags])]), capsys.readouterr().err
+
+    return call
+
+
+def records(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def texts(path):
+    return [(record["index"], record["prompt"], record["text"]) for record in records(path)]
+
+
+def test_answers_come_in_the_order_of_their_prompts(generate, files, tiny):
+    assert generate()[0] == 0
+    params = SamplingParams(max_tokens=30, temperature=1, seed=4, logit_bias={257: 2})
+    expected = LLM(tiny, draft="none").generate(PROMPTS, params)
+    assert len({len(answer.token_ids) for answer in expected}) > 1
+    assert texts(files[1]) == [(i, PROMPTS[i], answer.text) for i, answer in enumerate(expected)]
+
+
+@pytest.mark.parametrize("extra", [0, 1, 50, -1])
+def test_a_file_that_was_cut_anywhere_is_completed(generate, files, extra):
+    generate()
+    whole, lines = texts(files[1]), files[1].read_bytes().splitlines(keepends=True)
+    kept = b"".join(lines[:40])
+    files[1].write_bytes(kept + lines[40][:extra])
+    status, err = generate("--draft=none")
+    assert (status, "40 of 100" in err) == (0, True)
+    assert files[1].read_bytes().startswith(kept)
+    assert texts(files[1]) == whole
+
+
+def test_a_killed_run_goes_on_where_it_was(generate, files, tiny):
+    files[0].write_text("\n".join(PROMPTS * 8))
+    where = ["-m", tiny, "--input", files[0], "--output", files[1], "--threads=1"]
+    with subprocess.Popen([sys.executable, "-m", "forerun", "generate", *where, *FLAGS]) as process:
+        until(lambda: files[1].exists() and files[1].stat().st_size > 2000)
+        process.kill()
+    assert files[1].read_bytes().count(b"\n") < 800
+    assert generate()[0] == 0
+    answers = texts(files[1])
+    assert answers == [(index, *answers[index % 100][1:]) for index in range(800)]
+
+
+def test_a_file_of_other_work_is_left_alone(generate, files):
+    def assert_refused(cause, *flags):
+        before = files[1].read_bytes()
+        status, err = generate(*flags)
+        assert (status, cause in err, files[1].read_bytes()) == (2, True, before)
+
+    generate()
+    assert_refused("line 1 answers another prompt", "--seed=5")
+    assert_refused("line 1 is not an answer", "--output", files[0])
+    with files[1].open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert_refused("another run")
+    files[0].write_text("\n".join(PROMPTS[:50]))
+    assert_refused("line 51 answers another prompt")
+    files[1].write_text("my notes")
+    assert_refused("line 1 is not an answer")
+
+
+def test_a_first_version_file_is_continued(generate, files, tiny, tmp_path):
+    """Fingerprints are part of the format."""
+    model = tmp_path / "model"
+    shutil.copytree(tiny, model)
+    files[1].write_text('{"format_version": 1, "index": 0, "fingerprint": "7fc20a3948d7b237"}\n')
+    assert generate("-m", model)[0] == 0
+    assert [record["index"] for record in records(files[1])] == list(range(100))
+
+
+def test_a_prompt_that_cannot_run_is_refused_before_any_work(generate, files):
+    files[0].write_text("Fine\n" + "x" * 300)
+    status, err = generate()
+    assert (status, "in.txt, line 2" in err, files[1].read_bytes()) == (2, True, b"")
+
+
+def test_one_failure_does_not_stop_the_rest(tiny, files):
+    entries = [
+        {"id": "a", "prompt": "NaN"},
+        {"id": 7, "messages": [{"role": "user", "content": "Hi"}]},
+    ]
+    files[0].write_text("\n".join(map(json.dumps, entries)))
+    command = [sys.executable, *PARROT, "generate", "-m", tiny, "--input", files[0], "--system=S"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    failed, fine = map(json.loads, done.stdout.splitlines())
+    assert (done.returncode, failed["id"], "not finite" in failed["error"]) == (1, "a", True)
+    assert (fine["id"], fine["text"], fine["prompt"][0]["content"]) == (7, "Hi", "S")
