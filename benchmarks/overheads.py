@@ -14,7 +14,7 @@ from forerun.backends.base import Segment
 from forerun.settings import DEFAULT_MODEL
 from forerun.speculation.draft import Draft
 from forerun.speculation.model_drafter import ModelDrafter
-from forerun.speculation.speculator import Speculator
+from forerun.speculation.speculator import Load, Speculator
 from harness import Rig, spec_bench
 from speculation import speculator_for
 
@@ -100,11 +100,11 @@ def lookup_cost(rig: Rig, tokens: list[int]) -> None:
     seconds, texts = dict.fromkeys((800, 8000), 0.0), {}
     for length in seconds:
         texts[length] = rig.assembly.intake.request(tokens[8000 - length : 8000], None).text
-        speculator.fill([Draft(texts[length], 31, 31)], 1, length)
+        speculator.fill([Draft(texts[length], 31, 31)], Load(1, 1, length))
     for token in tokens[8000:8400]:
         for length, text in texts.items():
             started = time.perf_counter()
-            speculator.fill([draft := Draft(text, 31, 31)], 1, 0)
+            speculator.fill([draft := Draft(text, 31, 31)], Load(1, 1, 0))
             text.tokens.append(token)
             speculator.commit(draft, [token], lambda _: np.zeros(1, np.float32))
             seconds[length] += time.perf_counter() - started

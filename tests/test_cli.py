@@ -68,7 +68,7 @@ def test_json_and_every_sampling_flag(tiny, generate):
     assert [one["logprob"] for one in printed["logprobs"]] == [e.logprob for e in expected.logprobs]
     assert set(printed["stats"]) == {
         *("prompt_tokens", "completion_tokens", "target_passes", "drafted_tokens"),
-        *("accepted_tokens", "prefill_seconds", "decode_seconds"),
+        *("accepted_tokens", "prefill_seconds", "decode_seconds", "cached_tokens"),
     }
 
 

@@ -1,5 +1,7 @@
 """The prefix caches of target and drafter."""
 
+import contextlib
+
 import pytest
 
 from checkpoints import assert_idle, random_tokens
@@ -35,9 +37,14 @@ def test_a_second_turn_recomputes_nothing_in_either_model(k):
 
 def test_the_drafter_goes_on_in_the_window_of_the_last_turn():
     model = Scripted(hashed, lambda text: hashed([]), k=None)
-    first = model.run(spread(2000), max_tokens=3)
-    assert 0 < rows_read(model.draft) < 1500
-    model.run([*spread(2000), *first.token_ids, 5], max_tokens=3)
+
+    def three_tokens(prompt):
+        with contextlib.closing(model.driver.run([model.request(prompt)])) as chunks:
+            return [next(chunks).token_id for _ in range(3)]
+
+    first = three_tokens(spread(2000))
+    assert 100 < rows_read(model.draft) < 1500
+    three_tokens([*spread(2000), *first, 5])
     assert 0 < rows_read(model.draft) < 20
 
 

@@ -16,7 +16,7 @@ from forerun.prompts import Entry
 from forerun.sampling.params import SamplingParams
 from forerun.settings import DraftChoice
 from forerun.speculation.draft import ROOT, Draft
-from forerun.speculation.speculator import Speculator
+from forerun.speculation.speculator import Load, Speculator
 from forerun.tree import Floats
 
 # Seconds for a pass, from its rows and the cached tokens that it reads.
@@ -116,8 +116,8 @@ class _Onlooker(Speculator):
         self._truth = answer.token_ids
         self.agreement = Agreement([], [], answer.stats)
 
-    def fill(self, drafts: Sequence[Draft], rows: int, kv_tokens: int) -> None:
-        seconds = seconds_for(super().fill, drafts, rows, kv_tokens)
+    def fill(self, drafts: Sequence[Draft], load: Load) -> None:
+        seconds = seconds_for(super().fill, drafts, load)
         for draft in drafts:
             draft.keep([])
             if draft.can_extend(ROOT):

@@ -7,7 +7,7 @@ from forerun.engine.scheduler import Scheduler
 from forerun.engine.tally import Tally
 from forerun.errors import GenerationError
 from forerun.speculation.draft import ROOT, Draft
-from forerun.speculation.speculator import Speculator
+from forerun.speculation.speculator import Load, Speculator
 from forerun.speculation.verifiers import Verifier
 from forerun.tree import Floats, TokenTree
 
@@ -44,7 +44,8 @@ class Engine:
             if count == request.uncomputed
         }
         kv_tokens = sum(request.computed for request in plan)
-        self.speculator.fill(list(drafts.values()), sum(plan.values()), kv_tokens)
+        load = Load(len(self.scheduler.running), sum(plan.values()), kv_tokens)
+        self.speculator.fill(list(drafts.values()), load)
         self.draft_length = sum(len(d.rows) - 1 for d in drafts.values()) / max(len(drafts), 1)
         segments = [
             _segment(request, count, drafts.get(request)) for request, count in plan.items()

@@ -4,6 +4,7 @@ The engine has the main thread, so that loading can be interrupted like any othe
 """
 
 import asyncio
+import gc
 import ipaddress
 import logging
 import signal
@@ -53,6 +54,7 @@ def serve(load: Callable[[], Assembly], options: ServerOptions) -> None:
 
     threading.Thread(target=run_http, daemon=True).start()
     service = Service(load(), options)
+    gc.freeze()  # or each full collection would walk all that was loaded, and pause every stream
     _drain_on_signal(server)
     routes.service = service
     _log.info("serving %s at %s (the API is under /v1)", service.name, address)

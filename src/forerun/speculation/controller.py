@@ -16,6 +16,8 @@ from forerun.speculation.costs import CostCurve
 _RATE_STEP = 0.1
 # A step in the cost, such as a tile's edge, is spread over this many further rows.
 _LOOKAHEAD = 3
+# Once a row costs this share of a plain token, even looking for guesses loses more than it finds.
+_SATURATION = 0.85
 
 
 class Plan(NamedTuple):
@@ -28,7 +30,7 @@ class Controller:
     def __init__(self, costs: CostCurve) -> None:
         self.costs = costs
         self.plain_seconds = self.price = 0.0
-        self._requests = 1
+        self.requests = 1
         self._row_prices = [0.0]
         # In units of plain rounds, so that they outlive changes of load and of machine speed.
         self._recent_tokens = self._recent_time = 1.0
@@ -38,9 +40,13 @@ class Controller:
     def speedup(self) -> float:
         return max(self._recent_tokens / self._recent_time, 1.0)
 
+    @property
+    def saturated(self) -> bool:
+        return self.requests > 1 and self.row_price(0) > _SATURATION * self.speedup
+
     def begin(self, requests: int, rows: int, kv_tokens: int, most_guesses: int) -> None:
-        """Starts a round whose pass has `rows` rows anyway, `requests` of them decoding."""
-        self._requests = requests
+        """Starts a round whose pass has `rows` rows anyway, with so many requests running."""
+        self.requests = requests
         self.plain_seconds = self.costs.seconds(requests, kv_tokens)
         self.price = self.speedup * requests / self.plain_seconds
         seconds = self.costs.table(rows, most_guesses + _LOOKAHEAD + 1, kv_tokens)
@@ -58,7 +64,7 @@ class Controller:
         # In an easy passage the recent rate lags. Guesses left for the next round would be had at
         # this round's better rate, so that is what time costs now.
         overhead = self.price * self.plain_seconds * (1 + self._recent_drafting)
-        rates = ((self._requests + w) / (overhead + p) for w, p in zip(worths, prices, strict=True))
+        rates = ((self.requests + w) / (overhead + p) for w, p in zip(worths, prices, strict=True))
         scale = max(1, *rates)
         profits = [worth - scale * (p - prices[0]) for worth, p in zip(worths, prices, strict=True)]
         best = profits.index(max(profits))
@@ -70,7 +76,7 @@ class Controller:
     def end(self, values: Sequence[float], draft_seconds: float) -> None:
         """Notes the guesses that were chosen, and what drafting them took."""
         rows_seconds = self._row_prices[len(values)] / self.price
-        tokens = 1 + sum(values) / self._requests
+        tokens = 1 + sum(values) / self.requests
         drafting = draft_seconds / self.plain_seconds
         time = 1 + rows_seconds / self.plain_seconds + drafting
         self._recent_tokens += _RATE_STEP * (tokens - self._recent_tokens)

@@ -18,6 +18,8 @@ _MOST_DOUBT = 0.5**2
 # A hiccup counts as no more than this many standard deviations.
 _OUTLIER = 2.5
 _DEVIATION_RATE = 0.1
+# In larger passes a tile's edge is small beside the noise, which would make rows look free.
+_UNEVEN_ROWS = 6
 # Deviations fade, or a size that once looked bad would never be tried again.
 _DEVIATION_MEMORY = 0.997
 
@@ -33,6 +35,7 @@ class CostCurve:
         self._kv_share = kv_share
         self._logs = np.log([one_row_seconds, one_row_seconds / 4])
         self._covariance = np.diag([0.2**2, 1.0])
+        self._last_rows = 0
         self._deviations = np.zeros(_SIZES + 2)
 
     def seconds(self, rows: int, kv_tokens: int = 0) -> float:
@@ -62,5 +65,8 @@ class CostCurve:
         self._logs += pull * (surprise / variance)
         self._covariance -= np.outer(pull, pull / variance)
         self._deviations *= _DEVIATION_MEMORY
-        if rows <= _SIZES:
-            self._deviations[rows] += _DEVIATION_RATE * surprise * _NOISE / variance
+        # A surprise at an unchanged size is the machine's drift, and says nothing of the size.
+        changed, self._last_rows = rows != self._last_rows, rows
+        if changed and rows <= _SIZES:
+            rate = _DEVIATION_RATE * min(_UNEVEN_ROWS / rows, 1) ** 2
+            self._deviations[rows] += rate * surprise * _NOISE / variance

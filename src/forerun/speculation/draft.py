@@ -36,6 +36,7 @@ class Draft:
 
     def __init__(self, text: Text, max_depth: int, max_kept: int) -> None:
         self.text = text
+        self.tokens_left = max_depth  # before the answer's limit
         self.max_depth = min(max_depth, max_kept)
         self.max_kept = max_kept
         self.tokens = [text.tokens[-1]]

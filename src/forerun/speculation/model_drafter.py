@@ -9,7 +9,7 @@ from forerun.speculation.calibration import Calibrator, Forecasts, Trust, log_od
 from forerun.speculation.controller import Controller, Outlook, Probation
 from forerun.speculation.draft import ROOT, Draft, Text
 from forerun.speculation.draft_model import DraftModel
-from forerun.speculation.priming import SMALLEST_WINDOW, prime, reading_seconds
+from forerun.speculation.priming import SMALLEST_WINDOW, prime, prime_for_probe, reading_seconds
 from forerun.speculation.selection import Selection
 from forerun.speculation.source import Checked, Source
 from forerun.tree import Floats
@@ -59,26 +59,17 @@ class ModelDrafter(Source):
 
     def extend(self, drafts: Sequence[Draft], controller: Controller) -> None:
         step_seconds = self._step_seconds(drafts, len(drafts))
-        [gain] = self._outlook.gains([self._trust.level], controller.row_price(0))
-        probing = gain * len(drafts) <= controller.price * step_seconds
-        if not probing:
+        [gain] = self._outlook.gains([self._trust.level], controller.row_price(len(drafts) // 2))
+        profit = gain - controller.price * step_seconds / len(drafts)
+        undrawn = [draft for draft in drafts if not draft.drawn]
+        primed = [d for d in undrawn if profit > 0 and prime(self.model, d, controller, profit)]
+        if primed:
             self._probation.pays()
-        else:
-            backlog = min(self.model.backlog(drafts[0].text), SMALLEST_WINDOW)
-            resuming = reading_seconds(self.model, backlog)
-            if not self._probation.allows(controller.plain_seconds, step_seconds, resuming):
-                return
-        ready = [
-            draft
-            for draft in (drafts[:1] if probing else drafts)
-            if not draft.drawn
-            and prime(self.model, draft.text, controller, probing)
-            and self.model.begin(draft, _MOST_NODES_READ)
-        ]
-        if probing and ready:
-            self._step({ready[0]: [ROOT]})
-        while not probing and (wanted := self._worth_reading(ready, drafts, controller)):
-            self._step(wanted)
+            ready = [draft for draft in primed if self.model.begin(draft, _MOST_NODES_READ)]
+            while wanted := self._worth_reading(ready, drafts, controller):
+                self._step(wanted)
+        elif undrawn:
+            self._probe(undrawn[0], controller)
 
     def commit(self, draft: Draft, successors: Mapping[int, int], checked: Checked) -> None:
         super().commit(draft, successors, checked)
@@ -86,6 +77,14 @@ class ModelDrafter(Source):
 
     def release(self, text: Text) -> None:
         self.model.release(text)
+
+    def _probe(self, draft: Draft, controller: Controller) -> None:
+        resuming = reading_seconds(self.model, min(self.model.backlog(draft.text), SMALLEST_WINDOW))
+        step_seconds = self._step_seconds([draft], 1)
+        if self._probation.allows(controller.plain_seconds, step_seconds, resuming):
+            prime_for_probe(self.model, draft.text)
+            if self.model.begin(draft, _MOST_NODES_READ):
+                self._step({draft: [ROOT]})
 
     def _is_drawn(self, draft: Draft) -> bool:
         return self._draws and not draft.text.sampler.greedy

@@ -2,12 +2,16 @@
 
 from forerun.backends.base import CHUNK_TOKENS
 from forerun.speculation.controller import Controller
-from forerun.speculation.draft import Text
+from forerun.speculation.draft import Draft, Text
 from forerun.speculation.draft_model import DraftModel
 
 SMALLEST_WINDOW = 48
 # Reading may take one plain round, and these shares of the time spent on prompt and answer.
 _PROMPT_SHARE, _ANSWER_SHARE = 0.02, 0.1
+# Nor may it take more than this share of what the rest of the answer is expected to gain by it.
+_STAKE, _TYPICAL_ANSWER = 0.5, 64
+# So few tokens ride in the first pass of a round at next to no cost.
+_KEEPING_UP = 8
 # A wider window is read from scratch, so it must be this much wider to be worth it.
 _WIDENING = 3
 
@@ -16,24 +20,34 @@ def reading_seconds(model: DraftModel, tokens: float) -> float:
     return tokens * model.costs.seconds(CHUNK_TOKENS) / CHUNK_TOKENS
 
 
-def prime(model: DraftModel, text: Text, controller: Controller, probing: bool) -> bool:
-    """Chooses the model's window on the text. False if it cannot afford to catch up yet."""
+def prime_for_probe(model: DraftModel, text: Text) -> None:
     model.meet(text)
-    length, backlog = len(text.tokens), model.backlog(text)
-    if probing:
-        if backlog > SMALLEST_WINDOW:
-            model.restart(text, SMALLEST_WINDOW)
-        return True
-    visible = model.visible(text)
+    if model.backlog(text) > SMALLEST_WINDOW:
+        model.restart(text, SMALLEST_WINDOW)
+
+
+def prime(model: DraftModel, draft: Draft, controller: Controller, profit: float) -> bool:
+    """Chooses the model's window on the text. False if it cannot afford to catch up yet.
+
+    `profit` is the tokens that the model is expected to gain for this text in each round.
+    """
+    text = draft.text
+    model.meet(text)
+    length, backlog, visible = len(text.tokens), model.backlog(text), model.visible(text)
+    answered, token_seconds = length - text.prompt_length, reading_seconds(model, 1)
+    rounds_left = min(draft.tokens_left, _TYPICAL_ANSWER + answered)
+    repayable = int(_STAKE * profit * rounds_left / controller.price / token_seconds) + _KEEPING_UP
+    if min(backlog, SMALLEST_WINDOW) > repayable:
+        return False
     started = backlog < visible
     if started and backlog <= SMALLEST_WINDOW and visible == length:
         return True
 
     prompt_tokens = text.prompt_length - text.cached
     prompt_seconds = prompt_tokens * controller.costs.seconds(CHUNK_TOKENS) / CHUNK_TOKENS
-    answer_rounds = 1 + _ANSWER_SHARE * (length - text.prompt_length)
-    budget = _PROMPT_SHARE * prompt_seconds + answer_rounds * controller.plain_seconds
-    affordable = min(int(budget / reading_seconds(model, 1)), length)
+    round_seconds = controller.plain_seconds / controller.requests
+    budget = _PROMPT_SHARE * prompt_seconds + (1 + _ANSWER_SHARE * answered) * round_seconds
+    affordable = min(int(budget / token_seconds), repayable, length)
     if started and backlog <= max(affordable, SMALLEST_WINDOW) and affordable < _WIDENING * visible:
         return True
     if affordable < min(length, SMALLEST_WINDOW):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from forerun.speculation.controller import Controller
 from forerun.speculation.draft import ROOT, Draft, Text
@@ -10,6 +11,14 @@ from forerun.speculation.source import Checked, Clock, Source
 
 # Beyond this, rows cost full price on any CPU, and one wrong guess wastes many.
 _MOST_GUESSES = 31
+
+
+class Load(NamedTuple):
+    """The coming pass, without any guesses."""
+
+    requests: int  # those that are still reading their prompts too, since they are about to decode
+    rows: int
+    kv_tokens: int
 
 
 class Speculator:
@@ -37,8 +46,8 @@ class Speculator:
         length = self._length(text)
         return _MOST_GUESSES if length is None else length
 
-    def fill(self, drafts: Sequence[Draft], rows: int, kv_tokens: int) -> None:
-        """`rows` and `kv_tokens` describe the coming pass without any guesses."""
+    def fill(self, drafts: Sequence[Draft], load: Load) -> None:
+        requests, rows, kv_tokens = load
         for source in self.sources:
             source.forecasts.clear()
         open_drafts = [draft for draft in drafts if draft.can_extend(ROOT)]
@@ -51,7 +60,7 @@ class Speculator:
             rows += len(draft.rows) - 1
         if free := [draft for draft in open_drafts if self._length(draft.text) is None]:
             most = sum(draft.max_kept for draft in free)
-            self.controller.begin(len(drafts), rows, kv_tokens, most)
+            self.controller.begin(requests, rows, kv_tokens, most)
             self._fill_by_profit(free)
 
     def commit(self, draft: Draft, tokens: Sequence[int], checked: Checked) -> None:
@@ -68,7 +77,7 @@ class Speculator:
 
     def _fill_by_profit(self, drafts: Sequence[Draft]) -> None:
         controller, started = self.controller, self.clock()
-        for source in self.sources:
+        for source in () if controller.saturated else self.sources:
             source.extend(drafts, controller)
         selection = Selection(drafts, controller)
         for draft, nodes in selection.chosen.items():
