@@ -70,6 +70,12 @@ class Rig:
     def engine(self, speculator: Speculator, prefixes: PrefixCache | None = None) -> Engine:
         return Engine(self.target, speculator, coupled, prefixes)
 
+    def request(self, prompt: list[int], params: SamplingParams) -> Request:
+        """Its cache hits go uncounted, so a drafter reads as much as if there had been none."""
+        request = self.assembly.intake.request(prompt, params)
+        request.preempted = True
+        return request
+
     def race(
         self,
         speculators: Sequence[Speculator],
@@ -86,9 +92,7 @@ class Rig:
         opening = self.assembly.intake.request(prompt[:-1], SamplingParams(max_tokens=1))
         if shared:
             race([(self.engine(self.assembly.speculator([]), shared), opening)])
-        requests = [self.assembly.intake.request(prompt, params) for _ in speculators]
-        for request in requests:
-            request.preempted = True  # so a drafter may read as much as if there were no cache
+        requests = [self.request(prompt, params) for _ in speculators]
         engines = [self.engine(speculator, shared) for speculator in speculators]
         race(list(zip(engines, requests, strict=True)))
         requests[0].stats.prefill_seconds += opening.stats.prefill_seconds

@@ -22,6 +22,13 @@ class Run:
     stats: list[Stats]
     answers: list[object]
 
+    @classmethod
+    def of(cls, name: str, lane: Lane) -> "Run":
+        requests = lane.requests
+        return cls(
+            name, lane.seconds, [r.stats for r in requests], [r.text.tokens for r in requests]
+        )
+
     @property
     def throughput(self) -> float:
         return sum(one.completion_tokens for one in self.stats) / self.seconds
@@ -41,15 +48,7 @@ def off_and_on(assembly: Assembly, params: SamplingParams) -> Sides:
             for engine in engines.values()
         ]
         race_lanes(lanes)
-        return [
-            Run(
-                name,
-                lane.seconds,
-                [request.stats for request in lane.requests],
-                [request.text.tokens for request in lane.requests],
-            )
-            for name, lane in zip(engines, lanes, strict=True)
-        ]
+        return [Run.of(name, lane) for name, lane in zip(engines, lanes, strict=True)]
 
     return run
 

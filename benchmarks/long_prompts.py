@@ -1,0 +1,47 @@
+"""Throughput by clients after long prompts, which the target reads once for all sides and loads.
+
+`forerun bench --concurrency` reads them every time, which on two cores takes an hour.
+"""
+
+import argparse
+import itertools
+import json
+from pathlib import Path
+
+from forerun import LLM, SamplingParams
+from forerun.backends.prefixes import PrefixCache
+from forerun.bench.load import Run, summarise_level
+from forerun.bench.race import Lane, race_lanes
+from forerun.prompts import read_prompts
+from harness import Rig
+
+SIDES = {"speculation off": ["none"], "speculation on": ["auto"]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts", type=Path)
+    parser.add_argument("--clients", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32])
+    options = parser.parse_args()
+
+    rig, entries = Rig(LLM(memory="16GB")), read_prompts(options.prompts)
+    assembly, shared = rig.assembly, PrefixCache(rig.target)
+    engines = [rig.engine(assembly.speculator(choices), shared) for choices in SIDES.values()]
+    first = SamplingParams(max_tokens=1)
+    reading = Lane(engines[0], [entry.request(assembly.intake, first) for entry in entries])
+    race_lanes([reading])
+
+    params, supply = SamplingParams(max_tokens=128, ignore_eos=True), itertools.cycle(entries)
+    levels = []
+    for clients in options.clients:
+        assembly.drafts["auto"].pages.trim()
+        some = [rig.encode(str(e.prompt)) for e in itertools.islice(supply, max(clients, 4))]
+        lanes = [Lane(e, [rig.request(p, params) for p in some], clients) for e in engines]
+        race_lanes(lanes)
+        runs = [Run.of(name, lane) for name, lane in zip(SIDES, lanes, strict=True)]
+        levels.append(summarise_level(clients, runs))
+    print(json.dumps({"seconds_a_prompt": reading.seconds / len(entries), "levels": levels}))
+
+
+if __name__ == "__main__":
+    main()
