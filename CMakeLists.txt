@@ -1,46 +1,68 @@
 cmake_minimum_required(VERSION 3.18...3.30)
 project(forerun LANGUAGES CXX)
 
+option(FORERUN_TWIN_TEST "Build the kernels' own test, without Python, instead of the module" OFF)
+option(FORERUN_EMULATE_VNNI "Build the VNNI kernels on SIMDe's slow imitation, for that test" OFF)
+
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
-
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
+include(CheckCXXCompilerFlag)
 find_package(Threads REQUIRED)
-
-nanobind_add_module(_native NOMINSIZE
-  native/batch.cpp
-  native/cpu.cpp
-  native/kernels/scalar.cpp
-  native/kv_cache.cpp
-  native/model.cpp
-  native/module.cpp
-  native/pack.cpp
-  native/pool.cpp
-  native/ranking.cpp)
-target_link_libraries(_native PRIVATE Threads::Threads)
 
 # Exactness rests on every operation rounding as written, so no contraction and no fast-math. The
 # other two flags change no value; they let loops with comparisons vectorise.
-target_compile_options(_native PRIVATE
-  -O3 -ffp-contract=off -fno-fast-math -fno-trapping-math -fno-math-errno -Wall -Wextra)
+add_compile_options(-O3 -fno-fast-math -ffp-contract=off -fno-trapping-math -fno-math-errno)
 
-# Only these files may use newer instructions, so that one build runs on any x86-64 processor.
+add_library(core STATIC
+  native/batch.cpp
+  native/cpu.cpp
+  native/ggml.cpp
+  native/kernels/scalar.cpp
+  native/kv_cache.cpp
+  native/model.cpp
+  native/pack.cpp
+  native/pool.cpp
+  native/ranking.cpp)
+set_target_properties(core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+target_compile_options(core PUBLIC -Wall -Wextra)
+target_link_libraries(core PUBLIC Threads::Threads)
+
+# Only these files may use newer instructions, so that one build runs on any processor of its kind.
+function(add_kernels name)
+  target_sources(core PRIVATE native/kernels/${name}.cpp)
+  set_source_files_properties(native/kernels/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  target_sources(_native PRIVATE native/kernels/avx2.cpp native/kernels/avx512.cpp)
-  target_compile_definitions(_native PRIVATE FORERUN_X86)
   set(avx2 -mavx2 -mfma -mf16c)
-  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512vnni -mprefer-vector-width=512)
-  set_source_files_properties(native/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "${avx2}")
-  set_source_files_properties(native/kernels/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
+  set(avx_vnni -mavxvnni)
+  set(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512vnni -mprefer-vector-width=512)
+  if(FORERUN_EMULATE_VNNI)
+    target_compile_definitions(core PRIVATE FORERUN_EMULATE_VNNI)
+    set(avx_vnni -O0 -Wno-psabi -I${CMAKE_SOURCE_DIR}/tests/emulation)
+    set(avx512 ${avx_vnni})
+  endif()
+  target_compile_definitions(core PRIVATE FORERUN_X86)
+  add_kernels(avx2 ${avx2})
+  add_kernels(avx512 ${avx2} ${avx512})
+  check_cxx_compiler_flag(-mavxvnni knows_avx_vnni)
+  if(knows_avx_vnni)
+    target_compile_definitions(core PRIVATE FORERUN_AVX_VNNI)
+    add_kernels(avx_vnni ${avx2} ${avx_vnni})
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
+  target_compile_definitions(core PRIVATE FORERUN_ARM)
+  add_kernels(neon -march=armv8.2-a+dotprod)
 endif()
 
-# For tests on x86 processors without AVX-512: builds those kernels on SIMDe's slow imitation.
-option(FORERUN_EMULATE_AVX512 "Emulate the AVX-512 intrinsics" OFF)
-if(FORERUN_EMULATE_AVX512)
-  target_compile_definitions(_native PRIVATE FORERUN_EMULATE_AVX512)
-  set_source_files_properties(native/kernels/avx512.cpp PROPERTIES
-    COMPILE_OPTIONS "${avx2};-O1;-Wno-psabi;-I${CMAKE_SOURCE_DIR}/tests/emulation")
+if(FORERUN_TWIN_TEST)
+  add_executable(twin tests/twin.cpp)
+  target_include_directories(twin PRIVATE native)
+  target_link_libraries(twin PRIVATE core)
+else()
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NOMINSIZE native/module.cpp)
+  target_link_libraries(_native PRIVATE core)
+  install(TARGETS _native LIBRARY DESTINATION forerun)
 endif()
-
-install(TARGETS _native LIBRARY DESTINATION forerun)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from forerun import LLM, SamplingParams
+from forerun.backends.native import NativeBackend
 from forerun.backends.prefixes import PrefixCache
 from forerun.bench.race import race
 from forerun.engine.loop import Engine
@@ -63,6 +64,11 @@ class Rig:
     def __init__(self, llm: LLM) -> None:
         self.assembly = llm._assembly
         self.target = self.assembly.target
+
+    @property
+    def native(self) -> NativeBackend:
+        assert isinstance(self.target, NativeBackend)
+        return self.target
 
     def encode(self, prompt: str) -> list[int]:
         return self.assembly.model.tokenizer.encode_chat([{"role": "user", "content": prompt}])

@@ -9,6 +9,7 @@ import llama_cpp
 from forerun import LLM
 from forerun.backends.base import CHUNK_TOKENS, Backend, Segment
 from forerun.sampling.sampler import log_probabilities
+from forerun.settings import DEFAULT_MODEL
 from forerun.tree import TokenTree
 from harness import spec_bench
 
@@ -35,13 +36,14 @@ def main() -> None:
     parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
     parser.add_argument("--llama", required=True, help="what comes before `llama-perplexity`")
     parser.add_argument("--gguf", type=Path, required=True)
-    parser.add_argument("--precision", default="q8")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="may be that same file")
+    parser.add_argument("--precision", default="auto")
     parser.add_argument("--windows", type=int, default=6)
     options = parser.parse_args()
 
     prompts = spec_bench(options.questions, per_task=20)
     text = "\n\n".join(prompt for task, prompt in prompts if task == "summarization")
-    llm = LLM(precision=options.precision, draft="none")
+    llm = LLM(options.model, precision=options.precision, draft="none")
     tokens = llm._assembly.model.tokenizer.encode(text)
     found = [
         loss
@@ -53,7 +55,7 @@ def main() -> None:
         path = Path(folder, "text.txt")
         path.write_text(text, encoding="utf-8")
         theirs = llama_cpp.perplexity(options.llama, options.gguf, path, WINDOW, options.windows)
-    print(f"{options.precision}: {ours:.4f}, llama.cpp {theirs:.4f}, {ours / theirs - 1:+.2%}")
+    print(f"{llm.backend}: {ours:.4f}, llama.cpp {theirs:.4f}, {ours / theirs - 1:+.2%}")
 
 
 if __name__ == "__main__":

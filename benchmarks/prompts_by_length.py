@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from forerun.loading import Model
+from forerun.model import Model
 from forerun.prompts import Entry, read_prompts
 from forerun.settings import DEFAULT_MODEL
 

@@ -8,10 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from forerun.assembly import SIBLINGS
 from forerun.backends.native import page_bytes
-from forerun.loading import Model
+from forerun.model import Model
 from forerun.settings import DEFAULT_MODEL
+from forerun.siblings import SIBLINGS
 
 MB = 1 << 20
 
@@ -35,7 +35,7 @@ def start(cache: str, *arguments: str) -> tuple[float, bytes, int]:
 
 
 def main() -> None:
-    names = (DEFAULT_MODEL, SIBLINGS[DEFAULT_MODEL.lower()])
+    names = (DEFAULT_MODEL, SIBLINGS[0].chat)
     kv_per_page = sum(page_bytes(Model(name).spec) for name in names)
     with tempfile.TemporaryDirectory() as cache:
         seconds, _, peak = start(cache, "--max-tokens=1")

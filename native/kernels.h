@@ -37,10 +37,11 @@ static inline uint16_t* values_at(const HeadCache& cache, int slot) {
 }
 
 // One head of one row. It attends to slots 0 to in_line - 1, and then to the `branch` slots, which
-// hold the following positions.
+// hold the following positions. It ignores the positions before `first`.
 struct Query {
   const float* values;
   float* out;
+  int first;
   int in_line;
   int branch_length;
   const int* branch;
@@ -66,6 +67,7 @@ struct Kernels {
   // Buffers are zero-padded to padded(size).
   void (*rms_norm)(const float* values, const float* weights, int size, float epsilon, float* out);
   void (*swiglu)(float* gate, const float* up, int size);
+  void (*geglu)(float* gate, const float* up, int size);
   void (*rotate)(float* head, const float* cos, const float* sin, int pairs, float scale);
 
   void (*store)(const HeadCache& cache, int slot, const float* key, const float* value);
@@ -77,6 +79,8 @@ struct Kernels {
 
 extern const Kernels kScalarKernels;
 extern const Kernels kAvx2Kernels;
+extern const Kernels kAvxVnniKernels;
 extern const Kernels kAvx512Kernels;
+extern const Kernels kNeonKernels;
 
 }  // namespace forerun

@@ -8,6 +8,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "formats.h"
+
 namespace forerun {
 
 // Raise this with any change to the bytes that pack() writes: cached models are keyed by it.
@@ -15,20 +17,20 @@ constexpr int kLayoutVersion = 1;
 
 // A matrix is a run of panels of kLanes outputs, one output per vector lane, so no sum crosses
 // lanes. A panel is a run of blocks, each covering kGroup inputs in 64-byte lines:
-//   q8    8 lines of [16 lanes][4 inputs] bytes, each weight + 128
-//   q4    4 such lines, each weight + 8, inputs 0 to 15 in the low nibbles and the rest in the high
-//   bf16  16 lines of [16 lanes][2 inputs]
-// Each block's lines are dealt to kPlanes planes, and its 16 f16 scales go to one more, because a
-// core reads several streams faster than one. Inputs and outputs are padded with zeros to kGroup.
-enum class Format { q8, q4, bf16 };
-constexpr int kFormats = 3;
+//   8 bits       8 lines of [16 lanes][4 inputs] bytes
+//   4 to 6 bits  4 such lines, inputs 0 to 15 in the low nibbles and the rest in the high
+//   bf16         16 lines of [16 lanes][2 inputs]
+//   f16, f32     [32 inputs][16 lanes], in 16 or 32 lines
+// Each block's lines are dealt to kPlanes planes, because a core reads several streams faster than
+// one. One more stream has each block's extras: its scales, and then a line for each bit above the
+// fourth. The last has the scales of scales. Inputs and outputs are padded with zeros to kGroup.
 constexpr int kLanes = 16;
 constexpr int kGroup = 32;
 constexpr int kQuads = kGroup / 4;
 constexpr int kLineBytes = 64;
 // On Zen 2, one row of q8 took 0.77 of the time with two planes, and 0.65 with four.
 constexpr int kPlanes = 4;
-constexpr int kScaleBytes = kLanes * 2;
+constexpr int kHalvesBytes = kLanes * 2;
 
 // A KV page holds, for each layer and KV head, f16 keys as [dimension][slot] and then f16 values
 // as [slot][dimension]. The dimension is padded to a multiple of kGroup.
@@ -39,10 +41,23 @@ static constexpr int padded(int size) { return ceil_div(size, kGroup) * kGroup; 
 static constexpr int smaller(int a, int b) { return a < b ? a : b; }
 static constexpr int larger(int a, int b) { return a > b ? a : b; }
 
-static constexpr int weight_offset(Format format) { return format == Format::q8 ? 128 : 8; }
+static constexpr int block_lines(Format format) { return bits(format) < 8 ? 4 : bits(format); }
+static constexpr int high_lines(Format format) { return bits(format) < 8 ? bits(format) - 4 : 0; }
 
-static constexpr int block_lines(Format format) {
-  return format == Format::bf16 ? 16 : (format == Format::q8 ? 8 : 4);
+// For each lane: an f16 scale, and perhaps an f16 offset; or two int8 factors.
+static constexpr int scale_bytes(Format format) {
+  return scaling(format) == Scaling::none
+             ? 0
+             : kHalvesBytes * (1 + (scaling(format) == Scaling::offset));
+}
+
+static constexpr int extra_bytes(Format format) {
+  return scale_bytes(format) + high_lines(format) * kLineBytes;
+}
+
+// For each lane of kNest blocks, an f16 for the scales, and perhaps one for the offsets.
+static constexpr int nest_bytes(Format format) {
+  return is_nested(format) ? kHalvesBytes * (1 + has_offsets(format)) : 0;
 }
 
 // One block's bytes in one plane.
@@ -60,8 +75,9 @@ static constexpr size_t plane_bytes(Format format, int outputs, int inputs) {
 }
 
 static constexpr size_t packed_bytes(Format format, int outputs, int inputs) {
-  return kPlanes * plane_bytes(format, outputs, inputs) +
-         (format == Format::bf16 ? 0 : blocks_in(outputs, inputs) * kScaleBytes);
+  const size_t blocks = blocks_in(outputs, inputs);
+  return kPlanes * plane_bytes(format, outputs, inputs) + blocks * extra_bytes(format) +
+         blocks / kNest * nest_bytes(format);
 }
 
 // A view of packed weights; whoever made it keeps the memory alive.
@@ -75,15 +91,19 @@ struct Matrix {
 
 struct Block {
   const uint8_t* lines;  // in the first plane
-  const uint8_t* scales;
+  const uint8_t* extras;
+  const uint8_t* nest;
   size_t plane_bytes;
 };
 
 static inline Block block_at(const Matrix& matrix, int panel, int group) {
+  const Format format = matrix.format;
   const size_t index = size_t(panel) * ceil_div(matrix.inputs, kGroup) + group;
-  const size_t plane = plane_bytes(matrix.format, matrix.outputs, matrix.inputs);
-  const size_t scales = matrix.format == Format::bf16 ? 0 : kPlanes * plane + index * kScaleBytes;
-  return {matrix.data + index * share_bytes(matrix.format), matrix.data + scales, plane};
+  const size_t plane = plane_bytes(format, matrix.outputs, matrix.inputs);
+  const uint8_t* extras = matrix.data + kPlanes * plane;
+  const uint8_t* nests = extras + blocks_in(matrix.outputs, matrix.inputs) * extra_bytes(format);
+  return {matrix.data + index * share_bytes(format), extras + index * extra_bytes(format),
+          nests + index / kNest * nest_bytes(format), plane};
 }
 
 static inline const uint8_t* line_of(Format format, const Block& block, int line) {
@@ -91,11 +111,17 @@ static inline const uint8_t* line_of(Format format, const Block& block, int line
   return block.lines + line / per_plane * block.plane_bytes + line % per_plane * kLineBytes;
 }
 
-// A q8 or q4 weight, with its offset.
-template <Format kFormat>
-static inline int stored_level(const Block& block, int lane, int input) {
-  const int byte = line_of(kFormat, block, input / 4 % block_lines(kFormat))[lane * 4 + input % 4];
-  return kFormat == Format::q8 ? byte : byte >> (input / 16 * 4) & 15;
+// The line with a quad's fifth and sixth bits, and where in each byte they lie.
+static inline const uint8_t* high_line_of(Format format, const Block& block, int quad) {
+  return block.extras + scale_bytes(format) + quad * high_lines(format) / 8 * kLineBytes;
+}
+static constexpr int high_shift(Format format, int quad) { return quad * high_lines(format) % 8; }
+
+// Where a weight of a float format lies.
+static inline const uint8_t* float_at(Format format, const Block& block, int lane, int input) {
+  if (format == Format::f32) return line_of(format, block, input) + lane * 4;
+  const uint8_t* line = line_of(format, block, input / 2);
+  return line + 2 * (format == Format::bf16 ? lane * 2 + input % 2 : input % 2 * kLanes + lane);
 }
 
 template <class To, class From>

@@ -11,20 +11,29 @@ namespace {
 
 // Keeps sums of slots and positions far from overflow.
 constexpr int kMaxContext = 1 << 24;
+constexpr int kMaxHeadDim = 4096;
 
 bool sized(const Matrix& matrix, int outputs, int inputs) {
   return matrix.outputs == outputs && matrix.inputs == inputs;
+}
+
+bool absent_or_sized(const Norm& norm, int size) {
+  return norm.empty() || int(norm.size()) == size;
 }
 
 }  // namespace
 
 Shape::Shape(const Weights& weights) {
   require(!weights.layers.empty(), "a model needs a layer");
-  require(!weights.frequencies.empty(), "a model needs RoPE frequencies");
+  require(weights.head_dim >= 2 && weights.head_dim <= kMaxHeadDim, "a head has 2 to 4096 values");
+  require(!weights.ropes.empty() && weights.ropes.size() <= 16, "a model has 1 to 16 RoPEs");
+  for (const Rope& rope : weights.ropes) {
+    require(2 * rope.frequencies.size() <= size_t(weights.head_dim), "RoPE is wider than a head");
+  }
   vocabulary = weights.embedding.outputs;
   hidden = weights.embedding.inputs;
   intermediate = weights.layers[0].gate.outputs;
-  head_dim = 2 * int(weights.frequencies.size());
+  head_dim = weights.head_dim;
   heads = weights.layers[0].query.outputs / head_dim;
   kv_heads = weights.layers[0].key.outputs / head_dim;
   require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0,
@@ -41,6 +50,13 @@ Shape::Shape(const Weights& weights) {
     require(layer.mlp_norm.size() == size_t(hidden) && sized(layer.gate, intermediate, hidden) &&
                 sized(layer.up, intermediate, hidden) && sized(layer.down, hidden, intermediate),
             "a layer's MLP weights have the wrong shape");
+    require(absent_or_sized(layer.query_norm, head_dim) &&
+                absent_or_sized(layer.key_norm, head_dim) &&
+                absent_or_sized(layer.attention_out_norm, hidden) &&
+                absent_or_sized(layer.mlp_out_norm, hidden),
+            "a layer's norms have the wrong size");
+    require(size_t(layer.rope) < weights.ropes.size() && layer.window >= 0,
+            "a layer's RoPE or window is out of range");
   }
 }
 
@@ -60,8 +76,9 @@ Model::Model(Weights weights, int context, uint8_t* kv_memory, size_t kv_bytes,
       attended_(shape_.heads * shape_.head_dim),
       gate_(shape_.intermediate),
       up_(shape_.intermediate),
-      cos_(shape_.head_dim / 2),
-      sin_(shape_.head_dim / 2),
+      branch_(shape_.hidden),
+      cos_(shape_.head_dim / 2 * int(weights_.ropes.size())),
+      sin_(shape_.head_dim / 2 * int(weights_.ropes.size())),
       inputs_(kernels),
       gated_(kernels),
       attention_scratch_(pool.threads()) {
@@ -99,17 +116,21 @@ void Model::move(const std::vector<int>& pages, const std::vector<int>& sources,
 
 void Model::begin(const Batch& batch) {
   for (Rows* buffer : {&residual_, &normalised_, &queries_, &keys_, &values_, &attended_, &gate_,
-                       &up_, &cos_, &sin_}) {
+                       &up_, &branch_, &cos_, &sin_}) {
     buffer->reserve(int(batch.rows.size()));
   }
   plan_attention(batch);
   pool_.run(int(batch.rows.size()), [&](int row, int) {
     std::fill_n(residual_[row], padded(shape_.hidden), 0.0f);
     unpack_row(weights_.embedding, batch.rows[row].token, residual_[row]);
-    for (size_t pair = 0; pair < weights_.frequencies.size(); ++pair) {
-      const float angle = float(batch.rows[row].position) * weights_.frequencies[pair];
-      cos_[row][pair] = std::cos(angle);
-      sin_[row][pair] = std::sin(angle);
+    for (int i = 0; i < shape_.hidden; ++i) residual_[row][i] *= weights_.embedding_scale;
+    for (size_t kind = 0; kind < weights_.ropes.size(); ++kind) {
+      const Rope& rope = weights_.ropes[kind];
+      for (size_t pair = 0; pair < rope.frequencies.size(); ++pair) {
+        const float angle = float(batch.rows[row].position) * rope.frequencies[pair];
+        cos_[row][kind * (shape_.head_dim / 2) + pair] = std::cos(angle) * rope.magnitude;
+        sin_[row][kind * (shape_.head_dim / 2) + pair] = std::sin(angle) * rope.magnitude;
+      }
     }
   });
 }
@@ -133,8 +154,7 @@ void Model::plan_attention(const Batch& batch) {
   }
 }
 
-void Model::normalise(int rows, const std::vector<float>& weights,
-                      std::initializer_list<const Matrix*> readers) {
+void Model::normalise(int rows, const Norm& weights, std::initializer_list<const Matrix*> readers) {
   inputs_.reset(rows, readers);
   pool_.run(rows, [&](int row, int) {
     kernels_.rms_norm(residual_[row], weights.data(), shape_.hidden, weights_.epsilon,
@@ -158,17 +178,30 @@ void Model::project_qkv(const Layer& layer, int rows) {
   });
 }
 
+void Model::finish_head(float* head, const Norm& norm, int rope, int row, float scale) {
+  const int size = shape_.head_dim, pairs = int(weights_.ropes[rope].frequencies.size());
+  if (!norm.empty()) {
+    float alone[kMaxHeadDim];
+    std::fill(std::copy_n(head, size, alone), alone + padded(size), 0.0f);
+    kernels_.rms_norm(alone, norm.data(), size, weights_.epsilon, head);
+  }
+  const int first = rope * (size / 2);
+  kernels_.rotate(head, cos_[row] + first, sin_[row] + first, pairs, scale);
+  for (int i = 2 * pairs; i < size; ++i) head[i] *= scale;
+}
+
 // Split by head, since neighbouring slots of one head share cache lines.
 void Model::fill_cache(int layer, const Batch& batch) {
   const int size = shape_.head_dim, group = shape_.heads / shape_.kv_heads;
-  const float scale = 1 / std::sqrt(float(size));
+  const Layer& weights = weights_.layers[layer];
   pool_.run(shape_.kv_heads, [&](int kv_head, int) {
     for (int row = 0; row < int(batch.rows.size()); ++row) {
       for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-        kernels_.rotate(queries_[row] + head * size, cos_[row], sin_[row], size / 2, scale);
+        finish_head(queries_[row] + head * size, weights.query_norm, weights.rope, row,
+                    weights_.score_scale);
       }
       float* key = keys_[row] + kv_head * size;
-      kernels_.rotate(key, cos_[row], sin_[row], size / 2, 1);
+      finish_head(key, weights.key_norm, weights.rope, row, 1);
       kernels_.store(cache_.head(layer, kv_head, batch.rows[row].pages), batch.rows[row].slot, key,
                      values_[row] + kv_head * size);
     }
@@ -176,7 +209,7 @@ void Model::fill_cache(int layer, const Batch& batch) {
 }
 
 void Model::attend(int layer, const Batch& batch) {
-  const int group = shape_.heads / shape_.kv_heads;
+  const int group = shape_.heads / shape_.kv_heads, window = weights_.layers[layer].window;
   pool_.run(int(attention_tasks_.size()), [&](int index, int thread) {
     const AttentionTask& task = attention_tasks_[index];
     Query queries[kMaxQueries];
@@ -184,8 +217,9 @@ void Model::attend(int layer, const Batch& batch) {
       const int number = (task.first + i) / group;
       const int column = (task.kv_head * group + (task.first + i) % group) * shape_.head_dim;
       const Row& row = batch.rows[number];
-      queries[i] = {queries_[number] + column, attended_[number] + column, row.in_line,
-                    int(row.branch.size()), row.branch.data()};
+      const int first = window ? larger(row.position + 1 - window, 0) : 0;
+      queries[i] = {queries_[number] + column, attended_[number] + column, first, row.in_line,
+                    int(row.branch.size()),    row.branch.data()};
     }
     kernels_.attend(cache_.head(layer, task.kv_head, batch.rows[task.first / group].pages), queries,
                     task.count, reinterpret_cast<float*>(attention_scratch_[thread].data()));
@@ -208,26 +242,34 @@ int Model::keep_output_rows(const Batch& batch) {
 void Model::project_attention(const Layer& layer, int rows) {
   inputs_.reset(rows, {&layer.output});
   pool_.run(rows, [&](int row, int) { inputs_.set_row(row, attended_[row]); });
-  add_to_residual(layer.output, inputs_);
+  add_to_residual(rows, layer.output, inputs_, layer.attention_out_norm);
 }
 
 void Model::feed_forward(const Layer& layer, int rows) {
   normalise(rows, layer.mlp_norm, {&layer.gate, &layer.up});
   gated_.reset(rows, {&layer.down});
+  const auto activate = weights_.gelu ? kernels_.geglu : kernels_.swiglu;
   pool_.run(output_groups(layer.gate), [&](int group, int) {
     inputs_.multiply(layer.gate, group, gate_[0], gate_.stride());
     inputs_.multiply(layer.up, group, up_[0], up_.stride());
     for (int row = 0; row < rows; ++row) {
-      kernels_.swiglu(gate_[row] + group * kGroup, up_[row] + group * kGroup, kGroup);
+      activate(gate_[row] + group * kGroup, up_[row] + group * kGroup, kGroup);
       gated_.set_groups(row, gate_[row], group, 1);
     }
   });
-  add_to_residual(layer.down, gated_);
+  add_to_residual(rows, layer.down, gated_, layer.mlp_out_norm);
 }
 
-void Model::add_to_residual(const Matrix& matrix, const Inputs& inputs) {
+void Model::add_to_residual(int rows, const Matrix& matrix, const Inputs& inputs,
+                            const Norm& norm) {
+  Rows& out = norm.empty() ? residual_ : branch_;
   pool_.run(output_groups(matrix), [&](int group, int) {
-    inputs.multiply(matrix, group, residual_[0], residual_.stride(), true);
+    inputs.multiply(matrix, group, out[0], out.stride(), norm.empty());
+  });
+  if (norm.empty()) return;
+  pool_.run(rows, [&](int row, int) {
+    kernels_.rms_norm(branch_[row], norm.data(), shape_.hidden, weights_.epsilon, normalised_[row]);
+    for (int i = 0; i < shape_.hidden; ++i) residual_[row][i] += normalised_[row][i];
   });
 }
 

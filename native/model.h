@@ -1,4 +1,4 @@
-// The forward pass of a Llama-shaped model.
+// The forward pass of a Llama-shaped model, whose families differ only in these data.
 #pragma once
 
 #include <functional>
@@ -11,20 +11,31 @@
 
 namespace forerun {
 
+using Norm = std::vector<float>;  // empty where a model has none
+
 struct Layer {
-  std::vector<float> attention_norm;
-  Matrix query, key, value, output;
-  std::vector<float> mlp_norm;
-  Matrix gate, up, down;
+  Matrix query, key, value, output, gate, up, down;
+  Norm attention_norm, mlp_norm;
+  Norm query_norm, key_norm;              // of each head, before RoPE
+  Norm attention_out_norm, mlp_out_norm;  // of a branch, before it joins the residual
+  int rope;                               // which of the model's
+  int window;                             // positions that a row sees, its own included; 0 is all
+};
+
+struct Rope {
+  std::vector<float> frequencies;  // one for each pair of dimensions that turns; there may be none
+  float magnitude;
 };
 
 struct Weights {
   Matrix embedding;
   std::vector<Layer> layers;
-  std::vector<float> final_norm;
+  Norm final_norm;
   Matrix head;
-  std::vector<float> frequencies;  // of RoPE, one for each pair of a head's dimensions
-  float epsilon;
+  std::vector<Rope> ropes;
+  int head_dim;
+  float epsilon, embedding_scale, score_scale;
+  bool gelu;  // or else SiLU
 };
 
 // Sizes follow from the weights; the constructor checks that they agree with each other.
@@ -55,15 +66,15 @@ class Model {
 
   void begin(const Batch& batch);
   void plan_attention(const Batch& batch);
-  void normalise(int rows, const std::vector<float>& weights,
-                 std::initializer_list<const Matrix*> readers);
+  void normalise(int rows, const Norm& weights, std::initializer_list<const Matrix*> readers);
   void project_qkv(const Layer& layer, int rows);
+  void finish_head(float* head, const Norm& norm, int rope, int row, float scale);
   void fill_cache(int layer, const Batch& batch);
   void attend(int layer, const Batch& batch);
   int keep_output_rows(const Batch& batch);
   void project_attention(const Layer& layer, int rows);
   void feed_forward(const Layer& layer, int rows);
-  void add_to_residual(const Matrix& matrix, const Inputs& inputs);
+  void add_to_residual(int rows, const Matrix& matrix, const Inputs& inputs, const Norm& norm);
 
   const Weights weights_;
   const Shape shape_;
@@ -72,7 +83,8 @@ class Model {
   const Kernels& kernels_;
   Pool& pool_;
 
-  Rows residual_, normalised_, queries_, keys_, values_, attended_, gate_, up_, cos_, sin_;
+  Rows residual_, normalised_, queries_, keys_, values_, attended_, gate_, up_, branch_;
+  Rows cos_, sin_;  // head_dim / 2 for each kind of RoPE
   Inputs inputs_, gated_;
   std::vector<AttentionTask> attention_tasks_;
   std::vector<std::vector<CacheLine>> attention_scratch_;  // one for each thread

@@ -1,6 +1,7 @@
 // What Python sees. Every size and id that comes from Python is checked before it is used.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -12,6 +13,7 @@
 #include <memory>
 
 #include "cpu.h"
+#include "ggml.h"
 #include "model.h"
 #include "pack.h"
 #include "ranking.h"
@@ -33,6 +35,15 @@ constexpr int64_t kMaxDimension = 1 << 24;
 int dimension(int64_t size) {
   require(size > 0 && size <= kMaxDimension, "a dimension must be from 1 to 16777216");
   return int(size);
+}
+
+Matrix checked_matrix(Format format, int64_t outputs, int64_t inputs, const uint8_t* data,
+                      size_t size) {
+  const Matrix matrix = {format, dimension(outputs), dimension(inputs), data, nullptr};
+  require(!is_nested(format) || inputs % (kNest * kGroup) == 0, "the rows must be whole blocks");
+  require(size == packed_bytes(format, matrix.outputs, matrix.inputs),
+          "the packed data has the wrong size");
+  return matrix;
 }
 
 std::vector<float> copied(const Vector& values) {
@@ -59,9 +70,7 @@ auto with_pool(Pool& pool, Work work) {
 struct OwnedMatrix {
   OwnedMatrix(Format format, int outputs, int inputs, Array<const uint8_t, 1> packed,
               std::optional<Vector> bias_values)
-      : view{format, dimension(outputs), dimension(inputs), packed.data(), nullptr}, data(packed) {
-    require(packed.size() == packed_bytes(format, outputs, inputs),
-            "the packed data has the wrong size");
+      : view(checked_matrix(format, outputs, inputs, packed.data(), packed.size())), data(packed) {
     if (!bias_values) return;
     require(bias_values->size() == size_t(outputs), "the bias needs one value for each output");
     bias = std::make_shared<std::vector<float>>(copied(*bias_values));
@@ -100,8 +109,10 @@ struct OwnedMatrix {
   std::shared_ptr<std::vector<float>> bias;
 };
 
-using LayerFields = std::tuple<Vector, OwnedMatrix, OwnedMatrix, OwnedMatrix, OwnedMatrix, Vector,
-                               OwnedMatrix, OwnedMatrix, OwnedMatrix>;
+// Matrices and norms by name, the RoPE's number, and the window.
+using LayerFields =
+    std::tuple<std::map<std::string, OwnedMatrix>, std::map<std::string, Vector>, int, int>;
+using RopeFields = std::pair<std::vector<float>, float>;
 using SegmentFields =
     std::tuple<std::vector<int>, std::vector<int>, std::vector<int>, int, int, int>;
 
@@ -125,11 +136,12 @@ class SignalCheck {
 class OwnedModel {
  public:
   OwnedModel(const OwnedMatrix& embedding, const std::vector<LayerFields>& layers,
-             Vector final_norm, const OwnedMatrix& head, Vector frequencies, float epsilon,
+             Vector final_norm, const OwnedMatrix& head, const std::vector<RopeFields>& ropes,
+             int head_dim, float epsilon, float embedding_scale, float score_scale, bool gelu,
              int context, Array<uint8_t, 1> kv_memory, const std::string& kernels, Pool& pool)
       : kv_memory_(kv_memory),
-        model_({keep(embedding), keep(layers), copied(final_norm), keep(head), copied(frequencies),
-                epsilon},
+        model_({keep(embedding), keep(layers), copied(final_norm), keep(head), keep(ropes),
+                head_dim, epsilon, embedding_scale, score_scale, gelu},
                context, kv_memory.data(), kv_memory.size(), kernels_named(kernels), pool) {}
 
   FloatTable forward(std::vector<SegmentFields> fields) {
@@ -157,12 +169,27 @@ class OwnedModel {
 
   std::vector<Layer> keep(const std::vector<LayerFields>& fields) {
     std::vector<Layer> layers;
-    for (const auto& [attention_norm, query, key, value, output, mlp_norm, gate, up, down] :
-         fields) {
-      layers.push_back({copied(attention_norm), keep(query), keep(key), keep(value), keep(output),
-                        copied(mlp_norm), keep(gate), keep(up), keep(down)});
+    for (const LayerFields& layer : fields) {
+      const auto matrix = [&](const char* name) {
+        require(std::get<0>(layer).count(name), "a layer lacks a matrix");
+        return keep(std::get<0>(layer).at(name));
+      };
+      const auto norm = [&](const char* name) {
+        return std::get<1>(layer).count(name) ? copied(std::get<1>(layer).at(name)) : Norm();
+      };
+      layers.push_back({matrix("query"), matrix("key"), matrix("value"), matrix("output"),
+                        matrix("gate"), matrix("up"), matrix("down"), norm("attention_norm"),
+                        norm("mlp_norm"), norm("query_norm"), norm("key_norm"),
+                        norm("attention_out_norm"), norm("mlp_out_norm"), std::get<2>(layer),
+                        std::get<3>(layer)});
     }
     return layers;
+  }
+
+  static std::vector<Rope> keep(const std::vector<RopeFields>& fields) {
+    std::vector<Rope> ropes;
+    for (const auto& [frequencies, magnitude] : fields) ropes.push_back({frequencies, magnitude});
+    return ropes;
   }
 
   std::vector<OwnedMatrix> matrices_;
@@ -170,17 +197,51 @@ class OwnedModel {
   Model model_;
 };
 
+int checked_count(const Matrix& matrix, int first, size_t rows) {
+  const int count = dimension(rows);
+  require(first >= 0 && first <= matrix.outputs - count && first % kGroup == 0 &&
+              (count % kGroup == 0 || first + count == matrix.outputs),
+          "the rows must be whole groups of 32 within the matrix");
+  return count;
+}
+
 bool pack_rows(Format format, int outputs, int first, Array<const float, 2> rows,
                Array<uint8_t, 1> packed, Pool& pool) {
-  const int count = dimension(rows.shape(0));
-  const Matrix matrix = {format, dimension(outputs), dimension(rows.shape(1)), packed.data(),
-                         nullptr};
-  require(packed.size() == packed_bytes(format, outputs, matrix.inputs),
-          "the destination has the wrong size");
-  require(first >= 0 && first <= outputs - count && first % kGroup == 0 &&
-              (count % kGroup == 0 || first + count == outputs),
-          "the rows must be whole groups of 32 within the matrix");
+  require(is_float(format) || format == Format::q8 || format == Format::q4,
+          "floats cannot be rounded to this format");
+  const Matrix matrix =
+      checked_matrix(format, outputs, rows.shape(1), packed.data(), packed.size());
+  const int count = checked_count(matrix, first, rows.shape(0));
   return with_pool(pool, [&] { return pack(matrix, first, count, rows.data(), pool); });
+}
+
+using GgmlRows = Array<const uint8_t, 2>;
+
+int ggml_inputs(Format format, const GgmlRows& rows) {
+  const int block = is_nested(format) ? kNest * kGroup : kGroup;
+  require(!is_float(format) && rows.shape(1) % ggml_row_bytes(format, block) == 0,
+          "the rows must be whole blocks");
+  return dimension(rows.shape(1) / ggml_row_bytes(format, block) * block);
+}
+
+bool pack_ggml_rows(Format format, int outputs, int first, GgmlRows rows, Array<uint8_t, 1> packed,
+                    Pool& pool) {
+  const Matrix matrix =
+      checked_matrix(format, outputs, ggml_inputs(format, rows), packed.data(), packed.size());
+  const int count = checked_count(matrix, first, rows.shape(0));
+  return with_pool(pool, [&] { return pack_ggml(matrix, first, count, rows.data(), pool); });
+}
+
+FloatTable dequantise(Format format, GgmlRows rows) {
+  const int inputs = ggml_inputs(format, rows);
+  FloatTable table = new_table(rows.shape(0), inputs);
+  for (size_t row = 0; row < rows.shape(0); ++row) {
+    for (int input = 0; input < inputs; input += kGroup) {
+      ggml_group(format, &rows(row, 0), input / kGroup)
+          .to_floats(format, kGroup, &table(row, input));
+    }
+  }
+  return table;
 }
 
 uint32_t read_memory(Array<const uint8_t, 1> memory, int streams, bool prefetch, Pool& pool) {
@@ -225,10 +286,8 @@ NB_MODULE(_native, module) {
   module.attr("PAGE_SLOTS") = kPageSlots;
   module.attr("GROUP") = kGroup;
 
-  nb::enum_<Format>(module, "Format")
-      .value("q8", Format::q8)
-      .value("q4", Format::q4)
-      .value("bf16", Format::bf16);
+  nb::enum_<Format> formats(module, "Format");
+  for (int index = 0; index < kFormats; ++index) formats.value(kTraits[index].name, Format(index));
 
   nb::class_<Pool>(module, "Pool").def(nb::init<int>()).def_prop_ro("threads", &Pool::threads);
 
@@ -240,9 +299,11 @@ NB_MODULE(_native, module) {
 
   nb::class_<OwnedModel>(module, "Model")
       .def(nb::init<const OwnedMatrix&, const std::vector<LayerFields>&, Vector, const OwnedMatrix&,
-                    Vector, float, int, Array<uint8_t, 1>, const std::string&, Pool&>(),
-           "embedding"_a, "layers"_a, "final_norm"_a, "head"_a, "frequencies"_a, "epsilon"_a,
-           "context"_a, "kv_memory"_a.noconvert(), "kernels"_a, "pool"_a, nb::keep_alive<1, 11>())
+                    const std::vector<RopeFields>&, int, float, float, float, bool, int,
+                    Array<uint8_t, 1>, const std::string&, Pool&>(),
+           "embedding"_a, "layers"_a, "final_norm"_a, "head"_a, "ropes"_a, "head_dim"_a,
+           "epsilon"_a, "embedding_scale"_a, "score_scale"_a, "gelu"_a, "context"_a,
+           "kv_memory"_a.noconvert(), "kernels"_a, "pool"_a, nb::keep_alive<1, 15>())
       .def("forward", &OwnedModel::forward)
       .def("move", &OwnedModel::move);
 
@@ -255,6 +316,9 @@ NB_MODULE(_native, module) {
   });
   module.def("pack", pack_rows, "format"_a, "outputs"_a, "first"_a, "rows"_a,
              "packed"_a.noconvert(), "pool"_a);
+  module.def("pack_ggml", pack_ggml_rows, "format"_a, "outputs"_a, "first"_a, "rows"_a.noconvert(),
+             "packed"_a.noconvert(), "pool"_a);
+  module.def("dequantise", dequantise, "format"_a, "rows"_a.noconvert());
   module.def("read_memory", read_memory);
   module.def("noise_key", noise_key);
   module.def("top_k", best_tokens, "scores"_a, "k"_a, "key"_a = nb::none());

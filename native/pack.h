@@ -1,4 +1,4 @@
-// Between plain float rows and the packed layout of layout.h.
+// Between rows of weights and the packed layout of layout.h.
 #pragma once
 
 #include "layout.h"
@@ -8,8 +8,11 @@ namespace forerun {
 
 // Packs `count` outputs of `matrix`, from `first` on, into its (writable) data. `first` is a
 // multiple of kGroup, and so is `count` unless these are the last. Returns false if a weight is not
-// finite, or is too large for the format.
+// finite, or is too large for the format, which is q8, q4 or a float format.
 bool pack(const Matrix& matrix, int first, int count, const float* weights, Pool& pool);
+
+// The same from rows of GGUF's blocks of the matrix's own quantised format, without any rounding.
+bool pack_ggml(const Matrix& matrix, int first, int count, const uint8_t* rows, Pool& pool);
 
 // Writes the matrix.inputs weights of one output.
 void unpack_row(const Matrix& matrix, int output, float* weights);

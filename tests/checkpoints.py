@@ -7,7 +7,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from forerun import _native
 from forerun.backends.base import Segment
-from forerun.loading import Budget, Model, Part, load_backend
+from forerun.loading import Budget, NativePart
+from forerun.model import Model
 from forerun.models.layout import PRECISIONS
 from forerun.speculation.model_drafter import ModelDrafter
 from forerun.tree import TokenTree
@@ -33,9 +34,11 @@ def write_byte_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def make_checkpoint(folder, *, noise=0.0, dtype="bfloat16", shard="1GB", edit=None, **changes):
+def make_checkpoint(
+    folder, family="llama", *, noise=0.0, dtype="bfloat16", shard="1GB", edit=None, **changes
+):
     import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     config = {
         "vocab_size": 258,
@@ -47,12 +50,13 @@ def make_checkpoint(folder, *, noise=0.0, dtype="bfloat16", shard="1GB", edit=No
         "max_position_embeddings": 256,
         "bos_token_id": 256,
         "eos_token_id": 257,
+        "pad_token_id": None,
     }
-    model = LlamaForCausalLM(LlamaConfig(**config | changes))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **config | changes))
     torch.manual_seed(0)
     with torch.no_grad():
         for name, weights in model.named_parameters():
-            if "norm" in name:
+            if "norm" in name or "ln_" in name:
                 weights.normal_(1, 0.2)
             else:
                 weights.normal_(0, 0.12)
@@ -71,8 +75,9 @@ def edit_json(path, **changes):
 
 
 def backend_for(name, precision="q8", threads=2, pages=64):
-    part = Part(Model(name), PRECISIONS[precision])
-    return load_backend(part, Budget(part.model.spec.context, pages), _native.Pool(threads))
+    model = Model(name)
+    part = NativePart(model, PRECISIONS.get(precision) or model.source.own_precision(model.spec))
+    return part.load(Budget(part.context, pages), _native.Pool(threads))
 
 
 def logits_of(backend, tokens, chunk=None):

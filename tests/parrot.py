@@ -3,24 +3,32 @@
 It needs a checkpoint with the byte tokenizer, and passes over whatever a grammar forced it to say.
 """
 
+import functools
+
 import numpy as np
 
-from forerun import __main__, assembly
+from forerun import __main__, loading
 from scripted import ScriptedBackend
 
 START, END = 256, 257
 
 
 def load_parrot(part, budget, *_):
-    encode = part.model.tokenizer.encode
+    encode, decode = part.model.tokenizer.encode, part.model.tokenizer.decode
+
+    @functools.cache
+    def with_controls(message):
+        """It says as a control token what it was told as text."""
+        return [*encode(decode(message)), END]
+
     user, assistant, broken = len("<user\n"), len("<assistant\n"), encode("NaN")
 
     def script(text):
-        logits = np.linspace(-20, -21, END + 1)
+        logits = np.linspace(-20, -21, part.vocabulary)
         logits[END] = -19
         starts = [place for place, token in enumerate(text) if token == START]
         if len(starts) > 1:
-            message = text[starts[-2] + user : starts[-1] - 1]
+            message = with_controls(tuple(text[starts[-2] + user : starts[-1] - 2]))
             said = len(text) - starts[-1] - assistant
             if message[:-1] == broken:
                 return logits * np.nan
@@ -32,5 +40,5 @@ def load_parrot(part, budget, *_):
 
 
 if __name__ == "__main__":
-    assembly.load_backend = load_parrot
+    loading.NativePart.load = load_parrot
     __main__.main()

@@ -62,7 +62,7 @@ class Table:
 class ScriptedBackend:
     """Its KV holds tokens and the script reads the text back from there, so a stale slot shows."""
 
-    kv_share = 0
+    description, chunk_tokens, kv_share = "a script", 64, 0
 
     def __init__(self, script, context=4096, pages=4096, cost=flat_to_eight):
         self.cost = cost

@@ -8,7 +8,7 @@ import pytest
 
 from checkpoints import assert_idle
 from forerun import ForerunError
-from forerun.loading import Model
+from forerun.model import Model
 from forerun.speculation.verifiers import VERIFIERS
 from scripted import Scripted, only, reciting, tokenizer_of
 

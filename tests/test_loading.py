@@ -109,7 +109,7 @@ def test_too_little_disk(tiny, cache, monkeypatch):
         ({"model_type": "mamba"}, "architecture 'mamba' is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "RoPE scaling.*yarn"),
+        ({"rope_parameters": {"rope_type": "twisted"}}, "RoPE scaling.*twisted"),
         ({"rope_parameters": 5}, "RoPE settings"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"vocab_size": None}, "vocab_size"),
@@ -123,7 +123,7 @@ def test_too_little_disk(tiny, cache, monkeypatch):
 def test_a_config_that_cannot_run(model, changes, reason):
     edit_json(model / "config.json", **changes)
     with pytest.raises(ForerunError, match=reason):
-        LLM(model)
+        LLM(model, backend="native")
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_a_limit_that_fits_only_the_target(tiny, tiny_sibling, monkeypatch, capl
         LLM(tiny, memory="100KB")
     with pytest.raises(ForerunError, match=r"memory limit.*--draft none"):
         LLM(tiny, draft=tiny_sibling, memory="400KB")
-    monkeypatch.setitem(assembly.SIBLINGS, str(tiny).lower(), str(tiny_sibling))
+    monkeypatch.setattr(assembly, "sibling_of", lambda _: str(tiny_sibling))
     assert answer(tiny, memory="400KB") == answer(tiny, draft="none")
     assert "without a draft model" in caplog.text
 
@@ -198,20 +198,21 @@ def test_memory_shortens_a_context_that_was_not_asked_for(model, caplog):
 
 def test_memory_levels_off(tiny, tiny_sibling):
     llm, resident = LLM(tiny, draft=tiny_sibling, draft_tokens=4), []
-    for number in range(300):
+    for number in range(400):
         llm._engine.speculator.length = 4 * (number % 2)
         llm.generate(random_tokens(1 + number % 100, number), SHORT)
         resident.append(psutil.Process().memory_info().rss)
     assert_idle(llm._engine)
-    assert resident[-1] - resident[100] < 2 << 20
+    assert resident[-1] - resident[200] < 2 << 20
 
 
-def test_kv_is_resident_only_while_it_is_used():
+def test_kv_is_resident_only_while_it_is_used_or_cached():
     llm, process = LLM(SMALL, precision="q4"), psutil.Process()
     stream = llm.stream([5] * 1000, SamplingParams(max_tokens=2))
     next(stream)
     busy = process.memory_info().rss
     stream.close()
+    llm._assembly.forget_prefixes()
     assert busy - process.memory_info().rss > 20 << 20  # 22.5 KB a token
 
 

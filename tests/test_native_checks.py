@@ -75,14 +75,24 @@ def matrix(outputs, inputs, **options):
     return _native.Matrix(Q8, outputs, inputs, data, **options)
 
 
+def layer(rope=0, window=0, **norms):
+    roles = ("query", "key", "value", "output", "gate", "up", "down")
+    norms |= dict.fromkeys(("attention_norm", "mlp_norm"), np.ones(8, np.float32))
+    return dict.fromkeys(roles, matrix(8, 8)), norms, rope, window
+
+
 def model(**changes):
     norm, square = np.ones(8, np.float32), matrix(8, 8)
     fields = {
         "embedding": square,
-        "layers": [(norm, *[square] * 4, norm, *[square] * 3)],
+        "layers": [layer()],
         "final_norm": norm,
         "head": square,
-        "frequencies": np.ones(2, np.float32),
+        "ropes": [([1, 1], 1)],
+        "head_dim": 4,
+        "embedding_scale": 1,
+        "score_scale": 1,
+        "gelu": False,
         "epsilon": 1e-5,
         "context": 8,
         "kv_memory": np.zeros(_native.kv_page_bytes(1, 2, 4), np.uint8),
@@ -108,7 +118,14 @@ def pack(outputs, first, rows, size):
         (lambda: pack(8, 32, 8, _native.packed_bytes(Q8, 8, 8)), "within the matrix"),
         (lambda: model(head=matrix(9, 8)), "do not match"),
         (lambda: model(layers=[]), "needs a layer"),
-        (lambda: model(frequencies=np.ones(3, np.float32)), "wrong shape"),
+        (lambda: model(head_dim=6), "wrong shape"),
+        (lambda: model(ropes=[([1, 1, 1], 1)]), "wider than a head"),
+        (lambda: model(layers=[layer(rope=1)]), "out of range"),
+        (lambda: model(layers=[layer(window=-1)]), "out of range"),
+        (lambda: model(layers=[layer(key_norm=np.ones(3, np.float32))]), "wrong size"),
+        (lambda: model(layers=[({}, {}, 0, 0)]), "lacks a matrix"),
+        (lambda: _native.dequantise(Q8, np.zeros((1, 33), np.uint8)), "whole blocks"),
+        (lambda: _native.Matrix(_native.Format.q4_k, 8, 32, np.zeros(9, np.uint8)), "whole blocks"),
         (lambda: model(kv_memory=np.zeros(64, np.uint8)), "smaller than one page"),
         (lambda: model(kernels="abacus"), "no kernels named"),
         (lambda: model().forward([]), "at least one"),

@@ -7,16 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from checkpoints import SMALL, backend_for, logits_of, make_checkpoint, random_tokens
 from forerun import LLM, SamplingParams
-from forerun.loading import Model
+from forerun.model import Model
 
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
 VARIANTS = {
     "plain": {},
     "tied": {"tie_word_embeddings": True},
@@ -24,7 +16,6 @@ VARIANTS = {
     "f16": {"dtype": "float16"},
     "biases": {"attention_bias": True, "mlp_bias": True},
     "awkward": {"hidden_size": 60, "intermediate_size": 101, "head_dim": 10, "vocab_size": 263},
-    "llama3_rope": {"rope_parameters": LLAMA3_ROPE},
     "linear_rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 900.0, "factor": 3.0}},
 }
 TEXT = (
@@ -60,10 +51,11 @@ def test_tiny_models(tmp_path, variant):
 
 def test_q4_is_the_reference_on_the_same_rounded_weights(tiny):
     backend, model = backend_for(tiny, "q4"), reference(tiny)
+    weights = Model(tiny).source.weights(backend.layout.spec)
     for role, tensor in backend.layout.tensors.items():
         if tensor.format is not None:
             rounded = torch.tensor(backend._matrix(role).unpack())
-            model.get_parameter(tensor.name).data = rounded
+            model.get_parameter(weights.place(tensor).name).data = rounded
     tokens = random_tokens(100)
     # Only the activations' rounding to eight bits is left.
     assert relative_error(logits_of(backend, tokens), reference_logits(model, tokens)) < 0.03

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from checkpoints import SMALL, random_tokens
 from forerun import LLM, SamplingParams
-from forerun.backends.native import page_bytes
-from forerun.loading import Model, Part
+from forerun.loading import NativePart
+from forerun.model import Model
 from forerun.models.layout import PRECISIONS
 from serving import CHAT, serving, user
 
@@ -145,8 +145,11 @@ def test_a_list_of_prompts_is_answered_in_order(server):
 
 
 def test_a_seeded_request_is_the_same_alone_in_a_crowd_cached_and_preempted(tiny, tiny_sibling):
-    parts = [Part(Model(tiny), PRECISIONS["q8"]), Part(Model(tiny_sibling), PRECISIONS["q4"])]
-    memory = sum(part.layout().size + 40 * page_bytes(part.model.spec) for part in parts)
+    parts = [
+        NativePart(Model(tiny), PRECISIONS["q8"]),
+        NativePart(Model(tiny_sibling), PRECISIONS["q4"]),
+    ]
+    memory = sum(part.weight_bytes + 40 * part.page_bytes for part in parts)
     with serving(tiny, "--draft", tiny_sibling, "--draft-tokens", 3, "--memory", memory) as server:
 
         def ask(number):

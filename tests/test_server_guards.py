@@ -80,6 +80,8 @@ def as_schema(schema):
         ({"tools": [{"type": "function", "function": {"name": 'a"b'}}]}, "tools[0].function.name"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [TOOL], "tool_choice": {**TOOL, "function": {"name": "g"}}}, "tool_choice"),
+        ({"chat_template_kwargs": [1]}, "chat_template_kwargs"),
+        ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         ({"functions": [{}]}, "functions"),
     ],
 )

@@ -8,7 +8,7 @@ from tokenizers import decoders
 
 from checkpoints import SMALL, edit_json
 from forerun import ForerunError
-from forerun.loading import Model
+from forerun.model import Model
 from forerun.text.stream import TextStream
 from scripted import tokenizer_of
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from checkpoints import TEMPLATE, edit_json
-from forerun.loading import Model
-from forerun.text.tools import Call, CallStream
+from forerun.model import Model
+from forerun.text.calls import Call, CallStream
 
 ADD, NEG = (
     '{"name": "add", "arguments": {"a": 1, "b": 2}}',
@@ -89,7 +89,10 @@ def test_a_template_with_tools_renders_them_as_transformers_does(tiny, tmp_path)
 
     folder = shutil.copytree(tiny, tmp_path / "model")
     calls = "{% for m in messages if m.tool_calls %}{{ m.tool_calls | tojson }}{% endfor %}"
-    templates = {"default": TEMPLATE, "tool_use": "{{ tools | tojson }}" + calls + TEMPLATE}
+    templates = {
+        "default": TEMPLATE,
+        "tool_use": "<tool_call>{{ tools | tojson }}" + calls + TEMPLATE,
+    }
     named = [{"name": name, "template": text} for name, text in templates.items()]
     edit_json(folder / "tokenizer_config.json", chat_template=named)
     expected = PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(

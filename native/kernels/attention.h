@@ -92,32 +92,36 @@ void product(int rows, Product job) {
   }
 }
 
-// Turns scores by slot into unnormalised weights by position, and returns their sum.
-float softmax(const Query& query, float* __restrict scores) {
+// Turns scores by slot into unnormalised weights by position, and returns their sum. Positions from
+// `from`, the start of a page, to the query's first get a weight of zero, which changes no sum.
+float softmax(const Query& query, int from, float* __restrict scores) {
   for (int i = 0; i < query.branch_length; ++i) scores[query.in_line + i] = scores[query.branch[i]];
   const int length = query.in_line + query.branch_length;
   const int rounded = ceil_div(length, kLanes) * kLanes;
   for (int i = length; i < rounded; ++i) scores[i] = -__builtin_inff();
+  for (int i = from; i < query.first; ++i) scores[i] = -__builtin_inff();
 
   // Floats order as these integers do, and compilers vectorise only the integer maximum.
   const auto ordered = [](int32_t bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
   int32_t highest = INT32_MIN;
-  for (int i = 0; i < rounded; ++i) highest = larger(highest, ordered(bits_as<int32_t>(scores[i])));
+  for (int i = from; i < rounded; ++i)
+    highest = larger(highest, ordered(bits_as<int32_t>(scores[i])));
   const float peak = bits_as<float>(ordered(highest));
 
-  for (int i = 0; i < rounded; ++i) scores[i] = exponential(scores[i] - peak);
+  for (int i = from; i < rounded; ++i) scores[i] = exponential(scores[i] - peak);
   Floats sums = splat(0);
-  for (int i = 0; i < rounded; i += kLanes) sums = add(sums, load(scores + i));
+  for (int i = from; i < rounded; i += kLanes) sums = add(sums, load(scores + i));
   return sum_lanes(sums);
 }
 
 void attend(const HeadCache& cache, const Query* queries, int count, float* scratch) {
-  int slots = 0, shared = INT32_MAX;
+  int slots = 0, shared = INT32_MAX, oldest = INT32_MAX;
   for (int i = 0; i < count; ++i) {
     const Query& query = queries[i];
     const int length = query.branch_length;
     slots = larger(slots, length ? query.branch[length - 1] + 1 : query.in_line);
     shared = smaller(shared, query.in_line);
+    oldest = smaller(oldest, query.first / kPageSlots * kPageSlots);
   }
   const size_t width = padded(cache.head_dim);
   const size_t stride = padded(slots) + kLanes;  // an odd number of lines spreads rows over L1
@@ -129,14 +133,14 @@ void attend(const HeadCache& cache, const Query* queries, int count, float* scra
   }
   std::memset(sums, 0, count * width * sizeof(float));
 
-  for (int slot = 0; slot < slots; slot += kPageSlots) {
+  for (int slot = oldest; slot < slots; slot += kPageSlots) {
     const int next = slot + kPageSlots;
-    const uint16_t* upcoming = next < slots ? keys_at(cache, next) : values_at(cache, 0);
+    const uint16_t* upcoming = next < slots ? keys_at(cache, next) : values_at(cache, oldest);
     product(count, {gathered, width, keys_at(cache, slot), kPageSlots, cache.head_dim,
                     scores + slot, stride, false, upcoming});
   }
   float totals[kMaxQueries];
-  for (int i = 0; i < count; ++i) totals[i] = softmax(queries[i], scores + i * stride);
+  for (int i = 0; i < count; ++i) totals[i] = softmax(queries[i], oldest, scores + i * stride);
 
   // Adds `length` positions that lie side by side in one page to `rows` queries.
   const auto add_values = [&](int query, int rows, int position, int slot, int length) {
@@ -153,11 +157,11 @@ void attend(const HeadCache& cache, const Query* queries, int count, float* scra
       add_values(query, rows, from, from, length);
     }
   };
-  add_in_line(0, count, 0, shared);
+  add_in_line(0, count, oldest, shared);
   for (int i = 0; i < count; ++i) {
     const Query& query = queries[i];
-    add_in_line(i, 1, shared, query.in_line);
-    for (int step = 0; step < query.branch_length; ++step) {
+    add_in_line(i, 1, larger(shared, oldest), query.in_line);
+    for (int step = larger(oldest - query.in_line, 0); step < query.branch_length; ++step) {
       add_values(i, 1, query.in_line + step, query.branch[step], 1);
     }
     const float inverse = 1 / totals[i];

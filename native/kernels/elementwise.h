@@ -45,6 +45,14 @@ void swiglu(float* __restrict gate, const float* __restrict up, int size) {
   for (int i = 0; i < size; ++i) gate[i] = gate[i] / (1 + exponential(-gate[i])) * up[i];
 }
 
+// With GELU's tanh form, since (1 + tanh u) / 2 = 1 / (1 + e^-2u).
+void geglu(float* __restrict gate, const float* __restrict up, int size) {
+  for (int i = 0; i < size; ++i) {
+    const float x = gate[i], twice = 1.59576912f * (x + 0.044715f * x * x * x);
+    gate[i] = x / (1 + exponential(-twice)) * up[i];
+  }
+}
+
 void rotate(float* __restrict head, const float* __restrict cos, const float* __restrict sin,
             int pairs, float scale) {
   for (int i = 0; i < pairs; ++i) {

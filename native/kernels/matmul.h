@@ -24,69 +24,101 @@ struct Cursor {
 
   template <Format kFormat>
   FORERUN_INLINE void prefetch() const {
-    constexpr int kLines = block_lines(kFormat);
+    constexpr int kLines = block_lines(kFormat), kExtra = extra_bytes(kFormat);
     const size_t blocks = ahead / kStepsPerBlock;
     FORERUN_UNROLL
     for (int line = 0; line < kLines; ++line) {
       fetch(line_of(kFormat, block, line), blocks * share_bytes(kFormat));
     }
-    if (kFormat != Format::bf16) fetch(block.scales, blocks * kScaleBytes);
+    FORERUN_UNROLL
+    for (int offset = 0; offset < kExtra; offset += kLineBytes) {
+      fetch(block.extras + offset, blocks * kExtra);
+    }
+    if (is_nested(kFormat)) fetch(block.nest, (blocks / kNest + 1) * nest_bytes(kFormat));
   }
 
   template <Format kFormat>
-  FORERUN_INLINE void advance() {
+  FORERUN_INLINE void advance(int group) {
     block.lines += share_bytes(kFormat);
-    block.scales += kFormat == Format::bf16 ? 0 : kScaleBytes;
+    block.extras += extra_bytes(kFormat);
+    block.nest += group % kNest == kNest - 1 ? nest_bytes(kFormat) : 0;
     ahead -= lag;
   }
 };
 
-template <Format kFormat, int kTallest>
+template <Format kFormat>
 struct QuantisedTile {
   using Input = ByteGroup<kFormat>;
   static constexpr Format kWeights = kFormat;
-  static constexpr int kMaxRows = kTallest;
+  static constexpr int kMaxRows = bits(kFormat) == 8 ? kQ8Rows : kNarrowRows;
+
+  // A block's first scales are number 0. Its offsets, or its second half's scales, are number 1.
+  static FORERUN_INLINE Floats factors(const Block& block, int number) {
+    if (!is_nested(kFormat)) return load_halves(block.extras + number * kHalvesBytes);
+    return mul(load_halves(block.nest + has_offsets(kFormat) * number * kHalvesBytes),
+               load_int8(block.extras + number * kLanes));
+  }
+
+  template <int kPart, int kRows>
+  static FORERUN_INLINE void add_part(const Block& block, const Input* inputs,
+                                      Floats (&totals)[kRows]) {
+    Floats dots[kRows];
+    dot<kPart>(block, inputs, dots);
+    const Floats scales = factors(block, kPart);
+    FORERUN_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      totals[row] = mul_add(dots[row], mul(scales, splat(inputs[row].scale)), totals[row]);
+    }
+  }
 
   template <int kRows>
   static FORERUN_INLINE void sum(Cursor cursor, const Input* inputs, int groups, int stride,
                                  Floats (&totals)[kRows]) {
-    for (int group = 0; group < groups; ++group, cursor.advance<kFormat>(), inputs += stride) {
+    for (int group = 0; group < groups; cursor.advance<kFormat>(group++), inputs += stride) {
       cursor.prefetch<kFormat>();
-      Floats dots[kRows];
-      dot(cursor.block, inputs, dots);
-      const Floats scales = load_halves(cursor.block.scales);
-      FORERUN_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        totals[row] = mul_add(dots[row], mul(scales, splat(inputs[row].scale)), totals[row]);
+      add_part<0>(cursor.block, inputs, totals);
+      if constexpr (scales_per_group(kFormat) == 2) add_part<1>(cursor.block, inputs, totals);
+      if constexpr (has_offsets(kFormat)) {
+        const Floats offsets = factors(cursor.block, 1);
+        FORERUN_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          totals[row] = mul_add(offsets, splat(inputs[row].total), totals[row]);
+        }
       }
     }
   }
 };
 
-struct Bf16Tile {
+template <Format kFormat>
+struct FloatTile {
   using Input = FloatGroup;
-  static constexpr Format kWeights = Format::bf16;
-  static constexpr int kMaxRows = kBf16Rows;
+  static constexpr Format kWeights = kFormat;
+  static constexpr int kMaxRows = kFloatRows;
+
+  static FORERUN_INLINE Floats weights(const Block& block, int input) {
+    if constexpr (kFormat == Format::bf16) {
+      const uint8_t* pairs = line_of(kFormat, block, input / 2);
+      return input % 2 ? load_odd_bf16(pairs) : load_even_bf16(pairs);
+    }
+    const uint8_t* lanes = float_at(kFormat, block, 0, input);
+    return kFormat == Format::f16 ? load_halves(lanes)
+                                  : load(reinterpret_cast<const float*>(lanes));
+  }
 
   // Even and odd inputs have a sum each: one chain of multiply-adds is slower than memory.
   template <int kRows>
   static FORERUN_INLINE void sum(Cursor cursor, const Input* inputs, int groups, int stride,
                                  Floats (&totals)[kRows]) {
     Floats odd_totals[kRows] = {};
-    for (int group = 0; group < groups; ++group, cursor.advance<Format::bf16>(), inputs += stride) {
-      cursor.prefetch<Format::bf16>();
+    for (int group = 0; group < groups; cursor.advance<kFormat>(group++), inputs += stride) {
+      cursor.prefetch<kFormat>();
       FORERUN_UNROLL
-      for (int line = 0; line < kGroup / 2; ++line) {
-        const uint8_t* pairs = line_of(Format::bf16, cursor.block, line);
-        const Floats even = load_even_bf16(pairs);
+      for (int input = 0; input < kGroup; ++input) {
+        const Floats column = weights(cursor.block, input);
         FORERUN_UNROLL
         for (int row = 0; row < kRows; ++row) {
-          totals[row] = mul_add(even, splat(inputs[row].values[2 * line]), totals[row]);
-        }
-        const Floats odd = load_odd_bf16(pairs);
-        FORERUN_UNROLL
-        for (int row = 0; row < kRows; ++row) {
-          odd_totals[row] = mul_add(odd, splat(inputs[row].values[2 * line + 1]), odd_totals[row]);
+          Floats& total = input % 2 ? odd_totals[row] : totals[row];
+          total = mul_add(column, splat(inputs[row].values[input]), total);
         }
       }
     }
@@ -97,14 +129,10 @@ struct Bf16Tile {
 
 template <class Body>
 FORERUN_INLINE void with_tile(Format format, Body body) {
-  switch (format) {
-    case Format::q8:
-      return body(QuantisedTile<Format::q8, kQ8Rows>());
-    case Format::q4:
-      return body(QuantisedTile<Format::q4, kQ4Rows>());
-    case Format::bf16:
-      return body(Bf16Tile());
-  }
+  with_format(format, [&](auto constant) {
+    constexpr Format kFormat = decltype(constant)::value;
+    body(std::conditional_t<is_float(kFormat), FloatTile<kFormat>, QuantisedTile<kFormat>>());
+  });
 }
 
 // Rows are shared evenly among the fewest tiles that hold them. One tile needs no division, which
@@ -174,8 +202,10 @@ void multiply(const Matrix& matrix, int panel, const Prepared& inputs, float* ou
     // memory would stand idle during all but the first.
     constexpr int kStep = Cursor::kStepsPerBlock;
     constexpr int kNear = kPrefetchBytes / kLineBytes / block_lines(Tile::kWeights);
+    Matrix known = matrix;
+    known.format = Tile::kWeights;  // lets the compiler work out the format's sizes
     const size_t pace = tiles == 1 ? kStep : kStep / tiles;
-    const Cursor cursor = {block_at(matrix, panel, 0),
+    const Cursor cursor = {block_at(known, panel, 0),
                            size_t(tiles == 1 ? kNear : inputs.groups) * kStep, kStep - pace};
     const float* bias = matrix.bias ? matrix.bias + panel * kLanes : nullptr;
     TileJob job = {cursor, inputs.groups, height, bias, nullptr, stride, accumulate};

@@ -9,7 +9,7 @@ namespace forerun {
 namespace {
 
 constexpr Kernels kernel_table(const char* name) {
-  return {name, prepare, multiply, rms_norm, swiglu, rotate, store_slot, attend, read};
+  return {name, prepare, multiply, rms_norm, swiglu, geglu, rotate, store_slot, attend, read};
 }
 
 }  // namespace

@@ -13,8 +13,8 @@ constexpr int kPrefetchBytes = 4096;
 
 // Each row of a tile holds two of the 32 registers.
 constexpr int kQ8Rows = 12;
-constexpr int kQ4Rows = 12;
-constexpr int kBf16Rows = 12;
+constexpr int kNarrowRows = 12;
+constexpr int kFloatRows = 12;
 constexpr int kAttentionRows = 8;
 constexpr int kWideAttentionRows = 8;
 
@@ -42,22 +42,22 @@ FORERUN_INLINE Floats load_odd_bf16(const uint8_t* pairs) {
       _mm512_and_si512(_mm512_loadu_si512(pairs), _mm512_set1_epi32(int32_t(0xffff0000))));
 }
 
-template <Format kFormat>
-FORERUN_INLINE __m512i load_quad(const Block& block, int quad) {
-  if constexpr (kFormat == Format::q8) return _mm512_loadu_si512(line_of(kFormat, block, quad));
-  const __m512i bytes = _mm512_loadu_si512(line_of(kFormat, block, quad % 4));
-  return _mm512_and_si512(quad < 4 ? bytes : _mm512_srli_epi16(bytes, 4), _mm512_set1_epi8(15));
+FORERUN_INLINE Floats load_int8(const uint8_t* from) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read_unaligned<__m128i>(from)));
 }
 
-template <int kRows, Format kFormat>
+using Words = uint32_t __attribute__((vector_size(64)));
+
+template <int kPart, int kRows, Format kFormat>
 FORERUN_INLINE void dot(const Block& block, const ByteGroup<kFormat>* inputs,
                         Floats (&dots)[kRows]) {
   __m512i sums[kRows];
   FORERUN_UNROLL
-  for (int row = 0; row < kRows; ++row) sums[row] = _mm512_set1_epi32(inputs[row].start);
+  for (int row = 0; row < kRows; ++row) sums[row] = _mm512_set1_epi32(inputs[row].start(kPart));
   FORERUN_UNROLL
-  for (int quad = 0; quad < kQuads; ++quad) {
-    const __m512i levels = load_quad<kFormat>(block, quad);
+  for (int step = 0; step < kQuadsPerPart<kFormat>; ++step) {
+    const int quad = quad_at(kFormat, kPart, step);
+    const __m512i levels = bits_as<__m512i>(load_levels<kFormat, Words>(block, quad, 0));
     FORERUN_UNROLL
     for (int row = 0; row < kRows; ++row) {
       sums[row] = _mm512_dpbusd_epi32(sums[row], levels, _mm512_set1_epi32(inputs[row].quad(quad)));

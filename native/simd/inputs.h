@@ -1,4 +1,4 @@
-// One group of one row's activations, as the matrix tiles read it.
+// One group of activations and of weights, as the matrix tiles read them.
 #pragma once
 
 #include "../rounding.h"
@@ -18,23 +18,62 @@ struct FloatGroup {
 
 template <Format kFormat>
 struct ByteGroup {
+  static constexpr int kParts = scales_per_group(kFormat);
+
   int8_t levels[kGroup];
   float scale;
-  int32_t start;  // a dot product with offset weights comes out right if it starts from here
+  union {
+    int32_t starts[kParts];  // a product with stored levels comes out right if it starts from here
+    float total;             // instead, for the weights' offsets to multiply
+  };
 
   void set(const float* __restrict from) {
     scale = largest_magnitude(from) / 127;
     const float inverse = scale > 1e-30f ? 1 / scale : 0;
-    int32_t sum = 0;
-    for (int i = 0; i < kGroup; ++i) {
-      levels[i] = int8_t(round_to_int(from[i] * inverse));
-      sum += levels[i];
+    for (int part = 0; part < kParts; ++part) {
+      int32_t sum = 0;
+      for (int i = part * kGroup / kParts; i < (part + 1) * kGroup / kParts; ++i) {
+        levels[i] = int8_t(round_to_int(from[i] * inverse));
+        sum += levels[i];
+      }
+      if constexpr (has_offsets(kFormat)) {
+        total = scale * float(sum);
+      } else {
+        starts[part] = -zero_level(kFormat) * sum;
+      }
     }
-    start = -weight_offset(kFormat) * sum;
   }
 
-  int32_t quad(int index) const { return read_unaligned<int32_t>(levels + index * 4); }
+  FORERUN_INLINE int32_t start(int part) const { return has_offsets(kFormat) ? 0 : starts[part]; }
+  FORERUN_INLINE int32_t quad(int index) const {
+    return read_unaligned<int32_t>(levels + index * 4);
+  }
 };
+
+// Each part of a group has a scale of its own. Quads that share a line come one after the other.
+template <Format kFormat>
+constexpr int kQuadsPerPart = kQuads / scales_per_group(kFormat);
+
+constexpr int quad_at(Format format, int part, int step) {
+  if (bits(format) == 8 || scales_per_group(format) > 1) return part * kQuads / 2 + step;
+  return step / 2 + step % 2 * 4;
+}
+
+// The stored levels of one quad of inputs. `Lanes` is uint32_t or a vector of them.
+template <Format kFormat, class Lanes>
+FORERUN_INLINE Lanes load_levels(const Block& block, int quad, int first_lane) {
+  constexpr uint32_t kEachByte = 0x01010101;
+  const int line = quad % block_lines(kFormat);
+  Lanes levels = read_unaligned<Lanes>(line_of(kFormat, block, line) + first_lane * 4);
+  if constexpr (bits(kFormat) < 8) levels = levels >> (quad / 4 * 4) & 15 * kEachByte;
+  if constexpr (high_lines(kFormat) > 0) {
+    const Lanes high = read_unaligned<Lanes>(high_line_of(kFormat, block, quad) + first_lane * 4);
+    const int shift = high_shift(kFormat, quad);
+    levels |= (shift < 4 ? high << (4 - shift) : high >> (shift - 4)) &
+              ((1u << bits(kFormat)) - 16) * kEachByte;
+  }
+  return levels;
+}
 
 }  // namespace
 }  // namespace forerun

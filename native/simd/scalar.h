@@ -8,8 +8,8 @@ namespace {
 
 constexpr int kPrefetchBytes = 2048;
 constexpr int kQ8Rows = 4;
-constexpr int kQ4Rows = 4;
-constexpr int kBf16Rows = 4;
+constexpr int kNarrowRows = 4;
+constexpr int kFloatRows = 4;
 constexpr int kAttentionRows = 4;
 constexpr int kWideAttentionRows = 2;
 
@@ -59,16 +59,25 @@ inline Floats load_odd_bf16(const uint8_t* pairs) {
   return each_lane([&](int i) { return bf16_to_float(word_at(pairs, 2 * i + 1)); });
 }
 
-// The exact integer product of one block's weights with each row's levels.
-template <int kRows, Format kFormat>
+inline Floats load_int8(const uint8_t* from) {
+  return each_lane([&](int i) { return float(int8_t(from[i])); });
+}
+
+// The exact integer product of one part of a block's weights with each row's levels.
+template <int kPart, int kRows, Format kFormat>
 inline void dot(const Block& block, const ByteGroup<kFormat>* inputs, Floats (&dots)[kRows]) {
+  constexpr int kCount = kQuadsPerPart<kFormat>;
   for (int lane = 0; lane < kLanes; ++lane) {
-    int16_t levels[kGroup];
-    FORERUN_UNROLL
-    for (int i = 0; i < kGroup; ++i) levels[i] = int16_t(stored_level<kFormat>(block, lane, i));
+    uint32_t quads[kCount];
+    for (int i = 0; i < kCount; ++i) {
+      quads[i] = load_levels<kFormat, uint32_t>(block, kPart * kCount + i, lane);
+    }
+    const uint8_t* levels = reinterpret_cast<const uint8_t*>(quads);
     for (int row = 0; row < kRows; ++row) {
-      int32_t sum = inputs[row].start;
-      for (int i = 0; i < kGroup; ++i) sum += levels[i] * inputs[row].levels[i];
+      int32_t sum = inputs[row].start(kPart);
+      for (int i = 0; i < 4 * kCount; ++i) {
+        sum += levels[i] * inputs[row].levels[kPart * 4 * kCount + i];
+      }
       dots[row].lanes[lane] = float(sum);
     }
   }

@@ -17,6 +17,14 @@ class Format(enum.Enum):
     q8 = 0
     q4 = 1
     bf16 = 2
+    f16 = 3
+    f32 = 4
+    q4_1 = 5
+    q5 = 6
+    q5_1 = 7
+    q4_k = 8
+    q5_k = 9
+    q6_k = 10
 
 class Pool:
     def __init__(self, threads: int, /) -> None: ...
@@ -34,13 +42,15 @@ class Model:
     def __init__(
         self,
         embedding: Matrix,
-        layers: Sequence[
-            tuple[_Floats, Matrix, Matrix, Matrix, Matrix, _Floats, Matrix, Matrix, Matrix]
-        ],
+        layers: Sequence[tuple[dict[str, Matrix], dict[str, _Floats], int, int]],
         final_norm: _Floats,
         head: Matrix,
-        frequencies: _Floats,
+        ropes: Sequence[tuple[Sequence[float], float]],
+        head_dim: int,
         epsilon: float,
+        embedding_scale: float,
+        score_scale: float,
+        gelu: bool,
         context: int,
         kv_memory: _Bytes,
         kernels: str,
@@ -57,6 +67,10 @@ def kv_page_bytes(layers: int, kv_heads: int, head_dim: int, /) -> int: ...
 def pack(
     format: Format, outputs: int, first: int, rows: _Floats, packed: _Bytes, pool: Pool
 ) -> bool: ...
+def pack_ggml(
+    format: Format, outputs: int, first: int, rows: _Bytes, packed: _Bytes, pool: Pool
+) -> bool: ...
+def dequantise(format: Format, rows: _Bytes) -> _Floats: ...
 def read_memory(memory: _Bytes, streams: int, prefetch: bool, pool: Pool, /) -> int: ...
 def noise_key(seed: int, position: int, /) -> int: ...
 def top_k(scores: _Floats, k: int, key: int | None = None) -> list[tuple[int, float]]: ...

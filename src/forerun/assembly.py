@@ -7,14 +7,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from forerun import _native
-from forerun.backends.native import NativeBackend, chosen_kernels
+from forerun.backends.base import Backend
+from forerun.backends.native import chosen_kernels
 from forerun.backends.pages import PagePool
 from forerun.engine.loop import Engine
-from forerun.errors import InputError, ModelError, ResourceError
+from forerun.errors import ModelError, ResourceError
 from forerun.intake import Intake
-from forerun.loading import Model, Part, load_backend, plan_memory, warm_up
-from forerun.models.layout import PRECISIONS
+from forerun.loading import NativePart, Part, plan_memory, warm_up
+from forerun.model import Model
+from forerun.placement import place_drafter, place_self_drafter, place_target
 from forerun.settings import DraftChoice, Settings
+from forerun.siblings import sibling_of
 from forerun.speculation.controller import Controller
 from forerun.speculation.costs import CostCurve
 from forerun.speculation.draft import TARGET
@@ -29,16 +32,6 @@ from forerun.speculation.source import Clock, Source
 from forerun.speculation.speculator import Speculator
 from forerun.speculation.verifiers import VERIFIERS
 
-SIBLINGS = {
-    f"huggingfacetb/smollm2-{size}{kind.lower()}": f"HuggingFaceTB/SmolLM2-135M{kind}"
-    for size in ("1.7b", "360m")
-    for kind in ("", "-Instruct")
-}
-
-# Replayed on the 135M drafter, q8 gained less than it cost, and a q4 output matrix saved less time
-# than it lost in acceptance.
-_DRAFT_PRECISION = PRECISIONS["q4"]
-
 _log = logging.getLogger("forerun")
 
 
@@ -49,9 +42,9 @@ class Assembly:
         chosen_kernels()
         self.model = model
         self.settings = settings
-        self.drafts: dict[DraftChoice, NativeBackend] = {}
+        self.drafts: dict[DraftChoice, Backend] = {}
         self._pool = _native.Pool(settings.threads)
-        self._target_part = Part(model, PRECISIONS[settings.precision])
+        self.target_part = place_target(model, settings)
         drafts = [] if settings.draft_tokens == 0 else settings.drafts
         self.choices = [choice for choice in drafts if choice != "none"]
 
@@ -63,20 +56,18 @@ class Assembly:
         self._budget = plan_memory(self._all_parts(), settings.context, settings.memory)
         if "auto" in self.choices:
             self._add_sibling()
-        self.intake = Intake(model, self._budget.context)
-        self.target = load_backend(self._target_part, self._budget, self._pool)
+        self.intake = Intake(self.target_part, self._budget.context)
+        self.target = self.target_part.load(self._budget, self._pool)
         for choice in self._parts.keys() - self.drafts.keys():
             shared = self.target if self._parts[choice].model is model else None
-            self.drafts[choice] = load_backend(
-                self._parts[choice], self._budget, self._pool, shared
-            )
-        if self.target.context < (settings.context or model.spec.context):
+            self.drafts[choice] = self._parts[choice].load(self._budget, self._pool, shared)
+        if self.target.context < (settings.context or self.target_part.context):
             _log.warning(
                 "memory allows a context of %d tokens, not %d",
                 self.target.context,
-                model.spec.context,
+                self.target_part.context,
             )
-        self._one_row_seconds: dict[NativeBackend, float] = {}
+        self._one_row_seconds: dict[Backend, float] = {}
 
     def engine(self, choices: Sequence[DraftChoice] | None = None) -> Engine:
         """Engines share the models' KV pages, and take no account of each other's needs."""
@@ -114,7 +105,7 @@ class Assembly:
 
     def pools(self) -> dict[str, PagePool]:
         """The KV pages of each model that has its own."""
-        own = [choice for choice in self.drafts if not self._parts[choice].borrows_kv]
+        own = [choice for choice in self.drafts if choice != "self"]
         drafters = {self._model_name(choice): self.drafts[choice].pages for choice in own}
         return drafters | {TARGET: self.target.pages}
 
@@ -136,27 +127,27 @@ class Assembly:
 
     def _model_drafter(self, choice: DraftChoice, clock: Clock) -> ModelDrafter:
         backend = self.drafts[choice]
-        kind = BorrowingModel if self._parts[choice].borrows_kv else DraftModel
+        kind = BorrowingModel if choice == "self" else DraftModel
         model = kind(backend, self.target.vocabulary, self._costs(backend), clock)
         return ModelDrafter(self._model_name(choice), model, self.settings.verify == "rejection")
 
-    def _costs(self, backend: NativeBackend) -> CostCurve:
+    def _costs(self, backend: Backend) -> CostCurve:
         if backend not in self._one_row_seconds:
             self._one_row_seconds[backend] = warm_up(backend)
         return CostCurve(self._one_row_seconds[backend], backend.kv_share)
 
     def _all_parts(self) -> list[Part]:
-        return [self._target_part, *self._parts.values()]
+        return [self.target_part, *self._parts.values()]
 
     def _add_sibling(self) -> None:
-        name = SIBLINGS.get(self.model.name.lower())
+        name = sibling_of(self.model)
         if name is None:
             return
         try:
             part = self._draft_part(name)
             parts = [*self._all_parts(), part]
             budget = plan_memory(parts, self.settings.context, self.settings.memory)
-            self.drafts["auto"] = load_backend(part, budget, self._pool)
+            self.drafts["auto"] = part.load(budget, self._pool)
         except (ModelError, ResourceError) as error:
             _log.warning("going on without a draft model: %s", error)
         else:
@@ -164,13 +155,10 @@ class Assembly:
 
     def _draft_part(self, name: str | os.PathLike[str]) -> Part:
         if name == "self":
-            if self.settings.precision == "q4":
-                raise InputError(
-                    "--draft self drafts with the target at q4, so it needs --precision bf16 or q8"
-                )
-            return Part(self.model, _DRAFT_PRECISION, borrows_kv=True)
+            return place_self_drafter(self.target_part)
         model = Model(name)
-        if model.source.identity == self.model.source.identity:
-            return self._target_part
+        same = model.source.identity == self.model.source.identity
+        if same and isinstance(self.target_part, NativePart):
+            return self.target_part
         model.check_can_draft_for(self.model)
-        return Part(model, _DRAFT_PRECISION)
+        return place_drafter(model, self.target_part, self.settings)

@@ -9,6 +9,10 @@ class ModelError(ForerunError):
     """A model cannot be found, read or used."""
 
 
+class Unsupported(ModelError):
+    """The native backend lacks something. The message is only its name."""
+
+
 class ResourceError(ForerunError):
     """There is too little memory or disk."""
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from forerun.checks import check_integer, is_integer, is_list, refuse
 from forerun.engine.request import NO_EXTRAS, Extras, Request
 from forerun.errors import InputError, PromptTooLong
-from forerun.loading import Model
+from forerun.loading import Part
 from forerun.sampling.params import SamplingParams, with_defaults
 from forerun.text.tokenizer import Message
 from forerun.text.tools import Tool
@@ -25,8 +25,9 @@ def is_one_prompt(value: Any) -> bool:
 
 
 class Intake:
-    def __init__(self, model: Model, context: int) -> None:
-        self._model = model
+    def __init__(self, part: Part, context: int) -> None:
+        self._part = part
+        self._model = model = part.model
         self._context = context
         self.defaults = model.sampling_defaults()
         self._end_tokens = model.end_tokens()
@@ -37,12 +38,15 @@ class Intake:
             raise refuse("params", "a SamplingParams", params)
         if isinstance(prompt, str) and not raw and self._model.tokenizer.template:
             prompt = [{"role": "user", "content": prompt}]
-        [request] = self.choices(self.tokens(prompt), params, not is_conversation(prompt))
+        tokens = self.tokens(prompt, variables=params.chat_template_kwargs)
+        [request] = self.choices(tokens, params, not is_conversation(prompt))
         return request
 
-    def tokens(self, prompt: Prompt, tools: Sequence[Tool] = ()) -> list[int]:
+    def tokens(
+        self, prompt: Prompt, tools: Sequence[Tool] = (), variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
         """Text is taken as it is, without the chat template."""
-        tokens = self._encode(prompt, tools)
+        tokens = self._encode(prompt, tools, variables)
         if not tokens:
             raise InputError("the prompt is empty; give at least one token")
         if len(tokens) >= self._context:
@@ -75,7 +79,7 @@ class Intake:
         ]
 
     def _checked_ids(self, place: str, ids: Iterable[int]) -> list[int]:
-        highest = self._model.spec.vocabulary - 1
+        highest = self._part.vocabulary - 1
         return [check_integer(f"a token id in {place}", token, 0, highest) for token in ids]
 
     def _encode_prediction(self, text: str) -> list[int]:
@@ -85,9 +89,11 @@ class Intake:
         tokenizer = self._model.tokenizer
         text = text[: self._context * tokenizer.longest_token]
         tokens = tokenizer.encode(text, add_special_tokens=False)[: self._context]
-        return [token for token in tokens if token < self._model.spec.vocabulary]
+        return [token for token in tokens if token < self._part.vocabulary]
 
-    def _encode(self, prompt: Any, tools: Sequence[Tool]) -> list[int]:
+    def _encode(
+        self, prompt: Any, tools: Sequence[Tool], variables: Mapping[str, Any] | None
+    ) -> list[int]:
         tokenizer = self._model.tokenizer
         if isinstance(prompt, str):
             self._check_characters(len(prompt))
@@ -95,7 +101,7 @@ class Intake:
         if is_conversation(prompt):
             values = (value for part in (*prompt, *tools) for value in part.values())
             self._check_characters(sum(len(str(value)) for value in values))
-            return tokenizer.encode_chat(prompt, tools)
+            return tokenizer.encode_chat(prompt, tools, variables)
         if not is_list(prompt):
             raise refuse("a prompt", "text, token ids or messages", prompt)
         return list(prompt)
@@ -109,5 +115,5 @@ class Intake:
         return PromptTooLong(
             f"the prompt has {size}, which leaves no room for an answer in a context of "
             f"{self._context} tokens; shorten it"
-            + (", or raise --context" if self._context < self._model.spec.context else "")
+            + (", or raise --context" if self._context < self._part.context else "")
         )

@@ -10,7 +10,7 @@ from forerun.engine.driver import Driver
 from forerun.engine.results import Chunk, Completion
 from forerun.errors import InputError
 from forerun.intake import Prompt, is_conversation, is_one_prompt
-from forerun.loading import Model
+from forerun.model import Model
 from forerun.sampling.params import SamplingParams
 from forerun.settings import DEFAULT_MODEL, DraftChoice, checked_settings
 from forerun.text.tokenizer import Message
@@ -20,15 +20,19 @@ class LLM:
     """A loaded model and its drafter. Threads may share one; their requests run as a batch.
 
     Args:
-        model: A Hugging Face hub id or a folder.
+        model: A Hugging Face hub id, a folder, or a GGUF file, as a path or as "repo:file".
         draft: What guesses: "auto" (lookup, and the family's small model if one is known), "none",
-            "lookup", "self", a hub id, a folder, a `Drafter`, or a list of these.
+            "lookup", "self", a model, a `Drafter`, or a list of these.
         draft_tokens: "auto" sizes each round's guesses by what pays. A number fixes a chain.
         verify: "coupled" gives plain decoding's tokens, "rejection" only its distribution.
-        precision: The format of the weights. "auto" is q8.
+        precision: The format of the weights. Natively "auto" is q8, or a GGUF file's own. On
+            PyTorch it is fp32 on the CPU, and the checkpoint's type on a GPU.
         context: The most tokens of prompt and answer together. Default: the model's own limit.
         threads: Default: the physical cores that this process may use.
         memory: A limit on weights and KV together, in bytes or as text such as "4GB".
+        backend: "auto" is PyTorch if it sees a GPU or the model is not native.
+        device: For PyTorch: "cpu", "mps", "cuda", or one GPU such as "cuda:1".
+        draft_device: The same for draft models. Default: the target's.
     """
 
     def __init__(
@@ -38,10 +42,13 @@ class LLM:
         draft: DraftChoice | Sequence[DraftChoice] | None = "auto",
         draft_tokens: int | Literal["auto"] = "auto",
         verify: Literal["coupled", "rejection"] = "coupled",
-        precision: Literal["auto", "q8", "q4", "bf16"] = "auto",
+        precision: Literal["auto", "q8", "q4", "bf16", "fp16", "fp32"] = "auto",
         context: int | None = None,
         threads: int | None = None,
         memory: int | str | None = None,
+        backend: Literal["auto", "native", "torch"] = "auto",
+        device: str | None = None,
+        draft_device: str | None = None,
     ) -> None:
         settings = checked_settings(
             draft=draft,
@@ -51,6 +58,9 @@ class LLM:
             context=context,
             threads=threads,
             memory=memory,
+            backend=backend,
+            device=device,
+            draft_device=draft_device,
         )
         self._assembly = Assembly(Model(model), settings)
         self._engine = self._assembly.engine()
@@ -61,6 +71,11 @@ class LLM:
     def context(self) -> int:
         """The most tokens of prompt and answer together."""
         return self._engine.target.context
+
+    @property
+    def backend(self) -> str:
+        """What runs the model, in words, such as "native q8 on avx2"."""
+        return self._engine.target.description
 
     @overload
     def generate(  # type: ignore[overload-overlap]

@@ -1,23 +1,19 @@
-"""From model names to backends that are loaded, within one memory budget."""
+"""From placed models to backends that are loaded, within one memory budget."""
 
-import os
 import time
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 from forerun import _native
-from forerun.backends.base import Segment
+from forerun.backends.base import PAGE_SLOTS, Backend, Segment
 from forerun.backends.native import KvMemory, NativeBackend, page_bytes
-from forerun.checks import is_integer
 from forerun.engine.scheduler import MAX_RUNNING
-from forerun.errors import InputError, ModelError, ResourceError
+from forerun.errors import InputError, ResourceError
 from forerun.machine import available_memory, format_size
+from forerun.model import Model
 from forerun.models.cache import load_packed
 from forerun.models.layout import Layout, Precision
-from forerun.models.source import CONFIG, GENERATION_CONFIG, TOKENIZER, Source
-from forerun.models.spec import read_spec
-from forerun.sampling.params import SamplingParams, model_defaults
-from forerun.text.tokenizer import Tokenizer
 from forerun.tree import TokenTree
 
 # The interpreter, tokenizers and a pass's working memory, when the budget is all that is free.
@@ -29,80 +25,105 @@ _WARM_UP_SECONDS = 0.15
 _CACHED_TOKENS, _CACHED_BYTES = 16384, 2 << 30
 
 
-class Model:
-    """Everything about a model but its weights."""
-
-    def __init__(self, name: str | os.PathLike[str]) -> None:
-        self.source = Source(name)
-        self.name = self.source.name
-        self.spec = read_spec(self.source)
-        self._generation = self.source.json(GENERATION_CONFIG)
-
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.source)
-
-    def sampling_defaults(self) -> SamplingParams:
-        try:
-            return model_defaults(self._generation)
-        except InputError as error:
-            raise ModelError(f"{self.name}, {GENERATION_CONFIG}: {error}") from None
-
-    def end_tokens(self) -> frozenset[int]:
-        ends = [self.tokenizer.end_token]
-        for config in (self.source.json(CONFIG), self._generation):
-            given = config.get("eos_token_id")
-            ends += given if isinstance(given, list) else [given]
-        return frozenset(token for token in ends if token is not None and is_integer(token))
-
-    def check_can_draft_for(self, target: "Model") -> None:
-        if self.source.text(TOKENIZER, required=True) == target.source.text(TOKENIZER):
-            return
-        ours, theirs = self.tokenizer.vocabulary, target.tokenizer.vocabulary
-        if ours != theirs:
-            token, _ = min(ours.items() ^ theirs.items(), key=lambda entry: entry[::-1])
-            raise ModelError(
-                f"{self.name} has another tokenizer than {target.name} ({token!r} is "
-                f"{ours.get(token, 'missing')} in one and {theirs.get(token, 'missing')} in the "
-                "other); draft with a model of the same family, or use --draft none"
-            )
-
-
-@dataclass(frozen=True)
-class Part:
-    """A model at a precision. One that borrows KV works in the target's pages."""
-
-    model: Model
-    precision: Precision
-    borrows_kv: bool = False
-
-    def layout(self) -> Layout:
-        return Layout(self.model.spec, self.precision)
-
-
 @dataclass(frozen=True)
 class Budget:
     context: int
     pages: int  # of each model
     idle_pages: int | None = None  # how many of them the prefix cache may keep, if not all
+    # Before any cut for want of memory, which must not change a model's RoPE.
+    asked_context: int | None = None
+
+
+class Part(Protocol):
+    """A model on a backend, at a precision, before it is loaded."""
+
+    @property
+    def model(self) -> Model: ...
+    @property
+    def precision_name(self) -> str: ...
+    @property
+    def vocabulary(self) -> int: ...
+    @property
+    def context(self) -> int: ...
+    @property
+    def weight_bytes(self) -> int: ...
+    @property
+    def page_bytes(self) -> int:
+        """Nothing for one that works in the target's pages."""
+
+    def free_memory(self) -> int: ...
+
+    def load(self, budget: Budget, pool: _native.Pool, twin: Backend | None = None) -> Backend:
+        """`twin` is the same model, already loaded, which may lend its weights or its KV."""
+
+
+@dataclass(frozen=True)
+class NativePart:
+    model: Model
+    precision: Precision
+    borrows_kv: bool = False
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.model.spec, self.precision)
+
+    @property
+    def precision_name(self) -> str:
+        return self.precision.name
+
+    @property
+    def vocabulary(self) -> int:
+        return self.model.spec.vocabulary
+
+    @property
+    def context(self) -> int:
+        return self.model.spec.context
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.layout.size
+
+    @property
+    def page_bytes(self) -> int:
+        return 0 if self.borrows_kv else page_bytes(self.model.spec)
+
+    def free_memory(self) -> int:
+        return available_memory()
+
+    def load(
+        self, budget: Budget, pool: _native.Pool, twin: Backend | None = None
+    ) -> NativeBackend:
+        assert twin is None or isinstance(twin, NativeBackend)
+        if twin and self.borrows_kv:
+            kv = twin.kv
+        else:
+            kv = KvMemory(self.model.spec, budget.pages, budget.idle_pages)
+        if twin and not self.borrows_kv:
+            weights = twin.weights
+        else:
+            weights = load_packed(self.model.source, self.layout, pool)
+        context = min(budget.asked_context or budget.context, self.context)
+        backend = NativeBackend(self.layout, weights, pool, context, kv)
+        backend.context = min(budget.context, context)
+        return backend
 
 
 def plan_memory(parts: list[Part], context: int | None, memory: int | None) -> Budget:
     """Shares what the weights leave among equally many KV pages for each part."""
-    target = parts[0].model
-    if context and context > target.spec.context:
+    target = parts[0]
+    if context and context > target.context:
         raise InputError(
-            f"context must be at most {target.spec.context} for {target.name}, not {context}"
+            f"context must be at most {target.context} for {target.model.name}, not {context}"
         )
-    free = max(available_memory() - _HEADROOM, 0)
+    free = max(target.free_memory() - _HEADROOM, 0)
     budget = min(memory or free, free)
-    weights = sum(part.layout().size for part in set(parts))
-    page = sum(page_bytes(part.model.spec) for part in parts if not part.borrows_kv)
+    weights = sum(part.weight_bytes for part in set(parts))
+    page = sum(part.page_bytes for part in parts)
 
     def pages_for(tokens: int) -> int:
-        return -(-tokens // _native.PAGE_SLOTS)
+        return -(-tokens // PAGE_SLOTS)
 
-    least = context or min(target.spec.context, _SHORTEST_CONTEXT)
+    least = context or min(target.context, _SHORTEST_CONTEXT)
     if (needed := weights + pages_for(least) * page) > budget:
         limit = "the memory limit is" if budget == memory else "the free memory is"
         raise ResourceError(
@@ -110,29 +131,13 @@ def plan_memory(parts: list[Part], context: int | None, memory: int | None) -> B
             f"weights and {least} tokens of context, but {limit} {format_size(budget)}; allow "
             "more, or try --precision q4, a shorter --context or --draft none"
         )
-    context = context or target.spec.context
+    context = context or target.context
     pages = min((budget - weights) // page, MAX_RUNNING * pages_for(context))
     idle = None if memory else min(pages_for(_CACHED_TOKENS), _CACHED_BYTES // page)
-    return Budget(min(context, pages * _native.PAGE_SLOTS), pages, idle)
+    return Budget(min(context, pages * PAGE_SLOTS), pages, idle, context)
 
 
-def load_backend(
-    part: Part, budget: Budget, pool: _native.Pool, twin: NativeBackend | None = None
-) -> NativeBackend:
-    """`twin` is the same model, already loaded. It lends its KV if asked, or else its weights."""
-    layout = part.layout()
-    if twin and not part.borrows_kv:
-        weights = twin.weights
-    else:
-        weights = load_packed(part.model.source, layout, pool)
-    if twin and part.borrows_kv:
-        kv = twin.kv
-    else:
-        kv = KvMemory(layout.spec, budget.pages, budget.idle_pages)
-    return NativeBackend(layout, weights, pool, min(budget.context, layout.spec.context), kv)
-
-
-def warm_up(backend: NativeBackend) -> float:
+def warm_up(backend: Backend) -> float:
     """Pays for first use before any request does, and returns the seconds for a pass of one row."""
     pages: list[int] = []
     backend.pages.grow(pages, 1)

@@ -4,8 +4,10 @@ import contextlib
 import math
 import mmap
 import os
+import platform
 import re
 import resource
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +52,15 @@ def available_memory() -> int:
     if address_space != resource.RLIM_INFINITY:
         limits.append(max(address_space - psutil.Process().memory_info().vms, 0))
     return min([psutil.virtual_memory().available, *limits])
+
+
+def may_have_gpu() -> bool:
+    """By the drivers of NVIDIA, AMD and Windows' Linux, or by being a Mac with an Arm processor."""
+    drivers = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+    return any(map(os.path.exists, drivers)) or (sys.platform, platform.machine()) == (
+        "darwin",
+        "arm64",
+    )
 
 
 def parse_size(name: str, size: int | str) -> int:

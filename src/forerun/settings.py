@@ -1,6 +1,7 @@
 """The options with which a model is loaded."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -29,6 +30,9 @@ class Settings:
     context: int | None
     threads: int
     memory: int | None
+    backend: str
+    device: str | None
+    draft_device: str | None
 
 
 def checked_settings(
@@ -40,9 +44,12 @@ def checked_settings(
     context: int | None,
     threads: int | None,
     memory: int | str | None,
+    backend: str = "auto",
+    device: str | None = None,
+    draft_device: str | None = None,
 ) -> Settings:
     """Takes the options as `LLM` documents them."""
-    check_choice("precision", precision, ["auto", *PRECISIONS])
+    check_choice("precision", precision, ["auto", *PRECISIONS, "fp16", "fp32"])
     length = None
     if draft_tokens != "auto":
         length = check_integer("draft_tokens", draft_tokens, 0, MAX_DRAFT_TOKENS)
@@ -51,11 +58,22 @@ def checked_settings(
         drafts=_checked_drafts(draft),
         draft_tokens=length,
         verify=check_choice("verify", verify, VERIFIERS),
-        precision="q8" if precision == "auto" else precision,
+        precision=precision,
         context=None if context is None else check_integer("context", context, 2),
         threads=check_integer("threads", threads, 1, _MAX_THREADS),
         memory=None if memory is None else parse_size("memory", memory),
+        backend=check_choice("backend", backend, ["auto", "native", "torch"]),
+        device=_checked_device("device", device),
+        draft_device=_checked_device("draft_device", draft_device),
     )
+
+
+def _checked_device(name: str, device: object) -> str | None:
+    if device is None or device == "auto":
+        return None
+    if not re.fullmatch(r"cpu|mps|cuda(:(0|[1-9][0-9]{0,2}))?", str(device)):
+        raise refuse(name, "cpu, mps, cuda, or one GPU such as cuda:1", device)
+    return str(device)
 
 
 def _checked_drafts(draft: Any) -> list[DraftChoice]:

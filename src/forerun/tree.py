@@ -1,12 +1,14 @@
 """The record that carries prompt chunks, plain decoding, chains and trees alike."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats: TypeAlias = NDArray[np.float32]
+# One row of float32: a numpy array, or a torch tensor if it lies on a GPU.
+Logits: TypeAlias = Any
 
 
 class TokenTree(NamedTuple):

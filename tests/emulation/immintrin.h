@@ -1,4 +1,4 @@
-// Stands in for the compiler's header, so that the AVX-512 kernels run on an AVX2 processor.
+// Stands in for the compiler's header, so that the VNNI kernels run on an AVX2 processor.
 #pragma GCC system_header
 #include_next <immintrin.h>
 
@@ -7,7 +7,7 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 
-// SIMDe 0.7 lacks these three conversions. Each is its 256-bit self on both halves.
+// SIMDe 0.7 lacks these conversions. Each is its 256-bit self on both halves.
 namespace emulation {
 
 template <class Half, class Whole>
@@ -30,6 +30,12 @@ static Whole joined(Half low, Half high) {
 #define FORERUN_BY_HALVES(Whole, Half, convert, value, ...)                         \
   emulation::joined<Whole>(convert(emulation::half_of<Half>(value, 0), ##__VA_ARGS__), \
                            convert(emulation::half_of<Half>(value, 1), ##__VA_ARGS__))
+#undef _mm256_dpbusd_avx_epi32
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#undef _mm512_cvtepi8_epi32
+#define _mm512_cvtepi8_epi32(bytes)                         \
+  emulation::joined<simde__m512i>(_mm256_cvtepi8_epi32(bytes), \
+                                  _mm256_cvtepi8_epi32(_mm_srli_si128(bytes, 8)))
 #undef _mm512_cvtepi32_ps
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph

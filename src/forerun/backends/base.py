@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from forerun import _native
 from forerun.backends.pages import PagePool
-from forerun.tree import Floats, TokenTree
+from forerun.tree import Logits, TokenTree
 
 # Prompt tokens in one pass. Far past the point where a pass is compute-bound, while a chunk's
 # activations still fit in the processor's cache.
 CHUNK_TOKENS = 64
+PAGE_SLOTS = _native.PAGE_SLOTS
 
 
 class Segment(NamedTuple):
@@ -30,14 +32,25 @@ def pass_size(segments: Sequence[Segment]) -> tuple[int, int]:
 class PassResult(Protocol):
     """The rows that a pass was asked for, numbered through all its segments."""
 
-    def logits(self, row: int) -> Floats:
+    def logits(self, row: int) -> Logits:
         """The caller must not change them."""
 
 
+class LogitsTable(NamedTuple):
+    table: Logits
+
+    def logits(self, row: int) -> Logits:
+        return self.table[row]
+
+
 class Backend(Protocol):
+    description: str  # for users
     vocabulary: int
     context: int
     pages: PagePool
+    chunk_tokens: int  # of prompts, in one pass
+    bytes_per_pass: int  # of weights
+    kv_share: float  # one cached token's bytes over those
 
     def forward(self, segments: Sequence[Segment]) -> PassResult:
         """Writes each new node's KV. A row's logits depend only on its own ancestors."""

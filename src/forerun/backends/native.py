@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun.backends.base import PassResult, Segment
+from forerun.backends.base import CHUNK_TOKENS, LogitsTable, PassResult, Segment
 from forerun.backends.pages import PagePool
 from forerun.checks import check_choice
 from forerun.machine import Memory
@@ -41,14 +40,6 @@ class KvMemory:
         self.pages = PagePool(pages, _native.PAGE_SLOTS, discard, most_idle)
 
 
-class _Logits(NamedTuple):
-    table: Floats
-
-    def logits(self, row: int) -> Floats:
-        values: Floats = self.table[row]
-        return values
-
-
 class NativeBackend:
     def __init__(
         self,
@@ -64,6 +55,9 @@ class NativeBackend:
         self.vocabulary = layout.spec.vocabulary
         self.context = context
         self.kernels = chosen_kernels()
+        self.description = f"native {layout.precision.name} on {self.kernels}"
+        self.chunk_tokens = CHUNK_TOKENS
+        self.bytes_per_pass = layout.bytes_per_pass
 
         self.kv = kv
         self.pages = kv.pages
@@ -71,7 +65,7 @@ class NativeBackend:
         self._model = self._build_model()
 
     def forward(self, segments: Sequence[Segment]) -> PassResult:
-        return _Logits(
+        return LogitsTable(
             self._model.forward(
                 [
                     (tree.tokens, tree.parents, pages, start, cached, outputs)
@@ -86,26 +80,26 @@ class NativeBackend:
 
     def _build_model(self) -> _native.Model:
         spec, vector, matrix = self.layout.spec, self._vector, self._matrix
+        ropes = list(dict.fromkeys(spec.ropes))
         return _native.Model(
             embedding=matrix("embedding"),
             layers=[
                 (
-                    vector(f"{layer}.attention_norm"),
-                    matrix(f"{layer}.query"),
-                    matrix(f"{layer}.key"),
-                    matrix(f"{layer}.value"),
-                    matrix(f"{layer}.output"),
-                    vector(f"{layer}.mlp_norm"),
-                    matrix(f"{layer}.gate"),
-                    matrix(f"{layer}.up"),
-                    matrix(f"{layer}.down"),
+                    {role: matrix(f"{layer}.{role}") for role in spec.matrices},
+                    {role: vector(f"{layer}.{role}") for role in spec.family.norms},
+                    ropes.index(spec.ropes[layer]),
+                    spec.windows[layer],
                 )
                 for layer in range(spec.layers)
             ],
             final_norm=vector("final_norm"),
             head=matrix("head"),
-            frequencies=np.array(spec.rope_frequencies, np.float32),
+            ropes=[(rope.for_context(self.context), rope.magnitude) for rope in ropes],
+            head_dim=spec.head_dim,
             epsilon=spec.norm_epsilon,
+            embedding_scale=spec.embedding_scale,
+            score_scale=spec.score_scale,
+            gelu=spec.family.gelu,
             context=self.context,
             kv_memory=self.kv.bytes,
             kernels=self.kernels,

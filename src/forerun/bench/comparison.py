@@ -93,12 +93,13 @@ def describe(assembly: Assembly, params: SamplingParams) -> dict[str, Any]:
     settings = assembly.settings
     return describe_sampling(params) | {
         "model": assembly.model.name,
-        "precision": settings.precision,
+        "backend": assembly.target.description,
+        "precision": assembly.target_part.precision_name,
         "draft": [assembly.label(choice) for choice in settings.drafts],
         "draft_tokens": "auto" if settings.draft_tokens is None else settings.draft_tokens,
         "verify": settings.verify,
         "machine": platform.machine(),
-        "kernels": assembly.target.kernels,
+        "kernels": getattr(assembly.target, "kernels", None),
         "threads": settings.threads,
     }
 

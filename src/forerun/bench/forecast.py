@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from forerun.assembly import Assembly
+from forerun.backends.native import NativeBackend
 from forerun.bench.comparison import total
 from forerun.bench.probes import pass_seconds, read_bandwidth
 from forerun.bench.replay import ALTERNATIVES, Agreement, PassCost, Recording, agreement, replay
@@ -43,7 +44,8 @@ def forecast(
     repeats = min(max(int(_TIMING_SECONDS / sum(first.values())), 1), _MOST_REPEATS)
     recordings = _record(assembly, entries, params, row_seconds, lambda x: show_progress(0.6 * x))
     table = pass_seconds(target, SIZES, _PROBE_CONTEXT, repeats)
-    bandwidth = read_bandwidth(target.weights, target.pool)
+    native = isinstance(target, NativeBackend) and target
+    bandwidth = read_bandwidth(native.weights, native.pool) if native else None
 
     cost = _cost_function(table, target.kv_share)
     drafters = []
@@ -53,7 +55,7 @@ def forecast(
     drafters.sort(key=lambda drafter: drafter["speedup"], reverse=True)
     return {
         "bandwidth_bytes_per_second": bandwidth,
-        "streamed_bytes_per_second": target.layout.bytes_per_pass / table[1],
+        "streamed_bytes_per_second": target.bytes_per_pass / table[1],
         "pass_seconds": {str(rows): seconds for rows, seconds in table.items()},
         "compute_bound_from_rows": next(
             (rows for rows in SIZES if table[rows] > _COMPUTE_BOUND * table[1]), None

@@ -37,7 +37,8 @@ class _RecordedTarget:
 
     def __init__(self, assembly: Assembly, choices: Sequence[DraftChoice], cost: PassCost) -> None:
         self.vocabulary, self.context = assembly.target.vocabulary, assembly.target.context
-        self.pages = assembly.target.pages
+        self.pages, self.chunk_tokens = assembly.target.pages, assembly.target.chunk_tokens
+        self.description, self.bytes_per_pass, self.kv_share = "a recording", 0, 0.0
         # `self` reads the target's KV, so it has to stand in for the target and write some.
         self._kv_writer = assembly.drafts["self"] if "self" in choices else None
         self._intake = assembly.intake

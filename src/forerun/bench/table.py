@@ -69,7 +69,4 @@ def load_rows(results: Mapping[str, Any]) -> list[list[str]]:
 def setup_line(results: Mapping[str, Any]) -> str:
     if "servers" in results:
         return "; ".join(f"{one['model']} at {one['url']}" for one in results["servers"])
-    return (
-        f"{results['model']} at {results['precision']}, "
-        f"{results['kernels']} kernels, {results['threads']} threads"
-    )
+    return f"{results['model']}, {results['backend']}, {results['threads']} threads"

@@ -18,7 +18,8 @@ from forerun.cli.terminal import say
 from forerun.engine.driver import Driver
 from forerun.engine.results import Completion
 from forerun.errors import GenerationError, InputError
-from forerun.loading import Model
+from forerun.model import Model
+from forerun.placement import place_target
 from forerun.progress import progress_bar
 from forerun.prompts import Entry
 from forerun.sampling.params import SamplingParams
@@ -63,7 +64,10 @@ def answer_all(
                 tokens += 0 if isinstance(outcome, Exception) else len(outcome.token_ids)
                 show_progress(index + 1)
     speed = tokens / (time.perf_counter() - started)
-    say(f"{len(entries) - done - failures} answers, {tokens} tokens, {speed:.1f} tokens/s")
+    say(
+        f"{len(entries) - done - failures} answers, {tokens} tokens, {speed:.1f} tokens/s, "
+        f"{assembly.target.description}"
+    )
     if failures:
         raise GenerationError(f'{failures} prompts failed; see "error" in their lines')
 
@@ -72,7 +76,12 @@ def _recipe(model: Model, settings: Settings, params: SamplingParams, raw: bool)
     """What decides an answer besides its prompt. Drafters and threads do not."""
     given = {k: v for k, v in vars(params).items() if v != getattr(SamplingParams(), k)}
     given.pop("prediction", None)
-    return [Path(model.source.identity).name, settings.precision, raw, given]
+    return [
+        Path(model.source.identity).name,
+        place_target(model, settings).precision_name,
+        raw,
+        given,
+    ]
 
 
 def _fingerprint(value: object) -> str:

@@ -18,7 +18,7 @@ from forerun.cli.measuring import load_for, print_table, workload
 from forerun.cli.options import AsJson, ModelOptions, PromptFile, SamplingOptions, with_groups
 from forerun.cli.terminal import say
 from forerun.errors import GenerationError, InputError
-from forerun.loading import Model
+from forerun.model import Model
 from forerun.progress import printable, progress_bar
 from forerun.prompts import Entry
 from forerun.sampling.params import SamplingParams

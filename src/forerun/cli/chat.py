@@ -17,7 +17,7 @@ from forerun.engine.driver import Driver
 from forerun.engine.request import Request
 from forerun.errors import GenerationError, InputError
 from forerun.files import read_lines
-from forerun.loading import Model
+from forerun.model import Model
 
 _QUOTES = '"""'
 _HELP = f"/new starts again, /exit or Ctrl-D leaves, {_QUOTES} encloses several lines"
@@ -34,6 +34,8 @@ def chat(
     if target.tokenizer.template is None:
         raise InputError(f"{target.name} has no chat template; use forerun generate")
     assembly = Assembly(target, settings)
+    if _at_terminal():
+        say(f"{target.name}, {assembly.target.description}")
     driver = Driver(assembly.engine())
     conversation = Conversation(assembly.intake, assembly.target.context, params, system)
     for message in _messages():

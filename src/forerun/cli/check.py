@@ -13,7 +13,7 @@ from forerun.bench.table import setup_line, two_places
 from forerun.cli.measuring import load_for, print_table, workload
 from forerun.cli.options import AsJson, ModelOptions, PromptFile, SamplingOptions, with_groups
 from forerun.errors import InputError, ModelError
-from forerun.loading import Model
+from forerun.model import Model
 from forerun.progress import printable, progress_bar
 from forerun.settings import DRAFT_KEYWORDS
 
@@ -86,10 +86,9 @@ def verdict(results: Mapping[str, Any]) -> str:
 def _print(results: Mapping[str, Any]) -> None:
     passes, knee = results["pass_seconds"], results["compute_bound_from_rows"]
     print(printable(setup_line(results)))
-    print(
-        f"Memory bandwidth is {results['bandwidth_bytes_per_second'] / 1e9:.1f} GB/s; plain "
-        f"decoding streams {results['streamed_bytes_per_second'] / 1e9:.1f} GB/s.\n"
-    )
+    if bandwidth := results["bandwidth_bytes_per_second"]:
+        print(f"Memory bandwidth is {bandwidth / 1e9:.1f} GB/s.", end=" ")
+    print(f"Plain decoding streams {results['streamed_bytes_per_second'] / 1e9:.1f} GB/s.\n")
     print_table(
         ["Rows", *passes],
         [

@@ -17,7 +17,7 @@ from forerun.engine.results import Chunk
 from forerun.errors import InputError
 from forerun.files import read_stream, read_text
 from forerun.llm import LLM
-from forerun.loading import Model
+from forerun.model import Model
 from forerun.prompts import read_prompts
 
 _MAX_PROMPT_BYTES = 16 << 20
@@ -101,7 +101,7 @@ def generate(
         )
     else:
         printer.finish()
-    print(statistics_line(completion.stats), file=sys.stderr)
+    print(f"{statistics_line(completion.stats)}, {llm.backend}", file=sys.stderr)
 
 
 def _prompt_text(prompt: str | None, raw: bool) -> str:

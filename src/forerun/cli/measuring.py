@@ -6,7 +6,7 @@ from pathlib import Path
 
 from forerun.assembly import Assembly
 from forerun.cli.options import SamplingOptions
-from forerun.loading import Model
+from forerun.model import Model
 from forerun.progress import printable
 from forerun.prompts import BUILT_IN, Entry, in_turn, read_prompts
 from forerun.sampling.params import SamplingParams

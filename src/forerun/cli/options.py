@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from forerun.checks import refuse
+from forerun.files import parse_json
 from forerun.sampling.params import SamplingParams
 from forerun.settings import DEFAULT_MODEL, Settings, checked_settings
 
@@ -37,13 +38,21 @@ PromptFile = Annotated[
 
 @dataclass(frozen=True)
 class ModelOptions:
-    model: Annotated[str, _model("ID|FOLDER", "A hub id or a folder.", "--model", "-m")] = (
-        DEFAULT_MODEL
-    )
-    precision: Annotated[str, _model("auto|q8|q4|bf16", "Weight format; auto is q8.")] = "auto"
+    model: Annotated[
+        str,
+        _model("ID|FOLDER|GGUF", "A hub id, a folder, a GGUF file or REPO:FILE.", "--model", "-m"),
+    ] = DEFAULT_MODEL
+    precision: Annotated[
+        str, _model("auto|q8|q4|bf16", "Weight format; on PyTorch bf16, fp16 or fp32.")
+    ] = "auto"
     context: Annotated[int | None, _model("N", "Most tokens of prompt and answer.")] = None
     threads: Annotated[int | None, _model("N", "Default: the physical cores.")] = None
     memory: Annotated[str | None, _model("SIZE", "Limit on weights and KV, such as 4GB.")] = None
+    backend: Annotated[str, _model("auto|native|torch", "auto is PyTorch if it sees a GPU.")] = (
+        "auto"
+    )
+    device: Annotated[str | None, _model("D", "For PyTorch: cpu, mps, cuda or cuda:N.")] = None
+    draft_device: Annotated[str | None, _drafting("D", "Default: the model's device.")] = None
     draft: Annotated[
         list[str] | None,
         _drafting("auto|none|lookup|self|MODEL", "What guesses. Repeatable; the default is auto."),
@@ -92,10 +101,16 @@ class SamplingOptions:
     seed: Annotated[int | None, _sampling("N", "Default: a random one.")] = None
     stop: Annotated[list[str] | None, _sampling("TEXT", "End before this. Repeatable.")] = None
     ignore_eos: Annotated[bool, _sampling(None, "Go on past end tokens.", "--ignore-eos")] = False
+    chat_template_kwargs: Annotated[
+        str, _sampling("JSON", 'For the template, such as {"enable_thinking": false}.')
+    ] = "{}"
 
     def params(self, **others: Any) -> SamplingParams:
         bias = dict(map(_bias_entry, self.logit_bias or ()))
         values: dict[str, Any] = dataclasses.asdict(self) | {"logit_bias": bias}
+        values["chat_template_kwargs"] = parse_json(
+            self.chat_template_kwargs, "--chat-template-kwargs"
+        )
         return SamplingParams(**values | others)
 
 

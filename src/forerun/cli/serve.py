@@ -7,8 +7,8 @@ import typer
 from forerun.assembly import Assembly
 from forerun.cli.options import ModelOptions, with_groups
 from forerun.engine.scheduler import MAX_RUNNING
-from forerun.loading import Model
 from forerun.machine import parse_size
+from forerun.model import Model
 from forerun.server.options import ServerOptions
 
 

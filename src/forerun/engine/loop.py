@@ -9,7 +9,7 @@ from forerun.errors import GenerationError
 from forerun.speculation.draft import ROOT, Draft
 from forerun.speculation.speculator import Load, Speculator
 from forerun.speculation.verifiers import Verifier
-from forerun.tree import Floats, TokenTree
+from forerun.tree import Logits, TokenTree
 
 
 class Engine:
@@ -29,6 +29,7 @@ class Engine:
             prefixes or PrefixCache(target),
             lambda request: self.speculator.release(request.text),
         )
+        self.scheduler.chunk_tokens = target.chunk_tokens
         self.tally = Tally()
         self.draft_length = 0.0  # guesses for each request in the last pass
         self._verify = verify
@@ -86,7 +87,7 @@ class Engine:
         return result
 
     def _commit(self, request: Request, draft: Draft, result: PassResult, first_row: int) -> None:
-        def logits_after(node: int) -> Floats:
+        def logits_after(node: int) -> Logits:
             return result.logits(first_row + draft.rows[node])
 
         known = len(request.text.tokens)

@@ -14,7 +14,7 @@ from forerun.sampling.sampler import Sampler, log_probabilities
 from forerun.speculation.draft import TARGET, Draft, Text
 from forerun.text.stream import TextStream
 from forerun.text.tokenizer import Tokenizer
-from forerun.tree import Floats
+from forerun.tree import Logits
 
 if TYPE_CHECKING:
     from forerun.sampling.grammar import GrammarState
@@ -95,7 +95,7 @@ class Request:
             self.text.cached = self.stats.cached_tokens
         self.computed = computed
 
-    def score(self, logits: Floats) -> None:
+    def score(self, logits: Logits) -> None:
         """Takes the logits at `first_output`, which lies within the prompt."""
         token = self.text.tokens[len(self.prompt_logprobs) + 1]
         self.prompt_logprobs.append(self._logprob(token, logits))
@@ -104,7 +104,7 @@ class Request:
         self.stats.target_passes += 1
         self.stats.drafted_tokens += len(draft.rows) - 1
 
-    def commit(self, token: int, logits: Floats, draft: Draft, after: int) -> None:
+    def commit(self, token: int, logits: Logits, draft: Draft, after: int) -> None:
         """Appends the token that follows the node `after`."""
         guess = draft.kept_child(after, token)
         refused = draft.best_branch(after) if guess is None else []
@@ -149,7 +149,7 @@ class Request:
             stats.prefill_seconds = elapsed
         stats.decode_seconds = elapsed - stats.prefill_seconds
 
-    def _logprob(self, token: int, logits: Floats) -> TokenLogprob:
+    def _logprob(self, token: int, logits: Logits) -> TokenLogprob:
         def entry(token: int, logprob: float, top: tuple[TokenLogprob, ...] = ()) -> TokenLogprob:
             spelling = self._tokenizer.decode([token], keep_special=True)
             return TokenLogprob(token_id=token, token=spelling, logprob=logprob, top=top)

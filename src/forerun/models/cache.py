@@ -21,7 +21,6 @@ from forerun import _native
 from forerun.errors import ResourceError
 from forerun.files import replacing
 from forerun.machine import Memory, format_size
-from forerun.models.checkpoint import Checkpoint, weight_files
 from forerun.models.layout import Layout
 from forerun.models.packing import pack
 from forerun.models.source import Source
@@ -45,14 +44,14 @@ def cache_folder() -> Path:
 
 def load_packed(source: Source, layout: Layout, pool: _native.Pool) -> NDArray[np.uint8]:
     """The weights are read, not mapped: only anonymous memory reliably gets huge pages."""
-    files = weight_files(source)
+    files = source.weight_files()
     fingerprint = _fingerprint(source, files, layout)
     path = _cache_path(source, layout)
     weights = Memory(layout.size).bytes
     if _read(path, fingerprint, weights, pool.threads):
         return weights
 
-    checkpoint = Checkpoint(source, files)
+    checkpoint = source.weights(layout.spec)
     checkpoint.check(layout)
     try:
         with _exclusive(path):
@@ -79,11 +78,16 @@ def _cache_path(source: Source, layout: Layout) -> Path:
 
 
 def _fingerprint(source: Source, files: list[Path], layout: Layout) -> bytes:
-    facts: list[object] = [_native.LAYOUT_VERSION, layout.distinct_tensors]
+    facts: list[object] = [
+        _native.LAYOUT_VERSION,
+        layout.spec.family.name,
+        layout.spec.head_dim,
+        layout.distinct_tensors,
+    ]
     for path in files:
         status = path.stat()
         # A hub snapshot is named by its commit, and keeps that name when it is copied elsewhere.
-        version = (status.st_mtime_ns, status.st_ctime_ns) if source.is_local else path.parent.name
+        version = source.revision or (status.st_mtime_ns, status.st_ctime_ns)
         facts.append((path.name, status.st_size, version))
     return hashlib.sha256(ascii(facts).encode()).digest()
 

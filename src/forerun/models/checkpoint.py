@@ -1,6 +1,7 @@
 """Tensors from safetensors files, a few rows at a time."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,78 +10,89 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from forerun.errors import ModelError
-from forerun.models.layout import Layout
-from forerun.models.source import SHARD_INDEX, WEIGHTS, Source
+from forerun.models.layout import Layout, Tensor
+from forerun.models.source import damaged
+from forerun.models.spec import ModelSpec
+from forerun.models.weights import Place, locate
 from forerun.tree import Floats
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+# Where a checkpoint that also sees images keeps its text model.
+_TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.")
 
 
-def weight_files(source: Source) -> list[Path]:
-    """Downloads them if need be."""
-    source.fetch_small_files()
-    if single := source.find(WEIGHTS):
-        return [single]
-    if not source.find(SHARD_INDEX):
-        raise ModelError(
-            f"{source.name} has no {WEIGHTS} or {SHARD_INDEX}; "
-            "pickled weights are never loaded, so convert them to safetensors"
-        )
-    shards = source.json(SHARD_INDEX).get("weight_map")
-    if not isinstance(shards, dict) or not all(
-        isinstance(name, str) and name.isprintable() and len(name) < 200 and Path(name).name == name
-        for name in shards.values()
-    ):
-        raise source.damaged(SHARD_INDEX, "weight_map must name files in the same folder")
-    return [source.require(name) for name in sorted(set(shards.values()))]
+def _names(spec: ModelSpec) -> dict[str, str]:
+    modules = {role: f"self_attn.{role[0]}_proj" for role in ("query", "key", "value", "output")}
+    modules |= {role: f"mlp.{role}_proj" for role in ("gate", "up", "down")}
+    if spec.family.fused:
+        modules |= dict.fromkeys(("query", "key", "value"), "self_attn.qkv_proj")
+        modules |= dict.fromkeys(("gate", "up"), "mlp.gate_up_proj")
+    modules |= spec.family.norms
+    whole = {"embedding": "model.embed_tokens", "final_norm": "model.norm", "head": "lm_head"}
+    return whole | {role: f"model.layers.{{}}.{module}" for role, module in modules.items()}
 
 
 class Checkpoint:
-    def __init__(self, source: Source, files: list[Path]) -> None:
-        self._source = source
-        self._file_of: dict[str, Path] = {}
+    def __init__(self, name: str, files: list[Path], spec: ModelSpec) -> None:
+        self._name, self._spec, self._names = name, spec, _names(spec)
+        self._stored: dict[str, tuple[Path, str]] = {}
         for path in files:
-            with self._open(path) as tensors:
-                self._file_of.update(dict.fromkeys(tensors.keys(), path))
+            with open_tensors(path) as tensors:
+                for key in tensors.keys():  # noqa: SIM118  (it is no mapping)
+                    self._stored[_TEXT_PREFIX.sub(r"\1", key)] = path, key
+
+    def place(self, tensor: Tensor) -> Place:
+        return locate(tensor, self._spec, self._names)
 
     def check(self, layout: Layout) -> None:
-        for tensor in layout.distinct_tensors:
-            self._check_tensor(tensor.name, tensor.shape)
-        for name in self._file_of:
+        for name, shape, _ in map(self.place, layout.distinct_tensors):
+            if name not in self._stored:
+                raise self._fault(name, "is missing")
+            with self._slice(name) as tensor:
+                found, dtype = tuple(tensor.get_shape()), tensor.get_dtype()
+            if found != shape:
+                raise self._fault(name, f"has the shape {found}, where the config implies {shape}")
+            if dtype not in _FLOAT_TYPES:
+                raise self._fault(name, f"holds {dtype}, not one of {', '.join(_FLOAT_TYPES)}")
+        for name in self._stored:
             if name.startswith(f"model.layers.{layout.spec.layers}."):
-                raise self.fault(name, "lies beyond the config's last layer")
+                raise self._fault(name, "lies beyond the config's last layer")
 
-    def _check_tensor(self, name: str, shape: tuple[int, ...]) -> None:
-        if name not in self._file_of:
-            raise self.fault(name, "is missing")
-        with self._open(self._file_of[name]) as tensors:
-            tensor = tensors.get_slice(name)
-            found, dtype = tuple(tensor.get_shape()), tensor.get_dtype()
-        if found != shape:
-            raise self.fault(name, f"has the shape {found}, where the config implies {shape}")
-        if dtype not in _FLOAT_TYPES:
-            raise self.fault(name, f"holds {dtype}, not one of {', '.join(_FLOAT_TYPES)}")
-
-    def rows(self, name: str, start: int, end: int) -> Floats:
+    def rows(self, tensor: Tensor, start: int, end: int) -> Floats:
         # It teaches numpy, and so safetensors, bfloat16. Importing it takes a second.
         import ml_dtypes  # noqa: F401
 
-        # The file is mapped anew each time, or all that was read would stay resident.
-        with self._open(self._file_of[name]) as tensors:
-            return np.ascontiguousarray(tensors.get_slice(name)[start:end], np.float32)
+        name, _, first = self.place(tensor)
+        with self._slice(name) as stored:
+            rows = np.ascontiguousarray(stored[first + start : first + end], np.float32)
+        return rows + np.float32(self._spec.family.norm_offset) if "norm" in tensor.role else rows
 
-    def fault(self, name: str, problem: str) -> ModelError:
+    def blocks(self, tensor: Tensor, start: int, end: int) -> None:
+        return None
+
+    def fault(self, tensor: Tensor, problem: str) -> ModelError:
+        return self._fault(self.place(tensor).name, problem)
+
+    def _fault(self, name: str, problem: str) -> ModelError:
         return ModelError(
-            f"{self._source.name}: the tensor {name} {problem}; use a complete, unquantised "
+            f"{self._name}: the tensor {name} {problem}; use a complete, unquantised "
             "checkpoint with its own config"
         )
 
     @contextlib.contextmanager
-    def _open(self, path: Path) -> Iterator[Any]:
-        try:
-            with safe_open(path, "numpy") as tensors:
-                yield tensors
-        except SafetensorError as error:
-            raise self._source.damaged(path.name, error) from None
-        except OSError as error:
-            raise ModelError(f"cannot read {path}: {error}") from None
+    def _slice(self, name: str) -> Iterator[Any]:
+        # The file is mapped anew each time, or all that was read would stay resident.
+        path, key = self._stored[name]
+        with open_tensors(path) as tensors:
+            yield tensors.get_slice(key)
+
+
+@contextlib.contextmanager
+def open_tensors(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "numpy") as tensors:
+            yield tensors
+    except SafetensorError as error:
+        raise damaged(path, error) from None
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error}") from None

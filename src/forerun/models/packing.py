@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun.models.checkpoint import Checkpoint
 from forerun.models.layout import Layout, Tensor
+from forerun.models.weights import Weights
 from forerun.progress import progress_bar
 
 # 16 MB as floats: all of a checkpoint that is ever in memory.
@@ -16,7 +16,7 @@ _NOT_FINITE = "holds NaN, infinite or enormous values"
 
 
 def pack(
-    checkpoint: Checkpoint, layout: Layout, into: NDArray[np.uint8], pool: _native.Pool, label: str
+    checkpoint: Weights, layout: Layout, into: NDArray[np.uint8], pool: _native.Pool, label: str
 ) -> None:
     with progress_bar(label, layout.size) as show:
         for tensor in layout.distinct_tensors:
@@ -25,20 +25,25 @@ def pack(
 
 
 def _pack_tensor(
-    checkpoint: Checkpoint, tensor: Tensor, into: NDArray[np.uint8], pool: _native.Pool
+    checkpoint: Weights, tensor: Tensor, into: NDArray[np.uint8], pool: _native.Pool
 ) -> Iterator[int]:
     """Yields its progress, in bytes of the whole layout."""
     if tensor.format is None:
-        values = checkpoint.rows(tensor.name, 0, tensor.shape[0])
+        values = checkpoint.rows(tensor, 0, tensor.shape[0])
         if not np.isfinite(values).all():
-            raise checkpoint.fault(tensor.name, _NOT_FINITE)
+            raise checkpoint.fault(tensor, _NOT_FINITE)
         into[tensor.start : tensor.end] = values.view(np.uint8)
         return
     outputs, inputs = tensor.shape
     step = max(_WEIGHTS_PER_SLICE // inputs // _native.GROUP, 1) * _native.GROUP
     packed = into[tensor.start : tensor.end]
     for first in range(0, outputs, step):
-        rows = checkpoint.rows(tensor.name, first, min(first + step, outputs))
-        if not _native.pack(tensor.format, outputs, first, rows, packed, pool):
-            raise checkpoint.fault(tensor.name, _NOT_FINITE)
-        yield tensor.start + len(packed) * (first + len(rows)) // outputs
+        end = min(first + step, outputs)
+        if (blocks := checkpoint.blocks(tensor, first, end)) is not None:
+            finite = _native.pack_ggml(tensor.format, outputs, first, blocks, packed, pool)
+        else:
+            rows = checkpoint.rows(tensor, first, end)
+            finite = _native.pack(tensor.format, outputs, first, rows, packed, pool)
+        if not finite:
+            raise checkpoint.fault(tensor, _NOT_FINITE)
+        yield tensor.start + len(packed) * end // outputs

@@ -32,6 +32,10 @@ class Lexicon:
     def spelling(self, token: int) -> bytes:
         return self._tokenizer.decode_bytes([token])
 
+    def is_opaque(self, token: int) -> bool:
+        """Whether a grammar has to name it by its id."""
+        return self._tokenizer.is_special_token(token)
+
     def compile(self, lark: str) -> "GrammarState":
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=limits)

@@ -1,5 +1,6 @@
 """How one request samples and when it ends."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,6 +10,7 @@ from forerun.checks import check_integer, check_number, check_text, refuse
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_VARIABLES_LENGTH = 1 << 20
 
 _NUMBERS = {
     "temperature": (0, 100),
@@ -34,6 +36,7 @@ class SamplingParams:
     Where that says nothing either, decoding is greedy and runs to the end of the context.
     Logits pass through the bias, the penalties, temperature, top-k, top-p and min-p, in that order.
     `prediction` is text that the answer is likely to resemble; it changes only the speed.
+    `chat_template_kwargs` are further variables for the chat template, such as enable_thinking.
     """
 
     max_tokens: int | None = None
@@ -50,11 +53,13 @@ class SamplingParams:
     logprobs: int | None = None
     ignore_eos: bool = False
     prediction: str | None = None
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {
             "logit_bias": _checked_bias(self.logit_bias),
             "stop": _checked_stops(self.stop),
+            "chat_template_kwargs": _checked_variables(self.chat_template_kwargs),
         }
         for name, span in _NUMBERS.items():
             if getattr(self, name) is not None:
@@ -96,6 +101,23 @@ def _checked_bias(bias: Mapping[int, float] | None) -> dict[int, float]:
         )
         for token, value in (bias or {}).items()
     }
+
+
+def _checked_variables(variables: Mapping[str, Any] | None) -> dict[str, Any]:
+    try:
+        text = json.dumps({} if variables is None else {**variables}, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError):
+        raise refuse("chat_template_kwargs", "a JSON object", variables) from None
+    if len(check_text("chat_template_kwargs", text)) > MAX_VARIABLES_LENGTH:
+        raise refuse(
+            "chat_template_kwargs", f"{MAX_VARIABLES_LENGTH} characters or fewer", len(text)
+        )
+    checked: dict[str, Any] = json.loads(text)
+    if taken := checked.keys() & {"messages", "tools"}:
+        raise refuse(
+            "chat_template_kwargs", "other variables than the conversation's own", min(taken)
+        )
+    return checked
 
 
 def _checked_stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import math
 import secrets
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.errors import DeadEnd, GenerationError
-from forerun.sampling.filters import floor_of
 from forerun.sampling.params import SamplingParams
-from forerun.tree import Floats
+from forerun.sampling.rows import operations
+from forerun.tree import Logits
 
 if TYPE_CHECKING:  # llguidance is slow to import
     from forerun.sampling.grammar import GrammarState
@@ -71,17 +71,18 @@ class Sampler:
         if self.grammar:
             self.grammar = self.grammar.after([token])
 
-    def pick(self, logits: Floats) -> int:
+    def pick(self, logits: Logits) -> int:
         return self.rank(logits, 1)[0][0]
 
-    def rank(self, logits: Floats, count: int, path: Sequence[int] = ()) -> list[tuple[int, float]]:
+    def rank(self, logits: Logits, count: int, path: Sequence[int] = ()) -> list[tuple[int, float]]:
         """The likeliest picks, best first, with their noisy scores."""
         key = None if self.greedy else _native.noise_key(self._seed, self._position + len(path))
-        return _native.top_k(self._scores(logits, path), count, key)
+        return operations(logits).top_k(self._scores(logits, path), count, key)
 
-    def distribution(self, logits: Floats, path: Sequence[int] = ()) -> NDArray[np.float64]:
+    def distribution(self, logits: Logits, path: Sequence[int] = ()) -> NDArray[np.float64]:
         """The chance that `pick` gives each token, over all seeds. Not for greedy requests."""
-        weights: NDArray[np.float64] = np.exp(self._scores(logits, path), dtype=np.float64)
+        scores = operations(logits).fetched(self._scores(logits, path))
+        weights: NDArray[np.float64] = np.exp(scores, dtype=np.float64)
         weights /= weights.sum()
         return weights
 
@@ -89,13 +90,14 @@ class Sampler:
         cumulative = weights.cumsum()
         return int(cumulative.searchsorted(self.random.random() * cumulative[-1], side="right"))
 
-    def _scores(self, logits: Floats, path: Sequence[int]) -> Floats:
+    def _scores(self, logits: Logits, path: Sequence[int]) -> Logits:
+        rows = operations(logits)
         scores = self._adjusted(logits, path) if self._adjusts else logits
         best = _finite_maximum(scores)
         if self.grammar:
             forbidden = self.grammar.after(path).forbidden(len(scores))
             forbidden[self._banned] = True
-            scores = np.where(forbidden, -np.inf, scores)
+            scores = rows.where(rows.beside(scores, forbidden), -math.inf, scores)
             if (best := float(scores.max())) == -math.inf:
                 raise DeadEnd(
                     "no token can be sampled, because logit_bias bans all that the grammar allows "
@@ -105,28 +107,30 @@ class Sampler:
             return scores
         scores = scores - best
         scores /= self._temperature
-        floor = floor_of(scores, *self._filters)
+        floor = rows.floor(scores, *self._filters)
         if floor > -math.inf:
             scores[scores < floor] = -math.inf
         return scores
 
-    def _adjusted(self, logits: Floats, path: Sequence[int]) -> Floats:
-        scores = logits.copy()
-        scores[self._biased] += self._bias
+    def _adjusted(self, logits: Logits, path: Sequence[int]) -> Logits:
+        rows = operations(logits)
+        scores, beside = rows.copy(logits), partial(rows.beside, logits)
+        scores[beside(self._biased)] += beside(self._bias)
         if self._repetition != 1:
-            seen = np.fromiter(self._seen.union(path), np.intp)
+            seen = beside(np.fromiter(self._seen.union(path), np.intp))
             values = scores[seen]
-            scores[seen] = np.where(
+            scores[seen] = rows.where(
                 values > 0, values / self._repetition, values * self._repetition
             )
         if self._frequency or self._presence:
             counts = self._generated + Counter(path) if path else self._generated
             times = np.fromiter(counts.values(), np.float32)
-            scores[np.fromiter(counts, np.intp)] -= times * self._frequency + self._presence
+            amounts = times * self._frequency + self._presence
+            scores[beside(np.fromiter(counts, np.intp))] -= beside(amounts)
         return scores
 
 
-def _finite_maximum(logits: Floats) -> float:
+def _finite_maximum(logits: Logits) -> float:
     best = float(logits.max())
     if not math.isfinite(best):
         raise GenerationError(
@@ -137,10 +141,10 @@ def _finite_maximum(logits: Floats) -> float:
 
 
 def log_probabilities(
-    logits: Floats, token: int, alternatives: int
+    logits: Logits, token: int, alternatives: int
 ) -> tuple[float, list[tuple[int, float]]]:
     """Those of `token` and of the likeliest tokens, before any processor."""
-    best = _finite_maximum(logits)
-    total = best + math.log(np.exp(logits - best).sum(dtype=np.float64))
-    top = _native.top_k(logits, alternatives) if alternatives else []
+    rows = operations(logits)
+    total = rows.log_total(logits, _finite_maximum(logits))
+    top = rows.top_k(logits, alternatives) if alternatives else []
     return float(logits[token]) - total, [(other, logit - total) for other, logit in top]

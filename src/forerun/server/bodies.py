@@ -66,6 +66,7 @@ class Message(_Object):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: _Content | None = None
     name: str | None = None
+    reasoning_content: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[PastCall] = Field([], fail_fast=True)
 
@@ -142,6 +143,7 @@ class ChatBody(Body):
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
+    chat_template_kwargs: Any = None
 
 
 class CompletionBody(Body):

@@ -7,7 +7,9 @@ from typing import Any, Protocol, TypeAlias
 
 from forerun.engine.request import Request
 from forerun.engine.results import Chunk, TokenLogprob
-from forerun.text.tools import Call, CallStream
+from forerun.text.calls import Call, CallStream
+from forerun.text.lark import Style
+from forerun.text.thoughts import ThoughtStream
 
 Json: TypeAlias = dict[str, Any]
 Spelling: TypeAlias = Callable[[int], bytes]
@@ -34,13 +36,16 @@ def _shown(spelling: bytes) -> str:
 
 class ChatChoice:
     def __init__(
-        self, request: Request, spelling: Spelling, tools: Collection[str], several_calls: bool
+        self, request: Request, spelling: Spelling, tools: Collection[str], style: Style
     ) -> None:
         self.request = request
         self.completion_tokens = 0
         self._spelling = spelling
-        self._splitter = CallStream(tools) if tools else None
-        self._several_calls = several_calls
+        self._thoughts = ThoughtStream(style.thinking)
+        self._splitter = CallStream(tools, style.syntax) if tools else None
+        self._several_calls = style.several_calls
+        self._markers = {id: marker for marker, id in style.marker_ids.items()}
+        self._reasoning: list[str] = []
         self._text: list[str] = []
         self._calls: list[Json] = []
         self._logprobs: list[Json] = []
@@ -48,7 +53,7 @@ class ChatChoice:
 
     def pieces(self, chunk: Chunk) -> list[Json]:
         self.completion_tokens += 1
-        deltas = [delta for part in self._parts(chunk) if (delta := self._delta(part))]
+        deltas = self._deltas(chunk)
         if self.completion_tokens == 1:
             deltas.insert(0, {"role": "assistant", "content": ""})
         if not deltas:
@@ -68,17 +73,23 @@ class ChatChoice:
     def whole(self) -> Json:
         text = "".join(self._text)
         message: Json = {"role": "assistant", "content": text}
+        if self._reasoning:
+            message["reasoning_content"] = "".join(self._reasoning)
         if self._calls:
             message |= {"content": text or None, "tool_calls": self._calls}
         logprobs = {"content": self._logprobs} if self._logprobs else None
         return {"message": message, "logprobs": logprobs, "finish_reason": self._reason}
 
-    def _parts(self, chunk: Chunk) -> list[str | Call]:
-        if self._splitter is None:
-            return [chunk.text]
-        return self._splitter.push(chunk.text) + (
-            self._splitter.finish() if chunk.completion else []
-        )
+    def _deltas(self, chunk: Chunk) -> list[Json]:
+        # A marker that is a control token is left out of the engine's text.
+        marker, last = self._markers.get(chunk.token_id, ""), chunk.completion is not None
+        thought, text = self._thoughts.push(chunk.text.removesuffix(marker) + marker, last)
+        parts: list[str | Call] = [text] if text else []
+        if self._splitter:
+            parts = self._splitter.push(text) + (self._splitter.finish() if last else [])
+        self._reasoning += [thought] if thought else []
+        deltas = [{"reasoning_content": thought}] if thought else []
+        return deltas + [delta for part in parts if (delta := self._delta(part))]
 
     def _delta(self, part: str | Call) -> Json | None:
         if isinstance(part, str):

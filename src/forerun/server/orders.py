@@ -16,7 +16,8 @@ from forerun.sampling.params import SamplingParams
 from forerun.server import bodies
 from forerun.server.choices import ChatChoice, Choice, TextChoice
 from forerun.server.refusals import blaming, invalid
-from forerun.text.lark import answer_grammar
+from forerun.text import thoughts
+from forerun.text.lark import Style
 from forerun.text.tools import Tool
 
 _AS_GIVEN = (
@@ -57,7 +58,7 @@ class Desk:
         try:
             self._lexicon = Lexicon(
                 self._model.tokenizer.core.to_str(),
-                self._model.spec.vocabulary,
+                assembly.target.vocabulary,
                 self._model.end_tokens(),
             )
         except ModelError as error:
@@ -72,16 +73,16 @@ class Desk:
             body,
             max_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=(body.top_logprobs or 0) if body.logprobs else None,
+            chat_template_kwargs=body.chat_template_kwargs,
         )
         tools, required = _offered_tools(body)
         messages = [_message(message, index) for index, message in enumerate(body.messages)]
         with blaming("messages"):
-            tokens = self._intake.tokens(messages, tools)
-        several = body.parallel_tool_calls and isinstance(body.tool_choice, str)
-        grammar = self._grammar(body, tools, required, several)
+            tokens = self._intake.tokens(messages, tools, params.chat_template_kwargs)
+            style = self._style(body, tools, tokens)
+        requests = self._requests(body, tokens, params, self._grammar(body, tools, required, style))
         names = {tool["function"]["name"] for tool in tools}
-        requests = self._requests(body, tokens, params, grammar)
-        return Order(body, [ChatChoice(one, self._spelling, names, several) for one in requests])
+        return Order(body, [ChatChoice(one, self._spelling, names, style) for one in requests])
 
     def completion(self, data: bytes) -> Order:
         body = bodies.parse(bodies.CompletionBody, data)
@@ -92,7 +93,7 @@ class Desk:
         params = self._params(
             body, max_tokens=1 if only_echo else body.max_tokens, logprobs=body.logprobs
         )
-        grammar = self._grammar(body, [], False, False)
+        grammar = self._grammar(body, [], False, Style())
         choices: list[Choice] = []
         for prompt in prompts:
             with blaming("prompt"):
@@ -107,6 +108,19 @@ class Desk:
                 for request in self._requests(body, tokens, params, grammar)
             ]
         return Order(body, choices)
+
+    def _style(self, body: bodies.ChatBody, tools: list[Tool], prompt: list[int]) -> Style:
+        tokenizer = self._model.tokenizer
+        template, ids = tokenizer.template_for(tools), tokenizer.vocabulary
+        thinks = template.thinks or thoughts.CLOSE in ids
+        markers = [thoughts.OPEN, thoughts.CLOSE] * thinks + template.syntax.markers * bool(tools)
+        lexicon = self._lexicon
+        return Style(
+            template.syntax,
+            body.parallel_tool_calls and isinstance(body.tool_choice, str),
+            thoughts.thinking_after(tokenizer.decode(prompt[-16:], True)) if thinks else "no",
+            {m: ids[m] for m in markers if m in ids and lexicon and lexicon.is_opaque(ids[m])},
+        )
 
     def _check_size(self, body: bodies.Body, prompts: int) -> None:
         if prompts * body.n > self._capacity:
@@ -161,16 +175,16 @@ class Desk:
             return self._intake.choices(tokens, params, raw, extras, body.n)
 
     def _grammar(
-        self, body: bodies.Body, tools: list[Tool], required: bool, several: bool
+        self, body: bodies.Body, tools: list[Tool], required: bool, style: Style
     ) -> GrammarState | None:
         schema = _schema(body.response_format)
         if schema is None and not required:
             return None
         if not required:
-            grammar = self._compiled("response_format", answer_grammar(schema, [], several))
+            grammar = self._compiled("response_format", style.grammar(schema, []))
             if not tools:
                 return grammar
-        return self._compiled("tools", answer_grammar(None if required else schema, tools, several))
+        return self._compiled("tools", style.grammar(None if required else schema, tools))
 
     def _compiled(self, param: str, lark: str) -> GrammarState:
         if self._lexicon is None:

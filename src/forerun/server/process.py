@@ -53,11 +53,12 @@ def serve(load: Callable[[], Assembly], options: ServerOptions) -> None:
                 routes.service.runner.stop()
 
     threading.Thread(target=run_http, daemon=True).start()
-    service = Service(load(), options)
+    assembly = load()
+    service = Service(assembly, options)
     gc.freeze()  # or each full collection would walk all that was loaded, and pause every stream
     _drain_on_signal(server)
     routes.service = service
-    _log.info("serving %s at %s (the API is under /v1)", service.name, address)
+    _log.info("serving %s, %s, at %s", service.name, assembly.target.description, address)
     if not server.should_exit:
         service.runner.run()
 

@@ -4,14 +4,13 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from forerun.backends.base import CHUNK_TOKENS, Backend, PassResult, Segment, pass_size
+from forerun.backends.base import Backend, PassResult, Segment, pass_size
 from forerun.backends.prefixes import PrefixCache
+from forerun.sampling.rows import operations
 from forerun.speculation.costs import CostCurve
 from forerun.speculation.draft import ROOT, Draft, Text
 from forerun.speculation.source import Clock
-from forerun.tree import Floats, TokenTree
+from forerun.tree import Logits, TokenTree
 
 # A window is mostly the text's opening, where instructions and the main facts tend to be. On
 # summaries that was a fifth faster than a window that is mostly the end.
@@ -108,7 +107,7 @@ class DraftModel:
     def has_read(self, draft: Draft, node: int) -> bool:
         return node in self._caches[draft.text].index_of
 
-    def read(self, wanted: Mapping[Draft, Sequence[int]]) -> list[Floats]:
+    def read(self, wanted: Mapping[Draft, Sequence[int]]) -> list[Logits]:
         """One pass: the logits after each node, in order. A node's parent must come before it."""
         segments = [self._segment(draft, nodes) for draft, nodes in wanted.items()]
         result = self._forward(segments)
@@ -160,8 +159,8 @@ class DraftModel:
         """Reads a long backlog now. A short one rides in the pass that reads the root."""
         cache.read = min(cache.read, self.visible(text) - 1)
         unread = self._known(cache.unread(text))
-        while len(unread) > CHUNK_TOKENS:
-            chunk, unread = unread[:CHUNK_TOKENS], unread[CHUNK_TOKENS:]
+        while len(unread) > (size := self.backend.chunk_tokens):
+            chunk, unread = unread[:size], unread[size:]
             self._forward([Segment(TokenTree.chain(chunk), cache.pages, cache.read, 0)])
             cache.read += len(chunk)
         cache.tokens, cache.parents = unread, list(range(-1, len(unread) - 1))
@@ -170,10 +169,10 @@ class DraftModel:
         """The target may pick one of its padding ids, which mean nothing to either model."""
         return [token if token < self.backend.vocabulary else 0 for token in tokens]
 
-    def _fitted(self, logits: Floats) -> Floats:
+    def _fitted(self, logits: Logits) -> Logits:
         if len(logits) >= self._width:
             return logits[: self._width]
-        return np.pad(logits, (0, self._width - len(logits)), constant_values=-np.inf)
+        return operations(logits).widened(logits, self._width)
 
 
 class BorrowingModel(DraftModel):

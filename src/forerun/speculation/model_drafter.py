@@ -12,7 +12,7 @@ from forerun.speculation.draft_model import DraftModel
 from forerun.speculation.priming import SMALLEST_WINDOW, prime, prime_for_probe, reading_seconds
 from forerun.speculation.selection import Selection
 from forerun.speculation.source import Checked, Source
-from forerun.tree import Floats
+from forerun.tree import Logits
 
 # Confidence is the softmax over this many of the best scores, and the first few become guesses.
 _RANKED, _GUESSES = 8, 3
@@ -168,7 +168,7 @@ class ModelDrafter(Source):
             except GenerationError:  # its logits are not finite
                 self._outlook.note([])
 
-    def _first_choice(self, draft: Draft, node: int, logits: Floats) -> int:
+    def _first_choice(self, draft: Draft, node: int, logits: Logits) -> int:
         sampler, path = draft.text.sampler, draft.path(node)
         if not self._is_drawn(draft):
             return sampler.rank(logits, 1, path)[0][0]
@@ -176,14 +176,14 @@ class ModelDrafter(Source):
         draft.drawn[node] = sampler.draw(q), q
         return draft.drawn[node][0]
 
-    def _draw_below(self, draft: Draft, node: int, logits: Floats) -> None:
+    def _draw_below(self, draft: Draft, node: int, logits: Logits) -> None:
         token = self._first_choice(draft, node, logits)
         features = (1, log_odds(draft.drawn[node][1][token]))
         chance = self.forecasts.estimate(draft, node, token, self._drawn_calibrator, features)
         self._outlook.note([chance])
         draft.add(node, token, self.name, chance * self._trust.level)
 
-    def _rank_below(self, draft: Draft, node: int, logits: Floats) -> None:
+    def _rank_below(self, draft: Draft, node: int, logits: Logits) -> None:
         """Adds the model's best guesses, and gives a second opinion on those already there."""
         sampler, trust = draft.text.sampler, self._trust.level
         ranked = sampler.rank(logits, _RANKED, draft.path(node))

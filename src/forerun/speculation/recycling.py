@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from forerun import _native
+from forerun.sampling.rows import operations
 from forerun.speculation.calibration import Calibrator, Forecasts, log_odds
 from forerun.speculation.controller import Controller
 from forerun.speculation.draft import ROOT, Draft
@@ -33,7 +33,8 @@ class Recycling(Source):
     def commit(self, draft: Draft, successors: Mapping[int, int], checked: Checked) -> None:
         super().commit(draft, successors, checked)
         for node in draft.rows:
-            if best := _native.top_k(checked(node), _SUCCESSORS):
+            logits = checked(node)
+            if best := operations(logits).top_k(logits, _SUCCESSORS):
                 self._note(draft.tokens[node], best)
 
     def _extend_below(self, draft: Draft, node: int, value: float) -> None:

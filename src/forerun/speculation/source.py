@@ -6,11 +6,11 @@ from typing import TypeAlias
 from forerun.speculation.calibration import Forecasts
 from forerun.speculation.controller import Controller
 from forerun.speculation.draft import Draft, Text
-from forerun.tree import Floats
+from forerun.tree import Logits
 
 Clock: TypeAlias = Callable[[], float]
 # The target's logits after a kept node.
-Checked: TypeAlias = Callable[[int], Floats]
+Checked: TypeAlias = Callable[[int], Logits]
 
 # A run is followed no further once it is this unlikely to be reached.
 NEGLIGIBLE = 0.02

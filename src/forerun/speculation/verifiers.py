@@ -9,17 +9,17 @@ from typing import TypeAlias
 import numpy as np
 
 from forerun.speculation.draft import Draft
-from forerun.tree import Floats
+from forerun.tree import Logits
 
-Verifier: TypeAlias = Callable[[Draft, int, Floats], int]
+Verifier: TypeAlias = Callable[[Draft, int, Logits], int]
 
 
-def coupled(draft: Draft, node: int, logits: Floats) -> int:
+def coupled(draft: Draft, node: int, logits: Logits) -> int:
     """What plain decoding would pick. The guesses play no part, so they cannot change the text."""
     return draft.text.sampler.pick(logits)
 
 
-def rejection(draft: Draft, node: int, logits: Floats) -> int:
+def rejection(draft: Draft, node: int, logits: Logits) -> int:
     """Keeps x, drawn from q, with chance min(1, p(x) / q(x)); otherwise draws from max(p - q, 0).
 
     The first case gives t with chance min(p(t), q(t)) and the second adds the rest of p(t). A guess

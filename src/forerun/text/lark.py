@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from forerun.text.tools import CLOSE, OPEN, Tool
+from forerun.text import thoughts
+from forerun.text.tools import BARE, NAMED, TAGGED, Syntax, Tool
 
 MOST_CALLS = 16
 
@@ -22,26 +24,58 @@ def _arguments(tool: Tool) -> str:
     return _value({"additionalProperties": False, **schema} if "properties" in schema else schema)
 
 
-def answer_grammar(schema: Mapping[str, Any] | None, tools: Sequence[Tool], several: bool) -> str:
-    """An answer that is JSON of the schema, or calls of the tools. One of them must be given."""
-    rules = []
-    if schema is not None:
-        rules.append(f"value: {_value(schema)}")
-    if tools:
-        more = f"{{0,{MOST_CALLS - 1}}}"
-        rules += [
-            "calls: listed | block" + (rf' ("\n" block){more}' if several else ""),
-            rf'listed: "{OPEN}" "[" "\n"? call'
-            + (rf" (/,[ \n]?/ call){more}" if several else "")
-            + rf' "\n"? "]" "{CLOSE}"',
-            rf'block: "{OPEN}" "\n"? call "\n"? "{CLOSE}"',
-            "call: " + " | ".join(f"call{index}" for index in range(len(tools))),
+@dataclass(frozen=True)
+class Style:
+    """How one answer is to be written."""
+
+    syntax: Syntax = TAGGED
+    several_calls: bool = False
+    thinking: thoughts.Thinking = "no"
+    # Markers that are tokens of their own, which no text in a grammar can stand for.
+    marker_ids: Mapping[str, int] = field(default_factory=dict)
+
+    def grammar(self, schema: Mapping[str, Any] | None, tools: Sequence[Tool]) -> str:
+        """An answer that is JSON of the schema, or calls of the tools. One must be given."""
+        rules = {} if schema is None else {"value": _value(schema)}
+        rules |= {"calls": self._calls()} if tools else {}
+        rules = {"start": f"{self._thought()} ({' | '.join(rules)})", **rules}
+        if self.thinking != "no" and thoughts.CLOSE not in self.marker_ids:
+            rules["thought[lazy]"] = r"/(?s:.*)<\/think>/"
+        if tools:
+            rules["call"] = " | ".join(self._call(index, tool) for index, tool in enumerate(tools))
+        rules |= {f"arguments{index}": _arguments(tool) for index, tool in enumerate(tools)}
+        return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
+
+    def _marker(self, text: str) -> str:
+        return f"<[{self.marker_ids[text]}]>" if text in self.marker_ids else json.dumps(text)
+
+    def _thought(self) -> str:
+        is_token = thoughts.CLOSE in self.marker_ids
+        rest = f"/(?s:.+)/? {self._marker(thoughts.CLOSE)}" if is_token else "thought"
+        rest += r" /\n\n?/?"
+        return {"no": "", "does": rest, "may": f"({self._marker(thoughts.OPEN)} {rest})?"}[
+            self.thinking
         ]
-    for index, tool in enumerate(tools):
-        opening = f'{{"name": {json.dumps(tool["function"]["name"])}, "arguments": '
-        rules += [
-            f'call{index}: {json.dumps(opening)} arguments{index} "}}"',
-            f"arguments{index}: {_arguments(tool)}",
-        ]
-    starts = ["value"] * (schema is not None) + ["calls"] * bool(tools)
-    return "\n".join([f"start: {' | '.join(starts)}", *rules])
+
+    def _calls(self) -> str:
+        def repeated(one: str, between: str) -> str:
+            return f"{one} ({between} {one}){{0,{MOST_CALLS - 1}}}" if self.several_calls else one
+
+        opener, closer = self._marker(self.syntax.opener), self._marker(self.syntax.closer)
+        listed = " ".join(['"["', r'"\n"?', repeated("call", r"/,[ \n]?/"), r'"\n"?', '"]"'])
+        if self.syntax == BARE:  # its templates take back only one call
+            return "call"
+        if self.syntax == NAMED:
+            return repeated(f"{opener} call", "")
+        if self.syntax != TAGGED:
+            return f'{opener} " "? {listed}'
+        block = rf'{opener} "\n"? call "\n"? {closer}'
+        return f"{opener} {listed} {closer} | " + repeated(block, r'"\n"')
+
+    def _call(self, index: int, tool: Tool) -> str:
+        name, syntax = json.dumps(tool["function"]["name"]), self.syntax
+        if syntax == NAMED:
+            id = f"({self._marker(syntax.before_id)} /[a-zA-Z0-9]{{9}}/)?"
+            return f"{name} {id} {self._marker(syntax.before_arguments)} arguments{index}"
+        opening = json.dumps(f'{{"name": {name}, "{syntax.arguments_key}": ')
+        return f'{opening} arguments{index} "}}"'

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tokenizers.decoders import DecodeStream
 
+from forerun.text.markers import possible_start
 from forerun.text.tokenizer import Tokenizer
 
 _REPLACEMENT = "\ufffd"
@@ -48,8 +49,6 @@ class TextStream:
         if starts:
             self.stopped, self._held = True, ""
             return text[: min(starts)]
-        safe = 0 if self._stops else len(text)
-        while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self._stops):
-            safe += 1
+        safe = possible_start(text, self._stops)
         self._held = text[safe:]
         return text[:safe]

@@ -14,7 +14,17 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from forerun.errors import InputError, ModelError
 from forerun.models.source import CHAT_TEMPLATE, Source
-from forerun.text.tools import Tool, spelt_out
+from forerun.text import thoughts
+from forerun.text.tools import (
+    LISTED,
+    TAGGED,
+    Syntax,
+    Tool,
+    spelt_out,
+    syntax_of,
+    with_calls_inline,
+    with_short_ids,
+)
 
 
 class _GenerationTag(Extension):
@@ -55,16 +65,30 @@ class ChatTemplate:
         self._model = model
         self._named_tokens = named_tokens
 
-    def render(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Tool] = ()) -> str:
+    @property
+    def syntax(self) -> Syntax:
+        return self._own_syntax or TAGGED
+
+    @property
+    def thinks(self) -> bool:
+        return thoughts.CLOSE in self._text
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Tool] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         with self._failing_clearly():
-            if "tools" not in self._variables and (tools or any(map(_is_about_tools, messages))):
-                messages = spelt_out(messages, tools)
-            return self._compiled.render(
-                messages=messages,
-                tools=list(tools) or None,
-                add_generation_prompt=True,
-                **self._named_tokens,
-            )
+            if tools or any(map(_is_about_tools, messages)):
+                if self._own_syntax is None:
+                    messages, tools = spelt_out(messages, tools), ()
+                elif self._own_syntax.opener == LISTED.opener:
+                    messages = with_short_ids(messages)
+                elif "tool_calls" not in self._text:
+                    messages = with_calls_inline(messages)
+            given = {**self._named_tokens, "add_generation_prompt": True, **(variables or {})}
+            return self._compiled.render(given, messages=messages, tools=list(tools) or None)
 
     @contextlib.contextmanager
     def _failing_clearly(self) -> Iterator[None]:
@@ -78,8 +102,11 @@ class ChatTemplate:
             ) from None
 
     @cached_property
-    def _variables(self) -> set[str]:
-        return {node.name for node in _environment().parse(self._text).find_all(nodes.Name)}
+    def _own_syntax(self) -> Syntax | None:
+        """None if the template takes no tools, or asks for calls in a form that we cannot read."""
+        with self._failing_clearly():
+            names = {node.name for node in _environment().parse(self._text).find_all(nodes.Name)}
+        return syntax_of(self._text) if "tools" in names else None
 
     @cached_property
     def _compiled(self) -> Template:

@@ -11,7 +11,7 @@ import tokenizers
 from forerun.checks import check_text, is_list, refuse
 from forerun.errors import InputError
 from forerun.models.source import SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, Source
-from forerun.text.template import read_template
+from forerun.text.template import ChatTemplate, read_template
 from forerun.text.tools import Tool
 
 Message: TypeAlias = Mapping[str, Any]
@@ -45,6 +45,10 @@ class Tokenizer:
         return self.core.get_vocab()
 
     @cached_property
+    def added_ids(self) -> set[int]:
+        return set(self.core.get_added_tokens_decoder())
+
+    @cached_property
     def longest_token(self) -> int:
         return max(map(len, self.vocabulary), default=1)
 
@@ -59,11 +63,19 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         return self.core.decode(list(ids), skip_special_tokens=not keep_special)
 
-    def encode_chat(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
-        """Only the template makes control tokens; in a message, their spelling stays text."""
+    def template_for(self, tools: Sequence[Tool]) -> ChatTemplate:
         template = (self._tool_template if tools else None) or self.template
         if template is None:
             raise InputError(f"{self.name} has no chat template; give it a plain prompt instead")
+        return template
+
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """Only the template makes control tokens; in a message, their spelling stays text."""
         # Each spelling hides behind a stand-in while the template's own tokens are found.
         hidden: dict[str, str] = {}
 
@@ -77,7 +89,9 @@ class Tokenizer:
                 return [disguised(inner) for inner in value]
             return self._controls.sub(hide, value) if isinstance(value, str) else value
 
-        rendered = template.render(disguised(checked_messages(messages)), disguised(tools))
+        rendered = self.template_for(tools).render(
+            *disguised([checked_messages(messages), tools, variables])
+        )
         if not hidden:
             return self.encode(rendered, add_special_tokens=False)
         ids = []

@@ -1,14 +1,32 @@
-"""Tool calls as `<tool_call>` blocks of JSON: how to ask for them, enforce them and read them."""
+"""How each family writes tool calls, and how to ask for them where a template cannot."""
 
+import hashlib
 import json
-import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 # As OpenAI's API and chat templates have it: {"type": "function", "function": {"name": ...}}.
 Tool: TypeAlias = Mapping[str, Any]
+_Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
+
+class Syntax(NamedTuple):
+    opener: str  # without one, calls can only begin an answer
+    closer: str = ""  # without one, they run to its end
+    arguments_key: str = "arguments"
+    # A call is a JSON object or, with these, its name, perhaps an id, and its arguments.
+    before_id: str = ""
+    before_arguments: str = ""
+
+    @property
+    def markers(self) -> list[str]:
+        return [m for m in (self.opener, self.closer, self.before_id, self.before_arguments) if m]
+
+
+TAGGED = Syntax("<tool_call>", "</tool_call>")  # Qwen, SmolLM and Hermes
+BARE = Syntax("", arguments_key="parameters")  # Llama 3
+LISTED = Syntax("[TOOL_CALLS]")  # Mistral
+NAMED = Syntax("[TOOL_CALLS]", before_id="[CALL_ID]", before_arguments="[ARGS]")  # later Mistral
 
 _INSTRUCTIONS = """\
 You can call functions. These are the ones that you have:
@@ -17,26 +35,50 @@ You can call functions. These are the ones that you have:
 To call one or more of them, answer in exactly this form, with no other text:
 <tool_call>[{{"name": "function_name", "arguments": {{"parameter": "value"}}}}]</tool_call>
 When no function is needed, or once you have its result, answer in plain words."""
-_STRING = re.compile(r'"(?:[^"\\]|\\.)*"', re.DOTALL)
 
 
-class Call(NamedTuple):
-    name: str
-    arguments: str  # JSON
-
-
-def _json(value: object) -> str:
+def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
 
 
-def spelt_out(messages: Sequence[Mapping[str, Any]], tools: Sequence[Tool]) -> list[dict[str, str]]:
+def syntax_of(template: str) -> Syntax | None:
+    if LISTED.opener in template:
+        return NAMED if NAMED.before_arguments in template else LISTED
+    if TAGGED.opener in template and "<function=" not in template:
+        return TAGGED
+    return BARE if "ipython" in template and '"parameters": ' in template else None
+
+
+def with_calls_inline(messages: _Messages) -> list[dict[str, Any]]:
+    turns = [dict(message) for message in messages]
+    for turn in turns:
+        if calls := turn.pop("tool_calls", None):
+            functions = to_json([call["function"] for call in calls])
+            turn["content"] += f"{TAGGED.opener}{functions}{TAGGED.closer}"
+    return turns
+
+
+def with_short_ids(messages: _Messages) -> list[dict[str, Any]]:
+    """Mistral's templates refuse an id of other than nine letters and digits."""
+
+    def short(id: object) -> str:
+        return hashlib.sha256(str(id).encode()).hexdigest()[:9]
+
+    turns = [dict(message) for message in messages]
+    for turn in turns:
+        if turn["role"] == "tool":
+            turn["tool_call_id"] = short(turn.get("tool_call_id", ""))
+        if calls := turn.get("tool_calls"):
+            turn["tool_calls"] = [{**call, "id": short(call.get("id", ""))} for call in calls]
+    return turns
+
+
+def spelt_out(messages: _Messages, tools: Sequence[Tool]) -> list[dict[str, str]]:
     """The conversation for a template that knows nothing of tools, their calls or their results."""
     turns: list[dict[str, str]] = []
     answering = False
-    for message in messages:
+    for message in with_calls_inline(messages):
         role, content = message["role"], message["content"]
-        if calls := message.get("tool_calls"):
-            content += f"{OPEN}{_json([call['function'] for call in calls])}{CLOSE}"
         if role == "tool":
             earlier = turns.pop()["content"] + "\n" if answering else ""
             content = f"{earlier}<tool_response>{content}</tool_response>"
@@ -45,71 +87,6 @@ def spelt_out(messages: Sequence[Mapping[str, Any]], tools: Sequence[Tool]) -> l
     if tools:
         own = turns.pop(0)["content"] + "\n\n" if turns[0]["role"] == "system" else ""
         turns.insert(
-            0, {"role": "system", "content": own + _INSTRUCTIONS.format(tools=_json(tools))}
+            0, {"role": "system", "content": own + _INSTRUCTIONS.format(tools=to_json(tools))}
         )
     return turns
-
-
-class CallStream:
-    """Splits an answer into text and calls. A block that is no call of a known tool stays text."""
-
-    def __init__(self, names: Collection[str]) -> None:
-        self._names = names
-        self._held = ""
-        self._called = False
-
-    def push(self, text: str) -> list[str | Call]:
-        self._held += text
-        found: list[str | Call] = []
-        while (start := self._held.find(OPEN)) >= 0 and (end := self._block_end(start)):
-            found += self._take(start, end, self._held[start + len(OPEN) : end - len(CLOSE)])
-        # White space beside a call is layout, so it waits until text follows.
-        safe = len(self._held[: start if start >= 0 else self._possible_start()].rstrip())
-        return found + self._text(safe)
-
-    def finish(self) -> list[str | Call]:
-        """Models often end their answer in place of the last closing tag."""
-        if (start := self._held.find(OPEN)) >= 0:
-            return self._take(start, len(self._held), self._held[start + len(OPEN) :])
-        return [] if self._called and self._held.isspace() else self._text(len(self._held))
-
-    def _possible_start(self) -> int:
-        start = self._held.rfind("<")
-        return start if start >= 0 and OPEN.startswith(self._held[start:]) else len(self._held)
-
-    def _block_end(self, start: int) -> int | None:
-        """A closing tag within a JSON string closes nothing."""
-        end = start
-        while (end := self._held.find(CLOSE, end + 1)) >= 0:
-            if '"' not in _STRING.sub("", self._held[start:end]):
-                return end + len(CLOSE)
-        return None
-
-    def _take(self, start: int, end: int, body: str) -> list[str | Call]:
-        calls = self._calls(body)
-        if calls is None:
-            return self._text(end)
-        before, self._held = self._held[:start].rstrip(), self._held[end:]
-        self._called = True
-        return [before, *calls] if before else [*calls]
-
-    def _text(self, length: int) -> list[str | Call]:
-        text, self._held = self._held[:length], self._held[length:]
-        return [text] if text else []
-
-    def _calls(self, body: str) -> list[Call] | None:
-        try:
-            parsed = json.loads(body)
-            items = parsed if isinstance(parsed, list) else [parsed]
-            calls = [Call(item["name"], _json(_arguments(item))) for item in items]
-            return calls if all(call.name in self._names for call in calls) else None
-        except (ValueError, TypeError, KeyError, RecursionError):
-            return None
-
-
-def _arguments(call: Mapping[str, Any]) -> dict[str, Any]:
-    arguments = call.get("arguments", call.get("parameters", {}))
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    if not isinstance(arguments, dict):
-        raise TypeError
-    return arguments

@@ -1,0 +1,76 @@
+#include "ggml.h"
+
+namespace forerun {
+namespace {
+
+constexpr uint16_t kSignBit = 0x8000;
+
+int block_bytes(Format format) {
+  const int level_bytes = kGroup * bits(format) / 8;
+  if (!is_nested(format)) return level_bytes + (has_offsets(format) ? 4 : 2);
+  return kNest * level_bytes + (has_offsets(format) ? 16 : 18);
+}
+
+// A scale, perhaps an offset, perhaps 32 fifth bits, and then the bytes or nibbles.
+Group from_small_block(Format format, const uint8_t* block) {
+  Group group = {};
+  const int head = has_offsets(format) ? 4 : 2;
+  std::memcpy(group.halves, block, head);
+  const uint32_t fifths = bits(format) == 5 ? read_unaligned<uint32_t>(block + head) : 0;
+  const uint8_t* bytes = block + head + (bits(format) == 5 ? 4 : 0);
+  for (int i = 0; i < kGroup; ++i) {
+    group.levels[i] = bits(format) == 8
+                          ? bytes[i] ^ 0x80
+                          : (bytes[i % 16] >> (i / 16 * 4) & 15) | (fifths >> i & 1) << 4;
+  }
+  return group;
+}
+
+// Two f16, twelve bytes of six-bit scales and minima, perhaps 32 bytes of fifth bits, and nibbles.
+Group from_q4_or_q5_k(Format format, const uint8_t* block, int index) {
+  Group group = {};
+  std::memcpy(group.halves, block, 4);
+  group.halves[1] ^= kSignBit;  // the minimum is subtracted
+  for (int which = 0; which < 2; ++which) {
+    const int own = block[4 + 4 * which + index % 4], shared = block[12 + index % 4];
+    group.factors[which] =
+        int8_t(index < 4 ? own & 63 : (shared >> (4 * which) & 15) | own >> 6 << 4);
+  }
+  const bool five = bits(format) == 5;
+  const uint8_t* nibbles = block + (five ? 48 : 16) + index / 2 * kGroup;
+  for (int i = 0; i < kGroup; ++i) {
+    const int fifth = five ? block[16 + i] >> index & 1 : 0;
+    group.levels[i] = uint8_t((nibbles[i] >> (index % 2 * 4) & 15) | fifth << 4);
+  }
+  return group;
+}
+
+// 128 bytes of nibbles, 64 of upper bits, 16 scales and an f16. Each half of the block is apart.
+Group from_q6_k(const uint8_t* block, int index) {
+  Group group = {};
+  std::memcpy(group.factors, block + 192 + 2 * index, 2);
+  std::memcpy(group.halves, block + 208, 2);
+  const uint8_t* nibbles = block + index / 4 * 64 + index % 2 * kGroup;
+  const uint8_t* uppers = block + 128 + index / 4 * kGroup;
+  for (int i = 0; i < kGroup; ++i) {
+    const int upper = uppers[i] >> (index % 4 * 2) & 3;
+    group.levels[i] = uint8_t((nibbles[i] >> (index % 4 / 2 * 4) & 15) | upper << 4);
+  }
+  return group;
+}
+
+}  // namespace
+
+size_t ggml_row_bytes(Format format, int inputs) {
+  return size_t(inputs / (is_nested(format) ? kNest * kGroup : kGroup)) * block_bytes(format);
+}
+
+Group ggml_group(Format format, const uint8_t* row, int group) {
+  if (!is_nested(format))
+    return from_small_block(format, row + size_t(group) * block_bytes(format));
+  const uint8_t* block = row + size_t(group / kNest) * block_bytes(format);
+  return has_offsets(format) ? from_q4_or_q5_k(format, block, group % kNest)
+                             : from_q6_k(block, group % kNest);
+}
+
+}  // namespace forerun

@@ -1,0 +1,29 @@
+// One output's weights for one group of inputs: the form in which quantised formats meet.
+#pragma once
+
+#include "rounding.h"
+
+namespace forerun {
+
+struct Group {
+  uint8_t levels[kGroup];
+  uint16_t halves[2];  // f16: for the scale, and for the offset
+  int8_t factors[2];   // nested formats only: for the scale, and for the offset or second scale
+
+  bool is_finite() const {
+    return (halves[0] & 0x7c00) != 0x7c00 && (halves[1] & 0x7c00) != 0x7c00;
+  }
+
+  void to_floats(Format format, int count, float* weights) const {
+    const auto factor = [&](int half, int number) {
+      return half_to_float(halves[half]) * (is_nested(format) ? float(factors[number]) : 1);
+    };
+    const float scales[2] = {factor(0, 0), factor(0, scales_per_group(format) - 1)};
+    const float offset = has_offsets(format) ? factor(1, 1) : 0;
+    for (int i = 0; i < count; ++i) {
+      weights[i] = scales[i / (kGroup / 2)] * float(levels[i] - zero_level(format)) + offset;
+    }
+  }
+};
+
+}  // namespace forerun

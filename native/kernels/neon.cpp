@@ -1,0 +1,4 @@
+#include "../simd/neon.h"
+#include "table.h"
+
+const forerun::Kernels forerun::kNeonKernels = kernel_table("neon");

@@ -1,0 +1,66 @@
+"""Which devices there are, and what suits them."""
+
+import torch
+
+from forerun.errors import InputError
+from forerun.machine import available_memory
+
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+# The rest of a GPU's memory is for a pass's own tensors.
+_USABLE = 0.85
+# Weights may take this much of that before a second GPU is brought in.
+_WEIGHTS_SHARE = 0.9
+
+
+def best_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def named_device(name: str) -> torch.device:
+    kind, _, number = name.partition(":")
+    present = {
+        "cpu": 1,
+        "cuda": torch.cuda.device_count(),
+        "mps": torch.backends.mps.is_available(),
+    }
+    if int(number or 0) >= present[kind]:
+        raise InputError(
+            f"PyTorch {torch.__version__} sees no device {name}; install a build for your GPU, "
+            "or choose another device"
+        )
+    return torch.device(name)
+
+
+def chosen_dtype(precision: str, device: torch.device, stored: object) -> torch.dtype:
+    if precision != "auto":
+        return _DTYPES[precision]
+    halves = (torch.float16, torch.bfloat16) if device.type != "cpu" else ()
+    return next((dtype for dtype in halves if dtype == stored), torch.float32)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return next(name for name, known in _DTYPES.items() if known == dtype)
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(_USABLE * torch.cuda.mem_get_info(device)[0])
+    # An Apple GPU shares the system's memory, and commits it at once.
+    return available_memory() // (2 if device.type == "mps" else 1)
+
+
+def enough_devices(first: torch.device, weight_bytes: int) -> list[torch.device]:
+    """Plain "cuda" stands for every GPU if the weights do not fit on one."""
+    if first != torch.device("cuda") or weight_bytes < _WEIGHTS_SHARE * free_memory(first):
+        return [first]
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+
+def synchronize(device: torch.device) -> None:
+    """So that the controller's clock sees a pass's true cost."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    elif device.type == "mps":
+        torch.mps.synchronize()

@@ -1,0 +1,154 @@
+"""Builds and loads a transformers model, from safetensors only and never with its own code."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+
+from forerun.errors import ModelError, ResourceError
+from forerun.models.checkpoint import open_tensors
+from forerun.models.folder import Folder
+
+_ORDINARY_LAYERS = ("full_attention", "sliding_attention", "attention")
+# Through these a config could name code to fetch, or weights that are pickled.
+_UNTRUSTED_KEYS = (
+    "auto_map",
+    "transformers_weights",
+    "attn_implementation",
+    "experts_implementation",
+)
+_MOST_LAYERS, _DEFAULT_CONTEXT = 1024, 2048
+
+
+def cannot_roll_back(name: str, architecture: str) -> ModelError:
+    return ModelError(
+        f"{name}: the architecture {architecture!r} keeps a state other than an ordinary KV cache, "
+        "which cannot be rolled back after a wrong guess; use a model with attention only"
+    )
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    logs: Any = transformers.utils.logging
+    level, bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    logs.set_verbosity(logs.CRITICAL)
+    logs.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logs.set_verbosity(level)
+        if bars:
+            logs.enable_progress_bar()
+
+
+@contextlib.contextmanager
+def _refusing(name: str) -> Iterator[None]:
+    try:
+        with quietly():
+            yield
+    except torch.OutOfMemoryError:
+        raise ResourceError(f"{name} does not fit on the device; free some memory") from None
+    except ModelError:
+        raise
+    except Exception as error:  # transformers raises whatever it meets
+        reason = " ".join(str(error).split())[:300]
+        raise ModelError(f"transformers cannot load {name} ({reason}); check its files") from None
+
+
+def _trusted(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _trusted(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key.lstrip("_").removesuffix("_internal") not in _UNTRUSTED_KEYS
+    }
+
+
+class Outline:
+    """What can be known of a model without its weights."""
+
+    def __init__(self, name: str, given: dict[str, Any]) -> None:
+        self.name, architecture = name, str(given.get("model_type"))
+        with _refusing(name):
+            known = architecture in transformers.CONFIG_MAPPING
+            kind = transformers.CONFIG_MAPPING[architecture] if known else None
+            if (
+                kind is None
+                or kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+                or given.get("is_encoder_decoder")
+            ):
+                raise ModelError(
+                    f"{name}: the architecture {architecture!r:.60} is not a causal language model "
+                    f"that transformers {transformers.__version__} knows, and a model's own code "
+                    "is never run; upgrade transformers, or use another model"
+                )
+            self.config: Any = kind.from_dict(_trusted(given))
+            text = self.config.get_text_config()
+            heads = getattr(text, "num_attention_heads", None)
+            if not heads or set(getattr(text, "layer_types", None) or ()) - {*_ORDINARY_LAYERS}:
+                raise cannot_roll_back(name, architecture)
+            if not 0 < text.num_hidden_layers <= _MOST_LAYERS:
+                raise ValueError(f"it has {text.num_hidden_layers} layers")
+            with torch.device("meta"):
+                factory: Any = transformers.AutoModelForCausalLM
+                empty = factory.from_config(copy.deepcopy(self.config), attn_implementation="eager")
+            if any(isinstance(module, torch.nn.Conv1d) for module in empty.get_decoder().modules()):
+                raise cannot_roll_back(name, architecture)
+            self.parameters = sum(int(weights.numel()) for weights in empty.parameters())
+            self.vocabulary = int(empty.get_output_embeddings().weight.shape[0])
+            self.stored_dtype = getattr(self.config, "dtype", None)
+            lengths = (
+                getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len")
+            )
+            self.context = int(next(filter(None, lengths), _DEFAULT_CONTEXT))
+            width = getattr(text, "qk_head_dim", None) or getattr(text, "head_dim", None)
+            kv_heads = getattr(text, "num_key_value_heads", None) or heads
+            self.kv_values = int(
+                2 * text.num_hidden_layers * kv_heads * (width or text.hidden_size // heads)
+            )
+
+
+def load(
+    outline: Outline, folder: Folder, dtype: torch.dtype, devices: list[torch.device], context: int
+) -> Any:
+    for path in folder.weight_files():
+        with open_tensors(path):
+            pass
+    config = copy.deepcopy(outline.config)
+    _fix_long_rope(config.get_text_config(), context)
+    place: Any = {"": devices[0]} if len(devices) == 1 else "auto"
+    with _refusing(outline.name):
+        factory: Any = transformers.AutoModelForCausalLM
+        network, report = factory.from_pretrained(
+            folder.folder,
+            config=config,
+            dtype=dtype,
+            device_map=None if devices[0].type == "cpu" else place,
+            attn_implementation="eager",
+            use_safetensors=True,
+            trust_remote_code=False,
+            generation_config=transformers.GenerationConfig(),
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # they are refused below, by name
+        )
+    for kind, problem in (
+        ("missing_keys", "is missing"),
+        ("mismatched_keys", "has the wrong shape"),
+    ):
+        for entry in sorted(report[kind]):
+            raise ModelError(
+                f"{outline.name}: the tensor {entry if isinstance(entry, str) else entry[0]} "
+                f"{problem}; use a complete checkpoint with its own config"
+            )
+    return network.eval().requires_grad_(False)
+
+
+def _fix_long_rope(config: Any, context: int) -> None:
+    """transformers switches factors by the length of a pass, which would spoil cached KV."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if "long_factor" in rope and context > rope["original_max_position_embeddings"]:
+        rope["short_factor"] = rope["long_factor"]

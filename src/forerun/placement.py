@@ -1,0 +1,94 @@
+"""Chooses the backend, precision and device of each model."""
+
+import importlib.util
+
+from forerun.errors import InputError, ModelError
+from forerun.loading import NativePart, Part
+from forerun.machine import may_have_gpu
+from forerun.model import Model
+from forerun.models.layout import PRECISIONS
+from forerun.settings import Settings
+
+# Replayed on the 135M drafter, q8 gained less than it cost, and a q4 output matrix saved less time
+# than it lost in acceptance.
+_DRAFT_PRECISION = PRECISIONS["q4"]
+
+
+def place_target(model: Model, settings: Settings) -> Part:
+    precision = settings.precision
+    native_only = "GGUF" if model.is_gguf else precision if precision in ("q8", "q4") else None
+    torch_only = _needs_torch(settings)
+    if native_only and torch_only:
+        raise InputError(
+            f"{native_only} runs only on the native backend, and {torch_only} needs PyTorch; "
+            "leave one out"
+        )
+    if torch_only and settings.backend == "native":
+        raise InputError(f"{torch_only} needs PyTorch; leave out it or --backend native")
+    if torch_only:
+        return _on_torch(model, precision, settings.device, settings, torch_only)
+    if not native_only and settings.backend == "auto":
+        if model.not_native:
+            return _on_torch(model, precision, settings.device, settings, model.not_native)
+        if settings.device is None and "self" not in settings.drafts and _sees_a_gpu():
+            return _on_torch(model, precision, None, settings, "a GPU")
+    if precision == "auto":
+        return NativePart(model, model.source.own_precision(model.spec) or PRECISIONS["q8"])
+    return NativePart(model, PRECISIONS[precision])
+
+
+def place_drafter(model: Model, target: Part, settings: Settings) -> Part:
+    device = settings.draft_device
+    if model.is_gguf:
+        if device not in (None, "cpu"):
+            raise InputError("a GGUF drafter runs on the CPU; leave out --draft-device")
+    elif not isinstance(target, NativePart):
+        precision = "auto" if device else settings.precision
+        return _on_torch(model, precision, device or settings.device, settings, "this drafter")
+    elif device not in (None, "cpu") or (model.not_native and settings.backend == "auto"):
+        return _on_torch(model, "auto", device, settings, model.not_native or "--draft-device")
+    return NativePart(model, model.source.own_precision(model.spec) or _DRAFT_PRECISION)
+
+
+def place_self_drafter(target: Part) -> Part:
+    if isinstance(target, NativePart):
+        part = NativePart(target.model, _DRAFT_PRECISION, borrows_kv=True)
+        if target.precision.layers.name not in ("q4", "q4_1", "q4_k"):
+            return part
+    raise InputError(
+        "--draft self drafts with the target at q4, so it needs the native backend and more bits "
+        "than that, such as --precision bf16 or q8"
+    )
+
+
+def _needs_torch(settings: Settings) -> str | None:
+    if settings.backend == "torch":
+        return "--backend torch"
+    if settings.precision in ("fp32", "fp16"):
+        return f"--precision {settings.precision}"
+    return None if settings.device in (None, "cpu") else f"--device {settings.device}"
+
+
+def _has_torch() -> bool:
+    return all(importlib.util.find_spec(name) for name in ("torch", "transformers"))
+
+
+def _sees_a_gpu() -> bool:
+    """Importing torch takes seconds, so the system is asked first."""
+    if not may_have_gpu() or not _has_torch():
+        return False
+    from forerun.backends.pytorch.devices import best_device
+
+    return best_device().type != "cpu"
+
+
+def _on_torch(
+    model: Model, precision: str, device: str | None, settings: Settings, reason: str
+) -> Part:
+    if not _has_torch():
+        raise ModelError(
+            f"{model.name}: {reason} needs the PyTorch backend; run pip install 'forerun[torch]'"
+        )
+    from forerun.loading_torch import TorchPart
+
+    return TorchPart(model, precision, device, settings.threads)

@@ -1,0 +1,11 @@
+"""Looking for markers in a text that is still arriving."""
+
+from collections.abc import Sequence
+
+
+def possible_start(text: str, markers: Sequence[str]) -> int:
+    """From where on the text might turn out to be one of the markers."""
+    start = max(len(text) - max(map(len, markers), default=0), 0)
+    while start < len(text) and not any(marker.startswith(text[start:]) for marker in markers):
+        start += 1
+    return start

@@ -1,0 +1,123 @@
+// Compares the kernels named on the command line with the scalar ones, bit for bit, on whole passes
+// in every format. It needs no Python, so that it can be cross-compiled and run in an emulator.
+#include <cmath>
+#include <cstdio>
+#include <deque>
+#include <numeric>
+#include <random>
+
+#include "cpu.h"
+#include "ggml.h"
+#include "model.h"
+#include "pack.h"
+#include "require.h"
+
+using namespace forerun;
+
+namespace {
+
+constexpr int kHidden = 256, kVocabulary = 40, kHeadDim = 64, kTokens = 45;
+
+class RandomModel {
+ public:
+  RandomModel(Format format, bool gemma_like, Pool& pool) : format_(format), pool_(pool) {
+    const auto sometimes = [&](int size) { return gemma_like ? norm(size) : Norm(); };
+    weights = {matrix(kVocabulary),
+               {},
+               norm(kHidden),
+               matrix(kVocabulary),
+               {{norm(24), 1.1f}},
+               kHeadDim,
+               1e-5f,
+               2,
+               0.125f,
+               gemma_like};
+    for (int layer = 0; layer < 2; ++layer) {
+      weights.layers.push_back(
+          {matrix(kHidden), matrix(kHeadDim), matrix(kHeadDim), matrix(kHidden), matrix(kHidden),
+           matrix(kHidden), matrix(kHidden), norm(kHidden), norm(kHidden), sometimes(kHeadDim),
+           sometimes(kHeadDim), sometimes(kHidden), sometimes(kHidden), 0, gemma_like ? 7 : 0});
+    }
+  }
+
+  Weights weights;
+
+ private:
+  std::vector<float> floats(int count, float mean, float spread) {
+    std::vector<float> values(count);
+    for (float& value : values) value = mean + spread * (float(random_() % 2001) / 1000 - 1);
+    return values;
+  }
+
+  Norm norm(int size) { return floats(size, 1, 0.3f); }
+
+  Matrix matrix(int outputs) {
+    const auto& data = storage_.emplace_back(packed_bytes(format_, outputs, kHidden));
+    const Matrix made = {format_, outputs, kHidden, data.data(), nullptr};
+    require(is_float(format_)
+                ? pack(made, 0, outputs, floats(outputs * kHidden, 0, 0.1f).data(), pool_)
+                : pack_ggml(made, 0, outputs, blocks(outputs).data(), pool_),
+            "the weights are not finite");
+    return made;
+  }
+
+  // Random bytes reach every level. Only the f16 fields need a sane exponent.
+  std::vector<uint8_t> blocks(int outputs) {
+    std::vector<uint8_t> bytes(outputs * ggml_row_bytes(format_, kHidden));
+    for (uint8_t& byte : bytes) byte = uint8_t(random_());
+    const size_t size = ggml_row_bytes(format_, is_nested(format_) ? kNest * kGroup : kGroup);
+    for (size_t at = format_ == Format::q6_k ? size - 2 : 0; at < bytes.size(); at += size) {
+      for (int half = 0; half <= has_offsets(format_); ++half) {
+        bytes[at + 2 * half + 1] &= is_nested(format_) ? 0x83 : 0x97;
+      }
+    }
+    return bytes;
+  }
+
+  Format format_;
+  Pool& pool_;
+  std::mt19937 random_;
+  std::deque<std::vector<uint8_t>> storage_;
+};
+
+std::vector<float> logits_of(const Weights& weights, const Kernels& kernels, Pool& pool,
+                             const std::vector<int>& chunks) {
+  std::vector<uint8_t> kv(2 * KvCache::page_bytes(2, 1, kHeadDim));
+  Model model(weights, kTokens, kv.data(), kv.size(), kernels, pool);
+  std::vector<float> logits(kTokens * padded(kVocabulary));
+  for (int start = 0, turn = 0, count; start < kTokens; start += count) {
+    count = smaller(chunks[turn++ % chunks.size()], kTokens - start);
+    std::vector<Segment> segments = {{{}, {}, {1, 0}, start, 0, count}};
+    for (int i = 0; i < count; ++i) {
+      segments[0].tokens.push_back((start + i) * 7 % kVocabulary);
+      segments[0].parents.push_back(i - 1);
+    }
+    model.forward(Batch(segments, model.limits()), &logits[start * padded(kVocabulary)], [] {});
+  }
+  return logits;
+}
+
+}  // namespace
+
+int main(int count, char** names) {
+  require(count > 1, "name the kernels to test");
+  Pool pool(2);
+  int failures = 0;
+  for (int format = 0; format < kFormats; ++format) {
+    const RandomModel model(Format(format), format % 2, pool);
+    const std::vector<float> twin = logits_of(model.weights, kScalarKernels, pool, {kTokens});
+    const float sum = std::accumulate(twin.begin(), twin.end(), 0.0f);
+    require(std::isfinite(sum) && sum != 0, "the logits would compare as equal for no good reason");
+    for (int index = 1; index < count; ++index) {
+      // Together these give tiles of every height.
+      for (const std::vector<int>& chunks :
+           {std::vector{1, 2, 3, 4, 5, 6, 7, 8, 9}, {10, 11, 24}}) {
+        if (logits_of(model.weights, kernels_named(names[index]), pool, chunks) == twin) continue;
+        std::printf("%s differs from scalar at %s\n", names[index], kTraits[format].name);
+        ++failures;
+      }
+    }
+  }
+  for (int index = 1; index < count && !failures; ++index) std::printf("%s agrees\n", names[index]);
+  return failures > 0;
+}
