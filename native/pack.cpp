@@ -137,7 +137,7 @@ bool pack_ggml(const Matrix& matrix, int first, int count, const uint8_t* rows, 
   const size_t row_bytes = ggml_row_bytes(matrix.format, matrix.inputs);
   const auto store = [&](Format format, int row, int group, int lane, const Block& block) {
     const Group found = row < count ? ggml_group(format, rows + row * row_bytes, group) : Group{};
-    return store_group(format, found, lane, block);
+    return !is_float(format) && store_group(format, found, lane, block);
   };
   return for_each_group(matrix, first, count, pool, store);
 }
