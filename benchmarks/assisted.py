@@ -11,9 +11,10 @@ import torch
 import transformers
 
 from forerun import LLM, SamplingParams
+from forerun.prompts import in_turn, read_prompts
 from forerun.settings import DEFAULT_MODEL
 from forerun.siblings import SIBLINGS
-from harness import Rig, spec_bench
+from harness import Rig
 
 # Its default, and the settings that suit a draft step which is dear or a pass which is.
 ASSISTANCE: dict[str, dict[str, Any]] = {
@@ -25,12 +26,12 @@ ASSISTANCE: dict[str, dict[str, Any]] = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
+    parser.add_argument("prompts", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--draft", default=SIBLINGS[0].chat)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--tokens", type=int, default=48)
-    parser.add_argument("--per-task", type=int, default=1)
+    parser.add_argument("--limit", type=int, default=4)
     options = parser.parse_args()
 
     llm = LLM(
@@ -68,11 +69,11 @@ def main() -> None:
     answers: list[set[tuple[int, ...]]] = []
     for run in sides.values():
         run([1, 2, 3], 2)
-    for _, text in spec_bench(options.questions, options.per_task):
+    for entry in in_turn(read_prompts(options.prompts))[: options.limit]:
         answers.append(set())
         for name, run in sides.items():
             started = time.perf_counter()
-            answer = run(Rig(llm).encode(text), options.tokens)
+            answer = run(Rig(llm).encode(str(entry.prompt)), options.tokens)
             seconds[name] += time.perf_counter() - started
             counts[name] += len(answer)
             answers[-1].add(tuple(answer))

@@ -25,7 +25,7 @@ from families import FAMILIES
 from forerun import LLM, ForerunError, SamplingParams, placement
 from forerun.backends.base import Segment
 from forerun.backends.pytorch import backend as backend_module
-from forerun.backends.pytorch import devices
+from forerun.backends.pytorch import devices, products
 from forerun.backends.pytorch.chained import ChainRunner
 from forerun.sampling.sampler import Sampler, log_probabilities
 from forerun.tree import TokenTree
@@ -243,3 +243,9 @@ def test_without_torch_the_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(placement, "_has_torch", lambda: False)
     with pytest.raises(ForerunError, match=r"'gpt2' needs the PyTorch backend.*forerun\[torch\]"):
         LLM(make_checkpoint(tmp_path, "gpt2"))
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_either_order_of_a_product_gives_the_same(bias):
+    layer, values = torch.nn.Linear(5, 3, bias), torch.randn(2, 4, 5)
+    assert torch.allclose(products._weights_first(layer, values), layer(values), atol=1e-6)

@@ -15,6 +15,7 @@ from forerun.backends.pytorch.devices import dtype_name, synchronize
 from forerun.backends.pytorch.network import cannot_roll_back, quietly
 from forerun.backends.pytorch.paged import PagedRunner
 from forerun.backends.pytorch.plan import slots_of
+from forerun.backends.pytorch.products import choose_products
 from forerun.errors import ModelError, ResourceError
 from forerun.tree import TokenTree
 
@@ -42,6 +43,8 @@ class TorchBackend:
         self.description = f"PyTorch {dtype_name(network.dtype)} on {places}"
 
         with torch.no_grad(), quietly():
+            if network.device.type == "cpu":
+                choose_products(network)
             self.runner = self._faithful_runner(name)
         self.bytes_per_pass = sum(int(weights.nbytes) for weights in network.parameters())
         self.kv_share = sum(cache[0].nbytes for cache in self.runner.caches) / self.bytes_per_pass

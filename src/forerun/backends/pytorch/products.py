@@ -1,0 +1,41 @@
+"""Makes a few rows cheap on a CPU.
+
+With the rows on the left, as `Linear` has them, MKL on Zen 3 took five times as long for four rows
+as for one; with the weights on the left, one and a half. Libraries differ, so both are timed.
+"""
+
+import time
+from collections.abc import Callable
+
+import torch
+from torch.nn import Linear
+
+_TRIAL_ROWS, _TRIAL_LAYERS = 4, 14
+
+
+class _WeightsFirst(Linear):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return _weights_first(self, input)
+
+
+def _weights_first(layer: Linear, values: torch.Tensor) -> torch.Tensor:
+    product = (layer.weight @ values.reshape(-1, layer.in_features).T).T.contiguous()
+    product = product if layer.bias is None else product + layer.bias
+    return product.reshape(*values.shape[:-1], -1)
+
+
+def choose_products(network: torch.nn.Module) -> None:
+    layers = [module for module in network.modules() if type(module) is Linear]
+
+    def seconds(product: Callable[[Linear, torch.Tensor], torch.Tensor]) -> float:
+        started = time.perf_counter()
+        for layer in layers[:_TRIAL_LAYERS]:
+            product(layer, layer.weight.new_ones((1, _TRIAL_ROWS, layer.in_features)))
+        return time.perf_counter() - started
+
+    usual, turned = zip(
+        *((seconds(Linear.forward), seconds(_weights_first)) for _ in range(3)), strict=True
+    )
+    if min(turned) < min(usual):
+        for layer in layers:
+            layer.__class__ = _WeightsFirst
