@@ -5,6 +5,9 @@ from hypothesis import HealthCheck, settings
 
 from checkpoints import make_checkpoint
 
+# Test files run side by side, and PyTorch's idle threads would spin against each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -94,15 +94,19 @@ class Engine:
         request.begin_round(draft)
         accepted: list[int] = []
         node: int | None = ROOT
-        while node is not None and not request.ended:
-            logits = logits_after(node)
-            token = self._verify(draft, node, logits)
-            request.commit(token, logits, draft, node)
-            node = draft.kept_child(node, token)
-            if node is not None:
-                accepted.append(node)
-        for tally in (request.tally, self.tally):
-            tally.add(draft, accepted)
+        chunks = []
+        try:
+            while node is not None and not request.ended:
+                logits = logits_after(node)
+                token = self._verify(draft, node, logits)
+                chunks.append(request.commit(token, logits, draft, node))
+                node = draft.kept_child(node, token)
+                if node is not None:
+                    accepted.append(node)
+        finally:
+            for tally in (request.tally, self.tally):
+                tally.add(draft, accepted)
+            request.events.extend(chunks)  # last, since another thread may read them at once
         self.target.move(request.pages, [known - 1 + draft.rows[n] for n in accepted], known)
         request.computed = len(request.text.tokens) - 1
         self.speculator.commit(draft, request.text.tokens[known:], logits_after)

@@ -104,7 +104,7 @@ class Request:
         self.stats.target_passes += 1
         self.stats.drafted_tokens += len(draft.rows) - 1
 
-    def commit(self, token: int, logits: Logits, draft: Draft, after: int) -> None:
+    def commit(self, token: int, logits: Logits, draft: Draft, after: int) -> Chunk:
         """Appends the token that follows the node `after`."""
         guess = draft.kept_child(after, token)
         refused = draft.best_branch(after) if guess is None else []
@@ -123,18 +123,16 @@ class Request:
         self._pieces.append(piece)
         reason: FinishReason = "stop" if is_end or self._stream.stopped else "length"
         completion = self._completion(reason) if last else None
-        self.events.append(
-            Chunk(
-                text=piece,
-                token_id=token,
-                logprob=logprob,
-                origin=TARGET if guess is None else draft.origins[guess],
-                refused=self._tokenizer.decode(refused, keep_special=True) if refused else "",
-                completion=completion,
-            )
-        )
         if last:
             self.ended = True
+        return Chunk(
+            text=piece,
+            token_id=token,
+            logprob=logprob,
+            origin=TARGET if guess is None else draft.origins[guess],
+            refused=self._tokenizer.decode(refused, keep_special=True) if refused else "",
+            completion=completion,
+        )
 
     def fail(self, error: Exception) -> None:
         self.failed = True
