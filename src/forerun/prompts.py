@@ -106,7 +106,9 @@ def _entry(record: Any, place: str) -> Entry:
         fields = record if isinstance(record, dict) else {}
         category, id = fields.get("category"), fields.get("id", fields.get("question_id"))
         category = _NO_CATEGORY if category in (None, "") else check_text("category", str(category))
-        return Entry(_prompt(record), category, place, id if isinstance(id, str | int | float) else None)
+        return Entry(
+            _prompt(record), category, place, id if isinstance(id, str | int | float) else None
+        )
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
 
