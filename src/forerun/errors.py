@@ -29,5 +29,9 @@ class GenerationError(ForerunError):
     """A request that had started cannot go on."""
 
 
+class TrainingError(ForerunError):
+    """A drafter cannot be fitted to its data."""
+
+
 class DeadEnd(GenerationError):
     """A request's own grammar and options leave it no next token."""

@@ -80,12 +80,17 @@ def parse_json(text: str, name: str, first_line: int = 1) -> Any:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yields a stream whose content takes the place of `path` if the block ends normally."""
+def replacing_path(path: Path) -> Iterator[Path]:
+    """Yields a path whose file takes the place of `path` if the block ends normally."""
     partial = path.with_name(f"{path.name}.{os.getpid()}.part")
     try:
-        with partial.open("wb") as stream:
-            yield stream
+        yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    with replacing_path(path) as partial, partial.open("wb") as stream:
+        yield stream

@@ -36,11 +36,15 @@ class Intake:
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise refuse("params", "a SamplingParams", params)
-        if isinstance(prompt, str) and not raw and self._model.tokenizer.template:
-            prompt = [{"role": "user", "content": prompt}]
+        prompt = prompt if raw else self.as_turn(prompt)
         tokens = self.tokens(prompt, variables=params.chat_template_kwargs)
         [request] = self.choices(tokens, params, not is_conversation(prompt))
         return request
+
+    def as_turn(self, prompt: Prompt) -> Prompt:
+        """Text becomes a user's message, if the model has a chat template."""
+        chats = isinstance(prompt, str) and self._model.tokenizer.template
+        return [{"role": "user", "content": prompt}] if chats else prompt
 
     def tokens(
         self, prompt: Prompt, tools: Sequence[Tool] = (), variables: Mapping[str, Any] | None = None
@@ -64,10 +68,11 @@ class Intake:
         """Independent answers to one prompt."""
         self._checked_ids("logit_bias", params.logit_bias)
         prediction = self._encode_prediction(params.prediction or "")
+        params = with_defaults(params, self.defaults)
         return [
             Request(
                 tokens,
-                with_defaults(params, self.defaults),
+                params,
                 tokenizer=self._model.tokenizer,
                 end_tokens=self._end_tokens,
                 context=self._context,

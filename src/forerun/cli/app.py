@@ -14,10 +14,11 @@ from forerun.cli.check import check
 from forerun.cli.generate import generate
 from forerun.cli.serve import serve
 from forerun.cli.terminal import Notices, say
+from forerun.cli.train import train
 from forerun.errors import ForerunError, InputError
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (generate, chat, serve, check, bench):
+for command in (generate, chat, serve, check, bench, train):
     app.command()(command)
 
 

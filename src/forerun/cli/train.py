@@ -1,0 +1,92 @@
+"""`forerun train`."""
+
+import importlib.util
+import shlex
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from forerun.checks import check_choice, check_number
+from forerun.cli.options import ModelOptions, with_groups
+from forerun.cli.terminal import say
+from forerun.errors import InputError, ModelError
+from forerun.model import Model
+from forerun.progress import printable
+from forerun.prompts import read_prompts
+from forerun.settings import DRAFT_KEYWORDS
+
+if TYPE_CHECKING:
+    from forerun.training.run import Outcome
+
+_MOST_MINUTES = 7 * 24 * 60
+
+
+@with_groups
+def train(
+    output: Annotated[
+        Path, typer.Option(metavar="DIR", help="A new or empty folder, or a run to resume.")
+    ],
+    model: ModelOptions,
+    kind: Annotated[
+        str, typer.Option(metavar="head|distill", help="Make a head, or tune --draft MODEL.")
+    ] = "head",
+    minutes: Annotated[
+        float, typer.Option(metavar="M", help="For everything, making the data included.")
+    ] = 30,
+    prompts: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Like those you will ask. Default: invented ones."),
+    ] = None,
+) -> None:
+    """Train a drafter for a model, and compare it with the one that you had."""
+    started, settings = time.monotonic(), model.settings()
+    check_choice("--kind", kind, ["head", "distill"])
+    check_number("--minutes", minutes, 0.05, _MOST_MINUTES)
+    students = [name for name in model.draft or () if name not in DRAFT_KEYWORDS]
+    if kind == "distill" and len(students) != 1:
+        raise InputError("--kind distill tunes one small model; name it with --draft MODEL")
+    entries = read_prompts(prompts) if prompts else []
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise ModelError("training needs PyTorch; run pip install 'forerun[train]'")
+    target = Model(model.model)
+    student = Model(students[0]) if kind == "distill" else None
+    from forerun.training.run import Job, Run
+
+    job = Job(
+        kind=kind,
+        target=target,
+        settings=settings,
+        student=student,
+        entries=entries,
+        output=output.expanduser(),
+        seconds=60 * minutes,
+        started=started,
+    )
+    try:
+        outcome = Run(job).complete()
+    except KeyboardInterrupt:
+        say("stopped; the same command resumes")
+        raise
+    _report(outcome, str(output))
+
+
+def _report(outcome: "Outcome", folder: str) -> None:
+    verdict = outcome.verdict
+    print(
+        f"Held-out acceptance of the first guess went from {outcome.acceptance_at_first:.1%} to "
+        f"{outcome.acceptance:.1%}. Over plain decoding, on {verdict.prompts} held-out prompts:"
+    )
+    for name, side in ((verdict.had, verdict.before), (f"lookup + {folder}", verdict.after)):
+        print(
+            f"  {verdict.speedup(side):.2f} times the speed, {side.tokens_per_pass:.2f} tokens a "
+            f"pass: {printable(name)}"
+        )
+    if verdict.better:
+        print(printable(f"It is faster. Use it with --draft lookup --draft {shlex.quote(folder)}"))
+    else:
+        print(
+            "It is not better than what you had, so keep that. More --minutes, or --prompts like "
+            "those that you ask, may help."
+        )

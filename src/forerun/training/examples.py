@@ -1,0 +1,69 @@
+"""The target's answers with what it thought along the way, one file for each."""
+
+from typing import NamedTuple
+
+import torch
+
+from forerun.training.workspace import Workspace
+
+
+class Example(NamedTuple):
+    """A label at position p is about token p + 1. Hidden states are empty unless they are tapped."""
+
+    tokens: torch.Tensor  # [N]
+    prompt_length: torch.Tensor
+    positions: torch.Tensor  # [M], ascending: those with labels
+    choices: torch.Tensor  # [M, K]: the target's likeliest tokens, best first
+    chances: torch.Tensor  # [M, K]
+    taps: torch.Tensor  # [N - 1, taps * hidden]
+    finals: torch.Tensor  # [M, hidden]: what the output matrix read
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.tokens[: int(self.prompt_length)].tolist()
+
+    @property
+    def guessed(self) -> torch.Tensor:
+        """Which labels a drafter would be asked about: an answer's, from its second token on."""
+        return self.positions >= self.prompt_length
+
+
+class Shelf:
+    """Files are read each time they are wanted, so memory does not grow with the data."""
+
+    def __init__(self, workspace: Workspace, name: str) -> None:
+        self._workspace, self._name = workspace, name
+        self._paths = sorted(workspace.work.glob(f"{name}-*.safetensors"))
+        # Each name ends in the example's number, and how many labels it has.
+        facts = [path.stem.split("-")[-2:] for path in self._paths]
+        self.numbers = [int(number) for number, _ in facts]
+        self.labels = [int(labels) for _, labels in facts]
+        self.bytes = sum(path.stat().st_size for path in self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __getitem__(self, index: int) -> Example:
+        return Example(**self._workspace.read_tensors(self._paths[index]))
+
+    def add(self, number: int, example: Example) -> None:
+        labels = len(example.positions)
+        path = self._workspace.work / f"{self._name}-{number:08}-{labels}.safetensors"
+        self._workspace.write_tensors(path, example._asdict())
+        self._paths.append(path)
+        self.numbers.append(number)
+        self.labels.append(labels)
+        self.bytes += path.stat().st_size
+
+
+class Data:
+    def __init__(self, workspace: Workspace) -> None:
+        self.training, self.held_out = Shelf(workspace, "training"), Shelf(workspace, "held-out")
+
+    @property
+    def bytes(self) -> int:
+        return self.training.bytes + self.held_out.bytes
+
+    @property
+    def usable(self) -> bool:
+        return bool(self.training) and bool(self.held_out)

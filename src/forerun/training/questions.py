@@ -1,0 +1,89 @@
+"""What the target is asked: the user's prompts, or prompts that it writes itself."""
+
+import itertools
+import logging
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from forerun.assembly import Assembly
+from forerun.errors import InputError, PromptTooLong
+from forerun.prompts import Entry
+from forerun.sampling.params import SamplingParams
+
+MOST_TOKENS = 2048  # of a prompt and its answer
+ANSWER_TOKENS = 192
+
+_ANSWER = SamplingParams(max_tokens=ANSWER_TOKENS, temperature=0)
+# Small models repeat themselves when they are greedy, which teaches little.
+_VARIED = replace(_ANSWER, temperature=0.7, top_k=20, top_p=1, min_p=0)
+_INVENTING = replace(_VARIED, max_tokens=96, temperature=1, top_k=200)
+_HOLD_OUT_EVERY, _MOST_HELD_OUT = 16, 48
+_PLACEHOLDER = "\ue000"
+
+_log = logging.getLogger("forerun")
+
+
+class Question(NamedTuple):
+    """With `then`, the model first goes on from `tokens`, and `then` turns that into a prompt."""
+
+    number: int
+    held_out: bool
+    tokens: Sequence[int]
+    params: SamplingParams
+    then: "Question | None" = None
+
+
+def _is_held_out(index: int) -> bool:
+    return index % _HOLD_OUT_EVERY == 0 and index < _HOLD_OUT_EVERY * _MOST_HELD_OUT
+
+
+def asked(assembly: Assembly, entries: Sequence[Entry]) -> Iterator[Question]:
+    """Each prompt once, greedily, and then those that are not held out again and again, sampled."""
+    # No run gets through more, and tokenising them would take its time.
+    some = random.Random(0).sample(entries, min(len(entries), 100_000))
+    limit = min(MOST_TOKENS - ANSWER_TOKENS, assembly.target.context - 3)
+    tokens = [_tokens(assembly, entry) for entry in some]
+    prompts = list(dict.fromkeys(one for one in tokens if 0 < len(one) <= limit))
+    if len(prompts) < 2:
+        raise InputError(
+            f"training needs two or more different prompts of at most {limit} tokens, since some "
+            "are held out; add some, or leave out --prompts"
+        )
+    if too_long := sum(not 0 < len(one) <= limit for one in tokens):
+        _log.warning("leaving out %d prompts of more than %d tokens", too_long, limit)
+
+    def questions() -> Iterator[Question]:
+        for number, (index, prompt) in enumerate(itertools.cycle(enumerate(prompts))):
+            if number == index:
+                yield Question(number, _is_held_out(index), prompt, _ANSWER)
+            elif not _is_held_out(index):
+                yield Question(number, False, prompt, replace(_VARIED, seed=number))
+
+    return questions()
+
+
+def _tokens(assembly: Assembly, entry: Entry) -> tuple[int, ...]:
+    try:
+        return tuple(assembly.intake.tokens(assembly.intake.as_turn(entry.prompt)))
+    except PromptTooLong:
+        return ()
+    except InputError as error:
+        raise InputError(f"{entry.place}: {error}") from None
+
+
+def invented(assembly: Assembly) -> Iterator[Question]:
+    """A chat model that is given its template up to the user's turn writes a user's prompt."""
+    tokenizer = assembly.model.tokenizer
+    opening, closing = tokenizer.encode("") or [min(assembly.model.end_tokens(), default=0)], []
+    if tokenizer.template:
+        turn = tokenizer.template.render([{"role": "user", "content": _PLACEHOLDER}], (), None)
+        before, _, after = turn.partition(_PLACEHOLDER)
+        opening = tokenizer.encode(before, add_special_tokens=False) or opening
+        closing = tokenizer.encode(after, add_special_tokens=False)
+    for number in itertools.count():
+        held_out = _is_held_out(number)
+        answer = _ANSWER if held_out else replace(_VARIED, seed=number)
+        then = Question(number, held_out, closing, answer)
+        yield Question(number, held_out, opening, replace(_INVENTING, seed=number), then)

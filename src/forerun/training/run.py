@@ -1,0 +1,197 @@
+"""One run of `forerun train`, from its checks to its verdict, within the time that it was given."""
+
+import dataclasses
+import gc
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from forerun.assembly import Assembly
+from forerun.backends.pytorch import devices
+from forerun.bench.probes import pass_seconds
+from forerun.engine.scheduler import MAX_RUNNING
+from forerun.errors import ResourceError, TrainingError
+from forerun.machine import format_size
+from forerun.model import Model
+from forerun.models.folder import WEIGHTS
+from forerun.progress import progress_bar
+from forerun.prompts import Entry
+from forerun.provenance import RECORD, Provenance, tokenizer_fingerprint, weights_fingerprint
+from forerun.settings import DraftChoice, Settings
+from forerun.training.answering import CHOICES, Answering
+from forerun.training.examples import Data
+from forerun.training.fitting import Fitting, has_begun
+from forerun.training.learner import Learner
+from forerun.training.questions import asked, invented
+from forerun.training.student import Student
+from forerun.training.verdict import Verdict, compare
+from forerun.training.workspace import Workspace
+
+MOST_DATA_BYTES = 32 << 30
+
+_VERDICT_SHARE, _MOST_VERDICT_SECONDS = 0.05, 120
+# Weights, gradients and two moments in memory. On disk, an old and a new copy of the weights and
+# moments, and of the drafter itself.
+_MEMORY_A_WEIGHT, _DISK_A_WEIGHT = 16, 28
+# Prompts are read faster than answers are written, and a machine's speed drifts.
+_RATE_MARGIN = 1.5
+_REPORTS = 5
+# If so many tokens give no answer to learn from, none will.
+_PATIENCE_LABELS = 100_000
+
+_log = logging.getLogger("forerun")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    kind: str
+    target: Model
+    settings: Settings  # its drafts are what the user had
+    student: Model | None
+    entries: Sequence[Entry]
+    output: Path
+    seconds: float
+    started: float  # by time.monotonic
+
+
+class Outcome(NamedTuple):
+    acceptance_at_first: float
+    acceptance: float
+    verdict: Verdict
+
+
+class Run:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._weights = weights_fingerprint(job.target.source)
+        prompts = json.dumps([entry.prompt for entry in job.entries]).encode()
+        recipe = {
+            "--kind": job.kind,
+            "--model": self._weights,
+            "--draft": weights_fingerprint(job.student.source) if job.student else "",
+            "--prompts": hashlib.sha256(prompts).hexdigest(),
+        }
+        self._workspace = Workspace(job.output, recipe, job.started)
+        name = job.settings.device
+        self._device = devices.best_device() if name is None else devices.named_device(name)
+        torch.set_num_threads(job.settings.threads)
+
+    def complete(self) -> Outcome:
+        job, workspace = self._job, self._workspace
+        alone = dataclasses.replace(job.settings, drafts=["none"])
+        assembly = Assembly(job.target, alone)
+        learner = self._learner(assembly)
+        questions = asked(assembly, job.entries) if job.entries else invented(assembly)
+        self._check_memory(learner)
+        with workspace.claimed(), progress_bar("training", job.seconds) as show:
+            if workspace.resumed:
+                _log.info("resuming after %.1f min", workspace.seconds / 60)
+            data = Data(workspace)
+            room = self._plan_disk(assembly, learner, data)
+            if not has_begun(workspace):
+                answering = Answering(assembly, questions, data, learner.taps)
+                self._make_data(answering, data, learner.data_share * job.seconds, room, show)
+                del answering
+            del assembly, questions
+            gc.collect()
+            at_first, best = self._fit(learner, data, show)
+            del learner
+            gc.collect()
+            verdict = self._compare(data)
+            workspace.finish()
+        return Outcome(at_first, best, verdict)
+
+    def _learner(self, assembly: Assembly) -> Learner:
+        if self._job.student:
+            return Student(self._job.student, self._job.target)
+        from forerun.training.head import HeadLearner
+
+        return HeadLearner(assembly)
+
+    def _check_memory(self, learner: Learner) -> None:
+        need, free = _MEMORY_A_WEIGHT * learner.weights, devices.free_memory(self._device)
+        if need > min(free, self._job.settings.memory or free):
+            raise ResourceError(
+                f"training this drafter needs {format_size(need)} of memory on {self._device}, "
+                "which is more than is free or allowed; use a smaller model, or a GPU"
+            )
+
+    def _plan_disk(self, assembly: Assembly, learner: Learner, data: Data) -> int:
+        """Returns the bytes that the data may take."""
+        rows = min(MAX_RUNNING, assembly.target.context - 1)
+        rate = rows / pass_seconds(assembly.target, [rows], 1, repeats=3)[rows]
+        tokens = _RATE_MARGIN * rate * learner.data_share * self._job.seconds
+        room = min(int(tokens * (learner.state_bytes + 8 * (CHOICES + 2))), MOST_DATA_BYTES)
+        room = data.bytes if has_begun(self._workspace) else max(room, data.bytes)
+        need = room + _DISK_A_WEIGHT * learner.weights
+        _log.info(
+            "training on %s needs up to %s of disk in %s",
+            *(self._device, format_size(need), self._workspace.folder),
+        )
+        self._workspace.check_room(need)
+        return room
+
+    def _make_data(
+        self,
+        answering: Answering,
+        data: Data,
+        deadline: float,
+        room: int,
+        show: Callable[[float], None],
+    ) -> None:
+        workspace, reports, saved, rounds = self._workspace, 0, data.bytes, 0
+        while not answering.has_enough() or (workspace.seconds < deadline and data.bytes < room):
+            answering.step()
+            show(workspace.seconds)
+            rounds += 1
+            if rounds * MAX_RUNNING > _PATIENCE_LABELS and not answering.has_enough():
+                raise TrainingError(
+                    "the answers end within two tokens, which leaves nothing to guess; give "
+                    "--prompts with longer answers, or a longer --context"
+                )
+            if saved != (saved := data.bytes):
+                workspace.save_clock()
+            if reports < (reports := min(int(_REPORTS * workspace.seconds / deadline), _REPORTS)):
+                _log.info("%.1f min: made %d tokens", workspace.seconds / 60, answering.labels)
+        answering.stop()
+
+    def _fit(
+        self, learner: Learner, data: Data, show: Callable[[float], None]
+    ) -> tuple[float, float]:
+        job, workspace = self._job, self._workspace
+
+        def publish(acceptance: float) -> None:
+            workspace.write_tensors(job.output / WEIGHTS, learner.tensors())
+            tokenizer = tokenizer_fingerprint(job.target)
+            record = Provenance(job.kind, job.target.name, self._weights, tokenizer, acceptance)
+            for name, text in {RECORD: record.to_json(), **learner.texts()}.items():
+                workspace.write_text(job.output / name, text)
+
+        deadline = job.seconds - min(_VERDICT_SHARE * job.seconds, _MOST_VERDICT_SECONDS)
+        try:
+            fitting = Fitting(learner, data, workspace, self._device, publish)
+            fitting.run(deadline, lambda: show(workspace.seconds))
+        except torch.OutOfMemoryError:
+            raise ResourceError(
+                f"{self._device} ran out of memory; free some, and run the same command again"
+            ) from None
+        return fitting.at_first, fitting.best
+
+    def _compare(self, data: Data) -> Verdict:
+        job, held_out = self._job, data.held_out
+        had: list[DraftChoice] = list(job.settings.drafts)
+        if job.student and "lookup" not in had:
+            had.insert(0, "lookup")
+        return compare(
+            job.target,
+            job.settings,
+            (had, ["lookup", job.output.resolve()]),
+            [held_out[index].prompt for index in range(len(held_out))],
+            lambda: job.seconds - self._workspace.seconds,
+        )

@@ -1,0 +1,57 @@
+"""Races a new drafter against what the user had, on held-out prompts."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from forerun.assembly import Assembly
+from forerun.bench.comparison import total
+from forerun.bench.race import race
+from forerun.engine.results import Stats
+from forerun.model import Model
+from forerun.sampling.params import SamplingParams
+from forerun.settings import DraftChoice, Settings
+
+_ANSWER = SamplingParams(max_tokens=64, seed=0)
+# A smaller gain is lost in a machine's noise.
+_BETTER = 1.03
+
+
+class Verdict(NamedTuple):
+    had: str
+    prompts: int
+    plain: Stats
+    before: Stats
+    after: Stats
+
+    @property
+    def better(self) -> bool:
+        return self.speedup(self.after) > _BETTER * max(self.speedup(self.before), 1)
+
+    def speedup(self, side: Stats) -> float:
+        return self.plain.decode_seconds / side.decode_seconds if side.decode_seconds else 1.0
+
+
+def compare(
+    model: Model,
+    settings: Settings,
+    sides: tuple[Sequence[DraftChoice], Sequence[DraftChoice]],
+    prompts: Sequence[Sequence[int]],
+    seconds_left: Callable[[], float],
+) -> Verdict:
+    """Runs as many prompts as there is time for, and at least one."""
+    drafts = list(dict.fromkeys([*sides[0], *sides[1]]))
+    assembly = Assembly(model, dataclasses.replace(settings, drafts=drafts))
+    engines = [assembly.engine(choices) for choices in ([], *sides)]
+    rounds: list[list[Stats]] = []
+    longest = 0.0
+    for prompt in prompts:
+        left = seconds_left()
+        if rounds and left < longest:
+            break
+        requests = [assembly.intake.request(prompt, _ANSWER) for _ in engines]
+        race(list(zip(engines, requests, strict=True)))
+        rounds.append([request.stats for request in requests])
+        longest = max(longest, left - seconds_left())
+    had = " + ".join(assembly.label(choice) for choice in sides[0])
+    return Verdict(had, len(rounds), *map(total, zip(*rounds, strict=True)))
