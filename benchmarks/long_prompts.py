@@ -34,7 +34,7 @@ def main() -> None:
     params, supply = SamplingParams(max_tokens=128, ignore_eos=True), itertools.cycle(entries)
     levels = []
     for clients in options.clients:
-        assembly.drafts["auto"].pages.trim()
+        assembly.drafters.backends["auto"].pages.trim()
         some = [rig.encode(str(e.prompt)) for e in itertools.islice(supply, max(clients, 4))]
         lanes = [Lane(e, [rig.request(p, params) for p in some], clients) for e in engines]
         race_lanes(lanes)

@@ -46,9 +46,9 @@ class Timed:
     def __init__(self, model: Any) -> None:
         self.move, self._forward = model.move, model.forward
 
-    def forward(self, segments: Any) -> Any:
+    def forward(self, *arguments: Any) -> Any:
         started = time.perf_counter()
-        result = self._forward(segments)
+        result = self._forward(*arguments)
         Timed.seconds += time.perf_counter() - started
         return result
 
@@ -127,7 +127,7 @@ def main() -> None:
     whole_requests(rig, default, long_text[:1995] + long_text[-5:], 5)
     lookup_cost(rig, long_text)
     backend: Any
-    for backend in (rig.target, rig.assembly.drafts["auto"]):
+    for backend in (rig.target, rig.assembly.drafters.backends["auto"]):
         backend._model = Timed(backend._model)
     for temperature in (0, 0.7):
         python_share(rig, short, temperature)

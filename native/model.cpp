@@ -31,20 +31,25 @@ Shape::Shape(const Weights& weights) {
     require(2 * rope.frequencies.size() <= size_t(weights.head_dim), "RoPE is wider than a head");
   }
   vocabulary = weights.embedding.outputs;
+  outputs = weights.head.outputs;
   hidden = weights.embedding.inputs;
+  layers = int(weights.layers.size());
+  is_head = !weights.layers[0].state_norm.empty();
   intermediate = weights.layers[0].gate.outputs;
   head_dim = weights.head_dim;
   heads = weights.layers[0].query.outputs / head_dim;
   kv_heads = weights.layers[0].key.outputs / head_dim;
   require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0,
           "query heads must be a multiple of KV heads");
-  require(sized(weights.head, vocabulary, hidden) && weights.final_norm.size() == size_t(hidden),
+  require(sized(weights.head, is_head ? outputs : vocabulary, hidden) &&
+              weights.final_norm.size() == size_t(hidden),
           "the output weights do not match the embedding");
   for (const Layer& layer : weights.layers) {
+    const int inputs = is_head && &layer == &weights.layers[0] ? 2 * hidden : hidden;
     require(layer.attention_norm.size() == size_t(hidden) &&
-                sized(layer.query, heads * head_dim, hidden) &&
-                sized(layer.key, kv_heads * head_dim, hidden) &&
-                sized(layer.value, kv_heads * head_dim, hidden) &&
+                sized(layer.query, heads * head_dim, inputs) &&
+                sized(layer.key, kv_heads * head_dim, inputs) &&
+                sized(layer.value, kv_heads * head_dim, inputs) &&
                 sized(layer.output, hidden, heads * head_dim),
             "a layer's attention weights have the wrong shape");
     require(layer.mlp_norm.size() == size_t(hidden) && sized(layer.gate, intermediate, hidden) &&
@@ -53,7 +58,8 @@ Shape::Shape(const Weights& weights) {
     require(absent_or_sized(layer.query_norm, head_dim) &&
                 absent_or_sized(layer.key_norm, head_dim) &&
                 absent_or_sized(layer.attention_out_norm, hidden) &&
-                absent_or_sized(layer.mlp_out_norm, hidden),
+                absent_or_sized(layer.mlp_out_norm, hidden) &&
+                absent_or_sized(layer.state_norm, hidden),
             "a layer's norms have the wrong size");
     require(size_t(layer.rope) < weights.ropes.size() && layer.window >= 0,
             "a layer's RoPE or window is out of range");
@@ -77,6 +83,7 @@ Model::Model(Weights weights, int context, uint8_t* kv_memory, size_t kv_bytes,
       gate_(shape_.intermediate),
       up_(shape_.intermediate),
       branch_(shape_.hidden),
+      joined_(shape_.is_head ? 2 * shape_.hidden : 0),
       cos_(shape_.head_dim / 2 * int(weights_.ropes.size())),
       sin_(shape_.head_dim / 2 * int(weights_.ropes.size())),
       inputs_(kernels),
@@ -85,15 +92,20 @@ Model::Model(Weights weights, int context, uint8_t* kv_memory, size_t kv_bytes,
   require(context > 0 && context <= kMaxContext, "the context must be from 1 to 16777216");
 }
 
-void Model::forward(const Batch& batch, float* logits,
-                    const std::function<void()>& between_layers) {
+void Model::forward(const Batch& batch, float* logits, const std::function<void()>& between_layers,
+                    const Hidden& hidden) {
   const auto reservation = pool_.reserve();
   begin(batch);
   int rows = int(batch.rows.size());
-  const int layers = int(weights_.layers.size());
-  for (int index = 0; index < layers; ++index) {
+  for (int index = 0; index < shape_.layers; ++index) {
     const Layer& layer = weights_.layers[index];
-    const bool last = index == layers - 1;
+    const bool last = index == shape_.layers - 1;
+    for (int row = 0; row < rows; ++row) tap(hidden, index, row, residual_[row]);
+    if (shape_.is_head && index == 0) {
+      join_states(rows, hidden.states);
+    } else {
+      normalise(rows, layer.attention_norm, {&layer.query, &layer.key, &layer.value});
+    }
     project_qkv(layer, rows);
     fill_cache(index, batch);
     if (last && batch.output_rows.empty()) return;
@@ -104,8 +116,11 @@ void Model::forward(const Batch& batch, float* logits,
     between_layers();
   }
   normalise(rows, weights_.final_norm, {&weights_.head});
+  Rows& finals = shape_.is_head && !weights_.norm_output ? residual_ : normalised_;
+  for (int row = 0; row < rows; ++row)
+    tap(hidden, shape_.layers, batch.output_rows[row], finals[row]);
   pool_.run(output_groups(weights_.head), [&](int group, int) {
-    inputs_.multiply(weights_.head, group, logits, padded(shape_.vocabulary));
+    inputs_.multiply(weights_.head, group, logits, padded(shape_.outputs));
   });
 }
 
@@ -116,7 +131,7 @@ void Model::move(const std::vector<int>& pages, const std::vector<int>& sources,
 
 void Model::begin(const Batch& batch) {
   for (Rows* buffer : {&residual_, &normalised_, &queries_, &keys_, &values_, &attended_, &gate_,
-                       &up_, &branch_, &cos_, &sin_}) {
+                       &up_, &branch_, &joined_, &cos_, &sin_}) {
     buffer->reserve(int(batch.rows.size()));
   }
   plan_attention(batch);
@@ -163,8 +178,33 @@ void Model::normalise(int rows, const Norm& weights, std::initializer_list<const
   });
 }
 
+// Attention reads the embedding beside the state, and the state takes its place in the residual.
+void Model::join_states(int rows, const float* states) {
+  const Layer& layer = weights_.layers[0];
+  const int size = shape_.hidden;
+  inputs_.reset(rows, {&layer.query, &layer.key, &layer.value});
+  pool_.run(rows, [&](int row, int) {
+    const auto join = [&](const Norm& norm, int place) {
+      kernels_.rms_norm(residual_[row], norm.data(), size, weights_.epsilon, normalised_[row]);
+      std::copy_n(normalised_[row], size, joined_[row] + place);
+    };
+    join(layer.attention_norm, 0);
+    std::copy_n(states + size_t(row) * size, size, residual_[row]);
+    join(layer.state_norm, size);
+    if (weights_.norm_before_residual) std::copy_n(normalised_[row], size, residual_[row]);
+    inputs_.set_row(row, joined_[row]);
+  });
+}
+
+void Model::tap(const Hidden& hidden, int layer, int row, const float* values) const {
+  for (size_t tap = 0; tap < hidden.taps.size(); ++tap) {
+    if (hidden.taps[tap] != layer) continue;
+    const size_t place = row * hidden.taps.size() + tap;
+    std::copy_n(values, shape_.hidden, hidden.tapped + place * padded(shape_.hidden));
+  }
+}
+
 void Model::project_qkv(const Layer& layer, int rows) {
-  normalise(rows, layer.attention_norm, {&layer.query, &layer.key, &layer.value});
   const int query_end = output_groups(layer.query);
   const int key_end = query_end + output_groups(layer.key);
   pool_.run(key_end + output_groups(layer.value), [&](int task, int) {

@@ -20,6 +20,7 @@ struct Layer {
   Norm attention_out_norm, mlp_out_norm;  // of a branch, before it joins the residual
   int rope;                               // which of the model's
   int window;                             // positions that a row sees, its own included; 0 is all
+  Norm state_norm = {};                   // only in the first layer of a head
 };
 
 struct Rope {
@@ -36,13 +37,26 @@ struct Weights {
   int head_dim;
   float epsilon, embedding_scale, score_scale;
   bool gelu;  // or else SiLU
+  // Of a head: whether the state joins the residual, and is given back, after its norm.
+  bool norm_before_residual = false, norm_output = false;
+};
+
+// Hidden states, into and out of a pass.
+struct Hidden {
+  // A head reads each row's token together with a state. They lie `hidden` floats apart.
+  const float* states = nullptr;
+  // Layers whose input is wanted. The number of layers stands for what follows the last, which
+  // only output rows have.
+  std::vector<int> taps;
+  float* tapped = nullptr;  // [row][tap][padded(hidden)]
 };
 
 // Sizes follow from the weights; the constructor checks that they agree with each other.
 struct Shape {
   explicit Shape(const Weights& weights);
 
-  int vocabulary, hidden, intermediate, head_dim, heads, kv_heads;
+  int vocabulary, outputs, hidden, intermediate, head_dim, heads, kv_heads, layers;
+  bool is_head;
 };
 
 class Model {
@@ -51,10 +65,12 @@ class Model {
         Pool& pool);
 
   Limits limits() const { return {shape_.vocabulary, context_, cache_.pages()}; }
+  const Shape& shape() const { return shape_; }
 
-  // Writes padded(vocabulary) logits for each of the batch's output rows. `between_layers` may
+  // Writes padded(outputs) logits for each of the batch's output rows. `between_layers` may
   // throw to abandon the pass, which spoils only the slots that it was to fill.
-  void forward(const Batch& batch, float* logits, const std::function<void()>& between_layers);
+  void forward(const Batch& batch, float* logits, const std::function<void()>& between_layers,
+               const Hidden& hidden = {});
 
   void move(const std::vector<int>& pages, const std::vector<int>& sources, int first);
 
@@ -67,6 +83,8 @@ class Model {
   void begin(const Batch& batch);
   void plan_attention(const Batch& batch);
   void normalise(int rows, const Norm& weights, std::initializer_list<const Matrix*> readers);
+  void join_states(int rows, const float* states);
+  void tap(const Hidden& hidden, int layer, int row, const float* values) const;
   void project_qkv(const Layer& layer, int rows);
   void finish_head(float* head, const Norm& norm, int rope, int row, float scale);
   void fill_cache(int layer, const Batch& batch);
@@ -83,7 +101,7 @@ class Model {
   const Kernels& kernels_;
   Pool& pool_;
 
-  Rows residual_, normalised_, queries_, keys_, values_, attended_, gate_, up_, branch_;
+  Rows residual_, normalised_, queries_, keys_, values_, attended_, gate_, up_, branch_, joined_;
   Rows cos_, sin_;  // head_dim / 2 for each kind of RoPE
   Inputs inputs_, gated_;
   std::vector<AttentionTask> attention_tasks_;

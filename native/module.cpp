@@ -31,6 +31,7 @@ using FloatTable = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
 using Vector = Array<const float, 1>;
 
 constexpr int64_t kMaxDimension = 1 << 24;
+constexpr size_t kMaxTaps = 64;
 
 int dimension(int64_t size) {
   require(size > 0 && size <= kMaxDimension, "a dimension must be from 1 to 16777216");
@@ -86,7 +87,7 @@ struct OwnedMatrix {
     return table;
   }
 
-  FloatTable multiply(Array<const float, 2> values, const std::string& kernels) const {
+  FloatTable multiply(Array<const float, 2> values, const std::string& kernels, Pool* given) const {
     require(values.shape(1) == size_t(view.inputs), "the rows have the wrong length");
     require(values.shape(0) >= 1 && values.shape(0) <= kMaxRows, "there must be 1 to 4096 rows");
     const int rows = int(values.shape(0));
@@ -98,9 +99,13 @@ struct OwnedMatrix {
       inputs.set_row(row, row_values.data());
     }
     FloatTable table = new_table(rows, view.outputs);
-    for (int group = 0; group < output_groups(view); ++group) {
-      inputs.multiply(view, group, table.data(), padded(view.outputs));
-    }
+    std::optional<Pool> own;
+    Pool& pool = given ? *given : own.emplace(1);
+    with_pool(pool, [&] {
+      pool.run(output_groups(view), [&](int group, int) {
+        inputs.multiply(view, group, table.data(), padded(view.outputs));
+      });
+    });
     return table;
   }
 
@@ -138,25 +143,40 @@ class OwnedModel {
   OwnedModel(const OwnedMatrix& embedding, const std::vector<LayerFields>& layers,
              Vector final_norm, const OwnedMatrix& head, const std::vector<RopeFields>& ropes,
              int head_dim, float epsilon, float embedding_scale, float score_scale, bool gelu,
-             int context, Array<uint8_t, 1> kv_memory, const std::string& kernels, Pool& pool)
+             int context, Array<uint8_t, 1> kv_memory, const std::string& kernels, Pool& pool,
+             bool norm_before_residual, bool norm_output)
       : kv_memory_(kv_memory),
-        model_({keep(embedding), keep(layers), copied(final_norm), keep(head), keep(ropes),
-                head_dim, epsilon, embedding_scale, score_scale, gelu},
-               context, kv_memory.data(), kv_memory.size(), kernels_named(kernels), pool) {}
+        model_(
+            {keep(embedding), keep(layers), copied(final_norm), keep(head), keep(ropes), head_dim,
+             epsilon, embedding_scale, score_scale, gelu, norm_before_residual, norm_output},
+            context, kv_memory.data(), kv_memory.size(), kernels_named(kernels), pool) {}
 
-  FloatTable forward(std::vector<SegmentFields> fields) {
+  // The logits, and a row of hidden states for each row of the pass and each tap.
+  std::pair<FloatTable, FloatTable> forward(std::vector<SegmentFields> fields,
+                                            const std::vector<int>& taps,
+                                            std::optional<Array<const float, 2>> states) {
     std::vector<Segment> segments;
     for (auto& [tokens, parents, pages, start, cached, outputs] : fields) {
       segments.push_back(
           {std::move(tokens), std::move(parents), std::move(pages), start, cached, outputs});
     }
     const Batch batch(segments, model_.limits());
-    FloatTable logits = new_table(batch.output_rows.size(), model_.limits().vocabulary);
+    const Shape& shape = model_.shape();
+    require(taps.size() <= kMaxTaps, "a pass has more than 64 taps");
+    for (int tap : taps) require(tap >= 0 && tap <= shape.layers, "a tap is outside the layers");
+    require(shape.is_head ? states && states->shape(0) == batch.rows.size() &&
+                                states->shape(1) == size_t(shape.hidden)
+                          : !states,
+            "a head, and nothing else, needs a state for each row");
+    FloatTable logits = new_table(batch.output_rows.size(), shape.outputs);
+    FloatTable tapped = new_table(batch.rows.size() * taps.size(), shape.hidden);
+    std::fill_n(tapped.data(), tapped.shape(0) * padded(shape.hidden), 0.0f);
     {
       const nb::gil_scoped_release release;
-      model_.forward(batch, logits.data(), SignalCheck());
+      model_.forward(batch, logits.data(), SignalCheck(),
+                     {states ? states->data() : nullptr, taps, tapped.data()});
     }
-    return logits;
+    return {logits, tapped};
   }
 
   void move(const std::vector<int>& pages, const std::vector<int>& sources, int first) {
@@ -181,7 +201,7 @@ class OwnedModel {
                         matrix("gate"), matrix("up"), matrix("down"), norm("attention_norm"),
                         norm("mlp_norm"), norm("query_norm"), norm("key_norm"),
                         norm("attention_out_norm"), norm("mlp_out_norm"), std::get<2>(layer),
-                        std::get<3>(layer)});
+                        std::get<3>(layer), norm("state_norm")});
     }
     return layers;
   }
@@ -295,16 +315,18 @@ NB_MODULE(_native, module) {
       .def(nb::init<Format, int, int, Array<const uint8_t, 1>, std::optional<Vector>>(), "format"_a,
            "outputs"_a, "inputs"_a, "packed"_a.noconvert(), "bias"_a = nb::none())
       .def("unpack", &OwnedMatrix::unpack)
-      .def("multiply", &OwnedMatrix::multiply);
+      .def("multiply", &OwnedMatrix::multiply, "rows"_a, "kernels"_a, "pool"_a = nb::none());
 
   nb::class_<OwnedModel>(module, "Model")
       .def(nb::init<const OwnedMatrix&, const std::vector<LayerFields>&, Vector, const OwnedMatrix&,
                     const std::vector<RopeFields>&, int, float, float, float, bool, int,
-                    Array<uint8_t, 1>, const std::string&, Pool&>(),
+                    Array<uint8_t, 1>, const std::string&, Pool&, bool, bool>(),
            "embedding"_a, "layers"_a, "final_norm"_a, "head"_a, "ropes"_a, "head_dim"_a,
            "epsilon"_a, "embedding_scale"_a, "score_scale"_a, "gelu"_a, "context"_a,
-           "kv_memory"_a.noconvert(), "kernels"_a, "pool"_a, nb::keep_alive<1, 15>())
-      .def("forward", &OwnedModel::forward)
+           "kv_memory"_a.noconvert(), "kernels"_a, "pool"_a, "norm_before_residual"_a = false,
+           "norm_output"_a = false, nb::keep_alive<1, 15>())
+      .def("forward", &OwnedModel::forward, "segments"_a, "taps"_a = std::vector<int>(),
+           "states"_a = nb::none())
       .def("move", &OwnedModel::move);
 
   module.def("supported_kernels", kernel_names);

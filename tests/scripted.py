@@ -7,6 +7,7 @@ from tokenizers import Tokenizer as Core
 from tokenizers import decoders, models
 
 from forerun import SamplingParams
+from forerun.backends.hidden import HiddenStates
 from forerun.backends.pages import PagePool
 from forerun.engine.driver import Driver
 from forerun.engine.loop import Engine
@@ -71,6 +72,7 @@ class ScriptedBackend:
         self.context = context
         self.slots = {}
         self.pages = PagePool(pages, SLOTS, self._wipe)
+        self.hidden = HiddenStates(0, 0, self.pages)
         self.passes = []
 
     def forward(self, segments):

@@ -1,29 +1,29 @@
-"""Chooses drafters for a model, loads what they need, and makes speculators out of them."""
+"""Loads a model and its drafters, and makes engines and speculators out of them."""
 
 import logging
-import os
 import time
 from collections.abc import Sequence
-from pathlib import Path
+from typing import cast
+from weakref import WeakKeyDictionary
 
 from forerun import _native
-from forerun.backends.base import Backend
+from forerun.backends.base import Backend, HeadBackend
 from forerun.backends.native import chosen_kernels
 from forerun.backends.pages import PagePool
+from forerun.drafters import Drafters
 from forerun.engine.loop import Engine
-from forerun.errors import ModelError, ResourceError
 from forerun.intake import Intake
-from forerun.loading import NativePart, Part, plan_memory, warm_up
+from forerun.loading import Budget, Part, budget_beside, plan_memory, warm_up
 from forerun.model import Model
-from forerun.placement import place_drafter, place_self_drafter, place_target
+from forerun.placement import place_target
 from forerun.settings import DraftChoice, Settings
-from forerun.siblings import sibling_of
 from forerun.speculation.controller import Controller
 from forerun.speculation.costs import CostCurve
 from forerun.speculation.draft import TARGET
 from forerun.speculation.draft_model import BorrowingModel, DraftModel
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.forced import Forced
+from forerun.speculation.head_model import HeadModel
 from forerun.speculation.lookup import Lookup
 from forerun.speculation.model_drafter import ModelDrafter
 from forerun.speculation.plugin import Plugin
@@ -36,38 +36,37 @@ _log = logging.getLogger("forerun")
 
 
 class Assembly:
-    """A loaded target, and the loaded model behind each draft choice that has one."""
-
     def __init__(self, model: Model, settings: Settings) -> None:
         chosen_kernels()
         self.model = model
         self.settings = settings
-        self.drafts: dict[DraftChoice, Backend] = {}
         self._pool = _native.Pool(settings.threads)
+        self._one_row_seconds: WeakKeyDictionary[Backend, float] = WeakKeyDictionary()
         self.target_part = place_target(model, settings)
-        drafts = [] if settings.draft_tokens == 0 else settings.drafts
-        self.choices = [choice for choice in drafts if choice != "none"]
+        drafters = Drafters(settings.drafts, self.target_part, settings)
 
-        self._parts: dict[DraftChoice, Part] = {
-            choice: self._draft_part(choice)
-            for choice in self.choices
-            if not isinstance(choice, Drafter) and choice not in ("auto", "none", "lookup")
-        }
-        self._budget = plan_memory(self._all_parts(), settings.context, settings.memory)
-        if "auto" in self.choices:
-            self._add_sibling()
+        def plan(*others: Part) -> Budget:
+            parts = [self.target_part, *drafters.parts, *others]
+            return plan_memory(parts, settings.context, settings.memory)
+
+        def load_sibling(part: Part) -> Backend:
+            budget = plan(part)
+            backend, self._budget = part.load(budget, self._pool), budget
+            return backend
+
+        self._budget = plan()
+        drafters.add_sibling(load_sibling)
         self.intake = Intake(self.target_part, self._budget.context)
         self.target = self.target_part.load(self._budget, self._pool)
-        for choice in self._parts.keys() - self.drafts.keys():
-            shared = self.target if self._parts[choice].model is model else None
-            self.drafts[choice] = self._parts[choice].load(self._budget, self._pool, shared)
+        drafters.load(lambda part: self._load(part, self._budget))
+        self.drafters = drafters
+        self.target.hidden.tap(drafters.taps)
         if self.target.context < (settings.context or self.target_part.context):
             _log.warning(
                 "memory allows a context of %d tokens, not %d",
                 self.target.context,
                 self.target_part.context,
             )
-        self._one_row_seconds: dict[Backend, float] = {}
 
     def engine(self, choices: Sequence[DraftChoice] | None = None) -> Engine:
         """Engines share the models' KV pages, and take no account of each other's needs."""
@@ -81,9 +80,10 @@ class Assembly:
         clock: Clock = time.perf_counter,
     ) -> Speculator:
         """A new one, which has learnt nothing yet, from some or all of the loaded choices."""
-        choices = [c for c in (self.choices if choices is None else choices) if c != "none"]
+        drafters = self.drafters
+        choices = [c for c in (drafters.choices if choices is None else choices) if c != "none"]
         names = [choice for choice in choices if not isinstance(choice, Drafter)]
-        models = [self._model_drafter(name, clock) for name in names if name in self.drafts]
+        models = [self._model_drafter(name, clock) for name in names if name in drafters.backends]
         plugins = [
             Plugin(choice, self.target.vocabulary, clock)
             for choice in choices
@@ -97,68 +97,69 @@ class Assembly:
         costs = self._costs(self.target) if sources else CostCurve(1.0)
         return Speculator([*sources, *plugins, *models], Controller(costs), length, clock)
 
+    def load_drafters(self, choices: Sequence[DraftChoice]) -> Drafters:
+        """Others than the present ones. An engine may run meanwhile, on another thread."""
+        drafters = Drafters(choices, self.target_part, self.settings)
+
+        def budget(*others: Part) -> Budget:
+            parts = [*drafters.parts, *others]
+            return budget_beside(self.target_part, self._budget, parts, self.settings.memory)
+
+        drafters.add_sibling(lambda part: part.load(budget(part), self._pool))
+        drafters.load(lambda part: self._load(part, budget()))
+        for backend in drafters.backends.values():
+            if backend.pages is not self.target.pages:
+                warm_up(backend)  # its time is not kept, since it had to wait for the engine
+        return drafters
+
+    def swap(self, drafters: Drafters, engine: Engine) -> None:
+        """Call it between the engine's rounds."""
+        earlier, old = self.drafters, engine.speculator
+        self.drafters = drafters
+        try:
+            new = self.speculator(length=old.length)
+        except BaseException:
+            self.drafters = earlier
+            raise
+        if old.sources:  # what it has learnt of the target's costs still holds
+            new.controller = old.controller
+        self.target.hidden.tap(drafters.taps)
+        engine.speculator = new
+
     def warm_up(self) -> None:
         """Pays now for all that the first request would."""
-        for backend in (self.target, *self.drafts.values()):
+        for backend in (self.target, *self.drafters.backends.values()):
             self._costs(backend)
         self.model.tokenizer.warm_up()
 
     def pools(self) -> dict[str, PagePool]:
         """The KV pages of each model that has its own."""
-        own = [choice for choice in self.drafts if choice != "self"]
-        drafters = {self._model_name(choice): self.drafts[choice].pages for choice in own}
-        return drafters | {TARGET: self.target.pages}
+        drafters = self.drafters
+        own = {drafters.name(c): one.pages for c, one in drafters.backends.items() if c != "self"}
+        return own | {TARGET: self.target.pages}
 
     def forget_prefixes(self) -> None:
         """Empties every prefix cache, so that a measurement starts cold."""
         for pool in self.pools().values():
             pool.trim()
 
-    def label(self, choice: DraftChoice) -> str:
-        """A short name for what a choice came to."""
-        if isinstance(choice, Drafter):
-            return type(choice).__name__
-        if choice == "auto":
-            return f"lookup + {self._model_name(choice)}" if choice in self.drafts else "lookup"
-        return self._model_name(choice) if choice in self.drafts else str(choice)
-
-    def _model_name(self, choice: DraftChoice) -> str:
-        return "self" if choice == "self" else Path(self._parts[choice].model.source.identity).name
+    def _load(self, part: Part, budget: Budget) -> Backend:
+        return part.load(budget, self._pool, self.target if part.model is self.model else None)
 
     def _model_drafter(self, choice: DraftChoice, clock: Clock) -> ModelDrafter:
-        backend = self.drafts[choice]
-        kind = BorrowingModel if choice == "self" else DraftModel
-        model = kind(backend, self.target.vocabulary, self._costs(backend), clock)
-        return ModelDrafter(self._model_name(choice), model, self.settings.verify == "rejection")
+        placed, backend = self.drafters.placed[choice], self.drafters.backends[choice]
+        costs = self._costs(backend)
+        model: DraftModel
+        if placed.taps:
+            model = HeadModel(cast(HeadBackend, backend), self.target.hidden, costs, clock)
+        else:
+            kind = BorrowingModel if choice == "self" else DraftModel
+            model = kind(backend, self.target.vocabulary, costs, clock)
+        draws = self.settings.verify == "rejection"
+        trained = placed.provenance.acceptance if placed.provenance else None
+        return ModelDrafter(self.drafters.name(choice), model, draws, trained)
 
     def _costs(self, backend: Backend) -> CostCurve:
         if backend not in self._one_row_seconds:
             self._one_row_seconds[backend] = warm_up(backend)
         return CostCurve(self._one_row_seconds[backend], backend.kv_share)
-
-    def _all_parts(self) -> list[Part]:
-        return [self.target_part, *self._parts.values()]
-
-    def _add_sibling(self) -> None:
-        name = sibling_of(self.model)
-        if name is None:
-            return
-        try:
-            part = self._draft_part(name)
-            parts = [*self._all_parts(), part]
-            budget = plan_memory(parts, self.settings.context, self.settings.memory)
-            self.drafts["auto"] = part.load(budget, self._pool)
-        except (ModelError, ResourceError) as error:
-            _log.warning("going on without a draft model: %s", error)
-        else:
-            self._parts["auto"], self._budget = part, budget
-
-    def _draft_part(self, name: str | os.PathLike[str]) -> Part:
-        if name == "self":
-            return place_self_drafter(self.target_part)
-        model = Model(name)
-        same = model.source.identity == self.model.source.identity
-        if same and isinstance(self.target_part, NativePart):
-            return self.target_part
-        model.check_can_draft_for(self.model)
-        return place_drafter(model, self.target_part, self.settings)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from forerun.checks import check_integer, is_integer, is_list, refuse
 from forerun.engine.request import NO_EXTRAS, Extras, Request
 from forerun.errors import InputError, PromptTooLong
-from forerun.loading import Part
+from forerun.loading import TargetPart
 from forerun.sampling.params import SamplingParams, with_defaults
 from forerun.text.tokenizer import Message
 from forerun.text.tools import Tool
@@ -25,7 +25,7 @@ def is_one_prompt(value: Any) -> bool:
 
 
 class Intake:
-    def __init__(self, part: Part, context: int) -> None:
+    def __init__(self, part: TargetPart, context: int) -> None:
         self._part = part
         self._model = model = part.model
         self._context = context

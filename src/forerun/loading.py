@@ -1,18 +1,21 @@
 """From placed models to backends that are loaded, within one memory budget."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
 from forerun import _native
-from forerun.backends.base import PAGE_SLOTS, Backend, Segment
+from forerun.backends.base import PAGE_SLOTS, Backend, Segment, Target
 from forerun.backends.native import KvMemory, NativeBackend, page_bytes
+from forerun.backends.native_head import NativeHead
 from forerun.engine.scheduler import MAX_RUNNING
 from forerun.errors import InputError, ResourceError
+from forerun.head import Head
 from forerun.machine import available_memory, format_size
 from forerun.model import Model
 from forerun.models.cache import load_packed
+from forerun.models.head import HeadLayout, HeadSpec
 from forerun.models.layout import Layout, Precision
 from forerun.tree import TokenTree
 
@@ -35,14 +38,10 @@ class Budget:
 
 
 class Part(Protocol):
-    """A model on a backend, at a precision, before it is loaded."""
+    """A model or a head on a backend, at a precision, before it is loaded."""
 
     @property
-    def model(self) -> Model: ...
-    @property
-    def precision_name(self) -> str: ...
-    @property
-    def vocabulary(self) -> int: ...
+    def model(self) -> Model | Head: ...
     @property
     def context(self) -> int: ...
     @property
@@ -55,6 +54,21 @@ class Part(Protocol):
 
     def load(self, budget: Budget, pool: _native.Pool, twin: Backend | None = None) -> Backend:
         """`twin` is the same model, already loaded, which may lend its weights or its KV."""
+
+
+class TargetPart(Part, Protocol):
+    @property
+    def model(self) -> Model: ...
+    @property
+    def precision_name(self) -> str: ...
+    @property
+    def vocabulary(self) -> int: ...
+    @property
+    def layers(self) -> int: ...
+    @property
+    def hidden(self) -> int: ...
+
+    def load(self, budget: Budget, pool: _native.Pool, twin: Backend | None = None) -> Target: ...
 
 
 @dataclass(frozen=True)
@@ -74,6 +88,14 @@ class NativePart:
     @property
     def vocabulary(self) -> int:
         return self.model.spec.vocabulary
+
+    @property
+    def layers(self) -> int:
+        return self.model.spec.layers
+
+    @property
+    def hidden(self) -> int:
+        return self.model.spec.hidden
 
     @property
     def context(self) -> int:
@@ -108,6 +130,27 @@ class NativePart:
         return backend
 
 
+class NativeHeadPart:
+    def __init__(self, head: Head, precision: Precision) -> None:
+        self.model, self.layout = head, HeadLayout(head.spec, precision)
+        self.context, self.weight_bytes = head.spec.context, self.layout.size
+        self.page_bytes = page_bytes(head.spec) + tapped_page_bytes(head.spec)
+
+    def free_memory(self) -> int:
+        return available_memory()
+
+    def load(self, budget: Budget, pool: _native.Pool, twin: Backend | None = None) -> NativeHead:
+        head, context = self.model, min(budget.context, self.context)
+        weights = load_packed(head, self.layout, pool)
+        kv = KvMemory(head.spec, budget.pages, budget.idle_pages)
+        return NativeHead(self.layout, weights, pool, context, kv, head.token_ids)
+
+
+def tapped_page_bytes(spec: HeadSpec) -> int:
+    """What a head makes each of the target's pages cost."""
+    return PAGE_SLOTS * len(spec.taps) * spec.target_hidden * 4
+
+
 def plan_memory(parts: list[Part], context: int | None, memory: int | None) -> Budget:
     """Shares what the weights leave among equally many KV pages for each part."""
     target = parts[0]
@@ -135,6 +178,22 @@ def plan_memory(parts: list[Part], context: int | None, memory: int | None) -> B
     pages = min((budget - weights) // page, MAX_RUNNING * pages_for(context))
     idle = None if memory else min(pages_for(_CACHED_TOKENS), _CACHED_BYTES // page)
     return Budget(min(context, pages * PAGE_SLOTS), pages, idle, context)
+
+
+def budget_beside(target: Part, its: Budget, parts: list[Part], memory: int | None) -> Budget:
+    """For drafters that join a target which is loaded, and has its budget."""
+    room = min(part.free_memory() for part in parts) - _HEADROOM
+    if memory:
+        room = min(room, memory - target.weight_bytes - its.pages * target.page_bytes)
+    weights = sum(part.weight_bytes for part in set(parts) - {target})
+    pages = min((room - weights) // max(sum(part.page_bytes for part in parts), 1), its.pages)
+    if pages * PAGE_SLOTS < min(its.context, _SHORTEST_CONTEXT):
+        raise ResourceError(
+            f"{' with '.join(part.model.name for part in parts)} needs {format_size(weights)} and "
+            f"room for KV, but {format_size(max(room, 0))} is left beside the model; free some "
+            "memory, or start the server with this drafter or a higher --memory"
+        )
+    return replace(its, pages=pages)
 
 
 def warm_up(backend: Backend) -> float:

@@ -1,14 +1,23 @@
 """A model on its way to the PyTorch backend. Importing this imports torch."""
 
+import math
+
 import torch
 
 from forerun import _native
 from forerun.backends.base import PAGE_SLOTS, Backend
+from forerun.backends.pages import PagePool
 from forerun.backends.pytorch import devices, network
 from forerun.backends.pytorch.backend import TorchBackend
-from forerun.loading import Budget
+from forerun.backends.pytorch.head import TorchHead
+from forerun.backends.pytorch.head_network import HeadNetwork
+from forerun.head import Head
+from forerun.loading import Budget, tapped_page_bytes
 from forerun.model import Model
 from forerun.models.folder import Folder
+from forerun.models.head import HeadLayout
+from forerun.models.layout import PRECISIONS
+from forerun.models.packing import NOT_FINITE
 
 
 class TorchPart:
@@ -16,10 +25,11 @@ class TorchPart:
         assert isinstance(model.source, Folder)
         self.model, self._folder, self._threads = model, model.source, threads
         self._outline = network.Outline(model.name, model.config)
-        first = devices.best_device() if device is None else devices.named_device(device)
+        first = devices.named_device(device)
         self._dtype = devices.chosen_dtype(precision, first, self._outline.stored_dtype)
         self.precision_name = devices.dtype_name(self._dtype)
         self.vocabulary, self.context = self._outline.vocabulary, self._outline.context
+        self.layers, self.hidden = self._outline.layers, self._outline.hidden
         self.weight_bytes = self._outline.parameters * self._dtype.itemsize
         self.page_bytes = self._outline.kv_values * PAGE_SLOTS * self._dtype.itemsize
         self._devices = devices.enough_devices(first, self.weight_bytes)
@@ -34,3 +44,33 @@ class TorchPart:
         )
         context = min(budget.context, self.context)
         return TorchBackend(self.model.name, loaded, context, budget.pages, budget.idle_pages)
+
+
+class TorchHeadPart:
+    def __init__(self, head: Head, device: str | None) -> None:
+        spec = head.spec
+        self.model, self.context = head, spec.context
+        self._device = devices.named_device(device)
+        # Raw hidden states can overflow fp16.
+        self._dtype = devices.chosen_dtype("auto", self._device, torch.bfloat16)
+        self._layout = HeadLayout(spec, PRECISIONS["bf16"])
+        size = self._dtype.itemsize
+        self.weight_bytes = size * sum(math.prod(t.shape) for t in self._layout.distinct_tensors)
+        kv_values = 2 * spec.kv_heads * spec.head_dim
+        self.page_bytes = kv_values * PAGE_SLOTS * size + tapped_page_bytes(spec)
+
+    def free_memory(self) -> int:
+        return devices.free_memory(self._device)
+
+    def load(self, budget: Budget, pool: _native.Pool, twin: Backend | None = None) -> TorchHead:
+        head, context, tensors = self.model, min(budget.context, self.context), {}
+        weights = head.weights(head.spec)
+        weights.check(self._layout)
+        for role, tensor in self._layout.tensors.items():
+            values = torch.tensor(weights.rows(tensor, 0, tensor.shape[0]))
+            if not values.isfinite().all():
+                raise weights.fault(tensor, NOT_FINITE)
+            tensors[role] = values.to(self._device, self._dtype)
+        loaded = HeadNetwork(head.spec, tensors, context).requires_grad_(False)
+        pages = PagePool(budget.pages, PAGE_SLOTS, most_idle=budget.idle_pages)
+        return TorchHead(loaded, torch.from_numpy(head.token_ids), context, pages)

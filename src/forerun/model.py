@@ -7,6 +7,7 @@ from forerun.checks import check_text, is_integer
 from forerun.errors import InputError, ModelError, Unsupported
 from forerun.models.folder import Folder
 from forerun.models.gguf.source import GgufSource, names_gguf
+from forerun.models.head import is_head
 from forerun.models.source import CONFIG, GENERATION_CONFIG, TOKENIZER, Source
 from forerun.models.spec import ModelSpec, read_spec
 from forerun.sampling.params import SamplingParams, model_defaults
@@ -25,6 +26,8 @@ class Model:
         self.config = self.source.json(CONFIG, required=True)
         self.not_native: str | None = None
         where = "its header" if self.is_gguf else CONFIG
+        if is_head(self.config):
+            raise ModelError(f"{self.name} is a head, which can only draft; give it to --draft")
         if self.config.get("quantization_config"):
             raise ModelError(
                 f"{self.name}: quantised checkpoints are not supported; use the original weights, "

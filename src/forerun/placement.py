@@ -3,7 +3,8 @@
 import importlib.util
 
 from forerun.errors import InputError, ModelError
-from forerun.loading import NativePart, Part
+from forerun.head import Head
+from forerun.loading import NativeHeadPart, NativePart, Part, TargetPart
 from forerun.machine import may_have_gpu
 from forerun.model import Model
 from forerun.models.layout import PRECISIONS
@@ -14,7 +15,7 @@ from forerun.settings import Settings
 _DRAFT_PRECISION = PRECISIONS["q4"]
 
 
-def place_target(model: Model, settings: Settings) -> Part:
+def place_target(model: Model, settings: Settings) -> TargetPart:
     precision = settings.precision
     native_only = "GGUF" if model.is_gguf else precision if precision in ("q8", "q4") else None
     torch_only = _needs_torch(settings)
@@ -37,7 +38,7 @@ def place_target(model: Model, settings: Settings) -> Part:
     return NativePart(model, PRECISIONS[precision])
 
 
-def place_drafter(model: Model, target: Part, settings: Settings) -> Part:
+def place_drafter(model: Model, target: TargetPart, settings: Settings) -> Part:
     device = settings.draft_device
     if model.is_gguf:
         if device not in (None, "cpu"):
@@ -50,7 +51,17 @@ def place_drafter(model: Model, target: Part, settings: Settings) -> Part:
     return NativePart(model, model.source.own_precision(model.spec) or _DRAFT_PRECISION)
 
 
-def place_self_drafter(target: Part) -> Part:
+def place_head(head: Head, target: TargetPart, settings: Settings) -> Part:
+    device = settings.draft_device
+    if isinstance(target, NativePart) and device in (None, "cpu"):
+        return NativeHeadPart(head, _DRAFT_PRECISION)
+    _require_torch(head.name, "--draft-device")
+    from forerun.loading_torch import TorchHeadPart
+
+    return TorchHeadPart(head, device or settings.device)
+
+
+def place_self_drafter(target: TargetPart) -> TargetPart:
     if isinstance(target, NativePart):
         part = NativePart(target.model, _DRAFT_PRECISION, borrows_kv=True)
         if target.precision.layers.name not in ("q4", "q4_1", "q4_k"):
@@ -73,6 +84,13 @@ def _has_torch() -> bool:
     return all(importlib.util.find_spec(name) for name in ("torch", "transformers"))
 
 
+def _require_torch(name: str, reason: str) -> None:
+    if not _has_torch():
+        raise ModelError(
+            f"{name}: {reason} needs the PyTorch backend; run pip install 'forerun[torch]'"
+        )
+
+
 def _sees_a_gpu() -> bool:
     """Importing torch takes seconds, so the system is asked first."""
     if not may_have_gpu() or not _has_torch():
@@ -84,11 +102,8 @@ def _sees_a_gpu() -> bool:
 
 def _on_torch(
     model: Model, precision: str, device: str | None, settings: Settings, reason: str
-) -> Part:
-    if not _has_torch():
-        raise ModelError(
-            f"{model.name}: {reason} needs the PyTorch backend; run pip install 'forerun[torch]'"
-        )
+) -> TargetPart:
+    _require_torch(model.name, reason)
     from forerun.loading_torch import TorchPart
 
     return TorchPart(model, precision, device, settings.threads)

@@ -30,12 +30,14 @@ class Provenance:
     def to_json(self) -> str:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n"
 
-    def check_made_for(self, target: Model, name: str) -> None:
+    def check_fits(self, target: Model, name: str) -> None:
         if self.target_tokenizer != tokenizer_fingerprint(target):
             raise ModelError(
                 f"{name} was trained for {self.target}, which has another tokenizer than "
                 f"{target.name}; make one for this model with forerun train"
             )
+
+    def warn_if_stale(self, target: Model, name: str) -> None:
         if self.target_weights != weights_fingerprint(target.source):
             _log.warning(
                 "%s was trained for other weights (%s at the time) than those of %s; the output "

@@ -55,7 +55,7 @@ def checked_settings(
         length = check_integer("draft_tokens", draft_tokens, 0, MAX_DRAFT_TOKENS)
     threads = physical_cores() if threads is None else threads
     return Settings(
-        drafts=_checked_drafts(draft),
+        drafts=checked_drafts(draft),
         draft_tokens=length,
         verify=check_choice("verify", verify, VERIFIERS),
         precision=precision,
@@ -76,7 +76,7 @@ def _checked_device(name: str, device: object) -> str | None:
     return str(device)
 
 
-def _checked_drafts(draft: Any) -> list[DraftChoice]:
+def checked_drafts(draft: Any) -> list[DraftChoice]:
     choices: list[DraftChoice] = []
     for choice in draft if is_list(draft) else ["none" if draft is None else draft]:
         if not isinstance(choice, str | os.PathLike | Drafter):

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from forerun import _native
+from forerun.backends.hidden import HiddenStates
 from forerun.backends.pages import PagePool
-from forerun.tree import Logits, TokenTree
+from forerun.models.head import HeadSpec
+from forerun.tree import Floats, Logits, TokenTree
 
 # Prompt tokens in one pass. Far past the point where a pass is compute-bound, while a chunk's
 # activations still fit in the processor's cache.
@@ -29,6 +31,19 @@ def pass_size(segments: Sequence[Segment]) -> tuple[int, int]:
     return rows, sum(segment.start for segment in segments)
 
 
+def in_line(sources: Sequence[int], first: int) -> bool:
+    """Whether a move would change nothing."""
+    return not sources or sources[-1] == first + len(sources) - 1
+
+
+def keep_states(hidden: HiddenStates, segments: Sequence[Segment], states: Floats) -> None:
+    """`states` is [rows of the pass, taps, width]."""
+    for tree, pages, start, _, cached in segments:
+        rows = len(tree.tokens) - cached
+        hidden.write(pages, start + cached, states[:rows])
+        states = states[rows:]
+
+
 class PassResult(Protocol):
     """The rows that a pass was asked for, numbered through all its segments."""
 
@@ -38,6 +53,14 @@ class PassResult(Protocol):
 
 class LogitsTable(NamedTuple):
     table: Logits
+
+    def logits(self, row: int) -> Logits:
+        return self.table[row]
+
+
+class HeadResult(NamedTuple):
+    table: Logits
+    states: Floats  # for the same rows: what their children are read with
 
     def logits(self, row: int) -> Logits:
         return self.table[row]
@@ -57,3 +80,23 @@ class Backend(Protocol):
 
     def move(self, pages: Sequence[int], sources: Sequence[int], first: int) -> None:
         """Copies the KV in slots `sources`, which ascend, to slots `first` onward."""
+
+
+class Target(Backend, Protocol):
+    hidden: HiddenStates  # passes write its taps, and moves move them
+
+    def table(self, role: str) -> Floats:
+        """A copy of the "embedding" or of the output matrix, the "head"."""
+
+
+class HeadBackend(Backend, Protocol):
+    """Its logits are over the target's vocabulary."""
+
+    @property
+    def spec(self) -> HeadSpec: ...
+
+    def fuse(self, taps: Floats) -> Floats:
+        """Makes a state of each row of the target's taps."""
+
+    def forward(self, segments: Sequence[Segment], states: Floats | None = None) -> HeadResult:
+        """Each new node is read with a state. Leaving them out is good only for timing."""

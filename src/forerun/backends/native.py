@@ -7,7 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun.backends.base import CHUNK_TOKENS, LogitsTable, PassResult, Segment
+from forerun.backends.base import (
+    CHUNK_TOKENS,
+    LogitsTable,
+    PassResult,
+    Segment,
+    in_line,
+    keep_states,
+)
+from forerun.backends.hidden import HiddenStates
 from forerun.backends.pages import PagePool
 from forerun.checks import check_choice
 from forerun.machine import Memory
@@ -48,6 +56,7 @@ class NativeBackend:
         pool: _native.Pool,
         context: int,
         kv: KvMemory,
+        **head_options: bool,
     ) -> None:
         self.layout = layout
         self.weights = weights
@@ -62,23 +71,34 @@ class NativeBackend:
         self.kv = kv
         self.pages = kv.pages
         self.kv_share = page_bytes(layout.spec) / _native.PAGE_SLOTS / layout.bytes_per_pass
-        self._model = self._build_model()
+        self._model = self._build_model(head_options)
+        self.hidden = HiddenStates(layout.spec.layers, layout.spec.hidden, kv.pages)
 
     def forward(self, segments: Sequence[Segment]) -> PassResult:
-        return LogitsTable(
-            self._model.forward(
-                [
-                    (tree.tokens, tree.parents, pages, start, cached, outputs)
-                    for tree, pages, start, outputs, cached in segments
-                ]
-            )
-        )
+        taps = self.hidden.taps
+        logits, states = self._run(segments, taps)
+        if taps:
+            keep_states(self.hidden, segments, states.reshape(-1, len(taps), self.hidden.width))
+        return LogitsTable(logits)
 
     def move(self, pages: Sequence[int], sources: Sequence[int], first: int) -> None:
-        if sources and sources[-1] != first + len(sources) - 1:
+        if not in_line(sources, first):
             self._model.move(pages, sources, first)
+            self.hidden.move(pages, sources, first)
 
-    def _build_model(self) -> _native.Model:
+    def table(self, role: str) -> Floats:
+        return self._matrix(role).unpack()
+
+    def _run(
+        self, segments: Sequence[Segment], taps: Sequence[int], states: Floats | None = None
+    ) -> tuple[Floats, Floats]:
+        fields = [
+            (tree.tokens, tree.parents, pages, start, cached, outputs)
+            for tree, pages, start, outputs, cached in segments
+        ]
+        return self._model.forward(fields, taps, states)
+
+    def _build_model(self, head_options: dict[str, bool]) -> _native.Model:
         spec, vector, matrix = self.layout.spec, self._vector, self._matrix
         ropes = list(dict.fromkeys(spec.ropes))
         return _native.Model(
@@ -104,6 +124,7 @@ class NativeBackend:
             kv_memory=self.kv.bytes,
             kernels=self.kernels,
             pool=self.pool,
+            **head_options,
         )
 
     def _vector(self, role: str) -> Floats:

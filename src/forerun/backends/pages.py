@@ -16,13 +16,13 @@ class PagePool:
         self,
         total: int,
         slots_per_page: int,
-        on_release: Callable[[int], None],
+        on_release: Callable[[int], object] | None = None,
         most_idle: int | None = None,
     ) -> None:
         self.total = total
         self.slots_per_page = slots_per_page
         self._most_idle = total if most_idle is None else most_idle
-        self._on_release = on_release
+        self.on_release = [on_release] if on_release else []
         self._never_used = 0  # ids from here on
         self._returned: list[int] = []
         self._holders: dict[int, int] = {}
@@ -89,4 +89,5 @@ class PagePool:
 
     def _release(self, page: int) -> None:
         heapq.heappush(self._returned, page)
-        self._on_release(page)
+        for listener in self.on_release:
+            listener(page)

@@ -16,7 +16,7 @@ class _Node:
     branches: _Branches = field(default_factory=dict)
 
 
-def _common(ours: Sequence[int], theirs: Sequence[int]) -> int:
+def common_length(ours: Sequence[int], theirs: Sequence[int]) -> int:
     differing = (i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
     return next(differing, min(len(ours), len(theirs)))
 
@@ -73,7 +73,7 @@ class PrefixCache:
         for start in range(0, len(tokens), self._size):
             key = tuple(tokens[start : start + self._size])
             if len(key) < self._size or key not in branches:
-                near = ((_common(key, other), node.page) for other, node in branches.items())
+                near = ((common_length(key, other), node.page) for other, node in branches.items())
                 length, page = max(near, default=(0, 0))
                 return [*pages, page] if length else pages, start + length
             pages.append(branches[key].page)

@@ -95,7 +95,7 @@ def describe(assembly: Assembly, params: SamplingParams) -> dict[str, Any]:
         "model": assembly.model.name,
         "backend": assembly.target.description,
         "precision": assembly.target_part.precision_name,
-        "draft": [assembly.label(choice) for choice in settings.drafts],
+        "draft": [assembly.drafters.label(choice) for choice in settings.drafts],
         "draft_tokens": "auto" if settings.draft_tokens is None else settings.draft_tokens,
         "verify": settings.verify,
         "machine": platform.machine(),

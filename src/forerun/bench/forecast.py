@@ -75,12 +75,15 @@ def _record(
 ) -> list[Recording]:
     """Answers as many prompts as there is time for, by the coupling that replays rely on."""
     driver, started = Driver(assembly.engine()), time.monotonic()
+    # For each head the target has to go through the answers twice more.
+    heads = sum(bool(placed.taps) for placed in assembly.drafters.placed.values())
+    seconds = _ANSWERING_SECONDS / (1 + 1.5 * heads)
     recordings: list[Recording] = []
     for entry in entries:
         request = entry.request(assembly.intake, replace(params, logprobs=ALTERNATIVES))
         elapsed = time.monotonic() - started
-        show_progress(min(elapsed / _ANSWERING_SECONDS, 1))
-        late = elapsed + request.stats.prompt_tokens * row_seconds > _ANSWERING_SECONDS
+        show_progress(min(elapsed / seconds, 1))
+        late = elapsed + request.stats.prompt_tokens * row_seconds > seconds
         if recordings and (late or len(recordings) == _MOST_ANSWERS):
             break
         *_, last = driver.run([request])
@@ -109,7 +112,7 @@ def _judge(
     plain = sum(chain_seconds(one, 0, 0, cost) for one in agreements)
     priming = sum(max(one.seconds[0] - step, 0) for one in agreements)
     # Lookup finds a whole chain in one step; a model needs a step for each token.
-    steps = (lambda length: length) if choice in assembly.drafts else (lambda length: 1)
+    steps = (lambda length: length) if choice in assembly.drafters.backends else (lambda length: 1)
     by_length = {
         str(length): plain
         / (priming + sum(chain_seconds(a, length, steps(length) * step, cost) for a in agreements))
@@ -117,7 +120,7 @@ def _judge(
     }
     run = total(replay(assembly, [choice], recordings, cost, assembly.settings.draft_tokens))
     return {
-        "draft": assembly.label(choice),
+        "draft": assembly.drafters.label(choice),
         "step_seconds": step,
         "acceptance": statistics.mean(hit for one in agreements for hit in one.hits),
         "speedup_by_length": by_length,

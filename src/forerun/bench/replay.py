@@ -40,7 +40,10 @@ class _RecordedTarget:
         self.pages, self.chunk_tokens = assembly.target.pages, assembly.target.chunk_tokens
         self.description, self.bytes_per_pass, self.kv_share = "a recording", 0, 0.0
         # `self` reads the target's KV, so it has to stand in for the target and write some.
-        self._kv_writer = assembly.drafts["self"] if "self" in choices else None
+        self._kv_writer = assembly.drafters.backends["self"] if "self" in choices else None
+        # A head reads hidden states, which only the target itself can give.
+        if any(one.taps for choice, one in assembly.drafters.placed.items() if choice in choices):
+            self._kv_writer = assembly.target
         self._intake = assembly.intake
         self._cost = cost
         self._skipped = 0.0

@@ -12,10 +12,12 @@ from forerun.bench.forecast import LENGTHS, forecast
 from forerun.bench.table import setup_line, two_places
 from forerun.cli.measuring import load_for, print_table, workload
 from forerun.cli.options import AsJson, ModelOptions, PromptFile, SamplingOptions, with_groups
+from forerun.drafters import place
 from forerun.errors import InputError, ModelError
 from forerun.model import Model
+from forerun.placement import place_target
 from forerun.progress import printable, progress_bar
-from forerun.settings import DRAFT_KEYWORDS
+from forerun.settings import DRAFT_KEYWORDS, Settings
 
 _DEFAULT_TOKENS = 48
 # A smaller gain is lost in a machine's noise.
@@ -35,7 +37,7 @@ def check(
     if "none" in settings.drafts or settings.draft_tokens == 0:
         raise InputError("there is nothing to check without drafting; name a drafter with --draft")
     target = Model(model.model)
-    refused = _incompatible(target, model.draft or [])
+    refused = _incompatible(target, model.draft or [], settings)
     usable = [choice for choice in settings.drafts if choice not in refused]
     if not usable:
         raise ModelError(f"not compatible: {'; '.join(refused.values())}")
@@ -52,12 +54,12 @@ def check(
         raise typer.Exit(1)
 
 
-def _incompatible(target: Model, names: list[str]) -> dict[str, str]:
-    reasons = {}
+def _incompatible(target: Model, names: list[str], settings: Settings) -> dict[str, str]:
+    reasons, part = {}, place_target(target, settings)
     for name in names:
         try:
             if name not in DRAFT_KEYWORDS:
-                Model(name).check_can_draft_for(target)
+                place(name, part, settings)
         except ModelError as error:
             reasons[name] = str(error)
     return reasons

@@ -55,7 +55,9 @@ class ModelOptions:
     draft_device: Annotated[str | None, _drafting("D", "Default: the model's device.")] = None
     draft: Annotated[
         list[str] | None,
-        _drafting("auto|none|lookup|self|MODEL", "What guesses. Repeatable; the default is auto."),
+        _drafting(
+            "auto|none|lookup|self|MODEL|HEAD", "What guesses. Repeatable; the default is auto."
+        ),
     ] = None
     draft_tokens: Annotated[str, _drafting("auto|K", "K fixes a chain of K every round.")] = "auto"
     verify: Annotated[

@@ -23,6 +23,10 @@ def serve(
         str | None,
         typer.Option(metavar="KEY", envvar="FORERUN_API_KEY", help="Clients must send this."),
     ] = None,
+    admin_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", envvar="FORERUN_ADMIN_KEY", help="Opens /admin/drafter."),
+    ] = None,
     allow_origin: Annotated[
         list[str] | None,
         typer.Option(metavar="ORIGIN", help="Let this site's pages call the server. Repeatable."),
@@ -42,6 +46,7 @@ def serve(
         host=host,
         port=port,
         api_key=api_key,
+        admin_key=admin_key,
         origins=[origin.rstrip("/").lower() for origin in allow_origin or ()],
         max_running=max_running,
         max_waiting=max_waiting,

@@ -23,7 +23,7 @@ from forerun.files import replacing
 from forerun.machine import Memory, format_size
 from forerun.models.layout import Layout
 from forerun.models.packing import pack
-from forerun.models.source import Source
+from forerun.models.source import Packable
 
 FORMAT_VERSION = 1
 
@@ -42,7 +42,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("FORERUN_CACHE") or platformdirs.user_cache_dir("forerun"))
 
 
-def load_packed(source: Source, layout: Layout, pool: _native.Pool) -> NDArray[np.uint8]:
+def load_packed(source: Packable, layout: Layout, pool: _native.Pool) -> NDArray[np.uint8]:
     """The weights are read, not mapped: only anonymous memory reliably gets huge pages."""
     files = source.weight_files()
     fingerprint = _fingerprint(source, files, layout)
@@ -71,13 +71,13 @@ def load_packed(source: Source, layout: Layout, pool: _native.Pool) -> NDArray[n
     return weights
 
 
-def _cache_path(source: Source, layout: Layout) -> Path:
+def _cache_path(source: Packable, layout: Layout) -> Path:
     label = re.sub(r"[^A-Za-z0-9.-]+", "_", Path(source.identity).name)[:80]
     digest = hashlib.sha256(os.fsencode(source.identity)).hexdigest()[:12]
     return cache_folder() / f"{label}-{digest}-{layout.precision.name}.packed"
 
 
-def _fingerprint(source: Source, files: list[Path], layout: Layout) -> bytes:
+def _fingerprint(source: Packable, files: list[Path], layout: Layout) -> bytes:
     facts: list[object] = [
         _native.LAYOUT_VERSION,
         layout.spec.family.name,

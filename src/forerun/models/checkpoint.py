@@ -2,11 +2,12 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from forerun.errors import ModelError
@@ -21,42 +22,52 @@ _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 _TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.")
 
 
-def _names(spec: ModelSpec) -> dict[str, str]:
+def layer_modules(spec: ModelSpec) -> dict[str, str]:
     modules = {role: f"self_attn.{role[0]}_proj" for role in ("query", "key", "value", "output")}
     modules |= {role: f"mlp.{role}_proj" for role in ("gate", "up", "down")}
     if spec.family.fused:
         modules |= dict.fromkeys(("query", "key", "value"), "self_attn.qkv_proj")
         modules |= dict.fromkeys(("gate", "up"), "mlp.gate_up_proj")
-    modules |= spec.family.norms
+    return {**modules, **spec.family.norms}
+
+
+def _names(spec: ModelSpec) -> dict[str, str]:
+    modules = layer_modules(spec)
     whole = {"embedding": "model.embed_tokens", "final_norm": "model.norm", "head": "lm_head"}
     return whole | {role: f"model.layers.{{}}.{module}" for role, module in modules.items()}
 
 
 class Checkpoint:
-    def __init__(self, name: str, files: list[Path], spec: ModelSpec) -> None:
-        self._name, self._spec, self._names = name, spec, _names(spec)
+    def __init__(
+        self, name: str, files: list[Path], spec: ModelSpec, names: dict[str, str] | None = None
+    ) -> None:
+        self._name, self._spec, self._names = name, spec, names or _names(spec)
         self._stored: dict[str, tuple[Path, str]] = {}
         for path in files:
             with open_tensors(path) as tensors:
                 for key in tensors.keys():  # noqa: SIM118  (it is no mapping)
                     self._stored[_TEXT_PREFIX.sub(r"\1", key)] = path, key
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
     def place(self, tensor: Tensor) -> Place:
         return locate(tensor, self._spec, self._names)
 
     def check(self, layout: Layout) -> None:
-        for name, shape, _ in map(self.place, layout.distinct_tensors):
-            if name not in self._stored:
-                raise self._fault(name, "is missing")
-            with self._slice(name) as tensor:
-                found, dtype = tuple(tensor.get_shape()), tensor.get_dtype()
-            if found != shape:
-                raise self._fault(name, f"has the shape {found}, where the config implies {shape}")
-            if dtype not in _FLOAT_TYPES:
-                raise self._fault(name, f"holds {dtype}, not one of {', '.join(_FLOAT_TYPES)}")
+        self.check_tensors(layout.distinct_tensors)
         for name in self._stored:
             if name.startswith(f"model.layers.{layout.spec.layers}."):
                 raise self._fault(name, "lies beyond the config's last layer")
+
+    def check_tensors(self, tensors: Iterable[Tensor]) -> None:
+        for name, shape, _ in map(self.place, tensors):
+            self._check(name, shape, _FLOAT_TYPES)
+
+    def integers(self, name: str, count: int) -> NDArray[np.int64]:
+        self._check(name, (count,), ("I64", "I32"))
+        with self._slice(name) as stored:
+            return np.array(stored[:], np.int64)
 
     def rows(self, tensor: Tensor, start: int, end: int) -> Floats:
         # It teaches numpy, and so safetensors, bfloat16. Importing it takes a second.
@@ -72,6 +83,16 @@ class Checkpoint:
 
     def fault(self, tensor: Tensor, problem: str) -> ModelError:
         return self._fault(self.place(tensor).name, problem)
+
+    def _check(self, name: str, shape: tuple[int, ...], types: tuple[str, ...]) -> None:
+        if name not in self._stored:
+            raise self._fault(name, "is missing")
+        with self._slice(name) as tensor:
+            found, dtype = tuple(tensor.get_shape()), tensor.get_dtype()
+        if found != shape:
+            raise self._fault(name, f"has the shape {found}, where the config implies {shape}")
+        if dtype not in types:
+            raise self._fault(name, f"holds {dtype}, not one of {', '.join(types)}")
 
     def _fault(self, name: str, problem: str) -> ModelError:
         return ModelError(

@@ -46,6 +46,14 @@ class Layout:
         for layer in range(spec.layers):
             self._add_layer(layer)
         self._add("final_norm", (spec.hidden,))
+        self._add_tables()
+
+    @property
+    def distinct_tensors(self) -> list[Tensor]:
+        return list(dict.fromkeys(self.tensors.values()))
+
+    def _add_tables(self) -> None:
+        spec, precision = self.spec, self.precision
         table = (spec.vocabulary, spec.hidden)
         self._add("embedding" if spec.tied_embedding else "head", table, precision.tables)
         self.bytes_per_pass = self.size
@@ -53,10 +61,6 @@ class Layout:
             self.tensors["head"] = self.tensors["embedding"]
         else:
             self._add("embedding", table, precision.tables)
-
-    @property
-    def distinct_tensors(self) -> list[Tensor]:
-        return list(dict.fromkeys(self.tensors.values()))
 
     def _add_layer(self, layer: int) -> None:
         spec = self.spec

@@ -12,7 +12,7 @@ from forerun.progress import progress_bar
 
 # 16 MB as floats: all of a checkpoint that is ever in memory.
 _WEIGHTS_PER_SLICE = 4 << 20
-_NOT_FINITE = "holds NaN, infinite or enormous values"
+NOT_FINITE = "holds NaN, infinite or enormous values"
 
 
 def pack(
@@ -31,7 +31,7 @@ def _pack_tensor(
     if tensor.format is None:
         values = checkpoint.rows(tensor, 0, tensor.shape[0])
         if not np.isfinite(values).all():
-            raise checkpoint.fault(tensor, _NOT_FINITE)
+            raise checkpoint.fault(tensor, NOT_FINITE)
         into[tensor.start : tensor.end] = values.view(np.uint8)
         return
     outputs, inputs = tensor.shape
@@ -45,5 +45,5 @@ def _pack_tensor(
             rows = checkpoint.rows(tensor, first, end)
             finite = _native.pack(tensor.format, outputs, first, rows, packed, pool)
         if not finite:
-            raise checkpoint.fault(tensor, _NOT_FINITE)
+            raise checkpoint.fault(tensor, NOT_FINITE)
         yield tensor.start + len(packed) * end // outputs

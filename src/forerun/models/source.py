@@ -16,22 +16,24 @@ SPECIAL_TOKENS = "special_tokens_map.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 
 
-class Source(Protocol):
+class Packable(Protocol):
     name: str  # as the user gave it
     identity: str  # the same however it was named
     revision: str | None  # the hub's commit
 
+    def weight_files(self) -> list[Path]:
+        """Downloads them if need be."""
+
+    def weights(self, spec: ModelSpec) -> Weights: ...
+
+
+class Source(Packable, Protocol):
     def text(self, filename: str, required: bool = False) -> str | None: ...
 
     def json(self, filename: str, required: bool = False) -> dict[str, Any]:
         """The object in a file; empty if an optional file is missing."""
 
     def damaged(self, filename: str, reason: object) -> ModelError: ...
-
-    def weight_files(self) -> list[Path]:
-        """Downloads them if need be."""
-
-    def weights(self, spec: ModelSpec) -> Weights: ...
 
     def own_precision(self, spec: ModelSpec) -> Precision | None:
         """That of weights which were stored to be run as they are."""

@@ -1,33 +1,37 @@
-"""Who may use the server: holders of its key, and no web page but its own and those named."""
+"""Who may use the server: holders of its keys, and no web page but its own and those named."""
 
 import hmac
-from collections.abc import Collection
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from forerun.server.options import ServerOptions
 from forerun.server.refusals import Refusal
 
 _OPEN_PATHS = ("/", "/health")
 
 
 class Access:
-    def __init__(self, app: ASGIApp, key: str | None, origins: Collection[str]) -> None:
-        self._app, self._key, self._origins = app, key, origins
+    def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
+        self._app, self._options, self._origins = app, options, options.origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = None if scope["path"] in _OPEN_PATHS else self._objection(Headers(scope=scope))
+        path = scope["path"]
+        refusal = None if path in _OPEN_PATHS else self._objection(path, Headers(scope=scope))
         await (refusal.response() if refusal else self._app)(scope, receive, send)
 
-    def _objection(self, headers: Headers) -> Refusal | None:
+    def _objection(self, path: str, headers: Headers) -> Refusal | None:
         if self._is_foreign(headers):
             return Refusal(403, "pages of this origin may not call the server; see --allow-origin")
         scheme, _, given = headers.get("authorization", "").partition(" ")
         given = given.strip() if scheme.lower() == "bearer" else ""
-        if self._key and not hmac.compare_digest(given.encode("latin-1"), self._key.encode()):
+        kind, key = "API", self._options.api_key
+        if self._options.admin_key and path.startswith("/admin"):
+            kind, key = "admin", self._options.admin_key
+        if key and not hmac.compare_digest(given.encode("latin-1"), key.encode()):
             return Refusal(
                 401,
-                'the API key is missing or wrong; send it as "Authorization: Bearer KEY"',
+                f'the {kind} key is missing or wrong; send it as "Authorization: Bearer KEY"',
                 code="invalid_api_key",
                 headers={"WWW-Authenticate": "Bearer"},
             )

@@ -13,13 +13,16 @@ from starlette.requests import ClientDisconnect
 
 from forerun.assembly import Assembly
 from forerun.machine import format_size
+from forerun.server import bodies
 from forerun.server.access import Access
+from forerun.server.admin import Admin
 from forerun.server.metrics import Metrics
 from forerun.server.options import ServerOptions
 from forerun.server.orders import Desk, Order
-from forerun.server.refusals import Refusal, json_response, refusal_for
+from forerun.server.refusals import Refusal, blaming, json_response, refusal_for
 from forerun.server.reply import Reply
 from forerun.server.runner import Runner
+from forerun.settings import checked_drafts
 
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
@@ -34,7 +37,8 @@ class Service:
         assembly.warm_up()
         self.runner = Runner(assembly.engine(), options.max_running, options.max_waiting)
         self.desk = Desk(assembly, self.runner.capacity)
-        self.metrics = Metrics(self.runner.engine, assembly.pools())
+        self.metrics = Metrics(self.runner.engine, assembly.pools)
+        self.admin = Admin(assembly, self.runner)
         self.name = assembly.model.name
         self.card = {
             "id": self.name,
@@ -61,9 +65,12 @@ class Routes:
         app.get("/v1/models/{name:path}")(self.model)
         app.post("/v1/chat/completions")(self.chat)
         app.post("/v1/completions")(self.completion)
+        if options.admin_key:
+            app.get("/admin/drafter")(self.drafter)
+            app.put("/admin/drafter")(self.swap)
         for kind in (Refusal, HTTPException):
             app.add_exception_handler(kind, _refused)
-        app.add_middleware(Access, key=options.api_key, origins=options.origins)
+        app.add_middleware(Access, options=options)
         if options.origins:
             app.add_middleware(
                 CORSMiddleware,
@@ -98,6 +105,17 @@ class Routes:
 
     async def completion(self, request: Request) -> Response:
         return await self._answer(request, Desk.completion)
+
+    async def drafter(self) -> Response:
+        return json_response(self._ready().admin.state())
+
+    async def swap(self, request: Request) -> Response:
+        admin = self._ready().admin
+        body = bodies.parse(bodies.DrafterBody, await self._body(request))
+        with blaming("draft"):
+            choices = checked_drafts(body.draft)
+        await admin.replace(choices)
+        return json_response(admin.state())
 
     def _ready(self) -> Service:
         if self.service is None:

@@ -153,7 +153,15 @@ class CompletionBody(Body):
     echo: bool = False
 
 
-_Kind = TypeVar("_Kind", bound=Body)
+class DrafterBody(_Object):
+    draft: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=4096)]],
+        Field(min_length=1, max_length=8),
+        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    ]
+
+
+_Kind = TypeVar("_Kind", bound=_Object)
 
 
 def parse(kind: type[_Kind], data: bytes) -> _Kind:
@@ -174,6 +182,6 @@ def parse(kind: type[_Kind], data: bytes) -> _Kind:
     for name, reason in _UNSUPPORTED.items():
         if given.get(name):
             raise invalid(name, reason)
-    if body.best_of not in (None, 1, body.n):
+    if isinstance(body, Body) and body.best_of not in (None, 1, body.n):
         raise invalid("best_of", "choosing among answers is not supported; use n")
     return body

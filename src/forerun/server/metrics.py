@@ -1,7 +1,7 @@
 """What `/metrics` reports. docs/serving.md lists it."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -13,11 +13,12 @@ from forerun.engine.loop import Engine
 from forerun.engine.request import Request
 from forerun.engine.results import Chunk
 
+_Pools = Callable[[], Mapping[str, PagePool]]
 _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500)
 
 
 class Metrics:
-    def __init__(self, engine: Engine, pools: Mapping[str, PagePool]) -> None:
+    def __init__(self, engine: Engine, pools: _Pools) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(_EngineState(engine, pools))
         ProcessCollector(registry=self.registry)
@@ -60,7 +61,7 @@ class Metrics:
 class _EngineState(Collector):
     """Read while the engine runs, so each collection is copied before it is walked."""
 
-    def __init__(self, engine: Engine, pools: Mapping[str, PagePool]) -> None:
+    def __init__(self, engine: Engine, pools: _Pools) -> None:
         self._engine, self._pools = engine, pools
 
     def collect(self) -> Iterable[Metric]:
@@ -87,11 +88,25 @@ class _EngineState(Collector):
                 family.add_metric([str(key)], count)
             yield family
         yield from self._kv()
+        yield from self._fitness()
+
+    def _fitness(self) -> Iterable[Metric]:
+        drafters = self._engine.speculator.fitness()
+        for name, about, field in (
+            ("acceptance_ratio", "Right first guesses, lately.", "recent"),
+            ("trained_acceptance_ratio", "The same at training.", "trained"),
+            ("degraded", "1 while the first is well below the second.", "fallen"),
+        ):
+            family = GaugeMetricFamily(f"forerun_drafter_{name}", about, labels=["drafter"])
+            for drafter, fitness in drafters.items():
+                if (value := getattr(fitness, field)) is not None:
+                    family.add_metric([drafter], float(value))
+            yield family
 
     def _kv(self) -> Iterable[Metric]:
         pages = GaugeMetricFamily("forerun_kv_pages", "Pages of KV.", labels=["model", "state"])
         use = GaugeMetricFamily("forerun_kv_usage_ratio", "Share in use.", labels=["model"])
-        for model, pool in self._pools.items():
+        for model, pool in self._pools().items():
             free, idle = pool.free, pool.idle
             pages.add_metric([model, "used"], pool.total - free)
             pages.add_metric([model, "cached"], idle)

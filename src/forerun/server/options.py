@@ -16,6 +16,7 @@ class ServerOptions:
     host: str
     port: int
     api_key: str | None
+    admin_key: str | None
     origins: Sequence[str]
     max_running: int
     max_waiting: int
@@ -30,8 +31,13 @@ class ServerOptions:
         check_number("--stall-seconds", self.stall_seconds, 0.1, 86400)
         if not self.host:
             raise refuse("--host", "an address such as 127.0.0.1", self.host)
-        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
-            raise InputError("the API key must be printable ASCII without spaces, and not empty")
+        for kind, key in (("API", self.api_key), ("admin", self.admin_key)):
+            if key is not None and not re.fullmatch(r"[!-~]+", key):
+                raise InputError(
+                    f"the {kind} key must be printable ASCII without spaces, and not empty"
+                )
+        if self.admin_key and self.admin_key == self.api_key:
+            raise InputError("the admin key must differ from the API key, which every client holds")
         for origin in self.origins:
             if not re.fullmatch(r"\*|[\w+.-]+://[^/\s]+", origin):
                 raise refuse("--allow-origin", "* or such as https://example.org:8443", origin)

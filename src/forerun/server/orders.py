@@ -52,7 +52,7 @@ class Desk:
 
     def __init__(self, assembly: Assembly, capacity: int) -> None:
         self._model, self._intake = assembly.model, assembly.intake
-        self._drafts = bool(assembly.choices)
+        self._assembly = assembly
         self._capacity = capacity
         self._lexicon: Lexicon | None = None
         try:
@@ -159,10 +159,10 @@ class Desk:
         params: SamplingParams,
         grammar: GrammarState | None,
     ) -> list[Request]:
-        if body.speculation.draft_tokens and not self._drafts:
+        if body.speculation.draft_tokens and not self._assembly.drafters.choices:
             raise invalid(
                 "speculation.draft_tokens",
-                "this server was started without a drafter; leave it out",
+                "this server has no drafter; leave it out",
             )
         raw = isinstance(body, bodies.CompletionBody)
         echo = isinstance(body, bodies.CompletionBody) and body.echo

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 
 from forerun.engine.loop import Engine
 from forerun.engine.request import Request
@@ -22,6 +24,8 @@ class Runner:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._work = threading.Event()
         self._stopping = False
+        self._chores: deque[tuple[Callable[[Engine], None], Future[None]]] = deque()
+        self.after_step: Callable[[], None] = lambda: None
 
     def run(self) -> None:
         """Returns after `stop`."""
@@ -30,6 +34,7 @@ class Runner:
             if self._work.is_set():
                 self._work.clear()
                 scheduler.withdraw()
+                self._do_chores()
             if scheduler.running or scheduler.waiting:
                 self._step()
             elif not self._stopping:
@@ -38,6 +43,13 @@ class Runner:
     def stop(self) -> None:
         self._stopping = True
         self._work.set()
+
+    def between_rounds(self, chore: Callable[[Engine], None]) -> None:
+        """Has the engine's thread do it, and waits for that."""
+        done: Future[None] = Future()
+        self._chores.append((chore, done))
+        self._work.set()
+        done.result()
 
     def check_room(self, count: int) -> None:
         unfinished = sum(not r.ended for requests in self._listeners.values() for r in requests)
@@ -65,6 +77,16 @@ class Runner:
                 request.ended = True
             self._work.set()
 
+    def _do_chores(self) -> None:
+        while self._chores:
+            chore, done = self._chores.popleft()
+            try:
+                chore(self.engine)
+            except Exception as error:
+                done.set_exception(error)
+            else:
+                done.set_result(None)
+
     def _step(self) -> None:
         try:
             self.engine.step()
@@ -73,6 +95,7 @@ class Runner:
             for request in self.engine.scheduler.running:
                 request.fail(GenerationError(reason))
             self.engine.scheduler.retire()
+        self.after_step()
         if self._loop:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self._announce)

@@ -1,10 +1,11 @@
 """Runs a small model over drafts, a level at a time, and keeps its KV in step with each text."""
 
+import contextlib
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from forerun.backends.base import Backend, PassResult, Segment, pass_size
+from forerun.backends.base import Backend, Segment, pass_size
 from forerun.backends.prefixes import PrefixCache
 from forerun.sampling.rows import operations
 from forerun.speculation.costs import CostCurve
@@ -17,10 +18,6 @@ from forerun.tree import Logits, TokenTree
 _ENDING_SHARE, _SHORTEST_ENDING = 4, 36
 # The windows of so many earlier texts are tried on a new one, which may be their next turn.
 _RECENT_GAPS = 64
-
-
-def _without(tokens: list[int], gap: range) -> list[int]:
-    return tokens[: gap.start] + tokens[gap.stop :]
 
 
 @dataclass
@@ -64,7 +61,7 @@ class DraftModel:
             return
 
         def reach(gap: range) -> int:
-            known = self._prefixes.known(_without(text.tokens[:-1], gap))
+            known = self._prefixes.known(self._key(text.tokens[:-1], gap))
             return known + len(gap) if not gap or known >= gap.start + _SHORTEST_ENDING else 0
 
         self._open(text, max([range(0), *self._recent_gaps], key=reach))
@@ -107,10 +104,15 @@ class DraftModel:
     def has_read(self, draft: Draft, node: int) -> bool:
         return node in self._caches[draft.text].index_of
 
+    def can_read(self, draft: Draft, node: int) -> bool:
+        """In the next pass, together with any of its ancestors that are unread."""
+        return not self.has_read(draft, node)
+
     def read(self, wanted: Mapping[Draft, Sequence[int]]) -> list[Logits]:
         """One pass: the logits after each node, in order. A node's parent must come before it."""
         segments = [self._segment(draft, nodes) for draft, nodes in wanted.items()]
-        result = self._forward(segments)
+        with self._timing(segments):
+            result = self.backend.forward(segments)
         rows = sum(segment.outputs for segment in segments)
         return [self._fitted(result.logits(row)) for row in range(rows)]
 
@@ -127,20 +129,28 @@ class DraftModel:
 
     def release(self, text: Text) -> None:
         if cache := self._caches.pop(text, None):
-            self._prefixes.keep(_without(text.tokens, cache.gap)[: cache.read], cache.pages)
+            self._prefixes.keep(self._key(text.tokens, cache.gap)[: cache.read], cache.pages)
             self.backend.pages.shrink(cache.pages)
             if cache.gap and cache.gap not in self._recent_gaps:
                 self._recent_gaps.append(cache.gap)
 
     def _open(self, text: Text, gap: range) -> None:
         cache = self._caches[text] = _Cache(gap=gap)
-        cache.read = self._prefixes.reuse(_without(text.tokens[:-1], gap), cache.pages)
+        cache.read = self._prefixes.reuse(self._key(text.tokens[:-1], gap), cache.pages)
 
-    def _forward(self, segments: Sequence[Segment]) -> PassResult:
+    def _key(self, tokens: list[int], gap: range) -> list[int]:
+        """What the KV of each slot is known by in the prefix cache."""
+        return tokens[: gap.start] + tokens[gap.stop :]
+
+    @contextlib.contextmanager
+    def _timing(self, segments: Sequence[Segment]) -> Iterator[None]:
         started = self._clock()
-        result = self.backend.forward(segments)
+        yield
         self.costs.observe(*pass_size(segments), self._clock() - started)
-        return result
+
+    def _read_chunk(self, text: Text, segment: Segment) -> None:
+        with self._timing([segment]):
+            self.backend.forward([segment])
 
     def _segment(self, draft: Draft, nodes: Sequence[int]) -> Segment:
         cache = self._caches[draft.text]
@@ -161,7 +171,7 @@ class DraftModel:
         unread = self._known(cache.unread(text))
         while len(unread) > (size := self.backend.chunk_tokens):
             chunk, unread = unread[:size], unread[size:]
-            self._forward([Segment(TokenTree.chain(chunk), cache.pages, cache.read, 0)])
+            self._read_chunk(text, Segment(TokenTree.chain(chunk), cache.pages, cache.read, 0))
             cache.read += len(chunk)
         cache.tokens, cache.parents = unread, list(range(-1, len(unread) - 1))
 

@@ -9,6 +9,7 @@ from forerun.speculation.calibration import Calibrator, Forecasts, Trust, log_od
 from forerun.speculation.controller import Controller, Outlook, Probation
 from forerun.speculation.draft import ROOT, Draft, Text
 from forerun.speculation.draft_model import DraftModel
+from forerun.speculation.fitness import Fitness
 from forerun.speculation.priming import SMALLEST_WINDOW, prime, prime_for_probe, reading_seconds
 from forerun.speculation.selection import Selection
 from forerun.speculation.source import Checked, Source
@@ -33,10 +34,14 @@ def _best_chance(draft: Draft, node: int) -> float:
 class ModelDrafter(Source):
     """With `draws`, a sampled request gets one chain that is drawn, as rejection sampling needs."""
 
-    def __init__(self, name: str, model: DraftModel, draws: bool) -> None:
+    def __init__(
+        self, name: str, model: DraftModel, draws: bool, trained_acceptance: float | None = None
+    ) -> None:
         self._trust = Trust()
         super().__init__(name, Forecasts(self._trust))
         self.model = model
+        self.fitness: Fitness = Fitness(trained_acceptance)
+        self._favourites: dict[Text, int] = {}  # after the root, this round
         self._draws = draws
         self._outlook = Outlook()
         self._probation = Probation()
@@ -51,7 +56,7 @@ class ModelDrafter(Source):
         while tips := {
             d: n for d, n in tips.items() if d.can_extend(n) and self.model.room(d.text)
         }:
-            rows = self.model.read({draft: [tip] for draft, tip in tips.items()})
+            rows = self._read({draft: [tip] for draft, tip in tips.items()})
             for (draft, tip), logits in zip(list(tips.items()), rows, strict=True):
                 del tips[draft]
                 with contextlib.suppress(GenerationError):  # it must not end the request
@@ -74,9 +79,20 @@ class ModelDrafter(Source):
     def commit(self, draft: Draft, successors: Mapping[int, int], checked: Checked) -> None:
         super().commit(draft, successors, checked)
         self.model.commit(draft.text, successors)
+        if (favourite := self._favourites.pop(draft.text, None)) is not None:
+            self.fitness.note(favourite == int(checked(ROOT).argmax()))
 
     def release(self, text: Text) -> None:
         self.model.release(text)
+        self._favourites.pop(text, None)
+
+    def _read(self, wanted: Mapping[Draft, Sequence[int]]) -> list[Logits]:
+        rows = self.model.read(wanted)
+        nodes = [(draft, node) for draft, some in wanted.items() for node in some]
+        for (draft, node), logits in zip(nodes, rows, strict=True):
+            if node == ROOT:
+                self._favourites[draft.text] = int(logits.argmax())
+        return rows
 
     def _probe(self, draft: Draft, controller: Controller) -> None:
         resuming = reading_seconds(self.model, min(self.model.backlog(draft.text), SMALLEST_WINDOW))
@@ -130,7 +146,7 @@ class ModelDrafter(Source):
             for node in ([ROOT, *draft.drawn_nodes()][-1:] if drawn else range(len(values)))
             if values[node] > threshold
             and draft.can_extend(node)
-            and not self.model.has_read(draft, node)
+            and self.model.can_read(draft, node)
         ]
         reach = [values[node] * self._trust.level for node in nodes]
         if drawn:  # whatever is drawn gets a row
@@ -160,7 +176,7 @@ class ModelDrafter(Source):
 
     def _step(self, wanted: Mapping[Draft, Sequence[int]]) -> None:
         nodes = [(draft, node) for draft, some in wanted.items() for node in some]
-        for (draft, node), logits in zip(nodes, self.model.read(wanted), strict=True):
+        for (draft, node), logits in zip(nodes, self._read(wanted), strict=True):
             try:
                 (self._draw_below if self._is_drawn(draft) else self._rank_below)(
                     draft, node, logits

@@ -6,6 +6,7 @@ from typing import TypeAlias
 from forerun.speculation.calibration import Forecasts
 from forerun.speculation.controller import Controller
 from forerun.speculation.draft import Draft, Text
+from forerun.speculation.fitness import Fitness
 from forerun.tree import Logits
 
 Clock: TypeAlias = Callable[[], float]
@@ -22,6 +23,7 @@ class Source:
     def __init__(self, name: str, forecasts: Forecasts) -> None:
         self.name = name
         self.forecasts = forecasts
+        self.fitness: Fitness | None = None  # of one that has logits
 
     def chain(self, drafts: Sequence[Draft]) -> None:
         """Adds its one best run to each empty draft, as deep as it can, whatever that costs."""

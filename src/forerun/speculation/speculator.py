@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from forerun.speculation.controller import Controller
 from forerun.speculation.draft import ROOT, Draft, Text
+from forerun.speculation.fitness import Fitness
 from forerun.speculation.selection import Selection
 from forerun.speculation.source import Checked, Clock, Source
 
@@ -71,6 +72,9 @@ class Speculator:
     def release(self, text: Text) -> None:
         for source in self.sources:
             source.release(text)
+
+    def fitness(self) -> dict[str, Fitness]:
+        return {source.name: source.fitness for source in self.sources if source.fitness}
 
     def _length(self, text: Text) -> int | None:
         return self.length if text.draft_tokens is None else text.draft_tokens

@@ -32,7 +32,9 @@ class _Notes:
 
     def example(self, text: Text) -> Example:
         def states(parts: list[Floats]) -> torch.Tensor:
-            return torch.from_numpy(np.concatenate(parts or [np.zeros((0, 0))])).bfloat16()
+            return torch.from_numpy(
+                np.concatenate(parts or [np.zeros((0, 0), np.float32)])
+            ).bfloat16()
 
         choices = np.array(self.choices)
         return Example(

@@ -8,7 +8,7 @@ from forerun.training.workspace import Workspace
 
 
 class Example(NamedTuple):
-    """A label at position p is about token p + 1. Hidden states are empty unless they are tapped."""
+    """A label at position p is about token p + 1. Without taps there are no hidden states."""
 
     tokens: torch.Tensor  # [N]
     prompt_length: torch.Tensor

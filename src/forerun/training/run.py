@@ -15,6 +15,7 @@ import torch
 from forerun.assembly import Assembly
 from forerun.backends.pytorch import devices
 from forerun.bench.probes import pass_seconds
+from forerun.drafters import Drafters
 from forerun.engine.scheduler import MAX_RUNNING
 from forerun.errors import ResourceError, TrainingError
 from forerun.machine import format_size
@@ -27,6 +28,7 @@ from forerun.settings import DraftChoice, Settings
 from forerun.training.answering import CHOICES, Answering
 from forerun.training.examples import Data
 from forerun.training.fitting import Fitting, has_begun
+from forerun.training.head import HeadLearner
 from forerun.training.learner import Learner
 from forerun.training.questions import asked, invented
 from forerun.training.student import Student
@@ -78,14 +80,14 @@ class Run:
             "--prompts": hashlib.sha256(prompts).hexdigest(),
         }
         self._workspace = Workspace(job.output, recipe, job.started)
-        name = job.settings.device
-        self._device = devices.best_device() if name is None else devices.named_device(name)
+        self._device = devices.named_device(job.settings.device)
         torch.set_num_threads(job.settings.threads)
 
     def complete(self) -> Outcome:
         job, workspace = self._job, self._workspace
         alone = dataclasses.replace(job.settings, drafts=["none"])
         assembly = Assembly(job.target, alone)
+        Drafters(job.settings.drafts, assembly.target_part, job.settings)  # refused now, not last
         learner = self._learner(assembly)
         questions = asked(assembly, job.entries) if job.entries else invented(assembly)
         self._check_memory(learner)
@@ -110,8 +112,6 @@ class Run:
     def _learner(self, assembly: Assembly) -> Learner:
         if self._job.student:
             return Student(self._job.student, self._job.target)
-        from forerun.training.head import HeadLearner
-
         return HeadLearner(assembly)
 
     def _check_memory(self, learner: Learner) -> None:

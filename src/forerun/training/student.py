@@ -1,12 +1,12 @@
 """Distillation: a small model learns the target's distribution over the target's own answers."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from forerun.backends.prefixes import common_length
 from forerun.backends.pytorch import network
 from forerun.errors import ModelError
 from forerun.model import Model
@@ -77,7 +77,7 @@ class Student:
     def _logits(self, examples: Sequence[Example]) -> torch.Tensor:
         """The examples lie in one row, behind a single copy of the opening that they share."""
         texts = [example.tokens[:-1].tolist() for example in examples]
-        shared = len(os.path.commonprefix(texts))
+        shared = common_length(min(texts), max(texts))
         tokens, positions = texts[0][:shared], list(range(shared))
         owners, labelled = [-1] * shared, []
         for index, (text, example) in enumerate(zip(texts, examples, strict=True)):

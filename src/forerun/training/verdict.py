@@ -53,5 +53,5 @@ def compare(
         race(list(zip(engines, requests, strict=True)))
         rounds.append([request.stats for request in requests])
         longest = max(longest, left - seconds_left())
-    had = " + ".join(assembly.label(choice) for choice in sides[0])
+    had = " + ".join(assembly.drafters.label(choice) for choice in sides[0])
     return Verdict(had, len(rounds), *map(total, zip(*rounds, strict=True)))

@@ -30,7 +30,7 @@ class ChainRunner:
     def close(self) -> None:
         self.caches.clear()
 
-    def __call__(self, segments: Sequence[Segment]) -> torch.Tensor:
+    def __call__(self, segments: Sequence[Segment], hooked: bool = False) -> torch.Tensor:
         wanted = []
         for segment in segments:
             chains = _chains(segment.tree.parents, segment.cached)

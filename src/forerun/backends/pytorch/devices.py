@@ -18,7 +18,9 @@ def best_device() -> torch.device:
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
-def named_device(name: str) -> torch.device:
+def named_device(name: str | None) -> torch.device:
+    if name is None:
+        return best_device()
     kind, _, number = name.partition(":")
     present = {
         "cpu": 1,

@@ -100,6 +100,7 @@ class Outline:
                 raise cannot_roll_back(name, architecture)
             self.parameters = sum(int(weights.numel()) for weights in empty.parameters())
             self.vocabulary = int(empty.get_output_embeddings().weight.shape[0])
+            self.layers, self.hidden = int(text.num_hidden_layers), int(text.hidden_size)
             self.stored_dtype = getattr(self.config, "dtype", None)
             lengths = (
                 getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len")

@@ -4,11 +4,12 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
 from forerun.backends.base import Segment
-from forerun.backends.pytorch.plan import SPARE_SLOTS, Plan, plan_pass
+from forerun.backends.pytorch.plan import SPARE_SLOTS, Plan, plan_pass, slots_of
 
 _NAME = "forerun"
 
@@ -20,14 +21,54 @@ def new_cache(like: torch.Tensor, slots: int) -> torch.Tensor:
     return cache
 
 
-class _Pass:
+def move_slots(
+    caches: Sequence[torch.Tensor], pages: Sequence[int], sources: Sequence[int], first: int
+) -> None:
+    indexes = np.array([sources, range(first, first + len(sources))], np.int64)
+    slots = torch.from_numpy(slots_of(pages, indexes))
+    for cache in caches:
+        slots = slots.to(cache.device)
+        cache[slots[1]] = cache[slots[0]]
+
+
+class Pass:
     """A plan, and what its layers share."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._masks: dict[tuple[int, int, int], torch.Tensor] = {}
 
-    def mask(self, index: int, window: int, repeats: int) -> torch.Tensor:
+    def attend(
+        self,
+        caches: Sequence[torch.Tensor],
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        window: int,
+        options: dict[str, Any],
+    ) -> torch.Tensor:
+        """Each tensor is [1, heads, rows, size]. The result is [1, rows, heads, size]."""
+        plan, device = self.plan, query.device
+        for cache, new in zip(caches, (key, value), strict=True):
+            cache[plan.written.to(device)] = new[0].transpose(0, 1)
+        heads, kv_heads = query.shape[1], key.shape[1]
+        results = []
+        for index, group in enumerate(plan.groups):
+            batch, height = group.rows.shape
+            slots = group.slots.to(device).flatten()
+            keys, values = (
+                cache.index_select(0, slots).unflatten(0, (batch, -1)).transpose(1, 2)
+                for cache in caches
+            )
+            # Heads that share keys become further rows, so that no key is repeated.
+            queries = query[0][:, group.rows.to(device)].transpose(0, 1)
+            queries = queries.reshape(batch, kv_heads, -1, query.shape[3])
+            mask = self._mask(index, window, heads // kv_heads).to(device)
+            attended = _attend(queries, keys, values, mask, options)
+            results.append(attended.reshape(batch, heads, height, -1).transpose(1, 2).flatten(0, 1))
+        return torch.cat(results)[plan.places.to(device)][None]
+
+    def _mask(self, index: int, window: int, repeats: int) -> torch.Tensor:
         key = index, window, repeats
         if key not in self._masks:
             distances = self.plan.groups[index].distances
@@ -39,7 +80,7 @@ class _Pass:
 class PagedRunner:
     def __init__(self, network: Any, slots: int, static: bool) -> None:
         self.caches: list[torch.Tensor] = []
-        self.current: _Pass
+        self.current: Pass
         self.slots = slots
         self._network, self._static = network, static
         self._picks_rows = "logits_to_keep" in inspect.signature(network.forward).parameters
@@ -59,11 +100,13 @@ class PagedRunner:
             module.forerun_runner = module.forerun_kv = None
         self._network.set_attn_implementation("eager")
 
-    def __call__(self, segments: Sequence[Segment]) -> torch.Tensor:
-        return self._run(plan_pass(segments, self.slots, self._static, self._network.device))
+    def __call__(self, segments: Sequence[Segment], hooked: bool = False) -> torch.Tensor:
+        """A compiled graph would pass over hooks."""
+        run = self._eager if hooked else self._run
+        return run(plan_pass(segments, self.slots, self._static, self._network.device))
 
     def _eager(self, plan: Plan) -> torch.Tensor:
-        self.current = _Pass(plan)
+        self.current = Pass(plan)
         inputs = {"input_ids": plan.tokens, "position_ids": plan.positions, "use_cache": False}
         if self._picks_rows:
             logits: torch.Tensor = self._network(**inputs, logits_to_keep=plan.outputs).logits[0]
@@ -88,30 +131,12 @@ def _attention(
     attention_mask: object = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Each tensor is [1, heads, rows, size]. The result is [1, rows, heads, size]."""
     runner: PagedRunner = module.forerun_runner
     if module.forerun_kv is None:
         module.forerun_kv = new_cache(key, runner.slots), new_cache(value, runner.slots)
         runner.caches += module.forerun_kv
-    plan, device = runner.current.plan, query.device
-    for cache, new in zip(module.forerun_kv, (key, value), strict=True):
-        cache[plan.written.to(device)] = new[0].transpose(0, 1)
-    heads, kv_heads, window = query.shape[1], key.shape[1], _window(module, options)
-    results = []
-    for index, group in enumerate(plan.groups):
-        batch, height = group.rows.shape
-        slots = group.slots.to(device).flatten()
-        keys, values = (
-            cache.index_select(0, slots).unflatten(0, (batch, -1)).transpose(1, 2)
-            for cache in module.forerun_kv
-        )
-        # Heads that share keys become further rows, so that no key is repeated.
-        queries = query[0][:, group.rows.to(device)].transpose(0, 1)
-        queries = queries.reshape(batch, kv_heads, -1, query.shape[3])
-        mask = runner.current.mask(index, window, heads // kv_heads).to(device)
-        attended = _attend(queries, keys, values, mask, options)
-        results.append(attended.reshape(batch, heads, height, -1).transpose(1, 2).flatten(0, 1))
-    return torch.cat(results)[plan.places.to(device)][None], None
+    window = _window(module, options)
+    return runner.current.attend(module.forerun_kv, query, key, value, window, options), None
 
 
 def _attend(

@@ -1,0 +1,69 @@
+"""The arithmetic of an EAGLE-3 head, without its attention, for drafting and for training."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from forerun.models.head import HeadSpec
+
+
+class HeadNetwork(torch.nn.Module):
+    """Weights go by the roles of a `HeadLayout`. Every argument has a row for each token."""
+
+    def __init__(self, spec: HeadSpec, tensors: Mapping[str, Tensor], context: int) -> None:
+        super().__init__()
+        self.spec = spec
+        self.roles = {role: torch.nn.Parameter(tensor) for role, tensor in tensors.items()}
+        for role, weights in self.roles.items():
+            self.register_parameter(f"weights_{role}".replace(".", "_"), weights)
+        self.device, self.dtype = tensors["fuse"].device, tensors["fuse"].dtype
+        frequencies = spec.ropes[0].for_context(context)
+        self._frequencies = torch.tensor(frequencies, dtype=torch.float32, device=self.device)
+
+    def fuse(self, taps: Tensor) -> Tensor:
+        if roles := self.spec.tap_norms:
+            parts = zip(roles, taps.chunk(len(roles), 1), strict=True)
+            taps = torch.cat([self._norm(role, part) for role, part in parts], 1)
+        return self._product("fuse", taps)
+
+    def join(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        """What attention reads, and the residual."""
+        embeddings = self._norm("0.attention_norm", self.roles["embedding"][tokens])
+        normalised = self._norm("0.state_norm", states)
+        residual = normalised if self.spec.norm_before_residual else states
+        return torch.cat([embeddings, normalised], 1), residual
+
+    def project(self, role: str, joined: Tensor, positions: Tensor) -> Tensor:
+        """Queries, keys or values, as [1, heads, rows, size]."""
+        heads = self._product(f"0.{role}", joined).unflatten(1, (-1, self.spec.head_dim))
+        if f"0.{role}_norm" in self.roles:
+            heads = self._norm(f"0.{role}_norm", heads)
+        return (heads if role == "value" else self._turned(heads, positions)).transpose(0, 1)[None]
+
+    def finish(self, residual: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
+        """What the output matrix reads, and the state for the next step."""
+        states = residual + self._product("0.output", attended)
+        inputs = self._norm("0.mlp_norm", states)
+        gated = functional.silu(self._product("0.gate", inputs)) * self._product("0.up", inputs)
+        states = states + self._product("0.down", gated)
+        finals = self._norm("final_norm", states)
+        return finals, finals if self.spec.norm_output else states
+
+    def scores(self, finals: Tensor) -> Tensor:
+        return self._product("head", finals)
+
+    def _product(self, role: str, inputs: Tensor) -> Tensor:
+        return functional.linear(inputs, self.roles[role], self.roles.get(f"{role}.bias"))
+
+    def _norm(self, role: str, values: Tensor) -> Tensor:
+        weights = self.roles[role]
+        return functional.rms_norm(values, weights.shape, weights, self.spec.norm_epsilon)
+
+    def _turned(self, heads: Tensor, positions: Tensor) -> Tensor:
+        angles, pairs = positions[:, None, None] * self._frequencies, len(self._frequencies)
+        magnitude = self.spec.ropes[0].magnitude
+        cos, sin = ((magnitude * part).to(heads.dtype) for part in (angles.cos(), angles.sin()))
+        first, second, rest = heads.split([pairs, pairs, heads.shape[2] - 2 * pairs], 2)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], 2)

@@ -1,0 +1,44 @@
+"""Takes hidden states out of a transformers model while it runs."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from forerun.tree import Floats
+
+
+class Taps:
+    def __init__(self, network: Any) -> None:
+        config = network.config.get_text_config()
+        self.layers, self.width = int(config.num_hidden_layers), int(config.hidden_size)
+        self._decoder = network.get_decoder()
+        lists = (one for one in self._decoder.modules() if isinstance(one, torch.nn.ModuleList))
+        self._blocks: Any = next((one for one in lists if len(one) == self.layers), [])
+        self._found: list[list[torch.Tensor]] = []
+
+    @contextlib.contextmanager
+    def listening(self, taps: Sequence[int]) -> Iterator[None]:
+        self._found = [[] for _ in taps]
+        with contextlib.ExitStack() as hooks:
+            for tap, found in zip(taps, self._found, strict=True):
+                hooks.enter_context(self._hook(tap, found))
+            yield
+
+    def states(self, rows: int) -> Floats:
+        """[rows, taps, width], of what ran while it listened."""
+        taps = [torch.cat(found)[:rows].float().cpu() for found in self._found]
+        states: Floats = torch.stack(taps, 1).numpy()
+        return states
+
+    def _hook(self, tap: int, found: list[torch.Tensor]) -> Any:
+        def before(_module: Any, arguments: Any, keywords: Any) -> None:
+            found.append((arguments[0] if arguments else keywords["hidden_states"])[0].clone())
+
+        def after(_module: Any, _arguments: Any, output: Any) -> None:
+            found.append(output[0][0])
+
+        if tap == self.layers:
+            return self._decoder.register_forward_hook(after)
+        return self._blocks[tap].register_forward_pre_hook(before, with_kwargs=True)

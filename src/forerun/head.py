@@ -1,0 +1,114 @@
+"""A head's files, checked against the target that it is to draft for."""
+
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.errors import InputError, ModelError, Unsupported
+from forerun.model import Model
+from forerun.models.checkpoint import Checkpoint
+from forerun.models.folder import Folder
+from forerun.models.gguf.source import names_gguf
+from forerun.models.head import (
+    SPECFORGE_PREFIX,
+    SPECULATORS_PREFIX,
+    TAPS_KEY,
+    is_head,
+    read_head_spec,
+    tensor_names,
+)
+from forerun.models.layout import Layout, Tensor
+from forerun.models.source import CONFIG
+from forerun.models.spec import ModelSpec
+from forerun.models.weights import Weights
+from forerun.tree import Floats
+
+
+def names_head(name: str) -> bool:
+    return not names_gguf(name) and is_head(Folder(name).json(CONFIG, required=True))
+
+
+class Head:
+    """`layers`, `hidden` and `vocabulary` are the target's."""
+
+    # Packed weights are then known by their files' times, as some may be the target's.
+    revision: str | None = None
+
+    def __init__(self, name: str, target: Model, layers: int, hidden: int, vocabulary: int) -> None:
+        self.name, self.source, self._target = name, Folder(name), target
+        self.identity = self.source.identity
+        try:
+            spec = self.spec = read_head_spec(self.source.json(CONFIG, required=True), layers)
+        except Unsupported as error:
+            raise ModelError(
+                f"{name}: {error} is not supported in a head; use an EAGLE-3 head of one layer"
+            ) from None
+        except InputError as error:
+            raise ModelError(f"{name}, {CONFIG}: {error}") from None
+        if spec.target_hidden != hidden:
+            raise self._misfit(f"reads states of {spec.target_hidden} values, not {hidden}")
+        if spec.vocabulary != vocabulary:
+            raise self._misfit(f"knows {spec.vocabulary} tokens, not {vocabulary}")
+        if max(spec.taps) >= layers:
+            raise self._misfit(f"reads layer {max(spec.taps)} ({TAPS_KEY}), of 0 to {layers - 1}")
+        self._borrows = "embed_tokens.weight" not in self._checkpoint
+        if self._borrows and (target.not_native or spec.hidden != hidden):
+            raise self._misfit("has no embed_tokens, and cannot use the target's")
+
+    @cached_property
+    def token_ids(self) -> NDArray[np.int64]:
+        """The target's id of each token that it can guess."""
+        spec, ids = self.spec, np.arange(self.spec.outputs)
+        if spec.outputs != spec.vocabulary or "d2t" in self._checkpoint:
+            ids = ids + self._checkpoint.integers("d2t", spec.outputs)
+        if ids.min() < 0 or ids.max() >= spec.vocabulary:
+            raise self._misfit("has a d2t that leads outside the vocabulary")
+        return ids
+
+    def weight_files(self) -> list[Path]:
+        borrowed = self._target.source.weight_files() if self._borrows else []
+        return self.source.weight_files() + borrowed
+
+    def weights(self, spec: ModelSpec) -> Weights:
+        if not self._borrows:
+            return self._checkpoint
+        return _Borrowing(self._checkpoint, self._target.source.weights(self._target.spec))
+
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        files = self.source.weight_files()
+        for prefix in (SPECFORGE_PREFIX, SPECULATORS_PREFIX):
+            checkpoint = Checkpoint(self.name, files, self.spec, tensor_names(self.spec, prefix))
+            if f"{prefix}.hidden_norm.weight" in checkpoint:
+                break
+        return checkpoint
+
+    def _misfit(self, reason: str) -> ModelError:
+        return ModelError(
+            f"the head {self.name} does not fit {self._target.name}: it {reason}; use the model "
+            "that it was made for, or make one for this model with forerun train"
+        )
+
+
+class _Borrowing:
+    """A head's own weights, and its target's embedding."""
+
+    def __init__(self, own: Checkpoint, target: Weights) -> None:
+        self._own, self._target = own, target
+
+    def check(self, layout: Layout) -> None:
+        self._own.check_tensors([one for one in layout.distinct_tensors if one.role != "embedding"])
+
+    def rows(self, tensor: Tensor, start: int, end: int) -> Floats:
+        return self._holder(tensor).rows(tensor, start, end)
+
+    def blocks(self, tensor: Tensor, start: int, end: int) -> None:
+        return None
+
+    def fault(self, tensor: Tensor, problem: str) -> ModelError:
+        return self._holder(tensor).fault(tensor, problem)
+
+    def _holder(self, tensor: Tensor) -> Weights:
+        return self._target if tensor.role == "embedding" else self._own

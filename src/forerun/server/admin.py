@@ -1,0 +1,98 @@
+"""The drafters of a running server: how they fare, and putting others in their place."""
+
+import asyncio
+import gc
+import logging
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from forerun.assembly import Assembly
+from forerun.errors import ForerunError, ResourceError
+from forerun.server.refusals import Refusal, invalid, refusal_for
+from forerun.server.runner import Runner
+from forerun.settings import DraftChoice
+from forerun.speculation.fitness import Fitness
+
+_log = logging.getLogger("forerun")
+
+
+class Admin:
+    def __init__(self, assembly: Assembly, runner: Runner) -> None:
+        self._assembly, self._runner = assembly, runner
+        self._loading: list[str] | None = None
+        self._swaps = 0
+        self._warned: set[Fitness] = set()
+        runner.after_step = self._warn
+
+    def state(self) -> dict[str, Any]:
+        engine = self._runner.engine
+        return {
+            "draft": [str(choice) for choice in self._assembly.drafters.choices] or ["none"],
+            "drafters": [
+                {
+                    "name": name,
+                    "acceptance": fitness.recent,
+                    "checks": fitness.checks,
+                    "trained_acceptance": fitness.trained,
+                    "degraded": fitness.fallen,
+                }
+                for name, fitness in engine.speculator.fitness().items()
+            ],
+            "loading": self._loading,
+            "swaps": self._swaps,
+        }
+
+    async def replace(self, choices: Sequence[DraftChoice]) -> None:
+        """Returns once they serve. It is finished even if the caller stops waiting."""
+        if self._loading is not None:
+            raise Refusal(409, "another drafter is being loaded; try again then", code="loading")
+        self._loading = [str(choice) for choice in choices]
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+
+        def work() -> None:
+            try:
+                self._replace(choices)
+            except Exception as error:
+                done.set_exception(refusal_for(error))
+            else:
+                done.set_result(None)
+
+        # A daemon, so that a long download cannot keep a stopped server alive.
+        threading.Thread(target=work, daemon=True).start()
+        await asyncio.wrap_future(done)
+
+    def _replace(self, choices: Sequence[DraftChoice]) -> None:
+        try:
+            drafters = self._assembly.load_drafters(choices)
+            self._runner.between_rounds(lambda engine: self._assembly.swap(drafters, engine))
+            self._swaps += 1
+            _log.info("drafting with %s", ", ".join(map(drafters.label, choices)))
+        except (ResourceError, MemoryError) as error:
+            raise Refusal(
+                507, f"{str(error) or 'out of memory'}; the old drafter serves on"
+            ) from None
+        except ForerunError as error:
+            raise invalid("draft", f"{error}; the old drafter serves on") from None
+        finally:
+            # The old drafter may have been frozen at the start, and has cycles.
+            gc.unfreeze()
+            gc.collect()
+            gc.freeze()
+            self._loading = None
+
+    def _warn(self) -> None:
+        fallen = {
+            one: name
+            for name, one in self._runner.engine.speculator.fitness().items()
+            if one.fallen
+        }
+        for fitness in fallen.keys() - self._warned:
+            _log.warning(
+                "%s now guesses right %.0f%% of the time, against %.0f%% when it was trained; "
+                "train it again on prompts like today's",
+                *(fallen[fitness], 100 * (fitness.recent or 0), 100 * (fitness.trained or 0)),
+            )
+        self._warned = set(fallen)

@@ -1,0 +1,103 @@
+"""Runs a head over drafts. Each token comes with a state: the target's, or the head's own last."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from forerun.backends.base import HeadBackend, Segment
+from forerun.backends.hidden import HiddenStates
+from forerun.speculation.costs import CostCurve
+from forerun.speculation.draft import ROOT, Draft, Text
+from forerun.speculation.draft_model import DraftModel
+from forerun.speculation.source import Clock
+from forerun.tree import Floats, Logits
+
+
+class HeadModel(DraftModel):
+    """A token is read with the target's state at the position before it.
+
+    So the head always sees an ending of the text: at most from the second token on, and only as
+    far back as the target kept states.
+    """
+
+    backend: HeadBackend
+
+    def __init__(
+        self, backend: HeadBackend, hidden: HiddenStates, costs: CostCurve, clock: Clock
+    ) -> None:
+        super().__init__(backend, backend.vocabulary, costs, clock)
+        self._hidden = hidden
+        # Room is left for the answer, or a full context would be read anew in every round.
+        self._widest = min(backend.spec.windows[0] or backend.context, backend.context * 3 // 4)
+        self._states: dict[Text, dict[int, Floats]] = {}  # after each node read this round
+
+    def meet(self, text: Text) -> None:
+        if text not in self._caches:
+            self._open(text, self._gap(text, self._widest))
+
+    def restart(self, text: Text, window: int) -> None:
+        sees_enough = self.visible(text) >= min(window, self._widest)
+        if self.backlog(text) <= window and sees_enough:
+            return
+        if (gap := self._gap(text, min(window, self._widest))) != self._caches[text].gap:
+            self.release(text)
+            self._open(text, gap)
+
+    def begin(self, draft: Draft, nodes: int) -> bool:
+        self.meet(draft.text)
+        self._states[draft.text] = {}
+        return self.visible(draft.text) > 0 and super().begin(draft, nodes)
+
+    def can_read(self, draft: Draft, node: int) -> bool:
+        """A node needs its parent's state, so one pass reads no run of them."""
+        ready = node == ROOT or self.has_read(draft, draft.parents[node])
+        return ready and super().can_read(draft, node)
+
+    def read(self, wanted: Mapping[Draft, Sequence[int]]) -> list[Logits]:
+        segments = [self._segment(draft, nodes) for draft, nodes in wanted.items()]
+        with self._timing(segments):
+            result = self.backend.forward(segments, self._inputs(wanted))
+        nodes = [(draft.text, node) for draft, some in wanted.items() for node in some]
+        for (text, node), state in zip(nodes, result.states, strict=True):
+            self._states[text][node] = state
+        return [result.logits(row) for row in range(len(nodes))]
+
+    def commit(self, text: Text, path: Iterable[int]) -> None:
+        """Accepted guesses are read again, with the target's states in place of its own."""
+        super().commit(text, [ROOT])
+
+    def release(self, text: Text) -> None:
+        super().release(text)
+        self._states.pop(text, None)
+
+    def _gap(self, text: Text, window: int) -> range:
+        length = len(text.tokens)
+        return range(max(self._hidden.known_from(text.pages, length - 1) + 1, length - window))
+
+    def _key(self, tokens: list[int], gap: range) -> list[int]:
+        """The states carry the tokens before the view, so those count as part of its first."""
+        view = tokens[gap.stop :]
+        return view and [hash(tuple(tokens[: gap.stop + 1])), *view[1:]]
+
+    def _read_chunk(self, text: Text, segment: Segment) -> None:
+        with self._timing([segment]):
+            taps = self._taps(text, len(segment.tree.tokens))
+            self.backend.forward([segment], self.backend.fuse(taps))
+
+    def _taps(self, text: Text, count: int) -> Floats:
+        """For so many of the tokens that it has yet to read."""
+        cache = self._caches[text]
+        first = cache.gap.stop + cache.read - 1
+        return self._hidden.read(text.pages, first, first + count, self.backend.spec.taps)
+
+    def _inputs(self, wanted: Mapping[Draft, Sequence[int]]) -> Floats:
+        roots = [draft.text for draft, nodes in wanted.items() if ROOT in nodes]
+        taps = [self._taps(text, self.backlog(text)) for text in roots]
+        fused = iter(self.backend.fuse(np.concatenate(taps)) if taps else ())
+        rows: list[Floats] = []
+        for draft, nodes in wanted.items():
+            if ROOT in nodes:
+                rows += [next(fused) for _ in range(self.backlog(draft.text))]
+            else:
+                rows += [self._states[draft.text][draft.parents[node]] for node in nodes]
+        return np.array(rows)
