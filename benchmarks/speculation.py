@@ -8,6 +8,8 @@ from pathlib import Path
 
 from forerun import LLM, SamplingParams, Stats
 from forerun.bench.comparison import total
+from forerun.prompts import read_prompts
+from forerun.settings import DEFAULT_MODEL
 from forerun.speculation.speculator import Speculator
 from harness import Rig, spec_bench
 
@@ -31,34 +33,44 @@ EDITS = [
 ]
 
 
+def drafts_of(mode: str) -> list[str]:
+    return ["lookup"] if mode == "unrecycled" else mode.partition("@")[0].split("+")
+
+
 def speculator_for(rig: Rig, mode: str) -> Speculator:
-    if mode.isdigit():
-        return rig.assembly.speculator(["auto"], int(mode))
+    length = mode.partition("@")[2]
+    speculator = rig.assembly.speculator(drafts_of(mode), int(length) if length else None)
     if mode == "unrecycled":
-        speculator = rig.assembly.speculator(["lookup"])
         speculator.sources = speculator.sources[:-1]
-        return speculator
-    return rig.assembly.speculator([mode])
+    return speculator
+
+
+def prompts_of(name: str, per_task: int) -> list[tuple[str, str]]:
+    if name == "edits":
+        return EDITS
+    if "question_id" in Path(name).read_text(encoding="utf-8"):
+        return spec_bench(Path(name), per_task)
+    return [(entry.category, str(entry.prompt)) for entry in read_prompts(Path(name))[:per_task]]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("questions", help="Spec-Bench's question.jsonl, or `edits`")
+    parser.add_argument("questions", help="Spec-Bench's question.jsonl, a prompt file, or `edits`")
     parser.add_argument(
-        "modes", nargs="+", help="auto, lookup, unrecycled, self, or a chain's length"
+        "modes", nargs="+", help="drafts joined by +, with @K for a chain; or unrecycled"
     )
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--precision", default="q8")
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--per-task", type=int, default=4)
     options = parser.parse_args()
 
-    drafts = ["auto", "self"] if "self" in options.modes else ["auto"]
-    rig = Rig(LLM(precision=options.precision, draft=drafts))
+    drafts = [draft for mode in options.modes for draft in drafts_of(mode)]
+    rig = Rig(LLM(options.model, precision=options.precision, draft=drafts))
     speculators: dict[str, Speculator] = {"plain": rig.assembly.speculator([])}
     speculators |= {mode: speculator_for(rig, mode) for mode in options.modes}
-    edits = options.questions == "edits"
-    prompts = EDITS if edits else spec_bench(Path(options.questions), options.per_task)
+    prompts = prompts_of(options.questions, options.per_task)
 
     runs: dict[str, dict[str, list[Stats]]] = defaultdict(lambda: defaultdict(list))
     identical = True

@@ -1,0 +1,31 @@
+"""How often each drafter's first choice is the target's, at every place of its greedy answers."""
+
+import argparse
+import statistics
+from pathlib import Path
+
+from forerun import LLM, SamplingParams
+from forerun.bench.replay import Recording, agreement
+from forerun.prompts import read_prompts
+from forerun.settings import DEFAULT_MODEL
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts", type=Path)
+    parser.add_argument("drafts", nargs="+")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--tokens", type=int, default=64)
+    options = parser.parse_args()
+
+    llm, entries = LLM(options.model, draft=options.drafts), read_prompts(options.prompts)
+    params = SamplingParams(max_tokens=options.tokens, temperature=0)
+    answers = llm.generate([entry.prompt for entry in entries], params)
+    recordings = [Recording(e, params, answer) for e, answer in zip(entries, answers, strict=True)]
+    for draft in options.drafts:
+        hits = [hit for one in recordings for hit in agreement(llm._assembly, draft, one).hits]
+        print(f"{statistics.mean(hits):.1%} of {len(hits)} places: {draft}")
+
+
+if __name__ == "__main__":
+    main()
