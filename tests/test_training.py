@@ -168,12 +168,12 @@ def test_unrolling_is_what_drafting_does():
     shapes = HeadLayout(spec, PRECISIONS["bf16"]).tensors
     network = HeadNetwork(spec, {r: 0.3 * torch.randn(t.shape) for r, t in shapes.items()}, 256)
     batch = [example(random_tokens(12, seed), 6) for seed in (1, 2)]
-    rows, finish, following = Rows(batch, 99, cpu), network.finish, []
+    rows, finish, following = Rows(batch, [99, 99], cpu), network.finish, []
     network.finish = lambda *given: (following.append(finish(*given)), following[-1])[1]
     steps = list(unrolled(network, rows, network.fuse(rows.taps), (1, 1)))
     assert [labels.tolist() for _, labels in steps][2] == [2, 3, 4, 7, 8, 9]
 
-    alone = Rows(batch[1:], 99, cpu)
+    alone = Rows(batch[1:], [99], cpu)
     states = network.fuse(alone.taps)
     states[6], states[7] = following[0][1][5], following[1][1][4]
     [(finals, _)] = unrolled(network, alone, states, ())
@@ -266,6 +266,8 @@ def test_too_little_disk_is_said_before_any_work(train, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1 << 20))
     status, _, log = train()
     assert (status, "has 1.0 MB free" in log, "made" in log) == (1, True, False)
+    monkeypatch.undo()
+    assert not Workspace(tmp_path / "out", {"--kind": "another"}, 0).resumed
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,10 @@ class Answering:
         begun = sum(len(notes.positions) for notes in self._listener.notes.values())
         return sum(self._data.training.labels) + sum(self._data.held_out.labels) + begun
 
+    @property
+    def tokens_under_way(self) -> int:
+        return sum(len(request.text.tokens) for request in self._requests)
+
     def step(self) -> None:
         for _ in range(self._engine.scheduler.max_running - len(self._requests)):
             self._ask(_Notes(next(self._questions)), [])

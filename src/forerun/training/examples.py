@@ -63,7 +63,3 @@ class Data:
     @property
     def bytes(self) -> int:
         return self.training.bytes + self.held_out.bytes
-
-    @property
-    def usable(self) -> bool:
-        return bool(self.training) and bool(self.held_out)

@@ -87,7 +87,9 @@ class HeadLearner:
 
     def loss(self, examples: Sequence[Example]) -> Tensor:
         """Cross-entropy with the target's distribution, and distance from its final state."""
-        finals, labels = self._run(examples, _DEEPER)
+        # It must not lean on a text's opening, which it does not see after a long prompt.
+        windows = torch.randint(_WINDOW // 8, _WINDOW * 3 // 2, (len(examples),)).clamp(max=_WINDOW)
+        finals, labels = self._run(examples, windows.tolist(), _DEEPER)
         choices, chances, wanted = (
             torch.cat([getattr(example, field) for example in examples]).to(finals.device)
             for field in ("choices", "chances", "finals")
@@ -101,7 +103,7 @@ class HeadLearner:
         return loss
 
     def hits(self, examples: Sequence[Example]) -> Tensor:
-        finals, labels = self._run(examples, ())
+        finals, labels = self._run(examples, [_WINDOW] * len(examples), ())
         guesses, labels = self._outputs[self.network.scores(finals).argmax(1)].cpu(), labels.cpu()
         firsts = torch.cat([example.choices[:, 0] for example in examples])[labels]
         return (guesses == firsts)[torch.cat([example.guessed for example in examples])[labels]]
@@ -123,8 +125,10 @@ class HeadLearner:
             tensors["t2d"] = torch.zeros(spec.vocabulary, dtype=torch.bool).index_fill(0, ids, True)
         return tensors
 
-    def _run(self, examples: Sequence[Example], shares: Sequence[float]) -> tuple[Tensor, Tensor]:
-        rows = Rows(examples, _WINDOW, self.network.device)
+    def _run(
+        self, examples: Sequence[Example], windows: Sequence[int], shares: Sequence[float]
+    ) -> tuple[Tensor, Tensor]:
+        rows = Rows(examples, windows, self.network.device)
         states = self.network.fuse(rows.taps.float() @ self._bases.taps)
         finals, labels = zip(*unrolled(self.network, rows, states, shares), strict=True)
         return torch.cat(finals), torch.cat(labels)

@@ -44,8 +44,13 @@ def token_counts(shelf: Shelf, vocabulary: int) -> Tensor:
     return counts
 
 
+def _solvable(matrix: Tensor) -> Tensor:
+    """Apple's GPUs have no solvers."""
+    return matrix.cpu() if matrix.is_mps else matrix
+
+
 def _root(moments: Tensor, power: float) -> Tensor:
-    values, vectors = torch.linalg.eigh(moments.cpu())
+    values, vectors = torch.linalg.eigh(_solvable(moments))
     values = values.clamp(min=0) + _DAMPING * values.mean()
     root: Tensor = (vectors * values**power) @ vectors.T
     return root.to(moments.device)
@@ -96,7 +101,7 @@ def first_weights(
     basis = torch.block_diag(tap_basis, torch.eye(hidden, device=device))
     moments = basis.T @ moments @ basis
     moments.diagonal().add_(_RIDGE)
-    solution = torch.linalg.solve(moments.cpu(), (basis.T @ products).cpu()).to(device).T
+    solution = torch.linalg.solve(_solvable(moments), _solvable(basis.T @ products)).to(device).T
 
     weights = {
         role: torch.randn(tensor.shape, device=device) * tensor.shape[1] ** -0.5

@@ -68,6 +68,10 @@ class Outcome(NamedTuple):
     verdict: Verdict
 
 
+def _token_bytes(learner: Learner) -> int:
+    return learner.state_bytes + 8 * (CHOICES + 2)
+
+
 class Run:
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -98,8 +102,9 @@ class Run:
             room = self._plan_disk(assembly, learner, data)
             if not has_begun(workspace):
                 answering = Answering(assembly, questions, data, learner.taps)
-                self._make_data(answering, data, learner.data_share * job.seconds, room, show)
+                self._make_data(answering, data, learner, room, show)
                 del answering
+                data = Data(workspace)  # in the order in which a resumed run will find them
             del assembly, questions
             gc.collect()
             at_first, best = self._fit(learner, data, show)
@@ -127,7 +132,7 @@ class Run:
         rows = min(MAX_RUNNING, assembly.target.context - 1)
         rate = rows / pass_seconds(assembly.target, [rows], 1, repeats=3)[rows]
         tokens = _RATE_MARGIN * rate * learner.data_share * self._job.seconds
-        room = min(int(tokens * (learner.state_bytes + 8 * (CHOICES + 2))), MOST_DATA_BYTES)
+        room = min(int(tokens * _token_bytes(learner)), MOST_DATA_BYTES)
         room = data.bytes if has_begun(self._workspace) else max(room, data.bytes)
         need = room + _DISK_A_WEIGHT * learner.weights
         _log.info(
@@ -141,12 +146,17 @@ class Run:
         self,
         answering: Answering,
         data: Data,
-        deadline: float,
+        learner: Learner,
         room: int,
         show: Callable[[float], None],
     ) -> None:
         workspace, reports, saved, rounds = self._workspace, 0, data.bytes, 0
-        while not answering.has_enough() or (workspace.seconds < deadline and data.bytes < room):
+        deadline = learner.data_share * self._job.seconds
+
+        def has_room() -> bool:
+            return data.bytes + answering.tokens_under_way * _token_bytes(learner) < room
+
+        while not answering.has_enough() or (workspace.seconds < deadline and has_room()):
             answering.step()
             show(workspace.seconds)
             rounds += 1

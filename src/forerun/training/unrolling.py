@@ -11,12 +11,17 @@ from forerun.training.examples import Example
 
 
 class Rows:
-    """Examples end to end. A row is a token other than a first or last, and the taps before it."""
+    """Examples end to end. A row is a token other than a first or last, and the taps before it.
 
-    def __init__(self, examples: Sequence[Example], window: int, device: torch.device) -> None:
+    The rows of each example see no further back than its window.
+    """
+
+    def __init__(
+        self, examples: Sequence[Example], windows: Sequence[int], device: torch.device
+    ) -> None:
         parts: list[tuple[Tensor, ...]] = []
         known = 0
-        for index, example in enumerate(examples):
+        for index, (example, window) in enumerate(zip(examples, windows, strict=True)):
             labels = torch.full_like(example.tokens, -1)
             labels[example.positions] = known + torch.arange(len(example.positions))
             known += len(example.positions)
@@ -36,6 +41,7 @@ class Rows:
         self.tokens, self.taps, self.positions, self.owners = columns[:4]
         self.labels = columns[4]  # each row's, counted through the examples, or -1
         self.goes_on = columns[5]  # whether the next row is the next token's, and has a label
+        self.windows = torch.tensor(windows, device=device)[self.owners]
 
 
 def unrolled(
@@ -48,7 +54,7 @@ def unrolled(
     joined, residual = joined[at], residual[at]
     distances = rows.positions[at, None] - rows.positions
     visible = (rows.owners[at, None] == rows.owners) & (distances >= 0)
-    visible &= distances < network.spec.windows[0]
+    visible &= distances < rows.windows[at, None]
     for share in (*shares, 0):
         queries = network.project("query", joined, rows.positions[at])
         attended = scaled_dot_product_attention(queries, keys, values, visible)

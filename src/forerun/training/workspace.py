@@ -110,14 +110,16 @@ class Workspace:
             ) from None
 
     def _take_up(self) -> bool:
-        if (self.work / _RUN).is_file():
+        if (self.work / _RUN).is_file() and any(self.work.glob("*.safetensors")):
             self._resume(parse_json(read_text(self.work / _RUN), str(self.work / _RUN)))
             return True
         if self.folder.exists() and not self.folder.is_dir():
             raise InputError(f"{self.folder} is a file; give --output a new or empty folder")
         names = {path.name for path in self.folder.glob("*")} - _LITTER
-        if all(path.name == "lock" or path.suffix == ".part" for path in self.work.glob("*")):
-            names.discard(_WORK)  # a run that was killed in its first moment
+        if all(
+            path.name in ("lock", _RUN) or path.suffix == ".part" for path in self.work.glob("*")
+        ):
+            names.discard(_WORK)  # a run that stopped before it had made anything
         if names:
             content = "a finished drafter" if RECORD in names else min(names)
             raise InputError(f"{self.folder} holds {content}; give --output a new or empty folder")
