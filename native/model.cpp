@@ -119,7 +119,9 @@ void Model::forward(const Batch& batch, float* logits, const std::function<void(
   Rows& finals = shape_.is_head && !weights_.norm_output ? residual_ : normalised_;
   for (int row = 0; row < rows; ++row)
     tap(hidden, shape_.layers, batch.output_rows[row], finals[row]);
-  pool_.run(output_groups(weights_.head), [&](int group, int) {
+  const std::vector<int>& scored = hidden.scored;
+  pool_.run(scored.empty() ? output_groups(weights_.head) : int(scored.size()), [&](int task, int) {
+    const int group = scored.empty() ? task : scored[task];
     inputs_.multiply(weights_.head, group, logits, padded(shape_.outputs));
   });
 }

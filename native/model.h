@@ -41,7 +41,7 @@ struct Weights {
   bool norm_before_residual = false, norm_output = false;
 };
 
-// Hidden states, into and out of a pass.
+// What a pass takes and gives for the sake of a head.
 struct Hidden {
   // A head reads each row's token together with a state. They lie `hidden` floats apart.
   const float* states = nullptr;
@@ -49,6 +49,8 @@ struct Hidden {
   // only output rows have.
   std::vector<int> taps;
   float* tapped = nullptr;  // [row][tap][padded(hidden)]
+  // If not empty, only these groups of logits are computed, and the others are left unwritten.
+  std::vector<int> scored = {};
 };
 
 // Sizes follow from the weights; the constructor checks that they agree with each other.

@@ -154,7 +154,8 @@ class OwnedModel {
   // The logits, and a row of hidden states for each row of the pass and each tap.
   std::pair<FloatTable, FloatTable> forward(std::vector<SegmentFields> fields,
                                             const std::vector<int>& taps,
-                                            std::optional<Array<const float, 2>> states) {
+                                            std::optional<Array<const float, 2>> states,
+                                            const std::vector<int>& scored) {
     std::vector<Segment> segments;
     for (auto& [tokens, parents, pages, start, cached, outputs] : fields) {
       segments.push_back(
@@ -168,13 +169,17 @@ class OwnedModel {
                                 states->shape(1) == size_t(shape.hidden)
                           : !states,
             "a head, and nothing else, needs a state for each row");
+    for (size_t i = 0; i < scored.size(); ++i) {
+      require(scored[i] > (i ? scored[i - 1] : -1) && scored[i] < ceil_div(shape.outputs, kGroup),
+              "the scored groups must ascend within the outputs");
+    }
     FloatTable logits = new_table(batch.output_rows.size(), shape.outputs);
     FloatTable tapped = new_table(batch.rows.size() * taps.size(), shape.hidden);
     std::fill_n(tapped.data(), tapped.shape(0) * padded(shape.hidden), 0.0f);
     {
       const nb::gil_scoped_release release;
       model_.forward(batch, logits.data(), SignalCheck(),
-                     {states ? states->data() : nullptr, taps, tapped.data()});
+                     {states ? states->data() : nullptr, taps, tapped.data(), scored});
     }
     return {logits, tapped};
   }
@@ -326,7 +331,7 @@ NB_MODULE(_native, module) {
            "kv_memory"_a.noconvert(), "kernels"_a, "pool"_a, "norm_before_residual"_a = false,
            "norm_output"_a = false, nb::keep_alive<1, 15>())
       .def("forward", &OwnedModel::forward, "segments"_a, "taps"_a = std::vector<int>(),
-           "states"_a = nb::none())
+           "states"_a = nb::none(), "scored"_a = std::vector<int>())
       .def("move", &OwnedModel::move);
 
   module.def("supported_kernels", kernel_names);

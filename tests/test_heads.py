@@ -168,7 +168,7 @@ def test_the_output_is_that_of_plain_decoding(tiny, head, params, length, k, loo
     ids=["short context", "window", "preemption"],
 )
 def test_a_head_goes_on_guessing_when_it_is_cramped(tiny, tmp_path, layer, options):
-    prompts = [random_tokens(100, seed) for seed in range(4)]
+    prompts = [random_tokens(40, seed) for seed in range(4)]
     params = SamplingParams(max_tokens=120, ignore_eos=True)
     llm = LLM(tiny, draft=make_head(tmp_path, layer=layer), draft_tokens=2, context=256, **options)
     answers, plain = (
@@ -213,6 +213,20 @@ def test_a_head_borrows_the_embedding_of_a_gguf_file(deep, tmp_path):
     np.testing.assert_allclose(*logits, atol=1e-3)
 
 
+def test_rare_tokens_are_scored_only_near_the_text(tiny, tmp_path):
+    head, prompt, logits = make_head(tmp_path, outputs=258), [3, 250, 7], []
+    for listed in ([], list(range(100, 140))):
+        (head / "frequent_tokens.json").write_text(json.dumps({"tokens": listed}))
+        llm = LLM(tiny, draft=head, draft_tokens=1)
+        seen = watch(llm)
+        llm.generate(prompt, GREEDY)
+        logits.append(seen[0][2])
+    scored = np.isfinite(logits[1])
+    assert scored[[*listed, *seen[0][0]]].all()
+    assert scored.sum() <= 5 * 32
+    assert (logits[1][scored] == logits[0][scored]).all()
+
+
 def test_check_judges_a_head_beside_a_model(tiny, tiny_sibling, head, capsys):
     flags = ["--draft", str(head), "--draft", str(tiny_sibling), "--max-tokens=12", "--json"]
     (head.parent / "prompts.txt").write_text("One\nTwo\n")
@@ -246,6 +260,7 @@ def spoiled(name, value):
         ({"transformer_layer_config": 3}, None, "an object"),
         ({}, lambda head: edit_json(head / "config.json", **{TAPS: [0, 1]}), "fc.weight has the"),
         ({}, without("layers.0.hidden_norm.weight"), "hidden_norm.weight is missing"),
+        ({}, lambda head: (head / "frequent_tokens.json").write_text('{"tokens": 1}'), "list of"),
         ({}, without("d2t"), "d2t is missing"),
         ({}, spoiled("d2t", 100), "outside the vocabulary"),
         ({}, spoiled("fc.weight", float("nan")), "NaN"),

@@ -102,6 +102,9 @@ def model(**changes):
     return _native.Model(**fields | changes)
 
 
+ONE_ROW = [([0], [-1], [0], 0, 0, 1)]
+
+
 def pack(outputs, first, rows, size):
     weights, data = np.zeros((rows, 8), np.float32), np.zeros(size, np.uint8)
     _native.pack(Q8, outputs, first, weights, data, _native.Pool(1))
@@ -129,6 +132,11 @@ def pack(outputs, first, rows, size):
         (lambda: model(kv_memory=np.zeros(64, np.uint8)), "smaller than one page"),
         (lambda: model(kernels="abacus"), "no kernels named"),
         (lambda: model().forward([]), "at least one"),
+        (lambda: model().forward(ONE_ROW, taps=[2]), "outside the layers"),
+        (lambda: model().forward(ONE_ROW, states=np.zeros((1, 8), np.float32)), "needs a state"),
+        (lambda: model().forward(ONE_ROW, scored=[0, 0]), "must ascend"),
+        (lambda: model().forward(ONE_ROW, scored=[1]), "must ascend"),
+        (lambda: model(layers=[layer(state_norm=np.ones(8, np.float32))]), "wrong shape"),
         (lambda: _native.Pool(0), "threads"),
         (lambda: _native.top_k(np.zeros(4, np.float32), 0), "k must"),
     ],

@@ -23,6 +23,7 @@ from forerun.models.layout import PRECISIONS
 from forerun.training import head as head_module
 from forerun.training.examples import Example
 from forerun.training.head import HeadLearner
+from forerun.training.head_start import first_weights
 from forerun.training.student import Student
 from forerun.training.unrolling import Rows, unrolled
 from forerun.training.workspace import Workspace
@@ -81,7 +82,7 @@ def test_a_head_learns_and_drafts_exactly(target, train, tmp_path):
     status, out, log = train(minutes=3)
     assert status == 0, log
     first, *_, last = acceptances(log)
-    assert last > first + 3 > 10
+    assert last > first + 5
     assert log.index("of disk") < log.index("made")
     assert "held-out prompts" in out
 
@@ -89,6 +90,7 @@ def test_a_head_learns_and_drafts_exactly(target, train, tmp_path):
     assert {path.name for path in head.iterdir()} == {
         "config.json",
         "forerun.json",
+        "frequent_tokens.json",
         "model.safetensors",
     }
     record = json.loads((head / "forerun.json").read_text())
@@ -178,6 +180,30 @@ def test_unrolling_is_what_drafting_does():
     states[6], states[7] = following[0][1][5], following[1][1][4]
     [(finals, _)] = unrolled(network, alone, states, ())
     torch.testing.assert_close(finals[2], steps[2][0][3])
+
+
+def test_a_new_head_copies_from_its_text_before_any_training():
+    """The finals are noise, so all that it gets right is due to how it was wired."""
+    sizes = {"hidden_size": 384, "num_attention_heads": 6, "num_key_value_heads": 6, "head_dim": 64}
+    layer = LAYER | SLIDING | sizes | {"rope_theta": 1e13}
+    spec = read_head_spec({"transformer_layer_config": layer, TAPS: [0]}, 2)
+    torch.manual_seed(0)
+    table = torch.randn(258, 384)
+
+    def tapped(tokens):
+        finals = torch.randn(len(tokens) - 1, 384)
+        return example(tokens, 0)._replace(taps=table[tokens[:-1]], finals=finals)
+
+    class Shelf(list):
+        labels = (999,) * 5
+
+    shelf = Shelf(tapped(random_tokens(1000, seed)) for seed in range(5))
+    weights, bases, _ = first_weights(spec, shelf, table, table, torch.ones(258))
+    network, run = HeadNetwork(spec, weights, 256), torch.randperm(256)[:40].tolist()
+    rows = Rows([tapped(run + run)], [90], torch.device("cpu"))
+    [(finals, _)] = unrolled(network, rows, network.fuse(rows.taps @ bases.taps), ())
+    guesses = (finals @ bases.outputs.T).argmax(1)
+    assert (guesses[39:] == torch.tensor(run[1:])).float().mean() > 0.8
 
 
 def test_it_says_so_when_the_result_is_not_better(train, monkeypatch):

@@ -63,6 +63,7 @@ class Model:
         segments: Sequence[tuple[_Ints, _Ints, _Ints, int, int, int]],
         taps: _Ints = (),
         states: _Floats | None = None,
+        scored: _Ints = (),
     ) -> tuple[_Floats, _Floats]: ...
     def move(self, pages: _Ints, sources: _Ints, first: int, /) -> None: ...
 

@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.checks import is_integer
 from forerun.errors import InputError, ModelError, Unsupported
 from forerun.model import Model
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.folder import Folder
 from forerun.models.gguf.source import names_gguf
 from forerun.models.head import (
+    FREQUENT,
     SPECFORGE_PREFIX,
     SPECULATORS_PREFIX,
     TAPS_KEY,
@@ -57,24 +59,31 @@ class Head:
         if self._borrows and (target.not_native or spec.hidden != hidden):
             raise self._misfit("has no embed_tokens, and cannot use the target's")
 
-    @cached_property
-    def token_ids(self) -> NDArray[np.int64]:
-        """The target's id of each token that it can guess."""
+        self._read_outputs()
+
+    def _read_outputs(self) -> None:
+        """`token_ids` has the target's id of each output, with the `frequent` ones put first."""
         spec, ids = self.spec, np.arange(self.spec.outputs)
         if spec.outputs != spec.vocabulary or "d2t" in self._checkpoint:
             ids = ids + self._checkpoint.integers("d2t", spec.outputs)
         if ids.min() < 0 or ids.max() >= spec.vocabulary:
             raise self._misfit("has a d2t that leads outside the vocabulary")
-        return ids
+        listed = self.source.json(FREQUENT).get("tokens", [])
+        if not isinstance(listed, list) or not all(map(is_integer, listed)):
+            raise self.source.damaged(FREQUENT, "its tokens must be a list of ids")
+        rare = ~np.isin(ids, [token for token in listed if 0 <= token < spec.vocabulary])
+        self._order = rare.argsort(kind="stable")
+        self.token_ids: NDArray[np.int64] = ids[self._order]
+        self.frequent = int((~rare).sum()) or spec.outputs
 
     def weight_files(self) -> list[Path]:
+        """All that the packed weights depend on."""
         borrowed = self._target.source.weight_files() if self._borrows else []
-        return self.source.weight_files() + borrowed
+        return [*self.source.weight_files(), *self.source.folder.glob(FREQUENT), *borrowed]
 
     def weights(self, spec: ModelSpec) -> Weights:
-        if not self._borrows:
-            return self._checkpoint
-        return _Borrowing(self._checkpoint, self._target.source.weights(self._target.spec))
+        lender = self._target.source.weights(self._target.spec) if self._borrows else None
+        return _HeadWeights(self._checkpoint, lender, self._order)
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:
@@ -92,17 +101,22 @@ class Head:
         )
 
 
-class _Borrowing:
-    """A head's own weights, and its target's embedding."""
+class _HeadWeights:
+    """A head's own, with its outputs in `order`, and perhaps the embedding of its target."""
 
-    def __init__(self, own: Checkpoint, target: Weights) -> None:
-        self._own, self._target = own, target
+    def __init__(self, own: Checkpoint, lender: Weights | None, order: NDArray[np.intp]) -> None:
+        self._own, self._lender, self._order = own, lender, order
+        self._outputs: Floats | None = None
 
     def check(self, layout: Layout) -> None:
-        self._own.check_tensors([one for one in layout.distinct_tensors if one.role != "embedding"])
+        self._own.check_tensors(t for t in layout.distinct_tensors if self._holder(t) is self._own)
 
     def rows(self, tensor: Tensor, start: int, end: int) -> Floats:
-        return self._holder(tensor).rows(tensor, start, end)
+        if tensor.role != "head":
+            return self._holder(tensor).rows(tensor, start, end)
+        if self._outputs is None:
+            self._outputs = self._own.rows(tensor, 0, len(self._order))
+        return self._outputs[self._order[start:end]]
 
     def blocks(self, tensor: Tensor, start: int, end: int) -> None:
         return None
@@ -111,4 +125,4 @@ class _Borrowing:
         return self._holder(tensor).fault(tensor, problem)
 
     def _holder(self, tensor: Tensor) -> Weights:
-        return self._target if tensor.role == "embedding" else self._own
+        return self._lender if self._lender and tensor.role == "embedding" else self._own

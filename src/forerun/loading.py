@@ -143,7 +143,7 @@ class NativeHeadPart:
         head, context = self.model, min(budget.context, self.context)
         weights = load_packed(head, self.layout, pool)
         kv = KvMemory(head.spec, budget.pages, budget.idle_pages)
-        return NativeHead(self.layout, weights, pool, context, kv, head.token_ids)
+        return NativeHead(self.layout, weights, pool, context, kv, head.token_ids, head.frequent)
 
 
 def tapped_page_bytes(spec: HeadSpec) -> int:

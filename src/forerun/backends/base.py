@@ -98,5 +98,10 @@ class HeadBackend(Backend, Protocol):
     def fuse(self, taps: Floats) -> Floats:
         """Makes a state of each row of the target's taps."""
 
-    def forward(self, segments: Sequence[Segment], states: Floats | None = None) -> HeadResult:
-        """Each new node is read with a state. Leaving them out is good only for timing."""
+    def forward(
+        self, segments: Sequence[Segment], states: Floats | None = None, nearby: Sequence[int] = ()
+    ) -> HeadResult:
+        """Each new node is read with a state. Leaving them out is good only for timing.
+
+        It may pass over tokens that are rare, unless they are among the `nearby` ones.
+        """

@@ -90,13 +90,17 @@ class NativeBackend:
         return self._matrix(role).unpack()
 
     def _run(
-        self, segments: Sequence[Segment], taps: Sequence[int], states: Floats | None = None
+        self,
+        segments: Sequence[Segment],
+        taps: Sequence[int],
+        states: Floats | None = None,
+        scored: Sequence[int] = (),
     ) -> tuple[Floats, Floats]:
         fields = [
             (tree.tokens, tree.parents, pages, start, cached, outputs)
             for tree, pages, start, outputs, cached in segments
         ]
-        return self._model.forward(fields, taps, states)
+        return self._model.forward(fields, taps, states, scored)
 
     def _build_model(self, head_options: dict[str, bool]) -> _native.Model:
         spec, vector, matrix = self.layout.spec, self._vector, self._matrix

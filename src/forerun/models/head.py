@@ -12,6 +12,8 @@ from forerun.models.layout import Layout, Precision
 from forerun.models.spec import ModelSpec, read_spec
 
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
+# Beside a head that Forerun has trained: the tokens that are worth scoring in any text.
+FREQUENT = "frequent_tokens.json"
 SPECULATORS_PREFIX, SPECFORGE_PREFIX = "layers.0", "midlayer"
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")

@@ -56,7 +56,8 @@ class HeadModel(DraftModel):
     def read(self, wanted: Mapping[Draft, Sequence[int]]) -> list[Logits]:
         segments = [self._segment(draft, nodes) for draft, nodes in wanted.items()]
         with self._timing(segments):
-            result = self.backend.forward(segments, self._inputs(wanted))
+            nearby = [token for draft in wanted for token in draft.text.tokens[-self._widest :]]
+            result = self.backend.forward(segments, self._inputs(wanted), nearby)
         nodes = [(draft.text, node) for draft, some in wanted.items() for node in some]
         for (text, node), state in zip(nodes, result.states, strict=True):
             self._states[text][node] = state

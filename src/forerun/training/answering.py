@@ -129,9 +129,7 @@ class Answering:
         try:
             tokens = self._intake.tokens(opening + tokens)
         except PromptTooLong:
-            if opening:
-                return
-            raise
+            return
         [request] = self._intake.choices(tokens, notes.question.params, continues_prompt=False)
         self._listener.notes[request.text] = notes
         self._requests.append(request)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from forerun.assembly import Assembly
 from forerun.backends.pytorch.head_network import HeadNetwork
 from forerun.errors import ModelError
 from forerun.models.head import (
+    FREQUENT,
     SPECULATORS_PREFIX,
     TAPS_KEY,
     HeadLayout,
@@ -24,20 +26,30 @@ from forerun.training.examples import Example, Shelf
 from forerun.training.head_start import first_weights, token_counts, unit
 from forerun.training.unrolling import Rows, unrolled
 
-_HEAD_DIM, _WIDENING, _WINDOW = 64, 2, 256
-_MOST_OUTPUTS = 12288
-# A step scores these likeliest tokens, and those that its own labels name.
+_HEAD_DIM, _WIDENING, _WINDOW = 64, 2, 1024
+# So high that most of a head's pairs never turn, which copying needs.
+_THETA = 1e13
+_MOST_OUTPUTS, _FREQUENT = 65536, 6144
+# A step scores these likeliest tokens, and those in its own texts and labels.
 _COMMON = 2048
 # Of the chains, those that go on to a second step, and of them to a third.
 _DEEPER = (0.3, 0.5)
-_STATE_WEIGHT = 3.0
-_LEARNING_RATE, _DECAY = 0.04, 0.1  # the first over the root of the hidden size
+_STATE_WEIGHT = 2.0
+# Over the root of the hidden size. Three times as much fits the training prompts better, and others
+# worse.
+_LEARNING_RATE = 0.006
 _TEMPERATURE = 0.7
 
 
 def _taps(layers: int) -> tuple[int, ...]:
-    """Later than is usual, since a briefly trained head cannot redo the target's last layers."""
-    return tuple(sorted({layers // 3, layers * 3 // 4, layers - 1}))
+    """An early one says which token it is at. A small head cannot redo the last layers' work."""
+    return tuple(sorted({min(2, layers - 1), layers * 3 // 4, layers - 1}))
+
+
+def _hold(rows: slice, weights: Tensor) -> None:
+    """Training would wear away copying, which pays most on texts unlike its own."""
+    assert weights.grad is not None
+    weights.grad[rows] = 0
 
 
 class HeadLearner:
@@ -71,30 +83,32 @@ class HeadLearner:
         # Among tokens that never came up, the lower ids tend to be the more common.
         ranked = counts.argsort(descending=True, stable=True).to(device)
         self._common, self._outputs = ranked[:_COMMON], ranked[: spec.outputs].sort().values
+        self._frequent = ranked[: min(_FREQUENT, spec.outputs)].tolist()
         embedding, outputs = (table.to(device) for table in self._tables)
-        weights, self._bases = first_weights(spec, training, embedding, outputs, counts)
+        weights, self._bases, wired = first_weights(spec, training, embedding, outputs, counts)
         del self._tables
         weights["head"] = self._bases.outputs[self._outputs]
         self.network = HeadNetwork(spec, weights, spec.context)
         for role in ("embedding", "head"):
             self.network.roles[role].requires_grad_(False)
+        for role, rows in wired.items():
+            self.network.roles[role].register_post_accumulate_grad_hook(partial(_hold, rows))
         tuned = [weights for weights in self.network.parameters() if weights.requires_grad]
-        groups = [
-            {"params": [weights for weights in tuned if weights.dim() > 1], "weight_decay": _DECAY},
-            {"params": [weights for weights in tuned if weights.dim() == 1], "weight_decay": 0},
-        ]
-        return torch.optim.AdamW(groups, _LEARNING_RATE / spec.hidden**0.5, (0.9, 0.98), fused=True)
+        rate = _LEARNING_RATE / spec.hidden**0.5
+        return torch.optim.AdamW(tuned, rate, (0.9, 0.98), weight_decay=0, fused=True)
 
     def loss(self, examples: Sequence[Example]) -> Tensor:
         """Cross-entropy with the target's distribution, and distance from its final state."""
         # It must not lean on a text's opening, which it does not see after a long prompt.
-        windows = torch.randint(_WINDOW // 8, _WINDOW * 3 // 2, (len(examples),)).clamp(max=_WINDOW)
+        windows = torch.randint(32, _WINDOW * 3 // 2, (len(examples),)).clamp(max=_WINDOW)
         finals, labels = self._run(examples, windows.tolist(), _DEEPER)
         choices, chances, wanted = (
             torch.cat([getattr(example, field) for example in examples]).to(finals.device)
             for field in ("choices", "chances", "finals")
         )
-        scored, places = torch.cat([choices.flatten(), self._common]).unique(return_inverse=True)
+        scored, places = torch.cat(
+            [choices.flatten(), self._common, *(one.tokens.to(finals.device) for one in examples)]
+        ).unique(return_inverse=True)
         scores = (finals @ self._bases.outputs[scored].T).log_softmax(1)
         scores = scores.gather(1, places[: choices.numel()].view_as(choices)[labels])
         chances = (chances.log() / _TEMPERATURE).softmax(1)
@@ -109,7 +123,10 @@ class HeadLearner:
         return (guesses == firsts)[torch.cat([example.guessed for example in examples])[labels]]
 
     def texts(self) -> Mapping[str, str]:
-        return {CONFIG: json.dumps(self._config, indent=2) + "\n"}
+        return {
+            CONFIG: json.dumps(self._config, indent=2) + "\n",
+            FREQUENT: json.dumps({"tokens": self._frequent}),
+        }
 
     def tensors(self) -> Mapping[str, Tensor]:
         spec, ids = self._spec, self._outputs.cpu()
@@ -156,8 +173,8 @@ def _config(assembly: Assembly, taps: Sequence[int]) -> dict[str, Any]:
             "hidden_act": "silu",
             "max_position_embeddings": part.context,
             "rms_norm_eps": 1e-6,
-            "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
-            # It is trained on short texts, so it is never shown more.
+            "rope_parameters": {"rope_type": "default", "rope_theta": _THETA},
+            # It is trained on short texts, and cannot tell many more tokens apart.
             "layer_types": ["sliding_attention"],
             "sliding_window": _WINDOW,
         },

@@ -18,8 +18,19 @@ ANSWER_TOKENS = 192
 _ANSWER = SamplingParams(max_tokens=ANSWER_TOKENS, temperature=0)
 # Small models repeat themselves when they are greedy, which teaches little.
 _VARIED = replace(_ANSWER, temperature=0.7, top_k=20, top_p=1, min_p=0)
-_INVENTING = replace(_VARIED, max_tokens=96, temperature=1, top_k=200)
+_INVENTING = replace(_VARIED, max_tokens=160, temperature=1, top_k=200)
 _HOLD_OUT_EVERY, _MOST_HELD_OUT = 16, 48
+# Left to itself, a model nearly always asks for advice or examples. These words steer most of its
+# prompts elsewhere, and have it write passages that the answer then draws on.
+_OPENINGS = (
+    *("",) * 8,
+    *("Who", "When", "Where", "Why", "What", "Which", "How", "Is"),
+    *("Write", "Explain", "Compare", "Describe", "List", "Imagine", "Write a function"),
+    *("Solve this problem:", "A", "If", "There are", "Question:"),
+    *("Summarise this report:\n\n", "Shorten this article:\n\n", "Rewrite this text:\n\n"),
+    *("Read the passage and answer the question.\n\n", "Extract the facts from this:\n\n"),
+    *("Correct this:\n\n", "Translate this:", "In 19", "The"),
+)
 _PLACEHOLDER = "\ue000"
 
 _log = logging.getLogger("forerun")
@@ -76,13 +87,13 @@ def _tokens(assembly: Assembly, entry: Entry) -> tuple[int, ...]:
 def invented(assembly: Assembly) -> Iterator[Question]:
     """A chat model that is given its template up to the user's turn writes a user's prompt."""
     tokenizer = assembly.model.tokenizer
-    opening, closing = tokenizer.encode("") or [min(assembly.model.end_tokens(), default=0)], []
-    if tokenizer.template:
-        turn = tokenizer.template.render([{"role": "user", "content": _PLACEHOLDER}], (), None)
-        before, _, after = turn.partition(_PLACEHOLDER)
-        opening = tokenizer.encode(before, add_special_tokens=False) or opening
-        closing = tokenizer.encode(after, add_special_tokens=False)
+    template, turn = tokenizer.template, [{"role": "user", "content": _PLACEHOLDER}]
+    before, _, after = (template.render(turn, (), None) if template else "").partition(_PLACEHOLDER)
+    closing = tokenizer.encode(after, add_special_tokens=False)
+    blank = [min(assembly.model.end_tokens(), default=0)]
     for number in itertools.count():
+        words = random.Random(number).choice(_OPENINGS)
+        opening = tokenizer.encode(before + words, add_special_tokens=not template) or blank
         held_out = _is_held_out(number)
         answer = _ANSWER if held_out else replace(_VARIED, seed=number)
         then = Question(number, held_out, closing, answer)

@@ -39,7 +39,9 @@ class TorchHead:
         return states
 
     @torch.no_grad()
-    def forward(self, segments: Sequence[Segment], states: Floats | None = None) -> HeadResult:
+    def forward(
+        self, segments: Sequence[Segment], states: Floats | None = None, nearby: Sequence[int] = ()
+    ) -> HeadResult:
         network, spec = self._network, self.spec
         plan = plan_pass(segments, self._slots, False, network.device)
         tokens = plan.tokens[0]
