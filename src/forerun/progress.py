@@ -1,6 +1,7 @@
-"""A progress bar on a terminal's stderr, and nothing anywhere else."""
+"""What goes to stderr: notices, and on a terminal a progress bar."""
 
 import contextlib
+import logging
 import sys
 from collections.abc import Callable, Iterator
 
@@ -10,6 +11,16 @@ def printable(text: str) -> str:
     return "".join(
         character if character.isprintable() else ascii(character)[1:-1] for character in text
     )
+
+
+def say(message: str) -> None:
+    """One line on stderr."""
+    print(f"forerun: {printable(message)}", file=sys.stderr, flush=True)
+
+
+class Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
 
 
 @contextlib.contextmanager

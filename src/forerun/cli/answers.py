@@ -14,13 +14,12 @@ from typing import Any, BinaryIO
 import xxhash
 
 from forerun.assembly import Assembly
-from forerun.cli.terminal import say
 from forerun.engine.driver import Driver
 from forerun.engine.results import Completion
 from forerun.errors import GenerationError, InputError
 from forerun.model import Model
 from forerun.placement import place_target
-from forerun.progress import progress_bar
+from forerun.progress import progress_bar, say
 from forerun.prompts import Entry
 from forerun.sampling.params import SamplingParams
 from forerun.settings import Settings

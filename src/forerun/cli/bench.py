@@ -16,10 +16,9 @@ from forerun.checks import check_integer
 from forerun.cli.bench_load import measure_load, parse_levels
 from forerun.cli.measuring import load_for, print_table, workload
 from forerun.cli.options import AsJson, ModelOptions, PromptFile, SamplingOptions, with_groups
-from forerun.cli.terminal import say
 from forerun.errors import GenerationError, InputError
 from forerun.model import Model
-from forerun.progress import printable, progress_bar
+from forerun.progress import printable, progress_bar, say
 from forerun.prompts import Entry
 from forerun.sampling.params import SamplingParams
 

@@ -11,8 +11,7 @@ from forerun.bench.load import Sides, endless, summarise_level
 from forerun.bench.table import LOAD_HEADINGS, load_rows, setup_line
 from forerun.checks import check_integer, refuse
 from forerun.cli.measuring import print_table
-from forerun.cli.terminal import say
-from forerun.progress import printable, progress_bar
+from forerun.progress import printable, progress_bar, say
 from forerun.prompts import Entry
 
 _MOST_CLIENTS = 256

@@ -1,15 +1,16 @@
 """`forerun serve`."""
 
+import importlib.util
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from forerun.assembly import Assembly
 from forerun.cli.options import ModelOptions, with_groups
 from forerun.engine.scheduler import MAX_RUNNING
+from forerun.errors import ResourceError
 from forerun.machine import parse_size
-from forerun.model import Model
-from forerun.server.options import ServerOptions
+from forerun.server.options import ServerOptions, parse_replicas
 
 
 @with_groups
@@ -39,6 +40,12 @@ def serve(
     stall_seconds: Annotated[
         float, typer.Option(metavar="S", help="Drop a client that stops reading or sending.")
     ] = 30,
+    replicas: Annotated[
+        str | None, typer.Option(metavar="N|MIN-MAX", help="Run so many engines on Ray Serve.")
+    ] = None,
+    ray_address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="A cluster. Default: a local Ray.")
+    ] = None,
 ) -> None:
     """Serve OpenAI's API, metrics and a chat page."""
     settings = model.settings()
@@ -52,7 +59,13 @@ def serve(
         max_waiting=max_waiting,
         max_body=parse_size("--max-body", max_body),
         stall_seconds=stall_seconds,
+        replicas=None if replicas is None else parse_replicas(replicas),
+        ray_address=ray_address,
     )
+    if options.replicas and not importlib.util.find_spec("ray"):
+        raise ResourceError("--replicas needs Ray Serve; run pip install 'forerun[ray]'")
+    if options.replicas and model.threads is None and not ray_address:
+        settings = replace(settings, threads=max(settings.threads // options.replicas[1], 1))
     from forerun.server import process  # FastAPI is slow to import
 
-    process.serve(lambda: Assembly(Model(model.model), settings), options)
+    process.serve(model.model, settings, options)

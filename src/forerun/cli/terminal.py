@@ -1,17 +1,11 @@
-"""Writing to the user."""
+"""Writing a model's text to the user."""
 
-import logging
 import re
 import sys
 
 from forerun.progress import printable
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def say(message: str) -> None:
-    """One line on stderr."""
-    print(f"forerun: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def harmless(text: str) -> str:
@@ -23,8 +17,3 @@ def show(text: str) -> None:
     """A pipe gets the text as it is; a terminal gets none that could steer it."""
     sys.stdout.write(harmless(text) if sys.stdout.isatty() else text)
     sys.stdout.flush()
-
-
-class Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage())

@@ -10,10 +10,9 @@ import typer
 
 from forerun.checks import check_choice, check_number
 from forerun.cli.options import ModelOptions, with_groups
-from forerun.cli.terminal import say
 from forerun.errors import InputError, ModelError
 from forerun.model import Model
-from forerun.progress import printable
+from forerun.progress import printable, say
 from forerun.prompts import read_prompts
 from forerun.settings import DRAFT_KEYWORDS
 

@@ -54,7 +54,7 @@ def load_packed(source: Packable, layout: Layout, pool: _native.Pool) -> NDArray
     checkpoint = source.weights(layout.spec)
     checkpoint.check(layout)
     try:
-        with _exclusive(path):
+        with exclusive(path):
             # Another process may have packed it while this one waited.
             if not _read(path, fingerprint, weights, pool.threads):
                 _make_room(path, layout.size)
@@ -71,10 +71,13 @@ def load_packed(source: Packable, layout: Layout, pool: _native.Pool) -> NDArray
     return weights
 
 
+def file_label(identity: str) -> str:
+    return re.sub(r"[^A-Za-z0-9.-]+", "_", Path(identity).name)[:80]
+
+
 def _cache_path(source: Packable, layout: Layout) -> Path:
-    label = re.sub(r"[^A-Za-z0-9.-]+", "_", Path(source.identity).name)[:80]
     digest = hashlib.sha256(os.fsencode(source.identity)).hexdigest()[:12]
-    return cache_folder() / f"{label}-{digest}-{layout.precision.name}.packed"
+    return cache_folder() / f"{file_label(source.identity)}-{digest}-{layout.precision.name}.packed"
 
 
 def _fingerprint(source: Packable, files: list[Path], layout: Layout) -> bytes:
@@ -132,7 +135,7 @@ def _write(path: Path, fingerprint: bytes, weights: NDArray[np.uint8]) -> None:
 
 
 @contextlib.contextmanager
-def _exclusive(path: Path) -> Iterator[None]:
+def exclusive(path: Path) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from forerun.assembly import Assembly
 from forerun.errors import ForerunError, ResourceError
-from forerun.server.refusals import Refusal, invalid, refusal_for
+from forerun.server.refusals import Refusal, invalid, refusal_for, still_loading
 from forerun.server.runner import Runner
 from forerun.settings import DraftChoice
 from forerun.speculation.fitness import Fitness
@@ -47,7 +47,7 @@ class Admin:
     async def replace(self, choices: Sequence[DraftChoice]) -> None:
         """Returns once they serve. It is finished even if the caller stops waiting."""
         if self._loading is not None:
-            raise Refusal(409, "another drafter is being loaded; try again then", code="loading")
+            raise still_loading()
         self._loading = [str(choice) for choice in choices]
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()

@@ -1,27 +1,22 @@
 """The routes."""
 
 import asyncio
-import time
-from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import Metric
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from forerun.assembly import Assembly
 from forerun.machine import format_size
 from forerun.server import bodies
 from forerun.server.access import Access
-from forerun.server.admin import Admin
-from forerun.server.metrics import Metrics
 from forerun.server.options import ServerOptions
-from forerun.server.orders import Desk, Order
 from forerun.server.refusals import Refusal, blaming, json_response, refusal_for
-from forerun.server.reply import Reply
-from forerun.server.runner import Runner
+from forerun.server.service import Service
 from forerun.settings import checked_drafts
 
 _PAGE_POLICY = (
@@ -30,23 +25,11 @@ _PAGE_POLICY = (
 )
 
 
-class Service:
-    """What the routes need of a loaded model."""
+class _Collected(NamedTuple):
+    families: list[Metric]
 
-    def __init__(self, assembly: Assembly, options: ServerOptions) -> None:
-        assembly.warm_up()
-        self.runner = Runner(assembly.engine(), options.max_running, options.max_waiting)
-        self.desk = Desk(assembly, self.runner.capacity)
-        self.metrics = Metrics(self.runner.engine, assembly.pools)
-        self.admin = Admin(assembly, self.runner)
-        self.name = assembly.model.name
-        self.card = {
-            "id": self.name,
-            "object": "model",
-            "created": int(time.time()),
-            "owned_by": "forerun",
-            "max_model_len": assembly.target.context,
-        }
+    def collect(self) -> list[Metric]:
+        return self.families
 
 
 class Routes:
@@ -89,33 +72,33 @@ class Routes:
         return json_response({"status": "ok"})
 
     async def metrics(self) -> Response:
-        text = generate_latest(self._ready().metrics.registry)
+        text = generate_latest(_Collected(await self._ready().metrics()))
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def models(self) -> Response:
         return json_response({"object": "list", "data": [self._ready().card]})
 
     async def model(self, name: str) -> Response:
-        if name != self._ready().name:
+        if name != self._ready().card["id"]:
             raise Refusal(404, "no such model; /v1/models lists them", "model", "model_not_found")
         return json_response(self._ready().card)
 
     async def chat(self, request: Request) -> Response:
-        return await self._answer(request, Desk.chat)
+        return await self._answer(request, chat=True)
 
     async def completion(self, request: Request) -> Response:
-        return await self._answer(request, Desk.completion)
+        return await self._answer(request, chat=False)
 
     async def drafter(self) -> Response:
-        return json_response(self._ready().admin.state())
+        return json_response(await self._ready().drafter())
 
     async def swap(self, request: Request) -> Response:
-        admin = self._ready().admin
+        service = self._ready()
         body = bodies.parse(bodies.DrafterBody, await self._body(request))
         with blaming("draft"):
             choices = checked_drafts(body.draft)
-        await admin.replace(choices)
-        return json_response(admin.state())
+        await service.swap(choices)
+        return json_response(await service.drafter())
 
     def _ready(self) -> Service:
         if self.service is None:
@@ -123,15 +106,10 @@ class Routes:
             raise Refusal(503, "the model is still loading", code="loading", headers=headers)
         return self.service
 
-    async def _answer(self, request: Request, take: Callable[[Desk, bytes], Order]) -> Response:
+    async def _answer(self, request: Request, chat: bool) -> Response:
         service = self._ready()
-        service.runner.check_room(1)
-        try:
-            # Tokenising and compiling a grammar can take long enough to hold up other streams.
-            order = await asyncio.to_thread(take, service.desk, await self._body(request))
-        except Exception as error:
-            raise refusal_for(error) from None
-        return Reply(order, service.name, service.runner, service.metrics)
+        service.check_room()
+        return await service.answer(chat, await self._body(request))
 
     async def _body(self, request: Request) -> bytes:
         limit, body, parts = self._options.max_body, bytearray(), request.stream()

@@ -11,6 +11,13 @@ from forerun.errors import InputError
 MOST_RUNNING = 60
 
 
+def parse_replicas(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"([1-9]\d{0,2})(?:-(\d{1,3}))?", text)
+    if not found or int(found[2] or found[1]) < int(found[1]):
+        raise refuse("--replicas", "a number from 1 to 999, or a range such as 1-4", text)
+    return int(found[1]), int(found[2] or found[1])
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     host: str
@@ -22,6 +29,8 @@ class ServerOptions:
     max_waiting: int
     max_body: int
     stall_seconds: float
+    replicas: tuple[int, int] | None  # the fewest and the most
+    ray_address: str | None
 
     def __post_init__(self) -> None:
         check_integer("--port", self.port, 0, 65535)
@@ -29,6 +38,8 @@ class ServerOptions:
         check_integer("--max-waiting", self.max_waiting, 0)
         check_integer("--max-body", self.max_body, 1)
         check_number("--stall-seconds", self.stall_seconds, 0.1, 86400)
+        if self.ray_address is not None and not (self.replicas and self.ray_address):
+            raise InputError("--ray-address needs an address such as 10.0.0.1:6379, and --replicas")
         if not self.host:
             raise refuse("--host", "an address such as 127.0.0.1", self.host)
         for kind, key in (("API", self.api_key), ("admin", self.admin_key)):

@@ -4,21 +4,28 @@ The engine has the main thread, so that loading can be interrupted like any othe
 """
 
 import asyncio
+import contextlib
 import gc
 import ipaddress
 import logging
 import signal
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from forerun.assembly import Assembly
+from forerun.drafters import Drafters
 from forerun.errors import ResourceError
-from forerun.server.app import Routes, Service
+from forerun.model import Model
+from forerun.placement import place_target
+from forerun.server.app import Routes
 from forerun.server.options import ServerOptions
+from forerun.server.replicas import cluster
+from forerun.server.service import OneEngine, Service
+from forerun.settings import Settings
 
 # Left to itself the kernel buffers megabytes, and would hide a client that has stopped reading.
 _SEND_BUFFER = 64 << 10
@@ -27,7 +34,7 @@ _KEEP_ALIVE_SECONDS = 75
 _log = logging.getLogger("forerun")
 
 
-def serve(load: Callable[[], Assembly], options: ServerOptions) -> None:
+def serve(model: str, settings: Settings, options: ServerOptions) -> None:
     listener, routes = _listen(options), Routes(options)
     address = _address(listener, options)
     server = uvicorn.Server(
@@ -50,17 +57,30 @@ def serve(load: Callable[[], Assembly], options: ServerOptions) -> None:
             server.run([listener])
         finally:
             if routes.service:
-                routes.service.runner.stop()
+                routes.service.stop()
 
     threading.Thread(target=run_http, daemon=True).start()
-    assembly = load()
-    service = Service(assembly, options)
-    gc.freeze()  # or each full collection would walk all that was loaded, and pause every stream
-    _drain_on_signal(server)
-    routes.service = service
-    _log.info("serving %s, %s, at %s", service.name, assembly.target.description, address)
-    if not server.should_exit:
-        service.runner.run()
+    with _loaded(model, settings, options) as service:
+        gc.freeze()  # or each full collection would walk all that was loaded, and pause streams
+        _drain_on_signal(server)
+        routes.service = service
+        _log.info("serving %s, %s, at %s", service.card["id"], service.description, address)
+        if not server.should_exit:
+            service.run()
+
+
+@contextlib.contextmanager
+def _loaded(model: str, settings: Settings, options: ServerOptions) -> Iterator[Service]:
+    if not options.replicas:
+        yield OneEngine(Assembly(Model(model), settings), options)
+        return
+    if not options.ray_address:  # said at once, not after Ray has started
+        Drafters(settings.drafts, place_target(Model(model), settings), settings)
+    with cluster.connected(options.ray_address, options.replicas[1] * settings.threads):
+        from forerun.server.replicas.fleet import deployed
+
+        with deployed(model, settings, options) as fleet:
+            yield fleet
 
 
 def _listen(options: ServerOptions) -> socket.socket:

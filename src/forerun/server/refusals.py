@@ -39,6 +39,10 @@ class Refusal(Exception):
             "error": {"message": message, "type": kind, "param": param, "code": code}
         }
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It travels from a replica."""
+        return Refusal, (self._status, str(self)), self.__dict__
+
     def response(self) -> Response:
         return json_response(self.body, self._status, self._headers)
 
@@ -46,6 +50,15 @@ class Refusal(Exception):
 def invalid(param: str | None, reason: str, code: str | None = None) -> Refusal:
     named = reason if not param or reason.startswith(param) else f"{param}: {reason}"
     return Refusal(400, named, param, code)
+
+
+def queue_full() -> Refusal:
+    reason = "the queue is full; try again shortly, or raise --max-waiting"
+    return Refusal(429, reason, code="queue_full", headers={"Retry-After": "2"})
+
+
+def still_loading() -> Refusal:
+    return Refusal(409, "another drafter is being loaded; try again then", code="loading")
 
 
 @contextlib.contextmanager

@@ -27,18 +27,12 @@ def _event(content: Json) -> bytes:
     return f"data: {json.dumps(content, separators=(',', ':'))}\n\n".encode()
 
 
-class Reply(Response):
-    def __init__(self, order: Order, model: str, runner: Runner, metrics: Metrics) -> None:
-        super().__init__()
-        self._order, self._runner, self._metrics = order, runner, metrics
-        chat = isinstance(order.body, ChatBody)
-        kind = "chat.completion.chunk" if order.body.stream else "chat.completion"
-        self._head = {
-            "id": f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "object": kind if chat else "text_completion",
-            "created": int(time.time()),
-            "model": model,
-        }
+def last_event(content: Json | None) -> bytes:
+    return (_event(content) if content else b"") + b"data: [DONE]\n\n"
+
+
+class Attended(Response):
+    """A response that is given up as soon as its client leaves."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def client_leaves() -> None:
@@ -51,6 +45,23 @@ class Reply(Response):
             await client_leaves()
         finally:
             answering.cancel()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        raise NotImplementedError
+
+
+class Reply(Attended):
+    def __init__(self, order: Order, model: str, runner: Runner, metrics: Metrics) -> None:
+        super().__init__()
+        self._order, self._runner, self._metrics = order, runner, metrics
+        chat = isinstance(order.body, ChatBody)
+        kind = "chat.completion.chunk" if order.body.stream else "chat.completion"
+        self._head = {
+            "id": f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "object": kind if chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         requests = self._order.requests
@@ -76,10 +87,10 @@ class Reply(Response):
                 # One write for a whole round, since each takes a core from the engine.
                 events = b"".join(_event(head | {"choices": [piece]}) for piece in pieces)
                 await send({"type": "http.response.body", "body": events, "more_body": True})
-            last = _event(head | {"choices": [], "usage": self._usage()}) if with_usage else b""
+            last = head | {"choices": [], "usage": self._usage()} if with_usage else None
         except Exception as error:
-            last = _event(refusal_for(error).body)
-        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+            last = refusal_for(error).body
+        await send({"type": "http.response.body", "body": last_event(last)})
 
     async def _rounds(self, news: asyncio.Event) -> AsyncIterator[list[Json]]:
         unfinished = len(self._order.choices)

@@ -10,9 +10,7 @@ from concurrent.futures import Future
 from forerun.engine.loop import Engine
 from forerun.engine.request import Request
 from forerun.errors import GenerationError
-from forerun.server.refusals import Refusal, report
-
-_RETRY_SECONDS = 2
+from forerun.server.refusals import queue_full, report
 
 
 class Runner:
@@ -54,12 +52,7 @@ class Runner:
     def check_room(self, count: int) -> None:
         unfinished = sum(not r.ended for requests in self._listeners.values() for r in requests)
         if unfinished + count > self.capacity:
-            raise Refusal(
-                429,
-                "the queue is full; try again shortly, or raise --max-waiting",
-                code="queue_full",
-                headers={"Retry-After": str(_RETRY_SECONDS)},
-            )
+            raise queue_full()
 
     @contextlib.contextmanager
     def running(self, requests: list[Request]) -> Iterator[asyncio.Event]:

@@ -1,0 +1,1 @@
+"""Several engines on Ray Serve, behind the same routes as one."""

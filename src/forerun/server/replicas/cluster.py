@@ -1,0 +1,96 @@
+"""Joins a Ray cluster, or starts one that nothing outside this machine hears of."""
+
+import contextlib
+import importlib
+import logging
+import os
+import secrets
+import site
+import socket
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from forerun.errors import ResourceError
+
+_QUIET: dict[str, Any] = {"logging_level": logging.CRITICAL}
+# Only requests and their events pass through it. Ray would reserve a third of the memory.
+_OBJECT_STORE_BYTES = 512 << 20
+
+
+@contextlib.contextmanager
+def connected(address: str | None, cpus: int) -> Iterator[None]:
+    """Call it before anything imports Ray, which reads its environment then."""
+    with contextlib.ExitStack() as stack:
+        try:
+            if address:
+                _join(address)
+            else:
+                _start(
+                    cpus, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="forerun-")))
+                )
+        except Exception as error:  # Ray raises whatever it meets
+            reason = " ".join(str(error).split())[:200]
+            place = f"reach Ray at {address}" if address else "start Ray"
+            fix = "check --ray-address and RAY_AUTH_TOKEN" if address else "leave out --replicas"
+            raise ResourceError(f"cannot {place} ({reason}); {fix}") from None
+        import ray
+
+        stack.callback(ray.shutdown)
+        yield
+
+
+def keep_replica_to_loopback() -> None:
+    """Each replica opens a gRPC port on every interface, for which Ray has no setting."""
+    replica: Any = importlib.import_module("ray.serve._private.replica")
+    if bind := getattr(replica, "add_port_to_grpc_server", None):
+        replica.add_port_to_grpc_server = lambda server, _address: bind(server, "127.0.0.1:0")
+
+
+def _join(address: str) -> None:
+    host, _, port = address.rpartition("://")[2].rpartition(":")
+    if port.isdigit():  # Ray itself would keep trying for a quarter of an hour
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    import ray
+
+    ray.init(address, **_QUIET)
+
+
+def _start(cpus: int, folder: Path) -> None:
+    os.environ.update(
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # despite its name, this keeps Linux to loopback too
+        RAY_AUTH_MODE="token",  # or any user of this machine could run code through it
+        RAY_AUTH_TOKEN=secrets.token_hex(32),
+    )
+    import ray
+
+    # Even with its reporting off, Ray asks the clouds' metadata addresses where it is running,
+    # unless its home holds this file.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    home = str(Path.home())
+    quiet = {"PYTHONWARNINGS": "ignore"}  # Ray warns of its own deprecations
+    with _environment({"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase(), **quiet}):
+        ray.init(
+            "local",
+            num_cpus=cpus,
+            include_dashboard=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            runtime_env={"env_vars": {"HOME": home}},
+            **_QUIET,
+        )
+
+
+@contextlib.contextmanager
+def _environment(changes: Mapping[str, str]) -> Iterator[None]:
+    earlier = {name: os.environ.get(name) for name in changes}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name, value in earlier.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

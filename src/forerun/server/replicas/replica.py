@@ -1,0 +1,112 @@
+"""What runs in each of Ray's replicas: one engine, whose replies go back as ASGI messages."""
+
+import asyncio
+import dataclasses
+import logging
+import os
+import threading
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, NamedTuple
+
+import ray
+from prometheus_client.core import Metric
+from ray import serve
+from starlette.types import Message
+
+from forerun.assembly import Assembly
+from forerun.errors import ForerunError
+from forerun.model import Model
+from forerun.progress import Notices
+from forerun.server.options import ServerOptions
+from forerun.server.refusals import Refusal
+from forerun.server.replicas.cluster import keep_replica_to_loopback
+from forerun.server.service import OneEngine
+from forerun.settings import DraftChoice, Settings
+
+# Brackets a message, so that it can be found again in the traceback that Ray makes of it.
+MARK = "<forerun>{}</forerun>"
+
+_log = logging.getLogger("forerun")
+
+
+class Wanted(NamedTuple):
+    """The drafters that every replica should have. A higher number is newer."""
+
+    number: int
+    choices: Sequence[DraftChoice]
+
+
+class Board:
+    """An actor that tells a replica which starts later of the swaps that it has missed."""
+
+    def __init__(self, wanted: Wanted) -> None:
+        self._wanted = wanted
+
+    def post(self, wanted: Wanted) -> None:
+        self._wanted = wanted
+
+    def read(self) -> Wanted:
+        return self._wanted
+
+
+class Replica:
+    def __init__(self, model: str, settings: Settings, options: ServerOptions, board: Any) -> None:
+        _log.handlers, _log.propagate = [Notices()], False
+        if not options.ray_address:
+            keep_replica_to_loopback()
+        self._board, self._name = board, serve.get_replica_context().replica_id.unique_id
+        self._wanted: Wanted = ray.get(board.read.remote())
+        settings = dataclasses.replace(settings, drafts=self._wanted.choices)
+        try:
+            self._service = OneEngine(Assembly(Model(model), settings), options)
+        except ForerunError as error:
+            raise RuntimeError(MARK.format(error)) from None
+        self._engine = threading.Thread(target=self._service.run, daemon=True)
+        self._engine.start()
+        self._catching_up: asyncio.Task[Refusal | None] | None = None
+
+    async def check_health(self) -> None:
+        """Ray calls it every few seconds, and replaces a replica for which it raises."""
+        if not self._engine.is_alive():
+            raise RuntimeError("the engine has stopped")
+        wanted = await self._board.read.remote()
+        if wanted.number > self._wanted.number:  # it was starting during a swap
+            self._catching_up = asyncio.create_task(self.swap(wanted))
+
+    async def about(self) -> tuple[dict[str, Any], str]:
+        return self._service.card, self._service.description
+
+    async def answer(self, chat: bool, body: bytes) -> AsyncIterator[Message]:
+        messages: asyncio.Queue[Message] = asyncio.Queue()
+
+        async def never() -> Message:
+            return await asyncio.Future()
+
+        try:
+            response = await self._service.answer(chat, body)
+        except Refusal as refusal:
+            response = refusal.response()
+        sending = asyncio.create_task(response({"type": "http"}, never, messages.put))
+        try:
+            while (message := await messages.get()).get("more_body") or "status" in message:
+                yield message
+            yield message
+        finally:
+            sending.cancel()
+
+    async def metrics(self) -> tuple[str, list[Metric]]:
+        return self._name, await self._service.metrics()
+
+    async def drafter(self) -> dict[str, Any]:
+        return {"replica": self._name, "pid": os.getpid(), **await self._service.drafter()}
+
+    async def swap(self, wanted: Wanted, unless_there: bool = False) -> Refusal | None:
+        earlier = self._wanted
+        self._wanted = wanted
+        try:
+            if not (unless_there and earlier.choices == wanted.choices):
+                await self._service.swap(wanted.choices)
+        except Refusal as refusal:
+            self._wanted = Wanted(wanted.number, earlier.choices)
+            return refusal
+        return None

@@ -1,0 +1,85 @@
+"""What the routes need of whatever answers them, and the one engine that usually does."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from prometheus_client.core import Metric
+from starlette.responses import Response
+
+from forerun.assembly import Assembly
+from forerun.server.admin import Admin
+from forerun.server.metrics import Metrics
+from forerun.server.options import ServerOptions
+from forerun.server.orders import Desk
+from forerun.server.refusals import refusal_for
+from forerun.server.reply import Reply
+from forerun.server.runner import Runner
+from forerun.settings import DraftChoice
+
+
+class Service(Protocol):
+    card: dict[str, Any]  # as /v1/models lists it
+    description: str
+
+    def run(self) -> None:
+        """Works, or just waits, until `stop`."""
+
+    def stop(self) -> None: ...
+
+    def check_room(self) -> None:
+        """May refuse a request before its body is read."""
+
+    async def answer(self, chat: bool, body: bytes) -> Response: ...
+
+    async def metrics(self) -> list[Metric]: ...
+
+    async def drafter(self) -> dict[str, Any]: ...
+
+    async def swap(self, choices: Sequence[DraftChoice]) -> None: ...
+
+
+class OneEngine:
+    def __init__(self, assembly: Assembly, options: ServerOptions) -> None:
+        assembly.warm_up()
+        self._runner = Runner(assembly.engine(), options.max_running, options.max_waiting)
+        self._desk = Desk(assembly, self._runner.capacity)
+        self._metrics = Metrics(self._runner.engine, assembly.pools)
+        self._admin = Admin(assembly, self._runner)
+        self.description = assembly.target.description
+        self.card: dict[str, Any] = {
+            "id": assembly.model.name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "forerun",
+            "max_model_len": assembly.target.context,
+        }
+
+    def run(self) -> None:
+        self._runner.run()
+
+    def stop(self) -> None:
+        self._runner.stop()
+
+    def check_room(self) -> None:
+        self._runner.check_room(1)
+
+    async def answer(self, chat: bool, body: bytes) -> Response:
+        try:
+            # Tokenising and compiling a grammar can take long enough to hold up other streams.
+            order = await asyncio.to_thread(
+                self._desk.chat if chat else self._desk.completion, body
+            )
+        except Exception as error:
+            raise refusal_for(error) from None
+        return Reply(order, self.card["id"], self._runner, self._metrics)
+
+    async def metrics(self) -> list[Metric]:
+        return list(self._metrics.registry.collect())
+
+    async def drafter(self) -> dict[str, Any]:
+        return self._admin.state()
+
+    async def swap(self, choices: Sequence[DraftChoice]) -> None:
+        await self._admin.replace(choices)
