@@ -1,8 +1,18 @@
 cmake_minimum_required(VERSION 3.18...3.30)
-project(forerun LANGUAGES CXX)
+project(forerun LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(FATAL_ERROR
+    "Forerun needs a C++17 compiler to be built from source. Install one (Debian and Ubuntu: "
+    "apt install g++; Fedora: dnf install gcc-c++; macOS: xcode-select --install), or use a wheel.")
+endif()
+enable_language(CXX)
 
 option(FORERUN_TWIN_TEST "Build the kernels' own test, without Python, instead of the module" OFF)
 option(FORERUN_EMULATE_VNNI "Build the VNNI kernels on SIMDe's slow imitation, for that test" OFF)
+option(FORERUN_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -12,6 +22,10 @@ find_package(Threads REQUIRED)
 # Exactness rests on every operation rounding as written, so no contraction and no fast-math. The
 # other two flags change no value; they let loops with comparisons vectorise.
 add_compile_options(-O3 -fno-fast-math -ffp-contract=off -fno-trapping-math -fno-math-errno)
+if(FORERUN_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
 add_library(core STATIC
   native/batch.cpp
@@ -60,7 +74,11 @@ if(FORERUN_TWIN_TEST)
   target_include_directories(twin PRIVATE native)
   target_link_libraries(twin PRIVATE core)
 else()
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+  if(NOT Python_FOUND)
+    message(FATAL_ERROR "Forerun needs Python's headers to be built from source. Install them "
+      "(Debian and Ubuntu: apt install python3-dev; Fedora: dnf install python3-devel).")
+  endif()
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native NOMINSIZE native/module.cpp)
   target_link_libraries(_native PRIVATE core)

@@ -17,11 +17,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from checkpoints import make_checkpoint, random_tokens
 from forerun import LLM, SamplingParams
 from forerun.backends.pytorch.head_network import HeadNetwork
+from forerun.bench.replay import Recording, agreement
 from forerun.cli.app import run
 from forerun.models.head import HeadLayout, read_head_spec
 from forerun.models.layout import PRECISIONS
+from forerun.prompts import Entry
 from forerun.training import head as head_module
-from forerun.training.examples import Example
+from forerun.training.examples import Data, Example
 from forerun.training.head import HeadLearner
 from forerun.training.head_start import first_weights
 from forerun.training.student import Student
@@ -78,7 +80,11 @@ def acceptances(log):
     return [float(found) for found in re.findall(r"held-out acceptance (?:is )?([\d.]+)%", log)]
 
 
-def test_a_head_learns_and_drafts_exactly(target, train, tmp_path):
+def test_a_head_learns_and_drafts_exactly(target, train, tmp_path, monkeypatch):
+    held_out, finish = [], Workspace.finish
+    monkeypatch.setattr(
+        Workspace, "finish", lambda w: (held_out.extend(Data(w).held_out), finish(w))
+    )
     status, out, log = train(minutes=3)
     assert status == 0, log
     first, *_, last = acceptances(log)
@@ -102,9 +108,14 @@ def test_a_head_learns_and_drafts_exactly(target, train, tmp_path):
     llm = LLM(target, draft=head, draft_tokens=1)
     answers, plain = llm.generate(prompts, LONG), LLM(target, draft="none").generate(prompts, LONG)
     assert list(map(outcome, answers)) == list(map(outcome, plain))
-    # A random model's greedy answers go round in a few circles, so they say little.
-    llm.generate(prompts, SamplingParams(max_tokens=150, temperature=0.7, seed=0))
-    assert llm._engine.speculator.fitness()["out"].recent > 0.5 * record["acceptance"]
+
+    # What the engine makes of the saved head is what training measured.
+    hits = []
+    for one in held_out:
+        params = SamplingParams(max_tokens=len(one.tokens) - len(one.prompt))
+        recording = Recording(Entry(one.prompt, "", ""), params, llm.generate(one.prompt, params))
+        hits += agreement(llm._assembly, head, recording).hits
+    assert sum(hits) / len(hits) == pytest.approx(record["acceptance"], abs=0.02)
 
     llm = LLM(target, draft=head, draft_tokens=3, backend="torch")
     seen, reference = watch(llm), Reference(target, head)
