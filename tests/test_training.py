@@ -23,9 +23,11 @@ from forerun.models.head import HeadLayout, read_head_spec
 from forerun.models.layout import PRECISIONS
 from forerun.prompts import Entry
 from forerun.training import head as head_module
+from forerun.training.answering import Answering
 from forerun.training.examples import Data, Example
 from forerun.training.head import HeadLearner
 from forerun.training.head_start import first_weights
+from forerun.training.questions import asked
 from forerun.training.student import Student
 from forerun.training.unrolling import Rows, unrolled
 from forerun.training.workspace import Workspace
@@ -215,6 +217,14 @@ def test_a_new_head_copies_from_its_text_before_any_training():
     [(finals, _)] = unrolled(network, rows, network.fuse(rows.taps @ bases.taps), ())
     guesses = (finals @ bases.outputs.T).argmax(1)
     assert (guesses[39:] == torch.tensor(run[1:])).float().mean() > 0.8
+
+
+def test_long_prompts_are_taken_on_a_few_at_a_time(roomy, tmp_path):
+    assembly = LLM(roomy, draft="none")._assembly
+    entries = [Entry(f"{number} " + "x" * 1500, "", "") for number in range(40)]
+    answering = Answering(assembly, asked(assembly, entries), Data(Workspace(tmp_path, {}, 0)), ())
+    answering.step()
+    assert 15_000 < answering.tokens_under_way < 18_000
 
 
 def test_it_says_so_when_the_result_is_not_better(train, monkeypatch):

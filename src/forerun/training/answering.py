@@ -19,6 +19,8 @@ from forerun.training.questions import Question
 from forerun.tree import Floats
 
 CHOICES = 16
+# Tokens. A full batch of long prompts would take more memory than the training does.
+_MOST_UNDER_WAY = 16384
 
 
 @dataclass
@@ -97,7 +99,8 @@ class Answering:
 
     def step(self) -> None:
         for _ in range(self._engine.scheduler.max_running - len(self._requests)):
-            self._ask(_Notes(next(self._questions)), [])
+            if self.tokens_under_way < _MOST_UNDER_WAY:
+                self._ask(_Notes(next(self._questions)), [])
         self._engine.step()
         for request in [request for request in self._requests if request.ended]:
             if isinstance(error := request.events[-1], Exception):

@@ -1,5 +1,6 @@
 """Distillation: a small model learns the target's distribution over the target's own answers."""
 
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -45,6 +46,9 @@ class Student:
     def start(self, training: Shelf, device: torch.device) -> torch.optim.Optimizer:
         self.network = network.load(self._outline, self._folder, torch.float32, [device], 0)
         self.network.requires_grad_(True)
+        # Eager attention keeps every score for the backward pass: gigabytes, after a long prompt.
+        with contextlib.suppress(ValueError), network.quietly():
+            self.network.set_attn_implementation("sdpa")
         # Most tokens never occur in so little data, and their rows would only be pushed down.
         self.network.get_input_embeddings().requires_grad_(False)
         self.network.get_output_embeddings().requires_grad_(False)
