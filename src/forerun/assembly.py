@@ -83,15 +83,17 @@ class Assembly:
         drafters = self.drafters
         choices = [c for c in (drafters.choices if choices is None else choices) if c != "none"]
         names = [choice for choice in choices if not isinstance(choice, Drafter)]
-        models = [self._model_drafter(name, clock) for name in names if name in drafters.backends]
+        looks_up = "auto" in names or "lookup" in names
+        loaded = [name for name in names if name in drafters.backends]
+        models = [self._model_drafter(name, clock, looks_up) for name in loaded]
         plugins = [
             Plugin(choice, self.target.vocabulary, clock)
             for choice in choices
             if isinstance(choice, Drafter)
         ]
-        looks_up = "auto" in names or "lookup" in names
         sources: list[Source] = [Forced(), Lookup(everywhere=looks_up)] if choices else []
-        if looks_up and not models:  # beside a model it adds nothing
+        # Beside a whole model it adds nothing.
+        if looks_up and all(drafters.placed[name].taps for name in loaded):
             sources.append(Recycling())
         # Nothing is chosen without a source, so plain decoding need not wait for a measurement.
         costs = self._costs(self.target) if sources else CostCurve(1.0)
@@ -146,12 +148,14 @@ class Assembly:
     def _load(self, part: Part, budget: Budget) -> Backend:
         return part.load(budget, self._pool, self.target if part.model is self.model else None)
 
-    def _model_drafter(self, choice: DraftChoice, clock: Clock) -> ModelDrafter:
+    def _model_drafter(self, choice: DraftChoice, clock: Clock, looks_up: bool) -> ModelDrafter:
         placed, backend = self.drafters.placed[choice], self.drafters.backends[choice]
         costs = self._costs(backend)
         model: DraftModel
         if placed.taps:
-            model = HeadModel(cast(HeadBackend, backend), self.target.hidden, costs, clock)
+            model = HeadModel(
+                cast(HeadBackend, backend), self.target.hidden, costs, clock, looks_up
+            )
         else:
             kind = BorrowingModel if choice == "self" else DraftModel
             model = kind(backend, self.target.vocabulary, costs, clock)

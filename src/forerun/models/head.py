@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from forerun._native import Format
 from forerun.checks import check_integer, refuse
 from forerun.errors import Unsupported
 from forerun.models.checkpoint import layer_modules
@@ -49,8 +48,7 @@ class HeadLayout(Layout):
         width = len(spec.taps) * spec.target_hidden
         for role in spec.tap_norms:
             self._add(role, (width // len(spec.tap_norms),))
-        # Raw hidden states have outliers, beside which int8 inputs would lose all else.
-        self._add("fuse", (spec.hidden, width), Format.bf16)
+        self._add("fuse", (spec.hidden, width), self.precision.tables)
         self._add("head", (spec.outputs, spec.hidden), self.precision.tables)
         self.bytes_per_pass = self.size
         self._add("embedding", (spec.vocabulary, spec.hidden), self.precision.tables)

@@ -12,6 +12,9 @@ from forerun.speculation.draft_model import DraftModel
 from forerun.speculation.source import Clock
 from forerun.tree import Floats, Logits
 
+# Far back, a head finds little but text to copy, which lookup does for nothing.
+_BESIDE_LOOKUP = 256
+
 
 class HeadModel(DraftModel):
     """A token is read with the target's state at the position before it.
@@ -23,12 +26,19 @@ class HeadModel(DraftModel):
     backend: HeadBackend
 
     def __init__(
-        self, backend: HeadBackend, hidden: HiddenStates, costs: CostCurve, clock: Clock
+        self,
+        backend: HeadBackend,
+        hidden: HiddenStates,
+        costs: CostCurve,
+        clock: Clock,
+        beside_lookup: bool,
     ) -> None:
         super().__init__(backend, backend.vocabulary, costs, clock)
         self._hidden = hidden
         # Room is left for the answer, or a full context would be read anew in every round.
         self._widest = min(backend.spec.windows[0] or backend.context, backend.context * 3 // 4)
+        if beside_lookup:
+            self._widest = min(self._widest, _BESIDE_LOOKUP)
         self._states: dict[Text, dict[int, Floats]] = {}  # after each node read this round
 
     def meet(self, text: Text) -> None:
