@@ -40,7 +40,7 @@ def head(tmp_path_factory):
 
 @pytest.fixture
 def unrounded(monkeypatch):
-    monkeypatch.setattr(placement, "_DRAFT_PRECISION", PRECISIONS["bf16"])
+    monkeypatch.setattr(placement, "_HEAD_PRECISION", PRECISIONS["bf16"])
 
 
 def watch(llm):

@@ -2,17 +2,20 @@
 
 import importlib.util
 
+from forerun._native import Format
 from forerun.errors import InputError, ModelError
 from forerun.head import Head
 from forerun.loading import NativeHeadPart, NativePart, Part, TargetPart
 from forerun.machine import may_have_gpu
 from forerun.model import Model
-from forerun.models.layout import PRECISIONS
+from forerun.models.layout import PRECISIONS, Precision
 from forerun.settings import Settings
 
 # Replayed on the 135M drafter, q8 gained less than it cost, and a q4 output matrix saved less time
 # than it lost in acceptance.
 _DRAFT_PRECISION = PRECISIONS["q4"]
+# A head's output matrix is a third of its step, so there q4 pays.
+_HEAD_PRECISION = Precision("q4", Format.q4, Format.q4, (("fuse", Format.q8),))
 
 
 def place_target(model: Model, settings: Settings) -> TargetPart:
@@ -54,7 +57,7 @@ def place_drafter(model: Model, target: TargetPart, settings: Settings) -> Part:
 def place_head(head: Head, target: TargetPart, settings: Settings) -> Part:
     device = settings.draft_device
     if isinstance(target, NativePart) and device in (None, "cpu"):
-        return NativeHeadPart(head, _DRAFT_PRECISION)
+        return NativeHeadPart(head, _HEAD_PRECISION)
     _require_torch(head.name, "--draft-device")
     from forerun.loading_torch import TorchHeadPart
 

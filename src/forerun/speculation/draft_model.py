@@ -49,7 +49,8 @@ class DraftModel:
     ) -> None:
         self.backend = backend
         self.costs = costs
-        self._clock = clock
+        self.clock = clock
+        self.pass_seconds = 0.0  # all so far
         self._width = target_vocabulary
         self._caches: dict[Text, _Cache] = {}
         self._prefixes = PrefixCache(backend)
@@ -144,9 +145,11 @@ class DraftModel:
 
     @contextlib.contextmanager
     def _timing(self, segments: Sequence[Segment]) -> Iterator[None]:
-        started = self._clock()
+        started = self.clock()
         yield
-        self.costs.observe(*pass_size(segments), self._clock() - started)
+        seconds = self.clock() - started
+        self.pass_seconds += seconds
+        self.costs.observe(*pass_size(segments), seconds)
 
     def _read_chunk(self, text: Text, segment: Segment) -> None:
         with self._timing([segment]):

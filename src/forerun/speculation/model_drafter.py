@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+from collections import deque
 from collections.abc import Mapping, Sequence
+from statistics import median
 
 from forerun.errors import GenerationError
 from forerun.speculation.calibration import Calibrator, Forecasts, Trust, log_odds
@@ -20,6 +22,7 @@ _RANKED, _GUESSES = 8, 3
 _MOST_NODES_READ = 64
 # Rows that need logits cost more than those of a prompt; a pass of this many shows how much.
 _SEVERAL = 8
+_TIMINGS = 15
 
 
 def _calibrator(constant: float, slope: float) -> Calibrator:
@@ -42,6 +45,8 @@ class ModelDrafter(Source):
         self.model = model
         self.fitness: Fitness = Fitness(trained_acceptance)
         self._favourites: dict[Text, int] = {}  # after the root, this round
+        # Choosing and ranking a node, outside its pass. For a head, that is a third of the cost.
+        self._node_seconds = deque([0.0], maxlen=_TIMINGS)
         self._draws = draws
         self._outlook = Outlook()
         self._probation = Probation()
@@ -71,8 +76,7 @@ class ModelDrafter(Source):
         if primed:
             self._probation.pays()
             ready = [draft for draft in primed if self.model.begin(draft, _MOST_NODES_READ)]
-            while wanted := self._worth_reading(ready, drafts, controller):
-                self._step(wanted)
+            self._grow(ready, drafts, controller)
         elif undrawn:
             self._probe(undrawn[0], controller)
 
@@ -94,6 +98,18 @@ class ModelDrafter(Source):
                 self._favourites[draft.text] = int(logits.argmax())
         return rows
 
+    def _grow(
+        self, ready: Sequence[Draft], drafts: Sequence[Draft], controller: Controller
+    ) -> None:
+        model, nodes = self.model, 0
+        started = model.clock() - model.pass_seconds
+        while wanted := self._worth_reading(ready, drafts, controller):
+            self._step(wanted)
+            nodes += sum(map(len, wanted.values()))
+        if nodes:
+            seconds = (model.clock() - model.pass_seconds - started) / nodes
+            self._node_seconds.append(seconds)
+
     def _probe(self, draft: Draft, controller: Controller) -> None:
         resuming = reading_seconds(self.model, min(self.model.backlog(draft.text), SMALLEST_WINDOW))
         step_seconds = self._step_seconds([draft], 1)
@@ -107,7 +123,7 @@ class ModelDrafter(Source):
 
     def _step_seconds(self, drafts: Sequence[Draft], rows: int) -> float:
         kv_tokens = sum(self.model.visible(draft.text) for draft in drafts)
-        return self.model.costs.seconds(rows, kv_tokens)
+        return self.model.costs.seconds(rows, kv_tokens) + rows * median(self._node_seconds)
 
     def _worth_reading(
         self, ready: Sequence[Draft], drafts: Sequence[Draft], controller: Controller

@@ -23,7 +23,7 @@ from forerun.models.layout import PRECISIONS
 from forerun.models.source import CONFIG
 from forerun.models.weights import locate
 from forerun.training.examples import Example, Shelf
-from forerun.training.head_start import first_weights, token_counts, unit
+from forerun.training.head_start import first_weights, start_operations, token_counts, unit
 from forerun.training.unrolling import Rows, unrolled
 
 _HEAD_DIM, _WIDENING, _WINDOW = 64, 2, 1024
@@ -75,6 +75,7 @@ class HeadLearner:
         self._spec = read_head_spec(self._config, layers)
         self._layout = HeadLayout(self._spec, PRECISIONS["bf16"])
         self.weights = self._layout.size // 2
+        self.start_operations = start_operations(self._spec)
         self.state_bytes = 2 * (len(self.taps) + 1) * hidden
 
     def start(self, training: Shelf, device: torch.device) -> torch.optim.Optimizer:

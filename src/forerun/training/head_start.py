@@ -139,6 +139,11 @@ def _add_copying(
     return {"fuse": code, "0.query": wired, "0.key": wired, "0.value": wired}
 
 
+def start_operations(spec: HeadSpec) -> float:
+    """Those of `first_weights` that do not depend on how much data there is."""
+    return 10.0 * ((len(spec.taps) + 1) * spec.hidden) ** 3 + 14 * spec.vocabulary * spec.hidden**2
+
+
 def first_weights(
     spec: HeadSpec, shelf: Shelf, embedding: Tensor, outputs: Tensor, counts: Tensor
 ) -> tuple[dict[str, Tensor], Bases, dict[str, slice]]:

@@ -12,6 +12,7 @@ class Learner(Protocol):
     taps: tuple[int, ...]  # the target's layers whose inputs it needs
     weights: int  # how many it has
     state_bytes: int  # of the hidden states of one token
+    start_operations: float  # roughly, for the time that `start` takes
     data_share: float  # of the time, which goes to making data
     labels_a_step: int
     most_epochs: int

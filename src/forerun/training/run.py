@@ -151,7 +151,8 @@ class Run:
         show: Callable[[float], None],
     ) -> None:
         workspace, reports, saved, rounds = self._workspace, 0, data.bytes, 0
-        deadline = learner.data_share * self._job.seconds
+        starting = learner.start_operations / devices.operations_a_second(self._device)
+        deadline = learner.data_share * max(self._job.seconds - starting, 1)
 
         def has_room() -> bool:
             return data.bytes + answering.tokens_under_way * _token_bytes(learner) < room

@@ -29,6 +29,7 @@ _COPIED = (
 class Student:
     taps: tuple[int, ...] = ()
     state_bytes = 0
+    start_operations = 0.0
     data_share = 0.58
     labels_a_step = 320
     most_epochs = 3

@@ -1,5 +1,7 @@
 """Which devices there are, and what suits them."""
 
+import time
+
 import torch
 
 from forerun.errors import InputError
@@ -58,6 +60,18 @@ def enough_devices(first: torch.device, weight_bytes: int) -> list[torch.device]
     if first != torch.device("cuda") or weight_bytes < _WEIGHTS_SHARE * free_memory(first):
         return [first]
     return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+
+def operations_a_second(device: torch.device) -> float:
+    """In products of float32 matrices."""
+    size, times = 768, []
+    matrix = torch.ones((size, size), device=device)
+    for _ in range(3):
+        started = time.perf_counter()
+        torch.mm(matrix, matrix)
+        synchronize(device)
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)
 
 
 def synchronize(device: torch.device) -> None:
