@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from checkpoints import SMALL, assert_idle, edit_json, make_checkpoint, random_tokens
-from forerun import LLM, ForerunError, SamplingParams, _native, assembly, machine
+from forerun import LLM, ForerunError, SamplingParams, _native, drafters, machine
 from forerun.models import cache as cache_module
 
 SHORT = SamplingParams(max_tokens=8, logprobs=0)
@@ -183,7 +183,7 @@ def test_a_limit_that_fits_only_the_target(tiny, tiny_sibling, monkeypatch, capl
         LLM(tiny, memory="100KB")
     with pytest.raises(ForerunError, match=r"memory limit.*--draft none"):
         LLM(tiny, draft=tiny_sibling, memory="400KB")
-    monkeypatch.setattr(assembly, "sibling_of", lambda _: str(tiny_sibling))
+    monkeypatch.setattr(drafters, "sibling_of", lambda _: str(tiny_sibling))
     assert answer(tiny, memory="400KB") == answer(tiny, draft="none")
     assert "without a draft model" in caplog.text
 

@@ -44,6 +44,10 @@ class _Cache:
 
 
 class DraftModel:
+    # Whether the work around a pass counts as its cost. Counting it for a whole model only paused
+    # that more often, for no gain.
+    light = False
+
     def __init__(
         self, backend: Backend, target_vocabulary: int, costs: CostCurve, clock: Clock
     ) -> None:

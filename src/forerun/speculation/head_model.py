@@ -24,6 +24,7 @@ class HeadModel(DraftModel):
     """
 
     backend: HeadBackend
+    light = True
 
     def __init__(
         self,

@@ -106,7 +106,7 @@ class ModelDrafter(Source):
         while wanted := self._worth_reading(ready, drafts, controller):
             self._step(wanted)
             nodes += sum(map(len, wanted.values()))
-        if nodes:
+        if nodes and model.light:
             seconds = (model.clock() - model.pass_seconds - started) / nodes
             self._node_seconds.append(seconds)
 
