@@ -106,7 +106,7 @@ void Model::forward(const Batch& batch, float* logits, const std::function<void(
     } else {
       normalise(rows, layer.attention_norm, {&layer.query, &layer.key, &layer.value});
     }
-    project_qkv(layer, rows);
+    project_qkv(layer);
     fill_cache(index, batch);
     if (last && batch.output_rows.empty()) return;
     attend(index, batch);
@@ -206,7 +206,7 @@ void Model::tap(const Hidden& hidden, int layer, int row, const float* values) c
   }
 }
 
-void Model::project_qkv(const Layer& layer, int rows) {
+void Model::project_qkv(const Layer& layer) {
   const int query_end = output_groups(layer.query);
   const int key_end = query_end + output_groups(layer.key);
   pool_.run(key_end + output_groups(layer.value), [&](int task, int) {

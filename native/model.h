@@ -87,7 +87,7 @@ class Model {
   void normalise(int rows, const Norm& weights, std::initializer_list<const Matrix*> readers);
   void join_states(int rows, const float* states);
   void tap(const Hidden& hidden, int layer, int row, const float* values) const;
-  void project_qkv(const Layer& layer, int rows);
+  void project_qkv(const Layer& layer);
   void finish_head(float* head, const Norm& norm, int rope, int row, float scale);
   void fill_cache(int layer, const Batch& batch);
   void attend(int layer, const Batch& batch);
