@@ -30,6 +30,49 @@ void store_slot(const HeadCache& cache, int slot, const float* key, const float*
   }
 }
 
+// Attention reads each page's keys, and then each page's values. While it works on one such piece,
+// this asks for a share of each of the next few, at an even pace.
+class Lookahead {
+ public:
+  Lookahead(const HeadCache& cache, int oldest, int slots, int steps_per_piece)
+      : cache_(cache),
+        first_page_(oldest / kPageSlots),
+        pages_(ceil_div(slots, kPageSlots) - first_page_),
+        share_bytes_(padded(cache.head_dim) * kLineBytes / kStreams),
+        pace_(share_bytes_ * kFraction / steps_per_piece) {}
+
+  // Call this before working on each piece.
+  FORERUN_INLINE void next_piece() {
+    ++piece_;
+    offset_ = 0;
+    for (int stream = 0; stream < kStreams; ++stream) {
+      const int piece = smaller(piece_ + kStreams - stream, 2 * pages_ - 1);
+      const bool values = piece >= pages_;
+      const int slot = (first_page_ + piece - values * pages_) * kPageSlots;
+      const uint16_t* start = values ? values_at(cache_, slot) : keys_at(cache_, slot);
+      streams_[stream] = reinterpret_cast<const uint8_t*>(start) + stream * share_bytes_;
+    }
+  }
+
+  FORERUN_INLINE void fetch_at(unsigned step) const {
+    fetch(streams_[step % kStreams], (offset_ + step * pace_) / kFraction);
+  }
+  FORERUN_INLINE void advance(int steps) { offset_ += steps * pace_; }
+
+ private:
+  // On Zen 3, at 4,000 tokens, one row's attention took 0.84 of the time with four that it took
+  // with one.
+  static constexpr int kStreams = 4;
+  static constexpr size_t kFraction = 256;  // of a byte: the unit of offsets
+
+  const HeadCache& cache_;
+  const int first_page_, pages_;
+  const size_t share_bytes_, pace_;
+  int piece_ = -1;
+  size_t offset_ = 0;
+  const uint8_t* streams_[kStreams] = {};
+};
+
 // out[row][0..32) (+)= the sum over k of left[row][k] * right[k][0..32). Scores and weighted values
 // both have this shape.
 struct Product {
@@ -41,7 +84,7 @@ struct Product {
   float* out;
   size_t out_stride;
   bool accumulate;
-  const uint16_t* upcoming;  // the `right` of a later call, to prefetch
+  Lookahead* lookahead;
 };
 
 template <int kRows, int kVectors>
@@ -53,7 +96,7 @@ FORERUN_INLINE void product_columns(const Product& job, int column) {
     sums[i / kVectors][i % kVectors] = job.accumulate ? load(out) : splat(0);
   }
   for (int k = 0; k < job.depth; ++k) {
-    __builtin_prefetch(job.upcoming + k * job.right_stride);
+    job.lookahead->fetch_at(k);
     Floats right[kVectors];
     FORERUN_UNROLL
     for (int v = 0; v < kVectors; ++v) {
@@ -66,6 +109,7 @@ FORERUN_INLINE void product_columns(const Product& job, int column) {
       for (int v = 0; v < kVectors; ++v) sums[row][v] = mul_add(left, right[v], sums[row][v]);
     }
   }
+  job.lookahead->advance(job.depth);
   FORERUN_UNROLL
   for (int i = 0; i < kRows * kVectors; ++i) {
     store(sums[i / kVectors][i % kVectors],
@@ -82,6 +126,12 @@ FORERUN_INLINE void product_tile(int rows, const Product& job) {
   } else {
     for (int column = 0; column < kGroup; column += kLanes) product_columns<kRows, 1>(job, column);
   }
+}
+
+// How often a product of so many rows runs through its depth.
+int sweeps(int rows) {
+  const int height = tile_height(rows, kAttentionRows);
+  return ceil_div(rows, height) * (height <= kWideAttentionRows ? 1 : 2);
 }
 
 void product(int rows, Product job) {
@@ -133,11 +183,11 @@ void attend(const HeadCache& cache, const Query* queries, int count, float* scra
   }
   std::memset(sums, 0, count * width * sizeof(float));
 
+  Lookahead lookahead(cache, oldest, slots, sweeps(count) * width);
   for (int slot = oldest; slot < slots; slot += kPageSlots) {
-    const int next = slot + kPageSlots;
-    const uint16_t* upcoming = next < slots ? keys_at(cache, next) : values_at(cache, oldest);
+    lookahead.next_piece();
     product(count, {gathered, width, keys_at(cache, slot), kPageSlots, cache.head_dim,
-                    scores + slot, stride, false, upcoming});
+                    scores + slot, stride, false, &lookahead});
   }
   float totals[kMaxQueries];
   for (int i = 0; i < count; ++i) totals[i] = softmax(queries[i], oldest, scores + i * stride);
@@ -145,10 +195,10 @@ void attend(const HeadCache& cache, const Query* queries, int count, float* scra
   // Adds `length` positions that lie side by side in one page to `rows` queries.
   const auto add_values = [&](int query, int rows, int position, int slot, int length) {
     const uint16_t* values = values_at(cache, slot);
-    const uint16_t* upcoming = slot + length < slots ? values_at(cache, slot + length) : values;
+    lookahead.next_piece();
     for (size_t column = 0; column < width; column += kGroup) {
       product(rows, {scores + query * stride + position, stride, values + column, width, length,
-                     sums + query * width + column, width, true, upcoming + column});
+                     sums + query * width + column, width, true, &lookahead});
     }
   };
   const auto add_in_line = [&](int query, int rows, int from, int to) {
