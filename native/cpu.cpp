@@ -32,6 +32,7 @@ void add_vector_kernels(std::vector<const Kernels*>& supported) {
   if (kEmulated || (features >> 4 & 1)) supported.push_back(&kAvxVnniKernels);
 #endif
   supported.push_back(&kAvx2Kernels);
+  supported.push_back(&kAvx2TwinKernels);
 }
 #elif defined(FORERUN_ARM) && defined(__linux__)
 void add_vector_kernels(std::vector<const Kernels*>& supported) {

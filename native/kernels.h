@@ -1,6 +1,7 @@
 // The single-threaded kernels, one table for each instruction set.
 //
-// Every table computes the same bits, and no result depends on which rows are computed together.
+// No result depends on which rows are computed together. Every table computes the same bits as the
+// scalar one, except that AVX2 rounds the inputs of q8 weights its own way, and has its own twin.
 #pragma once
 
 #include "layout.h"
@@ -79,6 +80,7 @@ struct Kernels {
 
 extern const Kernels kScalarKernels;
 extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx2TwinKernels;
 extern const Kernels kAvxVnniKernels;
 extern const Kernels kAvx512Kernels;
 extern const Kernels kNeonKernels;

@@ -42,9 +42,9 @@ static inline uint16_t float_to_bf16(float value) {
 }
 
 // Compared as integers, so that a NaN wins and stays visible in what is computed from it.
-static inline float largest_magnitude(const float* group) {
+static inline float largest_magnitude(const float* group, int count = kGroup) {
   int32_t largest = 0;
-  for (int i = 0; i < kGroup; ++i) {
+  for (int i = 0; i < count; ++i) {
     largest = larger(largest, bits_as<int32_t>(group[i]) & 0x7fffffff);
   }
   return bits_as<float>(largest);

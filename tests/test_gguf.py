@@ -15,7 +15,7 @@ from forerun import LLM, ForerunError, SamplingParams, _native
 from forerun.model import Model
 from forerun.models import hub
 from gguf_files import KINDS, Type, add_tokenizer, finish, stored_as, write_gguf
-from test_kernels import KERNELS, POOL, group_maxima, normal
+from test_kernels import KERNELS, POOL, assert_products_match, normal
 from test_reference import reference, reference_logits, relative_error
 
 TOKENS = random_tokens(100)
@@ -86,15 +86,8 @@ def test_products_match_numpy_and_the_scalar_twin(kind, outputs, blocks, rows, s
     format = _native.Format[kind.lower().removesuffix("_0")]
     data = np.zeros(_native.packed_bytes(format, outputs, 256 * blocks), np.uint8)
     assert _native.pack_ggml(format, outputs, 0, stored, data, POOL)
-    twin, *others = (
-        _native.Matrix(format, outputs, 256 * blocks, data).multiply(values, kernels)
-        for kernels in reversed(KERNELS)
-    )
-    assert all(np.array_equal(other, twin) for other in others)
-    scales = group_maxima(values) / np.float32(127)
-    values, weights = np.rint(values * (1 / scales)) * scales, gguf.dequantize(stored, Type[kind])
-    bound = 1e-6 * (np.abs(values) @ np.abs(weights).T)
-    assert (np.abs(twin - values @ weights.astype(np.float64).T) <= bound).all()
+    matrix = _native.Matrix(format, outputs, 256 * blocks, data)
+    assert_products_match(matrix, format.name, values, gguf.dequantize(stored, Type[kind]))
 
 
 @pytest.mark.parametrize("kernels", KERNELS)

@@ -10,8 +10,11 @@ from checkpoints import FORMATS, backend_for, logits_of, make_checkpoint, random
 from forerun import _native
 
 KERNELS = _native.supported_kernels()
-VECTOR_KERNELS = [name for name in KERNELS if name != "scalar"]
 POOL = _native.Pool(2)
+
+
+def twin_of(kernels):
+    return "avx2-twin" if kernels.startswith("avx2") else "scalar"
 
 
 def packed(format, weights, bias=None):
@@ -28,6 +31,27 @@ def normal(seed, *shape):
 def group_maxima(values):
     padded = np.pad(np.abs(values), ((0, 0), (0, -values.shape[1] % 32)))
     return padded.reshape(len(values), -1, 32).max(2).repeat(32, 1)[:, : values.shape[1]]
+
+
+def assert_products_match(matrix, format, values, weights, bias=0):
+    for kernels in KERNELS:
+        product = matrix.multiply(values, kernels)
+        assert np.array_equal(product, matrix.multiply(values, twin_of(kernels)))
+        rounded = values if format == "bf16" else rounded_inputs(values, format, kernels)
+        # What is left is float32 rounding, of about 2^-24 for each term's size.
+        bound = 1e-6 * (np.abs(rounded) @ np.abs(weights).T + np.abs(bias))
+        assert (np.abs(product - (rounded @ weights.astype(np.float64).T + bias)) <= bound).all()
+
+
+def rounded_inputs(values, format, kernels):
+    if format == "q8" and twin_of(kernels) == "avx2-twin":
+        # The identity shows how they were rounded; a test of its own bounds that.
+        return (
+            packed("q8", 127 * np.eye(values.shape[1], dtype=np.float32)).multiply(values, kernels)
+            / 127
+        )
+    scales = group_maxima(values) / np.float32(127)
+    return np.rint(values * (1 / scales)) * scales
 
 
 @pytest.mark.parametrize(("format", "step"), [("q8", 0.5 / 127), ("q4", 1 / 8)])
@@ -61,25 +85,43 @@ def test_products_match_numpy_and_the_scalar_twin(format, outputs, inputs, rows,
         packed(format, normal(seed, outputs, inputs), bias),
         normal(seed + 1, rows, inputs),
     )
-    twin = matrix.multiply(values, "scalar")
-    for kernels in VECTOR_KERNELS:
-        assert np.array_equal(matrix.multiply(values, kernels), twin)
+    assert_products_match(matrix, format, values, matrix.unpack(), bias)
 
-    if format != "bf16":
-        scales = group_maxima(values) / np.float32(127)
-        values = np.rint(values * (1 / scales)) * scales
-    weights = matrix.unpack().astype(np.float64)
-    # What is left is float32 rounding, of about 2^-24 for each term's size.
-    bound = 1e-6 * (np.abs(values) @ np.abs(weights).T + np.abs(bias))
-    assert (np.abs(twin - (values @ weights.T + bias)) <= bound).all()
+
+@pytest.mark.parametrize(("format", "top", "bottom"), [("q8", 127, -127), ("q4", 7, -8)])
+def test_extreme_values_do_not_saturate(format, top, bottom):
+    weights = np.array([[top] * 31 + [bottom], [bottom] * 32, [top, bottom] * 16], np.float32)
+    values = np.array([[127] * 32, [-127] * 32, [127, -127] * 16], np.float32)
+    # Among these, four levels all round up as far as they can.
+    values = np.vstack([values, np.abs(normal(0, 2000, 32)), -np.abs(normal(1, 2000, 32))])
+    assert_products_match(packed(format, weights), format, values, weights)
+
+
+@pytest.mark.skipif("avx2" not in KERNELS, reason="needs AVX2")
+@given(st.integers(0, 999), st.sampled_from([1e-20, 1e-3, 1, 1e20]))
+def test_on_avx2_an_outlier_coarsens_only_its_three_neighbours(seed, size):
+    values = np.random.default_rng(seed).standard_t(2, (8, 64)).astype(np.float32) * size
+    fours = values.reshape(8, -1, 2, 2, 2)
+    needs = np.maximum(*(np.maximum(s * fours, 0).sum((2, 4), keepdims=True) for s in (1, -1)))
+    needs = np.broadcast_to(needs, fours.shape).reshape(values.shape)
+    errors = np.abs(rounded_inputs(values, "q8", "avx2") - values)
+    assert (errors <= (needs + group_maxima(needs) / 4096) / 122 / 2).all()
+
+
+@pytest.mark.skipif("avx2" not in KERNELS, reason="needs AVX2")
+@pytest.mark.parametrize(("tails", "share"), [(1000, 1), (3, 0.8)])
+def test_avx2_rounds_inputs_no_worse_than_the_others(tails, share):
+    values = np.random.default_rng(0).standard_t(tails, (500, 64)).astype(np.float32)
+    ours, theirs = ((rounded_inputs(values, "q8", k) - values).std() for k in ("avx2", "scalar"))
+    assert ours < share * theirs
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize(("format", "top", "bottom"), [("q8", 127, -127), ("q4", 7, -8)])
-def test_extreme_values_do_not_saturate(kernels, format, top, bottom):
-    weights = np.array([[top] * 31 + [bottom], [bottom] * 32, [top, bottom] * 16], np.float32)
-    values = np.array([[127] * 32, [-127] * 32, [127, -127] * 16], np.float32)
-    assert np.array_equal(packed(format, weights).multiply(values, kernels), values @ weights.T)
+def test_a_huge_activation_is_held_exactly(kernels):
+    values = normal(0, 50, 32)
+    values[:, 5] += 300
+    product = packed("q8", 127 * np.eye(32, dtype=np.float32)).multiply(values, kernels)
+    assert np.allclose(product[:, 5] / 127, values[:, 5], rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
@@ -107,9 +149,9 @@ def test_whole_passes_match_the_scalar_twin(
         head_dim=head_dim,
     )
     tokens = random_tokens(75)
-    monkeypatch.setenv("FORERUN_KERNELS", "scalar")
-    twin = logits_of(backend_for(tmp_path, format), tokens)
     for kernels in KERNELS:
+        monkeypatch.setenv("FORERUN_KERNELS", twin_of(kernels))
+        twin = logits_of(backend_for(tmp_path, format), tokens)
         monkeypatch.setenv("FORERUN_KERNELS", kernels)
         backend = backend_for(tmp_path, format)
         assert backend.kernels == kernels

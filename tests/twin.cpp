@@ -105,10 +105,12 @@ int main(int count, char** names) {
   int failures = 0;
   for (int format = 0; format < kFormats; ++format) {
     const RandomModel model(Format(format), format % 2, pool);
-    const std::vector<float> twin = logits_of(model.weights, kScalarKernels, pool, {kTokens});
-    const float sum = std::accumulate(twin.begin(), twin.end(), 0.0f);
-    require(std::isfinite(sum) && sum != 0, "the logits would compare as equal for no good reason");
     for (int index = 1; index < count; ++index) {
+      const Kernels& scalar =
+          names[index] == std::string("avx2") ? kAvx2TwinKernels : kScalarKernels;
+      const std::vector<float> twin = logits_of(model.weights, scalar, pool, {kTokens});
+      const float sum = std::accumulate(twin.begin(), twin.end(), 0.0f);
+      require(std::isfinite(sum) && sum != 0, "the logits would be equal for no good reason");
       // Together these give tiles of every height.
       for (const std::vector<int>& chunks :
            {std::vector{1, 2, 3, 4, 5, 6, 7, 8, 9}, {10, 11, 24}}) {

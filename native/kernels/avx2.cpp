@@ -1,4 +1,4 @@
 #include "../simd/avx2.h"
 #include "table.h"
 
-const forerun::Kernels forerun::kAvx2Kernels = kernel_table("avx2");
+const forerun::Kernels forerun::kAvx2Kernels = kernel_table<SteppedGroup>("avx2");

@@ -46,9 +46,10 @@ struct Cursor {
   }
 };
 
-template <Format kFormat>
+template <class Group>
 struct QuantisedTile {
-  using Input = ByteGroup<kFormat>;
+  using Input = Group;
+  static constexpr Format kFormat = Input::kWeights;
   static constexpr Format kWeights = kFormat;
   static constexpr int kMaxRows = bits(kFormat) == 8 ? kQ8Rows : kNarrowRows;
 
@@ -127,11 +128,12 @@ struct FloatTile {
   }
 };
 
-template <class Body>
+template <class Q8Input, class Body>
 FORERUN_INLINE void with_tile(Format format, Body body) {
   with_format(format, [&](auto constant) {
     constexpr Format kFormat = decltype(constant)::value;
-    body(std::conditional_t<is_float(kFormat), FloatTile<kFormat>, QuantisedTile<kFormat>>());
+    using Input = std::conditional_t<kFormat == Format::q8, Q8Input, ByteGroup<kFormat>>;
+    body(std::conditional_t<is_float(kFormat), FloatTile<kFormat>, QuantisedTile<Input>>());
   });
 }
 
@@ -151,8 +153,9 @@ typename Tile::Input* first_group(const Prepared& prepared, int row, int height)
          size_t(row - place) * prepared.groups + place;
 }
 
+template <class Q8Input>
 void prepare(const Prepared& into, int row, const float* values, int first, int count) {
-  with_tile(into.format, [&](auto tile) {
+  with_tile<Q8Input>(into.format, [&](auto tile) {
     using Tile = decltype(tile);
     const int height = tile_height(into.rows, Tile::kMaxRows);
     typename Tile::Input* inputs = first_group<Tile>(into, row, height);
@@ -192,9 +195,10 @@ FORERUN_INLINE void multiply_rows(int rows, const TileJob& job,
   if constexpr (kRows > 1) multiply_rows<Tile, kRows - 1>(rows, job, inputs);
 }
 
+template <class Q8Input>
 void multiply(const Matrix& matrix, int panel, const Prepared& inputs, float* out, size_t stride,
               bool accumulate) {
-  with_tile(matrix.format, [&](auto tile) {
+  with_tile<Q8Input>(matrix.format, [&](auto tile) {
     using Tile = decltype(tile);
     const int height = tile_height(inputs.rows, Tile::kMaxRows);
     const int tiles = ceil_div(inputs.rows, Tile::kMaxRows);

@@ -8,8 +8,10 @@
 namespace forerun {
 namespace {
 
+template <class Q8Input = ByteGroup<Format::q8>>
 constexpr Kernels kernel_table(const char* name) {
-  return {name, prepare, multiply, rms_norm, swiglu, geglu, rotate, store_slot, attend, read};
+  return {name,  prepare<Q8Input>, multiply<Q8Input>, rms_norm, swiglu,
+          geglu, rotate,           store_slot,        attend,   read};
 }
 
 }  // namespace

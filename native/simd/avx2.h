@@ -1,6 +1,7 @@
 // Integer products for AVX2, which has to multiply bytes in pairs and widen the sums.
 #pragma once
 
+#include "stepped_inputs.h"
 #include "ymm.h"
 
 namespace forerun {
@@ -61,36 +62,46 @@ FORERUN_INLINE void sum_up_to_six_bits(const Block& block, const ByteGroup<kForm
   }
 }
 
-// vpmaddubsw would saturate on whole bytes, so it gets the weights' magnitudes, and their signs
-// move to the inputs. Winograd's inner product halves the multiplications, which bound this on Zen
-// 2, but measured no faster there.
-template <int kRows>
-FORERUN_INLINE void sum_bytes(const Block& block, const ByteGroup<Format::q8>* inputs,
-                              __m256i (&sums)[kRows][2]) {
+// Five instructions for 64 products. Moving the weights' signs to a ByteGroup takes eight, and ran
+// at 0.64 of this speed on Zen 3.
+template <int kPart, int kRows>
+FORERUN_INLINE void dot(const Block& block, const SteppedGroup* inputs, Floats (&dots)[kRows]) {
+  __m256i sums[kRows][2];
   FORERUN_UNROLL
-  for (int quad = 0; quad < kQuads; ++quad) {
+  for (int quad = 0; quad < kQuads; quad += 2) {
+    const auto levels_of = [&](int which, int half) {
+      return pinned(load_half<Format::q8>(block, which, half));
+    };
+    const __m256i levels[2][2] = {{levels_of(quad, 0), levels_of(quad + 1, 0)},
+                                  {levels_of(quad, 1), levels_of(quad + 1, 1)}};
     FORERUN_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const __m256i levels =
-          _mm256_xor_si256(load_half<Format::q8>(block, quad, half), _mm256_set1_epi8(-128));
-      const __m256i magnitudes = _mm256_abs_epi8(levels);
+    for (int row = 0; row < kRows; ++row) {
+      const SteppedGroup& input = inputs[row];
+      const __m256i first = _mm256_set1_epi32(input.quad(quad));
+      __m256i fours[2] = {_mm256_maddubs_epi16(levels[0][0], first),
+                          pinned(_mm256_maddubs_epi16(levels[1][0], first))};
+      const __m256i second = _mm256_set1_epi32(input.quad(quad + 1));
       FORERUN_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        const __m256i input = _mm256_sign_epi8(_mm256_set1_epi32(inputs[row].quad(quad)), levels);
-        const __m256i quads = widened(_mm256_maddubs_epi16(magnitudes, input));
-        sums[row][half] = pinned(quad ? _mm256_add_epi32(sums[row][half], quads) : quads);
+      for (int half = 0; half < 2; ++half) {
+        fours[half] =
+            pinned(_mm256_add_epi16(fours[half], _mm256_maddubs_epi16(levels[half][1], second)));
+      }
+      const __m256i steps = _mm256_set1_epi32(input.step_pair(quad));
+      FORERUN_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const __m256i before = quad ? sums[row][half] : _mm256_set1_epi32(input.start(kPart));
+        sums[row][half] = pinned(_mm256_add_epi32(before, _mm256_madd_epi16(fours[half], steps)));
       }
     }
   }
+  to_floats(sums, dots);
 }
 
 template <int kPart, int kRows, Format kFormat>
 FORERUN_INLINE void dot(const Block& block, const ByteGroup<kFormat>* inputs,
                         Floats (&dots)[kRows]) {
   __m256i sums[kRows][2];
-  if constexpr (bits(kFormat) == 8) {
-    sum_bytes(block, inputs, sums);
-  } else if constexpr (bits(kFormat) == 4) {
+  if constexpr (bits(kFormat) == 4) {
     sum_nibbles(block, inputs, sums);
   } else {
     sum_up_to_six_bits<kPart>(block, inputs, sums);

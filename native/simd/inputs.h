@@ -6,6 +6,8 @@
 #define FORERUN_INLINE inline __attribute__((always_inline))
 // Tiles live in registers only if every loop over them is unrolled.
 #define FORERUN_UNROLL _Pragma("GCC unroll 32")
+// A short loop that is unrolled first is never vectorised.
+#define FORERUN_VECTORISE _Pragma("GCC unroll 1")
 
 namespace forerun {
 namespace {
@@ -16,8 +18,10 @@ struct FloatGroup {
   void set(const float* from) { std::memcpy(values, from, sizeof values); }
 };
 
+// An input is scale * level.
 template <Format kFormat>
 struct ByteGroup {
+  static constexpr Format kWeights = kFormat;
   static constexpr int kParts = scales_per_group(kFormat);
 
   int8_t levels[kGroup];
@@ -45,6 +49,7 @@ struct ByteGroup {
   }
 
   FORERUN_INLINE int32_t start(int part) const { return has_offsets(kFormat) ? 0 : starts[part]; }
+  FORERUN_INLINE int32_t value(int input) const { return levels[input]; }
   FORERUN_INLINE int32_t quad(int index) const {
     return read_unaligned<int32_t>(levels + index * 4);
   }

@@ -63,9 +63,10 @@ inline Floats load_int8(const uint8_t* from) {
   return each_lane([&](int i) { return float(int8_t(from[i])); });
 }
 
-// The exact integer product of one part of a block's weights with each row's levels.
-template <int kPart, int kRows, Format kFormat>
-inline void dot(const Block& block, const ByteGroup<kFormat>* inputs, Floats (&dots)[kRows]) {
+// The exact integer product of one part of a block's weights with each row's inputs.
+template <int kPart, int kRows, class Input>
+inline void dot(const Block& block, const Input* inputs, Floats (&dots)[kRows]) {
+  constexpr Format kFormat = Input::kWeights;
   constexpr int kCount = kQuadsPerPart<kFormat>;
   for (int lane = 0; lane < kLanes; ++lane) {
     uint32_t quads[kCount];
@@ -74,9 +75,9 @@ inline void dot(const Block& block, const ByteGroup<kFormat>* inputs, Floats (&d
     }
     const uint8_t* levels = reinterpret_cast<const uint8_t*>(quads);
     for (int row = 0; row < kRows; ++row) {
-      int32_t sum = inputs[row].start(kPart);
+      int64_t sum = inputs[row].start(kPart);
       for (int i = 0; i < 4 * kCount; ++i) {
-        sum += levels[i] * inputs[row].levels[kPart * 4 * kCount + i];
+        sum += levels[i] * inputs[row].value(kPart * 4 * kCount + i);
       }
       dots[row].lanes[lane] = float(sum);
     }

@@ -8,12 +8,14 @@
 namespace forerun {
 namespace {
 
-// On Zen 2, twice this was a tenth slower for one row.
-constexpr int kPrefetchBytes = 2048;
+// On Zen 3, twice this was 3% slower, and four times was slower again.
+constexpr int kPrefetchBytes = 1024;
 
-// What fits in 16 registers.
-constexpr int kQ8Rows = 5;
-constexpr int kNarrowRows = 4;
+// These spill a few of the 16 registers, which costs less than a second sweep over the weights. On
+// Zen 3, eight rows were slower on prompts.
+constexpr int kQ8Rows = 6;
+constexpr int kNarrowRows = 6;
+// What fits in the registers.
 constexpr int kFloatRows = 3;
 constexpr int kAttentionRows = 6;
 constexpr int kWideAttentionRows = 2;
