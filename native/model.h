@@ -1,4 +1,4 @@
-// The forward pass of a Llama-shaped model, whose families differ only in these data.
+// The forward pass of a Llama-shaped model.
 #pragma once
 
 #include <functional>
@@ -8,38 +8,9 @@
 #include "buffers.h"
 #include "kv_cache.h"
 #include "pool.h"
+#include "weights.h"
 
 namespace forerun {
-
-using Norm = std::vector<float>;  // empty where a model has none
-
-struct Layer {
-  Matrix query, key, value, output, gate, up, down;
-  Norm attention_norm, mlp_norm;
-  Norm query_norm, key_norm;              // of each head, before RoPE
-  Norm attention_out_norm, mlp_out_norm;  // of a branch, before it joins the residual
-  int rope;                               // which of the model's
-  int window;                             // positions that a row sees, its own included; 0 is all
-  Norm state_norm = {};                   // only in the first layer of a head
-};
-
-struct Rope {
-  std::vector<float> frequencies;  // one for each pair of dimensions that turns; there may be none
-  float magnitude;
-};
-
-struct Weights {
-  Matrix embedding;
-  std::vector<Layer> layers;
-  Norm final_norm;
-  Matrix head;
-  std::vector<Rope> ropes;
-  int head_dim;
-  float epsilon, embedding_scale, score_scale;
-  bool gelu;  // or else SiLU
-  // Of a head: whether the state joins the residual, and is given back, after its norm.
-  bool norm_before_residual = false, norm_output = false;
-};
 
 // What a pass takes and gives for the sake of a head.
 struct Hidden {
@@ -51,14 +22,6 @@ struct Hidden {
   float* tapped = nullptr;  // [row][tap][padded(hidden)]
   // If not empty, only these groups of logits are computed, and the others are left unwritten.
   std::vector<int> scored = {};
-};
-
-// Sizes follow from the weights; the constructor checks that they agree with each other.
-struct Shape {
-  explicit Shape(const Weights& weights);
-
-  int vocabulary, outputs, hidden, intermediate, head_dim, heads, kv_heads, layers;
-  bool is_head;
 };
 
 class Model {

@@ -95,6 +95,7 @@ FORERUN_INLINE void product_columns(const Product& job, int column) {
     const float* out = job.out + i / kVectors * job.out_stride + column + i % kVectors * kLanes;
     sums[i / kVectors][i % kVectors] = job.accumulate ? load(out) : splat(0);
   }
+#pragma GCC unroll 4
   for (int k = 0; k < job.depth; ++k) {
     job.lookahead->fetch_at(k);
     Floats right[kVectors];

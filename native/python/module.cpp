@@ -1,0 +1,99 @@
+// What Python sees. Every size and id that comes from Python is checked before it is used.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "../ranking.h"
+#include "owned_model.h"
+
+using namespace nb::literals;
+
+namespace forerun {
+namespace {
+
+uint32_t read_memory(Array<const uint8_t, 1> memory, int streams, bool prefetch, Pool& pool) {
+  require(streams >= 1 && streams <= 64, "there must be 1 to 64 streams");
+  constexpr int kSharesPerThread = 16;
+  const int tasks = pool.threads() * kSharesPerThread;
+  const size_t share = memory.size() / tasks;
+  const Kernels& kernels = *supported_kernels().front();
+  std::atomic<uint32_t> sum{0};
+  with_pool(pool, [&] {
+    pool.run(tasks, [&](int task, int) {
+      sum += kernels.read(memory.data() + task * share, share, streams, prefetch);
+    });
+  });
+  return sum;
+}
+
+std::vector<std::pair<int, double>> best_tokens(Vector scores, int k, std::optional<uint64_t> key) {
+  require(k >= 1 && k <= 1024, "k must be from 1 to 1024");
+  std::vector<std::pair<int, double>> best;
+  for (const Ranked& ranked : top_k(scores.data(), dimension(scores.size()), k, key)) {
+    best.emplace_back(ranked.token, ranked.score);
+  }
+  return best;
+}
+
+std::vector<std::string> kernel_names() {
+  std::vector<std::string> names;
+  for (const Kernels* kernels : supported_kernels()) names.emplace_back(kernels->name);
+  return names;
+}
+
+}  // namespace
+}  // namespace forerun
+
+NB_MODULE(_native, module) {
+  using namespace forerun;
+  // A daemon thread may still hold a model when the interpreter exits.
+  nb::set_leak_warnings(false);
+
+  module.attr("LAYOUT_VERSION") = kLayoutVersion;
+  module.attr("PAGE_SLOTS") = kPageSlots;
+  module.attr("GROUP") = kGroup;
+
+  nb::enum_<Format> formats(module, "Format");
+  for (int index = 0; index < kFormats; ++index) formats.value(kTraits[index].name, Format(index));
+
+  nb::class_<Pool>(module, "Pool").def(nb::init<int>()).def_prop_ro("threads", &Pool::threads);
+
+  nb::class_<OwnedMatrix>(module, "Matrix")
+      .def(nb::init<Format, int, int, Array<const uint8_t, 1>, std::optional<Vector>>(), "format"_a,
+           "outputs"_a, "inputs"_a, "packed"_a.noconvert(), "bias"_a = nb::none())
+      .def("unpack", &OwnedMatrix::unpack)
+      .def("multiply", &OwnedMatrix::multiply, "rows"_a, "kernels"_a, "pool"_a = nb::none());
+
+  nb::class_<OwnedModel>(module, "Model")
+      .def(nb::init<const OwnedMatrix&, const std::vector<LayerFields>&, Vector, const OwnedMatrix&,
+                    const std::vector<RopeFields>&, int, float, float, float, bool, int,
+                    Array<uint8_t, 1>, const std::string&, Pool&, bool, bool>(),
+           "embedding"_a, "layers"_a, "final_norm"_a, "head"_a, "ropes"_a, "head_dim"_a,
+           "epsilon"_a, "embedding_scale"_a, "score_scale"_a, "gelu"_a, "context"_a,
+           "kv_memory"_a.noconvert(), "kernels"_a, "pool"_a, "norm_before_residual"_a = false,
+           "norm_output"_a = false, nb::keep_alive<1, 15>())
+      .def("forward", &OwnedModel::forward, "segments"_a, "taps"_a = std::vector<int>(),
+           "states"_a = nb::none(), "scored"_a = std::vector<int>())
+      .def("move", &OwnedModel::move);
+
+  module.def("supported_kernels", kernel_names);
+  module.def("packed_bytes", [](Format format, int outputs, int inputs) {
+    return packed_bytes(format, dimension(outputs), dimension(inputs));
+  });
+  module.def("kv_page_bytes", [](int layers, int kv_heads, int head_dim) {
+    return KvCache::page_bytes(dimension(layers), dimension(kv_heads), dimension(head_dim));
+  });
+  module.def("pack", pack_rows, "format"_a, "outputs"_a, "first"_a, "rows"_a,
+             "packed"_a.noconvert(), "pool"_a);
+  module.def("pack_ggml", pack_ggml_rows, "format"_a, "outputs"_a, "first"_a, "rows"_a.noconvert(),
+             "packed"_a.noconvert(), "pool"_a);
+  module.def("dequantise", dequantise, "format"_a, "rows"_a.noconvert());
+  module.def("read_memory", read_memory);
+  module.def("noise_key", noise_key);
+  module.def("top_k", best_tokens, "scores"_a, "k"_a, "key"_a = nb::none());
+}
