@@ -4,12 +4,15 @@ import random
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from checkpoints import assert_idle
 from forerun import Drafter
 from forerun.speculation.lookup import Lookup
 from forerun.speculation.plugin import Plugin
 from forerun.speculation.recycling import Recycling
+from forerun.speculation.view import View
 from scripted import CLOCK, Scripted, ScriptedBackend, cheap, flat_to_eight, flat_to_three, only
 
 SIZE = 500
@@ -95,6 +98,34 @@ def test_the_window_holds_the_opening_and_the_end():
     opening = next(place for place, token in enumerate(seen[0]) if token != place)
     assert 0 < opening < len(seen[0]) < 500
     assert seen[0][opening:] == [*prompt, truth(1000)][opening - len(seen[0]) :]
+
+
+@pytest.mark.parametrize("asked", [20, 1000])
+def test_after_a_long_past_the_window_holds_the_last_message(asked):
+    def draft(text):
+        seen.append(text)
+        return only(0, SIZE)
+
+    end, seen = SIZE - 1, []
+    message = [1, 2, 3, *[4] * asked, end, 5]
+    model = machine(flat_to_eight, draft, ends=[end])
+    seen.clear()
+    model.run([*[6] * 2000, end, *message], max_tokens=4)
+    opening = seen[0].index(1)
+    assert (seen[0][opening : opening + 4], seen[0][-4:-1]) == (message[:4], message[-3:])
+    assert len(seen[0]) < 500
+    assert (opening == 0) == (asked == 1000)
+
+
+@given(st.integers(1, 400), st.integers(1, 400), st.data())
+def test_a_window_shows_what_was_paid_for_and_the_last_token(length, size, data):
+    known, message = (data.draw(st.integers(0, length - 1)) for _ in range(2))
+    view, tokens = View.window(length, size, known, message), list(range(length))
+    seen = view.of(tokens)
+    assert seen == sorted(set(seen))
+    assert (len(seen), seen[-1]) == (length - view.skipped, length - 1)
+    assert len([token for token in seen if token >= known]) <= size
+    assert all(view.of(tokens, read) == seen[read:] for read in range(len(seen)))
 
 
 @both_machines

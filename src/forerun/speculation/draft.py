@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,12 @@ class Text:
     draft_tokens: int | None = None  # a fixed length of its own
     pages: list[int] = field(default_factory=list)  # the target's KV
     cached: int = 0  # tokens of the prompt that the target did not have to read
+
+    @cached_property
+    def last_message(self) -> int:
+        """Where it begins in the prompt. In a chat, an end token closes it and the one before."""
+        ends = [i for i, t in enumerate(self.tokens[: self.prompt_length]) if t in self.end_tokens]
+        return ends[-2] + 1 if len(ends) > 1 else 0
 
 
 class Draft:

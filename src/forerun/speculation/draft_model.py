@@ -11,24 +11,19 @@ from forerun.sampling.rows import operations
 from forerun.speculation.costs import CostCurve
 from forerun.speculation.draft import ROOT, Draft, Text
 from forerun.speculation.source import Clock
+from forerun.speculation.view import SHORTEST_ENDING, WHOLE, View
 from forerun.tree import Logits, TokenTree
 
-# A window is mostly the text's opening, where instructions and the main facts tend to be. On
-# summaries that was a fifth faster than a window that is mostly the end.
-_ENDING_SHARE, _SHORTEST_ENDING = 4, 36
 # The windows of so many earlier texts are tried on a new one, which may be their next turn.
-_RECENT_GAPS = 64
+_RECENT_VIEWS = 64
 
 
 @dataclass
 class _Cache:
-    """The model sees the text without the tokens in `gap`.
-
-    The first `read` tokens of that view lie in line, and this round's tree lies after them.
-    """
+    """The first `read` tokens of the view lie in line, and this round's tree lies after them."""
 
     pages: list[int] = field(default_factory=list)
-    gap: range = range(0)
+    view: View = WHOLE
     read: int = 0
     room: int = 0  # slots that it may fill this round
     tokens: list[int] = field(default_factory=list)
@@ -38,16 +33,13 @@ class _Cache:
     def forget_tree(self) -> None:
         self.tokens, self.parents, self.index_of = [], [], {}
 
-    def unread(self, text: Text) -> list[int]:
-        opening = text.tokens[self.read : self.gap.start]
-        return opening + text.tokens[max(self.read + len(self.gap), self.gap.stop) :]
+
+def each_node(wanted: Mapping[Draft, Sequence[int]]) -> list[tuple[Draft, int]]:
+    """In the order of a pass's rows."""
+    return [(draft, node) for draft, nodes in wanted.items() for node in nodes]
 
 
 class DraftModel:
-    # Whether the work around a pass counts as its cost. Counting it for a whole model only paused
-    # that more often, for no gain.
-    light = False
-
     def __init__(
         self, backend: Backend, target_vocabulary: int, costs: CostCurve, clock: Clock
     ) -> None:
@@ -58,23 +50,24 @@ class DraftModel:
         self._width = target_vocabulary
         self._caches: dict[Text, _Cache] = {}
         self._prefixes = PrefixCache(backend)
-        self._recent_gaps: deque[range] = deque(maxlen=_RECENT_GAPS)
+        self._recent_views: deque[View] = deque(maxlen=_RECENT_VIEWS)
 
     def meet(self, text: Text) -> None:
         """Takes up a new text where an earlier one with the same opening left off."""
         if text in self._caches:
             return
 
-        def reach(gap: range) -> int:
-            known = self._prefixes.known(self._key(text.tokens[:-1], gap))
-            return known + len(gap) if not gap or known >= gap.start + _SHORTEST_ENDING else 0
+        def reach(view: View) -> int:
+            known = self._prefixes.known(self._key(text.tokens[:-1], view))
+            past_gap = known >= (view.gap.start - view.start) * bool(view.gap) + SHORTEST_ENDING
+            return known + view.skipped if past_gap or view == WHOLE else 0
 
-        self._open(text, max([range(0), *self._recent_gaps], key=reach))
+        self._open(text, max([WHOLE, *self._recent_views], key=reach))
 
     def visible(self, text: Text) -> int:
         """How many of the text's tokens the model is to see."""
         cache = self._caches.get(text)
-        return len(text.tokens) - (len(cache.gap) if cache else 0)
+        return len(text.tokens) - (cache.view.skipped if cache else 0)
 
     def backlog(self, text: Text) -> int:
         """How many of those it has yet to read, the root included."""
@@ -85,8 +78,7 @@ class DraftModel:
         """From now on it sees the opening that it knows, and `window` more of the text so far."""
         self.release(text)
         known = self._prefixes.known(text.tokens[:-1])
-        opening = known + max(window - max(window // _ENDING_SHARE, _SHORTEST_ENDING), 0)
-        self._open(text, range(opening, opening + max(len(text.tokens) - known - window, 0)))
+        self._open(text, View.window(len(text.tokens), window, known, text.last_message))
 
     def begin(self, draft: Draft, nodes: int) -> bool:
         """Starts a round of reading up to so many nodes. False if not even the root fits."""
@@ -134,18 +126,18 @@ class DraftModel:
 
     def release(self, text: Text) -> None:
         if cache := self._caches.pop(text, None):
-            self._prefixes.keep(self._key(text.tokens, cache.gap)[: cache.read], cache.pages)
+            self._prefixes.keep(self._key(text.tokens, cache.view)[: cache.read], cache.pages)
             self.backend.pages.shrink(cache.pages)
-            if cache.gap and cache.gap not in self._recent_gaps:
-                self._recent_gaps.append(cache.gap)
+            if cache.view.skipped and cache.view not in self._recent_views:
+                self._recent_views.append(cache.view)
 
-    def _open(self, text: Text, gap: range) -> None:
-        cache = self._caches[text] = _Cache(gap=gap)
-        cache.read = self._prefixes.reuse(self._key(text.tokens[:-1], gap), cache.pages)
+    def _open(self, text: Text, view: View) -> None:
+        cache = self._caches[text] = _Cache(view=view)
+        cache.read = self._prefixes.reuse(self._key(text.tokens[:-1], view), cache.pages)
 
-    def _key(self, tokens: list[int], gap: range) -> list[int]:
+    def _key(self, tokens: list[int], view: View) -> list[int]:
         """What the KV of each slot is known by in the prefix cache."""
-        return tokens[: gap.start] + tokens[gap.stop :]
+        return view.of(tokens)
 
     @contextlib.contextmanager
     def _timing(self, segments: Sequence[Segment]) -> Iterator[None]:
@@ -175,7 +167,7 @@ class DraftModel:
     def _catch_up(self, text: Text, cache: _Cache) -> None:
         """Reads a long backlog now. A short one rides in the pass that reads the root."""
         cache.read = min(cache.read, self.visible(text) - 1)
-        unread = self._known(cache.unread(text))
+        unread = self._known(cache.view.of(text.tokens, cache.read))
         while len(unread) > (size := self.backend.chunk_tokens):
             chunk, unread = unread[:size], unread[size:]
             self._read_chunk(text, Segment(TokenTree.chain(chunk), cache.pages, cache.read, 0))

@@ -8,8 +8,9 @@ from forerun.backends.base import HeadBackend, Segment
 from forerun.backends.hidden import HiddenStates
 from forerun.speculation.costs import CostCurve
 from forerun.speculation.draft import ROOT, Draft, Text
-from forerun.speculation.draft_model import DraftModel
+from forerun.speculation.draft_model import DraftModel, each_node
 from forerun.speculation.source import Clock
+from forerun.speculation.view import View
 from forerun.tree import Floats, Logits
 
 # Far back, a head finds little but text to copy, which lookup does for nothing.
@@ -24,7 +25,6 @@ class HeadModel(DraftModel):
     """
 
     backend: HeadBackend
-    light = True
 
     def __init__(
         self,
@@ -44,15 +44,15 @@ class HeadModel(DraftModel):
 
     def meet(self, text: Text) -> None:
         if text not in self._caches:
-            self._open(text, self._gap(text, self._widest))
+            self._open(text, self._view(text, self._widest))
 
     def restart(self, text: Text, window: int) -> None:
         sees_enough = self.visible(text) >= min(window, self._widest)
         if self.backlog(text) <= window and sees_enough:
             return
-        if (gap := self._gap(text, min(window, self._widest))) != self._caches[text].gap:
+        if (view := self._view(text, min(window, self._widest))) != self._caches[text].view:
             self.release(text)
-            self._open(text, gap)
+            self._open(text, view)
 
     def begin(self, draft: Draft, nodes: int) -> bool:
         self.meet(draft.text)
@@ -69,10 +69,9 @@ class HeadModel(DraftModel):
         with self._timing(segments):
             nearby = [token for draft in wanted for token in draft.text.tokens[-self._widest :]]
             result = self.backend.forward(segments, self._inputs(wanted), nearby)
-        nodes = [(draft.text, node) for draft, some in wanted.items() for node in some]
-        for (text, node), state in zip(nodes, result.states, strict=True):
-            self._states[text][node] = state
-        return [result.logits(row) for row in range(len(nodes))]
+        for (draft, node), state in zip(each_node(wanted), result.states, strict=True):
+            self._states[draft.text][node] = state
+        return list(result.table)
 
     def commit(self, text: Text, path: Iterable[int]) -> None:
         """Accepted guesses are read again, with the target's states in place of its own."""
@@ -82,14 +81,16 @@ class HeadModel(DraftModel):
         super().release(text)
         self._states.pop(text, None)
 
-    def _gap(self, text: Text, window: int) -> range:
+    def _view(self, text: Text, window: int) -> View:
         length = len(text.tokens)
-        return range(max(self._hidden.known_from(text.pages, length - 1) + 1, length - window))
+        return View.ending(
+            max(self._hidden.known_from(text.pages, length - 1) + 1, length - window)
+        )
 
-    def _key(self, tokens: list[int], gap: range) -> list[int]:
+    def _key(self, tokens: list[int], view: View) -> list[int]:
         """The states carry the tokens before the view, so those count as part of its first."""
-        view = tokens[gap.stop :]
-        return view and [hash(tuple(tokens[: gap.stop + 1])), *view[1:]]
+        seen = view.of(tokens)
+        return seen and [hash(tuple(tokens[: view.start + 1])), *seen[1:]]
 
     def _read_chunk(self, text: Text, segment: Segment) -> None:
         with self._timing([segment]):
@@ -99,7 +100,7 @@ class HeadModel(DraftModel):
     def _taps(self, text: Text, count: int) -> Floats:
         """For so many of the tokens that it has yet to read."""
         cache = self._caches[text]
-        first = cache.gap.stop + cache.read - 1
+        first = cache.view.start + cache.read - 1
         return self._hidden.read(text.pages, first, first + count, self.backend.spec.taps)
 
     def _inputs(self, wanted: Mapping[Draft, Sequence[int]]) -> Floats:

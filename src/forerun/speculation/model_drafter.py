@@ -10,7 +10,7 @@ from forerun.errors import GenerationError
 from forerun.speculation.calibration import Calibrator, Forecasts, Trust, log_odds
 from forerun.speculation.controller import Controller, Outlook, Probation
 from forerun.speculation.draft import ROOT, Draft, Text
-from forerun.speculation.draft_model import DraftModel
+from forerun.speculation.draft_model import DraftModel, each_node
 from forerun.speculation.fitness import Fitness
 from forerun.speculation.priming import SMALLEST_WINDOW, prime, prime_for_probe, reading_seconds
 from forerun.speculation.selection import Selection
@@ -92,8 +92,7 @@ class ModelDrafter(Source):
 
     def _read(self, wanted: Mapping[Draft, Sequence[int]]) -> list[Logits]:
         rows = self.model.read(wanted)
-        nodes = [(draft, node) for draft, some in wanted.items() for node in some]
-        for (draft, node), logits in zip(nodes, rows, strict=True):
+        for (draft, node), logits in zip(each_node(wanted), rows, strict=True):
             if node == ROOT:
                 self._favourites[draft.text] = int(logits.argmax())
         return rows
@@ -106,12 +105,14 @@ class ModelDrafter(Source):
         while wanted := self._worth_reading(ready, drafts, controller):
             self._step(wanted)
             nodes += sum(map(len, wanted.values()))
-        if nodes and model.light:
+        if nodes:
             seconds = (model.clock() - model.pass_seconds - started) / nodes
             self._node_seconds.append(seconds)
 
     def _probe(self, draft: Draft, controller: Controller) -> None:
-        resuming = reading_seconds(self.model, min(self.model.backlog(draft.text), SMALLEST_WINDOW))
+        resuming = reading_seconds(
+            self.model.costs, min(self.model.backlog(draft.text), SMALLEST_WINDOW)
+        )
         step_seconds = self._step_seconds([draft], 1)
         if self._probation.allows(controller.plain_seconds, step_seconds, resuming):
             prime_for_probe(self.model, draft.text)
@@ -146,7 +147,7 @@ class ModelDrafter(Source):
             if ROOT in nodes:
                 # Catching up is a cost only while another drafter could carry on without it.
                 behind = (self.model.backlog(draft.text) - 1) * _best_chance(draft, ROOT) ** 4
-                total -= controller.price * reading_seconds(self.model, behind)
+                total -= controller.price * reading_seconds(self.model.costs, behind)
         rows = sum(map(len, wanted.values()))
         pays = rows and total > controller.price * self._step_seconds(list(wanted), rows)
         return wanted if pays else {}
@@ -191,8 +192,7 @@ class ModelDrafter(Source):
         return nodes
 
     def _step(self, wanted: Mapping[Draft, Sequence[int]]) -> None:
-        nodes = [(draft, node) for draft, some in wanted.items() for node in some]
-        for (draft, node), logits in zip(nodes, self._read(wanted), strict=True):
+        for (draft, node), logits in zip(each_node(wanted), self._read(wanted), strict=True):
             try:
                 (self._draw_below if self._is_drawn(draft) else self._rank_below)(
                     draft, node, logits

@@ -2,6 +2,7 @@
 
 from forerun.backends.base import CHUNK_TOKENS
 from forerun.speculation.controller import Controller
+from forerun.speculation.costs import CostCurve
 from forerun.speculation.draft import Draft, Text
 from forerun.speculation.draft_model import DraftModel
 
@@ -16,8 +17,8 @@ _KEEPING_UP = 8
 _WIDENING = 3
 
 
-def reading_seconds(model: DraftModel, tokens: float) -> float:
-    return tokens * model.costs.seconds(CHUNK_TOKENS) / CHUNK_TOKENS
+def reading_seconds(costs: CostCurve, tokens: float) -> float:
+    return tokens * costs.seconds(CHUNK_TOKENS) / CHUNK_TOKENS
 
 
 def prime_for_probe(model: DraftModel, text: Text) -> None:
@@ -34,7 +35,7 @@ def prime(model: DraftModel, draft: Draft, controller: Controller, profit: float
     text = draft.text
     model.meet(text)
     length, backlog, visible = len(text.tokens), model.backlog(text), model.visible(text)
-    answered, token_seconds = length - text.prompt_length, reading_seconds(model, 1)
+    answered, token_seconds = length - text.prompt_length, reading_seconds(model.costs, 1)
     rounds_left = min(draft.tokens_left, _TYPICAL_ANSWER + answered)
     repayable = int(_STAKE * profit * rounds_left / controller.price / token_seconds) + _KEEPING_UP
     if min(backlog, SMALLEST_WINDOW) > repayable:
@@ -43,8 +44,9 @@ def prime(model: DraftModel, draft: Draft, controller: Controller, profit: float
     if started and backlog <= SMALLEST_WINDOW and visible == length:
         return True
 
-    prompt_tokens = text.prompt_length - text.cached
-    prompt_seconds = prompt_tokens * controller.costs.seconds(CHUNK_TOKENS) / CHUNK_TOKENS
+    # Earlier messages help too little to be read before the answer has proved long.
+    fresh = text.prompt_length - max(text.cached, text.last_message)
+    prompt_seconds = reading_seconds(controller.costs, fresh)
     round_seconds = controller.plain_seconds / controller.requests
     budget = _PROMPT_SHARE * prompt_seconds + (1 + _ANSWER_SHARE * answered) * round_seconds
     affordable = min(int(budget / token_seconds), repayable, length)
