@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from checkpoints import make_checkpoint
 from forerun import LLM, ForerunError, SamplingParams
 
 SHORT = SamplingParams(max_tokens=6)
@@ -94,3 +95,13 @@ def test_a_bad_request_is_refused_and_the_next_one_runs(llm, call, reason):
     with pytest.raises(ForerunError, match=reason):
         call(llm)
     assert len(llm.generate("Hi", SHORT).token_ids) == 6
+
+
+def test_the_sibling_runs_once_if_it_is_also_named(tmp_path, tiny, monkeypatch):
+    small = str(make_checkpoint(tmp_path, num_hidden_layers=1))
+    monkeypatch.setattr("forerun.drafters.sibling_of", lambda model: small)
+    llm = LLM(tiny, draft=["auto", small])
+    assert [source.name for source in llm._engine.speculator.sources].count(tmp_path.name) == 1
+    assert len(llm._assembly.drafters.parts) == 1
+    params = SamplingParams(max_tokens=20)
+    assert llm.generate("Hi", params).text == LLM(tiny).generate("Hi", params).text

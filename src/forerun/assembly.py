@@ -1,34 +1,23 @@
-"""Loads a model and its drafters, and makes engines and speculators out of them."""
+"""Loads a model and its drafters, and makes engines out of them."""
 
 import logging
 import time
 from collections.abc import Sequence
-from typing import cast
-from weakref import WeakKeyDictionary
 
 from forerun import _native
-from forerun.backends.base import Backend, HeadBackend
+from forerun.backends.base import Backend
 from forerun.backends.native import chosen_kernels
 from forerun.backends.pages import PagePool
 from forerun.drafters import Drafters
 from forerun.engine.loop import Engine
 from forerun.intake import Intake
-from forerun.loading import Budget, Part, budget_beside, plan_memory, warm_up
+from forerun.lineup import Lineup, warm_up
+from forerun.loading import Budget, Part, budget_beside, plan_memory
 from forerun.model import Model
 from forerun.placement import place_target
 from forerun.settings import DraftChoice, Settings
-from forerun.speculation.controller import Controller
-from forerun.speculation.costs import CostCurve
 from forerun.speculation.draft import TARGET
-from forerun.speculation.draft_model import BorrowingModel, DraftModel
-from forerun.speculation.drafter import Drafter
-from forerun.speculation.forced import Forced
-from forerun.speculation.head_model import HeadModel
-from forerun.speculation.lookup import Lookup
-from forerun.speculation.model_drafter import ModelDrafter
-from forerun.speculation.plugin import Plugin
-from forerun.speculation.recycling import Recycling
-from forerun.speculation.source import Clock, Source
+from forerun.speculation.source import Clock
 from forerun.speculation.speculator import Speculator
 from forerun.speculation.verifiers import VERIFIERS
 
@@ -41,7 +30,6 @@ class Assembly:
         self.model = model
         self.settings = settings
         self._pool = _native.Pool(settings.threads)
-        self._one_row_seconds: WeakKeyDictionary[Backend, float] = WeakKeyDictionary()
         self.target_part = place_target(model, settings)
         drafters = Drafters(settings.drafts, self.target_part, settings)
 
@@ -60,6 +48,7 @@ class Assembly:
         self.target = self.target_part.load(self._budget, self._pool)
         drafters.load(lambda part: self._load(part, self._budget))
         self.drafters = drafters
+        self._lineup = Lineup(self.target, draws=settings.verify == "rejection")
         self.target.hidden.tap(drafters.taps)
         if self.target.context < (settings.context or self.target_part.context):
             _log.warning(
@@ -80,24 +69,8 @@ class Assembly:
         clock: Clock = time.perf_counter,
     ) -> Speculator:
         """A new one, which has learnt nothing yet, from some or all of the loaded choices."""
-        drafters = self.drafters
-        choices = [c for c in (drafters.choices if choices is None else choices) if c != "none"]
-        names = [choice for choice in choices if not isinstance(choice, Drafter)]
-        looks_up = "auto" in names or "lookup" in names
-        loaded = [name for name in names if name in drafters.backends]
-        models = [self._model_drafter(name, clock, looks_up) for name in loaded]
-        plugins = [
-            Plugin(choice, self.target.vocabulary, clock)
-            for choice in choices
-            if isinstance(choice, Drafter)
-        ]
-        sources: list[Source] = [Forced(), Lookup(everywhere=looks_up)] if choices else []
-        # Beside a whole model it adds nothing.
-        if looks_up and all(drafters.placed[name].taps for name in loaded):
-            sources.append(Recycling())
-        # Nothing is chosen without a source, so plain decoding need not wait for a measurement.
-        costs = self._costs(self.target) if sources else CostCurve(1.0)
-        return Speculator([*sources, *plugins, *models], Controller(costs), length, clock)
+        chosen = self.drafters.choices if choices is None else choices
+        return self._lineup.speculator(self.drafters, chosen, length, clock)
 
     def load_drafters(self, choices: Sequence[DraftChoice]) -> Drafters:
         """Others than the present ones. An engine may run meanwhile, on another thread."""
@@ -116,22 +89,17 @@ class Assembly:
 
     def swap(self, drafters: Drafters, engine: Engine) -> None:
         """Call it between the engine's rounds."""
-        earlier, old = self.drafters, engine.speculator
-        self.drafters = drafters
-        try:
-            new = self.speculator(length=old.length)
-        except BaseException:
-            self.drafters = earlier
-            raise
+        old = engine.speculator
+        new = self._lineup.speculator(drafters, drafters.choices, old.length, old.clock)
         if old.sources:  # what it has learnt of the target's costs still holds
             new.controller = old.controller
         self.target.hidden.tap(drafters.taps)
-        engine.speculator = new
+        self.drafters, engine.speculator = drafters, new
 
     def warm_up(self) -> None:
         """Pays now for all that the first request would."""
         for backend in (self.target, *self.drafters.backends.values()):
-            self._costs(backend)
+            self._lineup.costs(backend)
         self.model.tokenizer.warm_up()
 
     def pools(self) -> dict[str, PagePool]:
@@ -147,23 +115,3 @@ class Assembly:
 
     def _load(self, part: Part, budget: Budget) -> Backend:
         return part.load(budget, self._pool, self.target if part.model is self.model else None)
-
-    def _model_drafter(self, choice: DraftChoice, clock: Clock, looks_up: bool) -> ModelDrafter:
-        placed, backend = self.drafters.placed[choice], self.drafters.backends[choice]
-        costs = self._costs(backend)
-        model: DraftModel
-        if placed.taps:
-            model = HeadModel(
-                cast(HeadBackend, backend), self.target.hidden, costs, clock, looks_up
-            )
-        else:
-            kind = BorrowingModel if choice == "self" else DraftModel
-            model = kind(backend, self.target.vocabulary, costs, clock)
-        draws = self.settings.verify == "rejection"
-        trained = placed.provenance.acceptance if placed.provenance else None
-        return ModelDrafter(self.drafters.name(choice), model, draws, trained)
-
-    def _costs(self, backend: Backend) -> CostCurve:
-        if backend not in self._one_row_seconds:
-            self._one_row_seconds[backend] = warm_up(backend)
-        return CostCurve(self._one_row_seconds[backend], backend.kv_share)

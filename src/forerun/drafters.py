@@ -68,7 +68,7 @@ class Drafters:
 
     @property
     def parts(self) -> list[Part]:
-        return [placed.part for placed in self.placed.values()]
+        return list({id(placed): placed.part for placed in self.placed.values()}.values())
 
     @property
     def taps(self) -> list[int]:
@@ -81,7 +81,10 @@ class Drafters:
             return
         try:
             placed = place(name, self._target, self._settings)
-            self.backends["auto"] = load(placed.part)
+            if named := self._like(placed):
+                placed = named
+            else:
+                self.backends["auto"] = load(placed.part)
         except (ModelError, ResourceError) as error:
             _log.warning("going on without a draft model: %s", error)
         else:
@@ -90,7 +93,8 @@ class Drafters:
     def load(self, load: Callable[[Part], Backend]) -> None:
         for choice, placed in self.placed.items():
             if choice not in self.backends:
-                self.backends[choice] = load(placed.part)
+                same = (one for c, one in self.backends.items() if self.placed[c] is placed)
+                self.backends[choice] = next(same, None) or load(placed.part)
             if placed.provenance:
                 placed.provenance.warn_if_stale(self._target.model, placed.part.model.name)
 
@@ -110,3 +114,9 @@ class Drafters:
         if choice == "auto":
             return f"lookup + {self.name(choice)}" if choice in self.placed else "lookup"
         return self.name(choice) if choice in self.placed else str(choice)
+
+    def _like(self, placed: Placed) -> Placed | None:
+        identity = placed.part.model.source.identity
+        return next(
+            (p for p in self.placed.values() if p.part.model.source.identity == identity), None
+        )

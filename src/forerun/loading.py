@@ -1,12 +1,11 @@
 """From placed models to backends that are loaded, within one memory budget."""
 
-import time
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
 from forerun import _native
-from forerun.backends.base import PAGE_SLOTS, Backend, Segment, Target
+from forerun.backends.base import PAGE_SLOTS, Backend, Target
 from forerun.backends.native import KvMemory, NativeBackend, page_bytes
 from forerun.backends.native_head import NativeHead
 from forerun.engine.scheduler import MAX_RUNNING
@@ -17,13 +16,11 @@ from forerun.model import Model
 from forerun.models.cache import load_packed
 from forerun.models.head import HeadLayout, HeadSpec
 from forerun.models.layout import Layout, Precision
-from forerun.tree import TokenTree
 
 # The interpreter, tokenizers and a pass's working memory, when the budget is all that is free.
 _HEADROOM = 256 << 20
 # A context that memory cuts below this is of no use, so it is an error instead.
 _SHORTEST_CONTEXT = 256
-_WARM_UP_SECONDS = 0.15
 # Without a memory limit, the prefix cache stops at whichever of these it reaches first.
 _CACHED_TOKENS, _CACHED_BYTES = 16384, 2 << 30
 
@@ -124,10 +121,8 @@ class NativePart:
             weights = twin.weights
         else:
             weights = load_packed(self.model.source, self.layout, pool)
-        context = min(budget.asked_context or budget.context, self.context)
-        backend = NativeBackend(self.layout, weights, pool, context, kv)
-        backend.context = min(budget.context, context)
-        return backend
+        asked = min(budget.asked_context or budget.context, self.context)
+        return NativeBackend(self.layout, weights, pool, min(budget.context, asked), kv, asked)
 
 
 class NativeHeadPart:
@@ -194,17 +189,3 @@ def budget_beside(target: Part, its: Budget, parts: list[Part], memory: int | No
             "memory, or start the server with this drafter or a higher --memory"
         )
     return replace(its, pages=pages)
-
-
-def warm_up(backend: Backend) -> float:
-    """Pays for first use before any request does, and returns the seconds for a pass of one row."""
-    pages: list[int] = []
-    backend.pages.grow(pages, 1)
-    times: list[float] = []
-    # The first pass is slow by a few milliseconds, which matters only to a small model.
-    while len(times) < 3 and sum(times) < _WARM_UP_SECONDS:
-        started = time.perf_counter()
-        backend.forward([Segment(TokenTree.chain([0]), pages, 0, 1)])
-        times.append(time.perf_counter() - started)
-    backend.pages.shrink(pages)
-    return min(times)

@@ -83,12 +83,12 @@ def _needs_torch(settings: Settings) -> str | None:
     return None if settings.device in (None, "cpu") else f"--device {settings.device}"
 
 
-def _has_torch() -> bool:
+def has_torch() -> bool:
     return all(importlib.util.find_spec(name) for name in ("torch", "transformers"))
 
 
 def _require_torch(name: str, reason: str) -> None:
-    if not _has_torch():
+    if not has_torch():
         raise ModelError(
             f"{name}: {reason} needs the PyTorch backend; run pip install 'forerun[torch]'"
         )
@@ -96,7 +96,7 @@ def _require_torch(name: str, reason: str) -> None:
 
 def _sees_a_gpu() -> bool:
     """Importing torch takes seconds, so the system is asked first."""
-    if not may_have_gpu() or not _has_torch():
+    if not may_have_gpu() or not has_torch():
         return False
     from forerun.backends.pytorch.devices import best_device
 

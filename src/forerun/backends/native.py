@@ -56,6 +56,7 @@ class NativeBackend:
         pool: _native.Pool,
         context: int,
         kv: KvMemory,
+        rope_context: int | None = None,
         **head_options: bool,
     ) -> None:
         self.layout = layout
@@ -71,7 +72,7 @@ class NativeBackend:
         self.kv = kv
         self.pages = kv.pages
         self.kv_share = page_bytes(layout.spec) / _native.PAGE_SLOTS / layout.bytes_per_pass
-        self._model = self._build_model(head_options)
+        self._model = self._build_model(rope_context or context, head_options)
         self.hidden = HiddenStates(layout.spec.layers, layout.spec.hidden, kv.pages)
 
     def forward(self, segments: Sequence[Segment]) -> PassResult:
@@ -102,7 +103,7 @@ class NativeBackend:
         ]
         return self._model.forward(fields, taps, states, scored)
 
-    def _build_model(self, head_options: dict[str, bool]) -> _native.Model:
+    def _build_model(self, rope_context: int, head_options: dict[str, bool]) -> _native.Model:
         spec, vector, matrix = self.layout.spec, self._vector, self._matrix
         ropes = list(dict.fromkeys(spec.ropes))
         return _native.Model(
@@ -118,7 +119,7 @@ class NativeBackend:
             ],
             final_norm=vector("final_norm"),
             head=matrix("head"),
-            ropes=[(rope.for_context(self.context), rope.magnitude) for rope in ropes],
+            ropes=[(rope.for_context(rope_context), rope.magnitude) for rope in ropes],
             head_dim=spec.head_dim,
             epsilon=spec.norm_epsilon,
             embedding_scale=spec.embedding_scale,

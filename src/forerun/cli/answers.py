@@ -1,22 +1,16 @@
-"""`forerun generate --input`: many prompts, to a file of answers that a later run can continue."""
+"""`forerun generate --input`: many prompts, answered in batches."""
 
 import contextlib
-import dataclasses
-import fcntl
-import json
-import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import xxhash
+from typing import Any
 
 from forerun.assembly import Assembly
+from forerun.cli.answer_file import answer_line, appending, fingerprint, resume
 from forerun.engine.driver import Driver
-from forerun.engine.results import Completion
-from forerun.errors import GenerationError, InputError
+from forerun.errors import GenerationError
 from forerun.model import Model
 from forerun.placement import place_target
 from forerun.progress import progress_bar, say
@@ -24,13 +18,7 @@ from forerun.prompts import Entry
 from forerun.sampling.params import SamplingParams
 from forerun.settings import Settings
 
-FORMAT_VERSION = 1
-_OPENING = b'{"format_version": '
 _PROGRESS_SECONDS = 30
-
-
-def as_json(completion: Completion) -> dict[str, Any]:
-    return {k: v for k, v in dataclasses.asdict(completion).items() if v is not None}
 
 
 def answer_all(
@@ -42,9 +30,9 @@ def answer_all(
     raw: bool,
 ) -> None:
     recipe = _recipe(model, settings, params, raw)
-    marks = [_fingerprint([recipe, entry.prompt]) for entry in entries]
-    with _appending(output) as stream:
-        done = _resume(stream, output, marks) if output and output.is_file() else 0
+    marks = [fingerprint([recipe, entry.prompt]) for entry in entries]
+    with appending(output) as stream:
+        done = resume(stream, output, marks) if output and output.is_file() else 0
         if done:
             say(f"{output} holds {done} of {len(entries)} answers already")
         if done == len(entries):
@@ -57,7 +45,7 @@ def answer_all(
         with _progress(len(entries), bar=output is not None) as show_progress:
             show_progress(done)
             for index, outcome in enumerate(Driver(assembly.engine()).outcomes(requests), done):
-                stream.write(_line(index, entries[index], marks[index], outcome))
+                stream.write(answer_line(index, entries[index], marks[index], outcome))
                 stream.flush()
                 failures += isinstance(outcome, Exception)
                 tokens += 0 if isinstance(outcome, Exception) else len(outcome.token_ids)
@@ -81,73 +69,6 @@ def _recipe(model: Model, settings: Settings, params: SamplingParams, raw: bool)
         raw,
         given,
     ]
-
-
-def _fingerprint(value: object) -> str:
-    return xxhash.xxh64_hexdigest(json.dumps(value, sort_keys=True).encode())
-
-
-def _line(index: int, entry: Entry, mark: str, outcome: Completion | Exception) -> bytes:
-    record: dict[str, Any] = {"format_version": FORMAT_VERSION, "index": index}
-    record |= {} if entry.id is None else {"id": entry.id}
-    record["prompt"] = entry.prompt
-    record |= {"error": str(outcome)} if isinstance(outcome, Exception) else as_json(outcome)
-    return json.dumps(record | {"fingerprint": mark}).encode() + b"\n"
-
-
-@contextlib.contextmanager
-def _appending(path: Path | None) -> Iterator[BinaryIO]:
-    if path is None:
-        yield sys.stdout.buffer
-        return
-    try:
-        stream = path.open("ab")
-    except OSError as error:
-        raise InputError(f"cannot write to {path}: {error.strerror}") from None
-    with stream:
-        try:
-            if path.is_file():
-                fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another run is writing to {path}; let it finish first") from None
-        yield stream
-
-
-def _resume(stream: BinaryIO, path: Path, marks: Sequence[str]) -> int:
-    """Counts the answers that are there, and cuts off one that a kill left unfinished."""
-    done = kept = 0
-    with path.open("rb") as lines:
-        for number, line in enumerate(lines, 1):
-            whole = line.endswith(b"\n")
-            if not whole and _OPENING.startswith(line[: len(_OPENING)]):
-                os.truncate(stream.fileno(), kept)
-                break
-            if line.strip():
-                _check_answer(line, marks[done : done + 1], f"{path}, line {number}")
-                done += 1
-            kept += len(line)
-            if not whole:
-                stream.write(b"\n")
-                break
-    return done
-
-
-def _check_answer(line: bytes, expected: Sequence[str], place: str) -> None:
-    try:
-        record = json.loads(line)
-        version, mark = record["format_version"], record["fingerprint"]
-    except (ValueError, TypeError, KeyError, RecursionError):
-        problem = "is not an answer as Forerun writes them"
-    else:
-        if version == FORMAT_VERSION and mark in expected:
-            return
-        same_format = version == FORMAT_VERSION
-        problem = (
-            "answers another prompt, or was made with another model or other options"
-            if same_format
-            else "was written by a newer Forerun"
-        )
-    raise InputError(f"{place} {problem}; choose another --output, or remove the file")
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from forerun.cli import answers
+from forerun.cli import answer_file, answers
 from forerun.cli.explain import Explanation, as_records
 from forerun.cli.options import AsJson, ModelOptions, SamplingOptions, with_groups
 from forerun.cli.statistics import statistics_line
@@ -96,7 +96,8 @@ def generate(
     if as_json:
         print(
             json.dumps(
-                answers.as_json(completion) | ({"explain": as_records(chunks)} if explain else {})
+                answer_file.as_json(completion)
+                | ({"explain": as_records(chunks)} if explain else {})
             )
         )
     else:

@@ -1,6 +1,5 @@
 """`forerun train`."""
 
-import importlib.util
 import shlex
 import time
 from pathlib import Path
@@ -12,6 +11,7 @@ from forerun.checks import check_choice, check_number
 from forerun.cli.options import ModelOptions, with_groups
 from forerun.errors import InputError, ModelError
 from forerun.model import Model
+from forerun.placement import has_torch
 from forerun.progress import printable, say
 from forerun.prompts import read_prompts
 from forerun.settings import DRAFT_KEYWORDS
@@ -47,7 +47,7 @@ def train(
     if kind == "distill" and len(students) != 1:
         raise InputError("--kind distill tunes one small model; name it with --draft MODEL")
     entries = read_prompts(prompts) if prompts else []
-    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+    if not has_torch():
         raise ModelError("training needs PyTorch; run pip install 'forerun[train]'")
     target = Model(model.model)
     student = Model(students[0]) if kind == "distill" else None

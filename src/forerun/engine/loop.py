@@ -27,9 +27,9 @@ class Engine:
         self.scheduler = Scheduler(
             target.pages,
             prefixes or PrefixCache(target),
+            target.chunk_tokens,
             lambda request: self.speculator.release(request.text),
         )
-        self.scheduler.chunk_tokens = target.chunk_tokens
         self.tally = Tally()
         self.draft_length = 0.0  # guesses for each request in the last pass
         self._verify = verify

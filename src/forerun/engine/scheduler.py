@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable
 
-from forerun.backends.base import CHUNK_TOKENS
 from forerun.backends.pages import PagePool
 from forerun.backends.prefixes import PrefixCache
 from forerun.engine.request import Request
@@ -15,9 +14,13 @@ class Scheduler:
     """Oldest first. When pages run out the youngest request gives up its own, and waits again."""
 
     def __init__(
-        self, pages: PagePool, prefixes: PrefixCache, on_release: Callable[[Request], None]
+        self,
+        pages: PagePool,
+        prefixes: PrefixCache,
+        chunk_tokens: int,
+        on_release: Callable[[Request], None],
     ) -> None:
-        self.chunk_tokens = CHUNK_TOKENS
+        self.chunk_tokens = chunk_tokens
         self.max_running = MAX_RUNNING
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []

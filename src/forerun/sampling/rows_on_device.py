@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from forerun.sampling.rows import OnHost
+from forerun.sampling.rows_on_host import OnHost
 from forerun.tree import Floats, Logits
 
 

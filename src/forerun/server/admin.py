@@ -5,11 +5,11 @@ import gc
 import logging
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
 from typing import Any
 
 from forerun.assembly import Assembly
 from forerun.errors import ForerunError, ResourceError
+from forerun.server.chores import Chore
 from forerun.server.refusals import Refusal, invalid, refusal_for, still_loading
 from forerun.server.runner import Runner
 from forerun.settings import DraftChoice
@@ -49,20 +49,10 @@ class Admin:
         if self._loading is not None:
             raise still_loading()
         self._loading = [str(choice) for choice in choices]
-        done: Future[None] = Future()
-        done.set_running_or_notify_cancel()
-
-        def work() -> None:
-            try:
-                self._replace(choices)
-            except Exception as error:
-                done.set_exception(refusal_for(error))
-            else:
-                done.set_result(None)
-
+        chore = Chore(lambda: self._replace(choices))
         # A daemon, so that a long download cannot keep a stopped server alive.
-        threading.Thread(target=work, daemon=True).start()
-        await asyncio.wrap_future(done)
+        threading.Thread(target=chore.do, daemon=True).start()
+        await asyncio.wrap_future(chore.done)
 
     def _replace(self, choices: Sequence[DraftChoice]) -> None:
         try:
@@ -76,6 +66,8 @@ class Admin:
             ) from None
         except ForerunError as error:
             raise invalid("draft", f"{error}; the old drafter serves on") from None
+        except Exception as error:
+            raise refusal_for(error) from None
         finally:
             # The old drafter may have been frozen at the start, and has cycles.
             gc.unfreeze()

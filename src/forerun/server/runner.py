@@ -5,11 +5,11 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 
 from forerun.engine.loop import Engine
 from forerun.engine.request import Request
 from forerun.errors import GenerationError
+from forerun.server.chores import Chore
 from forerun.server.refusals import queue_full, report
 
 
@@ -22,7 +22,7 @@ class Runner:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._work = threading.Event()
         self._stopping = False
-        self._chores: deque[tuple[Callable[[Engine], None], Future[None]]] = deque()
+        self._chores: deque[Chore] = deque()
         self.after_step: Callable[[], None] = lambda: None
 
     def run(self) -> None:
@@ -32,7 +32,8 @@ class Runner:
             if self._work.is_set():
                 self._work.clear()
                 scheduler.withdraw()
-                self._do_chores()
+                while self._chores:
+                    self._chores.popleft().do()
             if scheduler.running or scheduler.waiting:
                 self._step()
             elif not self._stopping:
@@ -42,12 +43,11 @@ class Runner:
         self._stopping = True
         self._work.set()
 
-    def between_rounds(self, chore: Callable[[Engine], None]) -> None:
+    def between_rounds(self, work: Callable[[Engine], None]) -> None:
         """Has the engine's thread do it, and waits for that."""
-        done: Future[None] = Future()
-        self._chores.append((chore, done))
+        self._chores.append(chore := Chore(lambda: work(self.engine)))
         self._work.set()
-        done.result()
+        chore.done.result()
 
     def check_room(self, count: int) -> None:
         unfinished = sum(not r.ended for requests in self._listeners.values() for r in requests)
@@ -69,16 +69,6 @@ class Runner:
             for request in requests:
                 request.ended = True
             self._work.set()
-
-    def _do_chores(self) -> None:
-        while self._chores:
-            chore, done = self._chores.popleft()
-            try:
-                chore(self.engine)
-            except Exception as error:
-                done.set_exception(error)
-            else:
-                done.set_result(None)
 
     def _step(self) -> None:
         try:

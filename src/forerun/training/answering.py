@@ -12,8 +12,12 @@ from forerun.engine.request import Request
 from forerun.errors import PromptTooLong
 from forerun.sampling.sampler import log_probabilities
 from forerun.speculation.calibration import Forecasts, Trust
+from forerun.speculation.controller import Controller
+from forerun.speculation.costs import CostCurve
 from forerun.speculation.draft import ROOT, Draft, Text
 from forerun.speculation.source import Checked, Source
+from forerun.speculation.speculator import Speculator
+from forerun.speculation.verifiers import coupled
 from forerun.training.examples import Data, Example
 from forerun.training.questions import Question
 from forerun.tree import Floats
@@ -84,9 +88,9 @@ class Answering:
         self._requests: list[Request] = []
         if taps:
             assembly.target.hidden.tap([*taps, assembly.target.hidden.layers])
-        self._engine: Engine = assembly.engine([])
         # In a full batch, rows that hold guesses cost more than they bring.
-        self._engine.speculator.sources, self._engine.speculator.length = [self._listener], 0
+        speculator = Speculator([self._listener], Controller(CostCurve(1.0)), length=0)
+        self._engine = Engine(assembly.target, speculator, coupled)
 
     @property
     def labels(self) -> int:
