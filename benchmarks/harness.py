@@ -35,6 +35,10 @@ def spec_bench(path: Path, per_task: int) -> list[tuple[str, str]]:
     ]
 
 
+def articles(path: Path, count: int = 20) -> str:
+    return "\n\n".join(text for task, text in spec_bench(path, count) if task == "summarization")
+
+
 @contextlib.contextmanager
 def listening(command: list[str]) -> Iterator[tuple[str, int]]:
     """Runs a server that takes --port, and yields its address and process id once it is healthy."""
@@ -64,14 +68,21 @@ class Rig:
     def __init__(self, llm: LLM) -> None:
         self.assembly = llm._assembly
         self.target = self.assembly.target
+        self.shared = PrefixCache(self.target)
 
     @property
     def native(self) -> NativeBackend:
         assert isinstance(self.target, NativeBackend)
         return self.target
 
-    def encode(self, prompt: str) -> list[int]:
-        return self.assembly.model.tokenizer.encode_chat([{"role": "user", "content": prompt}])
+    def encode(self, prompt: str, system: str = "") -> list[int]:
+        messages = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
+        return self.assembly.model.tokenizer.encode_chat(messages if system else messages[1:])
+
+    def forget_drafters_prefixes(self) -> None:
+        for pages in self.assembly.pools().values():
+            if pages is not self.target.pages:
+                pages.trim()
 
     def engine(self, speculator: Speculator, prefixes: PrefixCache | None = None) -> Engine:
         return Engine(self.target, speculator, coupled, prefixes)
@@ -89,17 +100,12 @@ class Rig:
         params: SamplingParams,
         share_prompt: bool = True,
     ) -> list[Request]:
-        """Sharing spares the target, never a drafter, from reading the prompt for each of them.
-
-        The first request's prefill time then includes the shared part.
-        """
-        self.assembly.forget_prefixes()
-        shared = PrefixCache(self.target) if share_prompt else None
-        opening = self.assembly.intake.request(prompt[:-1], SamplingParams(max_tokens=1))
-        if shared:
+        """Sharing spares the target, never a drafter, from reading the prompt for each of them."""
+        self.forget_drafters_prefixes()
+        if shared := self.shared if share_prompt else None:
+            opening = self.assembly.intake.request(prompt[:-1], SamplingParams(max_tokens=1))
             race([(self.engine(self.assembly.speculator([]), shared), opening)])
         requests = [self.request(prompt, params) for _ in speculators]
         engines = [self.engine(speculator, shared) for speculator in speculators]
         race(list(zip(engines, requests, strict=True)))
-        requests[0].stats.prefill_seconds += opening.stats.prefill_seconds
         return requests

@@ -41,7 +41,6 @@ def server(launcher: str, gguf: Path, flags: str) -> Iterator[Callable[[list[int
         )
 
     with listening(server_command(launcher, gguf, flags)) as (address, _):
-        complete([1, 2, 3], 4)
         yield complete
 
 

@@ -9,7 +9,6 @@ import json
 from pathlib import Path
 
 from forerun import LLM, SamplingParams
-from forerun.backends.prefixes import PrefixCache
 from forerun.bench.load import Run, summarise_level
 from forerun.bench.race import Lane, race_lanes
 from forerun.prompts import read_prompts
@@ -25,8 +24,8 @@ def main() -> None:
     options = parser.parse_args()
 
     rig, entries = Rig(LLM(memory="16GB")), read_prompts(options.prompts)
-    assembly, shared = rig.assembly, PrefixCache(rig.target)
-    engines = [rig.engine(assembly.speculator(choices), shared) for choices in SIDES.values()]
+    assembly = rig.assembly
+    engines = [rig.engine(assembly.speculator(choices), rig.shared) for choices in SIDES.values()]
     first = SamplingParams(max_tokens=1)
     reading = Lane(engines[0], [entry.request(assembly.intake, first) for entry in entries])
     race_lanes([reading])
@@ -34,7 +33,7 @@ def main() -> None:
     params, supply = SamplingParams(max_tokens=128, ignore_eos=True), itertools.cycle(entries)
     levels = []
     for clients in options.clients:
-        assembly.drafters.backends["auto"].pages.trim()
+        rig.forget_drafters_prefixes()
         some = [rig.encode(str(e.prompt)) for e in itertools.islice(supply, max(clients, 4))]
         lanes = [Lane(e, [rig.request(p, params) for p in some], clients) for e in engines]
         race_lanes(lanes)

@@ -15,7 +15,7 @@ from forerun.settings import DEFAULT_MODEL
 from forerun.speculation.draft import Draft
 from forerun.speculation.model_drafter import ModelDrafter
 from forerun.speculation.speculator import Load, Speculator
-from harness import Rig, spec_bench
+from harness import Rig, articles, spec_bench
 from speculation import speculator_for
 
 
@@ -117,8 +117,7 @@ def main() -> None:
     parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
     questions = parser.parse_args().questions
     rig = Rig(LLM(draft=["auto", DEFAULT_MODEL]))
-    articles = [text for task, text in spec_bench(questions, 20) if task == "summarization"]
-    long_text = rig.encode("\n\n".join(articles))
+    long_text = rig.encode(articles(questions))
     short = [rig.encode(text) for task, text in spec_bench(questions, 2) if task == "conversation"]
 
     for prompt in short:

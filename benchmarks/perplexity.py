@@ -11,7 +11,7 @@ from forerun.backends.base import CHUNK_TOKENS, Backend, Segment
 from forerun.sampling.sampler import log_probabilities
 from forerun.settings import DEFAULT_MODEL
 from forerun.tree import TokenTree
-from harness import spec_bench
+from harness import articles
 
 WINDOW = 512
 
@@ -41,8 +41,7 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=6)
     options = parser.parse_args()
 
-    prompts = spec_bench(options.questions, per_task=20)
-    text = "\n\n".join(prompt for task, prompt in prompts if task == "summarization")
+    text = articles(options.questions)
     llm = LLM(options.model, precision=options.precision, draft="none")
     tokens = llm._assembly.model.tokenizer.encode(text)
     found = [

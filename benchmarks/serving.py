@@ -1,4 +1,4 @@
-"""The server: beside llama.cpp under load, what HTTP costs, `/health`, and memory over time."""
+"""The server: beside llama.cpp under load, replicas, what HTTP costs, `/health`, and memory."""
 
 import argparse
 import contextlib
@@ -11,6 +11,7 @@ import threading
 import time
 import urllib.request
 from collections.abc import Iterator
+from dataclasses import replace
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
@@ -24,30 +25,47 @@ from forerun.prompts import Entry, read_prompts
 from harness import listening
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SERVE = [sys.executable, "-m", "forerun", "serve"]
 PARAMS = SamplingParams(max_tokens=128, ignore_eos=True, seed=0)
 
 
 def forerun(*flags: str) -> contextlib.AbstractContextManager[tuple[str, int]]:
-    return listening([sys.executable, "-m", "forerun", "serve", *flags])
+    return listening([*SERVE, *flags])
+
+
+def in_turns(
+    commands: dict[str, list[str]], prompts: Iterator[Entry], options: argparse.Namespace
+) -> None:
+    clients, params = options.clients, replace(PARAMS, max_tokens=options.tokens)
+    speeds: dict[str, list[float]] = {name: [] for name in commands}
+    with contextlib.ExitStack() as stack:
+        remotes = {n: Remote(stack.enter_context(listening(c))[0], "") for n, c in commands.items()}
+        for _ in range(options.rounds):
+            entries = list(itertools.islice(prompts, options.requests or clients))
+            for name, remote in remotes.items():
+                speeds[name].append(remote.run(entries, params, clients).throughput)
+    first = statistics.harmonic_mean(next(iter(speeds.values())))
+    for name, values in speeds.items():
+        each, ratio = (
+            ", ".join(f"{v:.1f}" for v in values),
+            first / statistics.harmonic_mean(values),
+        )
+        print(f"{name}: {each} tokens/s; the first has {ratio:.2f} times that")
 
 
 def beside_llama(prompts: Iterator[Entry], options: argparse.Namespace) -> None:
-    clients = options.clients
-    with contextlib.ExitStack() as stack:
-        remotes = {"Forerun": Remote(stack.enter_context(forerun())[0], "")}
-        for flags in options.llama_flags:
-            command = llama_cpp.server_command(options.llama, options.gguf, flags, clients)
-            remotes[f"llama.cpp {flags}"] = Remote(stack.enter_context(listening(command))[0], "")
-        speeds: dict[str, list[float]] = {name: [] for name in remotes}
-        for _ in range(options.rounds):
-            entries = list(itertools.islice(prompts, clients))
-            for name, remote in remotes.items():
-                speeds[name].append(remote.run(entries, PARAMS, clients).throughput)
-    for name, values in speeds.items():
-        ratio = statistics.harmonic_mean(speeds["Forerun"]) / statistics.harmonic_mean(values)
-        print(
-            f"{name}: {', '.join(f'{v:.1f}' for v in values)} tokens/s; Forerun {ratio:.2f} times"
+    peers = {
+        f"llama.cpp {flags}": llama_cpp.server_command(
+            options.llama, options.gguf, flags, options.clients
         )
+        for flags in options.llama_flags
+    }
+    in_turns({"Forerun": SERVE, **peers}, prompts, options)
+
+
+def replicas(prompts: Iterator[Entry], options: argparse.Namespace) -> None:
+    ways = ("--replicas 2 --threads 1", "--replicas 1 --threads 1", "--threads 2")
+    in_turns({flags: [*SERVE, *flags.split()] for flags in ways}, prompts, options)
 
 
 def http_cost(prompts: Iterator[Entry], options: argparse.Namespace) -> None:
@@ -104,7 +122,13 @@ def memory(prompts: Iterator[Entry], options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"llama": beside_llama, "http": http_cost, "health": health, "memory": memory}
+    parts = {
+        "llama": beside_llama,
+        "replicas": replicas,
+        "http": http_cost,
+        "health": health,
+        "memory": memory,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", type=Path)
     parser.add_argument("part", choices=parts)
@@ -113,7 +137,8 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path)
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--tokens", type=int, default=32, help="for http and memory")
+    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--requests", type=int, help="in a round; default: one for each client")
     options = parser.parse_args()
     parts[options.part](endless(read_prompts(options.prompts)), options)
 

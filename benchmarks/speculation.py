@@ -11,7 +11,7 @@ from forerun.bench.comparison import total
 from forerun.prompts import read_prompts
 from forerun.settings import DEFAULT_MODEL
 from forerun.speculation.speculator import Speculator
-from harness import Rig, spec_bench
+from harness import Rig, articles, spec_bench
 
 LETTER = (
     "Thank you for your letter of the ninth of May. We are sorry that the bookcase arrived with a "
@@ -64,6 +64,7 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--per-task", type=int, default=4)
+    parser.add_argument("--context", type=int, default=0, help="tokens of news before each prompt")
     options = parser.parse_args()
 
     drafts = [draft for mode in options.modes for draft in drafts_of(mode)]
@@ -71,6 +72,10 @@ def main() -> None:
     speculators: dict[str, Speculator] = {"plain": rig.assembly.speculator([])}
     speculators |= {mode: speculator_for(rig, mode) for mode in options.modes}
     prompts = prompts_of(options.questions, options.per_task)
+    tokenizer, news = rig.assembly.model.tokenizer, ""
+    if options.context:
+        news = articles(Path(options.questions)).replace("Summarize: ", "")
+        news = tokenizer.decode(tokenizer.encode(news)[: options.context])
 
     runs: dict[str, dict[str, list[Stats]]] = defaultdict(lambda: defaultdict(list))
     identical = True
@@ -78,7 +83,7 @@ def main() -> None:
         params = SamplingParams(
             max_tokens=options.tokens, temperature=options.temperature, seed=seed
         )
-        requests = rig.race(list(speculators.values()), rig.encode(text), params)
+        requests = rig.race(list(speculators.values()), rig.encode(text, news), params)
         identical &= all(one.text.tokens == requests[0].text.tokens for one in requests)
         for mode, request in zip(speculators, requests, strict=True):
             runs[task][mode].append(request.stats)
