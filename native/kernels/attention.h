@@ -60,7 +60,7 @@ class Lookahead {
   FORERUN_INLINE void advance(int steps) { offset_ += steps * pace_; }
 
  private:
-  // On Zen 3, at 4,000 tokens, one row's attention took 0.84 of the time with four that it took
+  // On Zen 3, at 4,000 tokens, one row's attention took 0.88 of the time with four that it took
   // with one.
   static constexpr int kStreams = 4;
   static constexpr size_t kFraction = 256;  // of a byte: the unit of offsets

@@ -114,7 +114,7 @@ class Probation:
     """Says when a drafter that does not pay may run all the same, so that a change is noticed."""
 
     # Of the time that passes.
-    SHARE = 0.007
+    SHARE = 0.004
     # One miss proves little, so a probe has several steps if they fit in a quarter of a round.
     _MOST_STEPS, _STEPS_SHARE = 4, 0.25
 
