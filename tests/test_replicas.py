@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -124,7 +125,11 @@ def test_a_swap_covers_every_replica_and_one_that_is_killed_comes_back_with_it(f
 
 
 def test_ray_keeps_to_this_machine(fleet, proxy):
-    family = psutil.Process(fleet.process.pid).children(recursive=True)
+    assert_keeps_to_this_machine(fleet, proxy)
+
+
+def assert_keeps_to_this_machine(server, proxy):
+    family = psutil.Process(server.process.pid).children(recursive=True)
     sockets = [
         one for process in family if alive(process) for one in process.net_connections("tcp")
     ]
@@ -134,20 +139,41 @@ def test_ray_keeps_to_this_machine(fleet, proxy):
         proxy.accept()
 
 
-def test_a_full_cluster_is_said_to_be_full_and_left_running(tiny, fleet):
-    """The first server's Ray stands in for a cluster. It has no CPU to spare."""
-    family = psutil.Process(fleet.process.pid).children(recursive=True)
+def joining(server, monkeypatch):
+    """The server's own Ray stands in for a cluster. Returns the flag that joins it."""
+    family = psutil.Process(server.process.pid).children(recursive=True)
     [raylet] = [process for process in family if alive(process) and process.name() == "raylet"]
-    [address] = [
-        one.partition("=")[2] for one in raylet.cmdline() if one.startswith("--gcs-address=")
-    ]
-    environment = os.environ | {
-        k: v for k, v in raylet.environ().items() if k.startswith("RAY_AUTH")
-    }
+    for name, value in raylet.environ().items():
+        if name.startswith(("RAY_AUTH", "RAY_ENABLE_WINDOWS", "RAY_USAGE")):
+            monkeypatch.setenv(name, value)
+    [address] = [one for one in raylet.cmdline() if one.startswith("--gcs-address=")]
+    return address.replace("gcs", "ray")
+
+
+def test_a_cluster_is_joined_and_left_and_its_own_server_grows_under_load(
+    roomy, proxy, monkeypatch
+):
+    with serving(roomy, "--replicas", "1-2", "--threads", 1) as first:
+        with serving(roomy, "--replicas", 1, "--threads", 1, joining(first, monkeypatch)) as second:
+            texts = [one.chat(max_tokens=9, seed=1).choices for one in (first, second)]
+            assert texts[0] == texts[1]
+            assert_keeps_to_this_machine(first, proxy)
+            second.process.terminate()
+            assert second.process.wait(60) == 0
+        assert first.metric("replicas") == 1
+        with contextlib.ExitStack() as clients:
+            for number in range(12):
+                body = {"messages": user(f"Go on {number}"), "n": 8, "stream": True, **ENDLESS}
+                clients.enter_context(first.send(CHAT, body))
+            until(lambda: time.sleep(1) or first.metric("replicas") == 2, 150)
+        first.process.terminate()
+        first.process.wait(60)
+
+
+def test_a_full_cluster_is_said_to_be_full_and_left_running(tiny, fleet, monkeypatch):
     command = [sys.executable, "-m", "forerun", "serve", "-m", tiny, "--port=0", "--threads=1"]
     done = subprocess.run(
-        [*command, "--replicas=1", "--ray-address", address],
-        env=environment | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"},
+        [*command, "--replicas=1", joining(fleet, monkeypatch)],
         capture_output=True,
         text=True,
         timeout=90,

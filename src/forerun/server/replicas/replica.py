@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import ipaddress
 import logging
 import os
 import threading
@@ -52,7 +53,7 @@ class Board:
 class Replica:
     def __init__(self, model: str, settings: Settings, options: ServerOptions, board: Any) -> None:
         _log.handlers, _log.propagate = [Notices()], False
-        if not options.ray_address:
+        if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
             keep_replica_to_loopback()
         self._board, self._name = board, serve.get_replica_context().replica_id.unique_id
         self._wanted: Wanted = ray.get(board.read.remote())
