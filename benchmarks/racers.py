@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -82,21 +83,25 @@ def _openvino(model: str, settings: dict[str, Any]) -> Complete:
     return complete
 
 
+def _network(name: str, precision: str) -> Any:
+    torch, factory = import_module("torch"), import_module("transformers").AutoModelForCausalLM
+    network = factory.from_pretrained(
+        name, dtype=torch.float32 if precision == "fp32" else torch.bfloat16
+    )
+    if precision == "q8":
+        torchao = import_module("torchao.quantization")
+        torchao.quantize_(network, torchao.Int8WeightOnlyConfig())
+    return network
+
+
+_shared_network = cache(_network)
+
+
 def _transformers(model: str, settings: dict[str, Any]) -> Complete:
-    torch, transformers = import_module("torch"), import_module("transformers")
-    precision = settings.pop("precision", "fp32")
-
-    def load(name: str) -> Any:
-        dtype = torch.float32 if precision == "fp32" else torch.bfloat16
-        network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-        if precision == "q8":
-            torchao = import_module("torchao.quantization")
-            torchao.quantize_(network, torchao.Int8WeightOnlyConfig())
-        return network
-
-    target = load(model)
+    torch, precision = import_module("torch"), settings.pop("precision", "fp32")
+    target = _shared_network(model, precision)
     if draft := settings.pop("draft", None):
-        assistant = load(draft)
+        assistant = _network(draft, precision)
         assistant.generation_config.update(**settings)
         settings = {"assistant_model": assistant}
 
