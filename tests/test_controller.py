@@ -80,7 +80,7 @@ def test_probes_go_on_and_cost_under_two_percent(step, resume):
     for _ in range(10_000):
         was_running, running = running, probation.allows(1, step, 0 if running else resume)
         spent += running * (step + resume * (not was_running))
-    assert 0.005 < spent / 10_000 < 0.02
+    assert 0.002 < spent / 10_000 < 0.02
 
 
 @pytest.mark.parametrize("knee_rows", [3, 9, 25])

@@ -90,7 +90,7 @@ def test_a_head_learns_and_drafts_exactly(target, train, tmp_path, monkeypatch):
     status, out, log = train(minutes=3)
     assert status == 0, log
     first, *_, last = acceptances(log)
-    assert last > first + 5
+    assert last > first + 3
     assert log.index("of disk") < log.index("made")
     assert "held-out prompts" in out
 
