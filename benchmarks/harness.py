@@ -35,8 +35,8 @@ def spec_bench(path: Path, per_task: int) -> list[tuple[str, str]]:
     ]
 
 
-def articles(path: Path, count: int = 20) -> str:
-    return "\n\n".join(text for task, text in spec_bench(path, count) if task == "summarization")
+def articles(path: Path) -> str:
+    return "\n\n".join(text for task, text in spec_bench(path, 20) if task == "summarization")
 
 
 @contextlib.contextmanager
