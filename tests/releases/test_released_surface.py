@@ -1,0 +1,31 @@
+"""A program that was written against a release keeps working."""
+
+import json
+
+import pytest
+import surface
+from record import MODEL, SERVING
+
+from serving import CHAT, serving
+
+
+@pytest.fixture
+def released(release):
+    return json.loads((release / "surface.json").read_text())
+
+
+def test_names_and_arguments(released):
+    assert set(released["python"]) - set(surface.python_api()) == set()
+
+
+def test_commands_and_flags(released):
+    assert set(released["commands"]) - set(surface.command_line()) == set()
+
+
+def test_routes_fields_and_metrics(released):
+    with serving(MODEL, *SERVING) as server:
+        assert set(released["replies"]) - set(surface.replies(server, "head")) == set()
+        assert set(released["metrics"]) - set(surface.metrics(server)) == set()
+        for path, fields in released["fields"].items():
+            assert [field for field in fields if not surface.is_read(server, path, field)] == []
+        assert not surface.is_read(server, CHAT, "unheard_of")
