@@ -6,8 +6,8 @@ from pathlib import Path
 
 from forerun import LLM, SamplingParams
 from forerun.bench.replay import Recording, agreement
-from forerun.prompts import read_prompts
-from forerun.settings import DEFAULT_MODEL
+from forerun.chat.prompt_files import read_prompts
+from forerun.config import DEFAULT_MODEL
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ import statistics
 
 from forerun import LLM, SamplingParams
 from forerun.bench.probes import pass_seconds, read_bandwidth
-from forerun.settings import DEFAULT_MODEL
+from forerun.config import DEFAULT_MODEL
 from harness import Rig
 
 

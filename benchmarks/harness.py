@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from forerun import LLM, SamplingParams
-from forerun.backends.native import NativeBackend
-from forerun.backends.prefixes import PrefixCache
+from forerun.backends.native.native_backend import NativeBackend
 from forerun.bench.race import race
-from forerun.engine.loop import Engine
+from forerun.engine.engine import Engine
 from forerun.engine.request import Request
+from forerun.kv.prefix_cache import PrefixCache
 from forerun.speculation.speculator import Speculator
 from forerun.speculation.verifiers import coupled
 

@@ -15,12 +15,12 @@ from safetensors.numpy import save_file
 
 from forerun import LLM, SamplingParams
 from forerun.bench.probes import read_bandwidth
-from forerun.model import Model
-from forerun.models.checkpoint import Checkpoint
-from forerun.models.folder import Folder
-from forerun.models.layout import PRECISIONS, Layout
-from forerun.models.source import CONFIG, TOKENIZER
-from forerun.siblings import SIBLINGS
+from forerun.runtime.model import Model
+from forerun.runtime.siblings import SIBLINGS
+from forerun.weights.checkpoint import CONFIG, TOKENIZER
+from forerun.weights.folder import Folder
+from forerun.weights.layout import PRECISIONS, Layout
+from forerun.weights.safetensors_reader import Checkpoint
 from harness import Rig
 
 SHAPE = {

@@ -11,7 +11,7 @@ from pathlib import Path
 from forerun import LLM, SamplingParams
 from forerun.bench.load import Run, summarise_level
 from forerun.bench.race import Lane, race_lanes
-from forerun.prompts import read_prompts
+from forerun.chat.prompt_files import read_prompts
 from harness import Rig
 
 SIDES = {"speculation off": ["none"], "speculation on": ["auto"]}

@@ -11,9 +11,9 @@ import numpy as np
 
 from forerun import LLM, Drafter, DraftRequest, SamplingParams
 from forerun.backends.base import Segment
-from forerun.settings import DEFAULT_MODEL
+from forerun.config import DEFAULT_MODEL
 from forerun.speculation.draft import Draft
-from forerun.speculation.model_drafter import ModelDrafter
+from forerun.speculation.proposers.draft_model import ModelDrafter
 from forerun.speculation.speculator import Load, Speculator
 from harness import Rig, articles, spec_bench
 from speculation import speculator_for

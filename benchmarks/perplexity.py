@@ -8,9 +8,9 @@ from pathlib import Path
 import llama_cpp
 from forerun import LLM
 from forerun.backends.base import CHUNK_TOKENS, Backend, Segment
+from forerun.config import DEFAULT_MODEL
 from forerun.sampling.sampler import log_probabilities
-from forerun.settings import DEFAULT_MODEL
-from forerun.tree import TokenTree
+from forerun.utils.arrays import TokenTree
 from harness import articles
 
 WINDOW = 512

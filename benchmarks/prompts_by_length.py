@@ -4,9 +4,9 @@ import argparse
 import json
 from pathlib import Path
 
-from forerun.model import Model
-from forerun.prompts import Entry, read_prompts
-from forerun.settings import DEFAULT_MODEL
+from forerun.chat.prompt_files import Entry, read_prompts
+from forerun.config import DEFAULT_MODEL
+from forerun.runtime.model import Model
 
 
 def main() -> None:

@@ -10,9 +10,9 @@ from pathlib import Path
 import racers
 from forerun import Stats
 from forerun.bench.comparison import total
-from forerun.model import Model
-from forerun.progress import say
-from forerun.settings import DEFAULT_MODEL
+from forerun.config import DEFAULT_MODEL
+from forerun.runtime.model import Model
+from forerun.utils.progress import say
 from harness import TASKS, spec_bench
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from forerun import LLM, SamplingParams, Stats
 from forerun.bench.comparison import total
-from forerun.prompts import read_prompts
-from forerun.settings import DEFAULT_MODEL
+from forerun.chat.prompt_files import read_prompts
+from forerun.config import DEFAULT_MODEL
 from forerun.speculation.speculator import Speculator
 from harness import Rig, articles, spec_bench
 

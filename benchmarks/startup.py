@@ -8,10 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from forerun.backends.native import page_bytes
-from forerun.model import Model
-from forerun.settings import DEFAULT_MODEL
-from forerun.siblings import SIBLINGS
+from forerun.backends.native.native_backend import page_bytes
+from forerun.config import DEFAULT_MODEL
+from forerun.runtime.model import Model
+from forerun.runtime.siblings import SIBLINGS
 
 MB = 1 << 20
 

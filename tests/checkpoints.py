@@ -7,11 +7,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from forerun import _native
 from forerun.backends.base import Segment
-from forerun.loading import Budget, NativePart
-from forerun.model import Model
-from forerun.models.layout import PRECISIONS
-from forerun.speculation.model_drafter import ModelDrafter
-from forerun.tree import TokenTree
+from forerun.runtime.loaders.native_loaders import Budget, NativePart
+from forerun.runtime.model import Model
+from forerun.speculation.proposers.draft_model import ModelDrafter
+from forerun.utils.arrays import TokenTree
+from forerun.weights.layout import PRECISIONS
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"

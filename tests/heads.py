@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -19,6 +20,8 @@ LAYER = {
     "rms_norm_eps": 1e-6,
     "rope_theta": 500.0,
 }
+
+SLIDING = {"layer_types": ["sliding_attention"], "sliding_window": 90}
 
 
 def make_head(folder, outputs=200, taps=(0, 1, 1), layer=None, seed=0, **options):
@@ -104,3 +107,19 @@ def _write(folder, config, tensors):
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def watch(llm):
+    """Lists the text, the path and the logits of each node that the head reads."""
+    model, seen = llm._engine.speculator.sources[-1].model, []
+    read = model.read
+
+    def noting(wanted):
+        rows = read(wanted)
+        nodes = [(draft, node) for draft, some in wanted.items() for node in some]
+        for (draft, node), logits in zip(nodes, rows, strict=True):
+            seen.append((list(draft.text.tokens), draft.path(node), np.array(logits)))
+        return rows
+
+    model.read = noting
+    return seen

@@ -7,7 +7,8 @@ import functools
 
 import numpy as np
 
-from forerun import __main__, loading
+from forerun import __main__
+from forerun.runtime.loaders.native_loaders import NativePart
 from scripted import ScriptedBackend
 
 START, END = 256, 257
@@ -40,5 +41,5 @@ def load_parrot(part, budget, *_):
 
 
 if __name__ == "__main__":
-    loading.NativePart.load = load_parrot
+    NativePart.load = load_parrot
     __main__.main()

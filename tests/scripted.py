@@ -1,5 +1,6 @@
 """The real engine over models whose logits are a Python function of the text so far."""
 
+import random
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,15 +8,15 @@ from tokenizers import Tokenizer as Core
 from tokenizers import decoders, models
 
 from forerun import SamplingParams
-from forerun.backends.hidden import HiddenStates
-from forerun.backends.pages import PagePool
-from forerun.engine.driver import Driver
-from forerun.engine.loop import Engine
+from forerun.engine.blocking_driver import Driver
+from forerun.engine.engine import Engine
 from forerun.engine.request import NO_EXTRAS, Request
-from forerun.speculation.controller import Controller
-from forerun.speculation.costs import CostCurve
-from forerun.speculation.draft_model import DraftModel
-from forerun.speculation.model_drafter import ModelDrafter
+from forerun.kv.hidden_states import HiddenStates
+from forerun.kv.pages import PagePool
+from forerun.speculation.policy.controller import Controller
+from forerun.speculation.policy.costs import CostCurve
+from forerun.speculation.proposers.draft_model import ModelDrafter
+from forerun.speculation.runners.draft_runner import DraftModel
 from forerun.speculation.speculator import Speculator
 from forerun.speculation.verifiers import VERIFIERS
 from forerun.text.tokenizer import Tokenizer
@@ -163,3 +164,19 @@ class Scripted:
 
     def run(self, prompt=(0,), **params):
         return self.chunks(prompt, **params)[-1].completion
+
+
+def hashed(text):
+    """Every earlier token matters."""
+    return only(random.Random(str(text)).randrange(7), 7)
+
+
+def mostly_right(text):
+    return hashed(text) if len(text) % 3 else only(0, 7)
+
+
+def plain(prompt, count):
+    text = list(prompt)
+    for _ in range(count):
+        text.append(hashed(text).index(0))
+    return text[len(prompt) :]

@@ -16,6 +16,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+ROUTE, ADMIN = "/admin/drafter", {"Authorization": "Bearer root"}
 PARROT = [str(Path(__file__).with_name("parrot.py"))]
 
 
@@ -111,3 +112,12 @@ def serving(model, *flags, program=("-m", "forerun"), key=None):
             assert "bug in Forerun" not in server.log
         finally:
             process.kill()
+
+
+def put(server, draft):
+    reply = server.fetch(ROUTE, {"draft": draft}, ADMIN, "PUT")
+    return reply.status, json.loads(reply.text)
+
+
+def state(server):
+    return json.loads(server.fetch(ROUTE, headers=ADMIN).text)

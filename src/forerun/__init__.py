@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from forerun.drafter import Drafter, DraftRequest, Proposal
     from forerun.engine.results import Chunk, Completion, Stats, TokenLogprob
     from forerun.errors import ForerunError
     from forerun.llm import LLM
     from forerun.sampling.params import SamplingParams
-    from forerun.speculation.drafter import Drafter, DraftRequest, Proposal
 
 __all__ = [
     "LLM",
@@ -24,7 +24,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that the command can handle Ctrl-C from its first moment.
-_MODULES = ("errors", "sampling.params", "engine.results", "speculation.drafter", "llm")
+_MODULES = ("errors", "sampling.params", "engine.results", "drafter", "llm")
 
 
 def __getattr__(name: str) -> object:

@@ -4,16 +4,16 @@ import os
 from collections.abc import Generator, Sequence
 from typing import Literal, cast, overload
 
-from forerun.assembly import Assembly
-from forerun.checks import refuse
-from forerun.engine.driver import Driver
+from forerun.chat.processor import Prompt, is_conversation, is_one_prompt
+from forerun.config import DEFAULT_MODEL, DraftChoice, checked_settings
+from forerun.engine.blocking_driver import Driver
 from forerun.engine.results import Chunk, Completion
 from forerun.errors import InputError
-from forerun.intake import Prompt, is_conversation, is_one_prompt
-from forerun.model import Model
+from forerun.runtime.model import Model
+from forerun.runtime.runtime import Assembly
 from forerun.sampling.params import SamplingParams
-from forerun.settings import DEFAULT_MODEL, DraftChoice, checked_settings
 from forerun.text.tokenizer import Message
+from forerun.utils.checks import refuse
 
 
 class LLM:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from forerun import _native
-from forerun.backends.hidden import HiddenStates
-from forerun.backends.pages import PagePool
-from forerun.models.head import HeadSpec
-from forerun.tree import Floats, Logits, TokenTree
+from forerun.kv.hidden_states import HiddenStates
+from forerun.kv.pages import PagePool
+from forerun.models.eagle3 import HeadSpec
+from forerun.utils.arrays import Floats, Logits, TokenTree
 
 # Prompt tokens in one pass. Far past the point where a pass is compute-bound, while a chunk's
 # activations still fit in the processor's cache.

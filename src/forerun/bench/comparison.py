@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from forerun.assembly import Assembly
 from forerun.bench.race import race
+from forerun.chat.prompt_files import Entry
 from forerun.engine.results import Stats
-from forerun.prompts import Entry
+from forerun.runtime.runtime import Assembly
 from forerun.sampling.params import SamplingParams
 
 # Of the JSON that `bench` and `check` print.

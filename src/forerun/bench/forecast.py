@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from forerun.assembly import Assembly
-from forerun.backends.native import NativeBackend
+from forerun.backends.native.native_backend import NativeBackend
 from forerun.bench.comparison import total
 from forerun.bench.probes import pass_seconds, read_bandwidth
 from forerun.bench.replay import ALTERNATIVES, Agreement, PassCost, Recording, agreement, replay
-from forerun.engine.driver import Driver
+from forerun.chat.prompt_files import Entry
+from forerun.config import DraftChoice
+from forerun.engine.blocking_driver import Driver
 from forerun.errors import InputError
-from forerun.prompts import Entry
+from forerun.runtime.runtime import Assembly
 from forerun.sampling.params import SamplingParams
-from forerun.settings import DraftChoice
 
 SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
 LENGTHS = (1, 2, 3, 4, 5, 6, 8)

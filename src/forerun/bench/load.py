@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from forerun.assembly import Assembly
 from forerun.bench.race import Lane, race_lanes
+from forerun.chat.prompt_files import Entry
 from forerun.engine.results import Stats
-from forerun.prompts import Entry
+from forerun.runtime.runtime import Assembly
 from forerun.sampling.params import SamplingParams
 
 

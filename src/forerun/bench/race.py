@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from forerun.engine.loop import Engine
+from forerun.engine.engine import Engine
 from forerun.engine.request import Request
 
 

@@ -11,11 +11,11 @@ from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from forerun.bench.load import Run, Sides
-from forerun.checks import refuse
+from forerun.chat.prompt_files import Entry
 from forerun.engine.results import Stats
 from forerun.errors import GenerationError
-from forerun.prompts import Entry
 from forerun.sampling.params import SamplingParams
+from forerun.utils.checks import refuse
 
 _LISTING_SECONDS, _SILENT_SECONDS = 20, 1800
 _LONGEST_LINE, _LONGEST_EXCERPT = 16 << 20, 300

@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from forerun.assembly import Assembly
 from forerun.backends.base import PassResult, Segment, pass_size
 from forerun.bench.probes import seconds_for
-from forerun.engine.driver import Driver
-from forerun.engine.loop import Engine
+from forerun.chat.prompt_files import Entry
+from forerun.config import DraftChoice
+from forerun.engine.blocking_driver import Driver
+from forerun.engine.engine import Engine
 from forerun.engine.results import Completion, Stats
-from forerun.prompts import Entry
+from forerun.runtime.runtime import Assembly
 from forerun.sampling.params import SamplingParams
-from forerun.settings import DraftChoice
 from forerun.speculation.draft import ROOT, Draft
 from forerun.speculation.speculator import Load, Speculator
-from forerun.tree import Floats
+from forerun.utils.arrays import Floats
 
 # Seconds for a pass, from its rows and the cached tokens that it reads.
 PassCost = Callable[[int, int], float]

@@ -20,8 +20,8 @@ from forerun.bench.table import (
     table_rows,
     two_places,
 )
-from forerun.files import replacing
-from forerun.progress import printable
+from forerun.utils.files import replacing
+from forerun.utils.progress import printable
 
 _PLAIN, _FAST, _INK = "#9aa5b1", "#1f7a5c", "#1f2933"
 _STYLE: dict[Any, Any] = {

@@ -12,9 +12,9 @@ from typing import Any, BinaryIO
 
 import xxhash
 
+from forerun.chat.prompt_files import Entry
 from forerun.engine.results import Completion
 from forerun.errors import InputError
-from forerun.prompts import Entry
 
 FORMAT_VERSION = 1
 _OPENING = b'{"format_version": '

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from forerun.assembly import Assembly
+from forerun.chat.prompt_files import Entry
 from forerun.cli.answer_file import answer_line, appending, fingerprint, resume
-from forerun.engine.driver import Driver
+from forerun.config import Settings
+from forerun.engine.blocking_driver import Driver
 from forerun.errors import GenerationError
-from forerun.model import Model
-from forerun.placement import place_target
-from forerun.progress import progress_bar, say
-from forerun.prompts import Entry
+from forerun.runtime.model import Model
+from forerun.runtime.placement import place_target
+from forerun.runtime.runtime import Assembly
 from forerun.sampling.params import SamplingParams
-from forerun.settings import Settings
+from forerun.utils.progress import progress_bar, say
 
 _PROGRESS_SECONDS = 30
 

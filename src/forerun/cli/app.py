@@ -16,7 +16,7 @@ from forerun.cli.generate import generate
 from forerun.cli.serve import serve
 from forerun.cli.train import train
 from forerun.errors import ForerunError, InputError
-from forerun.progress import Notices, say
+from forerun.utils.progress import Notices, say
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 for command in (generate, chat, serve, check, bench, train):

@@ -7,20 +7,20 @@ from typing import Annotated, Any
 
 import typer
 
-from forerun.assembly import Assembly
 from forerun.bench.comparison import Pair, describe, describe_sampling, measure, summarise
 from forerun.bench.load import off_and_on
 from forerun.bench.remote import Remote, one_after_another
 from forerun.bench.table import HEADINGS, setup_line, table_rows
-from forerun.checks import check_integer
+from forerun.chat.prompt_files import Entry
 from forerun.cli.bench_load import measure_load, parse_levels
 from forerun.cli.measuring import load_for, print_table, workload
 from forerun.cli.options import AsJson, ModelOptions, PromptFile, SamplingOptions, with_groups
 from forerun.errors import GenerationError, InputError
-from forerun.model import Model
-from forerun.progress import printable, progress_bar, say
-from forerun.prompts import Entry
+from forerun.runtime.model import Model
+from forerun.runtime.runtime import Assembly
 from forerun.sampling.params import SamplingParams
+from forerun.utils.checks import check_integer
+from forerun.utils.progress import printable, progress_bar, say
 
 _DEFAULT_TOKENS = 128
 _MAX_REPEATS = 1000

@@ -9,10 +9,10 @@ from typing import Any
 
 from forerun.bench.load import Sides, endless, summarise_level
 from forerun.bench.table import LOAD_HEADINGS, load_rows, setup_line
-from forerun.checks import check_integer, refuse
+from forerun.chat.prompt_files import Entry
 from forerun.cli.measuring import print_table
-from forerun.progress import printable, progress_bar, say
-from forerun.prompts import Entry
+from forerun.utils.checks import check_integer, refuse
+from forerun.utils.progress import printable, progress_bar, say
 
 _MOST_CLIENTS = 256
 

@@ -7,10 +7,10 @@ import typer
 
 from forerun.cli.measuring import print_table
 from forerun.errors import InputError
-from forerun.machine import format_size
-from forerun.models.cache import cache_folder
-from forerun.models.cached import packed_models
-from forerun.progress import printable
+from forerun.utils.machine import format_size
+from forerun.utils.progress import printable
+from forerun.weights.packed_cache import cache_folder
+from forerun.weights.packed_models import packed_models
 
 cache = typer.Typer(help="List and remove packed models. Each is packed again when it is needed.")
 

@@ -8,17 +8,17 @@ from typing import Annotated
 
 import typer
 
-from forerun.assembly import Assembly
+from forerun.chat.conversation import Conversation
 from forerun.cli.options import ModelOptions, SamplingOptions, with_groups
 from forerun.cli.statistics import statistics_line
 from forerun.cli.terminal import show
-from forerun.conversation import Conversation
-from forerun.engine.driver import Driver
+from forerun.engine.blocking_driver import Driver
 from forerun.engine.request import Request
 from forerun.errors import GenerationError, InputError
-from forerun.files import read_lines
-from forerun.model import Model
-from forerun.progress import say
+from forerun.runtime.model import Model
+from forerun.runtime.runtime import Assembly
+from forerun.utils.files import read_lines
+from forerun.utils.progress import say
 
 _QUOTES = '"""'
 _HELP = f"/new starts again, /exit or Ctrl-D leaves, {_QUOTES} encloses several lines"

@@ -12,12 +12,12 @@ from forerun.bench.forecast import LENGTHS, forecast
 from forerun.bench.table import setup_line, two_places
 from forerun.cli.measuring import load_for, print_table, workload
 from forerun.cli.options import AsJson, ModelOptions, PromptFile, SamplingOptions, with_groups
-from forerun.drafters import place
+from forerun.config import DRAFT_KEYWORDS, Settings
 from forerun.errors import InputError, ModelError
-from forerun.model import Model
-from forerun.placement import place_target
-from forerun.progress import printable, progress_bar
-from forerun.settings import DRAFT_KEYWORDS, Settings
+from forerun.runtime.drafter_set import place
+from forerun.runtime.model import Model
+from forerun.runtime.placement import place_target
+from forerun.utils.progress import printable, progress_bar
 
 _DEFAULT_TOKENS = 48
 # A smaller gain is lost in a machine's noise.

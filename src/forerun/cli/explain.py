@@ -10,8 +10,8 @@ import typer
 
 from forerun.cli.terminal import harmless
 from forerun.engine.results import Chunk
-from forerun.progress import printable
 from forerun.speculation.draft import TARGET
+from forerun.utils.progress import printable
 
 _COLOURS = ("green", "cyan", "magenta", "yellow", "blue")
 

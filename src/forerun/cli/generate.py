@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from forerun.chat.prompt_files import read_prompts
 from forerun.cli import answer_file, answers
 from forerun.cli.explain import Explanation, as_records
 from forerun.cli.options import AsJson, ModelOptions, SamplingOptions, with_groups
@@ -15,10 +16,9 @@ from forerun.cli.statistics import statistics_line
 from forerun.cli.terminal import show
 from forerun.engine.results import Chunk
 from forerun.errors import InputError
-from forerun.files import read_stream, read_text
 from forerun.llm import LLM
-from forerun.model import Model
-from forerun.prompts import read_prompts
+from forerun.runtime.model import Model
+from forerun.utils.files import read_stream, read_text
 
 _MAX_PROMPT_BYTES = 16 << 20
 

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from forerun.assembly import Assembly
+from forerun.chat.prompt_files import BUILT_IN, Entry, in_turn, read_prompts
 from forerun.cli.options import SamplingOptions
-from forerun.model import Model
-from forerun.progress import printable
-from forerun.prompts import BUILT_IN, Entry, in_turn, read_prompts
+from forerun.config import Settings
+from forerun.runtime.model import Model
+from forerun.runtime.runtime import Assembly
 from forerun.sampling.params import SamplingParams
-from forerun.settings import Settings
+from forerun.utils.progress import printable
 
 
 def workload(

@@ -10,10 +10,10 @@ from typing import Annotated, Any
 
 import typer
 
-from forerun.checks import refuse
-from forerun.files import parse_json
+from forerun.config import DEFAULT_MODEL, Settings, checked_settings
 from forerun.sampling.params import SamplingParams
-from forerun.settings import DEFAULT_MODEL, Settings, checked_settings
+from forerun.utils.checks import refuse
+from forerun.utils.files import parse_json
 
 
 def _in_panel(panel: str) -> Callable[..., Any]:

@@ -9,8 +9,8 @@ import typer
 from forerun.cli.options import ModelOptions, with_groups
 from forerun.engine.scheduler import MAX_RUNNING
 from forerun.errors import ResourceError
-from forerun.machine import parse_size
-from forerun.server.options import ServerOptions, parse_replicas
+from forerun.server.server_config import ServerOptions, parse_replicas
+from forerun.utils.machine import parse_size
 
 
 @with_groups

@@ -3,7 +3,7 @@
 import re
 import sys
 
-from forerun.progress import printable
+from forerun.utils.progress import printable
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from forerun.checks import check_choice, check_number
+from forerun.chat.prompt_files import read_prompts
 from forerun.cli.options import ModelOptions, with_groups
+from forerun.config import DRAFT_KEYWORDS
 from forerun.errors import InputError, ModelError
-from forerun.model import Model
-from forerun.placement import has_torch
-from forerun.progress import printable, say
-from forerun.prompts import read_prompts
-from forerun.settings import DRAFT_KEYWORDS
+from forerun.runtime.model import Model
+from forerun.runtime.placement import has_torch
+from forerun.utils.checks import check_choice, check_number
+from forerun.utils.progress import printable, say
 
 if TYPE_CHECKING:
     from forerun.training.run import Outcome

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from forerun.engine.acceptance_counts import Tally
 from forerun.engine.results import Chunk, Completion, FinishReason, Stats, TokenLogprob
-from forerun.engine.tally import Tally
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler, log_probabilities
 from forerun.speculation.draft import TARGET, Draft, Text
-from forerun.text.stream import TextStream
+from forerun.text.detokenizer import TextStream
 from forerun.text.tokenizer import Tokenizer
-from forerun.tree import Logits
+from forerun.utils.arrays import Logits
 
 if TYPE_CHECKING:
     from forerun.sampling.grammar import GrammarState

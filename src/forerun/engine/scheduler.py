@@ -3,9 +3,9 @@
 from collections import deque
 from collections.abc import Callable
 
-from forerun.backends.pages import PagePool
-from forerun.backends.prefixes import PrefixCache
 from forerun.engine.request import Request
+from forerun.kv.pages import PagePool
+from forerun.kv.prefix_cache import PrefixCache
 
 MAX_RUNNING = 32
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.checks import check_number, refuse
 from forerun.errors import Unsupported
+from forerun.utils.checks import check_number, refuse
 
 _Frequencies = NDArray[np.float64]
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from forerun.checks import check_integer, check_number, refuse
 from forerun.errors import Unsupported
 from forerun.models.families import FAMILIES, Family
 from forerun.models.rope import Rope, read_rope
+from forerun.utils.checks import check_integer, check_number, refuse
 
 _MAX_DIMENSION = 1 << 24
 _MAX_LAYERS = 1024

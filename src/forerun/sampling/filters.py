@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from forerun.tree import Floats
+from forerun.utils.arrays import Floats
 
 
 def floor_of(scores: Floats, top_k: int, top_p: float, min_p: float) -> float:

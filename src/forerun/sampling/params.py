@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from forerun.checks import check_integer, check_number, check_text, refuse
+from forerun.utils.checks import check_integer, check_number, check_text, refuse
 
 MAX_LOGPROBS = 20
 MAX_STOPS = 64

@@ -3,7 +3,7 @@
 import numpy as np
 
 from forerun.sampling.rows_on_host import OnHost
-from forerun.tree import Logits
+from forerun.utils.arrays import Logits
 
 _ON_HOST = OnHost()
 

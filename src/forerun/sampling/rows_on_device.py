@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from forerun.sampling.rows_on_host import OnHost
-from forerun.tree import Floats, Logits
+from forerun.utils.arrays import Floats, Logits
 
 
 def _signed(number: int) -> int:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.sampling.filters import floor_of
-from forerun.tree import Floats, Logits
+from forerun.utils.arrays import Floats, Logits
 
 
 class OnHost:

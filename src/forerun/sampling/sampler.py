@@ -14,7 +14,7 @@ from forerun import _native
 from forerun.errors import DeadEnd, GenerationError
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.rows import operations
-from forerun.tree import Logits
+from forerun.utils.arrays import Logits
 
 if TYPE_CHECKING:  # llguidance is slow to import
     from forerun.sampling.grammar import GrammarState

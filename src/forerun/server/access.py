@@ -5,8 +5,8 @@ import hmac
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from forerun.server.options import ServerOptions
-from forerun.server.refusals import Refusal
+from forerun.server.api_errors import Refusal
+from forerun.server.server_config import ServerOptions
 
 _OPEN_PATHS = ("/", "/health")
 

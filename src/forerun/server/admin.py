@@ -7,13 +7,13 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from forerun.assembly import Assembly
+from forerun.config import DraftChoice
 from forerun.errors import ForerunError, ResourceError
+from forerun.runtime.runtime import Assembly
+from forerun.server.api_errors import Refusal, invalid, refusal_for, still_loading
 from forerun.server.chores import Chore
-from forerun.server.refusals import Refusal, invalid, refusal_for, still_loading
 from forerun.server.runner import Runner
-from forerun.settings import DraftChoice
-from forerun.speculation.fitness import Fitness
+from forerun.speculation.policy.acceptance_monitor import Fitness
 
 _log = logging.getLogger("forerun")
 

@@ -8,10 +8,10 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from forerun.backends.pages import PagePool
-from forerun.engine.loop import Engine
+from forerun.engine.engine import Engine
 from forerun.engine.request import Request
 from forerun.engine.results import Chunk
+from forerun.kv.pages import PagePool
 
 _Pools = Callable[[], Mapping[str, PagePool]]
 _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500)

@@ -16,16 +16,16 @@ from collections.abc import Iterator
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from forerun.assembly import Assembly
-from forerun.drafters import Drafters
+from forerun.config import Settings
 from forerun.errors import ResourceError
-from forerun.model import Model
-from forerun.placement import place_target
-from forerun.server.app import Routes
-from forerun.server.options import ServerOptions
+from forerun.runtime.drafter_set import Drafters
+from forerun.runtime.model import Model
+from forerun.runtime.placement import place_target
+from forerun.runtime.runtime import Assembly
 from forerun.server.replicas import cluster
+from forerun.server.routes import Routes
+from forerun.server.server_config import ServerOptions
 from forerun.server.service import OneEngine, Service
-from forerun.settings import Settings
 
 # Left to itself the kernel buffers megabytes, and would hide a client that has stopped reading.
 _SEND_BUFFER = 64 << 10
@@ -77,7 +77,7 @@ def _loaded(model: str, settings: Settings, options: ServerOptions) -> Iterator[
     if not options.ray_address:  # said at once, not after Ray has started
         Drafters(settings.drafts, place_target(Model(model), settings), settings)
     with cluster.connected(options.ray_address, options.replicas[1] * settings.threads):
-        from forerun.server.replicas.fleet import deployed
+        from forerun.server.replicas.deployment import deployed
 
         with deployed(model, settings, options) as fleet:
             yield fleet

@@ -9,11 +9,11 @@ from collections.abc import AsyncIterator
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from forerun.server.bodies import ChatBody
-from forerun.server.choices import Json
+from forerun.server.api_errors import json_response, refusal_for
 from forerun.server.metrics import Metrics
-from forerun.server.orders import Order
-from forerun.server.refusals import json_response, refusal_for
+from forerun.server.openai.bodies import ChatBody
+from forerun.server.openai.choices import Json
+from forerun.server.openai.completions import Order
 from forerun.server.runner import Runner
 
 _STREAM_HEADERS = [

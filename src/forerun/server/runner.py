@@ -6,11 +6,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from forerun.engine.loop import Engine
+from forerun.engine.engine import Engine
 from forerun.engine.request import Request
 from forerun.errors import GenerationError
+from forerun.server.api_errors import queue_full, report
 from forerun.server.chores import Chore
-from forerun.server.refusals import queue_full, report
 
 
 class Runner:

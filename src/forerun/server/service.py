@@ -8,15 +8,15 @@ from typing import Any, Protocol
 from prometheus_client.core import Metric
 from starlette.responses import Response
 
-from forerun.assembly import Assembly
+from forerun.config import DraftChoice
+from forerun.runtime.runtime import Assembly
 from forerun.server.admin import Admin
+from forerun.server.api_errors import refusal_for
 from forerun.server.metrics import Metrics
-from forerun.server.options import ServerOptions
-from forerun.server.orders import Desk
-from forerun.server.refusals import refusal_for
+from forerun.server.openai.completions import Desk
 from forerun.server.reply import Reply
 from forerun.server.runner import Runner
-from forerun.settings import DraftChoice
+from forerun.server.server_config import ServerOptions
 
 
 class Service(Protocol):

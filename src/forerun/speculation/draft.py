@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.sampling.sampler import Sampler
-from forerun.tree import TokenTree
+from forerun.utils.arrays import TokenTree
 
 ROOT = 0
 TARGET = "target"

@@ -4,11 +4,11 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from forerun.speculation.controller import Controller
 from forerun.speculation.draft import ROOT, Draft, Text
-from forerun.speculation.fitness import Fitness
-from forerun.speculation.selection import Selection
-from forerun.speculation.source import Checked, Clock, Source
+from forerun.speculation.policy.acceptance_monitor import Fitness
+from forerun.speculation.policy.controller import Controller
+from forerun.speculation.policy.selection import Selection
+from forerun.speculation.proposers.base import Checked, Clock, Source
 
 # Beyond this, rows cost full price on any CPU, and one wrong guess wastes many.
 _MOST_GUESSES = 31

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from forerun.speculation.draft import Draft
-from forerun.tree import Logits
+from forerun.utils.arrays import Logits
 
 Verifier: TypeAlias = Callable[[Draft, int, Logits], int]
 

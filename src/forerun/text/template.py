@@ -12,9 +12,8 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from forerun.chat import reasoning
 from forerun.errors import InputError, ModelError
-from forerun.models.source import CHAT_TEMPLATE, Source
-from forerun.text import thoughts
 from forerun.text.tools import (
     LISTED,
     TAGGED,
@@ -25,6 +24,7 @@ from forerun.text.tools import (
     with_calls_inline,
     with_short_ids,
 )
+from forerun.weights.checkpoint import CHAT_TEMPLATE, Source
 
 
 class _GenerationTag(Extension):
@@ -71,7 +71,7 @@ class ChatTemplate:
 
     @property
     def thinks(self) -> bool:
-        return thoughts.CLOSE in self._text
+        return reasoning.CLOSE in self._text
 
     def render(
         self,

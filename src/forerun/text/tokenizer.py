@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 
 import tokenizers
 
-from forerun.checks import check_text, is_list, refuse
 from forerun.errors import InputError
-from forerun.models.source import SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, Source
 from forerun.text.template import ChatTemplate, read_template
 from forerun.text.tools import Tool
+from forerun.utils.checks import check_text, is_list, refuse
+from forerun.weights.checkpoint import SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, Source
 
 Message: TypeAlias = Mapping[str, Any]
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from forerun.models.head import HeadLayout, HeadSpec
-from forerun.models.layout import PRECISIONS
-from forerun.training.examples import Shelf
+from forerun.models.eagle3 import HeadLayout, HeadSpec
+from forerun.training.dataset import Shelf
+from forerun.weights.layout import PRECISIONS
 
 # Whitening magnifies no direction beyond this share of the mean variance, since bf16 and int8
 # would then lose it.

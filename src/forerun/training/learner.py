@@ -5,7 +5,7 @@ from typing import Protocol
 
 import torch
 
-from forerun.training.examples import Example, Shelf
+from forerun.training.dataset import Example, Shelf
 
 
 class Learner(Protocol):

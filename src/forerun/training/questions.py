@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from forerun.assembly import Assembly
+from forerun.chat.prompt_files import Entry
 from forerun.errors import InputError, PromptTooLong
-from forerun.prompts import Entry
+from forerun.runtime.runtime import Assembly
 from forerun.sampling.params import SamplingParams
 
 MOST_TOKENS = 2048  # of a prompt and its answer

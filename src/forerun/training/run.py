@@ -12,28 +12,33 @@ from typing import NamedTuple
 
 import torch
 
-from forerun.assembly import Assembly
 from forerun.backends.pytorch import devices
 from forerun.bench.probes import pass_seconds
-from forerun.drafters import Drafters
+from forerun.chat.prompt_files import Entry
+from forerun.config import DraftChoice, Settings
 from forerun.engine.scheduler import MAX_RUNNING
 from forerun.errors import ResourceError, TrainingError
-from forerun.machine import format_size
-from forerun.model import Model
-from forerun.models.folder import WEIGHTS
-from forerun.progress import progress_bar
-from forerun.prompts import Entry
-from forerun.provenance import RECORD, Provenance, tokenizer_fingerprint, weights_fingerprint
-from forerun.settings import DraftChoice, Settings
-from forerun.training.answering import CHOICES, Answering
-from forerun.training.examples import Data
-from forerun.training.fitting import Fitting, has_begun
-from forerun.training.head import HeadLearner
+from forerun.runtime.drafter_set import Drafters
+from forerun.runtime.model import Model
+from forerun.runtime.provenance import (
+    RECORD,
+    Provenance,
+    tokenizer_fingerprint,
+    weights_fingerprint,
+)
+from forerun.runtime.runtime import Assembly
+from forerun.training.data_generation import CHOICES, Answering
+from forerun.training.dataset import Data
+from forerun.training.distillation import Student
+from forerun.training.head_learner import HeadLearner
 from forerun.training.learner import Learner
 from forerun.training.questions import asked, invented
-from forerun.training.student import Student
+from forerun.training.trainer import Fitting, has_begun
 from forerun.training.verdict import Verdict, compare
 from forerun.training.workspace import Workspace
+from forerun.utils.machine import format_size
+from forerun.utils.progress import progress_bar
+from forerun.weights.folder import WEIGHTS
 
 MOST_DATA_BYTES = 32 << 30
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from forerun.backends.pytorch.head_network import HeadNetwork
-from forerun.training.examples import Example
+from forerun.training.dataset import Example
 
 
 class Rows:

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from forerun.assembly import Assembly
 from forerun.bench.comparison import total
 from forerun.bench.race import race
+from forerun.config import DraftChoice, Settings
 from forerun.engine.results import Stats
-from forerun.model import Model
+from forerun.runtime.model import Model
+from forerun.runtime.runtime import Assembly
 from forerun.sampling.params import SamplingParams
-from forerun.settings import DraftChoice, Settings
 
 _ANSWER = SamplingParams(max_tokens=64, seed=0)
 # A smaller gain is lost in a machine's noise.

@@ -14,11 +14,11 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from forerun.checks import check_number
 from forerun.errors import InputError, ResourceError
-from forerun.files import parse_json, read_text, replacing_path
-from forerun.machine import format_size
-from forerun.provenance import RECORD
+from forerun.runtime.provenance import RECORD
+from forerun.utils.checks import check_number
+from forerun.utils.files import parse_json, read_text, replacing_path
+from forerun.utils.machine import format_size
 
 FORMAT_VERSION = 1
 

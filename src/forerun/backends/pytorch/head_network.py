@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.models.head import HeadSpec
+from forerun.models.eagle3 import HeadSpec
 
 
 class HeadNetwork(torch.nn.Module):

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from forerun.errors import ModelError, ResourceError
-from forerun.models.checkpoint import open_tensors
-from forerun.models.folder import Folder
+from forerun.weights.folder import Folder
+from forerun.weights.safetensors_reader import open_tensors
 
 _ORDINARY_LAYERS = ("full_attention", "sliding_attention", "attention")
 # Through these a config could name code to fetch, or weights that are pickled.

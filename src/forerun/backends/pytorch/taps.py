@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from forerun.tree import Floats
+from forerun.utils.arrays import Floats
 
 
 class Taps:

@@ -9,7 +9,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from starlette.types import Receive, Scope, Send
 
-from forerun.server.refusals import Refusal, queue_full
+from forerun.server.api_errors import Refusal, queue_full
 from forerun.server.reply import Attended, last_event
 
 # Of a completion's prompt, so many characters or tokens say which text it goes on with.

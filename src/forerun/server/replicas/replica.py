@@ -14,15 +14,15 @@ from prometheus_client.core import Metric
 from ray import serve
 from starlette.types import Message
 
-from forerun.assembly import Assembly
+from forerun.config import DraftChoice, Settings
 from forerun.errors import ForerunError
-from forerun.model import Model
-from forerun.progress import Notices
-from forerun.server.options import ServerOptions
-from forerun.server.refusals import Refusal
+from forerun.runtime.model import Model
+from forerun.runtime.runtime import Assembly
+from forerun.server.api_errors import Refusal
 from forerun.server.replicas.cluster import keep_replica_to_loopback
+from forerun.server.server_config import ServerOptions
 from forerun.server.service import OneEngine
-from forerun.settings import DraftChoice, Settings
+from forerun.utils.progress import Notices
 
 # Brackets a message, so that it can be found again in the traceback that Ray makes of it.
 MARK = "<forerun>{}</forerun>"

@@ -1,0 +1,1 @@
+"""The backend on our own CPU kernels."""

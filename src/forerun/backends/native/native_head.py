@@ -1,0 +1,77 @@
+"""An EAGLE-3 head on the CPU kernels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import _native
+from forerun._native import GROUP
+from forerun.backends.base import HeadResult, Segment, pass_size
+from forerun.backends.native.native_backend import KvMemory, NativeBackend
+from forerun.models.eagle3 import HeadLayout
+from forerun.utils.arrays import Floats
+
+_LANES = np.arange(GROUP)
+
+
+class NativeHead(NativeBackend):
+    """`token_ids` says which of the target's tokens each of its outputs scores.
+
+    The first `frequent` outputs are always scored. A head is hardly ever right about any other
+    token unless it copies it, and scoring them all would take most of its time.
+    """
+
+    def __init__(
+        self,
+        layout: HeadLayout,
+        weights: NDArray[np.uint8],
+        pool: _native.Pool,
+        context: int,
+        kv: KvMemory,
+        token_ids: NDArray[np.int64],
+        frequent: int,
+    ) -> None:
+        spec = self.spec = layout.spec
+        super().__init__(
+            layout,
+            weights,
+            pool,
+            context,
+            kv,
+            norm_before_residual=spec.norm_before_residual,
+            norm_output=spec.norm_output,
+        )
+        # By groups of outputs. What pads the last goes to a column beyond the vocabulary.
+        padded = np.pad(token_ids, (0, -len(token_ids) % GROUP), constant_values=spec.vocabulary)
+        self._token_ids = padded.reshape(-1, GROUP)
+        self._group_of = np.zeros(spec.vocabulary, np.intp)
+        self._group_of[token_ids] = np.arange(len(token_ids)) // GROUP
+        self._always = np.arange(len(self._token_ids)) * GROUP < frequent
+        self._fuse = self._matrix("fuse")
+        self._tap_norms = np.array([self._vector(role) for role in spec.tap_norms])
+
+    def fuse(self, taps: Floats) -> Floats:
+        if len(self._tap_norms):
+            parts = taps.reshape(len(taps), *self._tap_norms.shape)
+            sizes = np.sqrt(np.square(parts).mean(2, keepdims=True) + self.spec.norm_epsilon)
+            taps = (parts / sizes * self._tap_norms).reshape(taps.shape)
+        return self._fuse.multiply(taps, self.kernels, self.pool)
+
+    def forward(
+        self, segments: Sequence[Segment], states: Floats | None = None, nearby: Sequence[int] = ()
+    ) -> HeadResult:
+        if states is None:
+            states = np.zeros((pass_size(segments)[0], self.spec.hidden), np.float32)
+        wanted = self._always.copy()
+        wanted[self._group_of[np.array(nearby, np.intp)]] = True
+        groups = wanted.nonzero()[0]
+        scores, following = self._run(segments, [self.spec.layers], states, groups.tolist())
+        ids, columns = self._token_ids[groups].ravel(), (groups[:, None] * GROUP + _LANES).ravel()
+        logits = np.full((len(scores), self.vocabulary + 1), -np.inf, np.float32)
+        for row, some in zip(logits, scores, strict=True):
+            row[ids] = some.take(columns, mode="clip")
+        ends = np.cumsum([len(one.tree.tokens) - one.cached for one in segments])
+        outputs = zip(segments, ends, strict=True)
+        rows = [row for segment, end in outputs for row in range(end - segment.outputs, end)]
+        return HeadResult(logits[:, :-1], following[rows])

@@ -1,0 +1,121 @@
+"""The backend over a loaded transformers model."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from forerun.backends.base import (
+    CHUNK_TOKENS,
+    PAGE_SLOTS,
+    LogitsTable,
+    PassResult,
+    Segment,
+    in_line,
+    keep_states,
+    pass_size,
+)
+from forerun.backends.pytorch.chained import ChainRunner
+from forerun.backends.pytorch.devices import dtype_name, synchronize
+from forerun.backends.pytorch.network import cannot_roll_back, quietly
+from forerun.backends.pytorch.paged import PagedRunner, move_slots
+from forerun.backends.pytorch.products import choose_products
+from forerun.backends.pytorch.taps import Taps
+from forerun.errors import ModelError, ResourceError
+from forerun.kv.hidden_states import HiddenStates
+from forerun.kv.pages import PagePool
+from forerun.utils.arrays import Floats, TokenTree
+
+_GPU_CHUNK_TOKENS = 512
+# Each size of pass is a graph of its own.
+_MOST_GRAPHS = 256
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+class TorchBackend:
+    """On an accelerator, shapes are static and logits stay where they are."""
+
+    def __init__(
+        self, name: str, network: Any, context: int, pages: int, most_idle: int | None
+    ) -> None:
+        self.context = context
+        self.vocabulary = int(network.get_output_embeddings().weight.shape[0])
+        self.pages = PagePool(pages, PAGE_SLOTS, most_idle=most_idle)
+        self._taps = Taps(network)
+        self.hidden = HiddenStates(self._taps.layers, self._taps.width, self.pages)
+        self._compiles = os.environ.get("FORERUN_COMPILE") == "1"
+        self._network, self._accelerated = network, is_accelerator(network.device)
+        self.chunk_tokens = _GPU_CHUNK_TOKENS if self._accelerated else CHUNK_TOKENS
+        places = ", ".join(sorted({str(weights.device) for weights in network.parameters()}))
+        self.description = f"PyTorch {dtype_name(network.dtype)} on {places}"
+
+        with torch.no_grad(), quietly():
+            if network.device.type == "cpu":
+                choose_products(network)
+            self.runner = self._faithful_runner(name)
+        self.bytes_per_pass = sum(int(weights.nbytes) for weights in network.parameters())
+        self.kv_share = sum(cache[0].nbytes for cache in self.runner.caches) / self.bytes_per_pass
+        if self._compiles and isinstance(self.runner, PagedRunner):
+            torch._dynamo.config.recompile_limit = _MOST_GRAPHS
+            self.runner.compile(mode="reduce-overhead")
+
+    @torch.no_grad()
+    def forward(self, segments: Sequence[Segment]) -> PassResult:
+        taps = self.hidden.taps
+        try:
+            with self._taps.listening(taps):
+                logits = self.runner(segments, hooked=bool(taps))
+        except torch.OutOfMemoryError:
+            raise MemoryError from None
+        if taps:
+            keep_states(self.hidden, segments, self._taps.states(pass_size(segments)[0]))
+        synchronize(logits.device)
+        # A captured graph would overwrite them in its next pass.
+        return LogitsTable(logits.clone() if self._accelerated else logits.numpy())
+
+    @torch.no_grad()
+    def move(self, pages: Sequence[int], sources: Sequence[int], first: int) -> None:
+        if not in_line(sources, first):
+            move_slots(self.runner.caches, pages, sources, first)
+            self.hidden.move(pages, sources, first)
+
+    def table(self, role: str) -> Floats:
+        side = "input" if role == "embedding" else "output"
+        weights = getattr(self._network, f"get_{side}_embeddings")().weight
+        values: Floats = weights.to("cpu", torch.float32, copy=True).numpy()
+        return values
+
+    def _faithful_runner(self, name: str) -> PagedRunner | ChainRunner:
+        """The first that, given a prompt and then a tree, agrees with the model's ordinary pass."""
+        network, slots = self._network, self.pages.total * PAGE_SLOTS
+        text = [token % self.vocabulary for token in (11, 97, 31, 5, 73)]
+        expected = network(torch.tensor([text], device=network.device)).logits[0, 3:].float()
+        if not expected.isfinite().all():
+            raise ModelError(f"{name} gives logits that are not finite; try another --precision")
+        tolerance = 1e-3 if network.dtype == torch.float32 else 0.1
+        static = self._accelerated or self._compiles
+        tree = TokenTree([text[0], *text[3:]], [-1, -1, 1])
+        for make in (
+            lambda: PagedRunner(network, slots, static),
+            lambda: ChainRunner(network, slots),
+        ):
+            runner = None
+            try:
+                runner = make()
+                runner([Segment(TokenTree.chain(text[:3]), [0], 0, 0)])
+                found = runner([Segment(tree, [0], 3, 2)])[:2]
+                if runner.caches and (found - expected).std() <= tolerance * expected.std():
+                    return runner
+            except torch.OutOfMemoryError:
+                raise ResourceError(f"{name} and its KV do not fit; set a lower --memory") from None
+            except Exception:  # a model that was not written for this may fail in any way
+                pass
+            with contextlib.suppress(Exception):
+                if runner:
+                    runner.close()
+        raise cannot_roll_back(name, network.config.model_type)

@@ -1,0 +1,66 @@
+"""An EAGLE-3 head on PyTorch."""
+
+from collections.abc import Sequence
+
+import torch
+
+from forerun.backends.base import CHUNK_TOKENS, PAGE_SLOTS, HeadResult, Segment, in_line
+from forerun.backends.pytorch.devices import dtype_name
+from forerun.backends.pytorch.head_network import HeadNetwork
+from forerun.backends.pytorch.paged import Pass, move_slots, new_cache
+from forerun.backends.pytorch.plan import plan_pass
+from forerun.backends.pytorch.torch_backend import is_accelerator
+from forerun.kv.pages import PagePool
+from forerun.utils.arrays import Floats
+
+
+class TorchHead:
+    """`token_ids` says which of the target's tokens each of its outputs scores."""
+
+    chunk_tokens = CHUNK_TOKENS
+
+    def __init__(
+        self, network: HeadNetwork, token_ids: torch.Tensor, context: int, pages: PagePool
+    ) -> None:
+        spec = self.spec = network.spec
+        self.vocabulary, self.context, self.pages = spec.vocabulary, context, pages
+        self.description = f"PyTorch {dtype_name(network.dtype)} on {network.device}"
+        self._network, self._token_ids = network, token_ids.to(network.device)
+        self._slots = pages.total * PAGE_SLOTS
+        like = network.roles["fuse"].new_empty((1, spec.kv_heads, 0, spec.head_dim))
+        self._caches = new_cache(like, self._slots), new_cache(like, self._slots)
+        read = [weights for role, weights in network.roles.items() if role != "embedding"]
+        self.bytes_per_pass = sum(weights.nbytes for weights in read)
+        self.kv_share = 2 * self._caches[0][0].nbytes / self.bytes_per_pass
+
+    @torch.no_grad()
+    def fuse(self, taps: Floats) -> Floats:
+        states: Floats = self._network.fuse(self._here(taps)).float().cpu().numpy()
+        return states
+
+    @torch.no_grad()
+    def forward(
+        self, segments: Sequence[Segment], states: Floats | None = None, nearby: Sequence[int] = ()
+    ) -> HeadResult:
+        network, spec = self._network, self.spec
+        plan = plan_pass(segments, self._slots, False, network.device)
+        tokens = plan.tokens[0]
+        blank = self._caches[0].new_zeros((len(tokens), spec.hidden))
+        joined, residual = network.join(tokens, blank if states is None else self._here(states))
+        query, key, value = (
+            network.project(role, joined, plan.positions[0]) for role in ("query", "key", "value")
+        )
+        attended = Pass(plan).attend(self._caches, query, key, value, spec.windows[0], {})
+        rows = plan.outputs[: sum(segment.outputs for segment in segments)]
+        finals, following = network.finish(residual[rows], attended[0, rows].flatten(1))
+        logits = torch.full((len(rows), self.vocabulary), -torch.inf, device=network.device)
+        logits[:, self._token_ids] = network.scores(finals).float()
+        table = logits if is_accelerator(network.device) else logits.numpy()
+        return HeadResult(table, following.float().cpu().numpy())
+
+    def move(self, pages: Sequence[int], sources: Sequence[int], first: int) -> None:
+        if not in_line(sources, first):
+            move_slots(self._caches, pages, sources, first)
+
+    def _here(self, values: Floats) -> torch.Tensor:
+        return torch.from_numpy(values).to(self._network.device, self._network.dtype)

@@ -1,0 +1,1 @@
+"""From conversations, tools and schemas to requests, and from tokens to events."""

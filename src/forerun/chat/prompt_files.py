@@ -1,0 +1,140 @@
+"""Prompt files: Spec-Bench's JSON Lines, chat messages, or one prompt a line."""
+
+import itertools
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from forerun.chat.processor import Intake
+from forerun.engine.request import Request
+from forerun.errors import InputError
+from forerun.sampling.params import SamplingParams
+from forerun.text.tokenizer import Message, checked_messages
+from forerun.utils.checks import check_text, refuse
+from forerun.utils.files import parse_json, read_text
+
+BUILT_IN = Path(__file__).parents[1] / "bench" / "prompts.jsonl"
+
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+_NO_CATEGORY = "prompts"
+
+
+@dataclass(frozen=True)
+class Entry:
+    prompt: str | Sequence[Message]
+    category: str
+    place: str  # for messages, such as "prompts.txt, line 3"
+    id: str | float | None = None
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        asked = self.prompt
+        return [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
+
+    def with_system(self, system: str) -> "Entry":
+        """A conversation's own system prompt stays."""
+        if self.messages[0]["role"] == "system":
+            return self
+        return replace(self, prompt=[{"role": "system", "content": system}, *self.messages])
+
+    def request(self, intake: Intake, params: SamplingParams, raw: bool = False) -> Request:
+        try:
+            return intake.request(self.prompt, params, raw)
+        except InputError as error:
+            raise InputError(f"{self.place}: {error}") from None
+
+
+def read_prompts(path: Path) -> list[Entry]:
+    text = read_text(path)
+    if path.suffix.lower() in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.match(text):
+        entries = [_entry(record, place) for record, place in _records(text, str(path))]
+    else:
+        entries = [_entry(line.strip(), f"{path}, line {number}") for number, line in _lines(text)]
+    if not entries:
+        raise InputError(f"{path} holds no prompts; write one on each line")
+    return entries
+
+
+def in_turn(entries: Sequence[Entry]) -> list[Entry]:
+    """One of each category after another, so that any first few are a fair sample."""
+    groups: dict[str, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        groups[entry.category].append(entry)
+    return [entry for turn in itertools.zip_longest(*groups.values()) for entry in turn if entry]
+
+
+def _lines(text: str) -> list[tuple[int, str]]:
+    # Not splitlines, which also splits at characters that a JSON string may hold. Files that were
+    # joined together have a byte order mark at the start of each.
+    lines = (line.lstrip("\ufeff") for line in text.split("\n"))
+    return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def _records(text: str, name: str) -> Iterator[tuple[Any, str]]:
+    """JSON Lines, or one JSON document that spans lines."""
+    lines = _lines(text)
+    if len(lines) > 1 and not _starts_a_document(lines[0][1]):
+        for number, line in lines:
+            yield parse_json(line, name, number), f"{name}, line {number}"
+    elif lines:
+        document = parse_json(text, name)
+        if isinstance(document, list) and not _is_conversation(document):
+            yield from ((record, f"{name}, item {n}") for n, record in enumerate(document, 1))
+        else:
+            yield document, f"{name}, line {lines[0][0]}"
+
+
+def _starts_a_document(line: str) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return line.rstrip().endswith(("[", "{", ","))
+    return False
+
+
+def _is_conversation(record: Any) -> bool:
+    return isinstance(record, list) and any(isinstance(m, dict) and "role" in m for m in record)
+
+
+def _entry(record: Any, place: str) -> Entry:
+    try:
+        fields = record if isinstance(record, dict) else {}
+        category, id = fields.get("category"), fields.get("id", fields.get("question_id"))
+        category = _NO_CATEGORY if category in (None, "") else check_text("category", str(category))
+        return Entry(
+            _prompt(record), category, place, id if isinstance(id, str | int | float) else None
+        )
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def _prompt(record: Any) -> str | Sequence[Message]:
+    match record:
+        case str() | {"prompt": _} | {"turns": [_, *_]}:
+            if isinstance(record, dict):
+                record = record["prompt"] if "prompt" in record else record["turns"][0]
+            if not check_text("the prompt", record).strip():
+                raise InputError("the prompt is empty")
+            if "\0" in record:
+                raise InputError("the prompt holds a NUL character; is this a text file?")
+            return str(record)
+        case {"messages": messages}:
+            return _up_to_the_question(messages)
+        case list() if _is_conversation(record):
+            return _up_to_the_question(record)
+    raise refuse("an entry", 'an object with "prompt", "messages" or a list of "turns"', record)
+
+
+def _up_to_the_question(messages: Any) -> Sequence[Message]:
+    """A data set's conversation ends with its answer, which is what the model is to write."""
+    if isinstance(messages, list) and all(isinstance(message, dict) for message in messages):
+        messages = [{key: m[key] for key in ("role", "content") if key in m} for m in messages]
+    kept = list(checked_messages(messages))
+    while len(kept) > 1 and kept[-1]["role"] == "assistant":
+        kept.pop()
+    return kept

@@ -1,0 +1,94 @@
+"""Lets any number of threads share one engine. Whoever waits for a token runs the next step."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+
+from forerun.engine.engine import Engine
+from forerun.engine.request import Request
+from forerun.engine.results import Chunk, Completion
+from forerun.errors import GenerationError
+
+# While one long answer holds up the order, no more than so many are made beyond it.
+_MOST_AHEAD = 512
+
+
+class Driver:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        # Reentrant, since the garbage collector may close a stream at any moment.
+        self._changed = threading.Condition(threading.RLock())
+        self._busy = False
+
+    def run(self, requests: list[Request]) -> Generator[Chunk, None, None]:
+        """Runs the requests together, and yields the chunks of one after another.
+
+        Leaving early, by an exception or by closing the generator, cancels what is left.
+        """
+        try:
+            self.engine.scheduler.waiting.extend(requests)
+            for request in requests:
+                yield from self._chunks(request)
+        finally:
+            self._cancel(requests)
+
+    def outcomes(self, requests: Iterable[Request]) -> Iterator[Completion | GenerationError]:
+        """In order, for any number of requests, since it takes only a few batches ahead."""
+        supply, scheduler = iter(requests), self.engine.scheduler
+        taken: deque[Request] = deque()
+
+        def top_up() -> None:
+            while len(scheduler.waiting) < scheduler.max_running and len(taken) < _MOST_AHEAD:
+                if (request := next(supply, None)) is None:
+                    return
+                taken.append(request)
+                scheduler.waiting.append(request)
+
+        try:
+            top_up()
+            while taken:
+                try:
+                    for chunk in self._chunks(taken[0]):
+                        top_up()
+                        if chunk.completion:
+                            yield chunk.completion
+                except GenerationError as error:
+                    yield error
+                taken.popleft()
+                top_up()
+        finally:
+            self._cancel(taken)
+
+    def _cancel(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            request.ended = True
+        # If another thread has the engine, its step retires them.
+        self._if_free(self.engine.scheduler.retire)
+
+    def _chunks(self, request: Request) -> Iterable[Chunk]:
+        while True:
+            while not request.events:
+                if not self._if_free(self.engine.step):
+                    with self._changed:
+                        self._changed.wait_for(lambda: request.events or not self._busy)
+            event = request.events.popleft()
+            if isinstance(event, Exception):
+                raise event
+            yield event
+            if event.completion:
+                return
+
+    def _if_free(self, work: Callable[[], None]) -> bool:
+        mine = False
+        try:
+            with self._changed:
+                if not self._busy:
+                    mine = self._busy = True
+            if mine:
+                work()
+            return mine
+        finally:
+            if mine:
+                with self._changed:
+                    self._busy = False
+                    self._changed.notify_all()

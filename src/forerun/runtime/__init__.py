@@ -1,0 +1,1 @@
+"""From a config to a loaded engine: choose backends and drafters, plan memory, load, swap."""

@@ -1,0 +1,128 @@
+"""A head's files, checked against the target that it is to draft for."""
+
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.errors import InputError, ModelError, Unsupported
+from forerun.models.eagle3 import (
+    FREQUENT,
+    SPECFORGE_PREFIX,
+    SPECULATORS_PREFIX,
+    TAPS_KEY,
+    is_head,
+    read_head_spec,
+    tensor_names,
+)
+from forerun.models.spec import ModelSpec
+from forerun.runtime.model import Model
+from forerun.utils.arrays import Floats
+from forerun.utils.checks import is_integer
+from forerun.weights.checkpoint import CONFIG
+from forerun.weights.folder import Folder
+from forerun.weights.gguf.gguf_checkpoint import names_gguf
+from forerun.weights.layout import Layout, Tensor
+from forerun.weights.safetensors_reader import Checkpoint
+from forerun.weights.tensor_reader import Weights
+
+
+def names_head(name: str) -> bool:
+    return not names_gguf(name) and is_head(Folder(name).json(CONFIG, required=True))
+
+
+class Head:
+    """`layers`, `hidden` and `vocabulary` are the target's."""
+
+    # Packed weights are then known by their files' times, as some may be the target's.
+    revision: str | None = None
+
+    def __init__(self, name: str, target: Model, layers: int, hidden: int, vocabulary: int) -> None:
+        self.name, self.source, self._target = name, Folder(name), target
+        self.identity = self.source.identity
+        try:
+            spec = self.spec = read_head_spec(self.source.json(CONFIG, required=True), layers)
+        except Unsupported as error:
+            raise ModelError(
+                f"{name}: {error} is not supported in a head; use an EAGLE-3 head of one layer"
+            ) from None
+        except InputError as error:
+            raise ModelError(f"{name}, {CONFIG}: {error}") from None
+        if spec.target_hidden != hidden:
+            raise self._misfit(f"reads states of {spec.target_hidden} values, not {hidden}")
+        if spec.vocabulary != vocabulary:
+            raise self._misfit(f"knows {spec.vocabulary} tokens, not {vocabulary}")
+        if max(spec.taps) >= layers:
+            raise self._misfit(f"reads layer {max(spec.taps)} ({TAPS_KEY}), of 0 to {layers - 1}")
+        self._borrows = "embed_tokens.weight" not in self._checkpoint
+        if self._borrows and (target.not_native or spec.hidden != hidden):
+            raise self._misfit("has no embed_tokens, and cannot use the target's")
+
+        self._read_outputs()
+
+    def _read_outputs(self) -> None:
+        """`token_ids` has the target's id of each output, with the `frequent` ones put first."""
+        spec, ids = self.spec, np.arange(self.spec.outputs)
+        if spec.outputs != spec.vocabulary or "d2t" in self._checkpoint:
+            ids = ids + self._checkpoint.integers("d2t", spec.outputs)
+        if ids.min() < 0 or ids.max() >= spec.vocabulary:
+            raise self._misfit("has a d2t that leads outside the vocabulary")
+        listed = self.source.json(FREQUENT).get("tokens", [])
+        if not isinstance(listed, list) or not all(map(is_integer, listed)):
+            raise self.source.damaged(FREQUENT, "its tokens must be a list of ids")
+        rare = ~np.isin(ids, [token for token in listed if 0 <= token < spec.vocabulary])
+        self._order = rare.argsort(kind="stable")
+        self.token_ids: NDArray[np.int64] = ids[self._order]
+        self.frequent = int((~rare).sum()) or spec.outputs
+
+    def weight_files(self) -> list[Path]:
+        """All that the packed weights depend on."""
+        borrowed = self._target.source.weight_files() if self._borrows else []
+        return [*self.source.weight_files(), *self.source.folder.glob(FREQUENT), *borrowed]
+
+    def weights(self, spec: ModelSpec) -> Weights:
+        lender = self._target.source.weights(self._target.spec) if self._borrows else None
+        return _HeadWeights(self._checkpoint, lender, self._order)
+
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        files = self.source.weight_files()
+        for prefix in (SPECFORGE_PREFIX, SPECULATORS_PREFIX):
+            checkpoint = Checkpoint(self.name, files, self.spec, tensor_names(self.spec, prefix))
+            if f"{prefix}.hidden_norm.weight" in checkpoint:
+                break
+        return checkpoint
+
+    def _misfit(self, reason: str) -> ModelError:
+        return ModelError(
+            f"the head {self.name} does not fit {self._target.name}: it {reason}; use the model "
+            "that it was made for, or make one for this model with forerun train"
+        )
+
+
+class _HeadWeights:
+    """A head's own, with its outputs in `order`, and perhaps the embedding of its target."""
+
+    def __init__(self, own: Checkpoint, lender: Weights | None, order: NDArray[np.intp]) -> None:
+        self._own, self._lender, self._order = own, lender, order
+        self._outputs: Floats | None = None
+
+    def check(self, layout: Layout) -> None:
+        self._own.check_tensors(t for t in layout.distinct_tensors if self._holder(t) is self._own)
+
+    def rows(self, tensor: Tensor, start: int, end: int) -> Floats:
+        if tensor.role != "head":
+            return self._holder(tensor).rows(tensor, start, end)
+        if self._outputs is None:
+            self._outputs = self._own.rows(tensor, 0, len(self._order))
+        return self._outputs[self._order[start:end]]
+
+    def blocks(self, tensor: Tensor, start: int, end: int) -> None:
+        return None
+
+    def fault(self, tensor: Tensor, problem: str) -> ModelError:
+        return self._holder(tensor).fault(tensor, problem)
+
+    def _holder(self, tensor: Tensor) -> Weights:
+        return self._lender if self._lender and tensor.role == "embedding" else self._own

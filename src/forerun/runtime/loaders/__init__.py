@@ -1,0 +1,1 @@
+"""Loads a target, a draft model or a head onto a backend."""

@@ -1,0 +1,76 @@
+"""A model on its way to the PyTorch backend. Importing this imports torch."""
+
+import math
+
+import torch
+
+from forerun import _native
+from forerun.backends.base import PAGE_SLOTS, Backend
+from forerun.backends.pytorch import devices, network
+from forerun.backends.pytorch.head_network import HeadNetwork
+from forerun.backends.pytorch.torch_backend import TorchBackend
+from forerun.backends.pytorch.torch_head import TorchHead
+from forerun.kv.pages import PagePool
+from forerun.models.eagle3 import HeadLayout
+from forerun.runtime.head_checkpoint import Head
+from forerun.runtime.loaders.native_loaders import Budget, tapped_page_bytes
+from forerun.runtime.model import Model
+from forerun.weights.folder import Folder
+from forerun.weights.layout import PRECISIONS
+from forerun.weights.packing import NOT_FINITE
+
+
+class TorchPart:
+    def __init__(self, model: Model, precision: str, device: str | None, threads: int) -> None:
+        assert isinstance(model.source, Folder)
+        self.model, self._folder, self._threads = model, model.source, threads
+        self._outline = network.Outline(model.name, model.config)
+        first = devices.named_device(device)
+        self._dtype = devices.chosen_dtype(precision, first, self._outline.stored_dtype)
+        self.precision_name = devices.dtype_name(self._dtype)
+        self.vocabulary, self.context = self._outline.vocabulary, self._outline.context
+        self.layers, self.hidden = self._outline.layers, self._outline.hidden
+        self.weight_bytes = self._outline.parameters * self._dtype.itemsize
+        self.page_bytes = self._outline.kv_values * PAGE_SLOTS * self._dtype.itemsize
+        self._devices = devices.enough_devices(first, self.weight_bytes)
+
+    def free_memory(self) -> int:
+        return sum(map(devices.free_memory, self._devices))
+
+    def load(self, budget: Budget, pool: _native.Pool, twin: Backend | None = None) -> TorchBackend:
+        torch.set_num_threads(self._threads)
+        loaded = network.load(
+            self._outline, self._folder, self._dtype, self._devices, budget.asked_context or 0
+        )
+        context = min(budget.context, self.context)
+        return TorchBackend(self.model.name, loaded, context, budget.pages, budget.idle_pages)
+
+
+class TorchHeadPart:
+    def __init__(self, head: Head, device: str | None) -> None:
+        spec = head.spec
+        self.model, self.context = head, spec.context
+        self._device = devices.named_device(device)
+        # Raw hidden states can overflow fp16.
+        self._dtype = devices.chosen_dtype("auto", self._device, torch.bfloat16)
+        self._layout = HeadLayout(spec, PRECISIONS["bf16"])
+        size = self._dtype.itemsize
+        self.weight_bytes = size * sum(math.prod(t.shape) for t in self._layout.distinct_tensors)
+        kv_values = 2 * spec.kv_heads * spec.head_dim
+        self.page_bytes = kv_values * PAGE_SLOTS * size + tapped_page_bytes(spec)
+
+    def free_memory(self) -> int:
+        return devices.free_memory(self._device)
+
+    def load(self, budget: Budget, pool: _native.Pool, twin: Backend | None = None) -> TorchHead:
+        head, context, tensors = self.model, min(budget.context, self.context), {}
+        weights = head.weights(head.spec)
+        weights.check(self._layout)
+        for role, tensor in self._layout.tensors.items():
+            values = torch.tensor(weights.rows(tensor, 0, tensor.shape[0]))
+            if not values.isfinite().all():
+                raise weights.fault(tensor, NOT_FINITE)
+            tensors[role] = values.to(self._device, self._dtype)
+        loaded = HeadNetwork(head.spec, tensors, context).requires_grad_(False)
+        pages = PagePool(budget.pages, PAGE_SLOTS, most_idle=budget.idle_pages)
+        return TorchHead(loaded, torch.from_numpy(head.token_ids), context, pages)

@@ -1,0 +1,88 @@
+"""Everything about a model but its weights."""
+
+import os
+from functools import cached_property
+
+from forerun.errors import InputError, ModelError, Unsupported
+from forerun.models.eagle3 import is_head
+from forerun.models.spec import ModelSpec, read_spec
+from forerun.sampling.params import SamplingParams, model_defaults
+from forerun.text.tokenizer import Tokenizer
+from forerun.utils.checks import check_text, is_integer
+from forerun.weights.checkpoint import CONFIG, GENERATION_CONFIG, TOKENIZER, Source
+from forerun.weights.folder import Folder
+from forerun.weights.gguf.gguf_checkpoint import GgufSource, names_gguf
+
+
+class Model:
+    """`not_native` says what keeps the native backend from running it, if anything does."""
+
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        self.name = check_text(
+            "the model", os.fspath(name) if isinstance(name, os.PathLike) else name
+        )
+        self.is_gguf = names_gguf(self.name)
+        self.source: Source = GgufSource(self.name) if self.is_gguf else Folder(self.name)
+        self.config = self.source.json(CONFIG, required=True)
+        self.not_native: str | None = None
+        where = "its header" if self.is_gguf else CONFIG
+        if is_head(self.config):
+            raise ModelError(f"{self.name} is a head, which can only draft; give it to --draft")
+        if self.config.get("quantization_config"):
+            raise ModelError(
+                f"{self.name}: quantised checkpoints are not supported; use the original weights, "
+                "or a GGUF file"
+            )
+        try:
+            self._spec = read_spec(self.config)
+        except Unsupported as error:
+            self.not_native = str(error)
+        except InputError as error:
+            raise ModelError(f"{self.name}, {where}: {error}") from None
+        self._generation = self.source.json(GENERATION_CONFIG)
+
+    @property
+    def spec(self) -> ModelSpec:
+        if self.not_native:
+            fix = "use its safetensors checkpoint" if self.is_gguf else "use --backend torch"
+            raise ModelError(
+                f"{self.name}: {self.not_native} is not supported by the native backend; "
+                f"{fix}, with forerun[torch] installed"
+            )
+        return self._spec
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.source)
+
+    def sampling_defaults(self) -> SamplingParams:
+        try:
+            return model_defaults(self._generation)
+        except InputError as error:
+            raise ModelError(f"{self.name}, {GENERATION_CONFIG}: {error}") from None
+
+    def end_tokens(self) -> frozenset[int]:
+        ends = [self.tokenizer.end_token]
+        for config in (self.config, self._generation):
+            given = config.get("eos_token_id")
+            ends += given if isinstance(given, list) else [given]
+        return frozenset(token for token in ends if token is not None and is_integer(token))
+
+    def check_can_draft_for(self, target: "Model") -> None:
+        """Padding and markers may differ: they are rare, and a wrong guess is only refused."""
+        same_kind = not self.is_gguf and not target.is_gguf
+        if same_kind and self.source.text(TOKENIZER, required=True) == target.source.text(
+            TOKENIZER
+        ):
+            return
+        ours, theirs = self.tokenizer.vocabulary, target.tokenizer.vocabulary
+        markers = self.tokenizer.added_ids | target.tokenizer.added_ids
+        if differing := [
+            entry for entry in ours.items() ^ theirs.items() if entry[1] not in markers
+        ]:
+            token, _ = min(differing, key=lambda entry: entry[::-1])
+            raise ModelError(
+                f"{self.name} has another tokenizer than {target.name} ({token!r} is "
+                f"{ours.get(token, 'missing')} in one and {theirs.get(token, 'missing')} in the "
+                "other); draft with a model of the same family, or use --draft none"
+            )

@@ -1,0 +1,82 @@
+"""What a trained drafter records of its target, in forerun.json beside its weights."""
+
+import hashlib
+import json
+import logging
+from dataclasses import asdict, dataclass
+
+from forerun.errors import InputError, ModelError
+from forerun.runtime.model import Model
+from forerun.utils.checks import check_integer, check_number, check_text
+from forerun.weights.checkpoint import Source
+
+RECORD = "forerun.json"
+FORMAT_VERSION = 1
+
+# Tuning changes whole matrices, so a sample of the bytes shows it.
+_SAMPLES, _SAMPLE_BYTES = 1024, 256
+
+_log = logging.getLogger("forerun")
+
+
+@dataclass(frozen=True)
+class Provenance:
+    kind: str
+    target: str  # its name, for messages
+    target_weights: str
+    target_tokenizer: str
+    acceptance: float  # of its first guesses, on held-out answers
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n"
+
+    def check_fits(self, target: Model, name: str) -> None:
+        if self.target_tokenizer != tokenizer_fingerprint(target):
+            raise ModelError(
+                f"{name} was trained for {self.target}, which has another tokenizer than "
+                f"{target.name}; make one for this model with forerun train"
+            )
+
+    def warn_if_stale(self, target: Model, name: str) -> None:
+        if self.target_weights != weights_fingerprint(target.source):
+            _log.warning(
+                "%s was trained for other weights (%s at the time) than those of %s; the output "
+                "stays the same, but training it again may be faster",
+                *(name, self.target, target.name),
+            )
+
+
+def read_provenance(source: Source) -> Provenance | None:
+    if source.text(RECORD) is None:
+        return None
+    record = source.json(RECORD)
+    try:
+        if check_integer("format_version", record.get("format_version", 0), 1) > FORMAT_VERSION:
+            raise ModelError(f"{source.name} was trained by a newer Forerun; upgrade to use it")
+        texts = ("kind", "target", "target_weights", "target_tokenizer")
+        return Provenance(
+            **{key: check_text(key, record.get(key)) for key in texts},
+            acceptance=check_number("acceptance", record.get("acceptance", -1), 0, 1),
+        )
+    except InputError as error:
+        raise ModelError(f"{source.name}, {RECORD}: {error}; mend the file or delete it") from None
+
+
+def weights_fingerprint(source: Source) -> str:
+    """The same wherever the files lie, and at whatever precision they are run."""
+    digest = hashlib.sha256()
+    for path in source.weight_files():
+        size = path.stat().st_size
+        with path.open("rb", buffering=0) as stream:
+            for sample in range(_SAMPLES):
+                stream.seek(size * sample // _SAMPLES)
+                digest.update(stream.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def tokenizer_fingerprint(model: Model) -> str:
+    """Of the middle of the vocabulary, since formats and revisions differ in the markers."""
+    core = model.tokenizer.core
+    step = 1 << max(core.get_vocab_size().bit_length() - 9, 0)
+    spellings = [core.id_to_token(index * step) for index in range(32, 224)]
+    return hashlib.sha256(json.dumps(spellings).encode()).hexdigest()

@@ -1,0 +1,137 @@
+"""The routes."""
+
+import asyncio
+from pathlib import Path
+from typing import NamedTuple
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import Metric
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+
+from forerun.config import checked_drafts
+from forerun.server.access import Access
+from forerun.server.api_errors import Refusal, blaming, json_response, refusal_for
+from forerun.server.openai import bodies
+from forerun.server.server_config import ServerOptions
+from forerun.server.service import Service
+from forerun.utils.machine import format_size
+
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
+    "connect-src 'self'; frame-ancestors 'none'"
+)
+
+
+class _Collected(NamedTuple):
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+class Routes:
+    """They answer 503 until `service` is set."""
+
+    def __init__(self, options: ServerOptions) -> None:
+        self.service: Service | None = None
+        self._options = options
+        self._page = Path(__file__).with_name("page.html").read_bytes()
+
+        app = self.app = FastAPI(openapi_url=None)
+        app.get("/")(self.page)
+        app.api_route("/health", methods=["GET", "HEAD"])(self.health)
+        app.get("/metrics")(self.metrics)
+        app.get("/v1/models")(self.models)
+        app.get("/v1/models/{name:path}")(self.model)
+        app.post("/v1/chat/completions")(self.chat)
+        app.post("/v1/completions")(self.completion)
+        if options.admin_key:
+            app.get("/admin/drafter")(self.drafter)
+            app.put("/admin/drafter")(self.swap)
+        for kind in (Refusal, HTTPException):
+            app.add_exception_handler(kind, _refused)
+        app.add_middleware(Access, options=options)
+        if options.origins:
+            app.add_middleware(
+                CORSMiddleware,
+                allow_origins=options.origins,
+                allow_methods=["GET", "POST"],
+                allow_headers=["*"],
+                expose_headers=["Retry-After"],
+            )
+
+    async def page(self) -> Response:
+        headers = {"Content-Security-Policy": _PAGE_POLICY}
+        return Response(self._page, headers=headers, media_type="text/html")
+
+    async def health(self) -> Response:
+        self._ready()
+        return json_response({"status": "ok"})
+
+    async def metrics(self) -> Response:
+        text = generate_latest(_Collected(await self._ready().metrics()))
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    async def models(self) -> Response:
+        return json_response({"object": "list", "data": [self._ready().card]})
+
+    async def model(self, name: str) -> Response:
+        if name != self._ready().card["id"]:
+            raise Refusal(404, "no such model; /v1/models lists them", "model", "model_not_found")
+        return json_response(self._ready().card)
+
+    async def chat(self, request: Request) -> Response:
+        return await self._answer(request, chat=True)
+
+    async def completion(self, request: Request) -> Response:
+        return await self._answer(request, chat=False)
+
+    async def drafter(self) -> Response:
+        return json_response(await self._ready().drafter())
+
+    async def swap(self, request: Request) -> Response:
+        service = self._ready()
+        body = bodies.parse(bodies.DrafterBody, await self._body(request))
+        with blaming("draft"):
+            choices = checked_drafts(body.draft)
+        await service.swap(choices)
+        return json_response(await service.drafter())
+
+    def _ready(self) -> Service:
+        if self.service is None:
+            headers = {"Retry-After": "2"}
+            raise Refusal(503, "the model is still loading", code="loading", headers=headers)
+        return self.service
+
+    async def _answer(self, request: Request, chat: bool) -> Response:
+        service = self._ready()
+        service.check_room()
+        return await service.answer(chat, await self._body(request))
+
+    async def _body(self, request: Request) -> bytes:
+        limit, body, parts = self._options.max_body, bytearray(), request.stream()
+        declared = int(request.headers.get("content-length", 0))
+        try:
+            while max(len(body), declared) <= limit:
+                async with asyncio.timeout(self._options.stall_seconds):
+                    part = await anext(parts, None)
+                if part is None:
+                    return bytes(body)
+                body += part
+        except (TimeoutError, ClientDisconnect):
+            raise Refusal(
+                408, "the body stopped arriving", headers={"Connection": "close"}
+            ) from None
+        raise Refusal(
+            413, f"the body is larger than {format_size(limit)}; send less, or raise --max-body"
+        )
+
+
+async def _refused(_request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        hint = "POST to /v1/chat/completions or /v1/completions, or GET /v1/models"
+        error = Refusal(error.status_code, f"{error.detail}; {hint}", headers=error.headers)
+    return refusal_for(error).response()

@@ -1,0 +1,54 @@
+"""The server's own settings, checked."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from forerun.errors import InputError
+from forerun.utils.checks import check_integer, check_number, refuse
+
+# A pass takes at most 4,096 rows, and each answer may bring 65.
+MOST_RUNNING = 60
+
+
+def parse_replicas(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"([1-9]\d{0,2})(?:-(\d{1,3}))?", text)
+    if not found or int(found[2] or found[1]) < int(found[1]):
+        raise refuse("--replicas", "a number from 1 to 999, or a range such as 1-4", text)
+    return int(found[1]), int(found[2] or found[1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    host: str
+    port: int
+    api_key: str | None
+    admin_key: str | None
+    origins: Sequence[str]
+    max_running: int
+    max_waiting: int
+    max_body: int
+    stall_seconds: float
+    replicas: tuple[int, int] | None  # the fewest and the most
+    ray_address: str | None
+
+    def __post_init__(self) -> None:
+        check_integer("--port", self.port, 0, 65535)
+        check_integer("--max-running", self.max_running, 1, MOST_RUNNING)
+        check_integer("--max-waiting", self.max_waiting, 0)
+        check_integer("--max-body", self.max_body, 1)
+        check_number("--stall-seconds", self.stall_seconds, 0.1, 86400)
+        if self.ray_address is not None and not (self.replicas and self.ray_address):
+            raise InputError("--ray-address needs an address such as 10.0.0.1:6379, and --replicas")
+        if not self.host:
+            raise refuse("--host", "an address such as 127.0.0.1", self.host)
+        for kind, key in (("API", self.api_key), ("admin", self.admin_key)):
+            if key is not None and not re.fullmatch(r"[!-~]+", key):
+                raise InputError(
+                    f"the {kind} key must be printable ASCII without spaces, and not empty"
+                )
+        if self.admin_key and self.admin_key == self.api_key:
+            raise InputError("the admin key must differ from the API key, which every client holds")
+        for origin in self.origins:
+            if not re.fullmatch(r"\*|[\w+.-]+://[^/\s]+", origin):
+                raise refuse("--allow-origin", "* or such as https://example.org:8443", origin)

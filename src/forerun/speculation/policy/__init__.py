@@ -1,0 +1,1 @@
+"""What is worth drafting and checking, decided from measured costs and chances."""

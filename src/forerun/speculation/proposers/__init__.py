@@ -1,0 +1,1 @@
+"""The kinds of drafter: each adds guesses to a round's drafts."""

@@ -1,0 +1,40 @@
+"""What a speculator needs from each of its drafters."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+from forerun.speculation.draft import Draft, Text
+from forerun.speculation.policy.acceptance_monitor import Fitness
+from forerun.speculation.policy.calibration import Forecasts
+from forerun.speculation.policy.controller import Controller
+from forerun.utils.arrays import Logits
+
+Clock: TypeAlias = Callable[[], float]
+# The target's logits after a kept node.
+Checked: TypeAlias = Callable[[int], Logits]
+
+# A run is followed no further once it is this unlikely to be reached.
+NEGLIGIBLE = 0.02
+
+
+class Source:
+    """A source of guesses. It may first meet a text at any point, and may be skipped for rounds."""
+
+    def __init__(self, name: str, forecasts: Forecasts) -> None:
+        self.name = name
+        self.forecasts = forecasts
+        self.fitness: Fitness | None = None  # of one that has logits
+
+    def chain(self, drafts: Sequence[Draft]) -> None:
+        """Adds its one best run to each empty draft, as deep as it can, whatever that costs."""
+
+    def extend(self, drafts: Sequence[Draft], controller: Controller) -> None:
+        """Adds guesses with their chances, for as long as that is expected to pay."""
+        raise NotImplementedError
+
+    def commit(self, draft: Draft, successors: Mapping[int, int], checked: Checked) -> None:
+        """Hears the token that came after each node of the true path."""
+        self.forecasts.grade(draft, successors)
+
+    def release(self, text: Text) -> None:
+        """Frees whatever it holds for a text that has ended or been preempted."""

@@ -1,0 +1,22 @@
+"""Guesses what a request's grammar leaves no choice about, such as the keys of a schema."""
+
+from collections.abc import Sequence
+
+from forerun.speculation.draft import ROOT, Draft
+from forerun.speculation.policy.calibration import Forecasts
+from forerun.speculation.policy.controller import Controller
+from forerun.speculation.proposers.base import Source
+
+_CHANCE = 0.99
+
+
+class Forced(Source):
+    def __init__(self) -> None:
+        super().__init__("grammar", Forecasts())
+
+    def extend(self, drafts: Sequence[Draft], controller: Controller) -> None:
+        for draft in drafts:
+            grammar, node = draft.text.sampler.grammar, ROOT
+            for token in grammar.forced() if grammar else ():
+                if draft.can_extend(node):
+                    node = draft.add(node, token, self.name, _CHANCE)

@@ -1,0 +1,175 @@
+"""Guesses that the text goes on as it did before, in the prompt, the answer or a prediction."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from forerun.speculation.draft import ROOT, Draft, Text
+from forerun.speculation.policy.calibration import Calibrator, Forecasts
+from forerun.speculation.policy.controller import Controller
+from forerun.speculation.proposers.base import NEGLIGIBLE, Source
+
+# The endings that are indexed. Only the last few places of each are tried, so the work for a token
+# does not grow with the context.
+_ENDINGS = (6, 3, 2, 1)
+_PLACES = 4
+_LONGEST_MATCH = 48
+_RUNS = 3
+# A caller's prediction starts with the credit of a match this long.
+_PREDICTION_MATCH = 6
+# A match this long that breaks is picked up again nearby, as an edit would leave it.
+_FOLLOWED_MATCH = 4
+_NEARBY = 12
+_BOUNDARY = -1
+
+
+class Match(NamedTuple):
+    length: int
+    place: int  # of the token that came next
+    share: float  # of the places tried that went on with that token
+    resumed: bool
+
+
+class _Index:
+    """The prediction, a boundary, and then the text."""
+
+    def __init__(self, text: Text) -> None:
+        self.corpus: list[int] = []
+        self._places: dict[tuple[int, ...], list[int]] = {}
+        self._offset = len(text.prediction) + 1
+        self._text = text
+        # The place of the next token in the passage being followed, and the length of that match.
+        self._cursor, self._matched = (0, _PREDICTION_MATCH) if text.prediction else (-1, 0)
+        self._lost_for = 0
+        for token in (*text.prediction, _BOUNDARY, *text.tokens[: text.prompt_length]):
+            self._append(token)
+
+    def matches(self) -> list[Match]:
+        """The longest match for each different next token, best first."""
+        for token in self._text.tokens[len(self.corpus) - self._offset :]:
+            self._advance_cursor(token)
+            self._append(token)
+        lengths = self._candidates()
+        votes = Counter(self.corpus[place] for place in lengths)
+        resumed = (
+            self._cursor if self._cursor in lengths and self._matched < _FOLLOWED_MATCH else -1
+        )
+        best: dict[int, Match] = {}
+        # Of equal matches, the one that was being followed wins, and then the commonest token.
+        for place in sorted(
+            lengths,
+            key=lambda p: (lengths[p] + (p == self._cursor), votes[self.corpus[p]], p),
+            reverse=True,
+        ):
+            token = self.corpus[place]
+            share = votes[token] / (len(lengths) + 1)
+            best.setdefault(token, Match(lengths[place], place, share, place == resumed))
+        found = list(best.values())
+        if found and found[0].length >= max(_FOLLOWED_MATCH, self._matched + 1):
+            self._cursor, self._matched, self._lost_for = found[0].place, found[0].length, 0
+        return found
+
+    def run(self, place: int, length: int) -> list[int]:
+        """What follows a place. Past the end it repeats, as a loop in the text would."""
+        tokens = self.corpus[place : place + length]
+        if _BOUNDARY in tokens:
+            return tokens[: tokens.index(_BOUNDARY)]
+        return (tokens * -(-length // len(tokens)))[:length]
+
+    def _append(self, token: int) -> None:
+        corpus = self.corpus
+        if token != _BOUNDARY:
+            for size in _ENDINGS:
+                places = self._places.setdefault(tuple(corpus[-size:]), [])
+                places.append(len(corpus))
+                del places[:-_PLACES]
+        corpus.append(token)
+
+    def _advance_cursor(self, token: int) -> None:
+        if self._cursor < 0:
+            return
+        nearby = self.corpus[self._cursor : self._cursor + _NEARBY]
+        if nearby[:1] == [token]:
+            self._cursor, self._matched, self._lost_for = self._cursor + 1, self._matched + 1, 0
+            return
+        self._matched, self._lost_for = 0, self._lost_for + 1
+        if self._lost_for > _NEARBY:
+            self._cursor = -1
+        elif token in nearby:  # something was left out
+            self._cursor, self._matched = self._cursor + nearby.index(token) + 1, 1
+        elif self._lost_for == 1:  # something is being replaced
+            self._cursor += 1
+
+    def _candidates(self) -> dict[int, int]:
+        corpus = self.corpus
+        places = {p for size in _ENDINGS for p in self._places.get(tuple(corpus[-size:]), ())}
+        lengths = {place: self._match_length(place) for place in places}
+        if 0 <= self._cursor < len(corpus) and corpus[self._cursor] != _BOUNDARY:
+            lengths[self._cursor] = max(self._matched, lengths.get(self._cursor, 0))
+        return lengths
+
+    def _match_length(self, place: int) -> int:
+        corpus, length, longest = self.corpus, 0, min(place, _LONGEST_MATCH)
+        while length < longest and corpus[place - 1 - length] == corpus[-1 - length]:
+            length += 1
+        return length
+
+
+class Lookup(Source):
+    """With `everywhere` off, it serves only requests that bring a prediction."""
+
+    def __init__(self, everywhere: bool = True) -> None:
+        super().__init__("lookup", Forecasts())
+        self._everywhere = everywhere
+        self._indexes: dict[Text, _Index] = {}
+        # Constant, log of the match's length, share, not the best match, resumed.
+        self.first_calibrator = Calibrator((-3.5, 1.55, 3.5, -1.1, 0.2), (0.5, 0.25, 0.5, 0.5, 1))
+        # Constant, log of the length that the match has by then.
+        self.later_calibrator = Calibrator((-0.5, 0.85), (0.6, 0.3))
+
+    def chain(self, drafts: Sequence[Draft]) -> None:
+        for draft in drafts:
+            for match, run in self._runs(draft)[:1]:
+                node = ROOT
+                for token in run:
+                    if draft.can_extend(node):
+                        node = self._add(draft, node, token, match)
+
+    def extend(self, drafts: Sequence[Draft], controller: Controller) -> None:
+        for draft in drafts:
+            for rank, (match, run) in enumerate(self._runs(draft)):
+                node, value = ROOT, 1.0
+                for depth, token in enumerate(run):
+                    if value < NEGLIGIBLE or not draft.can_extend(node):
+                        break
+                    length = math.log1p(min(match.length + depth, 2 * _LONGEST_MATCH))
+                    calibrator, features = (
+                        (self.later_calibrator, [1, length])
+                        if depth
+                        else (
+                            self.first_calibrator,
+                            [1, length, match.share, rank > 0, match.resumed],
+                        )
+                    )
+                    chance = self.forecasts.estimate(draft, node, token, calibrator, features)
+                    node = self._add(draft, node, token, match, chance)
+                    value *= chance
+
+    def release(self, text: Text) -> None:
+        self._indexes.pop(text, None)
+
+    def _add(self, draft: Draft, parent: int, token: int, match: Match, chance: float = 0) -> int:
+        node = draft.add(parent, token, self.name, chance)
+        if match.place < len(draft.text.prediction):
+            draft.predicted.add(node)
+        return node
+
+    def _runs(self, draft: Draft) -> list[tuple[Match, list[int]]]:
+        text = draft.text
+        if not (self._everywhere or text.prediction):
+            return []
+        if text not in self._indexes:
+            self._indexes[text] = _Index(text)
+        index = self._indexes[text]
+        return [(one, index.run(one.place, draft.max_depth)) for one in index.matches()[:_RUNS]]

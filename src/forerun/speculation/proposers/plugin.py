@@ -1,0 +1,146 @@
+"""Runs a user's drafter, and trusts nothing that it does."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from forerun.drafter import Drafter, DraftRequest, Proposal
+from forerun.speculation.draft import ROOT, Draft, Text
+from forerun.speculation.policy.calibration import Calibrator, Forecasts, Trust, log_odds
+from forerun.speculation.policy.controller import Controller, Probation
+from forerun.speculation.policy.selection import Selection
+from forerun.speculation.proposers.base import Checked, Clock, Source
+from forerun.utils.checks import check_integer, check_number
+
+MAX_PROPOSED = 256
+_UNSTATED_CHANCE = 0.6
+_AVERAGING = 0.2
+_TRIAL_CALLS = 2
+
+_log = logging.getLogger("forerun")
+
+# Token, parent and chance.
+_Node = tuple[int, int, float]
+
+
+class Plugin(Source):
+    def __init__(self, drafter: Drafter, vocabulary: int, clock: Clock) -> None:
+        self._trust = Trust()
+        super().__init__(type(drafter).__name__, Forecasts(self._trust))
+        self._drafter = drafter
+        self._vocabulary = vocabulary
+        self._clock = clock
+        self._told: dict[Text, int] = {}  # how many of its tokens the drafter knows of
+        self._warned = False
+        # Constant, log-odds of the stated chance, below the first level.
+        self._calibrator = Calibrator((0.0, 1.0, 0.0), (1.0, 0.3, 0.7))
+        self._probation = Probation()
+        self._calls = 0
+        self._profit = self._seconds = 0.0  # averages for one call
+
+    def chain(self, drafts: Sequence[Draft]) -> None:
+        for draft, nodes in zip(drafts, self._ask(drafts), strict=True):
+            index, tip = -1, ROOT
+            while draft.can_extend(tip) and (
+                below := [i for i, (_, parent, _) in enumerate(nodes) if parent == index]
+            ):
+                index = max(below, key=lambda i: nodes[i][2])
+                tip = draft.add(tip, nodes[index][0], self.name)
+
+    def extend(self, drafts: Sequence[Draft], controller: Controller) -> None:
+        if not self._should_ask(controller):
+            return
+        before = Selection(drafts, controller).plan.profit
+        started = self._clock()
+        proposals = self._ask(drafts)
+        seconds = self._clock() - started
+        for draft, nodes in zip(drafts, proposals, strict=True):
+            self._add(draft, nodes)
+        profit = Selection(drafts, controller).plan.profit - before
+        self._calls += 1
+        weight = max(1 / self._calls, _AVERAGING)
+        self._profit += weight * (profit - self._profit)
+        # A slow call may be a warm-up or a hiccup; a quick one is proof.
+        self._seconds = min(seconds, self._seconds + weight * (seconds - self._seconds))
+
+    def commit(self, draft: Draft, successors: Mapping[int, int], checked: Checked) -> None:
+        super().commit(draft, successors, checked)
+        text = draft.text
+        if text in self._told:
+            tokens, self._told[text] = text.tokens[self._told[text] :], len(text.tokens)
+            with self._guarded():
+                self._drafter.commit(text.id, tokens)
+
+    def release(self, text: Text) -> None:
+        if self._told.pop(text, None):
+            with self._guarded():
+                self._drafter.finish(text.id)
+
+    def _should_ask(self, controller: Controller) -> bool:
+        # A drafter that is all but free is not worth pausing.
+        price = controller.price * self._seconds - Probation.SHARE / 2
+        if self._calls < _TRIAL_CALLS or self._profit >= price:
+            self._probation.pays()
+            return True
+        return self._probation.allows(controller.plain_seconds, self._seconds, 0)
+
+    def _add(self, draft: Draft, nodes: Sequence[_Node]) -> None:
+        placed = {-1: ROOT}
+        for index, (token, parent, stated) in enumerate(nodes):
+            if parent in placed and draft.can_extend(placed[parent]):
+                features = (1, log_odds(stated), parent >= 0)
+                chance = self.forecasts.estimate(
+                    draft, placed[parent], token, self._calibrator, features
+                )
+                chance *= self._trust.level if parent < 0 else 1
+                placed[index] = draft.add(placed[parent], token, self.name, chance)
+
+    def _ask(self, drafts: Sequence[Draft]) -> list[list[_Node]]:
+        requests = []
+        for draft in drafts:
+            text = draft.text
+            self._told[text] = len(text.tokens)
+            requests.append(
+                DraftRequest(
+                    id=text.id,
+                    tokens=tuple(text.tokens),
+                    prompt_length=text.prompt_length,
+                    max_depth=draft.max_depth,
+                )
+            )
+        proposals: list[list[_Node]] = [[] for _ in drafts]
+        with self._guarded():
+            answers = list(itertools.islice(self._drafter.propose(requests), len(drafts) + 1))
+            if len(answers) != len(drafts):
+                raise ValueError("propose must return a list with one answer for each request")
+            for index, answer in enumerate(answers):
+                with self._guarded():
+                    proposals[index] = self._checked(answer)
+        return proposals
+
+    def _checked(self, answer: Any) -> list[_Node]:
+        proposal = answer if isinstance(answer, Proposal) else Proposal(answer)
+        tokens = list(itertools.islice(proposal.tokens, MAX_PROPOSED))
+        parents = range(-1, len(tokens) - 1) if proposal.parents is None else proposal.parents
+        chances = [_UNSTATED_CHANCE] * len(tokens) if proposal.chances is None else proposal.chances
+        return [
+            (
+                check_integer("a token", token, 0, self._vocabulary - 1),
+                check_integer("a parent", parents[index], -1, index - 1),
+                check_number("a chance", chances[index], 0, 1),
+            )
+            for index, token in enumerate(tokens)
+        ]
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            level = logging.DEBUG if self._warned else logging.WARNING
+            _log.log(
+                level, "the drafter %s failed, and is ignored when it does: %r", self.name, error
+            )
+            self._warned = True

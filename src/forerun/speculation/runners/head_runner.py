@@ -1,0 +1,116 @@
+"""Runs a head over drafts. Each token comes with a state: the target's, or the head's own last."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from forerun.backends.base import HeadBackend, Segment
+from forerun.kv.hidden_states import HiddenStates
+from forerun.speculation.draft import ROOT, Draft, Text
+from forerun.speculation.policy.costs import CostCurve
+from forerun.speculation.proposers.base import Clock
+from forerun.speculation.runners.draft_runner import DraftModel, each_node
+from forerun.speculation.runners.view import View
+from forerun.utils.arrays import Floats, Logits
+
+# Far back, a head finds little but text to copy, which lookup does for nothing.
+_BESIDE_LOOKUP = 256
+
+
+class HeadModel(DraftModel):
+    """A token is read with the target's state at the position before it.
+
+    So the head always sees an ending of the text: at most from the second token on, and only as
+    far back as the target kept states.
+    """
+
+    backend: HeadBackend
+
+    def __init__(
+        self,
+        backend: HeadBackend,
+        hidden: HiddenStates,
+        costs: CostCurve,
+        clock: Clock,
+        beside_lookup: bool,
+    ) -> None:
+        super().__init__(backend, backend.vocabulary, costs, clock)
+        self._hidden = hidden
+        # Room is left for the answer, or a full context would be read anew in every round.
+        self._widest = min(backend.spec.windows[0] or backend.context, backend.context * 3 // 4)
+        if beside_lookup:
+            self._widest = min(self._widest, _BESIDE_LOOKUP)
+        self._states: dict[Text, dict[int, Floats]] = {}  # after each node read this round
+
+    def meet(self, text: Text) -> None:
+        if text not in self._caches:
+            self._open(text, self._view(text, self._widest))
+
+    def restart(self, text: Text, window: int) -> None:
+        sees_enough = self.visible(text) >= min(window, self._widest)
+        if self.backlog(text) <= window and sees_enough:
+            return
+        if (view := self._view(text, min(window, self._widest))) != self._caches[text].view:
+            self.release(text)
+            self._open(text, view)
+
+    def begin(self, draft: Draft, nodes: int) -> bool:
+        self.meet(draft.text)
+        self._states[draft.text] = {}
+        return self.visible(draft.text) > 0 and super().begin(draft, nodes)
+
+    def can_read(self, draft: Draft, node: int) -> bool:
+        """A node needs its parent's state, so one pass reads no run of them."""
+        ready = node == ROOT or self.has_read(draft, draft.parents[node])
+        return ready and super().can_read(draft, node)
+
+    def read(self, wanted: Mapping[Draft, Sequence[int]]) -> list[Logits]:
+        segments = [self._segment(draft, nodes) for draft, nodes in wanted.items()]
+        with self._timing(segments):
+            nearby = [token for draft in wanted for token in draft.text.tokens[-self._widest :]]
+            result = self.backend.forward(segments, self._inputs(wanted), nearby)
+        for (draft, node), state in zip(each_node(wanted), result.states, strict=True):
+            self._states[draft.text][node] = state
+        return list(result.table)
+
+    def commit(self, text: Text, path: Iterable[int]) -> None:
+        """Accepted guesses are read again, with the target's states in place of its own."""
+        super().commit(text, [ROOT])
+
+    def release(self, text: Text) -> None:
+        super().release(text)
+        self._states.pop(text, None)
+
+    def _view(self, text: Text, window: int) -> View:
+        length = len(text.tokens)
+        return View.ending(
+            max(self._hidden.known_from(text.pages, length - 1) + 1, length - window)
+        )
+
+    def _key(self, tokens: list[int], view: View) -> list[int]:
+        """The states carry the tokens before the view, so those count as part of its first."""
+        seen = view.of(tokens)
+        return seen and [hash(tuple(tokens[: view.start + 1])), *seen[1:]]
+
+    def _read_chunk(self, text: Text, segment: Segment) -> None:
+        with self._timing([segment]):
+            taps = self._taps(text, len(segment.tree.tokens))
+            self.backend.forward([segment], self.backend.fuse(taps))
+
+    def _taps(self, text: Text, count: int) -> Floats:
+        """For so many of the tokens that it has yet to read."""
+        cache = self._caches[text]
+        first = cache.view.start + cache.read - 1
+        return self._hidden.read(text.pages, first, first + count, self.backend.spec.taps)
+
+    def _inputs(self, wanted: Mapping[Draft, Sequence[int]]) -> Floats:
+        roots = [draft.text for draft, nodes in wanted.items() if ROOT in nodes]
+        taps = [self._taps(text, self.backlog(text)) for text in roots]
+        fused = iter(self.backend.fuse(np.concatenate(taps)) if taps else ())
+        rows: list[Floats] = []
+        for draft, nodes in wanted.items():
+            if ROOT in nodes:
+                rows += [next(fused) for _ in range(self.backlog(draft.text))]
+            else:
+                rows += [self._states[draft.text][draft.parents[node]] for node in nodes]
+        return np.array(rows)

@@ -1,0 +1,153 @@
+"""Has the engine answer questions in full batches, and keeps what a drafter can learn from."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from forerun.engine.engine import Engine
+from forerun.engine.request import Request
+from forerun.errors import PromptTooLong
+from forerun.runtime.runtime import Assembly
+from forerun.sampling.sampler import log_probabilities
+from forerun.speculation.draft import ROOT, Draft, Text
+from forerun.speculation.policy.calibration import Forecasts, Trust
+from forerun.speculation.policy.controller import Controller
+from forerun.speculation.policy.costs import CostCurve
+from forerun.speculation.proposers.base import Checked, Source
+from forerun.speculation.speculator import Speculator
+from forerun.speculation.verifiers import coupled
+from forerun.training.dataset import Data, Example
+from forerun.training.questions import Question
+from forerun.utils.arrays import Floats
+
+CHOICES = 16
+# Tokens. A full batch of long prompts would take more memory than the training does.
+_MOST_UNDER_WAY = 16384
+
+
+@dataclass
+class _Notes:
+    question: Question
+    positions: list[int] = field(default_factory=list)
+    choices: list[list[tuple[int, float]]] = field(default_factory=list)
+    taps: list[Floats] = field(default_factory=list)
+    tapped: int = 0
+    finals: list[Floats] = field(default_factory=list)
+
+    def example(self, text: Text) -> Example:
+        def states(parts: list[Floats]) -> torch.Tensor:
+            return torch.from_numpy(
+                np.concatenate(parts or [np.zeros((0, 0), np.float32)])
+            ).bfloat16()
+
+        choices = np.array(self.choices)
+        return Example(
+            tokens=torch.tensor(text.tokens),
+            prompt_length=torch.tensor(text.prompt_length),
+            positions=torch.tensor(self.positions),
+            choices=torch.from_numpy(choices[:, :, 0]).int(),
+            chances=torch.from_numpy(choices[:, :, 1]).exp().float(),
+            taps=states(self.taps),
+            finals=states(self.finals),
+        )
+
+
+class _Listener(Source):
+    """Guesses nothing. It is a source because a source hears of each round."""
+
+    def __init__(self, assembly: Assembly, taps: tuple[int, ...]) -> None:
+        super().__init__("training", Forecasts(Trust()))
+        self.notes: dict[Text, _Notes] = {}
+        self._target, self._taps = assembly.target, taps
+
+    def commit(self, draft: Draft, successors: Mapping[int, int], checked: Checked) -> None:
+        text, notes = draft.text, self.notes[draft.text]
+        end = len(text.tokens) - 1
+        _, best = log_probabilities(checked(ROOT), 0, CHOICES)
+        notes.positions.append(end - 1)
+        notes.choices.append(best + [(0, -np.inf)] * (CHOICES - len(best)))
+        if self._taps:
+            hidden = self._target.hidden
+            notes.taps.append(hidden.read(text.pages, notes.tapped, end, self._taps))
+            notes.finals.append(hidden.read(text.pages, end - 1, end, [hidden.layers]))
+            notes.tapped = end
+
+
+class Answering:
+    """`taps` are the layers whose inputs are kept, if any."""
+
+    def __init__(
+        self, assembly: Assembly, questions: Iterator[Question], data: Data, taps: tuple[int, ...]
+    ) -> None:
+        done = {*data.training.numbers, *data.held_out.numbers}
+        self._questions = (question for question in questions if question.number not in done)
+        self._data, self._intake = data, assembly.intake
+        self._listener = _Listener(assembly, taps)
+        self._requests: list[Request] = []
+        if taps:
+            assembly.target.hidden.tap([*taps, assembly.target.hidden.layers])
+        # In a full batch, rows that hold guesses cost more than they bring.
+        speculator = Speculator([self._listener], Controller(CostCurve(1.0)), length=0)
+        self._engine = Engine(assembly.target, speculator, coupled)
+
+    @property
+    def labels(self) -> int:
+        begun = sum(len(notes.positions) for notes in self._listener.notes.values())
+        return sum(self._data.training.labels) + sum(self._data.held_out.labels) + begun
+
+    @property
+    def tokens_under_way(self) -> int:
+        return sum(len(request.text.tokens) for request in self._requests)
+
+    def step(self) -> None:
+        for _ in range(self._engine.scheduler.max_running - len(self._requests)):
+            if self.tokens_under_way < _MOST_UNDER_WAY:
+                self._ask(_Notes(next(self._questions)), [])
+        self._engine.step()
+        for request in [request for request in self._requests if request.ended]:
+            if isinstance(error := request.events[-1], Exception):
+                raise error
+            self._requests.remove(request)
+            text, notes = request.text, self._listener.notes.pop(request.text)
+            if notes.question.then:
+                notes.question = notes.question.then
+                self._ask(notes, text.tokens)
+            else:
+                self._keep(text, notes)
+
+    def has_enough(self) -> bool:
+        """Whether stopping now would leave something to learn from and something to judge by."""
+        kinds = {n.question.held_out for t, n in self._listener.notes.items() if _answers(t, n)}
+        return bool(
+            (self._data.training or False in kinds) and (self._data.held_out or True in kinds)
+        )
+
+    def stop(self) -> None:
+        """Keeps the answers that are under way, as far as they have come."""
+        for text, notes in self._listener.notes.items():
+            self._keep(text, notes)
+
+    def _ask(self, notes: _Notes, opening: list[int]) -> None:
+        tokens = list(notes.question.tokens)
+        if opening[-1:] == tokens[:1]:  # the model has ended its turn itself
+            del tokens[:1]
+        try:
+            tokens = self._intake.tokens(opening + tokens)
+        except PromptTooLong:
+            return
+        [request] = self._intake.choices(tokens, notes.question.params, continues_prompt=False)
+        self._listener.notes[request.text] = notes
+        self._requests.append(request)
+        self._engine.scheduler.waiting.append(request)
+
+    def _keep(self, text: Text, notes: _Notes) -> None:
+        if _answers(text, notes):
+            shelf = self._data.held_out if notes.question.held_out else self._data.training
+            shelf.add(notes.question.number, notes.example(text))
+
+
+def _answers(text: Text, notes: _Notes) -> bool:
+    """An answer's first token is never guessed, so it takes two to be of use."""
+    return not notes.question.then and len(text.tokens) >= text.prompt_length + 2

@@ -1,0 +1,104 @@
+"""Distillation: a small model learns the target's distribution over the target's own answers."""
+
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from forerun.backends.pytorch import network
+from forerun.errors import ModelError
+from forerun.kv.prefix_cache import common_length
+from forerun.runtime.model import Model
+from forerun.training.dataset import Example, Shelf
+from forerun.weights import checkpoint
+from forerun.weights.folder import Folder
+
+# Of the weights' root mean square, which differs tenfold between families.
+_LEARNING_RATE = 1.2e-3
+_COPIED = (
+    checkpoint.GENERATION_CONFIG,
+    checkpoint.TOKENIZER,
+    checkpoint.TOKENIZER_CONFIG,
+    checkpoint.SPECIAL_TOKENS,
+    checkpoint.CHAT_TEMPLATE,
+)
+
+
+class Student:
+    taps: tuple[int, ...] = ()
+    state_bytes = 0
+    start_operations = 0.0
+    data_share = 0.58
+    labels_a_step = 320
+    most_epochs = 3
+    network: Any
+
+    def __init__(self, model: Model, target: Model) -> None:
+        if not isinstance(model.source, Folder):
+            raise ModelError(f"{model.name} is quantised; distil its safetensors checkpoint")
+        model.check_can_draft_for(target)
+        self._model, self._folder = model, model.source
+        self._outline = network.Outline(model.name, model.config)
+        self.weights = self._outline.parameters
+        self._folder.weight_files()
+
+    def start(self, training: Shelf, device: torch.device) -> torch.optim.Optimizer:
+        self.network = network.load(self._outline, self._folder, torch.float32, [device], 0)
+        self.network.requires_grad_(True)
+        # Eager attention keeps every score for the backward pass: gigabytes, after a long prompt.
+        with contextlib.suppress(ValueError), network.quietly():
+            self.network.set_attn_implementation("sdpa")
+        # Most tokens never occur in so little data, and their rows would only be pushed down.
+        self.network.get_input_embeddings().requires_grad_(False)
+        self.network.get_output_embeddings().requires_grad_(False)
+        tuned = [weights for weights in self.network.parameters() if weights.requires_grad]
+        sizes = [weights.detach().square().mean().sqrt() for weights in tuned if weights.dim() > 1]
+        rate = _LEARNING_RATE * float(torch.stack(sizes).median())
+        return torch.optim.AdamW(tuned, rate, (0.9, 0.98), weight_decay=0, fused=True)
+
+    def loss(self, examples: Sequence[Example]) -> torch.Tensor:
+        scores = self._logits(examples).log_softmax(1)
+        choices = torch.cat([example.choices for example in examples]).long().to(scores.device)
+        chances = torch.cat([example.chances for example in examples]).to(scores.device)
+        chances = chances * (choices < scores.shape[1]) / chances.sum(1, keepdim=True)
+        return -(scores.gather(1, choices.clamp(max=scores.shape[1] - 1)) * chances).sum(1).mean()
+
+    def hits(self, examples: Sequence[Example]) -> torch.Tensor:
+        firsts = torch.cat([example.choices[:, 0] for example in examples])
+        right = self._logits(examples).argmax(1).cpu() == firsts
+        return right[torch.cat([example.guessed for example in examples])]
+
+    def texts(self) -> Mapping[str, str]:
+        config = {key: value for key, value in self._model.config.items() if key != "torch_dtype"}
+        texts = {name: text for name in _COPIED if (text := self._folder.text(name)) is not None}
+        return texts | {checkpoint.CONFIG: json.dumps(config | {"dtype": "bfloat16"}, indent=2)}
+
+    def tensors(self) -> Mapping[str, torch.Tensor]:
+        # A tied matrix is listed once, under the name that transformers expects.
+        return {name: weights.bfloat16() for name, weights in self.network.named_parameters()}
+
+    def _logits(self, examples: Sequence[Example]) -> torch.Tensor:
+        """The examples lie in one row, behind a single copy of the opening that they share."""
+        texts = [example.tokens[:-1].tolist() for example in examples]
+        shared = common_length(min(texts), max(texts))
+        tokens, positions = texts[0][:shared], list(range(shared))
+        owners, labelled = [-1] * shared, []
+        for index, (text, example) in enumerate(zip(texts, examples, strict=True)):
+            places = example.positions
+            labelled.append(torch.where(places < shared, places, places - shared + len(tokens)))
+            tokens += text[shared:]
+            positions += range(shared, len(text))
+            owners += [index] * (len(text) - shared)
+        device = self.network.device
+        ids, owner = torch.tensor([tokens], device=device), torch.tensor(owners, device=device)
+        visible = ((owner[:, None] == owner) | (owner < 0)).tril()
+        states = self.network.get_decoder()(
+            input_ids=ids.where(ids < self._outline.vocabulary, 0),
+            position_ids=torch.tensor([positions], device=device),
+            attention_mask=torch.where(visible, 0.0, -1e30)[None, None],
+            use_cache=False,
+        ).last_hidden_state[0]
+        logits: torch.Tensor = self.network.get_output_embeddings()(states[torch.cat(labelled)])
+        return logits

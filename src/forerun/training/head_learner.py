@@ -1,0 +1,191 @@
+"""Trains an EAGLE-3 head, and writes it as the speculators package does."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from forerun.backends.pytorch.head_network import HeadNetwork
+from forerun.errors import ModelError
+from forerun.models.eagle3 import (
+    FREQUENT,
+    SPECULATORS_PREFIX,
+    TAPS_KEY,
+    HeadLayout,
+    read_head_spec,
+    tensor_names,
+)
+from forerun.runtime.runtime import Assembly
+from forerun.training.dataset import Example, Shelf
+from forerun.training.head_start import first_weights, start_operations, token_counts, unit
+from forerun.training.unrolling import Rows, unrolled
+from forerun.weights.checkpoint import CONFIG
+from forerun.weights.layout import PRECISIONS
+from forerun.weights.tensor_reader import locate
+
+_HEAD_DIM, _WIDENING, _WINDOW = 64, 2, 1024
+# So high that most of a head's pairs never turn, which copying needs.
+_THETA = 1e13
+_MOST_OUTPUTS, _FREQUENT = 65536, 6144
+# A step scores these likeliest tokens, and those in its own texts and labels.
+_COMMON = 2048
+# Of the chains, those that go on to a second step, and of them to a third.
+_DEEPER = (0.3, 0.5)
+_STATE_WEIGHT = 2.0
+# Over the root of the hidden size. Three times as much fits the training prompts better, and others
+# worse.
+_LEARNING_RATE = 0.006
+_TEMPERATURE = 0.7
+
+
+def _taps(layers: int) -> tuple[int, ...]:
+    """An early one says which token it is at. A small head cannot redo the last layers' work."""
+    return tuple(sorted({min(2, layers - 1), layers * 3 // 4, layers - 1}))
+
+
+def _hold(rows: slice, weights: Tensor) -> None:
+    """Training would wear away copying, which pays most on texts unlike its own."""
+    assert weights.grad is not None
+    weights.grad[rows] = 0
+
+
+class HeadLearner:
+    data_share = 0.55
+    labels_a_step = 384
+    most_epochs = 8
+    network: HeadNetwork
+
+    def __init__(self, assembly: Assembly) -> None:
+        target, layers, hidden = (
+            assembly.target,
+            assembly.target_part.layers,
+            assembly.target_part.hidden,
+        )
+        self.taps = _taps(layers)
+        self._tables = [torch.from_numpy(target.table(role)) for role in ("embedding", "head")]
+        if hidden % 2 or any(table.shape != (target.vocabulary, hidden) for table in self._tables):
+            raise ModelError(
+                f"the embeddings of {assembly.model.name} differ in size from its hidden states, "
+                "which a head cannot bridge; use --kind distill"
+            )
+        self._config = _config(assembly, self.taps)
+        self._spec = read_head_spec(self._config, layers)
+        self._layout = HeadLayout(self._spec, PRECISIONS["bf16"])
+        self.weights = self._layout.size // 2
+        self.start_operations = start_operations(self._spec)
+        self.state_bytes = 2 * (len(self.taps) + 1) * hidden
+
+    def start(self, training: Shelf, device: torch.device) -> torch.optim.Optimizer:
+        spec = self._spec
+        counts = token_counts(training, spec.vocabulary)
+        # Among tokens that never came up, the lower ids tend to be the more common.
+        ranked = counts.argsort(descending=True, stable=True).to(device)
+        self._common, self._outputs = ranked[:_COMMON], ranked[: spec.outputs].sort().values
+        self._frequent = ranked[: min(_FREQUENT, spec.outputs)].tolist()
+        embedding, outputs = (table.to(device) for table in self._tables)
+        weights, self._bases, wired = first_weights(spec, training, embedding, outputs, counts)
+        del self._tables
+        weights["head"] = self._bases.outputs[self._outputs]
+        self.network = HeadNetwork(spec, weights, spec.context)
+        for role in ("embedding", "head"):
+            self.network.roles[role].requires_grad_(False)
+        for role, rows in wired.items():
+            self.network.roles[role].register_post_accumulate_grad_hook(partial(_hold, rows))
+        tuned = [weights for weights in self.network.parameters() if weights.requires_grad]
+        rate = _LEARNING_RATE / spec.hidden**0.5
+        return torch.optim.AdamW(tuned, rate, (0.9, 0.98), weight_decay=0, fused=True)
+
+    def loss(self, examples: Sequence[Example]) -> Tensor:
+        """Cross-entropy with the target's distribution, and distance from its final state."""
+        # It must not lean on a text's opening, which it does not see after a long prompt.
+        windows = torch.randint(32, _WINDOW * 3 // 2, (len(examples),)).clamp(max=_WINDOW)
+        finals, labels = self._run(examples, windows.tolist(), _DEEPER)
+        choices, chances, wanted = (
+            torch.cat([getattr(example, field) for example in examples]).to(finals.device)
+            for field in ("choices", "chances", "finals")
+        )
+        scored, places = torch.cat(
+            [choices.flatten(), self._common, *(one.tokens.to(finals.device) for one in examples)]
+        ).unique(return_inverse=True)
+        scores = (finals @ self._bases.outputs[scored].T).log_softmax(1)
+        scores = scores.gather(1, places[: choices.numel()].view_as(choices)[labels])
+        chances = (chances.log() / _TEMPERATURE).softmax(1)
+        distances = (unit(finals) - unit(wanted.float() @ self._bases.finals)[labels]).square()
+        loss: Tensor = _STATE_WEIGHT * distances.mean() - (scores * chances[labels]).sum(1).mean()
+        return loss
+
+    def hits(self, examples: Sequence[Example]) -> Tensor:
+        finals, labels = self._run(examples, [_WINDOW] * len(examples), ())
+        guesses, labels = self._outputs[self.network.scores(finals).argmax(1)].cpu(), labels.cpu()
+        firsts = torch.cat([example.choices[:, 0] for example in examples])[labels]
+        return (guesses == firsts)[torch.cat([example.guessed for example in examples])[labels]]
+
+    def texts(self) -> Mapping[str, str]:
+        return {
+            CONFIG: json.dumps(self._config, indent=2) + "\n",
+            FREQUENT: json.dumps({"tokens": self._frequent}),
+        }
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        spec, ids = self._spec, self._outputs.cpu()
+        roles: dict[str, Tensor] = dict(self.network.roles)
+        roles["fuse"] = roles["fuse"].detach() @ self._bases.taps.T
+        names = tensor_names(spec, SPECULATORS_PREFIX)
+        tensors = {
+            locate(tensor, spec, names).name: roles[role].bfloat16()
+            for role, tensor in self._layout.tensors.items()
+        }
+        if spec.outputs < spec.vocabulary:
+            tensors["d2t"] = ids - torch.arange(len(ids))
+            tensors["t2d"] = torch.zeros(spec.vocabulary, dtype=torch.bool).index_fill(0, ids, True)
+        return tensors
+
+    def _run(
+        self, examples: Sequence[Example], windows: Sequence[int], shares: Sequence[float]
+    ) -> tuple[Tensor, Tensor]:
+        rows = Rows(examples, windows, self.network.device)
+        states = self.network.fuse(rows.taps.float() @ self._bases.taps)
+        finals, labels = zip(*unrolled(self.network, rows, states, shares), strict=True)
+        return torch.cat(finals), torch.cat(labels)
+
+
+def _config(assembly: Assembly, taps: Sequence[int]) -> dict[str, Any]:
+    part, source = assembly.target_part, assembly.model.source
+    heads = 1 if part.hidden % _HEAD_DIM else part.hidden // _HEAD_DIM
+    return {
+        "architectures": ["Eagle3DraftModel"],
+        "speculators_model_type": "eagle3",
+        "dtype": "bfloat16",
+        "draft_vocab_size": min(part.vocabulary, _MOST_OUTPUTS),
+        "norm_before_residual": False,
+        TAPS_KEY: list(taps),
+        "transformer_layer_config": {
+            "model_type": "llama",
+            "vocab_size": part.vocabulary,
+            "hidden_size": part.hidden,
+            "intermediate_size": _WIDENING * part.hidden,
+            "num_hidden_layers": 1,
+            "num_attention_heads": heads,
+            "num_key_value_heads": heads,
+            "head_dim": part.hidden // heads,
+            "hidden_act": "silu",
+            "max_position_embeddings": part.context,
+            "rms_norm_eps": 1e-6,
+            "rope_parameters": {"rope_type": "default", "rope_theta": _THETA},
+            # It is trained on short texts, and cannot tell many more tokens apart.
+            "layer_types": ["sliding_attention"],
+            "sliding_window": _WINDOW,
+        },
+        "speculators_config": {
+            "algorithm": "eagle3",
+            "default_proposal_method": "greedy",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 3}],
+            "verifier": {
+                "name_or_path": None if assembly.model.is_gguf else source.identity,
+                "architectures": assembly.model.config.get("architectures") or [],
+            },
+        },
+    }

@@ -1,0 +1,96 @@
+"""Reading files as people save them, and writing them whole or not at all."""
+
+import codecs
+import contextlib
+import io
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+from forerun.errors import InputError
+from forerun.utils.machine import format_size
+
+# The largest tokenizer files are about 35 MB.
+MAX_TEXT_BYTES = 256 << 20
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if data.startswith(mark):
+            return encoding
+    # UTF-16 without a mark shows as a zero in every second byte.
+    for half, encoding in ((data[1:64:2], "utf-16-le"), (data[0:64:2], "utf-16-be")):
+        if half.count(0) > len(half) / 2:
+            return encoding
+    return "utf-8-sig"
+
+
+def read_stream(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> str:
+    """Reads UTF-8, UTF-16 or UTF-32, with any kind of line ending."""
+    data = stream.read(limit + 1)
+    if len(data) > limit:
+        raise InputError(f"{name} is larger than the limit of {format_size(limit)}")
+    try:
+        text = data.decode(_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{name}, line {line}: not UTF-8 text; save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_lines(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> Iterator[str]:
+    """The same a line at a time, each as soon as it arrives."""
+    text = io.TextIOWrapper(stream, _encoding(cast(io.BufferedReader, stream).peek(64)))
+    try:
+        while line := text.readline(limit):
+            yield line.removesuffix("\n")
+    except UnicodeDecodeError:
+        raise InputError(f"{name} is not UTF-8 text; save it as UTF-8") from None
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as stream:
+            return read_stream(stream, str(path))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def parse_json(text: str, name: str, first_line: int = 1) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise InputError(
+            f"{name}, line {line}: not valid JSON at column {error.colno} ({error.msg})"
+        ) from None
+    except (RecursionError, ValueError):
+        raise InputError(
+            f"{name}, line {first_line}: the JSON nests too deeply or has too long a number"
+        ) from None
+
+
+@contextlib.contextmanager
+def replacing_path(path: Path) -> Iterator[Path]:
+    """Yields a path whose file takes the place of `path` if the block ends normally."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}.part")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    with replacing_path(path) as partial, partial.open("wb") as stream:
+        yield stream

@@ -1,0 +1,43 @@
+"""What a model says of itself, in the terms of transformers' files, wherever it is stored."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+from forerun.errors import ModelError
+from forerun.models.spec import ModelSpec
+from forerun.weights.layout import Precision
+from forerun.weights.tensor_reader import Weights
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+
+
+class Packable(Protocol):
+    name: str  # as the user gave it
+    identity: str  # the same however it was named
+    revision: str | None  # the hub's commit
+
+    def weight_files(self) -> list[Path]:
+        """Downloads them if need be."""
+
+    def weights(self, spec: ModelSpec) -> Weights: ...
+
+
+class Source(Packable, Protocol):
+    def text(self, filename: str, required: bool = False) -> str | None: ...
+
+    def json(self, filename: str, required: bool = False) -> dict[str, Any]:
+        """The object in a file; empty if an optional file is missing."""
+
+    def damaged(self, filename: str, reason: object) -> ModelError: ...
+
+    def own_precision(self, spec: ModelSpec) -> Precision | None:
+        """That of weights which were stored to be run as they are."""
+
+
+def damaged(path: Path, reason: object) -> ModelError:
+    return ModelError(f"{path} is truncated or damaged ({reason}); delete it and download it again")

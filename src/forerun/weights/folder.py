@@ -1,0 +1,113 @@
+"""A checkpoint in transformers' format, in a folder or on the hub."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from forerun.errors import InputError, ModelError
+from forerun.models.spec import ModelSpec
+from forerun.utils.files import parse_json, read_text
+from forerun.weights import hub
+from forerun.weights.checkpoint import (
+    CHAT_TEMPLATE,
+    CONFIG,
+    GENERATION_CONFIG,
+    SPECIAL_TOKENS,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    damaged,
+)
+from forerun.weights.safetensors_reader import Checkpoint
+
+WEIGHTS = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+
+
+class Folder:
+    """Hub files are fetched when first asked for, so a config can be refused before the weights."""
+
+    def __init__(self, name: str) -> None:
+        self.name = self.identity = name
+        self.revision: str | None = None
+        path = os.path.expanduser(name)
+        if os.path.isdir(path):
+            self.folder = Path(path).resolve()
+            self.identity = str(self.folder)
+        elif not hub.HUB_ID.fullmatch(name):
+            raise ModelError(f"{name!r} is neither a folder nor a hub id such as owner/name")
+        elif config := hub.fetch(name, CONFIG):
+            self.folder, self.revision = config.parent, config.parent.name
+        else:
+            raise ModelError(
+                f"the hub has no {CONFIG} for {name}, and no folder has that name; check the "
+                f"spelling, or for a GGUF file write {name}:FILE.gguf"
+            )
+        # The weights come last, so once they are here every optional file has had its turn.
+        # Another program may have fetched the weights alone, hence the second test.
+        self._complete = (
+            any(self.folder.glob("*.safetensors")) and (self.folder / TOKENIZER_CONFIG).exists()
+        )
+
+    def text(self, filename: str, required: bool = False) -> str | None:
+        path = self._require(filename) if required else self._find(filename)
+        try:
+            return read_text(path) if path else None
+        except InputError as error:
+            raise ModelError(str(error)) from None
+
+    def json(self, filename: str, required: bool = False) -> dict[str, Any]:
+        text = self.text(filename, required)
+        try:
+            content = {} if text is None else parse_json(text, str(self.folder / filename))
+        except InputError as error:
+            raise ModelError(f"{error}; mend the file or download it again") from None
+        if not isinstance(content, dict):
+            raise self.damaged(filename, "it holds no JSON object")
+        return content
+
+    def damaged(self, filename: str, reason: object) -> ModelError:
+        return damaged(self.folder / filename, reason)
+
+    def weight_files(self) -> list[Path]:
+        # Even for a drafter, which may be a target one day.
+        for name in (GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE):
+            self._find(name)
+        if single := self._find(WEIGHTS):
+            return [single]
+        if not self._find(SHARD_INDEX):
+            raise ModelError(
+                f"{self.name} has no {WEIGHTS} or {SHARD_INDEX}; "
+                "pickled weights are never loaded, so convert them to safetensors"
+            )
+        shards = self.json(SHARD_INDEX).get("weight_map")
+        if not isinstance(shards, dict) or not all(map(_is_shard, shards.values())):
+            raise self.damaged(SHARD_INDEX, "weight_map must name safetensors in the same folder")
+        return [self._require(name) for name in sorted(set(shards.values()))]
+
+    def weights(self, spec: ModelSpec) -> Checkpoint:
+        return Checkpoint(self.name, self.weight_files(), spec)
+
+    def own_precision(self, spec: ModelSpec) -> None:
+        return None
+
+    def _find(self, filename: str, required: bool = False) -> Path | None:
+        path = self.folder / filename
+        if path.is_file():
+            return path
+        if self.revision is None or (self._complete and not required):
+            return None
+        return hub.download(self.name, filename, self.revision)
+
+    def _require(self, filename: str) -> Path:
+        if path := self._find(filename, required=True):
+            return path
+        gguf = next(self.folder.glob("*.gguf"), None)
+        fix = (
+            f"name the file {gguf}" if gguf else "use a complete checkpoint in transformers' format"
+        )
+        raise ModelError(f"{self.name} has no {filename}; {fix}")
+
+
+def _is_shard(name: object) -> bool:
+    plain = isinstance(name, str) and name.isprintable() and len(name) < 200
+    return plain and Path(str(name)).name == name and str(name).endswith(".safetensors")

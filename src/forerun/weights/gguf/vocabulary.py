@@ -1,0 +1,194 @@
+"""A GGUF file's tokenizer, rebuilt in the form of tokenizer.json."""
+
+from typing import Any
+
+from forerun.errors import InputError
+from forerun.utils.checks import is_integer, refuse
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
+_SPACE = "▁"
+
+_CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+
+def _by_words(digits: int) -> str:
+    numbers, signs = rf"\p{{N}}{{1,{digits}}}", r" ?[^\s\p{L}\p{N}]+[\r\n]*"
+    return "|".join([_CONTRACTIONS, _LEAD + r"\p{L}+", numbers, signs, _SPACES])
+
+
+def _by_case(digits: int, ending: str) -> str:
+    words = [f"{_LEAD}{_UPPER}*{_LOWER}+{ending}", f"{_LEAD}{_UPPER}+{_LOWER}*{ending}"]
+    return "|".join([*words, rf"\p{{N}}{{1,{digits}}}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
+
+
+# By the name in the file. None is GPT-2's, which the byte-level step has built in.
+_SPLITS = {
+    **dict.fromkeys(("gpt-2", "smollm")),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "smaug-bpe", "dbrx"), _by_words(3)),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _by_words(1)),
+    "tekken": _by_case(1, ""),
+    "gpt-4o": _by_case(3, f"{_CONTRACTIONS}?"),
+}
+_WHOLE_WORDS_FIRST = ("llama-bpe", "llama3", "llama-v3", "smaug-bpe", "tekken")
+# A file lists at most a few of the tokens that end a turn.
+_END_SPELLINGS = (
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+)
+
+
+class Vocabulary:
+    def __init__(self, metadata: dict[str, Any]) -> None:
+        self._metadata = metadata
+        self._architecture = metadata.get("general.architecture")
+        self._tokens: list[str] = self._list("tokens", str)
+        self._types: list[int] = self._each_token("token_type", int, _NORMAL)
+
+    def settings(self) -> dict[str, Any]:
+        """As tokenizer_config.json has them."""
+        named = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown"}
+        ids = {key: self._id(name) for key, name in named.items()}
+        templates = {"default": "chat_template", "tool_use": "chat_template.tool_use"}
+        return {key: self._tokens[id] for key, id in ids.items() if id is not None} | {
+            "chat_template": [
+                {"name": name, "template": self._metadata.get(f"tokenizer.{key}")}
+                for name, key in templates.items()
+            ]
+        }
+
+    def end_tokens(self) -> list[int]:
+        spelt = [id for id in self._ids(_CONTROL) if self._tokens[id] in _END_SPELLINGS]
+        return [id for id in (*map(self._id, ("eos", "eot", "eom")), *spelt) if id is not None]
+
+    def definition(self) -> dict[str, Any]:
+        kind = self._get("model")
+        if kind not in ("gpt2", "llama"):
+            raise _unsupported(f"the tokenizer {kind!r:.40}")
+        parts = self._byte_level() if kind == "gpt2" else self._sentence_piece()
+        parts["model"] |= {"type": "BPE", "vocab": self._by_spelling()}
+        begins = self._get("add_bos_token", kind == "llama" or self._get("pre") == "llama-bpe")
+        bos = self._id("bos") if begins else None
+        opening = None if bos is None else _opening_with(self._tokens[bos], bos)
+        return parts | {"version": "1.0", "added_tokens": self._added(), "post_processor": opening}
+
+    def _get(self, key: str, default: Any = None) -> Any:
+        return self._metadata.get(f"tokenizer.ggml.{key}", default)
+
+    def _list(self, key: str, kind: type, default: list[Any] | None = None) -> list[Any]:
+        values = self._get(key, default)
+        if not isinstance(values, list) or not all(isinstance(one, kind) for one in values[:1]):
+            raise refuse(f"tokenizer.ggml.{key}", f"a list of {kind.__name__}", values)
+        return list(values)
+
+    def _each_token(self, key: str, kind: type, default: object) -> list[Any]:
+        values = self._list(key, kind, [default] * len(self._tokens))
+        if len(values) != len(self._tokens):
+            raise refuse(f"the length of {key}", f"{len(self._tokens)}, as of tokens", len(values))
+        return values
+
+    def _id(self, name: str) -> int | None:
+        id = self._get(f"{name}_token_id")
+        return id if is_integer(id) and 0 <= id < len(self._tokens) else None
+
+    def _ids(self, *types: int) -> list[int]:
+        return [id for id, kind in enumerate(self._types) if kind in types]
+
+    def _by_spelling(self) -> dict[str, int]:
+        """Padding is left out, so that it decodes to nothing."""
+        used = [id for id, kind in enumerate(self._types) if kind != _UNUSED]
+        padded = [id for id in self._ids(_UNUSED) if not self._tokens[id].startswith("[PAD")]
+        return {self._tokens[id]: id for id in sorted([*used, *padded], reverse=True)}
+
+    def _added(self) -> list[dict[str, Any]]:
+        # Phi-3's markers swallow the white space after them, which its file does not record.
+        greedy = self._architecture == "phi3" and self._get("model") == "llama"
+        return [
+            {
+                "id": id,
+                "content": text,
+                "special": self._types[id] != _USER_DEFINED,
+                "rstrip": greedy and text not in ("<unk>", "<s>", "<|endoftext|>"),
+                **dict.fromkeys(("single_word", "lstrip", "normalized"), False),
+            }
+            for id in self._ids(_UNKNOWN, _CONTROL, _USER_DEFINED)
+            if (text := self._tokens[id]).strip(_SPACE)
+        ]
+
+    def _byte_level(self) -> dict[str, Any]:
+        name = str(self._get("pre"))
+        if name not in _SPLITS:
+            raise _unsupported(f"the tokenizer's way of splitting text, {name!r:.40},")
+        pattern = _SPLITS[name]
+        to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+        steps: list[dict[str, Any]] = [to_bytes | {"use_regex": pattern is None}]
+        if pattern:
+            split = {"pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+            steps.insert(0, {"type": "Split", **split})
+        elif name == "smollm":
+            steps.insert(0, {"type": "Digits", "individual_digits": True})
+        return {
+            "normalizer": {"type": "NFC"} if "qwen" in name else None,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+            "decoder": to_bytes,
+            "model": {
+                "merges": self._list("merges", str, []),
+                "ignore_merges": name in _WHOLE_WORDS_FIRST,
+            },
+        }
+
+    def _sentence_piece(self) -> dict[str, Any]:
+        # Gemma's runs of spaces are stored as such, and the order of its ids is that of its merges.
+        self._tokens = [_SPACE * len(t) if t and not t.strip(" ") else t for t in self._tokens]
+        scores = self._each_token("scores", float, 0.0)
+        ids = self._by_spelling()
+        ranked = sorted(ids.values())
+        if self._architecture != "gemma3":
+            ranked.sort(key=scores.__getitem__, reverse=True)
+        merges = [
+            [token[:cut], token[cut:]]
+            for token in map(self._tokens.__getitem__, ranked)
+            for cut in range(1, min(len(token), 64))
+            if token[:cut] in ids and token[cut:] in ids
+        ]
+        unknown = self._id("unknown")
+        encoding: list[dict[str, Any]] = [_replacing(" ", _SPACE)]
+        decoding = [_replacing(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+        if self._get("add_space_prefix", True):
+            encoding.insert(0, {"type": "Prepend", "prepend": _SPACE})
+            decoding.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        return {
+            "normalizer": {"type": "Sequence", "normalizers": encoding},
+            "decoder": {"type": "Sequence", "decoders": decoding},
+            "model": {
+                "merges": merges,
+                "byte_fallback": True,
+                "fuse_unk": True,
+                "unk_token": None if unknown is None else self._tokens[unknown],
+            },
+        }
+
+
+def _replacing(old: str, new: str) -> dict[str, Any]:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+
+def _opening_with(token: str, id: int) -> dict[str, Any]:
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    opening = {"SpecialToken": {"id": token, "type_id": 0}}
+    return {
+        "type": "TemplateProcessing",
+        "single": [opening, first],
+        "pair": [opening, first, second],
+        "special_tokens": {token: {"id": token, "ids": [id], "tokens": [token]}},
+    }
+
+
+def _unsupported(what: str) -> InputError:
+    return InputError(f"{what} is not supported; use the model's safetensors checkpoint")

@@ -1,0 +1,42 @@
+"""What lies in the cache of packed weights."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from forerun.errors import ResourceError
+from forerun.weights.packed_cache import cache_folder, exclusive, file_label
+
+# The second form is what a killed process leaves.
+_FILE = re.compile(r"((.+)-([0-9a-f]{12})-(\w+)\.packed)(\.\d+\.part)?")
+
+
+class PackedModel(NamedTuple):
+    name: str
+    id: str  # tells models of one name apart
+    precision: str
+    size: int
+    time: float
+    path: Path
+    whole: Path  # the same, unless it is unfinished
+
+    def goes_by(self, name: str) -> bool:
+        return name == self.id or file_label(name) == self.name
+
+    def remove(self) -> None:
+        try:
+            with exclusive(self.whole):
+                self.path.unlink(missing_ok=True)
+        except OSError as error:
+            raise ResourceError(f"cannot remove {self.path}: {error.strerror}") from None
+
+
+def packed_models() -> list[PackedModel]:
+    models = []
+    for path in sorted(cache_folder().glob("*.packed*")):
+        if (found := _FILE.fullmatch(path.name)) and path.is_file():
+            whole, name, id, precision, _ = found.groups()
+            status = path.stat()
+            facts = status.st_size, status.st_mtime, path, path.with_name(whole)
+            models.append(PackedModel(name, id, precision, *facts))
+    return models

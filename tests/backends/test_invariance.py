@@ -1,0 +1,93 @@
+"""A row's logits are bit-identical however the row comes to be computed."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from checkpoints import FORMATS, SMALL, backend_for, logits_of, random_tokens
+from forerun import _native
+from forerun.backends.base import Segment
+from forerun.utils.arrays import TokenTree
+
+pytestmark = pytest.mark.parametrize("precision", FORMATS)
+
+
+@st.composite
+def trees(draw):
+    size = draw(st.integers(1, 24))
+    parents = [draw(st.integers(max(node - 4, -1), node - 1)) for node in range(size)]
+    return TokenTree(random_tokens(size, draw(st.integers(0, 99))), parents)
+
+
+def ancestry(tree, node):
+    return [] if node < 0 else [*ancestry(tree, tree.parents[node]), node]
+
+
+def primed(backend, prefix, room):
+    pages = []
+    backend.pages.grow(pages, len(prefix) + room)
+    pages.reverse()
+    if prefix:
+        backend.forward([Segment(TokenTree.chain(prefix), pages, 0, 0)])
+    return pages
+
+
+def alone(backend, prefix, tree, node):
+    text = prefix + [tree.tokens[ancestor] for ancestor in ancestry(tree, node)]
+    pages = primed(backend, text[:-1], 1)
+    result = backend.forward([Segment(TokenTree.chain(text[-1:]), pages, len(text) - 1, 1)])
+    backend.pages.shrink(pages)
+    return result.logits(0)
+
+
+def test_chunks_and_threads(tiny, precision):
+    tokens = random_tokens(150)
+    expected = logits_of(backend_for(tiny, precision, threads=1), tokens, chunk=1)
+    for threads, chunk in [(1, 150), (2, 1), (2, 7), (3, 32), (5, 33), (16, 64)]:
+        assert np.array_equal(
+            logits_of(backend_for(tiny, precision, threads), tokens, chunk), expected
+        )
+
+
+@pytest.mark.parametrize("kernels", _native.supported_kernels())
+@settings(max_examples=12)
+@given(st.lists(st.tuples(st.integers(0, 70), trees()), min_size=1, max_size=3))
+def test_trees_beside_other_sequences(tiny, monkeypatch, precision, kernels, sequences):
+    monkeypatch.setenv("FORERUN_KERNELS", kernels)
+    backend = backend_for(tiny, precision)
+    sequences = [(random_tokens(length, length), tree) for length, tree in sequences]
+    result = backend.forward(
+        [
+            Segment(tree, primed(backend, prefix, 24), len(prefix), len(tree.tokens))
+            for prefix, tree in sequences
+        ]
+    )
+    rows = [(prefix, tree, node) for prefix, tree in sequences for node in range(len(tree.tokens))]
+    for row, (prefix, tree, node) in enumerate(rows):
+        assert np.array_equal(result.logits(row), alone(backend, prefix, tree, node))
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 70), trees())
+def test_a_tree_grown_over_passes_and_a_branch_moved_into_line(tiny, precision, length, tree):
+    backend, prefix = backend_for(tiny, precision), random_tokens(length)
+    pages, last = primed(backend, prefix, 25), len(tree.tokens) - 1
+    for node in range(last + 1):
+        grown = TokenTree(tree.tokens[: node + 1], tree.parents[: node + 1])
+        result = backend.forward([Segment(grown, pages, length, 1, cached=node)])
+    assert np.array_equal(result.logits(0), alone(backend, prefix, tree, last))
+
+    branch = ancestry(tree, last)
+    backend.move(pages, [length + node for node in branch], length)
+    result = backend.forward([Segment(TokenTree.chain([7]), pages, length + len(branch), 1)])
+    longer = TokenTree([*tree.tokens, 7], [*tree.parents, last])
+    assert np.array_equal(result.logits(0), alone(backend, prefix, longer, last + 1))
+
+
+def test_the_135m_model(precision):
+    tokens = random_tokens(40)
+    expected = logits_of(backend_for(SMALL, precision, threads=1), tokens, chunk=1)
+    backend = backend_for(SMALL, precision, threads=3)
+    for chunk in (5, 40):
+        assert np.array_equal(logits_of(backend, tokens, chunk), expected)

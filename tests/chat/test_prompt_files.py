@@ -1,0 +1,73 @@
+import json
+
+import pytest
+
+from forerun import ForerunError
+from forerun.chat.prompt_files import BUILT_IN, in_turn, read_prompts
+
+USER = {"role": "user", "content": "añ\u2028b"}
+RECORDS = [
+    {"question_id": 1, "category": "qa", "turns": ["One?", "Later?"]},
+    {"prompt": "Two?", "category": 7},
+    {"messages": [USER | {"name": None}, {"role": "assistant", "content": "Old."}]},
+    [USER],
+    "Five?",
+]
+EXPECTED = [("qa", "One?"), ("7", "Two?"), *[("prompts", [USER])] * 2, ("prompts", "Five?")]
+LINES = "\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS)
+
+
+def read(tmp_path, content, name="prompts.txt"):
+    path = tmp_path / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [(entry.category, entry.prompt) for entry in read_prompts(path)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n \n"])
+def test_files_as_people_save_them(tmp_path, encoding, newline):
+    def saved(text):
+        return f"\n{text}\n\n".replace("\n", newline).encode(encoding)
+
+    assert read(tmp_path, saved(LINES)) == EXPECTED
+    assert read(tmp_path, saved(json.dumps(RECORDS, indent=1))) == EXPECTED
+    assert read(tmp_path, saved(json.dumps([USER], indent=1))) == [("prompts", [USER])]
+    plain = ["[1] is a list?", "{braces}", '"Quoted" añ']
+    assert read(tmp_path, saved(" \n".join(plain))) == [("prompts", line) for line in plain]
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (" \n\n", "holds no prompts"),
+        ('{"prompt": "a"}\n\n{"prompt": "b"', "line 3: not valid JSON"),
+        ('{"prompt": "a"\n{"prompt": "b"}', "line 1: not valid JSON"),
+        ('{"prompt": "a"}\n{"question": "b"}', 'line 2: .*"prompt", "messages" or'),
+        ('{"turns": []}', "line 1: .*turns"),
+        ('{"turns": "abc"}', "line 1: .*turns"),
+        ('{"prompt": 5}', "line 1: the prompt must be text"),
+        ('{"prompt": " "}', "line 1: the prompt is empty"),
+        ('{"prompt": "\\ud800"}', "line 1: .*not valid Unicode"),
+        ('{"messages": [{"role": "user"}]}', "line 1: message 1 must be"),
+        ('{"messages": []}', "line 1: messages must be"),
+        ('[{"prompt": "a"}, 5]', "item 2"),
+        pytest.param('{"prompt": ' + "[" * 100_000, "nests too deeply", id="deep"),
+        (b"fine\ncaf\xe9\n", "line 2: not UTF-8"),
+        (b"PK\x03\x04\x00\x00abcdefgh", "line 1: .*NUL"),
+    ],
+)
+def test_a_malformed_file_names_the_line_and_the_cause(tmp_path, content, reason):
+    with pytest.raises(ForerunError, match=reason):
+        read(tmp_path, content)
+
+
+def test_a_missing_file(tmp_path):
+    with pytest.raises(ForerunError, match=r"cannot read .*No such file"):
+        read_prompts(tmp_path / "none.txt")
+
+
+def test_any_first_few_cover_the_categories():
+    entries = sorted(read_prompts(BUILT_IN), key=lambda entry: entry.category)
+    categories = {entry.category for entry in entries}
+    assert {entry.category for entry in in_turn(entries)[: len(categories)]} == categories
+    assert len(in_turn(entries)) == len(entries)

@@ -1,0 +1,93 @@
+"""The prefix caches of target and drafter."""
+
+import contextlib
+
+import pytest
+
+from checkpoints import assert_idle, random_tokens
+from forerun import LLM, SamplingParams
+from forerun.kv.pages import PagePool
+from scripted import SLOTS, Scripted, ScriptedBackend, cheap, hashed, mostly_right, plain
+
+
+def rows_read(backend):
+    rows = sum(rows for one in backend.passes for _, rows in one)
+    backend.passes.clear()
+    return rows
+
+
+def spread(count, seed=0):
+    return [token % 7 for token in random_tokens(count, seed)]
+
+
+@pytest.mark.parametrize("k", [4, None])
+def test_a_second_turn_recomputes_nothing_in_either_model(k):
+    model = Scripted(hashed, mostly_right, k)
+    first = model.run(spread(40), max_tokens=160)
+    assert 0 < first.stats.accepted_tokens < first.stats.drafted_tokens
+    chat = [*spread(40), *first.token_ids, 3, 1, 4]
+    rows_read(model.draft)
+    second = model.run(chat, max_tokens=6)
+    assert second.token_ids == plain(chat, 6)
+    assert second.stats.cached_tokens == 199
+    assert second.stats.drafted_tokens > 0
+    assert rows_read(model.draft) < 30
+
+
+def test_the_drafter_goes_on_in_the_window_of_the_last_turn():
+    model = Scripted(hashed, lambda text: hashed([]), k=None)
+
+    def three_tokens(prompt):
+        with contextlib.closing(model.driver.run([model.request(prompt)])) as chunks:
+            return [next(chunks).token_id for _ in range(3)]
+
+    first = three_tokens(spread(2000))
+    assert 100 < rows_read(model.draft) < 1500
+    three_tokens([*spread(2000), *first, 5])
+    assert 0 < rows_read(model.draft) < 20
+
+
+def test_refused_guesses_are_never_reused():
+    model = Scripted(hashed, mostly_right)
+    chunks = model.chunks(spread(20), max_tokens=30)
+    refusals = [place for place, chunk in enumerate(chunks) if chunk.refused]
+    assert refusals
+    for place in refusals:
+        said = [chunk.token_id for chunk in chunks[:place]]
+        prompt = [*spread(20), *said, *map(int, chunks[place].refused), 0]
+        answer = model.run(prompt, max_tokens=3)
+        assert answer.token_ids == plain(prompt, 3)
+        assert answer.stats.cached_tokens == 20 + place
+
+
+def test_requests_that_arrive_together_read_their_common_opening_once():
+    model = Scripted(hashed)
+    prompts = [[*spread(128), own] for own in range(7)]
+    chunks = model.driver.run([model.request(prompt, max_tokens=1) for prompt in prompts])
+    assert [chunk.token_id for chunk in chunks] == [plain(prompt, 1)[0] for prompt in prompts]
+    assert rows_read(model.target) == 128 + 7
+
+
+def test_the_least_recently_used_text_is_forgotten_from_its_end():
+    backend = ScriptedBackend(hashed)
+    backend.pages = PagePool(100, SLOTS, backend._wipe, most_idle=10)
+    model = Scripted(backend, ScriptedBackend(mostly_right, cost=cheap))
+    old, used, new = ([first, *spread(15)] for first in range(3))
+    for prompt in (used, old, used, new):
+        model.run(prompt, max_tokens=1)
+    assert backend.pages.idle == 10
+    assert model.run(used, max_tokens=1).stats.cached_tokens == 15
+    assert model.run(old, max_tokens=1).stats.cached_tokens == 8
+
+
+@pytest.mark.parametrize("shared", [1, 31, 32, 33, 64, 99])
+def test_a_cached_prefix_changes_no_bit(tiny, tiny_sibling, shared):
+    params = SamplingParams(max_tokens=40, temperature=1, seed=3, logprobs=2, ignore_eos=True)
+    prompt = random_tokens(100)
+    expected = LLM(tiny, draft="none").generate(prompt, params)
+    llm = LLM(tiny, draft=tiny_sibling, draft_tokens=3)
+    llm.generate([*prompt[:shared], 256, 256], params)
+    answer = llm.generate(prompt, params)
+    assert answer.stats.cached_tokens == shared
+    assert answer.logprobs == expected.logprobs
+    assert_idle(llm._engine)

@@ -1,0 +1,185 @@
+"""Each native family against transformers, and with speculation on and off."""
+
+import copy
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from checkpoints import backend_for, edit_json, logits_of, make_checkpoint, random_tokens
+from families import F16_KV_ERROR, FAMILIES, LONGROPE
+from forerun import LLM, Drafter, Proposal, SamplingParams
+from forerun.models.spec import read_spec
+from forerun.runtime.model import Model
+from forerun.runtime.siblings import sibling_of
+from references import reference, reference_logits, relative_error
+from scripted import Table
+
+TOKENS = random_tokens(100)
+SEEDED = SamplingParams(max_tokens=90, temperature=1, seed=1, logprobs=1, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    return {
+        name: make_checkpoint(tmp_path_factory.mktemp(name), name, **copy.deepcopy(config))
+        for name, config in FAMILIES.items()
+    }
+
+
+def error_of(folder, expected):
+    return relative_error(logits_of(backend_for(folder, "bf16"), TOKENS), expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_agree_with_transformers(checkpoints, family):
+    folder = checkpoints[family]
+    assert error_of(folder, reference_logits(reference(folder), TOKENS)) < F16_KV_ERROR
+
+
+class Branching(Drafter):
+    """Hides the true tokens on a side branch, and gets the last one wrong."""
+
+    def __init__(self, answer):
+        self.answer = answer
+
+    def propose(self, requests):
+        return [self.tree(len(one.tokens) - one.prompt_length) for one in requests]
+
+    def tree(self, place):
+        true = [*self.answer[place : place + 5], 0]
+        tokens = [token for right in true for token in ((right + 1) % 256, right)]
+        return Proposal(
+            tokens, [index // 2 * 2 - 1 for index in range(len(tokens))], [0.99] * len(tokens)
+        )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_speculation_changes_nothing_even_past_a_window(checkpoints, tiny, family):
+    folder = checkpoints[family]
+    plain = LLM(folder, draft="none").generate(TOKENS[:6], SEEDED)
+    for draft in ("self", tiny):
+        answer = LLM(folder, draft=draft, draft_tokens=4).generate(TOKENS[:6], SEEDED)
+        assert answer.logprobs == plain.logprobs
+        assert answer.stats.accepted_tokens < answer.stats.drafted_tokens
+
+    llm = LLM(folder, draft=Branching(plain.token_ids))
+    llm._engine.speculator.controller.costs = Table(lambda rows: 1e3)
+    answer = llm.generate(TOKENS[:6], SEEDED)
+    assert answer.logprobs == plain.logprobs
+    assert answer.stats.tokens_per_pass > 3
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_row_does_not_depend_on_its_chunk(checkpoints, family):
+    backend = backend_for(checkpoints[family])
+    whole = logits_of(backend, TOKENS)
+    assert all(np.array_equal(logits_of(backend, TOKENS, chunk), whole) for chunk in (1, 7, 33))
+
+
+@pytest.mark.parametrize(
+    ("family", "older"),
+    [
+        (
+            "gemma3_text",
+            {
+                "rope_theta": 2000.0,
+                "rope_local_base_freq": 100.0,
+                "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+            },
+        ),
+        (
+            "qwen2",
+            {
+                "rope_theta": 500,
+                "rope_scaling": {
+                    "type": "yarn",
+                    "factor": 4,
+                    "original_max_position_embeddings": 64,
+                },
+            },
+        ),
+        (
+            "phi3",
+            {
+                "rope_theta": 500,
+                "partial_rotary_factor": 0.75,
+                "rope_scaling": {
+                    "type": "su",
+                    **{k: v for k, v in LONGROPE.items() if isinstance(v, list)},
+                },
+            },
+        ),
+        ("smollm3", {}),
+    ],
+)
+def test_older_and_sparser_configs_mean_the_same(checkpoints, family, older):
+    config = json.loads((checkpoints[family] / "config.json").read_text())
+    newer_keys = ("rope_parameters", "layer_types", "no_rope_layers")
+    sparse = {key: value for key, value in config.items() if key not in newer_keys}
+    assert read_spec(sparse | older) == read_spec(config)
+
+
+def test_a_short_context_gets_phi3s_short_factors(checkpoints):
+    folder = checkpoints["phi3"]
+    expected = reference_logits(reference(folder), TOKENS[:60])
+    errors = [
+        relative_error(
+            logits_of(LLM(folder, precision="bf16", context=size)._engine.target, TOKENS[:60]),
+            expected,
+        )
+        for size in (64, 65)
+    ]
+    assert errors[0] < F16_KV_ERROR < 0.05 < errors[1]
+
+
+def test_the_text_model_within_a_gemma_that_sees_images(checkpoints, tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    folder = shutil.copytree(checkpoints["gemma3_text"], tmp_path / "model")
+    expected = reference_logits(reference(folder), TOKENS)
+    tensors = {f"language_model.{k}": v for k, v in load_file(folder / "model.safetensors").items()}
+    save_file(tensors, tmp_path / "new")
+    (tmp_path / "new").replace(folder / "model.safetensors")
+    text = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    assert error_of(folder, expected) < F16_KV_ERROR
+
+
+def test_a_drafter_may_differ_in_padding_and_markers(tiny, tmp_path):
+    folder = make_checkpoint(tmp_path, vocab_size=300)
+    definition = (folder / "tokenizer.json").read_text().replace("<|im_start|>", "<|reserved|>")
+    (folder / "tokenizer.json").write_text(definition)
+    for target, draft in ((tiny, folder), (folder, tiny)):
+        answer = LLM(target, draft=draft, draft_tokens=3).generate(TOKENS, SEEDED)
+        assert answer.logprobs == LLM(target, draft="none").generate(TOKENS, SEEDED).logprobs
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "expected"),
+    [
+        ("llama", (49152, 960, 2560, 32, 15), "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("llama", (49152, 576, 1536, 30, 9), None),
+        ("llama", (128256, 4096, 14336, 32, 32), "meta-llama/Llama-3.2-1B-Instruct"),
+        ("smollm3", (128256, 2048, 11008, 36, 16), "meta-llama/Llama-3.2-1B-Instruct"),
+        ("qwen2", (152064, 3584, 18944, 28, 28), "Qwen/Qwen2.5-0.5B-Instruct"),
+        ("qwen3", (151936, 4096, 12288, 36, 32), "Qwen/Qwen3-0.6B"),
+        ("gemma3_text", (262208, 2560, 10240, 34, 8), "google/gemma-3-270m-it"),
+        ("mistral", (32768, 4096, 14336, 32, 32), None),
+    ],
+)
+def test_a_sibling_is_chosen_by_shape(tiny, tmp_path, family, sizes, expected):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    keys = (
+        "vocab_size",
+        "hidden_size",
+        "intermediate_size",
+        "num_hidden_layers",
+        "num_attention_heads",
+    )
+    shape = dict(zip(keys, sizes, strict=True))
+    edit_json(
+        folder / "config.json", model_type=family, head_dim=None, num_key_value_heads=None, **shape
+    )
+    assert sibling_of(Model(folder)) == expected

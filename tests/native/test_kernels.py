@@ -1,0 +1,140 @@
+"""Packing and matrix products against numpy, and every vector kernel against its scalar twin."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from checkpoints import FORMATS, backend_for, logits_of, make_checkpoint, random_tokens
+from forerun import _native
+from products import (
+    KERNELS,
+    assert_products_match,
+    group_maxima,
+    normal,
+    packed,
+    rounded_inputs,
+    twin_of,
+)
+
+
+@pytest.mark.parametrize(("format", "step"), [("q8", 0.5 / 127), ("q4", 1 / 8)])
+def test_quantised_weights_are_within_a_step(format, step):
+    weights = normal(0, 45, 70)
+    error = np.abs(packed(format, weights).unpack() - weights)
+    # The f16 scale adds a relative error of 2^-11.
+    assert (error <= group_maxima(weights) * (step + 2**-11)).all()
+
+
+def test_bf16_rounds_to_nearest_even():
+    weights = normal(0, 33, 47)
+    weights[0, :2] = [1 + 2**-8, 1 + 3 * 2**-8]
+    expected = weights.astype(ml_dtypes.bfloat16).astype(np.float32)
+    assert np.array_equal(packed("bf16", weights).unpack(), expected)
+
+
+@pytest.mark.parametrize("magnitude", [1e-7, 3e-5, 1e-3, 1, 700, 6e4])
+def test_scales_round_like_float16(magnitude):
+    weights = np.zeros((500, 32), np.float32)
+    weights[:, 0] = np.random.default_rng(0).uniform(0.1, 1, 500) * magnitude * 127
+    scales = (weights[:, 0] / np.float32(127)).astype(np.float16).astype(np.float32)
+    assert np.array_equal(packed("q8", weights).unpack()[:, 0], scales * 127)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@given(st.integers(1, 70), st.integers(1, 200), st.integers(1, 40), st.integers(0, 999))
+def test_products_match_numpy_and_the_scalar_twin(format, outputs, inputs, rows, seed):
+    bias = normal(seed + 2, outputs)
+    matrix, values = (
+        packed(format, normal(seed, outputs, inputs), bias),
+        normal(seed + 1, rows, inputs),
+    )
+    assert_products_match(matrix, format, values, matrix.unpack(), bias)
+
+
+@pytest.mark.parametrize(("format", "top", "bottom"), [("q8", 127, -127), ("q4", 7, -8)])
+def test_extreme_values_do_not_saturate(format, top, bottom):
+    weights = np.array([[top] * 31 + [bottom], [bottom] * 32, [top, bottom] * 16], np.float32)
+    values = np.array([[127] * 32, [-127] * 32, [127, -127] * 16], np.float32)
+    # Among these, four levels all round up as far as they can.
+    values = np.vstack([values, np.abs(normal(0, 2000, 32)), -np.abs(normal(1, 2000, 32))])
+    assert_products_match(packed(format, weights), format, values, weights)
+
+
+@pytest.mark.skipif("avx2" not in KERNELS, reason="needs AVX2")
+@given(st.integers(0, 999), st.sampled_from([1e-20, 1e-3, 1, 1e20]))
+def test_on_avx2_an_outlier_coarsens_only_its_three_neighbours(seed, size):
+    values = np.random.default_rng(seed).standard_t(2, (8, 64)).astype(np.float32) * size
+    fours = values.reshape(8, -1, 2, 2, 2)
+    needs = np.maximum(*(np.maximum(s * fours, 0).sum((2, 4), keepdims=True) for s in (1, -1)))
+    needs = np.broadcast_to(needs, fours.shape).reshape(values.shape)
+    errors = np.abs(rounded_inputs(values, "q8", "avx2") - values)
+    assert (errors <= (needs + group_maxima(needs) / 4096) / 122 / 2).all()
+
+
+@pytest.mark.skipif("avx2" not in KERNELS, reason="needs AVX2")
+@pytest.mark.parametrize(("tails", "share"), [(1000, 1), (3, 0.8)])
+def test_avx2_rounds_inputs_no_worse_than_the_others(tails, share):
+    values = np.random.default_rng(0).standard_t(tails, (500, 64)).astype(np.float32)
+    ours, theirs = ((rounded_inputs(values, "q8", k) - values).std() for k in ("avx2", "scalar"))
+    assert ours < share * theirs
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_a_huge_activation_is_held_exactly(kernels):
+    values = normal(0, 50, 32)
+    values[:, 5] += 300
+    product = packed("q8", 127 * np.eye(32, dtype=np.float32)).multiply(values, kernels)
+    assert np.allclose(product[:, 5] / 127, values[:, 5], rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_nan_spoils_its_own_row_and_no_other(kernels, format):
+    values = normal(1, 3, 64)
+    values[1, 40] = np.nan
+    spoiled = np.isnan(packed(format, normal(0, 20, 64)).multiply(values, kernels))
+    assert spoiled.all(1).tolist() == spoiled.any(1).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim"), [(4, 2, 16), (3, 3, 6), (7, 1, 40), (2, 2, 128)]
+)
+def test_whole_passes_match_the_scalar_twin(
+    tmp_path, monkeypatch, format, heads, kv_heads, head_dim
+):
+    make_checkpoint(
+        tmp_path,
+        hidden_size=heads * 14,
+        intermediate_size=75,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=head_dim,
+    )
+    tokens = random_tokens(75)
+    for kernels in KERNELS:
+        monkeypatch.setenv("FORERUN_KERNELS", twin_of(kernels))
+        twin = logits_of(backend_for(tmp_path, format), tokens)
+        monkeypatch.setenv("FORERUN_KERNELS", kernels)
+        backend = backend_for(tmp_path, format)
+        assert backend.kernels == kernels
+        for chunk in (1, 2, 5, 13, 75):
+            assert np.array_equal(logits_of(backend, tokens, chunk), twin)
+
+
+@given(st.integers(1, 300), st.integers(1, 12), st.integers(0, 99))
+def test_top_k_is_a_stable_sort(size, k, seed):
+    scores = normal(seed, size).round(1)
+    assert [token for token, _ in _native.top_k(scores, k)] == np.argsort(-scores, stable=True)[
+        :k
+    ].tolist()
+
+
+@given(st.integers(0, 2**64 - 1), st.floats(0, 30))
+def test_skipping_hopeless_tokens_changes_no_noisy_rank(key, spread):
+    noise = dict(_native.top_k(np.zeros(1000, np.float32), 1000, key))
+    scores = normal(0, 1000) * np.float32(spread)
+    expected = sorted(noise, key=lambda token: -(float(scores[token]) + noise[token]))[:3]
+    assert [token for token, _ in _native.top_k(scores, 3, key)] == expected

@@ -1,0 +1,346 @@
+"""`forerun train` on tiny models."""
+
+import json
+import re
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from checkpoints import make_checkpoint, random_tokens
+from forerun import LLM, SamplingParams
+from forerun.backends.pytorch.head_network import HeadNetwork
+from forerun.bench.replay import Recording, agreement
+from forerun.chat.prompt_files import Entry
+from forerun.cli.app import run
+from forerun.models.eagle3 import HeadLayout, read_head_spec
+from forerun.training import head_learner as head_module
+from forerun.training.data_generation import Answering
+from forerun.training.dataset import Data, Example
+from forerun.training.distillation import Student
+from forerun.training.head_learner import HeadLearner
+from forerun.training.head_start import first_weights
+from forerun.training.questions import asked
+from forerun.training.unrolling import Rows, unrolled
+from forerun.training.workspace import Workspace
+from forerun.weights.layout import PRECISIONS
+from heads import LAYER, SLIDING, TAPS, watch
+from outcomes import outcome
+from references import Reference
+from serving import until
+
+LONG = SamplingParams(max_tokens=150, ignore_eos=True, logprobs=1)
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    """Its chances are as uneven as a real model's."""
+    folder = tmp_path_factory.mktemp("target")
+    return make_checkpoint(folder, edit=lambda model: model.lm_head.weight.mul_(4))
+
+
+@pytest.fixture(autouse=True)
+def rounds_for_seconds(monkeypatch):
+    """The clock goes by work done, so a busy machine trains just as far."""
+    ticks = SimpleNamespace(count=0)
+
+    def seconds(workspace):
+        ticks.count += 1
+        return workspace._earlier_seconds + ticks.count * 0.05
+
+    monkeypatch.setattr(Workspace, "seconds", property(seconds))
+    threads = torch.get_num_threads()
+    yield ticks
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def train(target, tmp_path, capsys, rounds_for_seconds):
+    def call(*flags, minutes=0.5, model=target):
+        rounds_for_seconds.count = 0
+        common = ["-m", model, "--output", tmp_path / "out", "--minutes", minutes, "--threads", 1]
+        return run(["train", *map(str, [*common, *flags])]), *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    path = tmp_path / "prompts.txt"
+    path.write_text("".join(f"Question {number**3}?\n" for number in range(80)))
+    return path
+
+
+def acceptances(log):
+    return [float(found) for found in re.findall(r"held-out acceptance (?:is )?([\d.]+)%", log)]
+
+
+def test_a_head_learns_and_drafts_exactly(target, train, tmp_path, monkeypatch):
+    held_out, finish = [], Workspace.finish
+    monkeypatch.setattr(
+        Workspace, "finish", lambda w: (held_out.extend(Data(w).held_out), finish(w))
+    )
+    status, out, log = train(minutes=3)
+    assert status == 0, log
+    first, *_, last = acceptances(log)
+    assert last > first + 3
+    assert log.index("of disk") < log.index("made")
+    assert "held-out prompts" in out
+
+    head = tmp_path / "out"
+    assert {path.name for path in head.iterdir()} == {
+        "config.json",
+        "forerun.json",
+        "frequent_tokens.json",
+        "model.safetensors",
+    }
+    record = json.loads((head / "forerun.json").read_text())
+    assert (record["format_version"], round(100 * record["acceptance"], 1)) == (
+        1,
+        max(acceptances(log)[1:]),
+    )
+    prompts = [f"Unseen {number}" for number in range(6)]
+    llm = LLM(target, draft=head, draft_tokens=1)
+    answers, plain = llm.generate(prompts, LONG), LLM(target, draft="none").generate(prompts, LONG)
+    assert list(map(outcome, answers)) == list(map(outcome, plain))
+
+    # What the engine makes of the saved head is what training measured.
+    hits = []
+    for one in held_out:
+        params = SamplingParams(max_tokens=len(one.tokens) - len(one.prompt))
+        recording = Recording(Entry(one.prompt, "", ""), params, llm.generate(one.prompt, params))
+        hits += agreement(llm._assembly, head, recording).hits
+    assert sum(hits) / len(hits) == pytest.approx(record["acceptance"], abs=0.02)
+
+    llm = LLM(target, draft=head, draft_tokens=3, backend="torch")
+    seen, reference = watch(llm), Reference(target, head)
+    llm.generate(random_tokens(20), SamplingParams(max_tokens=6, ignore_eos=True))
+    assert max(reference.error(*one) for one in seen) < 1e-3
+    assert "holds a finished drafter" in train()[2]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_cut_vocabulary_loads_in_speculators(train, prompts, tmp_path, monkeypatch, family):
+    from speculators import SpeculatorModel
+
+    monkeypatch.setattr(head_module, "_MOST_OUTPUTS", 100)
+    model = make_checkpoint(tmp_path / "model", family)
+    assert train("--prompts", prompts, "--context", 80, model=model, minutes=0.2)[0] == 0
+    stored = load_file(tmp_path / "out" / "model.safetensors")
+    assert (stored["t2d"].nonzero().flatten() == stored["d2t"] + torch.arange(100)).all()
+    if family == "llama":  # speculators knows only such targets
+        loaded = SpeculatorModel.from_pretrained(tmp_path / "out").state_dict()
+        assert all((loaded[name] == tensor).all() for name, tensor in stored.items())
+    assert (
+        LLM(model, draft=tmp_path / "out", draft_tokens=2).generate("Hi", LONG).stats.drafted_tokens
+    )
+
+
+def test_distilling_makes_an_ordinary_checkpoint_that_agrees_more(target, train, prompts, tmp_path):
+    small = make_checkpoint(tmp_path / "small", noise=0.03, tie_word_embeddings=False)
+    status, out, log = train("--kind=distill", "--draft", small, "--prompts", prompts, minutes=2)
+    assert status == 0, log
+    assert acceptances(log)[-1] > acceptances(log)[0] + 2
+    assert "lookup + small" in out
+    _, report = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(report.values())
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
+    answer = LLM(target, draft=tmp_path / "out", draft_tokens=3).generate("Hi", LONG)
+    assert outcome(answer) == outcome(LLM(target, draft="none").generate("Hi", LONG))
+    assert answer.stats.accepted_tokens
+
+
+def example(tokens, first):
+    count = len(tokens) - 1 - first
+    parts = torch.zeros((count, 1)), torch.ones((count, 1)), torch.randn(len(tokens) - 1, 192), None
+    return Example(torch.tensor(tokens), first + 1, torch.arange(first, len(tokens) - 1), *parts)
+
+
+def test_examples_in_one_row_do_not_see_each_other(tiny):
+    from forerun.runtime.model import Model
+
+    student = Student(Model(tiny), Model(tiny))
+    student.start(None, torch.device("cpu"))
+    texts = [random_tokens(9) + random_tokens(5 + seed, seed) for seed in (1, 2, 3)]
+    batch = [example(text, first) for text, first in zip(texts, (4, 10, 8), strict=True)]
+    alone = [student.network(one.tokens[None]).logits[0, one.positions] for one in batch]
+    torch.testing.assert_close(student._logits(batch), torch.cat(alone), atol=1e-4, rtol=1e-4)
+
+
+def test_unrolling_is_what_drafting_does():
+    """A chain's last step equals a first step, on a text whose last states are the head's own."""
+    layer = LAYER | SLIDING | {"num_key_value_heads": 4}
+    config = {"transformer_layer_config": layer, TAPS: [0, 1, 1]}
+    spec, cpu = read_head_spec(config, 2), torch.device("cpu")
+    torch.manual_seed(0)
+    shapes = HeadLayout(spec, PRECISIONS["bf16"]).tensors
+    network = HeadNetwork(spec, {r: 0.3 * torch.randn(t.shape) for r, t in shapes.items()}, 256)
+    batch = [example(random_tokens(12, seed), 6) for seed in (1, 2)]
+    rows, finish, following = Rows(batch, [99, 99], cpu), network.finish, []
+    network.finish = lambda *given: (following.append(finish(*given)), following[-1])[1]
+    steps = list(unrolled(network, rows, network.fuse(rows.taps), (1, 1)))
+    assert [labels.tolist() for _, labels in steps][2] == [2, 3, 4, 7, 8, 9]
+
+    alone = Rows(batch[1:], [99], cpu)
+    states = network.fuse(alone.taps)
+    states[6], states[7] = following[0][1][5], following[1][1][4]
+    [(finals, _)] = unrolled(network, alone, states, ())
+    torch.testing.assert_close(finals[2], steps[2][0][3])
+
+
+def test_a_new_head_copies_from_its_text_before_any_training():
+    """The finals are noise, so all that it gets right is due to how it was wired."""
+    sizes = {"hidden_size": 384, "num_attention_heads": 6, "num_key_value_heads": 6, "head_dim": 64}
+    layer = LAYER | SLIDING | sizes | {"rope_theta": 1e13}
+    spec = read_head_spec({"transformer_layer_config": layer, TAPS: [0]}, 2)
+    torch.manual_seed(0)
+    table = torch.randn(258, 384)
+
+    def tapped(tokens):
+        finals = torch.randn(len(tokens) - 1, 384)
+        return example(tokens, 0)._replace(taps=table[tokens[:-1]], finals=finals)
+
+    class Shelf(list):
+        labels = (999,) * 5
+
+    shelf = Shelf(tapped(random_tokens(1000, seed)) for seed in range(5))
+    weights, bases, _ = first_weights(spec, shelf, table, table, torch.ones(258))
+    network, run = HeadNetwork(spec, weights, 256), torch.randperm(256)[:40].tolist()
+    rows = Rows([tapped(run + run)], [90], torch.device("cpu"))
+    [(finals, _)] = unrolled(network, rows, network.fuse(rows.taps @ bases.taps), ())
+    guesses = (finals @ bases.outputs.T).argmax(1)
+    assert (guesses[39:] == torch.tensor(run[1:])).float().mean() > 0.8
+
+
+def test_long_prompts_are_taken_on_a_few_at_a_time(roomy, tmp_path):
+    assembly = LLM(roomy, draft="none")._assembly
+    entries = [Entry(f"{number} " + "x" * 1500, "", "") for number in range(40)]
+    answering = Answering(assembly, asked(assembly, entries), Data(Workspace(tmp_path, {}, 0)), ())
+    answering.step()
+    assert 15_000 < answering.tokens_under_way < 18_000
+
+
+def test_it_says_so_when_the_result_is_not_better(train, monkeypatch):
+    from forerun.training.verdict import Verdict
+
+    for before, after, better in ((1.5, 1.4, False), (0.8, 0.9, False), (1.2, 1.4, True)):
+        plain, *sides = (SimpleNamespace(decode_seconds=1 / x) for x in (1, before, after))
+        assert Verdict("", 1, plain, *sides).better == better
+    monkeypatch.setattr(Verdict, "better", False)
+    assert "not better than what you had" in train(minutes=0.1)[1]
+
+
+def command(target, output, minutes):
+    flags = ["-m", target, "--output", output, "--minutes", minutes, "--threads", 1]
+    return [sys.executable, "-m", "forerun", "train", *map(str, flags)]
+
+
+def test_a_killed_run_resumes(target, train, prompts, tmp_path):
+    work = tmp_path / "out" / "unfinished"
+    with subprocess.Popen(
+        command(target, tmp_path / "out", 60), stderr=subprocess.DEVNULL
+    ) as first:
+        try:
+            until(lambda: len(list(work.glob("training-*.safetensors"))) > 40, 180)
+            assert "another run is training" in train()[2]
+        finally:
+            first.send_signal(signal.SIGKILL)
+    made = sum(int(path.stem.split("-")[-1]) for path in work.glob("*.safetensors"))
+    assert "unfinished run with another --prompts" in train("--prompts", prompts)[2]
+
+    spent = json.loads((work / "run.json").read_text())["seconds"] / 60
+    status, _, log = train(minutes=2 * spent + 0.5)
+    assert status == 0, log
+    assert f"resuming after {spent:.1f} min" in log
+    assert int(re.search(r"made (\d+)", log)[1]) >= made
+    assert not work.exists()
+
+
+@pytest.mark.parametrize("factor", [float("nan"), 1000])
+def test_a_diverging_loss_keeps_the_last_good_checkpoint(
+    target, train, tmp_path, monkeypatch, factor
+):
+    loss, state = HeadLearner.loss, tmp_path / "out" / "unfinished" / "state.safetensors"
+    with monkeypatch.context() as patches:
+        patches.setattr(
+            HeadLearner, "loss", lambda *call: loss(*call) * (factor if state.exists() else 1)
+        )
+        status, _, log = train()
+    assert (status, "diverged" in log, "half the learning rate" in log) == (1, True, True)
+    assert (
+        LLM(target, draft=tmp_path / "out", draft_tokens=1)
+        .generate("Hi", LONG)
+        .stats.accepted_tokens
+    )
+    assert json.loads((state.parent / "run.json").read_text())["caution"] == 0.5
+
+    status, out, resumed = train()
+    assert status == 0
+    assert "made" not in resumed
+    assert "before training" not in resumed
+    assert f"from {acceptances(log)[0]}%" in out
+
+
+def test_a_disk_that_fills_keeps_the_last_good_checkpoint(target, train, tmp_path, monkeypatch):
+    loss, state = HeadLearner.loss, tmp_path / "out" / "unfinished" / "state.safetensors"
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def filling(*call):
+        if state.exists():
+            resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+        return loss(*call)
+
+    monkeypatch.setattr(HeadLearner, "loss", filling)
+    try:
+        status, _, log = train()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (status, "free some disk" in log) == (1, True)
+    assert not list((tmp_path / "out").rglob("*.part"))
+    assert LLM(target, draft=tmp_path / "out").generate("Hi", LONG).text
+    monkeypatch.setattr(HeadLearner, "loss", loss)
+    assert train()[0] == 0
+
+
+def test_too_little_disk_is_said_before_any_work(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1 << 20))
+    status, _, log = train()
+    assert (status, "has 1.0 MB free" in log, "made" in log) == (1, True, False)
+    monkeypatch.undo()
+    assert not Workspace(tmp_path / "out", {"--kind": "another"}, 0).resumed
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "reason"),
+    [
+        ("", [], "holds no prompts"),
+        ('{"prompt": "a"}\n{"prompt": ', [], "line 2"),
+        ("same\nsame\n", [], "two or more different prompts"),
+        ("a" * 300 + "\n" + "b" * 300, [], "two or more different prompts of at most 253"),
+        ("a\nb", ["--kind=distill"], "--draft MODEL"),
+        ("a\nb", ["--kind=tail"], "--kind"),
+        ("a\nb", ["--minutes=nan"], "--minutes"),
+        ("a\nb", ["--draft=/nowhere"], "neither a folder"),
+    ],
+)
+def test_bad_input_is_refused_and_leaves_nothing(train, tmp_path, content, flags, reason):
+    (tmp_path / "given.txt").write_text(content)
+    status, _, log = train("--prompts", tmp_path / "given.txt", *flags)
+    assert status
+    assert reason in log.splitlines()[-1]
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_that_holds_something_else_is_left_alone(train, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "thesis.part").write_text("mine")
+    status, _, log = train()
+    assert (status, "holds thesis.part" in log) == (2, True)
+    assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["mine"]
