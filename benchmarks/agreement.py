@@ -23,7 +23,7 @@ def main() -> None:
     answers = llm.generate([entry.prompt for entry in entries], params)
     recordings = [Recording(e, params, answer) for e, answer in zip(entries, answers, strict=True)]
     for draft in options.drafts:
-        hits = [hit for one in recordings for hit in agreement(llm._assembly, draft, one).hits]
+        hits = [hit for one in recordings for hit in agreement(llm._runtime, draft, one).hits]
         print(f"{statistics.mean(hits):.1%} of {len(hits)} places: {draft}")
 
 

@@ -66,8 +66,8 @@ class Rig:
     """One loaded model that decodes under several speculators, taking turns pass by pass."""
 
     def __init__(self, llm: LLM) -> None:
-        self.assembly = llm._assembly
-        self.target = self.assembly.target
+        self.runtime = llm._runtime
+        self.target = self.runtime.target
         self.shared = PrefixCache(self.target)
 
     @property
@@ -77,10 +77,10 @@ class Rig:
 
     def encode(self, prompt: str, system: str = "") -> list[int]:
         messages = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
-        return self.assembly.model.tokenizer.encode_chat(messages if system else messages[1:])
+        return self.runtime.model.tokenizer.encode_chat(messages if system else messages[1:])
 
     def forget_drafters_prefixes(self) -> None:
-        for pages in self.assembly.pools().values():
+        for pages in self.runtime.pools().values():
             if pages is not self.target.pages:
                 pages.trim()
 
@@ -89,7 +89,7 @@ class Rig:
 
     def request(self, prompt: list[int], params: SamplingParams) -> Request:
         """Its cache hits go uncounted, so a drafter reads as much as if there had been none."""
-        request = self.assembly.intake.request(prompt, params)
+        request = self.runtime.chat.request(prompt, params)
         request.preempted = True
         return request
 
@@ -103,8 +103,8 @@ class Rig:
         """Sharing spares the target, never a drafter, from reading the prompt for each of them."""
         self.forget_drafters_prefixes()
         if shared := self.shared if share_prompt else None:
-            opening = self.assembly.intake.request(prompt[:-1], SamplingParams(max_tokens=1))
-            race([(self.engine(self.assembly.speculator([]), shared), opening)])
+            opening = self.runtime.chat.request(prompt[:-1], SamplingParams(max_tokens=1))
+            race([(self.engine(self.runtime.speculator([]), shared), opening)])
         requests = [self.request(prompt, params) for _ in speculators]
         engines = [self.engine(speculator, shared) for speculator in speculators]
         race(list(zip(engines, requests, strict=True)))

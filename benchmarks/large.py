@@ -20,7 +20,7 @@ from forerun.runtime.siblings import SIBLINGS
 from forerun.weights.checkpoint import CONFIG, TOKENIZER
 from forerun.weights.folder import Folder
 from forerun.weights.layout import PRECISIONS, Layout
-from forerun.weights.safetensors_reader import Checkpoint
+from forerun.weights.safetensors_reader import SafetensorsReader
 from harness import Rig
 
 SHAPE = {
@@ -42,7 +42,7 @@ def write(folder: Path) -> None:
     spec, shards = Model(folder).spec, {}
     noise = np.random.default_rng(0).normal(0, 0.02, 10_000_019).astype(ml_dtypes.bfloat16)
     for number, tensor in enumerate(Layout(spec, PRECISIONS["q4"]).distinct_tensors):
-        name = Checkpoint("", [], spec).place(tensor).name
+        name = SafetensorsReader("", [], spec).place(tensor).name
         source = np.roll(noise, 997 * number) if tensor.format else np.ones(1, noise.dtype)
         shards[name] = f"{number}.safetensors"
         save_file({name: np.resize(source, tensor.shape)}, folder / shards[name])

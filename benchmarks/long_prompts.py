@@ -10,7 +10,7 @@ from pathlib import Path
 
 from forerun import LLM, SamplingParams
 from forerun.bench.load import Run, summarise_level
-from forerun.bench.race import Lane, race_lanes
+from forerun.bench.race import TimedEngine, interleave
 from forerun.chat.prompt_files import read_prompts
 from harness import Rig
 
@@ -24,20 +24,20 @@ def main() -> None:
     options = parser.parse_args()
 
     rig, entries = Rig(LLM(memory="16GB")), read_prompts(options.prompts)
-    assembly = rig.assembly
-    engines = [rig.engine(assembly.speculator(choices), rig.shared) for choices in SIDES.values()]
+    runtime = rig.runtime
+    engines = [rig.engine(runtime.speculator(choices), rig.shared) for choices in SIDES.values()]
     first = SamplingParams(max_tokens=1)
-    reading = Lane(engines[0], [entry.request(assembly.intake, first) for entry in entries])
-    race_lanes([reading])
+    reading = TimedEngine(engines[0], [entry.request(runtime.chat, first) for entry in entries])
+    interleave([reading])
 
     params, supply = SamplingParams(max_tokens=128, ignore_eos=True), itertools.cycle(entries)
     levels = []
     for clients in options.clients:
         rig.forget_drafters_prefixes()
         some = [rig.encode(str(e.prompt)) for e in itertools.islice(supply, max(clients, 4))]
-        lanes = [Lane(e, [rig.request(p, params) for p in some], clients) for e in engines]
-        race_lanes(lanes)
-        runs = [Run.of(name, lane) for name, lane in zip(SIDES, lanes, strict=True)]
+        sides = [TimedEngine(e, [rig.request(p, params) for p in some], clients) for e in engines]
+        interleave(sides)
+        runs = [Run.of(name, side) for name, side in zip(SIDES, sides, strict=True)]
         levels.append(summarise_level(clients, runs))
     print(json.dumps({"seconds_a_prompt": reading.seconds / len(entries), "levels": levels}))
 

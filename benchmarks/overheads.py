@@ -13,8 +13,8 @@ from forerun import LLM, Drafter, DraftRequest, SamplingParams
 from forerun.backends.base import Segment
 from forerun.config import DEFAULT_MODEL
 from forerun.speculation.draft import Draft
-from forerun.speculation.proposers.draft_model import ModelDrafter
-from forerun.speculation.speculator import Load, Speculator
+from forerun.speculation.proposers.draft_model import DraftModelProposer
+from forerun.speculation.speculator import BatchLoad, Speculator
 from harness import Rig, articles, spec_bench
 from speculation import speculator_for
 
@@ -55,15 +55,15 @@ class Timed:
 
 def hopeless(rig: Rig) -> dict[str, Speculator]:
     """New ones, with no lookup to make up for the loss."""
-    wrong = rig.assembly.speculator(["auto"])
-    drafter = wrong.sources[-1]
-    assert isinstance(drafter, ModelDrafter)
+    wrong = rig.runtime.speculator(["auto"])
+    drafter = wrong.proposers[-1]
+    assert isinstance(drafter, DraftModelProposer)
     drafter.model.backend = Garbled(drafter.model.backend)
-    wrong.sources = [drafter]
+    wrong.proposers = [drafter]
     return {
         "an always-wrong model": wrong,
-        "an always-wrong Drafter": rig.assembly.speculator([Junk()]),
-        "a drafter as slow as the target": rig.assembly.speculator([DEFAULT_MODEL]),
+        "an always-wrong Drafter": rig.runtime.speculator([Junk()]),
+        "a drafter as slow as the target": rig.runtime.speculator([DEFAULT_MODEL]),
     }
 
 
@@ -71,7 +71,7 @@ def whole_requests(
     rig: Rig, speculators: dict[str, Speculator], prompt: list[int], tokens: int
 ) -> None:
     params = SamplingParams(max_tokens=tokens, ignore_eos=True)
-    everyone = [rig.assembly.speculator([]), *speculators.values()]
+    everyone = [rig.runtime.speculator([]), *speculators.values()]
     requests = rig.race(everyone, prompt, params, share_prompt=False)
     plain, *others = (r.stats.prefill_seconds + r.stats.decode_seconds for r in requests)
     for name, seconds in zip(speculators, others, strict=True):
@@ -79,10 +79,10 @@ def whole_requests(
 
 
 def python_share(rig: Rig, prompts: list[list[int]], temperature: float) -> None:
-    speculator, inside, everything = rig.assembly.speculator(["auto"]), 0.0, 0.0
+    speculator, inside, everything = rig.runtime.speculator(["auto"]), 0.0, 0.0
     for prompt in prompts:
         params = SamplingParams(max_tokens=64, temperature=temperature, top_p=0.9, seed=0)
-        request = rig.assembly.intake.request(prompt, params)
+        request = rig.runtime.chat.request(prompt, params)
         engine = rig.engine(speculator)
         engine.scheduler.waiting.append(request)
         while not request.decoding and not request.ended:
@@ -99,13 +99,13 @@ def lookup_cost(rig: Rig, tokens: list[int]) -> None:
     speculator = speculator_for(rig, "unrecycled")
     seconds, texts = dict.fromkeys((800, 8000), 0.0), {}
     for length in seconds:
-        texts[length] = rig.assembly.intake.request(tokens[8000 - length : 8000], None).text
-        speculator.fill([Draft(texts[length], 31, 31)], Load(1, 1, length))
+        texts[length] = rig.runtime.chat.request(tokens[8000 - length : 8000], None).sequence
+        speculator.fill([Draft(texts[length], 31, 31)], BatchLoad(1, 1, length))
     for token in tokens[8000:8400]:
-        for length, text in texts.items():
+        for length, sequence in texts.items():
             started = time.perf_counter()
-            speculator.fill([draft := Draft(text, 31, 31)], Load(1, 1, 0))
-            text.tokens.append(token)
+            speculator.fill([draft := Draft(sequence, 31, 31)], BatchLoad(1, 1, 0))
+            sequence.tokens.append(token)
             speculator.commit(draft, [token], lambda _: np.zeros(1, np.float32))
             seconds[length] += time.perf_counter() - started
     for length, spent in seconds.items():
@@ -122,11 +122,11 @@ def main() -> None:
 
     for prompt in short:
         whole_requests(rig, hopeless(rig), prompt, 128)
-    default = {"the default drafters": rig.assembly.speculator(["auto"])}
+    default = {"the default drafters": rig.runtime.speculator(["auto"])}
     whole_requests(rig, default, long_text[:1995] + long_text[-5:], 5)
     lookup_cost(rig, long_text)
     backend: Any
-    for backend in (rig.target, rig.assembly.drafters.backends["auto"]):
+    for backend in (rig.target, rig.runtime.drafters.backends["auto"]):
         backend._model = Timed(backend._model)
     for temperature in (0, 0.7):
         python_share(rig, short, temperature)

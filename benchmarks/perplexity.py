@@ -43,7 +43,7 @@ def main() -> None:
 
     text = articles(options.questions)
     llm = LLM(options.model, precision=options.precision, draft="none")
-    tokens = llm._assembly.model.tokenizer.encode(text)
+    tokens = llm._runtime.model.tokenizer.encode(text)
     found = [
         loss
         for start in range(0, options.windows * WINDOW, WINDOW)

@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from forerun.chat.prompt_files import Entry, read_prompts
+from forerun.chat.prompt_files import PromptEntry, read_prompts
 from forerun.config import DEFAULT_MODEL
 from forerun.runtime.model import Model
 
@@ -17,7 +17,7 @@ def main() -> None:
     options = parser.parse_args()
     tokenizer = Model(DEFAULT_MODEL).tokenizer
 
-    def distance(entry: Entry) -> int:
+    def distance(entry: PromptEntry) -> int:
         return abs(len(tokenizer.encode_chat(entry.messages)) - int(options.tokens))
 
     for entry in sorted(read_prompts(options.questions), key=distance)[: options.count]:

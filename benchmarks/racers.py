@@ -51,7 +51,7 @@ def _forerun(model: str, settings: dict[str, Any]) -> Complete:
     llm = LLM(model, **settings)
 
     def complete(prompt: list[int], tokens: int) -> Stats:
-        llm._assembly.forget_prefixes()
+        llm._runtime.forget_prefixes()
         return llm.generate(prompt, SamplingParams(max_tokens=tokens, temperature=0)).stats
 
     return complete

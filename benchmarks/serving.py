@@ -21,7 +21,7 @@ import llama_cpp
 from forerun import LLM, SamplingParams
 from forerun.bench.load import endless
 from forerun.bench.remote import Remote
-from forerun.chat.prompt_files import Entry, read_prompts
+from forerun.chat.prompt_files import PromptEntry, read_prompts
 from harness import listening
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,7 +34,7 @@ def forerun(*flags: str) -> contextlib.AbstractContextManager[tuple[str, int]]:
 
 
 def in_turns(
-    commands: dict[str, list[str]], prompts: Iterator[Entry], options: argparse.Namespace
+    commands: dict[str, list[str]], prompts: Iterator[PromptEntry], options: argparse.Namespace
 ) -> None:
     clients, params = options.clients, replace(PARAMS, max_tokens=options.tokens)
     speeds: dict[str, list[float]] = {name: [] for name in commands}
@@ -53,7 +53,7 @@ def in_turns(
         print(f"{name}: {each} tokens/s; the first has {ratio:.2f} times that")
 
 
-def beside_llama(prompts: Iterator[Entry], options: argparse.Namespace) -> None:
+def beside_llama(prompts: Iterator[PromptEntry], options: argparse.Namespace) -> None:
     peers = {
         f"llama.cpp {flags}": llama_cpp.server_command(
             options.llama, options.gguf, flags, options.clients
@@ -63,12 +63,12 @@ def beside_llama(prompts: Iterator[Entry], options: argparse.Namespace) -> None:
     in_turns({"Forerun": SERVE, **peers}, prompts, options)
 
 
-def replicas(prompts: Iterator[Entry], options: argparse.Namespace) -> None:
+def replicas(prompts: Iterator[PromptEntry], options: argparse.Namespace) -> None:
     ways = ("--replicas 2 --threads 1", "--replicas 1 --threads 1", "--threads 2")
     in_turns({flags: [*SERVE, *flags.split()] for flags in ways}, prompts, options)
 
 
-def http_cost(prompts: Iterator[Entry], options: argparse.Namespace) -> None:
+def http_cost(prompts: Iterator[PromptEntry], options: argparse.Namespace) -> None:
     """A fixed chain gives both sides the very same passes."""
     llm, params = LLM(draft_tokens=2), SamplingParams(max_tokens=options.tokens, ignore_eos=True)
     ratios = []
@@ -89,7 +89,7 @@ def http_cost(prompts: Iterator[Entry], options: argparse.Namespace) -> None:
     print(f"HTTP adds {statistics.mean(ratios):.1%} ± {error:.1%} (standard error)")
 
 
-def health(prompts: Iterator[Entry], _options: argparse.Namespace) -> None:
+def health(prompts: Iterator[PromptEntry], _options: argparse.Namespace) -> None:
     with forerun() as (url, _):
         entries = list(itertools.islice(prompts, 40))
         load = threading.Thread(target=Remote(url, "").run, args=(entries, PARAMS, 40))
@@ -103,10 +103,10 @@ def health(prompts: Iterator[Entry], _options: argparse.Namespace) -> None:
     print(f"{len(waits)} probes: median {statistics.median(waits):.1f} ms, most {max(waits):.1f}")
 
 
-def memory(prompts: Iterator[Entry], options: argparse.Namespace) -> None:
+def memory(prompts: Iterator[PromptEntry], options: argparse.Namespace) -> None:
     with forerun("-m", SMALL) as (url, pid), ThreadPool(16) as pool:
 
-        def ask(numbered: tuple[int, Entry]) -> None:
+        def ask(numbered: tuple[int, PromptEntry]) -> None:
             number, entry = numbered
             length = random.Random(number).randint(8, 2 * options.tokens - 8)
             body = {"messages": entry.messages, "max_tokens": length, "stream": True}

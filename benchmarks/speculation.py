@@ -39,9 +39,9 @@ def drafts_of(mode: str) -> list[str]:
 
 def speculator_for(rig: Rig, mode: str) -> Speculator:
     length = mode.partition("@")[2]
-    speculator = rig.assembly.speculator(drafts_of(mode), int(length) if length else None)
+    speculator = rig.runtime.speculator(drafts_of(mode), int(length) if length else None)
     if mode == "unrecycled":
-        speculator.sources = speculator.sources[:-1]
+        speculator.proposers = speculator.proposers[:-1]
     return speculator
 
 
@@ -69,10 +69,10 @@ def main() -> None:
 
     drafts = [draft for mode in options.modes for draft in drafts_of(mode)]
     rig = Rig(LLM(options.model, precision=options.precision, draft=drafts))
-    speculators: dict[str, Speculator] = {"plain": rig.assembly.speculator([])}
+    speculators: dict[str, Speculator] = {"plain": rig.runtime.speculator([])}
     speculators |= {mode: speculator_for(rig, mode) for mode in options.modes}
     prompts = prompts_of(options.questions, options.per_task)
-    tokenizer, news = rig.assembly.model.tokenizer, ""
+    tokenizer, news = rig.runtime.model.tokenizer, ""
     if options.context:
         news = articles(Path(options.questions)).replace("Summarize: ", "")
         news = tokenizer.decode(tokenizer.encode(news)[: options.context])
@@ -84,7 +84,7 @@ def main() -> None:
             max_tokens=options.tokens, temperature=options.temperature, seed=seed
         )
         requests = rig.race(list(speculators.values()), rig.encode(text, news), params)
-        identical &= all(one.text.tokens == requests[0].text.tokens for one in requests)
+        identical &= all(one.sequence.tokens == requests[0].sequence.tokens for one in requests)
         for mode, request in zip(speculators, requests, strict=True):
             runs[task][mode].append(request.stats)
 

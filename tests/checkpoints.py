@@ -7,9 +7,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from forerun import _native
 from forerun.backends.base import Segment
-from forerun.runtime.loaders.native_loaders import Budget, NativePart
+from forerun.runtime.loaders.native_loaders import MemoryPlan, NativeLoader
 from forerun.runtime.model import Model
-from forerun.speculation.proposers.draft_model import ModelDrafter
+from forerun.speculation.proposers.draft_model import DraftModelProposer
 from forerun.utils.arrays import TokenTree
 from forerun.weights.layout import PRECISIONS
 
@@ -76,8 +76,10 @@ def edit_json(path, **changes):
 
 def backend_for(name, precision="q8", threads=2, pages=64):
     model = Model(name)
-    part = NativePart(model, PRECISIONS.get(precision) or model.source.own_precision(model.spec))
-    return part.load(Budget(part.context, pages), _native.Pool(threads))
+    part = NativeLoader(
+        model, PRECISIONS.get(precision) or model.checkpoint.own_precision(model.spec)
+    )
+    return part.load(MemoryPlan(part.context, pages), _native.Pool(threads))
 
 
 def logits_of(backend, tokens, chunk=None):
@@ -98,6 +100,6 @@ def random_tokens(count, seed=0):
 
 def assert_idle(engine):
     assert not engine.scheduler.running
-    drafters = [one for one in engine.speculator.sources if isinstance(one, ModelDrafter)]
+    drafters = [one for one in engine.speculator.proposers if isinstance(one, DraftModelProposer)]
     for backend in (engine.target, *(drafter.model.backend for drafter in drafters)):
         assert backend.pages.free == backend.pages.total

@@ -111,14 +111,14 @@ def _write(folder, config, tensors):
 
 def watch(llm):
     """Lists the text, the path and the logits of each node that the head reads."""
-    model, seen = llm._engine.speculator.sources[-1].model, []
+    model, seen = llm._engine.speculator.proposers[-1].model, []
     read = model.read
 
     def noting(wanted):
         rows = read(wanted)
         nodes = [(draft, node) for draft, some in wanted.items() for node in some]
         for (draft, node), logits in zip(nodes, rows, strict=True):
-            seen.append((list(draft.text.tokens), draft.path(node), np.array(logits)))
+            seen.append((list(draft.sequence.tokens), draft.path(node), np.array(logits)))
         return rows
 
     model.read = noting

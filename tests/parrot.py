@@ -8,7 +8,7 @@ import functools
 import numpy as np
 
 from forerun import __main__
-from forerun.runtime.loaders.native_loaders import NativePart
+from forerun.runtime.loaders.native_loaders import NativeLoader
 from scripted import ScriptedBackend
 
 START, END = 256, 257
@@ -41,5 +41,5 @@ def load_parrot(part, budget, *_):
 
 
 if __name__ == "__main__":
-    NativePart.load = load_parrot
+    NativeLoader.load = load_parrot
     __main__.main()

@@ -8,15 +8,15 @@ from tokenizers import Tokenizer as Core
 from tokenizers import decoders, models
 
 from forerun import SamplingParams
-from forerun.engine.blocking_driver import Driver
+from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.engine import Engine
-from forerun.engine.request import NO_EXTRAS, Request
+from forerun.engine.request import DEFAULT_OPTIONS, Request
 from forerun.kv.hidden_states import HiddenStates
 from forerun.kv.pages import PagePool
 from forerun.speculation.policy.controller import Controller
 from forerun.speculation.policy.costs import CostCurve
-from forerun.speculation.proposers.draft_model import ModelDrafter
-from forerun.speculation.runners.draft_runner import DraftModel
+from forerun.speculation.proposers.draft_model import DraftModelProposer
+from forerun.speculation.runners.draft_runner import DraftRunner
 from forerun.speculation.speculator import Speculator
 from forerun.speculation.verifiers import VERIFIERS
 from forerun.text.tokenizer import Tokenizer
@@ -129,25 +129,27 @@ def reciting(tokens, size):
 
 
 class Scripted:
-    """`k=None` turns the controller on. `sources` come before the draft model's."""
+    """`k=None` turns the controller on. `proposers` come before the draft model's."""
 
     def __init__(
-        self, target, draft=None, k=4, verify="coupled", tokenizer=None, ends=(), sources=()
+        self, target, draft=None, k=4, verify="coupled", tokenizer=None, ends=(), proposers=()
     ):
         self.target = target if isinstance(target, ScriptedBackend) else ScriptedBackend(target)
         self.draft = ScriptedBackend(draft, cost=cheap) if callable(draft) else draft
-        self.sources = list(sources)
+        self.proposers = list(proposers)
         if draft:
             costs = CostCurve(self.draft.cost(1))
-            model = DraftModel(self.draft, self.target.vocabulary, costs, CLOCK)
-            self.sources.append(ModelDrafter("model", model, draws=verify == "rejection"))
-        speculator = Speculator(self.sources, Controller(CostCurve(self.target.cost(1))), k, CLOCK)
+            model = DraftRunner(self.draft, self.target.vocabulary, costs, CLOCK)
+            self.proposers.append(DraftModelProposer("model", model, draws=verify == "rejection"))
+        speculator = Speculator(
+            self.proposers, Controller(CostCurve(self.target.cost(1))), k, CLOCK
+        )
         self.engine = Engine(self.target, speculator, VERIFIERS.get(verify, verify))
-        self.driver = Driver(self.engine)
+        self.driver = BlockingDriver(self.engine)
         self._tokenizer = tokenizer or tokenizer_of(map(str, range(self.target.vocabulary)))
         self._ends = frozenset(ends)
 
-    def request(self, prompt=(0,), prediction=(), extras=NO_EXTRAS, **params):
+    def request(self, prompt=(0,), prediction=(), options=DEFAULT_OPTIONS, **params):
         return Request(
             prompt,
             SamplingParams(**params),
@@ -156,7 +158,7 @@ class Scripted:
             context=self.target.context,
             continues_prompt=False,
             prediction=prediction,
-            extras=extras,
+            options=options,
         )
 
     def chunks(self, prompt=(0,), **params):

@@ -15,7 +15,7 @@ def llm(tiny):
 def test_every_form_of_one_prompt_gives_one_answer(llm):
     templated = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
     ids, messages = (
-        llm._assembly.model.tokenizer.encode(templated),
+        llm._runtime.model.tokenizer.encode(templated),
         [{"role": "user", "content": "Hi"}],
     )
     expected = llm.generate("Hi", SHORT)
@@ -101,7 +101,9 @@ def test_the_sibling_runs_once_if_it_is_also_named(tmp_path, tiny, monkeypatch):
     small = str(make_checkpoint(tmp_path, num_hidden_layers=1))
     monkeypatch.setattr("forerun.runtime.drafter_set.sibling_of", lambda model: small)
     llm = LLM(tiny, draft=["auto", small])
-    assert [source.name for source in llm._engine.speculator.sources].count(tmp_path.name) == 1
-    assert len(llm._assembly.drafters.parts) == 1
+    assert [proposer.name for proposer in llm._engine.speculator.proposers].count(
+        tmp_path.name
+    ) == 1
+    assert len(llm._runtime.drafters.parts) == 1
     params = SamplingParams(max_tokens=20)
     assert llm.generate("Hi", params).text == LLM(tiny).generate("Hi", params).text

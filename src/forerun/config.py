@@ -22,7 +22,7 @@ _MAX_THREADS = 1024
 
 
 @dataclass(frozen=True)
-class Settings:
+class EngineConfig:
     drafts: Sequence[DraftChoice]
     draft_tokens: int | None
     verify: str
@@ -47,14 +47,14 @@ def checked_settings(
     backend: str = "auto",
     device: str | None = None,
     draft_device: str | None = None,
-) -> Settings:
+) -> EngineConfig:
     """Takes the options as `LLM` documents them."""
     check_choice("precision", precision, ["auto", *PRECISIONS, "fp16", "fp32"])
     length = None
     if draft_tokens != "auto":
         length = check_integer("draft_tokens", draft_tokens, 0, MAX_DRAFT_TOKENS)
     threads = physical_cores() if threads is None else threads
-    return Settings(
+    return EngineConfig(
         drafts=checked_drafts(draft),
         draft_tokens=length,
         verify=check_choice("verify", verify, VERIFIERS),

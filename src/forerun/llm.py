@@ -6,11 +6,11 @@ from typing import Literal, cast, overload
 
 from forerun.chat.processor import Prompt, is_conversation, is_one_prompt
 from forerun.config import DEFAULT_MODEL, DraftChoice, checked_settings
-from forerun.engine.blocking_driver import Driver
+from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.results import Chunk, Completion
 from forerun.errors import InputError
 from forerun.runtime.model import Model
-from forerun.runtime.runtime import Assembly
+from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 from forerun.text.tokenizer import Message
 from forerun.utils.checks import refuse
@@ -50,7 +50,7 @@ class LLM:
         device: str | None = None,
         draft_device: str | None = None,
     ) -> None:
-        settings = checked_settings(
+        config = checked_settings(
             draft=draft,
             draft_tokens=draft_tokens,
             verify=verify,
@@ -62,10 +62,10 @@ class LLM:
             device=device,
             draft_device=draft_device,
         )
-        self._assembly = Assembly(Model(model), settings)
-        self._engine = self._assembly.engine()
-        self._driver = Driver(self._engine)
-        self._request = self._assembly.intake.request
+        self._runtime = Runtime(Model(model), config)
+        self._engine = self._runtime.engine()
+        self._driver = BlockingDriver(self._engine)
+        self._request = self._runtime.chat.request
 
     @property
     def context(self) -> int:

@@ -107,7 +107,7 @@ def test_a_batch_with_a_draft_model_gives_plain_decodings_tokens(
 )
 def test_greedy_tokens_are_those_of_transformers_generate(target, draft):
     llm = on_torch(target, draft=draft, draft_tokens=3)
-    prompt = llm._assembly.model.tokenizer.encode("The three longest rivers in the world are")
+    prompt = llm._runtime.model.tokenizer.encode("The three longest rivers in the world are")
     expected = reference(target).generate(
         torch.tensor([prompt]), do_sample=False, max_new_tokens=24
     )

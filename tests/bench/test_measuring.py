@@ -13,7 +13,7 @@ from forerun.bench import comparison
 from forerun.bench.comparison import Pair, summarise
 from forerun.bench.forecast import chain_seconds
 from forerun.bench.replay import Agreement, Recording, agreement, replay
-from forerun.chat.prompt_files import Entry
+from forerun.chat.prompt_files import PromptEntry
 from forerun.cli import bench as bench_command
 from forerun.cli.app import run
 from forerun.cli.check import verdict
@@ -178,14 +178,14 @@ def test_a_replay_makes_the_passes_that_a_real_run_makes(tiny, tiny_sibling, tem
     llm = LLM(tiny, draft=tiny_sibling, draft_tokens=3)
     params = SamplingParams(max_tokens=60, temperature=temperature, seed=1, logprobs=4)
     real = llm.generate("Hello", params)
-    recording = Recording(Entry("Hello", "", ""), params, real)
-    [played] = replay(llm._assembly, [tiny_sibling], [recording], lambda rows, kv: 100, 3)
+    recording = Recording(PromptEntry("Hello", "", ""), params, real)
+    [played] = replay(llm._runtime, [tiny_sibling], [recording], lambda rows, kv: 100, 3)
     assert (played.target_passes, played.accepted_tokens) == (
         real.stats.target_passes,
         real.stats.accepted_tokens,
     )
     assert round(played.decode_seconds / 100) == real.stats.target_passes - 1
-    hits = agreement(llm._assembly, tiny_sibling, recording)
+    hits = agreement(llm._runtime, tiny_sibling, recording)
     assert chain_seconds(hits, 3, 0, lambda rows, kv: 1) == real.stats.target_passes - 1
 
 

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from checkpoints import TEMPLATE, edit_json
-from forerun.chat.tool_parser import Call, CallStream
+from forerun.chat.tool_parser import ToolCall, ToolCallParser
 from forerun.runtime.model import Model
 from tools import ADD, NEG
 
-BOTH = [Call("add", '{"a": 1, "b": 2}'), Call("neg", '{"x": 3}')]
+BOTH = [ToolCall("add", '{"a": 1, "b": 2}'), ToolCall("neg", '{"x": 3}')]
 TOOL = {"type": "function", "function": {"name": "add", "description": "<|im_end|>"}}
 CASES = [
     (f"<tool_call>\n{ADD}\n</tool_call>\n<tool_call>{NEG}</tool_call>\n", "", BOTH),
@@ -22,9 +22,9 @@ CASES = [
     (
         '<tool_call>{"name": "neg", "arguments": {"x": "\\"</tool_call>"}}</tool_call>',
         "",
-        [Call("neg", '{"x": "\\"</tool_call>"}')],
+        [ToolCall("neg", '{"x": "\\"</tool_call>"}')],
     ),
-    ('<tool_call>{"name": "neg"}</tool_call>', "", [Call("neg", "{}")]),
+    ('<tool_call>{"name": "neg"}</tool_call>', "", [ToolCall("neg", "{}")]),
     *(
         (text, text, [])
         for text in (
@@ -42,10 +42,10 @@ CASES = [
 
 
 def split(pieces):
-    stream = CallStream({"add", "neg"})
+    stream = ToolCallParser({"add", "neg"})
     parts = [part for piece in pieces for part in stream.push(piece)] + stream.finish()
     text = "".join(part for part in parts if isinstance(part, str))
-    return text, [part for part in parts if isinstance(part, Call)]
+    return text, [part for part in parts if isinstance(part, ToolCall)]
 
 
 @pytest.mark.parametrize(("answer", "text", "calls"), CASES)

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from forerun import LLM, SamplingParams
-from forerun.chat.processor import Intake
+from forerun.chat.processor import ChatProcessor
 from forerun.cli.app import run
 from serving import user
 
@@ -22,7 +22,7 @@ LETTERS = dict.fromkeys(range(64, 90), 30)
 @pytest.fixture
 def chat(tiny, capsys, monkeypatch):
     """Returns the answers, the lines on stderr, and the conversations that were answered."""
-    asked, request = [], Intake.request
+    asked, request = [], ChatProcessor.request
 
     def noting(self, prompt, *rest):
         asked.append((prompt, request(self, prompt, *rest)))
@@ -31,7 +31,7 @@ def chat(tiny, capsys, monkeypatch):
     def call(typed, *flags):
         data = typed.encode() if isinstance(typed, str) else typed
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(data))))
-        monkeypatch.setattr(Intake, "request", noting)
+        monkeypatch.setattr(ChatProcessor, "request", noting)
         bias = [f"--logit-bias={token}={value}" for token, value in LETTERS.items()]
         asked.clear()
         assert run(["chat", "-m", str(tiny), "--max-tokens=8", *bias, *flags]) == 0

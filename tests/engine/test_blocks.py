@@ -23,7 +23,7 @@ def test_no_refused_token_stays_in_either_cache(verify, k, place):
         return [0 if (token - text[-1]) % 8 in (1, 2) else -np.inf for token in range(8)]
 
     def draft(text):
-        committed = request.text.tokens if request else text
+        committed = request.sequence.tokens if request else text
         assert text[: len(committed)] == committed
         return only((text[-1] + 4) % 8, 8) if len(text) - len(committed) == place else target(text)
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from checkpoints import assert_idle
-from forerun.engine.request import Extras
+from forerun.engine.request import RequestOptions
 from scripted import Scripted, ScriptedBackend, cheap, hashed, mostly_right, plain
 
 
@@ -67,7 +67,8 @@ def test_cancelling_between_drafting_and_checking():
 def test_a_request_may_fix_its_own_draft_length():
     model = Scripted(hashed, hashed, k=None)
     requests = [
-        model.request([1, 2], extras=Extras(draft_tokens=k), max_tokens=41) for k in (0, 3, None)
+        model.request([1, 2], options=RequestOptions(draft_tokens=k), max_tokens=41)
+        for k in (0, 3, None)
     ]
     answers = [chunk.completion for chunk in model.driver.run(requests) if chunk.completion]
     assert [answer.token_ids for answer in answers] == [plain([1, 2], 41)] * 3
@@ -129,7 +130,9 @@ def test_every_request_ends_and_every_page_returns(plans, pages, draft_pages, k,
     scheduler.chunk_tokens, scheduler.max_running = 8, max_running
     requests = {
         model.request(
-            plan.prompt, extras=Extras(scores_prompt=plan.scores_prompt), max_tokens=plan.count
+            plan.prompt,
+            options=RequestOptions(scores_prompt=plan.scores_prompt),
+            max_tokens=plan.count,
         ): plan
         for plan in plans
     }

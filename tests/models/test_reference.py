@@ -38,7 +38,7 @@ def test_tiny_models(tmp_path, variant):
 
 def test_q4_is_the_reference_on_the_same_rounded_weights(tiny):
     backend, model = backend_for(tiny, "q4"), reference(tiny)
-    weights = Model(tiny).source.weights(backend.layout.spec)
+    weights = Model(tiny).checkpoint.weights(backend.layout.spec)
     for role, tensor in backend.layout.tensors.items():
         if tensor.format is not None:
             rounded = torch.tensor(backend._matrix(role).unpack())

@@ -214,7 +214,7 @@ def test_kv_is_resident_only_while_it_is_used_or_cached():
     next(stream)
     busy = process.memory_info().rss
     stream.close()
-    llm._assembly.forget_prefixes()
+    llm._runtime.forget_prefixes()
     assert busy - process.memory_info().rss > 20 << 20  # 22.5 KB a token
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from checkpoints import SMALL, random_tokens
 from forerun import LLM, SamplingParams
-from forerun.runtime.loaders.native_loaders import NativePart
+from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.runtime.model import Model
 from forerun.weights.layout import PRECISIONS
 from serving import CHAT, serving, user
@@ -146,8 +146,8 @@ def test_a_list_of_prompts_is_answered_in_order(server):
 
 def test_a_seeded_request_is_the_same_alone_in_a_crowd_cached_and_preempted(tiny, tiny_sibling):
     parts = [
-        NativePart(Model(tiny), PRECISIONS["q8"]),
-        NativePart(Model(tiny_sibling), PRECISIONS["q4"]),
+        NativeLoader(Model(tiny), PRECISIONS["q8"]),
+        NativeLoader(Model(tiny_sibling), PRECISIONS["q4"]),
     ]
     memory = sum(part.weight_bytes + 40 * part.page_bytes for part in parts)
     with serving(tiny, "--draft", tiny_sibling, "--draft-tokens", 3, "--memory", memory) as server:

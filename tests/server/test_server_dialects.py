@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from checkpoints import TEMPLATE, edit_json
 from forerun import LLM, SamplingParams
-from forerun.chat.reasoning import ThoughtStream
+from forerun.chat.reasoning import ReasoningParser
 from serving import PARROT, serving, user
 from tools import ADD, AS_OK, NEG, TOOLS, calls_of
 
@@ -104,7 +104,7 @@ def test_reasoning_comes_apart_from_the_answer(roomy, tmp_path, controls):
 )
 def test_how_reasoning_is_cut_makes_no_difference(pieces, thinking):
     def split(pieces):
-        stream = ThoughtStream(thinking)
+        stream = ReasoningParser(thinking)
         pairs = [*map(stream.push, pieces), stream.push("", last=True)]
         return ["".join(part) for part in zip(*pairs, strict=True)]
 

@@ -249,7 +249,7 @@ def test_health_is_not_ready_until_the_model_is(tiny):
         port = probe.getsockname()[1]
     held_back = (
         "from forerun import __main__; from forerun.runtime import runtime;"
-        "runtime.Assembly.warm_up = lambda self: input(print('warming', flush=True) or '');"
+        "runtime.Runtime.warm_up = lambda self: input(print('warming', flush=True) or '');"
         "__main__.main()"
     )
     command = [sys.executable, "-c", held_back, "serve", "-m", tiny, "--port", str(port)]

@@ -20,14 +20,14 @@ from forerun.runtime.provenance import (
     tokenizer_fingerprint,
     weights_fingerprint,
 )
-from forerun.speculation.policy.acceptance_monitor import Fitness
+from forerun.speculation.policy.acceptance_monitor import AcceptanceMonitor
 from heads import make_head
 from serving import ADMIN, CHAT, ROUTE, put, serving, state, until, user
 
 
 def recorded(drafter, target, **changes):
     model = Model(target)
-    prints = weights_fingerprint(model.source), tokenizer_fingerprint(model)
+    prints = weights_fingerprint(model.checkpoint), tokenizer_fingerprint(model)
     record = dataclasses.replace(Provenance("head", "a/model", *prints, 0.6), **changes)
     (drafter / RECORD).write_text(record.to_json())
     return drafter
@@ -142,10 +142,10 @@ def test_the_server_warns_once_when_acceptance_falls(tiny, tiny_sibling, tmp_pat
 
 
 def test_a_fallen_drafter_recovers():
-    fitness, verdicts = Fitness(0.5), []
+    monitor, verdicts = AcceptanceMonitor(0.5), []
     for hit in [False] * 150 + [True, False] * 300:
-        fitness.note(hit)
-        verdicts.append(fitness.fallen)
+        monitor.note(hit)
+        verdicts.append(monitor.degraded)
     assert [now for then, now in itertools.pairwise(verdicts) if then != now] == [
         True,
         False,

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forerun.speculation.policy.calibration import Calibrator, Trust, log_odds
-from forerun.speculation.policy.controller import Controller, Outlook, Probation
+from forerun.speculation.policy.calibration import Calibrator, Reliability, log_odds
+from forerun.speculation.policy.controller import Controller, GainEstimator, ProbeSchedule
 from forerun.speculation.policy.costs import CostCurve
 from scripted import Table
 
@@ -70,15 +70,15 @@ def test_the_price_of_time_settles_on_the_fastest_length(chance):
 
 
 def test_drafting_below_an_unlikely_node_is_worth_nothing():
-    likely, doubtful, hopeless = Outlook().gains([0.9, 0.4, 0.1], threshold=0.2)
+    likely, doubtful, hopeless = GainEstimator().gains([0.9, 0.4, 0.1], threshold=0.2)
     assert likely > doubtful > hopeless == 0
 
 
 @pytest.mark.parametrize(("step", "resume"), [(0.05, 0), (0.05, 0.8), (1, 0), (3, 20)])
 def test_probes_go_on_and_cost_under_two_percent(step, resume):
-    probation, spent, running = Probation(), 0, False
+    probes, spent, running = ProbeSchedule(), 0, False
     for _ in range(10_000):
-        was_running, running = running, probation.allows(1, step, 0 if running else resume)
+        was_running, running = running, probes.allows(1, step, 0 if running else resume)
         spent += running * (step + resume * (not was_running))
     assert 0.002 < spent / 10_000 < 0.02
 
@@ -123,10 +123,10 @@ def test_an_overconfident_drafter_is_calibrated():
 
 def test_trust_goes_in_a_few_misses_survives_bad_luck_and_returns_in_a_few_hits():
     def after(outcomes):
-        trust = Trust()
+        reliability = Reliability()
         for hit in outcomes:
-            trust.learn(0.8, hit)
-        return trust.level
+            reliability.learn(0.8, hit)
+        return reliability.level
 
     assert after([False] * 4) < 0.1
     assert after([True] * 5 + [False] * 3) > 0.9

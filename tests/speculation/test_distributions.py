@@ -14,7 +14,7 @@ from transformers.generation import logits_process as processors
 
 from forerun import SamplingParams
 from forerun.sampling.sampler import Sampler
-from forerun.speculation.proposers.lookup import Lookup
+from forerun.speculation.proposers.lookup import LookupProposer
 from forerun.speculation.verifiers import VERIFIERS, rejection
 from scripted import Scripted, ScriptedBackend, chances, flat_to_three
 
@@ -66,7 +66,7 @@ def sequence_p_value(model):
 
 
 def redraws_from_p(draft, node, logits):
-    sampler = draft.text.sampler
+    sampler = draft.sequence.sampler
     p = sampler.distribution(logits)
     if node in draft.drawn:
         guess, q = draft.drawn[node]
@@ -80,7 +80,7 @@ def redraws_from_p(draft, node, logits):
 def test_whole_sequences(verify, k):
     """With the controller on, lookup's guesses are merged in and the tree is pruned."""
     target = ScriptedBackend(markov(P), cost=flat_to_three)
-    model = Scripted(target, markov(Q), k, verify, sources=[Lookup()])
+    model = Scripted(target, markov(Q), k, verify, proposers=[LookupProposer()])
     assert sequence_p_value(model) > 0.001
     assert len(model.draft.passes) > 4000
 
@@ -100,7 +100,7 @@ def enumerated(rule, p, q, steps=600):
             random=SimpleNamespace(random=lambda step=step: (step + 0.5) / steps),
             draw=lambda weights: weights / weights.sum(),
         )
-        draft = SimpleNamespace(text=SimpleNamespace(sampler=sampler), drawn={0: (guess, q)})
+        draft = SimpleNamespace(sequence=SimpleNamespace(sampler=sampler), drawn={0: (guess, q)})
         result = rule(draft, 0, None)
         total += q[guess] / steps * (np.eye(len(p))[result] if np.isscalar(result) else result)
     return total

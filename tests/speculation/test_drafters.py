@@ -13,16 +13,18 @@ from hypothesis import strategies as st
 import forerun
 from checkpoints import SMALL, assert_idle, random_tokens
 from forerun import LLM, Drafter, ForerunError, Proposal, SamplingParams
-from forerun.speculation.draft import Draft, Text
-from forerun.speculation.proposers.lookup import Lookup
+from forerun.speculation.draft import Draft, TokenSequence
+from forerun.speculation.proposers.lookup import LookupProposer
 from scripted import Table, flat_to_eight
 
 PARAMS = SamplingParams(max_tokens=30, ignore_eos=True, logprobs=1)
 
 
 def looked_up(tokens, prediction=(), depth=4):
-    draft = Draft(Text(0, list(tokens), len(tokens), None, frozenset(), prediction), depth, depth)
-    Lookup().chain([draft])
+    draft = Draft(
+        TokenSequence(0, list(tokens), len(tokens), None, frozenset(), prediction), depth, depth
+    )
+    LookupProposer().chain([draft])
     return draft.tokens[1:]
 
 

@@ -47,7 +47,7 @@ def unrounded(monkeypatch):
 def eager(llm):
     """A tiny target is no dearer than its head, so the controller has to be misled."""
     speculator = llm._engine.speculator
-    speculator.controller.costs, speculator.sources[-1].model.costs = map(
+    speculator.controller.costs, speculator.proposers[-1].model.costs = map(
         Table, (flat_to_eight, cheap)
     )
     return llm
@@ -89,7 +89,7 @@ def test_trees_batches_and_cached_prefixes_agree_too(deep, tmp_path, unrounded, 
     for turn in range(2):
         answers = llm.generate([opening + random_tokens(3, 2 * turn + n) for n in (1, 2)], params)
     assert all(answer.stats.cached_tokens >= 40 for answer in answers)
-    assert any(len(sources) < 4 for _, sources, _ in moved), "no side branch was kept"
+    assert any(len(proposers) < 4 for _, proposers, _ in moved), "no side branch was kept"
     assert max(len(path) for _, path, _ in seen) >= 2
     reference = Reference(deep, head)
     assert max(reference.error(*one) for one in seen[::3]) < 0.02

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from checkpoints import assert_idle
 from forerun import Drafter
-from forerun.speculation.proposers.lookup import Lookup
-from forerun.speculation.proposers.plugin import Plugin
-from forerun.speculation.proposers.recycling import Recycling
+from forerun.speculation.proposers.lookup import LookupProposer
+from forerun.speculation.proposers.plugin import PluginProposer
+from forerun.speculation.proposers.recycling import RecyclingProposer
 from forerun.speculation.runners.view import View
 from scripted import CLOCK, Scripted, ScriptedBackend, cheap, flat_to_eight, flat_to_three, only
 
@@ -131,7 +131,7 @@ def test_a_window_shows_what_was_paid_for_and_the_last_token(length, size, data)
 @both_machines
 def test_a_paused_model_is_taken_up_again_when_it_pays(cost):
     def mending(text):
-        place = len(request.text.tokens)
+        place = len(request.sequence.tokens)
         places.append(place)
         return only(truth(place) if place > 200 else 0, SIZE)
 
@@ -156,7 +156,7 @@ class Scribe(Drafter):
 
 
 def with_plugin(cost, drafter):
-    return machine(cost, sources=[Plugin(drafter, SIZE, CLOCK)])
+    return machine(cost, proposers=[PluginProposer(drafter, SIZE, CLOCK)])
 
 
 @both_machines
@@ -185,7 +185,7 @@ def test_a_plugins_slow_first_call_is_forgiven():
 def test_a_prediction_with_edits_is_followed(cost):
     answer = [truth(place) for place in range(60, 260)]
     prediction = [*answer[:40], 7, *answer[41:90], *answer[93:150], 7, 8, *answer[150:]]
-    model = machine(cost, sources=[Lookup(everywhere=False)])
+    model = machine(cost, proposers=[LookupProposer(everywhere=False)])
     prefill = cost(60)
     plain = seconds(machine(cost), tokens=200) - prefill
     limit = cost(1) / (cost(32) / 32)
@@ -194,7 +194,9 @@ def test_a_prediction_with_edits_is_followed(cost):
 
 
 def test_lookup_and_the_model_share_one_tree():
-    model = machine(flat_to_eight, ScriptedBackend(guesser, cost=cheap), sources=[Lookup()])
+    model = machine(
+        flat_to_eight, ScriptedBackend(guesser, cost=cheap), proposers=[LookupProposer()]
+    )
     prediction = [truth(place) if place % 25 else 0 for place in range(1, 100)]
     origins = [chunk.origin for chunk in model.chunks(max_tokens=200, prediction=prediction)]
     assert origins[:100].count("lookup") > 75
@@ -202,7 +204,9 @@ def test_lookup_and_the_model_share_one_tree():
 
 
 def test_recycling_guesses_what_followed_in_an_earlier_request():
-    model = Scripted(lambda text: only(truth(text[-1]), SIZE), k=None, sources=[Recycling()])
+    model = Scripted(
+        lambda text: only(truth(text[-1]), SIZE), k=None, proposers=[RecyclingProposer()]
+    )
     first, second = (model.run([3], max_tokens=15) for _ in range(2))
     assert first.token_ids == second.token_ids
     assert second.stats.accepted_tokens >= 9 > first.stats.accepted_tokens

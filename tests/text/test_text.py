@@ -9,7 +9,7 @@ from tokenizers import decoders
 from checkpoints import SMALL, edit_json
 from forerun import ForerunError
 from forerun.runtime.model import Model
-from forerun.text.detokenizer import TextStream
+from forerun.text.detokenizer import Detokenizer
 from scripted import tokenizer_of
 
 
@@ -19,7 +19,7 @@ def tokenizer(tiny):
 
 
 def streamed(tokenizer, tokens, stops=(), lead_in=()):
-    stream, text = TextStream(tokenizer, lead_in, stops), ""
+    stream, text = Detokenizer(tokenizer, lead_in, stops), ""
     for token in tokens:
         text += stream.push(token)
         if stream.stopped:

@@ -18,12 +18,12 @@ from checkpoints import make_checkpoint, random_tokens
 from forerun import LLM, SamplingParams
 from forerun.backends.pytorch.head_network import HeadNetwork
 from forerun.bench.replay import Recording, agreement
-from forerun.chat.prompt_files import Entry
+from forerun.chat.prompt_files import PromptEntry
 from forerun.cli.app import run
 from forerun.models.eagle3 import HeadLayout, read_head_spec
 from forerun.training import head_learner as head_module
-from forerun.training.data_generation import Answering
-from forerun.training.dataset import Data, Example
+from forerun.training.data_generation import DataGenerator
+from forerun.training.dataset import Example, Splits
 from forerun.training.distillation import Student
 from forerun.training.head_learner import HeadLearner
 from forerun.training.head_start import first_weights
@@ -85,7 +85,7 @@ def acceptances(log):
 def test_a_head_learns_and_drafts_exactly(target, train, tmp_path, monkeypatch):
     held_out, finish = [], Workspace.finish
     monkeypatch.setattr(
-        Workspace, "finish", lambda w: (held_out.extend(Data(w).held_out), finish(w))
+        Workspace, "finish", lambda w: (held_out.extend(Splits(w).held_out), finish(w))
     )
     status, out, log = train(minutes=3)
     assert status == 0, log
@@ -115,8 +115,10 @@ def test_a_head_learns_and_drafts_exactly(target, train, tmp_path, monkeypatch):
     hits = []
     for one in held_out:
         params = SamplingParams(max_tokens=len(one.tokens) - len(one.prompt))
-        recording = Recording(Entry(one.prompt, "", ""), params, llm.generate(one.prompt, params))
-        hits += agreement(llm._assembly, head, recording).hits
+        recording = Recording(
+            PromptEntry(one.prompt, "", ""), params, llm.generate(one.prompt, params)
+        )
+        hits += agreement(llm._runtime, head, recording).hits
     assert sum(hits) / len(hits) == pytest.approx(record["acceptance"], abs=0.02)
 
     llm = LLM(target, draft=head, draft_tokens=3, backend="torch")
@@ -207,11 +209,11 @@ def test_a_new_head_copies_from_its_text_before_any_training():
         finals = torch.randn(len(tokens) - 1, 384)
         return example(tokens, 0)._replace(taps=table[tokens[:-1]], finals=finals)
 
-    class Shelf(list):
+    class Dataset(list):
         labels = (999,) * 5
 
-    shelf = Shelf(tapped(random_tokens(1000, seed)) for seed in range(5))
-    weights, bases, _ = first_weights(spec, shelf, table, table, torch.ones(258))
+    dataset = Dataset(tapped(random_tokens(1000, seed)) for seed in range(5))
+    weights, bases, _ = first_weights(spec, dataset, table, table, torch.ones(258))
     network, run = HeadNetwork(spec, weights, 256), torch.randperm(256)[:40].tolist()
     rows = Rows([tapped(run + run)], [90], torch.device("cpu"))
     [(finals, _)] = unrolled(network, rows, network.fuse(rows.taps @ bases.taps), ())
@@ -220,11 +222,13 @@ def test_a_new_head_copies_from_its_text_before_any_training():
 
 
 def test_long_prompts_are_taken_on_a_few_at_a_time(roomy, tmp_path):
-    assembly = LLM(roomy, draft="none")._assembly
-    entries = [Entry(f"{number} " + "x" * 1500, "", "") for number in range(40)]
-    answering = Answering(assembly, asked(assembly, entries), Data(Workspace(tmp_path, {}, 0)), ())
-    answering.step()
-    assert 15_000 < answering.tokens_under_way < 18_000
+    runtime = LLM(roomy, draft="none")._runtime
+    entries = [PromptEntry(f"{number} " + "x" * 1500, "", "") for number in range(40)]
+    generator = DataGenerator(
+        runtime, asked(runtime, entries), Splits(Workspace(tmp_path, {}, 0)), ()
+    )
+    generator.step()
+    assert 15_000 < generator.tokens_under_way < 18_000
 
 
 def test_it_says_so_when_the_result_is_not_better(train, monkeypatch):

@@ -71,7 +71,7 @@ def test_weights_are_exactly_the_gguf_packages(wide, tmp_path, kind):
         expected, tensor = theirs[f"{name}.weight"], backend.layout.tensors[role]
         assert np.array_equal(backend._matrix(role).unpack(), expected)
         assert np.array_equal(
-            model.source.weights(model.spec).rows(tensor, 0, len(expected)), expected
+            model.checkpoint.weights(model.spec).rows(tensor, 0, len(expected)), expected
         )
 
 
@@ -142,7 +142,7 @@ def with_only_a_tokenizer(file, tmp_path, add):
 def test_smollms_token_ids_are_the_original_tokenizers(file, tmp_path):
     original = Model(SMALL)
     ours = with_only_a_tokenizer(
-        file, tmp_path, lambda writer: add_tokenizer(writer, original.source.folder, "smollm")
+        file, tmp_path, lambda writer: add_tokenizer(writer, original.checkpoint.folder, "smollm")
     )
     messages = [{"role": "user", "content": MIXED}]
     assert ours.encode_chat(messages) == original.tokenizer.encode_chat(messages)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from forerun.bench.race import race
-from forerun.chat.prompt_files import Entry
+from forerun.chat.prompt_files import PromptEntry
 from forerun.engine.results import Stats
-from forerun.runtime.runtime import Assembly
+from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 
 # Of the JSON that `bench` and `check` print.
@@ -29,21 +29,23 @@ class Pair:
     accepted_at: Counter[int]
 
 
-def measure(assembly: Assembly, entries: Sequence[Entry], params: SamplingParams) -> Iterator[Pair]:
-    plain, speculative = assembly.engine([]), assembly.engine()
+def measure(
+    runtime: Runtime, entries: Sequence[PromptEntry], params: SamplingParams
+) -> Iterator[Pair]:
+    plain, speculative = runtime.engine([]), runtime.engine()
     for entry in entries:
-        off, on = (entry.request(assembly.intake, params) for _ in range(2))
-        assembly.forget_prefixes()
+        off, on = (entry.request(runtime.chat, params) for _ in range(2))
+        runtime.forget_prefixes()
         race([(plain, off), (speculative, on)])
-        identical = off.text.tokens == on.text.tokens
+        identical = off.sequence.tokens == on.sequence.tokens
         yield Pair(
             entry.category,
             entry.place,
             off.stats,
             on.stats,
             identical,
-            on.tally.drafted_at,
-            on.tally.accepted_at,
+            on.counts.drafted_at,
+            on.counts.accepted_at,
         )
 
 
@@ -88,19 +90,19 @@ def describe_sampling(params: SamplingParams) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "sampling": sampling | {"seed": params.seed}}
 
 
-def describe(assembly: Assembly, params: SamplingParams) -> dict[str, Any]:
+def describe(runtime: Runtime, params: SamplingParams) -> dict[str, Any]:
     """What a result has to say of how it came about."""
-    settings = assembly.settings
+    config = runtime.config
     return describe_sampling(params) | {
-        "model": assembly.model.name,
-        "backend": assembly.target.description,
-        "precision": assembly.target_part.precision_name,
-        "draft": [assembly.drafters.label(choice) for choice in settings.drafts],
-        "draft_tokens": "auto" if settings.draft_tokens is None else settings.draft_tokens,
-        "verify": settings.verify,
+        "model": runtime.model.name,
+        "backend": runtime.target.description,
+        "precision": runtime.loader.precision_name,
+        "draft": [runtime.drafters.label(choice) for choice in config.drafts],
+        "draft_tokens": "auto" if config.draft_tokens is None else config.draft_tokens,
+        "verify": config.verify,
         "machine": platform.machine(),
-        "kernels": getattr(assembly.target, "kernels", None),
-        "threads": settings.threads,
+        "kernels": getattr(runtime.target, "kernels", None),
+        "threads": config.threads,
     }
 
 

@@ -12,11 +12,11 @@ from forerun.backends.native.native_backend import NativeBackend
 from forerun.bench.comparison import total
 from forerun.bench.probes import pass_seconds, read_bandwidth
 from forerun.bench.replay import ALTERNATIVES, Agreement, PassCost, Recording, agreement, replay
-from forerun.chat.prompt_files import Entry
+from forerun.chat.prompt_files import PromptEntry
 from forerun.config import DraftChoice
-from forerun.engine.blocking_driver import Driver
+from forerun.engine.blocking_driver import BlockingDriver
 from forerun.errors import InputError
-from forerun.runtime.runtime import Assembly
+from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 
 SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
@@ -30,28 +30,28 @@ _COMPUTE_BOUND = 1.35
 
 
 def forecast(
-    assembly: Assembly,
-    entries: Sequence[Entry],
+    runtime: Runtime,
+    entries: Sequence[PromptEntry],
     params: SamplingParams,
     show_progress: Callable[[float], None],
 ) -> dict[str, Any]:
     """Progress runs from 0 to 1."""
-    target = assembly.target
+    target = runtime.target
     if target.context < _PROBE_CONTEXT + SIZES[-1]:
         raise InputError(f"check needs a context of {_PROBE_CONTEXT + SIZES[-1]} tokens or more")
     first = pass_seconds(target, SIZES, _PROBE_CONTEXT, repeats=1)
     row_seconds = first[SIZES[-1]] / SIZES[-1]
     repeats = min(max(int(_TIMING_SECONDS / sum(first.values())), 1), _MOST_REPEATS)
-    recordings = _record(assembly, entries, params, row_seconds, lambda x: show_progress(0.6 * x))
+    recordings = _record(runtime, entries, params, row_seconds, lambda x: show_progress(0.6 * x))
     table = pass_seconds(target, SIZES, _PROBE_CONTEXT, repeats)
     native = isinstance(target, NativeBackend) and target
     bandwidth = read_bandwidth(native.weights, native.pool) if native else None
 
     cost = _cost_function(table, target.kv_share)
     drafters = []
-    for done, choice in enumerate(assembly.settings.drafts):
-        show_progress(0.8 + 0.2 * done / len(assembly.settings.drafts))
-        drafters.append(_judge(assembly, choice, recordings, cost))
+    for done, choice in enumerate(runtime.config.drafts):
+        show_progress(0.8 + 0.2 * done / len(runtime.config.drafts))
+        drafters.append(_judge(runtime, choice, recordings, cost))
     drafters.sort(key=lambda drafter: drafter["speedup"], reverse=True)
     return {
         "bandwidth_bytes_per_second": bandwidth,
@@ -67,20 +67,20 @@ def forecast(
 
 
 def _record(
-    assembly: Assembly,
-    entries: Sequence[Entry],
+    runtime: Runtime,
+    entries: Sequence[PromptEntry],
     params: SamplingParams,
     row_seconds: float,
     show_progress: Callable[[float], None],
 ) -> list[Recording]:
     """Answers as many prompts as there is time for, by the coupling that replays rely on."""
-    driver, started = Driver(assembly.engine()), time.monotonic()
+    driver, started = BlockingDriver(runtime.engine()), time.monotonic()
     # For each head the target has to go through the answers twice more.
-    heads = sum(bool(placed.taps) for placed in assembly.drafters.placed.values())
+    heads = sum(bool(placed.taps) for placed in runtime.drafters.placed.values())
     seconds = _ANSWERING_SECONDS / (1 + 1.5 * heads)
     recordings: list[Recording] = []
     for entry in entries:
-        request = entry.request(assembly.intake, replace(params, logprobs=ALTERNATIVES))
+        request = entry.request(runtime.chat, replace(params, logprobs=ALTERNATIVES))
         elapsed = time.monotonic() - started
         show_progress(min(elapsed / seconds, 1))
         late = elapsed + request.stats.prompt_tokens * row_seconds > seconds
@@ -105,22 +105,22 @@ def _cost_function(table: Mapping[int, float], kv_share: float) -> PassCost:
 
 
 def _judge(
-    assembly: Assembly, choice: DraftChoice, recordings: Sequence[Recording], cost: PassCost
+    runtime: Runtime, choice: DraftChoice, recordings: Sequence[Recording], cost: PassCost
 ) -> dict[str, Any]:
-    agreements = [agreement(assembly, choice, recording) for recording in recordings]
+    agreements = [agreement(runtime, choice, recording) for recording in recordings]
     step = statistics.median(seconds for one in agreements for seconds in one.seconds)
     plain = sum(chain_seconds(one, 0, 0, cost) for one in agreements)
     priming = sum(max(one.seconds[0] - step, 0) for one in agreements)
     # Lookup finds a whole chain in one step; a model needs a step for each token.
-    steps = (lambda length: length) if choice in assembly.drafters.backends else (lambda length: 1)
+    steps = (lambda length: length) if choice in runtime.drafters.backends else (lambda length: 1)
     by_length = {
         str(length): plain
         / (priming + sum(chain_seconds(a, length, steps(length) * step, cost) for a in agreements))
         for length in LENGTHS
     }
-    run = total(replay(assembly, [choice], recordings, cost, assembly.settings.draft_tokens))
+    run = total(replay(runtime, [choice], recordings, cost, runtime.config.draft_tokens))
     return {
-        "draft": assembly.drafters.label(choice),
+        "draft": runtime.drafters.label(choice),
         "step_seconds": step,
         "acceptance": statistics.mean(hit for one in agreements for hit in one.hits),
         "speedup_by_length": by_length,

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from forerun.bench.race import Lane, race_lanes
-from forerun.chat.prompt_files import Entry
+from forerun.bench.race import TimedEngine, interleave
+from forerun.chat.prompt_files import PromptEntry
 from forerun.engine.results import Stats
-from forerun.runtime.runtime import Assembly
+from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 
 
@@ -23,10 +23,10 @@ class Run:
     answers: list[object]
 
     @classmethod
-    def of(cls, name: str, lane: Lane) -> "Run":
-        requests = lane.requests
+    def of(cls, name: str, side: TimedEngine) -> "Run":
+        requests = side.requests
         return cls(
-            name, lane.seconds, [r.stats for r in requests], [r.text.tokens for r in requests]
+            name, side.seconds, [r.stats for r in requests], [r.sequence.tokens for r in requests]
         )
 
     @property
@@ -35,25 +35,25 @@ class Run:
 
 
 # Runs every side on the prompts, with so many clients.
-Sides: TypeAlias = Callable[[Sequence[Entry], int], list[Run]]
+Sides: TypeAlias = Callable[[Sequence[PromptEntry], int], list[Run]]
 
 
-def off_and_on(assembly: Assembly, params: SamplingParams) -> Sides:
-    engines = {"speculation off": assembly.engine([]), "speculation on": assembly.engine()}
+def off_and_on(runtime: Runtime, params: SamplingParams) -> Sides:
+    engines = {"speculation off": runtime.engine([]), "speculation on": runtime.engine()}
 
-    def run(entries: Sequence[Entry], clients: int) -> list[Run]:
-        assembly.forget_prefixes()
-        lanes = [
-            Lane(engine, [entry.request(assembly.intake, params) for entry in entries], clients)
+    def run(entries: Sequence[PromptEntry], clients: int) -> list[Run]:
+        runtime.forget_prefixes()
+        sides = [
+            TimedEngine(engine, [entry.request(runtime.chat, params) for entry in entries], clients)
             for engine in engines.values()
         ]
-        race_lanes(lanes)
-        return [Run.of(name, lane) for name, lane in zip(engines, lanes, strict=True)]
+        interleave(sides)
+        return [Run.of(name, side) for name, side in zip(engines, sides, strict=True)]
 
     return run
 
 
-def endless(entries: Sequence[Entry]) -> Iterator[Entry]:
+def endless(entries: Sequence[PromptEntry]) -> Iterator[PromptEntry]:
     """A prompt that comes round again gets a number in front, or a cache would answer for it."""
     yield from entries
     for number, entry in enumerate(itertools.cycle(entries), len(entries) + 1):

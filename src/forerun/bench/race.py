@@ -8,7 +8,7 @@ from forerun.engine.engine import Engine
 from forerun.engine.request import Request
 
 
-class Lane:
+class TimedEngine:
     """An engine, and clients that each send the next request as soon as they have an answer.
 
     Its clock runs only while it steps, and the requests' statistics are set by that clock.
@@ -27,12 +27,12 @@ class Lane:
 
     @property
     def progress(self) -> int:
-        return sum(len(r.text.tokens) if r.ended else r.computed for r in self.requests)
+        return sum(len(r.sequence.tokens) if r.ended else r.computed for r in self.requests)
 
     @property
     def most_pages(self) -> int:
         pages, guesses = self.engine.target.pages, self.engine.speculator.most_guesses
-        needs = sorted(pages.pages_for(r.max_length + guesses(r.text)) for r in self.requests)
+        needs = sorted(pages.pages_for(r.max_length + guesses(r.sequence)) for r in self.requests)
         return sum(needs[-min(self._clients, self.engine.scheduler.max_running) :])
 
     def step(self) -> None:
@@ -53,14 +53,14 @@ class Lane:
                 request.stats.decode_seconds = self.seconds - first
 
 
-def race_lanes(lanes: Sequence[Lane]) -> None:
+def interleave(sides: Sequence[TimedEngine]) -> None:
     """If their KV does not fit side by side, they run one after another."""
-    fit = sum(lane.most_pages for lane in lanes) <= lanes[0].engine.target.pages.free
-    for heat in [lanes] if fit else [[lane] for lane in lanes]:
-        while running := [lane for lane in heat if not lane.finished]:
-            min(running, key=lambda lane: lane.progress).step()
+    fit = sum(side.most_pages for side in sides) <= sides[0].engine.target.pages.free
+    for heat in [sides] if fit else [[side] for side in sides]:
+        while running := [side for side in heat if not side.finished]:
+            min(running, key=lambda side: side.progress).step()
 
 
 def race(runners: Sequence[tuple[Engine, Request]]) -> None:
     """Runs each request on its own engine."""
-    race_lanes([Lane(engine, [request]) for engine, request in runners])
+    interleave([TimedEngine(engine, [request]) for engine, request in runners])

@@ -11,7 +11,7 @@ from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from forerun.bench.load import Run, Sides
-from forerun.chat.prompt_files import Entry
+from forerun.chat.prompt_files import PromptEntry
 from forerun.engine.results import Stats
 from forerun.errors import GenerationError
 from forerun.sampling.params import SamplingParams
@@ -36,7 +36,7 @@ class Remote:
         self.model = model if model in listed or not listed else listed[0]
 
     def run(
-        self, entries: Sequence[Entry], params: SamplingParams, clients: int, **fields: object
+        self, entries: Sequence[PromptEntry], params: SamplingParams, clients: int, **fields: object
     ) -> Run:
         started = time.perf_counter()
         with ThreadPool(clients) as pool:  # its threads do not hold up Ctrl-C
@@ -45,7 +45,7 @@ class Remote:
         return Run(self.name, seconds, [stats for stats, _ in done], [text for _, text in done])
 
     def _ask(
-        self, entry: Entry, params: SamplingParams, fields: dict[str, Any]
+        self, entry: PromptEntry, params: SamplingParams, fields: dict[str, Any]
     ) -> tuple[Stats, str]:
         body = {name: value for name, value in vars(params).items() if value} | {
             "model": self.model,

@@ -8,15 +8,15 @@ import numpy as np
 
 from forerun.backends.base import PassResult, Segment, pass_size
 from forerun.bench.probes import seconds_for
-from forerun.chat.prompt_files import Entry
+from forerun.chat.prompt_files import PromptEntry
 from forerun.config import DraftChoice
-from forerun.engine.blocking_driver import Driver
+from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.engine import Engine
 from forerun.engine.results import Completion, Stats
-from forerun.runtime.runtime import Assembly
+from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 from forerun.speculation.draft import ROOT, Draft
-from forerun.speculation.speculator import Load, Speculator
+from forerun.speculation.speculator import BatchLoad, Speculator
 from forerun.utils.arrays import Floats
 
 # Seconds for a pass, from its rows and the cached tokens that it reads.
@@ -27,7 +27,7 @@ ALTERNATIVES = 4
 
 @dataclass(frozen=True)
 class Recording:
-    entry: Entry
+    entry: PromptEntry
     params: SamplingParams  # with the seed that was used
     answer: Completion  # with logprobs
 
@@ -35,16 +35,16 @@ class Recording:
 class _RecordedTarget:
     """A backend that knows one answer. Its passes take no time, but put its clock forward."""
 
-    def __init__(self, assembly: Assembly, choices: Sequence[DraftChoice], cost: PassCost) -> None:
-        self.vocabulary, self.context = assembly.target.vocabulary, assembly.target.context
-        self.pages, self.chunk_tokens = assembly.target.pages, assembly.target.chunk_tokens
+    def __init__(self, runtime: Runtime, choices: Sequence[DraftChoice], cost: PassCost) -> None:
+        self.vocabulary, self.context = runtime.target.vocabulary, runtime.target.context
+        self.pages, self.chunk_tokens = runtime.target.pages, runtime.target.chunk_tokens
         self.description, self.bytes_per_pass, self.kv_share = "a recording", 0, 0.0
         # `self` reads the target's KV, so it has to stand in for the target and write some.
-        self._kv_writer = assembly.drafters.backends["self"] if "self" in choices else None
+        self._kv_writer = runtime.drafters.backends["self"] if "self" in choices else None
         # A head reads hidden states, which only the target itself can give.
-        if any(one.taps for choice, one in assembly.drafters.placed.items() if choice in choices):
-            self._kv_writer = assembly.target
-        self._intake = assembly.intake
+        if any(one.taps for choice, one in runtime.drafters.placed.items() if choice in choices):
+            self._kv_writer = runtime.target
+        self._chat = runtime.chat
         self._cost = cost
         self._skipped = 0.0
         self._answer: Completion
@@ -55,8 +55,8 @@ class _RecordedTarget:
 
     def play(self, speculator: Speculator, recording: Recording) -> Stats:
         self._answer = recording.answer
-        request = recording.entry.request(self._intake, recording.params)
-        driver = Driver(Engine(self, speculator, self._verify))
+        request = recording.entry.request(self._chat, recording.params)
+        driver = BlockingDriver(Engine(self, speculator, self._verify))
         times = [self.clock() for _ in driver.run([request])]
         return replace(request.stats, decode_seconds=times[-1] - times[0])
 
@@ -87,19 +87,19 @@ class _RecordedTarget:
             self._kv_writer.move(pages, sources, first)
 
     def _verify(self, draft: Draft, node: int, logits: Floats) -> int:
-        return self._answer.token_ids[len(draft.text.tokens) - draft.text.prompt_length]
+        return self._answer.token_ids[len(draft.sequence.tokens) - draft.sequence.prompt_length]
 
 
 def replay(
-    assembly: Assembly,
+    runtime: Runtime,
     choices: Sequence[DraftChoice],
     recordings: Sequence[Recording],
     cost: PassCost,
     length: int | None = None,
 ) -> list[Stats]:
     """The real loop, controller and drafters, with the target's passes charged at `cost`."""
-    target = _RecordedTarget(assembly, choices, cost)
-    speculator = assembly.speculator(choices, length, target.clock)
+    target = _RecordedTarget(runtime, choices, cost)
+    speculator = runtime.speculator(choices, length, target.clock)
     return [target.play(speculator, recording) for recording in recordings]
 
 
@@ -112,25 +112,25 @@ class Agreement:
     stats: Stats
 
 
-class _Onlooker(Speculator):
+class _FirstChoices(Speculator):
     """Notes a first choice at every place, and has none checked, so that no place is skipped."""
 
     def __init__(self, model: Speculator, answer: Completion) -> None:
-        super().__init__(model.sources, model.controller, length=1)
+        super().__init__(model.proposers, model.controller, length=1)
         self._truth = answer.token_ids
         self.agreement = Agreement([], [], answer.stats)
 
-    def fill(self, drafts: Sequence[Draft], load: Load) -> None:
+    def fill(self, drafts: Sequence[Draft], load: BatchLoad) -> None:
         seconds = seconds_for(super().fill, drafts, load)
         for draft in drafts:
             draft.keep([])
             if draft.can_extend(ROOT):
-                token = self._truth[len(draft.text.tokens) - draft.text.prompt_length]
+                token = self._truth[len(draft.sequence.tokens) - draft.sequence.prompt_length]
                 self.agreement.hits.append(token in draft.children[ROOT])
                 self.agreement.seconds.append(seconds)
 
 
-def agreement(assembly: Assembly, choice: DraftChoice, recording: Recording) -> Agreement:
-    onlooker = _Onlooker(assembly.speculator([choice]), recording.answer)
-    _RecordedTarget(assembly, [choice], lambda _rows, _kv_tokens: 0).play(onlooker, recording)
+def agreement(runtime: Runtime, choice: DraftChoice, recording: Recording) -> Agreement:
+    onlooker = _FirstChoices(runtime.speculator([choice]), recording.answer)
+    _RecordedTarget(runtime, [choice], lambda _rows, _kv_tokens: 0).play(onlooker, recording)
     return onlooker.agreement

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forerun.chat import reasoning
-from forerun.text.tools import BARE, NAMED, TAGGED, Syntax, Tool
+from forerun.text.tools import BARE, NAMED, TAGGED, CallSyntax, Tool
 
 MOST_CALLS = 16
 
@@ -25,10 +25,10 @@ def _arguments(tool: Tool) -> str:
 
 
 @dataclass(frozen=True)
-class Style:
+class AnswerFormat:
     """How one answer is to be written."""
 
-    syntax: Syntax = TAGGED
+    syntax: CallSyntax = TAGGED
     several_calls: bool = False
     thinking: reasoning.Thinking = "no"
     # Markers that are tokens of their own, which no text in a grammar can stand for.

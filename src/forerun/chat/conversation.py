@@ -1,6 +1,6 @@
 """A chat's turns, kept within the context."""
 
-from forerun.chat.processor import Intake
+from forerun.chat.processor import ChatProcessor
 from forerun.engine.request import Request
 from forerun.errors import PromptTooLong
 from forerun.sampling.params import SamplingParams
@@ -11,9 +11,9 @@ _MOST_ANSWER_ROOM = 1024
 
 class Conversation:
     def __init__(
-        self, intake: Intake, context: int, params: SamplingParams, system: str | None
+        self, chat: ChatProcessor, context: int, params: SamplingParams, system: str | None
     ) -> None:
-        self._intake, self._params = intake, params
+        self._chat, self._params = chat, params
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[Message] = []  # questions and answers in turn
         self._longest = context - min(params.max_tokens or _MOST_ANSWER_ROOM, context // 4)
@@ -40,7 +40,7 @@ class Conversation:
         def without(turns: int) -> Request:
             asked = {"role": "user", "content": question}
             messages = [*self._system, *self._turns[2 * turns :], asked]
-            return self._intake.request(messages, self._params)
+            return self._chat.request(messages, self._params)
 
         alone = without(len(self._turns) // 2)
         for dropped in range(len(self._turns) // 2):

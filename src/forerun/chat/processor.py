@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from forerun.engine.request import NO_EXTRAS, Extras, Request
+from forerun.engine.request import DEFAULT_OPTIONS, Request, RequestOptions
 from forerun.errors import InputError, PromptTooLong
-from forerun.runtime.loaders.native_loaders import TargetPart
+from forerun.runtime.loaders.native_loaders import TargetLoader
 from forerun.sampling.params import SamplingParams, with_defaults
 from forerun.text.tokenizer import Message
 from forerun.text.tools import Tool
@@ -24,8 +24,8 @@ def is_one_prompt(value: Any) -> bool:
     return not is_list(value) or is_conversation(value) or any(map(is_integer, value[:1]))
 
 
-class Intake:
-    def __init__(self, part: TargetPart, context: int) -> None:
+class ChatProcessor:
+    def __init__(self, part: TargetLoader, context: int) -> None:
         self._part = part
         self._model = model = part.model
         self._context = context
@@ -62,7 +62,7 @@ class Intake:
         tokens: Sequence[int],
         params: SamplingParams,
         continues_prompt: bool,
-        extras: Extras = NO_EXTRAS,
+        options: RequestOptions = DEFAULT_OPTIONS,
         count: int = 1,
     ) -> list[Request]:
         """Independent answers to one prompt."""
@@ -78,7 +78,7 @@ class Intake:
                 context=self._context,
                 continues_prompt=continues_prompt,
                 prediction=prediction,
-                extras=replace(extras, choice=choice),
+                options=replace(options, choice=choice),
             )
             for choice in range(count)
         ]

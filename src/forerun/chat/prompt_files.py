@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from forerun.chat.processor import Intake
+from forerun.chat.processor import ChatProcessor
 from forerun.engine.request import Request
 from forerun.errors import InputError
 from forerun.sampling.params import SamplingParams
@@ -25,7 +25,7 @@ _NO_CATEGORY = "prompts"
 
 
 @dataclass(frozen=True)
-class Entry:
+class PromptEntry:
     prompt: str | Sequence[Message]
     category: str
     place: str  # for messages, such as "prompts.txt, line 3"
@@ -36,20 +36,20 @@ class Entry:
         asked = self.prompt
         return [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
 
-    def with_system(self, system: str) -> "Entry":
+    def with_system(self, system: str) -> "PromptEntry":
         """A conversation's own system prompt stays."""
         if self.messages[0]["role"] == "system":
             return self
         return replace(self, prompt=[{"role": "system", "content": system}, *self.messages])
 
-    def request(self, intake: Intake, params: SamplingParams, raw: bool = False) -> Request:
+    def request(self, chat: ChatProcessor, params: SamplingParams, raw: bool = False) -> Request:
         try:
-            return intake.request(self.prompt, params, raw)
+            return chat.request(self.prompt, params, raw)
         except InputError as error:
             raise InputError(f"{self.place}: {error}") from None
 
 
-def read_prompts(path: Path) -> list[Entry]:
+def read_prompts(path: Path) -> list[PromptEntry]:
     text = read_text(path)
     if path.suffix.lower() in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.match(text):
         entries = [_entry(record, place) for record, place in _records(text, str(path))]
@@ -60,9 +60,9 @@ def read_prompts(path: Path) -> list[Entry]:
     return entries
 
 
-def in_turn(entries: Sequence[Entry]) -> list[Entry]:
+def in_turn(entries: Sequence[PromptEntry]) -> list[PromptEntry]:
     """One of each category after another, so that any first few are a fair sample."""
-    groups: dict[str, list[Entry]] = defaultdict(list)
+    groups: dict[str, list[PromptEntry]] = defaultdict(list)
     for entry in entries:
         groups[entry.category].append(entry)
     return [entry for turn in itertools.zip_longest(*groups.values()) for entry in turn if entry]
@@ -101,12 +101,12 @@ def _is_conversation(record: Any) -> bool:
     return isinstance(record, list) and any(isinstance(m, dict) and "role" in m for m in record)
 
 
-def _entry(record: Any, place: str) -> Entry:
+def _entry(record: Any, place: str) -> PromptEntry:
     try:
         fields = record if isinstance(record, dict) else {}
         category, id = fields.get("category"), fields.get("id", fields.get("question_id"))
         category = _NO_CATEGORY if category in (None, "") else check_text("category", str(category))
-        return Entry(
+        return PromptEntry(
             _prompt(record), category, place, id if isinstance(id, str | int | float) else None
         )
     except InputError as error:

@@ -15,7 +15,7 @@ def thinking_after(prompt_ending: str) -> Thinking:
     return "does" if ending.endswith(OPEN) else "no" if ending.endswith(CLOSE) else "may"
 
 
-class ThoughtStream:
+class ReasoningParser:
     """White space around the reasoning belongs to neither part."""
 
     def __init__(self, thinking: Thinking) -> None:

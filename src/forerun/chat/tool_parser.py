@@ -6,34 +6,34 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from forerun.text.markers import possible_start
-from forerun.text.tools import TAGGED, Syntax, to_json
+from forerun.text.tools import TAGGED, CallSyntax, to_json
 
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"', re.DOTALL)
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     name: str
     arguments: str  # JSON
 
 
-class CallStream:
+class ToolCallParser:
     """Splits an answer into text and calls. What is no call of a known tool stays text."""
 
-    def __init__(self, names: Collection[str], syntax: Syntax = TAGGED) -> None:
+    def __init__(self, names: Collection[str], syntax: CallSyntax = TAGGED) -> None:
         self._names, self._syntax = names, syntax
         self._held = ""
         self._called = self._spoke = False
 
-    def push(self, text: str) -> list[str | Call]:
+    def push(self, text: str) -> list[str | ToolCall]:
         self._held += text
-        found: list[str | Call] = []
+        found: list[str | ToolCall] = []
         while (start := self._start()) >= 0 and (end := self._block_end(start)):
             found += self._take(start, end - len(self._syntax.closer), end)
         held_from = start if start >= 0 else possible_start(self._held, [self._syntax.opener])
         # White space beside a call is layout, so it waits until text follows.
         return found + self._text(len(self._held[:held_from].rstrip()))
 
-    def finish(self) -> list[str | Call]:
+    def finish(self) -> list[str | ToolCall]:
         """Models often end their answer in place of the last closing tag."""
         if (start := self._start()) >= 0:
             return self._take(start, len(self._held), len(self._held))
@@ -52,7 +52,7 @@ class CallStream:
                 return end + len(closer)
         return None
 
-    def _take(self, start: int, body_end: int, end: int) -> list[str | Call]:
+    def _take(self, start: int, body_end: int, end: int) -> list[str | ToolCall]:
         calls = self._calls(self._held[start + len(self._syntax.opener) : body_end])
         if calls is None:
             return self._text(end)
@@ -60,14 +60,16 @@ class CallStream:
         self._called = True
         return [before, *calls] if before else [*calls]
 
-    def _text(self, length: int) -> list[str | Call]:
+    def _text(self, length: int) -> list[str | ToolCall]:
         text, self._held = self._held[:length], self._held[length:]
         self._spoke |= bool(text)
         return [text] if text else []
 
-    def _calls(self, body: str) -> list[Call] | None:
+    def _calls(self, body: str) -> list[ToolCall] | None:
         try:
-            calls = [Call(item["name"], to_json(_arguments(item))) for item in self._items(body)]
+            calls = [
+                ToolCall(item["name"], to_json(_arguments(item))) for item in self._items(body)
+            ]
             return calls if all(call.name in self._names for call in calls) else None
         except (ValueError, TypeError, KeyError, RecursionError):
             return None

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from forerun.chat.prompt_files import Entry
+from forerun.chat.prompt_files import PromptEntry
 from forerun.engine.results import Completion
 from forerun.errors import InputError
 
@@ -28,7 +28,9 @@ def fingerprint(value: object) -> str:
     return xxhash.xxh64_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-def answer_line(index: int, entry: Entry, mark: str, outcome: Completion | Exception) -> bytes:
+def answer_line(
+    index: int, entry: PromptEntry, mark: str, outcome: Completion | Exception
+) -> bytes:
     record: dict[str, Any] = {"format_version": FORMAT_VERSION, "index": index}
     record |= {} if entry.id is None else {"id": entry.id}
     record["prompt"] = entry.prompt

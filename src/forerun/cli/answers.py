@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from forerun.chat.prompt_files import Entry
+from forerun.chat.prompt_files import PromptEntry
 from forerun.cli.answer_file import answer_line, appending, fingerprint, resume
-from forerun.config import Settings
-from forerun.engine.blocking_driver import Driver
+from forerun.config import EngineConfig
+from forerun.engine.blocking_driver import BlockingDriver
 from forerun.errors import GenerationError
 from forerun.runtime.model import Model
 from forerun.runtime.placement import place_target
-from forerun.runtime.runtime import Assembly
+from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 from forerun.utils.progress import progress_bar, say
 
@@ -22,14 +22,14 @@ _PROGRESS_SECONDS = 30
 
 
 def answer_all(
-    entries: Sequence[Entry],
+    entries: Sequence[PromptEntry],
     output: Path | None,
     model: Model,
-    settings: Settings,
+    config: EngineConfig,
     params: SamplingParams,
     raw: bool,
 ) -> None:
-    recipe = _recipe(model, settings, params, raw)
+    recipe = _recipe(model, config, params, raw)
     marks = [fingerprint([recipe, entry.prompt]) for entry in entries]
     with appending(output) as stream:
         done = resume(stream, output, marks) if output and output.is_file() else 0
@@ -37,14 +37,16 @@ def answer_all(
             say(f"{output} holds {done} of {len(entries)} answers already")
         if done == len(entries):
             return
-        assembly = Assembly(model, settings)
+        runtime = Runtime(model, config)
         for entry in entries[done:]:  # now, rather than after an hour
-            entry.request(assembly.intake, params, raw)
-        requests = (entry.request(assembly.intake, params, raw) for entry in entries[done:])
+            entry.request(runtime.chat, params, raw)
+        requests = (entry.request(runtime.chat, params, raw) for entry in entries[done:])
         failures, tokens, started = 0, 0, time.perf_counter()
         with _progress(len(entries), bar=output is not None) as show_progress:
             show_progress(done)
-            for index, outcome in enumerate(Driver(assembly.engine()).outcomes(requests), done):
+            for index, outcome in enumerate(
+                BlockingDriver(runtime.engine()).outcomes(requests), done
+            ):
                 stream.write(answer_line(index, entries[index], marks[index], outcome))
                 stream.flush()
                 failures += isinstance(outcome, Exception)
@@ -53,19 +55,19 @@ def answer_all(
     speed = tokens / (time.perf_counter() - started)
     say(
         f"{len(entries) - done - failures} answers, {tokens} tokens, {speed:.1f} tokens/s, "
-        f"{assembly.target.description}"
+        f"{runtime.target.description}"
     )
     if failures:
         raise GenerationError(f'{failures} prompts failed; see "error" in their lines')
 
 
-def _recipe(model: Model, settings: Settings, params: SamplingParams, raw: bool) -> list[object]:
+def _recipe(model: Model, config: EngineConfig, params: SamplingParams, raw: bool) -> list[object]:
     """What decides an answer besides its prompt. Drafters and threads do not."""
     given = {k: v for k, v in vars(params).items() if v != getattr(SamplingParams(), k)}
     given.pop("prediction", None)
     return [
-        Path(model.source.identity).name,
-        place_target(model, settings).precision_name,
+        Path(model.checkpoint.identity).name,
+        place_target(model, config).precision_name,
         raw,
         given,
     ]

@@ -11,13 +11,13 @@ from forerun.bench.comparison import Pair, describe, describe_sampling, measure,
 from forerun.bench.load import off_and_on
 from forerun.bench.remote import Remote, one_after_another
 from forerun.bench.table import HEADINGS, setup_line, table_rows
-from forerun.chat.prompt_files import Entry
+from forerun.chat.prompt_files import PromptEntry
 from forerun.cli.bench_load import measure_load, parse_levels
 from forerun.cli.measuring import load_for, print_table, workload
 from forerun.cli.options import AsJson, ModelOptions, PromptFile, SamplingOptions, with_groups
 from forerun.errors import GenerationError, InputError
 from forerun.runtime.model import Model
-from forerun.runtime.runtime import Assembly
+from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 from forerun.utils.checks import check_integer
 from forerun.utils.progress import printable, progress_bar, say
@@ -59,7 +59,7 @@ def bench(
     plan = [(clients, repeats * max(clients, limit or _FEWEST_REQUESTS)) for clients in levels]
     if report:
         _check_report_path(report, prompts)
-    settings = model.settings()
+    config = model.config()
     if against:
         remotes = [Remote(url, model.model, api_key) for url in against]
         servers = {"servers": [{"url": one.name, "model": one.model} for one in remotes]}
@@ -67,19 +67,19 @@ def bench(
         measure_load(one_after_another(remotes, params), entries, plan, about, report, as_json)
         return
     entries = entries[:limit] if concurrency is None else entries
-    assembly = load_for(Model(model.model), settings, entries, params)
+    runtime = load_for(Model(model.model), config, entries, params)
     if concurrency is None:
-        identical = _measure_each(assembly, entries * repeats, params, report, as_json)
+        identical = _measure_each(runtime, entries * repeats, params, report, as_json)
     else:
-        sides, about = off_and_on(assembly, params), describe(assembly, params)
+        sides, about = off_and_on(runtime, params), describe(runtime, params)
         identical = measure_load(sides, entries, plan, about, report, as_json)
-    if settings.verify == "coupled" and not identical:
+    if config.verify == "coupled" and not identical:
         raise GenerationError("speculation changed a text, which is a bug in Forerun; report it")
 
 
 def _measure_each(
-    assembly: Assembly,
-    entries: list[Entry],
+    runtime: Runtime,
+    entries: list[PromptEntry],
     params: SamplingParams,
     report: Path | None,
     as_json: bool,
@@ -87,11 +87,11 @@ def _measure_each(
     pairs: list[Pair] = []
 
     def results() -> dict[str, Any]:
-        return describe(assembly, params) | summarise(pairs, len(entries))
+        return describe(runtime, params) | summarise(pairs, len(entries))
 
     try:
         with progress_bar(f"{len(entries)} runs, off and on", len(entries)) as show_progress:
-            for pair in measure(assembly, entries, params):
+            for pair in measure(runtime, entries, params):
                 pairs.append(pair)
                 if report:
                     _write_report(results(), report)

@@ -9,7 +9,7 @@ from typing import Any
 
 from forerun.bench.load import Sides, endless, summarise_level
 from forerun.bench.table import LOAD_HEADINGS, load_rows, setup_line
-from forerun.chat.prompt_files import Entry
+from forerun.chat.prompt_files import PromptEntry
 from forerun.cli.measuring import print_table
 from forerun.utils.checks import check_integer, refuse
 from forerun.utils.progress import printable, progress_bar, say
@@ -26,7 +26,7 @@ def parse_levels(text: str) -> list[int]:
 
 def measure_load(
     sides: Sides,
-    entries: Sequence[Entry],
+    entries: Sequence[PromptEntry],
     plan: Sequence[tuple[int, int]],
     about: dict[str, Any],
     report: Path | None,

@@ -12,11 +12,11 @@ from forerun.chat.conversation import Conversation
 from forerun.cli.options import ModelOptions, SamplingOptions, with_groups
 from forerun.cli.statistics import statistics_line
 from forerun.cli.terminal import show
-from forerun.engine.blocking_driver import Driver
+from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.request import Request
 from forerun.errors import GenerationError, InputError
 from forerun.runtime.model import Model
-from forerun.runtime.runtime import Assembly
+from forerun.runtime.runtime import Runtime
 from forerun.utils.files import read_lines
 from forerun.utils.progress import say
 
@@ -31,14 +31,14 @@ def chat(
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
 ) -> None:
     """Hold a conversation in the terminal. Ctrl-C ends an answer."""
-    params, settings, target = sampling.params(), model.settings(), Model(model.model)
+    params, config, target = sampling.params(), model.config(), Model(model.model)
     if target.tokenizer.template is None:
         raise InputError(f"{target.name} has no chat template; use forerun generate")
-    assembly = Assembly(target, settings)
+    runtime = Runtime(target, config)
     if _at_terminal():
-        say(f"{target.name}, {assembly.target.description}")
-    driver = Driver(assembly.engine())
-    conversation = Conversation(assembly.intake, assembly.target.context, params, system)
+        say(f"{target.name}, {runtime.target.description}")
+    driver = BlockingDriver(runtime.engine())
+    conversation = Conversation(runtime.chat, runtime.target.context, params, system)
     for message in _messages():
         if message in ("/exit", "/quit"):
             return
@@ -55,7 +55,7 @@ def chat(
             say(f"error: {error}")
 
 
-def _answer(driver: Driver, request: Request) -> str:
+def _answer(driver: BlockingDriver, request: Request) -> str:
     pieces = []
     with _interruptible(), contextlib.closing(driver.run([request])) as chunks:
         for chunk in chunks:

@@ -12,7 +12,7 @@ from forerun.bench.forecast import LENGTHS, forecast
 from forerun.bench.table import setup_line, two_places
 from forerun.cli.measuring import load_for, print_table, workload
 from forerun.cli.options import AsJson, ModelOptions, PromptFile, SamplingOptions, with_groups
-from forerun.config import DRAFT_KEYWORDS, Settings
+from forerun.config import DRAFT_KEYWORDS, EngineConfig
 from forerun.errors import InputError, ModelError
 from forerun.runtime.drafter_set import place
 from forerun.runtime.model import Model
@@ -33,18 +33,18 @@ def check(
 ) -> None:
     """Say in about a minute whether speculation will pay here. Several --draft are ranked."""
     entries, params = workload(prompts, sampling, _DEFAULT_TOKENS)
-    settings = model.settings()
-    if "none" in settings.drafts or settings.draft_tokens == 0:
+    config = model.config()
+    if "none" in config.drafts or config.draft_tokens == 0:
         raise InputError("there is nothing to check without drafting; name a drafter with --draft")
     target = Model(model.model)
-    refused = _incompatible(target, model.draft or [], settings)
-    usable = [choice for choice in settings.drafts if choice not in refused]
+    refused = _incompatible(target, model.draft or [], config)
+    usable = [choice for choice in config.drafts if choice not in refused]
     if not usable:
         raise ModelError(f"not compatible: {'; '.join(refused.values())}")
-    settings = dataclasses.replace(settings, drafts=usable, verify="coupled")
-    assembly = load_for(target, settings, entries, params)
+    config = dataclasses.replace(config, drafts=usable, verify="coupled")
+    runtime = load_for(target, config, entries, params)
     with progress_bar("measuring", 1) as show_progress:
-        results = describe(assembly, params) | forecast(assembly, entries, params, show_progress)
+        results = describe(runtime, params) | forecast(runtime, entries, params, show_progress)
     results |= {"incompatible": refused, "verdict": verdict(results)}
     if as_json:
         print(json.dumps(results))
@@ -54,12 +54,12 @@ def check(
         raise typer.Exit(1)
 
 
-def _incompatible(target: Model, names: list[str], settings: Settings) -> dict[str, str]:
-    reasons, part = {}, place_target(target, settings)
+def _incompatible(target: Model, names: list[str], config: EngineConfig) -> dict[str, str]:
+    reasons, part = {}, place_target(target, config)
     for name in names:
         try:
             if name not in DRAFT_KEYWORDS:
-                place(name, part, settings)
+                place(name, part, config)
         except ModelError as error:
             reasons[name] = str(error)
     return reasons

@@ -79,7 +79,7 @@ def generate(
     if input_file:
         entries = read_prompts(input_file)
         entries = entries if system is None else [one.with_system(system) for one in entries]
-        answers.answer_all(entries, output, Model(model.model), model.settings(), params, raw)
+        answers.answer_all(entries, output, Model(model.model), model.config(), params, raw)
         return
     text = _prompt_text(prompt, raw)
     messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": text}]

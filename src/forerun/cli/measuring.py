@@ -4,18 +4,18 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from forerun.chat.prompt_files import BUILT_IN, Entry, in_turn, read_prompts
+from forerun.chat.prompt_files import BUILT_IN, PromptEntry, in_turn, read_prompts
 from forerun.cli.options import SamplingOptions
-from forerun.config import Settings
+from forerun.config import EngineConfig
 from forerun.runtime.model import Model
-from forerun.runtime.runtime import Assembly
+from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 from forerun.utils.progress import printable
 
 
 def workload(
     prompts: Path | None, sampling: SamplingOptions, default_tokens: int
-) -> tuple[list[Entry], SamplingParams]:
+) -> tuple[list[PromptEntry], SamplingParams]:
     """Runs that are compared need one seed and an end."""
     params = sampling.params()
     params = dataclasses.replace(
@@ -25,13 +25,13 @@ def workload(
 
 
 def load_for(
-    model: Model, settings: Settings, entries: Sequence[Entry], params: SamplingParams
-) -> Assembly:
+    model: Model, config: EngineConfig, entries: Sequence[PromptEntry], params: SamplingParams
+) -> Runtime:
     """A prompt that cannot run is refused now, not after an hour of measuring."""
-    assembly = Assembly(model, settings)
+    runtime = Runtime(model, config)
     for entry in entries:
-        entry.request(assembly.intake, params)
-    return assembly
+        entry.request(runtime.chat, params)
+    return runtime
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

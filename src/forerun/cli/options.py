@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from forerun.config import DEFAULT_MODEL, Settings, checked_settings
+from forerun.config import DEFAULT_MODEL, EngineConfig, checked_settings
 from forerun.sampling.params import SamplingParams
 from forerun.utils.checks import refuse
 from forerun.utils.files import parse_json
@@ -64,7 +64,7 @@ class ModelOptions:
         str, _drafting("coupled|rejection", "The same tokens, or only the same distribution.")
     ] = "coupled"
 
-    def settings(self) -> Settings:
+    def config(self) -> EngineConfig:
         return checked_settings(**self.arguments())
 
     def arguments(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import typer
 from forerun.cli.options import ModelOptions, with_groups
 from forerun.engine.scheduler import MAX_RUNNING
 from forerun.errors import ResourceError
-from forerun.server.server_config import ServerOptions, parse_replicas
+from forerun.server.server_config import ServerConfig, parse_replicas
 from forerun.utils.machine import parse_size
 
 
@@ -48,8 +48,8 @@ def serve(
     ] = None,
 ) -> None:
     """Serve OpenAI's API, metrics and a chat page."""
-    settings = model.settings()
-    options = ServerOptions(
+    config = model.config()
+    options = ServerConfig(
         host=host,
         port=port,
         api_key=api_key,
@@ -65,7 +65,7 @@ def serve(
     if options.replicas and not importlib.util.find_spec("ray"):
         raise ResourceError("--replicas needs Ray Serve; run pip install 'forerun[ray]'")
     if options.replicas and model.threads is None and not ray_address:
-        settings = replace(settings, threads=max(settings.threads // options.replicas[1], 1))
+        config = replace(config, threads=max(config.threads // options.replicas[1], 1))
     from forerun.server import process  # FastAPI is slow to import
 
-    process.serve(model.model, settings, options)
+    process.serve(model.model, config, options)

@@ -40,7 +40,7 @@ def train(
     ] = None,
 ) -> None:
     """Train a drafter for a model, and compare it with the one that you had."""
-    started, settings = time.monotonic(), model.settings()
+    started, config = time.monotonic(), model.config()
     check_choice("--kind", kind, ["head", "distill"])
     check_number("--minutes", minutes, 0.05, _MOST_MINUTES)
     students = [name for name in model.draft or () if name not in DRAFT_KEYWORDS]
@@ -56,7 +56,7 @@ def train(
     job = Job(
         kind=kind,
         target=target,
-        settings=settings,
+        config=config,
         student=student,
         entries=entries,
         output=output.expanduser(),

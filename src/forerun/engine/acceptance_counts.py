@@ -7,7 +7,7 @@ from forerun.speculation.draft import ROOT, Draft
 
 
 @dataclass
-class Tally:
+class AcceptanceCounts:
     drafts: int = 0  # rounds with a guess
     # By position in a block: rounds with a guess there, and rounds that accepted one.
     drafted_at: Counter[int] = field(default_factory=Counter)

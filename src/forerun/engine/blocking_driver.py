@@ -13,7 +13,7 @@ from forerun.errors import GenerationError
 _MOST_AHEAD = 512
 
 
-class Driver:
+class BlockingDriver:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         # Reentrant, since the garbage collector may close a stream at any moment.

@@ -1,13 +1,13 @@
 """The one loop: schedule, draft, one target pass, verify, commit."""
 
 from forerun.backends.base import Backend, PassResult, Segment, pass_size
-from forerun.engine.acceptance_counts import Tally
+from forerun.engine.acceptance_counts import AcceptanceCounts
 from forerun.engine.request import Request
 from forerun.engine.scheduler import Scheduler
 from forerun.errors import GenerationError
 from forerun.kv.prefix_cache import PrefixCache
 from forerun.speculation.draft import ROOT, Draft
-from forerun.speculation.speculator import Load, Speculator
+from forerun.speculation.speculator import BatchLoad, Speculator
 from forerun.speculation.verifiers import Verifier
 from forerun.utils.arrays import Logits, TokenTree
 
@@ -28,9 +28,9 @@ class Engine:
             target.pages,
             prefixes or PrefixCache(target),
             target.chunk_tokens,
-            lambda request: self.speculator.release(request.text),
+            lambda request: self.speculator.release(request.sequence),
         )
-        self.tally = Tally()
+        self.counts = AcceptanceCounts()
         self.draft_length = 0.0  # guesses for each request in the last pass
         self._verify = verify
 
@@ -45,7 +45,7 @@ class Engine:
             if count == request.uncomputed
         }
         kv_tokens = sum(request.computed for request in plan)
-        load = Load(len(self.scheduler.running), sum(plan.values()), kv_tokens)
+        load = BatchLoad(len(self.scheduler.running), sum(plan.values()), kv_tokens)
         self.speculator.fill(list(drafts.values()), load)
         self.draft_length = sum(len(d.rows) - 1 for d in drafts.values()) / max(len(drafts), 1)
         segments = [
@@ -72,12 +72,12 @@ class Engine:
 
     def _empty_draft(self, request: Request) -> Draft:
         if not request.decoding:
-            return Draft(request.text, 0, 0)
-        length = len(request.text.tokens)
-        slots = min(length + self.speculator.most_guesses(request.text), self.target.context)
+            return Draft(request.sequence, 0, 0)
+        length = len(request.sequence.tokens)
+        slots = min(length + self.speculator.most_guesses(request.sequence), self.target.context)
         # The pass adds one token of its own after the deepest guess.
         depth = request.max_length - length - 1
-        return Draft(request.text, depth, self.scheduler.room_for_guesses(request, slots))
+        return Draft(request.sequence, depth, self.scheduler.room_for_guesses(request, slots))
 
     def _forward(self, segments: list[Segment]) -> PassResult:
         clock, costs = self.speculator.clock, self.speculator.controller.costs
@@ -90,7 +90,7 @@ class Engine:
         def logits_after(node: int) -> Logits:
             return result.logits(first_row + draft.rows[node])
 
-        known = len(request.text.tokens)
+        known = len(request.sequence.tokens)
         request.begin_round(draft)
         accepted: list[int] = []
         node: int | None = ROOT
@@ -104,17 +104,17 @@ class Engine:
                 if node is not None:
                     accepted.append(node)
         finally:
-            for tally in (request.tally, self.tally):
-                tally.add(draft, accepted)
+            for counts in (request.counts, self.counts):
+                counts.add(draft, accepted)
             request.events.extend(chunks)  # last, since another thread may read them at once
         self.target.move(request.pages, [known - 1 + draft.rows[n] for n in accepted], known)
-        request.computed = len(request.text.tokens) - 1
-        self.speculator.commit(draft, request.text.tokens[known:], logits_after)
+        request.computed = len(request.sequence.tokens) - 1
+        self.speculator.commit(draft, request.sequence.tokens[known:], logits_after)
 
 
 def _segment(request: Request, count: int, draft: Draft | None) -> Segment:
     end = request.computed + count
-    tokens = request.text.tokens[request.computed : end]
+    tokens = request.sequence.tokens[request.computed : end]
     parents = list(range(-1, count - 1))
     outputs = max(end - request.first_output, 0)
     if draft:

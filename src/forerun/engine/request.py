@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from forerun.engine.acceptance_counts import Tally
+from forerun.engine.acceptance_counts import AcceptanceCounts
 from forerun.engine.results import Chunk, Completion, FinishReason, Stats, TokenLogprob
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler, log_probabilities
-from forerun.speculation.draft import TARGET, Draft, Text
-from forerun.text.detokenizer import TextStream
+from forerun.speculation.draft import TARGET, Draft, TokenSequence
+from forerun.text.detokenizer import Detokenizer
 from forerun.text.tokenizer import Tokenizer
 from forerun.utils.arrays import Logits
 
@@ -23,7 +23,7 @@ _ids = itertools.count()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Extras:
+class RequestOptions:
     """What a request may ask for beyond its sampling parameters."""
 
     choice: int = 0  # requests that differ only in this sample independently
@@ -32,7 +32,7 @@ class Extras:
     scores_prompt: bool = False  # logprobs for the prompt's tokens too
 
 
-NO_EXTRAS = Extras()
+DEFAULT_OPTIONS = RequestOptions()
 
 
 class Request:
@@ -46,29 +46,29 @@ class Request:
         context: int,
         continues_prompt: bool,
         prediction: Sequence[int] = (),
-        extras: Extras = NO_EXTRAS,
+        options: RequestOptions = DEFAULT_OPTIONS,
     ) -> None:
-        self.text = Text(
+        self.sequence = TokenSequence(
             id=next(_ids),
             tokens=list(prompt),
             prompt_length=len(prompt),
-            sampler=Sampler(params, prompt, extras.choice, extras.grammar),
+            sampler=Sampler(params, prompt, options.choice, options.grammar),
             end_tokens=frozenset() if params.ignore_eos else end_tokens,
             prediction=prediction,
-            draft_tokens=extras.draft_tokens,
+            draft_tokens=options.draft_tokens,
         )
         self.max_length = min(len(prompt) + (params.max_tokens or context), context)
         self.computed = 0  # leading tokens whose KV is in `pages`
-        self.pages = self.text.pages
+        self.pages = self.sequence.pages
         self.stats = Stats(prompt_tokens=len(prompt))
         self.events: deque[Chunk | Exception] = deque()
         self.ended = self.failed = self.preempted = False
-        self.tally = Tally()
+        self.counts = AcceptanceCounts()
         self.prompt_logprobs: list[TokenLogprob] = []  # from the second token on
 
-        self._to_score = len(prompt) - 1 if extras.scores_prompt else 0
+        self._to_score = len(prompt) - 1 if options.scores_prompt else 0
         self._tokenizer = tokenizer
-        self._stream = TextStream(tokenizer, prompt if continues_prompt else (), params.stop)
+        self._stream = Detokenizer(tokenizer, prompt if continues_prompt else (), params.stop)
         self._pieces: list[str] = []
         self._alternatives = params.logprobs
         self._logprobs: list[TokenLogprob] = []
@@ -76,7 +76,7 @@ class Request:
 
     @property
     def uncomputed(self) -> int:
-        return len(self.text.tokens) - self.computed
+        return len(self.sequence.tokens) - self.computed
 
     @property
     def decoding(self) -> bool:
@@ -86,18 +86,18 @@ class Request:
     def first_output(self) -> int:
         """The first position whose logits are still wanted. No cache can stand in for it."""
         scored = len(self.prompt_logprobs)
-        return scored if scored < self._to_score else len(self.text.tokens) - 1
+        return scored if scored < self._to_score else len(self.sequence.tokens) - 1
 
     def skip_to(self, computed: int) -> None:
         """The KV of so many tokens has been found in a cache."""
         if not self.preempted:
             self.stats.cached_tokens += computed - self.computed
-            self.text.cached = self.stats.cached_tokens
+            self.sequence.cached = self.stats.cached_tokens
         self.computed = computed
 
     def score(self, logits: Logits) -> None:
         """Takes the logits at `first_output`, which lies within the prompt."""
-        token = self.text.tokens[len(self.prompt_logprobs) + 1]
+        token = self.sequence.tokens[len(self.prompt_logprobs) + 1]
         self.prompt_logprobs.append(self._logprob(token, logits))
 
     def begin_round(self, draft: Draft) -> None:
@@ -108,16 +108,16 @@ class Request:
         """Appends the token that follows the node `after`."""
         guess = draft.kept_child(after, token)
         refused = draft.best_branch(after) if guess is None else []
-        self.text.tokens.append(token)
-        self.text.sampler.commit(token)
+        self.sequence.tokens.append(token)
+        self.sequence.sampler.commit(token)
         self._count(guessed=guess is not None)
         logprob = None if self._alternatives is None else self._logprob(token, logits)
         if logprob:
             self._logprobs.append(logprob)
 
-        is_end = token in self.text.end_tokens
+        is_end = token in self.sequence.end_tokens
         piece = "" if is_end else self._stream.push(token)
-        last = is_end or self._stream.stopped or len(self.text.tokens) >= self.max_length
+        last = is_end or self._stream.stopped or len(self.sequence.tokens) >= self.max_length
         if last:
             piece += self._stream.finish()
         self._pieces.append(piece)
@@ -158,7 +158,7 @@ class Request:
     def _completion(self, reason: FinishReason) -> Completion:
         return Completion(
             text="".join(self._pieces),
-            token_ids=self.text.tokens[self.text.prompt_length :],
+            token_ids=self.sequence.tokens[self.sequence.prompt_length :],
             finish_reason=reason,
             logprobs=None if self._alternatives is None else self._logprobs,
             stats=self.stats,

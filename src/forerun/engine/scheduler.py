@@ -46,11 +46,11 @@ class Scheduler:
 
     def room_for_guesses(self, request: Request, slots: int) -> int:
         """Guesses get only pages that are spare. Returns how many fit in a total of `slots`."""
-        return min(self._pages.grow(request.pages, slots), slots) - len(request.text.tokens)
+        return min(self._pages.grow(request.pages, slots), slots) - len(request.sequence.tokens)
 
     def publish(self, request: Request) -> None:
         """Offers what a request has computed to others."""
-        self._prefixes.keep(request.text.tokens[: request.computed], request.pages)
+        self._prefixes.keep(request.sequence.tokens[: request.computed], request.pages)
 
     def retire(self) -> None:
         for request in [request for request in self.running if request.ended]:
@@ -64,7 +64,7 @@ class Scheduler:
     def _give_pages(self) -> None:
         while not all(self._holds_its_text(request) for request in self.running):
             for request in self.running:
-                self._pages.shrink(request.pages, len(request.text.tokens))
+                self._pages.shrink(request.pages, len(request.sequence.tokens))
             if not self._pages.free:
                 youngest = self.running[-1]
                 youngest.preempted = True
@@ -77,7 +77,7 @@ class Scheduler:
             request = self.waiting[0]
             if not request.ended:
                 # A page for each running request, or the newcomer would soon be pushed out again.
-                needed = self._pages.pages_for(len(request.text.tokens)) + len(self.running)
+                needed = self._pages.pages_for(len(request.sequence.tokens)) + len(self.running)
                 if needed > self._pages.free:
                     return
                 self.running.append(request)
@@ -86,11 +86,11 @@ class Scheduler:
             self.waiting.popleft()
 
     def _reuse(self, request: Request) -> None:
-        tokens = request.text.tokens[: request.first_output]
+        tokens = request.sequence.tokens[: request.first_output]
         request.skip_to(self._prefixes.reuse(tokens, request.pages, request.computed))
 
     def _holds_its_text(self, request: Request) -> bool:
-        length = len(request.text.tokens)
+        length = len(request.sequence.tokens)
         return self._pages.grow(request.pages, length) >= length
 
     def _release(self, request: Request) -> None:

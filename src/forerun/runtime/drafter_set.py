@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forerun.backends.base import Backend
-from forerun.config import DraftChoice, Settings
+from forerun.config import DraftChoice, EngineConfig
 from forerun.drafter import Drafter
 from forerun.errors import ModelError, ResourceError
-from forerun.runtime.head_checkpoint import Head, names_head
-from forerun.runtime.loaders.native_loaders import NativePart, Part, TargetPart
+from forerun.runtime.head_checkpoint import HeadCheckpoint, names_head
+from forerun.runtime.loaders.native_loaders import ModelLoader, NativeLoader, TargetLoader
 from forerun.runtime.model import Model
 from forerun.runtime.placement import place_drafter, place_head, place_self_drafter
 from forerun.runtime.provenance import Provenance, read_provenance
@@ -26,26 +26,28 @@ _log = logging.getLogger("forerun")
 class Placed:
     """A draft model or a head that is known to fit its target."""
 
-    part: Part
+    part: ModelLoader
     taps: tuple[int, ...] = ()  # of the target, if it is a head
     provenance: Provenance | None = None
 
 
-def place(choice: str | os.PathLike[str], target: TargetPart, settings: Settings) -> Placed:
+def place(choice: str | os.PathLike[str], target: TargetLoader, config: EngineConfig) -> Placed:
     if choice == "self":
         return Placed(place_self_drafter(target))
     name = check_text("the drafter", os.fspath(choice))
     taps: tuple[int, ...] = ()
     if names_head(name):
-        head = Head(name, target.model, target.layers, target.hidden, target.vocabulary)
-        part, taps = place_head(head, target, settings), head.spec.taps
+        head = HeadCheckpoint(name, target.model, target.layers, target.hidden, target.vocabulary)
+        part, taps = place_head(head, target, config), head.spec.taps
     else:
         model = Model(name)
-        if model.source.identity == target.model.source.identity and isinstance(target, NativePart):
+        if model.checkpoint.identity == target.model.checkpoint.identity and isinstance(
+            target, NativeLoader
+        ):
             return Placed(target)
         model.check_can_draft_for(target.model)
-        part = place_drafter(model, target, settings)
-    if record := read_provenance(part.model.source):
+        part = place_drafter(model, target, config)
+    if record := read_provenance(part.model.checkpoint):
         record.check_fits(target.model, name)
     return Placed(part, taps, record)
 
@@ -54,33 +56,33 @@ class Drafters:
     """Making it checks the choices, and reads no weights."""
 
     def __init__(
-        self, choices: Sequence[DraftChoice], target: TargetPart, settings: Settings
+        self, choices: Sequence[DraftChoice], target: TargetLoader, config: EngineConfig
     ) -> None:
-        self._target, self._settings = target, settings
-        wanted = [] if settings.draft_tokens == 0 else choices
+        self._target, self._config = target, config
+        wanted = [] if config.draft_tokens == 0 else choices
         self.choices = [choice for choice in wanted if choice != "none"]
         self.placed: dict[DraftChoice, Placed] = {
-            choice: place(choice, target, settings)
+            choice: place(choice, target, config)
             for choice in self.choices
             if not isinstance(choice, Drafter) and choice not in ("auto", "lookup")
         }
         self.backends: dict[DraftChoice, Backend] = {}
 
     @property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[ModelLoader]:
         return list({id(placed): placed.part for placed in self.placed.values()}.values())
 
     @property
     def taps(self) -> list[int]:
         return [tap for placed in self.placed.values() for tap in placed.taps]
 
-    def add_sibling(self, load: Callable[[Part], Backend]) -> None:
+    def add_sibling(self, load: Callable[[ModelLoader], Backend]) -> None:
         """`auto` takes the family's small model if it can be had."""
         name = sibling_of(self._target.model) if "auto" in self.choices else None
         if name is None:
             return
         try:
-            placed = place(name, self._target, self._settings)
+            placed = place(name, self._target, self._config)
             if named := self._like(placed):
                 placed = named
             else:
@@ -90,7 +92,7 @@ class Drafters:
         else:
             self.placed["auto"] = placed
 
-    def load(self, load: Callable[[Part], Backend]) -> None:
+    def load(self, load: Callable[[ModelLoader], Backend]) -> None:
         for choice, placed in self.placed.items():
             if choice not in self.backends:
                 same = (one for c, one in self.backends.items() if self.placed[c] is placed)
@@ -102,8 +104,8 @@ class Drafters:
         """Short, unless that could be taken for another."""
         if choice == "self":
             return "self"
-        identity = self.placed[choice].part.model.source.identity
-        others = {part.model.source.identity for part in self.parts} - {identity}
+        identity = self.placed[choice].part.model.checkpoint.identity
+        others = {part.model.checkpoint.identity for part in self.parts} - {identity}
         taken = {TARGET, "lookup", "self", *(Path(other).name for other in others)}
         return identity if Path(identity).name in taken else Path(identity).name
 
@@ -116,7 +118,7 @@ class Drafters:
         return self.name(choice) if choice in self.placed else str(choice)
 
     def _like(self, placed: Placed) -> Placed | None:
-        identity = placed.part.model.source.identity
+        identity = placed.part.model.checkpoint.identity
         return next(
-            (p for p in self.placed.values() if p.part.model.source.identity == identity), None
+            (p for p in self.placed.values() if p.part.model.checkpoint.identity == identity), None
         )

@@ -24,25 +24,25 @@ from forerun.weights.checkpoint import CONFIG
 from forerun.weights.folder import Folder
 from forerun.weights.gguf.gguf_checkpoint import names_gguf
 from forerun.weights.layout import Layout, Tensor
-from forerun.weights.safetensors_reader import Checkpoint
-from forerun.weights.tensor_reader import Weights
+from forerun.weights.safetensors_reader import SafetensorsReader
+from forerun.weights.tensor_reader import TensorReader
 
 
 def names_head(name: str) -> bool:
     return not names_gguf(name) and is_head(Folder(name).json(CONFIG, required=True))
 
 
-class Head:
+class HeadCheckpoint:
     """`layers`, `hidden` and `vocabulary` are the target's."""
 
     # Packed weights are then known by their files' times, as some may be the target's.
     revision: str | None = None
 
     def __init__(self, name: str, target: Model, layers: int, hidden: int, vocabulary: int) -> None:
-        self.name, self.source, self._target = name, Folder(name), target
-        self.identity = self.source.identity
+        self.name, self.checkpoint, self._target = name, Folder(name), target
+        self.identity = self.checkpoint.identity
         try:
-            spec = self.spec = read_head_spec(self.source.json(CONFIG, required=True), layers)
+            spec = self.spec = read_head_spec(self.checkpoint.json(CONFIG, required=True), layers)
         except Unsupported as error:
             raise ModelError(
                 f"{name}: {error} is not supported in a head; use an EAGLE-3 head of one layer"
@@ -55,7 +55,7 @@ class Head:
             raise self._misfit(f"knows {spec.vocabulary} tokens, not {vocabulary}")
         if max(spec.taps) >= layers:
             raise self._misfit(f"reads layer {max(spec.taps)} ({TAPS_KEY}), of 0 to {layers - 1}")
-        self._borrows = "embed_tokens.weight" not in self._checkpoint
+        self._borrows = "embed_tokens.weight" not in self._reader
         if self._borrows and (target.not_native or spec.hidden != hidden):
             raise self._misfit("has no embed_tokens, and cannot use the target's")
 
@@ -64,13 +64,13 @@ class Head:
     def _read_outputs(self) -> None:
         """`token_ids` has the target's id of each output, with the `frequent` ones put first."""
         spec, ids = self.spec, np.arange(self.spec.outputs)
-        if spec.outputs != spec.vocabulary or "d2t" in self._checkpoint:
-            ids = ids + self._checkpoint.integers("d2t", spec.outputs)
+        if spec.outputs != spec.vocabulary or "d2t" in self._reader:
+            ids = ids + self._reader.integers("d2t", spec.outputs)
         if ids.min() < 0 or ids.max() >= spec.vocabulary:
             raise self._misfit("has a d2t that leads outside the vocabulary")
-        listed = self.source.json(FREQUENT).get("tokens", [])
+        listed = self.checkpoint.json(FREQUENT).get("tokens", [])
         if not isinstance(listed, list) or not all(map(is_integer, listed)):
-            raise self.source.damaged(FREQUENT, "its tokens must be a list of ids")
+            raise self.checkpoint.damaged(FREQUENT, "its tokens must be a list of ids")
         rare = ~np.isin(ids, [token for token in listed if 0 <= token < spec.vocabulary])
         self._order = rare.argsort(kind="stable")
         self.token_ids: NDArray[np.int64] = ids[self._order]
@@ -78,21 +78,21 @@ class Head:
 
     def weight_files(self) -> list[Path]:
         """All that the packed weights depend on."""
-        borrowed = self._target.source.weight_files() if self._borrows else []
-        return [*self.source.weight_files(), *self.source.folder.glob(FREQUENT), *borrowed]
+        borrowed = self._target.checkpoint.weight_files() if self._borrows else []
+        return [*self.checkpoint.weight_files(), *self.checkpoint.folder.glob(FREQUENT), *borrowed]
 
-    def weights(self, spec: ModelSpec) -> Weights:
-        lender = self._target.source.weights(self._target.spec) if self._borrows else None
-        return _HeadWeights(self._checkpoint, lender, self._order)
+    def weights(self, spec: ModelSpec) -> TensorReader:
+        lender = self._target.checkpoint.weights(self._target.spec) if self._borrows else None
+        return _HeadReader(self._reader, lender, self._order)
 
     @cached_property
-    def _checkpoint(self) -> Checkpoint:
-        files = self.source.weight_files()
+    def _reader(self) -> SafetensorsReader:
+        files = self.checkpoint.weight_files()
         for prefix in (SPECFORGE_PREFIX, SPECULATORS_PREFIX):
-            checkpoint = Checkpoint(self.name, files, self.spec, tensor_names(self.spec, prefix))
-            if f"{prefix}.hidden_norm.weight" in checkpoint:
+            reader = SafetensorsReader(self.name, files, self.spec, tensor_names(self.spec, prefix))
+            if f"{prefix}.hidden_norm.weight" in reader:
                 break
-        return checkpoint
+        return reader
 
     def _misfit(self, reason: str) -> ModelError:
         return ModelError(
@@ -101,10 +101,12 @@ class Head:
         )
 
 
-class _HeadWeights:
+class _HeadReader:
     """A head's own, with its outputs in `order`, and perhaps the embedding of its target."""
 
-    def __init__(self, own: Checkpoint, lender: Weights | None, order: NDArray[np.intp]) -> None:
+    def __init__(
+        self, own: SafetensorsReader, lender: TensorReader | None, order: NDArray[np.intp]
+    ) -> None:
         self._own, self._lender, self._order = own, lender, order
         self._outputs: Floats | None = None
 
@@ -124,5 +126,5 @@ class _HeadWeights:
     def fault(self, tensor: Tensor, problem: str) -> ModelError:
         return self._holder(tensor).fault(tensor, problem)
 
-    def _holder(self, tensor: Tensor) -> Weights:
+    def _holder(self, tensor: Tensor) -> TensorReader:
         return self._lender if self._lender and tensor.role == "embedding" else self._own

@@ -9,9 +9,9 @@ from forerun.models.spec import ModelSpec, read_spec
 from forerun.sampling.params import SamplingParams, model_defaults
 from forerun.text.tokenizer import Tokenizer
 from forerun.utils.checks import check_text, is_integer
-from forerun.weights.checkpoint import CONFIG, GENERATION_CONFIG, TOKENIZER, Source
+from forerun.weights.checkpoint import CONFIG, GENERATION_CONFIG, TOKENIZER, Checkpoint
 from forerun.weights.folder import Folder
-from forerun.weights.gguf.gguf_checkpoint import GgufSource, names_gguf
+from forerun.weights.gguf.gguf_checkpoint import GgufCheckpoint, names_gguf
 
 
 class Model:
@@ -22,8 +22,10 @@ class Model:
             "the model", os.fspath(name) if isinstance(name, os.PathLike) else name
         )
         self.is_gguf = names_gguf(self.name)
-        self.source: Source = GgufSource(self.name) if self.is_gguf else Folder(self.name)
-        self.config = self.source.json(CONFIG, required=True)
+        self.checkpoint: Checkpoint = (
+            GgufCheckpoint(self.name) if self.is_gguf else Folder(self.name)
+        )
+        self.config = self.checkpoint.json(CONFIG, required=True)
         self.not_native: str | None = None
         where = "its header" if self.is_gguf else CONFIG
         if is_head(self.config):
@@ -39,7 +41,7 @@ class Model:
             self.not_native = str(error)
         except InputError as error:
             raise ModelError(f"{self.name}, {where}: {error}") from None
-        self._generation = self.source.json(GENERATION_CONFIG)
+        self._generation = self.checkpoint.json(GENERATION_CONFIG)
 
     @property
     def spec(self) -> ModelSpec:
@@ -53,7 +55,7 @@ class Model:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.source)
+        return Tokenizer(self.checkpoint)
 
     def sampling_defaults(self) -> SamplingParams:
         try:
@@ -71,7 +73,7 @@ class Model:
     def check_can_draft_for(self, target: "Model") -> None:
         """Padding and markers may differ: they are rare, and a wrong guess is only refused."""
         same_kind = not self.is_gguf and not target.is_gguf
-        if same_kind and self.source.text(TOKENIZER, required=True) == target.source.text(
+        if same_kind and self.checkpoint.text(TOKENIZER, required=True) == target.checkpoint.text(
             TOKENIZER
         ):
             return

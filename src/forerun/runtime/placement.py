@@ -3,10 +3,15 @@
 import importlib.util
 
 from forerun._native import Format
-from forerun.config import Settings
+from forerun.config import EngineConfig
 from forerun.errors import InputError, ModelError
-from forerun.runtime.head_checkpoint import Head
-from forerun.runtime.loaders.native_loaders import NativeHeadPart, NativePart, Part, TargetPart
+from forerun.runtime.head_checkpoint import HeadCheckpoint
+from forerun.runtime.loaders.native_loaders import (
+    ModelLoader,
+    NativeHeadLoader,
+    NativeLoader,
+    TargetLoader,
+)
 from forerun.runtime.model import Model
 from forerun.utils.machine import may_have_gpu
 from forerun.weights.layout import PRECISIONS, Precision
@@ -18,55 +23,55 @@ _DRAFT_PRECISION = PRECISIONS["q4"]
 _HEAD_PRECISION = Precision("q4", Format.q4, Format.q4, (("fuse", Format.q8),))
 
 
-def place_target(model: Model, settings: Settings) -> TargetPart:
-    precision = settings.precision
+def place_target(model: Model, config: EngineConfig) -> TargetLoader:
+    precision = config.precision
     native_only = "GGUF" if model.is_gguf else precision if precision in ("q8", "q4") else None
-    torch_only = _needs_torch(settings)
+    torch_only = _needs_torch(config)
     if native_only and torch_only:
         raise InputError(
             f"{native_only} runs only on the native backend, and {torch_only} needs PyTorch; "
             "leave one out"
         )
-    if torch_only and settings.backend == "native":
+    if torch_only and config.backend == "native":
         raise InputError(f"{torch_only} needs PyTorch; leave out it or --backend native")
     if torch_only:
-        return _on_torch(model, precision, settings.device, settings, torch_only)
-    if not native_only and settings.backend == "auto":
+        return _on_torch(model, precision, config.device, config, torch_only)
+    if not native_only and config.backend == "auto":
         if model.not_native:
-            return _on_torch(model, precision, settings.device, settings, model.not_native)
-        if settings.device is None and "self" not in settings.drafts and _sees_a_gpu():
-            return _on_torch(model, precision, None, settings, "a GPU")
+            return _on_torch(model, precision, config.device, config, model.not_native)
+        if config.device is None and "self" not in config.drafts and _sees_a_gpu():
+            return _on_torch(model, precision, None, config, "a GPU")
     if precision == "auto":
-        return NativePart(model, model.source.own_precision(model.spec) or PRECISIONS["q8"])
-    return NativePart(model, PRECISIONS[precision])
+        return NativeLoader(model, model.checkpoint.own_precision(model.spec) or PRECISIONS["q8"])
+    return NativeLoader(model, PRECISIONS[precision])
 
 
-def place_drafter(model: Model, target: TargetPart, settings: Settings) -> Part:
-    device = settings.draft_device
+def place_drafter(model: Model, target: TargetLoader, config: EngineConfig) -> ModelLoader:
+    device = config.draft_device
     if model.is_gguf:
         if device not in (None, "cpu"):
             raise InputError("a GGUF drafter runs on the CPU; leave out --draft-device")
-    elif not isinstance(target, NativePart):
-        precision = "auto" if device else settings.precision
-        return _on_torch(model, precision, device or settings.device, settings, "this drafter")
-    elif device not in (None, "cpu") or (model.not_native and settings.backend == "auto"):
-        return _on_torch(model, "auto", device, settings, model.not_native or "--draft-device")
-    return NativePart(model, model.source.own_precision(model.spec) or _DRAFT_PRECISION)
+    elif not isinstance(target, NativeLoader):
+        precision = "auto" if device else config.precision
+        return _on_torch(model, precision, device or config.device, config, "this drafter")
+    elif device not in (None, "cpu") or (model.not_native and config.backend == "auto"):
+        return _on_torch(model, "auto", device, config, model.not_native or "--draft-device")
+    return NativeLoader(model, model.checkpoint.own_precision(model.spec) or _DRAFT_PRECISION)
 
 
-def place_head(head: Head, target: TargetPart, settings: Settings) -> Part:
-    device = settings.draft_device
-    if isinstance(target, NativePart) and device in (None, "cpu"):
-        return NativeHeadPart(head, _HEAD_PRECISION)
+def place_head(head: HeadCheckpoint, target: TargetLoader, config: EngineConfig) -> ModelLoader:
+    device = config.draft_device
+    if isinstance(target, NativeLoader) and device in (None, "cpu"):
+        return NativeHeadLoader(head, _HEAD_PRECISION)
     _require_torch(head.name, "--draft-device")
-    from forerun.runtime.loaders.torch_loaders import TorchHeadPart
+    from forerun.runtime.loaders.torch_loaders import TorchHeadLoader
 
-    return TorchHeadPart(head, device or settings.device)
+    return TorchHeadLoader(head, device or config.device)
 
 
-def place_self_drafter(target: TargetPart) -> TargetPart:
-    if isinstance(target, NativePart):
-        part = NativePart(target.model, _DRAFT_PRECISION, borrows_kv=True)
+def place_self_drafter(target: TargetLoader) -> TargetLoader:
+    if isinstance(target, NativeLoader):
+        part = NativeLoader(target.model, _DRAFT_PRECISION, borrows_kv=True)
         if target.precision.layers.name not in ("q4", "q4_1", "q4_k"):
             return part
     raise InputError(
@@ -75,12 +80,12 @@ def place_self_drafter(target: TargetPart) -> TargetPart:
     )
 
 
-def _needs_torch(settings: Settings) -> str | None:
-    if settings.backend == "torch":
+def _needs_torch(config: EngineConfig) -> str | None:
+    if config.backend == "torch":
         return "--backend torch"
-    if settings.precision in ("fp32", "fp16"):
-        return f"--precision {settings.precision}"
-    return None if settings.device in (None, "cpu") else f"--device {settings.device}"
+    if config.precision in ("fp32", "fp16"):
+        return f"--precision {config.precision}"
+    return None if config.device in (None, "cpu") else f"--device {config.device}"
 
 
 def has_torch() -> bool:
@@ -104,9 +109,9 @@ def _sees_a_gpu() -> bool:
 
 
 def _on_torch(
-    model: Model, precision: str, device: str | None, settings: Settings, reason: str
-) -> TargetPart:
+    model: Model, precision: str, device: str | None, config: EngineConfig, reason: str
+) -> TargetLoader:
     _require_torch(model.name, reason)
-    from forerun.runtime.loaders.torch_loaders import TorchPart
+    from forerun.runtime.loaders.torch_loaders import TorchLoader
 
-    return TorchPart(model, precision, device, settings.threads)
+    return TorchLoader(model, precision, device, config.threads)

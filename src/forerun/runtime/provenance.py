@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from forerun.errors import InputError, ModelError
 from forerun.runtime.model import Model
 from forerun.utils.checks import check_integer, check_number, check_text
-from forerun.weights.checkpoint import Source
+from forerun.weights.checkpoint import Checkpoint
 
 RECORD = "forerun.json"
 FORMAT_VERSION = 1
@@ -38,7 +38,7 @@ class Provenance:
             )
 
     def warn_if_stale(self, target: Model, name: str) -> None:
-        if self.target_weights != weights_fingerprint(target.source):
+        if self.target_weights != weights_fingerprint(target.checkpoint):
             _log.warning(
                 "%s was trained for other weights (%s at the time) than those of %s; the output "
                 "stays the same, but training it again may be faster",
@@ -46,26 +46,28 @@ class Provenance:
             )
 
 
-def read_provenance(source: Source) -> Provenance | None:
-    if source.text(RECORD) is None:
+def read_provenance(checkpoint: Checkpoint) -> Provenance | None:
+    if checkpoint.text(RECORD) is None:
         return None
-    record = source.json(RECORD)
+    record = checkpoint.json(RECORD)
     try:
         if check_integer("format_version", record.get("format_version", 0), 1) > FORMAT_VERSION:
-            raise ModelError(f"{source.name} was trained by a newer Forerun; upgrade to use it")
+            raise ModelError(f"{checkpoint.name} was trained by a newer Forerun; upgrade to use it")
         texts = ("kind", "target", "target_weights", "target_tokenizer")
         return Provenance(
             **{key: check_text(key, record.get(key)) for key in texts},
             acceptance=check_number("acceptance", record.get("acceptance", -1), 0, 1),
         )
     except InputError as error:
-        raise ModelError(f"{source.name}, {RECORD}: {error}; mend the file or delete it") from None
+        raise ModelError(
+            f"{checkpoint.name}, {RECORD}: {error}; mend the file or delete it"
+        ) from None
 
 
-def weights_fingerprint(source: Source) -> str:
+def weights_fingerprint(checkpoint: Checkpoint) -> str:
     """The same wherever the files lie, and at whatever precision they are run."""
     digest = hashlib.sha256()
-    for path in source.weight_files():
+    for path in checkpoint.weight_files():
         size = path.stat().st_size
         with path.open("rb", buffering=0) as stream:
             for sample in range(_SAMPLES):

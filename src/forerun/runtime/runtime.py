@@ -7,12 +7,17 @@ from collections.abc import Sequence
 from forerun import _native
 from forerun.backends.base import Backend
 from forerun.backends.native.native_backend import chosen_kernels
-from forerun.chat.processor import Intake
-from forerun.config import DraftChoice, Settings
+from forerun.chat.processor import ChatProcessor
+from forerun.config import DraftChoice, EngineConfig
 from forerun.engine.engine import Engine
 from forerun.kv.pages import PagePool
 from forerun.runtime.drafter_set import Drafters
-from forerun.runtime.loaders.native_loaders import Budget, Part, budget_beside, plan_memory
+from forerun.runtime.loaders.native_loaders import (
+    MemoryPlan,
+    ModelLoader,
+    budget_beside,
+    plan_memory,
+)
 from forerun.runtime.model import Model
 from forerun.runtime.placement import place_target
 from forerun.runtime.speculators import Lineup, warm_up
@@ -24,43 +29,43 @@ from forerun.speculation.verifiers import VERIFIERS
 _log = logging.getLogger("forerun")
 
 
-class Assembly:
-    def __init__(self, model: Model, settings: Settings) -> None:
+class Runtime:
+    def __init__(self, model: Model, config: EngineConfig) -> None:
         chosen_kernels()
         self.model = model
-        self.settings = settings
-        self._pool = _native.Pool(settings.threads)
-        self.target_part = place_target(model, settings)
-        drafters = Drafters(settings.drafts, self.target_part, settings)
+        self.config = config
+        self._pool = _native.Pool(config.threads)
+        self.loader = place_target(model, config)
+        drafters = Drafters(config.drafts, self.loader, config)
 
-        def plan(*others: Part) -> Budget:
-            parts = [self.target_part, *drafters.parts, *others]
-            return plan_memory(parts, settings.context, settings.memory)
+        def plan(*others: ModelLoader) -> MemoryPlan:
+            parts = [self.loader, *drafters.parts, *others]
+            return plan_memory(parts, config.context, config.memory)
 
-        def load_sibling(part: Part) -> Backend:
+        def load_sibling(part: ModelLoader) -> Backend:
             budget = plan(part)
             backend, self._budget = part.load(budget, self._pool), budget
             return backend
 
         self._budget = plan()
         drafters.add_sibling(load_sibling)
-        self.intake = Intake(self.target_part, self._budget.context)
-        self.target = self.target_part.load(self._budget, self._pool)
+        self.chat = ChatProcessor(self.loader, self._budget.context)
+        self.target = self.loader.load(self._budget, self._pool)
         drafters.load(lambda part: self._load(part, self._budget))
         self.drafters = drafters
-        self._lineup = Lineup(self.target, draws=settings.verify == "rejection")
+        self._lineup = Lineup(self.target, draws=config.verify == "rejection")
         self.target.hidden.tap(drafters.taps)
-        if self.target.context < (settings.context or self.target_part.context):
+        if self.target.context < (config.context or self.loader.context):
             _log.warning(
                 "memory allows a context of %d tokens, not %d",
                 self.target.context,
-                self.target_part.context,
+                self.loader.context,
             )
 
     def engine(self, choices: Sequence[DraftChoice] | None = None) -> Engine:
         """Engines share the models' KV pages, and take no account of each other's needs."""
-        speculator = self.speculator(choices, self.settings.draft_tokens)
-        return Engine(self.target, speculator, VERIFIERS[self.settings.verify])
+        speculator = self.speculator(choices, self.config.draft_tokens)
+        return Engine(self.target, speculator, VERIFIERS[self.config.verify])
 
     def speculator(
         self,
@@ -74,11 +79,11 @@ class Assembly:
 
     def load_drafters(self, choices: Sequence[DraftChoice]) -> Drafters:
         """Others than the present ones. An engine may run meanwhile, on another thread."""
-        drafters = Drafters(choices, self.target_part, self.settings)
+        drafters = Drafters(choices, self.loader, self.config)
 
-        def budget(*others: Part) -> Budget:
+        def budget(*others: ModelLoader) -> MemoryPlan:
             parts = [*drafters.parts, *others]
-            return budget_beside(self.target_part, self._budget, parts, self.settings.memory)
+            return budget_beside(self.loader, self._budget, parts, self.config.memory)
 
         drafters.add_sibling(lambda part: part.load(budget(part), self._pool))
         drafters.load(lambda part: self._load(part, budget()))
@@ -91,7 +96,7 @@ class Assembly:
         """Call it between the engine's rounds."""
         old = engine.speculator
         new = self._lineup.speculator(drafters, drafters.choices, old.length, old.clock)
-        if old.sources:  # what it has learnt of the target's costs still holds
+        if old.proposers:  # what it has learnt of the target's costs still holds
             new.controller = old.controller
         self.target.hidden.tap(drafters.taps)
         self.drafters, engine.speculator = drafters, new
@@ -113,5 +118,5 @@ class Assembly:
         for pool in self.pools().values():
             pool.trim()
 
-    def _load(self, part: Part, budget: Budget) -> Backend:
+    def _load(self, part: ModelLoader, budget: MemoryPlan) -> Backend:
         return part.load(budget, self._pool, self.target if part.model is self.model else None)

@@ -11,14 +11,14 @@ from forerun.drafter import Drafter
 from forerun.runtime.drafter_set import Drafters
 from forerun.speculation.policy.controller import Controller
 from forerun.speculation.policy.costs import CostCurve
-from forerun.speculation.proposers.base import Clock, Source
-from forerun.speculation.proposers.draft_model import ModelDrafter
-from forerun.speculation.proposers.forced_tokens import Forced
-from forerun.speculation.proposers.lookup import Lookup
-from forerun.speculation.proposers.plugin import Plugin
-from forerun.speculation.proposers.recycling import Recycling
-from forerun.speculation.runners.draft_runner import BorrowingModel, DraftModel
-from forerun.speculation.runners.head_runner import HeadModel
+from forerun.speculation.proposers.base import Clock, Proposer
+from forerun.speculation.proposers.draft_model import DraftModelProposer
+from forerun.speculation.proposers.forced_tokens import GrammarProposer
+from forerun.speculation.proposers.lookup import LookupProposer
+from forerun.speculation.proposers.plugin import PluginProposer
+from forerun.speculation.proposers.recycling import RecyclingProposer
+from forerun.speculation.runners.draft_runner import DraftRunner, SelfRunner
+from forerun.speculation.runners.head_runner import HeadRunner
 from forerun.speculation.speculator import Speculator
 from forerun.utils.arrays import TokenTree
 
@@ -56,17 +56,19 @@ class Lineup:
         loaded = {drafters.backends[name]: name for name in names if name in drafters.backends}
         models = [self._model_drafter(drafters, name, clock, looks_up) for name in loaded.values()]
         plugins = [
-            Plugin(choice, self._target.vocabulary, clock)
+            PluginProposer(choice, self._target.vocabulary, clock)
             for choice in choices
             if isinstance(choice, Drafter)
         ]
-        sources: list[Source] = [Forced(), Lookup(everywhere=looks_up)] if choices else []
+        proposers: list[Proposer] = (
+            [GrammarProposer(), LookupProposer(everywhere=looks_up)] if choices else []
+        )
         # Beside a whole model it adds nothing.
         if looks_up and all(drafters.placed[name].taps for name in loaded.values()):
-            sources.append(Recycling())
+            proposers.append(RecyclingProposer())
         # Nothing is chosen without a source, so plain decoding need not wait for a measurement.
-        costs = self.costs(self._target) if sources else CostCurve(1.0)
-        return Speculator([*sources, *plugins, *models], Controller(costs), length, clock)
+        costs = self.costs(self._target) if proposers else CostCurve(1.0)
+        return Speculator([*proposers, *plugins, *models], Controller(costs), length, clock)
 
     def costs(self, backend: Backend) -> CostCurve:
         """A new curve. Only the first for a backend takes any time."""
@@ -76,15 +78,15 @@ class Lineup:
 
     def _model_drafter(
         self, drafters: Drafters, choice: DraftChoice, clock: Clock, looks_up: bool
-    ) -> ModelDrafter:
+    ) -> DraftModelProposer:
         placed, backend = drafters.placed[choice], drafters.backends[choice]
         costs = self.costs(backend)
-        model: DraftModel
+        model: DraftRunner
         if placed.taps:
             head = cast(HeadBackend, backend)
-            model = HeadModel(head, self._target.hidden, costs, clock, looks_up)
+            model = HeadRunner(head, self._target.hidden, costs, clock, looks_up)
         else:
-            kind = BorrowingModel if choice == "self" else DraftModel
+            kind = SelfRunner if choice == "self" else DraftRunner
             model = kind(backend, self._target.vocabulary, costs, clock)
         trained = placed.provenance.acceptance if placed.provenance else None
-        return ModelDrafter(drafters.name(choice), model, self._draws, trained)
+        return DraftModelProposer(drafters.name(choice), model, self._draws, trained)

@@ -20,7 +20,7 @@ def _reason(matcher: LLMatcher) -> str:
     return " ".join(reason.replace("NoExtensionBias", "no text fits it").split())[:_LONGEST_REASON]
 
 
-class Lexicon:
+class GrammarCompiler:
     """A model's tokens as bytes, which is how grammars see them."""
 
     def __init__(self, tokenizer_json: str, width: int, end_tokens: Collection[int]) -> None:

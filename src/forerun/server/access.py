@@ -5,31 +5,31 @@ import hmac
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from forerun.server.api_errors import Refusal
-from forerun.server.server_config import ServerOptions
+from forerun.server.api_errors import ApiError
+from forerun.server.server_config import ServerConfig
 
 _OPEN_PATHS = ("/", "/health")
 
 
 class Access:
-    def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
+    def __init__(self, app: ASGIApp, options: ServerConfig) -> None:
         self._app, self._options, self._origins = app, options, options.origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
-        refusal = None if path in _OPEN_PATHS else self._objection(path, Headers(scope=scope))
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        failure = None if path in _OPEN_PATHS else self._objection(path, Headers(scope=scope))
+        await (failure.response() if failure else self._app)(scope, receive, send)
 
-    def _objection(self, path: str, headers: Headers) -> Refusal | None:
+    def _objection(self, path: str, headers: Headers) -> ApiError | None:
         if self._is_foreign(headers):
-            return Refusal(403, "pages of this origin may not call the server; see --allow-origin")
+            return ApiError(403, "pages of this origin may not call the server; see --allow-origin")
         scheme, _, given = headers.get("authorization", "").partition(" ")
         given = given.strip() if scheme.lower() == "bearer" else ""
         kind, key = "API", self._options.api_key
         if self._options.admin_key and path.startswith("/admin"):
             kind, key = "admin", self._options.admin_key
         if key and not hmac.compare_digest(given.encode("latin-1"), key.encode()):
-            return Refusal(
+            return ApiError(
                 401,
                 f'the {kind} key is missing or wrong; send it as "Authorization: Bearer KEY"',
                 code="invalid_api_key",

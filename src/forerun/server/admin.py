@@ -9,36 +9,36 @@ from typing import Any
 
 from forerun.config import DraftChoice
 from forerun.errors import ForerunError, ResourceError
-from forerun.runtime.runtime import Assembly
-from forerun.server.api_errors import Refusal, invalid, refusal_for, still_loading
+from forerun.runtime.runtime import Runtime
+from forerun.server.api_errors import ApiError, api_error_for, invalid, still_loading
 from forerun.server.chores import Chore
 from forerun.server.runner import Runner
-from forerun.speculation.policy.acceptance_monitor import Fitness
+from forerun.speculation.policy.acceptance_monitor import AcceptanceMonitor
 
 _log = logging.getLogger("forerun")
 
 
 class Admin:
-    def __init__(self, assembly: Assembly, runner: Runner) -> None:
-        self._assembly, self._runner = assembly, runner
+    def __init__(self, runtime: Runtime, runner: Runner) -> None:
+        self._runtime, self._runner = runtime, runner
         self._loading: list[str] | None = None
         self._swaps = 0
-        self._warned: set[Fitness] = set()
+        self._warned: set[AcceptanceMonitor] = set()
         runner.after_step = self._warn
 
     def state(self) -> dict[str, Any]:
         engine = self._runner.engine
         return {
-            "draft": [str(choice) for choice in self._assembly.drafters.choices] or ["none"],
+            "draft": [str(choice) for choice in self._runtime.drafters.choices] or ["none"],
             "drafters": [
                 {
                     "name": name,
-                    "acceptance": fitness.recent,
-                    "checks": fitness.checks,
-                    "trained_acceptance": fitness.trained,
-                    "degraded": fitness.fallen,
+                    "acceptance": monitor.recent,
+                    "checks": monitor.checks,
+                    "trained_acceptance": monitor.trained,
+                    "degraded": monitor.degraded,
                 }
-                for name, fitness in engine.speculator.fitness().items()
+                for name, monitor in engine.speculator.monitors().items()
             ],
             "loading": self._loading,
             "swaps": self._swaps,
@@ -56,18 +56,18 @@ class Admin:
 
     def _replace(self, choices: Sequence[DraftChoice]) -> None:
         try:
-            drafters = self._assembly.load_drafters(choices)
-            self._runner.between_rounds(lambda engine: self._assembly.swap(drafters, engine))
+            drafters = self._runtime.load_drafters(choices)
+            self._runner.between_rounds(lambda engine: self._runtime.swap(drafters, engine))
             self._swaps += 1
             _log.info("drafting with %s", ", ".join(map(drafters.label, choices)))
         except (ResourceError, MemoryError) as error:
-            raise Refusal(
+            raise ApiError(
                 507, f"{str(error) or 'out of memory'}; the old drafter serves on"
             ) from None
         except ForerunError as error:
             raise invalid("draft", f"{error}; the old drafter serves on") from None
         except Exception as error:
-            raise refusal_for(error) from None
+            raise api_error_for(error) from None
         finally:
             # The old drafter may have been frozen at the start, and has cycles.
             gc.unfreeze()
@@ -76,15 +76,15 @@ class Admin:
             self._loading = None
 
     def _warn(self) -> None:
-        fallen = {
+        degraded = {
             one: name
-            for name, one in self._runner.engine.speculator.fitness().items()
-            if one.fallen
+            for name, one in self._runner.engine.speculator.monitors().items()
+            if one.degraded
         }
-        for fitness in fallen.keys() - self._warned:
+        for monitor in degraded.keys() - self._warned:
             _log.warning(
                 "%s now guesses right %.0f%% of the time, against %.0f%% when it was trained; "
                 "train it again on prompts like today's",
-                *(fallen[fitness], 100 * (fitness.recent or 0), 100 * (fitness.trained or 0)),
+                *(degraded[monitor], 100 * (monitor.recent or 0), 100 * (monitor.trained or 0)),
             )
-        self._warned = set(fallen)
+        self._warned = set(degraded)

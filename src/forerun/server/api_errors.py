@@ -23,7 +23,7 @@ def json_response(
     return Response(json.dumps(content), status, headers, "application/json")
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     def __init__(
         self,
         status: int,
@@ -41,24 +41,24 @@ class Refusal(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It travels from a replica."""
-        return Refusal, (self._status, str(self)), self.__dict__
+        return ApiError, (self._status, str(self)), self.__dict__
 
     def response(self) -> Response:
         return json_response(self.body, self._status, self._headers)
 
 
-def invalid(param: str | None, reason: str, code: str | None = None) -> Refusal:
+def invalid(param: str | None, reason: str, code: str | None = None) -> ApiError:
     named = reason if not param or reason.startswith(param) else f"{param}: {reason}"
-    return Refusal(400, named, param, code)
+    return ApiError(400, named, param, code)
 
 
-def queue_full() -> Refusal:
+def queue_full() -> ApiError:
     reason = "the queue is full; try again shortly, or raise --max-waiting"
-    return Refusal(429, reason, code="queue_full", headers={"Retry-After": "2"})
+    return ApiError(429, reason, code="queue_full", headers={"Retry-After": "2"})
 
 
-def still_loading() -> Refusal:
-    return Refusal(409, "another drafter is being loaded; try again then", code="loading")
+def still_loading() -> ApiError:
+    return ApiError(409, "another drafter is being loaded; try again then", code="loading")
 
 
 @contextlib.contextmanager
@@ -71,13 +71,13 @@ def blaming(param: str | None) -> Iterator[None]:
         raise invalid(param, str(error), code) from None
 
 
-def refusal_for(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
+def api_error_for(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
         return error
     if isinstance(error, DeadEnd):
         return invalid(None, str(error))
     reason = str(error) if isinstance(error, ForerunError) else report(error)
-    return Refusal(500, reason, headers={"x-should-retry": "false"})
+    return ApiError(500, reason, headers={"x-should-retry": "false"})
 
 
 def report(error: Exception) -> str:

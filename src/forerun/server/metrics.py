@@ -65,7 +65,7 @@ class _EngineState(Collector):
         self._engine, self._pools = engine, pools
 
     def collect(self) -> Iterable[Metric]:
-        engine, scheduler, tally = self._engine, self._engine.scheduler, self._engine.tally
+        engine, scheduler, counts = self._engine, self._engine.scheduler, self._engine.counts
         running = len(scheduler.running)
         for name, about, value in (
             ("requests_running", "Answers in the batch.", running),
@@ -75,31 +75,31 @@ class _EngineState(Collector):
             yield GaugeMetricFamily(f"forerun_{name}", about, value)
         yield CounterMetricFamily("forerun_preemptions", "For want of KV.", scheduler.preemptions)
         yield CounterMetricFamily(
-            "forerun_drafts", "Rounds of one answer with a guess.", tally.drafts
+            "forerun_drafts", "Rounds of one answer with a guess.", counts.drafts
         )
-        for name, label, counts in (
-            ("drafted_tokens", "drafter", tally.drafted_by),
-            ("accepted_tokens", "drafter", tally.accepted_by),
-            ("drafted_by_position", "position", tally.drafted_at),
-            ("accepted_by_position", "position", tally.accepted_at),
+        for name, label, counter in (
+            ("drafted_tokens", "drafter", counts.drafted_by),
+            ("accepted_tokens", "drafter", counts.accepted_by),
+            ("drafted_by_position", "position", counts.drafted_at),
+            ("accepted_by_position", "position", counts.accepted_at),
         ):
             family = CounterMetricFamily(f"forerun_{name}", f"Guesses, by {label}.", labels=[label])
-            for key, count in list(counts.items()):
+            for key, count in list(counter.items()):
                 family.add_metric([str(key)], count)
             yield family
         yield from self._kv()
         yield from self._fitness()
 
     def _fitness(self) -> Iterable[Metric]:
-        drafters = self._engine.speculator.fitness()
+        drafters = self._engine.speculator.monitors()
         for name, about, field in (
             ("acceptance_ratio", "Right first guesses, lately.", "recent"),
             ("trained_acceptance_ratio", "The same at training.", "trained"),
-            ("degraded", "1 while the first is well below the second.", "fallen"),
+            ("degraded", "1 while the first is well below the second.", "degraded"),
         ):
             family = GaugeMetricFamily(f"forerun_drafter_{name}", about, labels=["drafter"])
-            for drafter, fitness in drafters.items():
-                if (value := getattr(fitness, field)) is not None:
+            for drafter, monitor in drafters.items():
+                if (value := getattr(monitor, field)) is not None:
                     family.add_metric([drafter], float(value))
             yield family
 

@@ -16,16 +16,16 @@ from collections.abc import Iterator
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from forerun.config import Settings
+from forerun.config import EngineConfig
 from forerun.errors import ResourceError
 from forerun.runtime.drafter_set import Drafters
 from forerun.runtime.model import Model
 from forerun.runtime.placement import place_target
-from forerun.runtime.runtime import Assembly
+from forerun.runtime.runtime import Runtime
 from forerun.server.replicas import cluster
 from forerun.server.routes import Routes
-from forerun.server.server_config import ServerOptions
-from forerun.server.service import OneEngine, Service
+from forerun.server.server_config import ServerConfig
+from forerun.server.service import LocalService, Service
 
 # Left to itself the kernel buffers megabytes, and would hide a client that has stopped reading.
 _SEND_BUFFER = 64 << 10
@@ -34,7 +34,7 @@ _KEEP_ALIVE_SECONDS = 75
 _log = logging.getLogger("forerun")
 
 
-def serve(model: str, settings: Settings, options: ServerOptions) -> None:
+def serve(model: str, config: EngineConfig, options: ServerConfig) -> None:
     listener, routes = _listen(options), Routes(options)
     address = _address(listener, options)
     server = uvicorn.Server(
@@ -60,7 +60,7 @@ def serve(model: str, settings: Settings, options: ServerOptions) -> None:
                 routes.service.stop()
 
     threading.Thread(target=run_http, daemon=True).start()
-    with _loaded(model, settings, options) as service:
+    with _loaded(model, config, options) as service:
         gc.freeze()  # or each full collection would walk all that was loaded, and pause streams
         _drain_on_signal(server)
         routes.service = service
@@ -70,20 +70,20 @@ def serve(model: str, settings: Settings, options: ServerOptions) -> None:
 
 
 @contextlib.contextmanager
-def _loaded(model: str, settings: Settings, options: ServerOptions) -> Iterator[Service]:
+def _loaded(model: str, config: EngineConfig, options: ServerConfig) -> Iterator[Service]:
     if not options.replicas:
-        yield OneEngine(Assembly(Model(model), settings), options)
+        yield LocalService(Runtime(Model(model), config), options)
         return
     if not options.ray_address:  # said at once, not after Ray has started
-        Drafters(settings.drafts, place_target(Model(model), settings), settings)
-    with cluster.connected(options.ray_address, options.replicas[1] * settings.threads):
+        Drafters(config.drafts, place_target(Model(model), config), config)
+    with cluster.connected(options.ray_address, options.replicas[1] * config.threads):
         from forerun.server.replicas.deployment import deployed
 
-        with deployed(model, settings, options) as fleet:
+        with deployed(model, config, options) as fleet:
             yield fleet
 
 
-def _listen(options: ServerOptions) -> socket.socket:
+def _listen(options: ServerConfig) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
         listener = socket.create_server((options.host, options.port), family=family)
@@ -98,7 +98,7 @@ def _listen(options: ServerOptions) -> socket.socket:
     return listener
 
 
-def _address(listener: socket.socket, options: ServerOptions) -> str:
+def _address(listener: socket.socket, options: ServerConfig) -> str:
     host, port = listener.getsockname()[:2]
     if not options.api_key and not ipaddress.ip_address(host).is_loopback:
         _log.warning("anyone who can reach %s may use this server; consider --api-key", host)

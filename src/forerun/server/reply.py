@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from forerun.server.api_errors import json_response, refusal_for
+from forerun.server.api_errors import api_error_for, json_response
 from forerun.server.metrics import Metrics
 from forerun.server.openai.bodies import ChatBody
 from forerun.server.openai.choices import Json
@@ -31,7 +31,7 @@ def last_event(content: Json | None) -> bytes:
     return (_event(content) if content else b"") + b"data: [DONE]\n\n"
 
 
-class Attended(Response):
+class CancellableResponse(Response):
     """A response that is given up as soon as its client leaves."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -40,17 +40,17 @@ class Attended(Response):
                 pass
 
         # The server reports a disconnection also once the response is complete.
-        answering = asyncio.create_task(self._answer(scope, receive, send))
+        generator = asyncio.create_task(self._answer(scope, receive, send))
         try:
             await client_leaves()
         finally:
-            answering.cancel()
+            generator.cancel()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         raise NotImplementedError
 
 
-class Reply(Attended):
+class Reply(CancellableResponse):
     def __init__(self, order: Order, model: str, runner: Runner, metrics: Metrics) -> None:
         super().__init__()
         self._order, self._runner, self._metrics = order, runner, metrics
@@ -75,7 +75,7 @@ class Reply(Attended):
             choices = [{"index": i, **c.whole()} for i, c in enumerate(self._order.choices)]
             response = json_response(self._head | {"choices": choices, "usage": self._usage()})
         except Exception as error:
-            response = refusal_for(error).response()
+            response = api_error_for(error).response()
         await response(scope, receive, send)
 
     async def _stream(self, news: asyncio.Event, send: Send) -> None:
@@ -89,7 +89,7 @@ class Reply(Attended):
                 await send({"type": "http.response.body", "body": events, "more_body": True})
             last = head | {"choices": [], "usage": self._usage()} if with_usage else None
         except Exception as error:
-            last = refusal_for(error).body
+            last = api_error_for(error).body
         await send({"type": "http.response.body", "body": last_event(last)})
 
     async def _rounds(self, news: asyncio.Event) -> AsyncIterator[list[Json]]:
@@ -117,8 +117,8 @@ class Reply(Attended):
         prompts = [request.stats for request in requests[:: self._order.body.n]]
         read = sum(stats.prompt_tokens for stats in prompts)
         written = sum(choice.completion_tokens for choice in self._order.choices)
-        accepted = sum(request.tally.predicted_well for request in requests)
-        rejected = sum(request.tally.predicted for request in requests) - accepted
+        accepted = sum(request.counts.predicted_well for request in requests)
+        rejected = sum(request.counts.predicted for request in requests) - accepted
         return {
             "prompt_tokens": read,
             "completion_tokens": written,

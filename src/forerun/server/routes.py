@@ -13,9 +13,9 @@ from starlette.requests import ClientDisconnect
 
 from forerun.config import checked_drafts
 from forerun.server.access import Access
-from forerun.server.api_errors import Refusal, blaming, json_response, refusal_for
+from forerun.server.api_errors import ApiError, api_error_for, blaming, json_response
 from forerun.server.openai import bodies
-from forerun.server.server_config import ServerOptions
+from forerun.server.server_config import ServerConfig
 from forerun.server.service import Service
 from forerun.utils.machine import format_size
 
@@ -35,7 +35,7 @@ class _Collected(NamedTuple):
 class Routes:
     """They answer 503 until `service` is set."""
 
-    def __init__(self, options: ServerOptions) -> None:
+    def __init__(self, options: ServerConfig) -> None:
         self.service: Service | None = None
         self._options = options
         self._page = Path(__file__).with_name("page.html").read_bytes()
@@ -51,7 +51,7 @@ class Routes:
         if options.admin_key:
             app.get("/admin/drafter")(self.drafter)
             app.put("/admin/drafter")(self.swap)
-        for kind in (Refusal, HTTPException):
+        for kind in (ApiError, HTTPException):
             app.add_exception_handler(kind, _refused)
         app.add_middleware(Access, options=options)
         if options.origins:
@@ -80,7 +80,7 @@ class Routes:
 
     async def model(self, name: str) -> Response:
         if name != self._ready().card["id"]:
-            raise Refusal(404, "no such model; /v1/models lists them", "model", "model_not_found")
+            raise ApiError(404, "no such model; /v1/models lists them", "model", "model_not_found")
         return json_response(self._ready().card)
 
     async def chat(self, request: Request) -> Response:
@@ -103,7 +103,7 @@ class Routes:
     def _ready(self) -> Service:
         if self.service is None:
             headers = {"Retry-After": "2"}
-            raise Refusal(503, "the model is still loading", code="loading", headers=headers)
+            raise ApiError(503, "the model is still loading", code="loading", headers=headers)
         return self.service
 
     async def _answer(self, request: Request, chat: bool) -> Response:
@@ -122,10 +122,10 @@ class Routes:
                     return bytes(body)
                 body += part
         except (TimeoutError, ClientDisconnect):
-            raise Refusal(
+            raise ApiError(
                 408, "the body stopped arriving", headers={"Connection": "close"}
             ) from None
-        raise Refusal(
+        raise ApiError(
             413, f"the body is larger than {format_size(limit)}; send less, or raise --max-body"
         )
 
@@ -133,5 +133,5 @@ class Routes:
 async def _refused(_request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         hint = "POST to /v1/chat/completions or /v1/completions, or GET /v1/models"
-        error = Refusal(error.status_code, f"{error.detail}; {hint}", headers=error.headers)
-    return refusal_for(error).response()
+        error = ApiError(error.status_code, f"{error.detail}; {hint}", headers=error.headers)
+    return api_error_for(error).response()

@@ -19,7 +19,7 @@ def parse_replicas(text: str) -> tuple[int, int]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerOptions:
+class ServerConfig:
     host: str
     port: int
     api_key: str | None

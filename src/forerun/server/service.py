@@ -9,14 +9,14 @@ from prometheus_client.core import Metric
 from starlette.responses import Response
 
 from forerun.config import DraftChoice
-from forerun.runtime.runtime import Assembly
+from forerun.runtime.runtime import Runtime
 from forerun.server.admin import Admin
-from forerun.server.api_errors import refusal_for
+from forerun.server.api_errors import api_error_for
 from forerun.server.metrics import Metrics
 from forerun.server.openai.completions import Desk
 from forerun.server.reply import Reply
 from forerun.server.runner import Runner
-from forerun.server.server_config import ServerOptions
+from forerun.server.server_config import ServerConfig
 
 
 class Service(Protocol):
@@ -40,20 +40,20 @@ class Service(Protocol):
     async def swap(self, choices: Sequence[DraftChoice]) -> None: ...
 
 
-class OneEngine:
-    def __init__(self, assembly: Assembly, options: ServerOptions) -> None:
-        assembly.warm_up()
-        self._runner = Runner(assembly.engine(), options.max_running, options.max_waiting)
-        self._desk = Desk(assembly, self._runner.capacity)
-        self._metrics = Metrics(self._runner.engine, assembly.pools)
-        self._admin = Admin(assembly, self._runner)
-        self.description = assembly.target.description
+class LocalService:
+    def __init__(self, runtime: Runtime, options: ServerConfig) -> None:
+        runtime.warm_up()
+        self._runner = Runner(runtime.engine(), options.max_running, options.max_waiting)
+        self._desk = Desk(runtime, self._runner.capacity)
+        self._metrics = Metrics(self._runner.engine, runtime.pools)
+        self._admin = Admin(runtime, self._runner)
+        self.description = runtime.target.description
         self.card: dict[str, Any] = {
-            "id": assembly.model.name,
+            "id": runtime.model.name,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "forerun",
-            "max_model_len": assembly.target.context,
+            "max_model_len": runtime.target.context,
         }
 
     def run(self) -> None:
@@ -72,7 +72,7 @@ class OneEngine:
                 self._desk.chat if chat else self._desk.completion, body
             )
         except Exception as error:
-            raise refusal_for(error) from None
+            raise api_error_for(error) from None
         return Reply(order, self.card["id"], self._runner, self._metrics)
 
     async def metrics(self) -> list[Metric]:

@@ -15,7 +15,7 @@ TARGET = "target"
 
 
 @dataclass(eq=False)
-class Text:
+class TokenSequence:
     """Owned by the engine, which appends each committed token."""
 
     id: int
@@ -41,12 +41,12 @@ class Draft:
     Drafters add more guesses than the target should check; `keep` chooses those that it does.
     """
 
-    def __init__(self, text: Text, max_depth: int, max_kept: int) -> None:
-        self.text = text
+    def __init__(self, sequence: TokenSequence, max_depth: int, max_kept: int) -> None:
+        self.sequence = sequence
         self.tokens_left = max_depth  # before the answer's limit
         self.max_depth = min(max_depth, max_kept)
         self.max_kept = max_kept
-        self.tokens = [text.tokens[-1]]
+        self.tokens = [sequence.tokens[-1]]
         self.parents = [-1]
         self.depths = [0]
         self.chances = [1.0]  # of being accepted if the parent is
@@ -59,7 +59,7 @@ class Draft:
 
     def can_extend(self, node: int) -> bool:
         return self.depths[node] < self.max_depth and (
-            node == ROOT or self.tokens[node] not in self.text.end_tokens
+            node == ROOT or self.tokens[node] not in self.sequence.end_tokens
         )
 
     def add(self, parent: int, token: int, origin: str, chance: float = 0.0) -> int:

@@ -4,17 +4,17 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from forerun.speculation.draft import ROOT, Draft, Text
-from forerun.speculation.policy.acceptance_monitor import Fitness
+from forerun.speculation.draft import ROOT, Draft, TokenSequence
+from forerun.speculation.policy.acceptance_monitor import AcceptanceMonitor
 from forerun.speculation.policy.controller import Controller
 from forerun.speculation.policy.selection import Selection
-from forerun.speculation.proposers.base import Checked, Clock, Source
+from forerun.speculation.proposers.base import Checked, Clock, Proposer
 
 # Beyond this, rows cost full price on any CPU, and one wrong guess wastes many.
 _MOST_GUESSES = 31
 
 
-class Load(NamedTuple):
+class BatchLoad(NamedTuple):
     """The coming pass, without any guesses."""
 
     requests: int  # those that are still reading their prompts too, since they are about to decode
@@ -31,58 +31,58 @@ class Speculator:
 
     def __init__(
         self,
-        sources: Sequence[Source],
+        proposers: Sequence[Proposer],
         controller: Controller,
         length: int | None = None,
         clock: Clock = time.perf_counter,
     ) -> None:
-        self.sources = sources
+        self.proposers = proposers
         self.controller = controller
         self.length = length
         self.clock = clock
 
-    def most_guesses(self, text: Text) -> int:
-        if not self.sources:
+    def most_guesses(self, sequence: TokenSequence) -> int:
+        if not self.proposers:
             return 0
-        length = self._length(text)
+        length = self._length(sequence)
         return _MOST_GUESSES if length is None else length
 
-    def fill(self, drafts: Sequence[Draft], load: Load) -> None:
+    def fill(self, drafts: Sequence[Draft], load: BatchLoad) -> None:
         requests, rows, kv_tokens = load
-        for source in self.sources:
-            source.forecasts.clear()
+        for proposer in self.proposers:
+            proposer.estimates.clear()
         open_drafts = [draft for draft in drafts if draft.can_extend(ROOT)]
-        fixed = [draft for draft in open_drafts if self._length(draft.text) is not None]
-        for source in reversed(self.sources):
+        fixed = [draft for draft in open_drafts if self._length(draft.sequence) is not None]
+        for proposer in reversed(self.proposers):
             if empty := [draft for draft in fixed if len(draft.tokens) == 1]:
-                source.chain(empty)
+                proposer.chain(empty)
         for draft in fixed:
             draft.keep(range(1, len(draft.tokens)))
             rows += len(draft.rows) - 1
-        if free := [draft for draft in open_drafts if self._length(draft.text) is None]:
+        if free := [draft for draft in open_drafts if self._length(draft.sequence) is None]:
             most = sum(draft.max_kept for draft in free)
             self.controller.begin(requests, rows, kv_tokens, most)
             self._fill_by_profit(free)
 
     def commit(self, draft: Draft, tokens: Sequence[int], checked: Checked) -> None:
         successors = draft.follow(tokens)
-        for source in self.sources:
-            source.commit(draft, successors, checked)
+        for proposer in self.proposers:
+            proposer.commit(draft, successors, checked)
 
-    def release(self, text: Text) -> None:
-        for source in self.sources:
-            source.release(text)
+    def release(self, sequence: TokenSequence) -> None:
+        for proposer in self.proposers:
+            proposer.release(sequence)
 
-    def fitness(self) -> dict[str, Fitness]:
-        return {source.name: source.fitness for source in self.sources if source.fitness}
+    def monitors(self) -> dict[str, AcceptanceMonitor]:
+        return {proposer.name: proposer.monitor for proposer in self.proposers if proposer.monitor}
 
-    def _length(self, text: Text) -> int | None:
-        return self.length if text.draft_tokens is None else text.draft_tokens
+    def _length(self, sequence: TokenSequence) -> int | None:
+        return self.length if sequence.draft_tokens is None else sequence.draft_tokens
 
     def _fill_by_profit(self, drafts: Sequence[Draft]) -> None:
         controller, started = self.controller, self.clock()
-        for source in () if controller.saturated else self.sources:
-            source.extend(drafts, controller)
+        for proposer in () if controller.saturated else self.proposers:
+            proposer.extend(drafts, controller)
         selection = Selection(drafts, controller)
         for draft, nodes in selection.chosen.items():
             draft.keep(nodes)

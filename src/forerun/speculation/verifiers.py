@@ -16,7 +16,7 @@ Verifier: TypeAlias = Callable[[Draft, int, Logits], int]
 
 def coupled(draft: Draft, node: int, logits: Logits) -> int:
     """What plain decoding would pick. The guesses play no part, so they cannot change the text."""
-    return draft.text.sampler.pick(logits)
+    return draft.sequence.sampler.pick(logits)
 
 
 def rejection(draft: Draft, node: int, logits: Logits) -> int:
@@ -25,7 +25,7 @@ def rejection(draft: Draft, node: int, logits: Logits) -> int:
     The first case gives t with chance min(p(t), q(t)) and the second adds the rest of p(t). A guess
     that was not drawn has q(x) = 1, and then the rule is the same as drawing from p.
     """
-    sampler = draft.text.sampler
+    sampler = draft.sequence.sampler
     if node not in draft.drawn:
         return sampler.pick(logits)
     guess, q = draft.drawn[node]

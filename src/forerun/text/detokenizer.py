@@ -12,7 +12,7 @@ _REPLACEMENT = "\ufffd"
 _LEAD_IN_TOKENS = 4
 
 
-class TextStream:
+class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, lead_in: Sequence[int], stops: Sequence[str]) -> None:
         self._tokenizer = tokenizer
         self._stops = stops

@@ -17,14 +17,14 @@ from forerun.errors import InputError, ModelError
 from forerun.text.tools import (
     LISTED,
     TAGGED,
-    Syntax,
+    CallSyntax,
     Tool,
     spelt_out,
     syntax_of,
     with_calls_inline,
     with_short_ids,
 )
-from forerun.weights.checkpoint import CHAT_TEMPLATE, Source
+from forerun.weights.checkpoint import CHAT_TEMPLATE, Checkpoint
 
 
 class _GenerationTag(Extension):
@@ -66,7 +66,7 @@ class ChatTemplate:
         self._named_tokens = named_tokens
 
     @property
-    def syntax(self) -> Syntax:
+    def syntax(self) -> CallSyntax:
         return self._own_syntax or TAGGED
 
     @property
@@ -102,7 +102,7 @@ class ChatTemplate:
             ) from None
 
     @cached_property
-    def _own_syntax(self) -> Syntax | None:
+    def _own_syntax(self) -> CallSyntax | None:
         """None if the template takes no tools, or asks for calls in a form that we cannot read."""
         with self._failing_clearly():
             names = {node.name for node in _environment().parse(self._text).find_all(nodes.Name)}
@@ -114,11 +114,11 @@ class ChatTemplate:
 
 
 def read_template(
-    source: Source, settings: Mapping[str, Any], named_tokens: Mapping[str, str], name: str
+    checkpoint: Checkpoint, settings: Mapping[str, Any], named_tokens: Mapping[str, str], name: str
 ) -> ChatTemplate | None:
     """A checkpoint has one template, the default, or several by name."""
-    given = source.text(CHAT_TEMPLATE) or settings.get("chat_template")
+    given = checkpoint.text(CHAT_TEMPLATE) or settings.get("chat_template")
     listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
     named = (one for one in listed if isinstance(one, dict) and one.get("name") == name)
     text = next(named, {}).get("template")
-    return ChatTemplate(text, source.name, named_tokens) if isinstance(text, str) else None
+    return ChatTemplate(text, checkpoint.name, named_tokens) if isinstance(text, str) else None

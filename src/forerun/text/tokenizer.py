@@ -12,7 +12,7 @@ from forerun.errors import InputError
 from forerun.text.template import ChatTemplate, read_template
 from forerun.text.tools import Tool
 from forerun.utils.checks import check_text, is_list, refuse
-from forerun.weights.checkpoint import SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, Source
+from forerun.weights.checkpoint import SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, Checkpoint
 
 Message: TypeAlias = Mapping[str, Any]
 
@@ -21,19 +21,19 @@ _LONG_TEXT = 10_000
 
 
 class Tokenizer:
-    def __init__(self, source: Source) -> None:
-        self.name = source.name
-        definition = source.text(TOKENIZER, required=True)
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.name = checkpoint.name
+        definition = checkpoint.text(TOKENIZER, required=True)
         try:
             self.core = tokenizers.Tokenizer.from_str(definition or "")
         except Exception as error:  # the library raises nothing narrower
-            raise source.damaged(TOKENIZER, error) from None
+            raise checkpoint.damaged(TOKENIZER, error) from None
         self.core.no_padding()
         self.core.no_truncation()
-        settings = source.json(TOKENIZER_CONFIG)
-        self._named_tokens = _named_tokens(source.json(SPECIAL_TOKENS) | settings)
-        self.template = read_template(source, settings, self._named_tokens, "default")
-        self._tool_template = read_template(source, settings, self._named_tokens, "tool_use")
+        settings = checkpoint.json(TOKENIZER_CONFIG)
+        self._named_tokens = _named_tokens(checkpoint.json(SPECIAL_TOKENS) | settings)
+        self.template = read_template(checkpoint, settings, self._named_tokens, "default")
+        self._tool_template = read_template(checkpoint, settings, self._named_tokens, "tool_use")
 
     @property
     def end_token(self) -> int | None:

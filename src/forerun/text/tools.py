@@ -10,7 +10,7 @@ Tool: TypeAlias = Mapping[str, Any]
 _Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
 
-class Syntax(NamedTuple):
+class CallSyntax(NamedTuple):
     opener: str  # without one, calls can only begin an answer
     closer: str = ""  # without one, they run to its end
     arguments_key: str = "arguments"
@@ -23,10 +23,12 @@ class Syntax(NamedTuple):
         return [m for m in (self.opener, self.closer, self.before_id, self.before_arguments) if m]
 
 
-TAGGED = Syntax("<tool_call>", "</tool_call>")  # Qwen, SmolLM and Hermes
-BARE = Syntax("", arguments_key="parameters")  # Llama 3
-LISTED = Syntax("[TOOL_CALLS]")  # Mistral
-NAMED = Syntax("[TOOL_CALLS]", before_id="[CALL_ID]", before_arguments="[ARGS]")  # later Mistral
+TAGGED = CallSyntax("<tool_call>", "</tool_call>")  # Qwen, SmolLM and Hermes
+BARE = CallSyntax("", arguments_key="parameters")  # Llama 3
+LISTED = CallSyntax("[TOOL_CALLS]")  # Mistral
+NAMED = CallSyntax(
+    "[TOOL_CALLS]", before_id="[CALL_ID]", before_arguments="[ARGS]"
+)  # later Mistral
 
 _INSTRUCTIONS = """\
 You can call functions. These are the ones that you have:
@@ -41,7 +43,7 @@ def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
 
 
-def syntax_of(template: str) -> Syntax | None:
+def syntax_of(template: str) -> CallSyntax | None:
     if LISTED.opener in template:
         return NAMED if NAMED.before_arguments in template else LISTED
     if TAGGED.opener in template and "<function=" not in template:
@@ -76,14 +78,14 @@ def with_short_ids(messages: _Messages) -> list[dict[str, Any]]:
 def spelt_out(messages: _Messages, tools: Sequence[Tool]) -> list[dict[str, str]]:
     """The conversation for a template that knows nothing of tools, their calls or their results."""
     turns: list[dict[str, str]] = []
-    answering = False
+    generator = False
     for message in with_calls_inline(messages):
         role, content = message["role"], message["content"]
         if role == "tool":
-            earlier = turns.pop()["content"] + "\n" if answering else ""
+            earlier = turns.pop()["content"] + "\n" if generator else ""
             content = f"{earlier}<tool_response>{content}</tool_response>"
-        answering = role == "tool"
-        turns.append({"role": "user" if answering else role, "content": content})
+        generator = role == "tool"
+        turns.append({"role": "user" if generator else role, "content": content})
     if tools:
         own = turns.pop(0)["content"] + "\n\n" if turns[0]["role"] == "system" else ""
         turns.insert(

@@ -9,16 +9,16 @@ import torch
 from forerun.engine.engine import Engine
 from forerun.engine.request import Request
 from forerun.errors import PromptTooLong
-from forerun.runtime.runtime import Assembly
+from forerun.runtime.runtime import Runtime
 from forerun.sampling.sampler import log_probabilities
-from forerun.speculation.draft import ROOT, Draft, Text
-from forerun.speculation.policy.calibration import Forecasts, Trust
+from forerun.speculation.draft import ROOT, Draft, TokenSequence
+from forerun.speculation.policy.calibration import PendingEstimates, Reliability
 from forerun.speculation.policy.controller import Controller
 from forerun.speculation.policy.costs import CostCurve
-from forerun.speculation.proposers.base import Checked, Source
+from forerun.speculation.proposers.base import Checked, Proposer
 from forerun.speculation.speculator import Speculator
 from forerun.speculation.verifiers import coupled
-from forerun.training.dataset import Data, Example
+from forerun.training.dataset import Example, Splits
 from forerun.training.questions import Question
 from forerun.utils.arrays import Floats
 
@@ -36,7 +36,7 @@ class _Notes:
     tapped: int = 0
     finals: list[Floats] = field(default_factory=list)
 
-    def example(self, text: Text) -> Example:
+    def example(self, sequence: TokenSequence) -> Example:
         def states(parts: list[Floats]) -> torch.Tensor:
             return torch.from_numpy(
                 np.concatenate(parts or [np.zeros((0, 0), np.float32)])
@@ -44,8 +44,8 @@ class _Notes:
 
         choices = np.array(self.choices)
         return Example(
-            tokens=torch.tensor(text.tokens),
-            prompt_length=torch.tensor(text.prompt_length),
+            tokens=torch.tensor(sequence.tokens),
+            prompt_length=torch.tensor(sequence.prompt_length),
             positions=torch.tensor(self.positions),
             choices=torch.from_numpy(choices[:, :, 0]).int(),
             chances=torch.from_numpy(choices[:, :, 1]).exp().float(),
@@ -54,43 +54,43 @@ class _Notes:
         )
 
 
-class _Listener(Source):
+class _Listener(Proposer):
     """Guesses nothing. It is a source because a source hears of each round."""
 
-    def __init__(self, assembly: Assembly, taps: tuple[int, ...]) -> None:
-        super().__init__("training", Forecasts(Trust()))
-        self.notes: dict[Text, _Notes] = {}
-        self._target, self._taps = assembly.target, taps
+    def __init__(self, runtime: Runtime, taps: tuple[int, ...]) -> None:
+        super().__init__("training", PendingEstimates(Reliability()))
+        self.notes: dict[TokenSequence, _Notes] = {}
+        self._target, self._taps = runtime.target, taps
 
     def commit(self, draft: Draft, successors: Mapping[int, int], checked: Checked) -> None:
-        text, notes = draft.text, self.notes[draft.text]
-        end = len(text.tokens) - 1
+        sequence, notes = draft.sequence, self.notes[draft.sequence]
+        end = len(sequence.tokens) - 1
         _, best = log_probabilities(checked(ROOT), 0, CHOICES)
         notes.positions.append(end - 1)
         notes.choices.append(best + [(0, -np.inf)] * (CHOICES - len(best)))
         if self._taps:
             hidden = self._target.hidden
-            notes.taps.append(hidden.read(text.pages, notes.tapped, end, self._taps))
-            notes.finals.append(hidden.read(text.pages, end - 1, end, [hidden.layers]))
+            notes.taps.append(hidden.read(sequence.pages, notes.tapped, end, self._taps))
+            notes.finals.append(hidden.read(sequence.pages, end - 1, end, [hidden.layers]))
             notes.tapped = end
 
 
-class Answering:
+class DataGenerator:
     """`taps` are the layers whose inputs are kept, if any."""
 
     def __init__(
-        self, assembly: Assembly, questions: Iterator[Question], data: Data, taps: tuple[int, ...]
+        self, runtime: Runtime, questions: Iterator[Question], data: Splits, taps: tuple[int, ...]
     ) -> None:
         done = {*data.training.numbers, *data.held_out.numbers}
         self._questions = (question for question in questions if question.number not in done)
-        self._data, self._intake = data, assembly.intake
-        self._listener = _Listener(assembly, taps)
+        self._data, self._chat = data, runtime.chat
+        self._listener = _Listener(runtime, taps)
         self._requests: list[Request] = []
         if taps:
-            assembly.target.hidden.tap([*taps, assembly.target.hidden.layers])
+            runtime.target.hidden.tap([*taps, runtime.target.hidden.layers])
         # In a full batch, rows that hold guesses cost more than they bring.
         speculator = Speculator([self._listener], Controller(CostCurve(1.0)), length=0)
-        self._engine = Engine(assembly.target, speculator, coupled)
+        self._engine = Engine(runtime.target, speculator, coupled)
 
     @property
     def labels(self) -> int:
@@ -99,7 +99,7 @@ class Answering:
 
     @property
     def tokens_under_way(self) -> int:
-        return sum(len(request.text.tokens) for request in self._requests)
+        return sum(len(request.sequence.tokens) for request in self._requests)
 
     def step(self) -> None:
         for _ in range(self._engine.scheduler.max_running - len(self._requests)):
@@ -110,12 +110,12 @@ class Answering:
             if isinstance(error := request.events[-1], Exception):
                 raise error
             self._requests.remove(request)
-            text, notes = request.text, self._listener.notes.pop(request.text)
+            sequence, notes = request.sequence, self._listener.notes.pop(request.sequence)
             if notes.question.then:
                 notes.question = notes.question.then
-                self._ask(notes, text.tokens)
+                self._ask(notes, sequence.tokens)
             else:
-                self._keep(text, notes)
+                self._keep(sequence, notes)
 
     def has_enough(self) -> bool:
         """Whether stopping now would leave something to learn from and something to judge by."""
@@ -126,28 +126,28 @@ class Answering:
 
     def stop(self) -> None:
         """Keeps the answers that are under way, as far as they have come."""
-        for text, notes in self._listener.notes.items():
-            self._keep(text, notes)
+        for sequence, notes in self._listener.notes.items():
+            self._keep(sequence, notes)
 
     def _ask(self, notes: _Notes, opening: list[int]) -> None:
         tokens = list(notes.question.tokens)
         if opening[-1:] == tokens[:1]:  # the model has ended its turn itself
             del tokens[:1]
         try:
-            tokens = self._intake.tokens(opening + tokens)
+            tokens = self._chat.tokens(opening + tokens)
         except PromptTooLong:
             return
-        [request] = self._intake.choices(tokens, notes.question.params, continues_prompt=False)
-        self._listener.notes[request.text] = notes
+        [request] = self._chat.choices(tokens, notes.question.params, continues_prompt=False)
+        self._listener.notes[request.sequence] = notes
         self._requests.append(request)
         self._engine.scheduler.waiting.append(request)
 
-    def _keep(self, text: Text, notes: _Notes) -> None:
-        if _answers(text, notes):
-            shelf = self._data.held_out if notes.question.held_out else self._data.training
-            shelf.add(notes.question.number, notes.example(text))
+    def _keep(self, sequence: TokenSequence, notes: _Notes) -> None:
+        if _answers(sequence, notes):
+            dataset = self._data.held_out if notes.question.held_out else self._data.training
+            dataset.add(notes.question.number, notes.example(sequence))
 
 
-def _answers(text: Text, notes: _Notes) -> bool:
+def _answers(sequence: TokenSequence, notes: _Notes) -> bool:
     """An answer's first token is never guessed, so it takes two to be of use."""
-    return not notes.question.then and len(text.tokens) >= text.prompt_length + 2
+    return not notes.question.then and len(sequence.tokens) >= sequence.prompt_length + 2

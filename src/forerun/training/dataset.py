@@ -28,7 +28,7 @@ class Example(NamedTuple):
         return self.positions >= self.prompt_length
 
 
-class Shelf:
+class Dataset:
     """Files are read each time they are wanted, so memory does not grow with the data."""
 
     def __init__(self, workspace: Workspace, name: str) -> None:
@@ -56,9 +56,12 @@ class Shelf:
         self.bytes += path.stat().st_size
 
 
-class Data:
+class Splits:
     def __init__(self, workspace: Workspace) -> None:
-        self.training, self.held_out = Shelf(workspace, "training"), Shelf(workspace, "held-out")
+        self.training, self.held_out = (
+            Dataset(workspace, "training"),
+            Dataset(workspace, "held-out"),
+        )
 
     @property
     def bytes(self) -> int:

@@ -11,18 +11,25 @@ from forerun.backends.pytorch import network
 from forerun.errors import ModelError
 from forerun.kv.prefix_cache import common_length
 from forerun.runtime.model import Model
-from forerun.training.dataset import Example, Shelf
-from forerun.weights import checkpoint
+from forerun.training.dataset import Dataset, Example
+from forerun.weights.checkpoint import (
+    CHAT_TEMPLATE,
+    CONFIG,
+    GENERATION_CONFIG,
+    SPECIAL_TOKENS,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+)
 from forerun.weights.folder import Folder
 
 # Of the weights' root mean square, which differs tenfold between families.
 _LEARNING_RATE = 1.2e-3
 _COPIED = (
-    checkpoint.GENERATION_CONFIG,
-    checkpoint.TOKENIZER,
-    checkpoint.TOKENIZER_CONFIG,
-    checkpoint.SPECIAL_TOKENS,
-    checkpoint.CHAT_TEMPLATE,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    SPECIAL_TOKENS,
+    CHAT_TEMPLATE,
 )
 
 
@@ -36,15 +43,15 @@ class Student:
     network: Any
 
     def __init__(self, model: Model, target: Model) -> None:
-        if not isinstance(model.source, Folder):
+        if not isinstance(model.checkpoint, Folder):
             raise ModelError(f"{model.name} is quantised; distil its safetensors checkpoint")
         model.check_can_draft_for(target)
-        self._model, self._folder = model, model.source
-        self._outline = network.Outline(model.name, model.config)
+        self._model, self._folder = model, model.checkpoint
+        self._outline = network.ModelOutline(model.name, model.config)
         self.weights = self._outline.parameters
         self._folder.weight_files()
 
-    def start(self, training: Shelf, device: torch.device) -> torch.optim.Optimizer:
+    def start(self, training: Dataset, device: torch.device) -> torch.optim.Optimizer:
         self.network = network.load(self._outline, self._folder, torch.float32, [device], 0)
         self.network.requires_grad_(True)
         # Eager attention keeps every score for the backward pass: gigabytes, after a long prompt.
@@ -73,7 +80,7 @@ class Student:
     def texts(self) -> Mapping[str, str]:
         config = {key: value for key, value in self._model.config.items() if key != "torch_dtype"}
         texts = {name: text for name in _COPIED if (text := self._folder.text(name)) is not None}
-        return texts | {checkpoint.CONFIG: json.dumps(config | {"dtype": "bfloat16"}, indent=2)}
+        return texts | {CONFIG: json.dumps(config | {"dtype": "bfloat16"}, indent=2)}
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         # A tied matrix is listed once, under the name that transformers expects.

@@ -18,8 +18,8 @@ from forerun.models.eagle3 import (
     read_head_spec,
     tensor_names,
 )
-from forerun.runtime.runtime import Assembly
-from forerun.training.dataset import Example, Shelf
+from forerun.runtime.runtime import Runtime
+from forerun.training.dataset import Dataset, Example
 from forerun.training.head_start import first_weights, start_operations, token_counts, unit
 from forerun.training.unrolling import Rows, unrolled
 from forerun.weights.checkpoint import CONFIG
@@ -58,27 +58,27 @@ class HeadLearner:
     most_epochs = 8
     network: HeadNetwork
 
-    def __init__(self, assembly: Assembly) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         target, layers, hidden = (
-            assembly.target,
-            assembly.target_part.layers,
-            assembly.target_part.hidden,
+            runtime.target,
+            runtime.loader.layers,
+            runtime.loader.hidden,
         )
         self.taps = _taps(layers)
         self._tables = [torch.from_numpy(target.table(role)) for role in ("embedding", "head")]
         if hidden % 2 or any(table.shape != (target.vocabulary, hidden) for table in self._tables):
             raise ModelError(
-                f"the embeddings of {assembly.model.name} differ in size from its hidden states, "
+                f"the embeddings of {runtime.model.name} differ in size from its hidden states, "
                 "which a head cannot bridge; use --kind distill"
             )
-        self._config = _config(assembly, self.taps)
+        self._config = _config(runtime, self.taps)
         self._spec = read_head_spec(self._config, layers)
         self._layout = HeadLayout(self._spec, PRECISIONS["bf16"])
         self.weights = self._layout.size // 2
         self.start_operations = start_operations(self._spec)
         self.state_bytes = 2 * (len(self.taps) + 1) * hidden
 
-    def start(self, training: Shelf, device: torch.device) -> torch.optim.Optimizer:
+    def start(self, training: Dataset, device: torch.device) -> torch.optim.Optimizer:
         spec = self._spec
         counts = token_counts(training, spec.vocabulary)
         # Among tokens that never came up, the lower ids tend to be the more common.
@@ -152,8 +152,8 @@ class HeadLearner:
         return torch.cat(finals), torch.cat(labels)
 
 
-def _config(assembly: Assembly, taps: Sequence[int]) -> dict[str, Any]:
-    part, source = assembly.target_part, assembly.model.source
+def _config(runtime: Runtime, taps: Sequence[int]) -> dict[str, Any]:
+    part, checkpoint = runtime.loader, runtime.model.checkpoint
     heads = 1 if part.hidden % _HEAD_DIM else part.hidden // _HEAD_DIM
     return {
         "architectures": ["Eagle3DraftModel"],
@@ -184,8 +184,8 @@ def _config(assembly: Assembly, taps: Sequence[int]) -> dict[str, Any]:
             "default_proposal_method": "greedy",
             "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 3}],
             "verifier": {
-                "name_or_path": None if assembly.model.is_gguf else source.identity,
-                "architectures": assembly.model.config.get("architectures") or [],
+                "name_or_path": None if runtime.model.is_gguf else checkpoint.identity,
+                "architectures": runtime.model.config.get("architectures") or [],
             },
         },
     }

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from forerun.models.eagle3 import HeadLayout, HeadSpec
-from forerun.training.dataset import Shelf
+from forerun.training.dataset import Dataset
 from forerun.weights.layout import PRECISIONS
 
 # Whitening magnifies no direction beyond this share of the mean variance, since bf16 and int8
@@ -35,11 +35,11 @@ def unit(rows: Tensor) -> Tensor:
     return torch.nn.functional.rms_norm(rows, rows.shape[1:], eps=1e-12)
 
 
-def token_counts(shelf: Shelf, vocabulary: int) -> Tensor:
+def token_counts(dataset: Dataset, vocabulary: int) -> Tensor:
     """Expected counts by the target's own chances, which see more tokens than its text does."""
     counts = torch.zeros(vocabulary)
-    for index in range(len(shelf)):
-        example = shelf[index]
+    for index in range(len(dataset)):
+        example = dataset[index]
         counts.index_add_(0, example.choices.flatten(), example.chances.flatten())
     return counts
 
@@ -66,10 +66,10 @@ def _whitened(table: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     return centred @ (_root(moments, -0.5) @ axes), _root(moments, 0.5) @ axes
 
 
-def _samples(shelf: Shelf, labels: int, device: torch.device) -> Iterator[tuple[Tensor, ...]]:
+def _samples(dataset: Dataset, labels: int, device: torch.device) -> Iterator[tuple[Tensor, ...]]:
     """Taps, their tokens, the next tokens, and the final states at those."""
-    for index in range(0, len(shelf), max(sum(shelf.labels) // labels, 1)):
-        example = shelf[index]
+    for index in range(0, len(dataset), max(sum(dataset.labels) // labels, 1)):
+        example = dataset[index]
         usable = example.positions > 0
         places = example.positions[usable]
         tokens = example.tokens[places - 1], example.tokens[places]
@@ -78,7 +78,7 @@ def _samples(shelf: Shelf, labels: int, device: torch.device) -> Iterator[tuple[
 
 
 def _regress(
-    shelf: Shelf, width: int, embedding: Tensor, final_basis: Tensor
+    dataset: Dataset, width: int, embedding: Tensor, final_basis: Tensor
 ) -> tuple[Tensor, Tensor, float]:
     """Returns a basis that whitens the taps, a map, and the usual size of a final state.
 
@@ -89,7 +89,7 @@ def _regress(
     moments = torch.zeros((width + hidden,) * 2, device=device)
     products = torch.zeros((width + hidden, 2 * hidden), device=device)
     rows, size = 0, 0.0
-    for taps, before, tokens, finals in _samples(shelf, _LABELS_AN_INPUT * width, device):
+    for taps, before, tokens, finals in _samples(dataset, _LABELS_AN_INPUT * width, device):
         inputs, finals = torch.cat([taps, embedding[tokens]], 1), finals @ final_basis
         moments.addmm_(inputs.T, inputs)
         products.addmm_(inputs.T, torch.cat([unit(finals), embedding[before]], 1))
@@ -145,14 +145,14 @@ def start_operations(spec: HeadSpec) -> float:
 
 
 def first_weights(
-    spec: HeadSpec, shelf: Shelf, embedding: Tensor, outputs: Tensor, counts: Tensor
+    spec: HeadSpec, dataset: Dataset, embedding: Tensor, outputs: Tensor, counts: Tensor
 ) -> tuple[dict[str, Tensor], Bases, dict[str, slice]]:
     device, hidden, width = embedding.device, spec.hidden, len(spec.taps) * spec.hidden
     # Turned at random, so that any few of its values tell tokens apart.
     turn = torch.linalg.qr(torch.randn(hidden, hidden))[0].to(device)
     embedding = unit(_whitened(embedding, counts)[0] @ turn)
     outputs, final_basis = _whitened(outputs, counts)
-    tap_basis, solution, size = _regress(shelf, width, embedding, final_basis)
+    tap_basis, solution, size = _regress(dataset, width, embedding, final_basis)
 
     weights = {
         role: torch.randn(tensor.shape, device=device) * tensor.shape[1] ** -0.5

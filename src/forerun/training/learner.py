@@ -5,7 +5,7 @@ from typing import Protocol
 
 import torch
 
-from forerun.training.dataset import Example, Shelf
+from forerun.training.dataset import Dataset, Example
 
 
 class Learner(Protocol):
@@ -17,7 +17,7 @@ class Learner(Protocol):
     labels_a_step: int
     most_epochs: int
 
-    def start(self, training: Shelf, device: torch.device) -> torch.optim.Optimizer:
+    def start(self, training: Dataset, device: torch.device) -> torch.optim.Optimizer:
         """Makes `network`, and an optimiser with the peak learning rates."""
 
     @property

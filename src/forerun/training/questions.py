@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from forerun.chat.prompt_files import Entry
+from forerun.chat.prompt_files import PromptEntry
 from forerun.errors import InputError, PromptTooLong
-from forerun.runtime.runtime import Assembly
+from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 
 MOST_TOKENS = 2048  # of a prompt and its answer
@@ -50,12 +50,12 @@ def _is_held_out(index: int) -> bool:
     return index % _HOLD_OUT_EVERY == 0 and index < _HOLD_OUT_EVERY * _MOST_HELD_OUT
 
 
-def asked(assembly: Assembly, entries: Sequence[Entry]) -> Iterator[Question]:
+def asked(runtime: Runtime, entries: Sequence[PromptEntry]) -> Iterator[Question]:
     """Each prompt once, greedily, and then those that are not held out again and again, sampled."""
     # No run gets through more, and tokenising them would take its time.
     some = random.Random(0).sample(entries, min(len(entries), 100_000))
-    limit = min(MOST_TOKENS - ANSWER_TOKENS, assembly.target.context - 3)
-    tokens = [_tokens(assembly, entry) for entry in some]
+    limit = min(MOST_TOKENS - ANSWER_TOKENS, runtime.target.context - 3)
+    tokens = [_tokens(runtime, entry) for entry in some]
     prompts = list(dict.fromkeys(one for one in tokens if 0 < len(one) <= limit))
     if len(prompts) < 2:
         raise InputError(
@@ -75,22 +75,22 @@ def asked(assembly: Assembly, entries: Sequence[Entry]) -> Iterator[Question]:
     return questions()
 
 
-def _tokens(assembly: Assembly, entry: Entry) -> tuple[int, ...]:
+def _tokens(runtime: Runtime, entry: PromptEntry) -> tuple[int, ...]:
     try:
-        return tuple(assembly.intake.tokens(assembly.intake.as_turn(entry.prompt)))
+        return tuple(runtime.chat.tokens(runtime.chat.as_turn(entry.prompt)))
     except PromptTooLong:
         return ()
     except InputError as error:
         raise InputError(f"{entry.place}: {error}") from None
 
 
-def invented(assembly: Assembly) -> Iterator[Question]:
+def invented(runtime: Runtime) -> Iterator[Question]:
     """A chat model that is given its template up to the user's turn writes a user's prompt."""
-    tokenizer = assembly.model.tokenizer
+    tokenizer = runtime.model.tokenizer
     template, turn = tokenizer.template, [{"role": "user", "content": _PLACEHOLDER}]
     before, _, after = (template.render(turn, (), None) if template else "").partition(_PLACEHOLDER)
     closing = tokenizer.encode(after, add_special_tokens=False)
-    blank = [min(assembly.model.end_tokens(), default=0)]
+    blank = [min(runtime.model.end_tokens(), default=0)]
     for number in itertools.count():
         words = random.Random(number).choice(_OPENINGS)
         opening = tokenizer.encode(before + words, add_special_tokens=not template) or blank

@@ -14,8 +14,8 @@ import torch
 
 from forerun.backends.pytorch import devices
 from forerun.bench.probes import pass_seconds
-from forerun.chat.prompt_files import Entry
-from forerun.config import DraftChoice, Settings
+from forerun.chat.prompt_files import PromptEntry
+from forerun.config import DraftChoice, EngineConfig
 from forerun.engine.scheduler import MAX_RUNNING
 from forerun.errors import ResourceError, TrainingError
 from forerun.runtime.drafter_set import Drafters
@@ -26,14 +26,14 @@ from forerun.runtime.provenance import (
     tokenizer_fingerprint,
     weights_fingerprint,
 )
-from forerun.runtime.runtime import Assembly
-from forerun.training.data_generation import CHOICES, Answering
-from forerun.training.dataset import Data
+from forerun.runtime.runtime import Runtime
+from forerun.training.data_generation import CHOICES, DataGenerator
+from forerun.training.dataset import Splits
 from forerun.training.distillation import Student
 from forerun.training.head_learner import HeadLearner
 from forerun.training.learner import Learner
 from forerun.training.questions import asked, invented
-from forerun.training.trainer import Fitting, has_begun
+from forerun.training.trainer import Trainer, has_begun
 from forerun.training.verdict import Verdict, compare
 from forerun.training.workspace import Workspace
 from forerun.utils.machine import format_size
@@ -59,9 +59,9 @@ _log = logging.getLogger("forerun")
 class Job:
     kind: str
     target: Model
-    settings: Settings  # its drafts are what the user had
+    config: EngineConfig  # its drafts are what the user had
     student: Model | None
-    entries: Sequence[Entry]
+    entries: Sequence[PromptEntry]
     output: Path
     seconds: float
     started: float  # by time.monotonic
@@ -80,37 +80,37 @@ def _token_bytes(learner: Learner) -> int:
 class Run:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._weights = weights_fingerprint(job.target.source)
+        self._weights = weights_fingerprint(job.target.checkpoint)
         prompts = json.dumps([entry.prompt for entry in job.entries]).encode()
         recipe = {
             "--kind": job.kind,
             "--model": self._weights,
-            "--draft": weights_fingerprint(job.student.source) if job.student else "",
+            "--draft": weights_fingerprint(job.student.checkpoint) if job.student else "",
             "--prompts": hashlib.sha256(prompts).hexdigest(),
         }
         self._workspace = Workspace(job.output, recipe, job.started)
-        self._device = devices.named_device(job.settings.device)
-        torch.set_num_threads(job.settings.threads)
+        self._device = devices.named_device(job.config.device)
+        torch.set_num_threads(job.config.threads)
 
     def complete(self) -> Outcome:
         job, workspace = self._job, self._workspace
-        alone = dataclasses.replace(job.settings, drafts=["none"])
-        assembly = Assembly(job.target, alone)
-        Drafters(job.settings.drafts, assembly.target_part, job.settings)  # refused now, not last
-        learner = self._learner(assembly)
-        questions = asked(assembly, job.entries) if job.entries else invented(assembly)
+        alone = dataclasses.replace(job.config, drafts=["none"])
+        runtime = Runtime(job.target, alone)
+        Drafters(job.config.drafts, runtime.loader, job.config)  # refused now, not last
+        learner = self._learner(runtime)
+        questions = asked(runtime, job.entries) if job.entries else invented(runtime)
         self._check_memory(learner)
         with workspace.claimed(), progress_bar("training", job.seconds) as show:
             if workspace.resumed:
                 _log.info("resuming after %.1f min", workspace.seconds / 60)
-            data = Data(workspace)
-            room = self._plan_disk(assembly, learner, data)
+            data = Splits(workspace)
+            room = self._plan_disk(runtime, learner, data)
             if not has_begun(workspace):
-                answering = Answering(assembly, questions, data, learner.taps)
-                self._make_data(answering, data, learner, room, show)
-                del answering
-                data = Data(workspace)  # in the order in which a resumed run will find them
-            del assembly, questions
+                generator = DataGenerator(runtime, questions, data, learner.taps)
+                self._make_data(generator, data, learner, room, show)
+                del generator
+                data = Splits(workspace)  # in the order in which a resumed run will find them
+            del runtime, questions
             gc.collect()
             at_first, best = self._fit(learner, data, show)
             del learner
@@ -119,23 +119,23 @@ class Run:
             workspace.finish()
         return Outcome(at_first, best, verdict)
 
-    def _learner(self, assembly: Assembly) -> Learner:
+    def _learner(self, runtime: Runtime) -> Learner:
         if self._job.student:
             return Student(self._job.student, self._job.target)
-        return HeadLearner(assembly)
+        return HeadLearner(runtime)
 
     def _check_memory(self, learner: Learner) -> None:
         need, free = _MEMORY_A_WEIGHT * learner.weights, devices.free_memory(self._device)
-        if need > min(free, self._job.settings.memory or free):
+        if need > min(free, self._job.config.memory or free):
             raise ResourceError(
                 f"training this drafter needs {format_size(need)} of memory on {self._device}, "
                 "which is more than is free or allowed; use a smaller model, or a GPU"
             )
 
-    def _plan_disk(self, assembly: Assembly, learner: Learner, data: Data) -> int:
+    def _plan_disk(self, runtime: Runtime, learner: Learner, data: Splits) -> int:
         """Returns the bytes that the data may take."""
-        rows = min(MAX_RUNNING, assembly.target.context - 1)
-        rate = rows / pass_seconds(assembly.target, [rows], 1, repeats=3)[rows]
+        rows = min(MAX_RUNNING, runtime.target.context - 1)
+        rate = rows / pass_seconds(runtime.target, [rows], 1, repeats=3)[rows]
         tokens = _RATE_MARGIN * rate * learner.data_share * self._job.seconds
         room = min(int(tokens * _token_bytes(learner)), MOST_DATA_BYTES)
         room = data.bytes if has_begun(self._workspace) else max(room, data.bytes)
@@ -149,8 +149,8 @@ class Run:
 
     def _make_data(
         self,
-        answering: Answering,
-        data: Data,
+        generator: DataGenerator,
+        data: Splits,
         learner: Learner,
         room: int,
         show: Callable[[float], None],
@@ -160,13 +160,13 @@ class Run:
         deadline = learner.data_share * max(self._job.seconds - starting, 1)
 
         def has_room() -> bool:
-            return data.bytes + answering.tokens_under_way * _token_bytes(learner) < room
+            return data.bytes + generator.tokens_under_way * _token_bytes(learner) < room
 
-        while not answering.has_enough() or (workspace.seconds < deadline and has_room()):
-            answering.step()
+        while not generator.has_enough() or (workspace.seconds < deadline and has_room()):
+            generator.step()
             show(workspace.seconds)
             rounds += 1
-            if rounds * MAX_RUNNING > _PATIENCE_LABELS and not answering.has_enough():
+            if rounds * MAX_RUNNING > _PATIENCE_LABELS and not generator.has_enough():
                 raise TrainingError(
                     "the answers end within two tokens, which leaves nothing to guess; give "
                     "--prompts with longer answers, or a longer --context"
@@ -174,11 +174,11 @@ class Run:
             if saved != (saved := data.bytes):
                 workspace.save_clock()
             if reports < (reports := min(int(_REPORTS * workspace.seconds / deadline), _REPORTS)):
-                _log.info("%.1f min: made %d tokens", workspace.seconds / 60, answering.labels)
-        answering.stop()
+                _log.info("%.1f min: made %d tokens", workspace.seconds / 60, generator.labels)
+        generator.stop()
 
     def _fit(
-        self, learner: Learner, data: Data, show: Callable[[float], None]
+        self, learner: Learner, data: Splits, show: Callable[[float], None]
     ) -> tuple[float, float]:
         job, workspace = self._job, self._workspace
 
@@ -191,22 +191,22 @@ class Run:
 
         deadline = job.seconds - min(_VERDICT_SHARE * job.seconds, _MOST_VERDICT_SECONDS)
         try:
-            fitting = Fitting(learner, data, workspace, self._device, publish)
-            fitting.run(deadline, lambda: show(workspace.seconds))
+            trainer = Trainer(learner, data, workspace, self._device, publish)
+            trainer.run(deadline, lambda: show(workspace.seconds))
         except torch.OutOfMemoryError:
             raise ResourceError(
                 f"{self._device} ran out of memory; free some, and run the same command again"
             ) from None
-        return fitting.at_first, fitting.best
+        return trainer.at_first, trainer.best
 
-    def _compare(self, data: Data) -> Verdict:
+    def _compare(self, data: Splits) -> Verdict:
         job, held_out = self._job, data.held_out
-        had: list[DraftChoice] = list(job.settings.drafts)
+        had: list[DraftChoice] = list(job.config.drafts)
         if job.student and "lookup" not in had:
             had.insert(0, "lookup")
         return compare(
             job.target,
-            job.settings,
+            job.config,
             (had, ["lookup", job.output.resolve()]),
             [held_out[index].prompt for index in range(len(held_out))],
             lambda: job.seconds - self._workspace.seconds,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from forerun.errors import TrainingError
-from forerun.training.dataset import Data, Example, Shelf
+from forerun.training.dataset import Dataset, Example, Splits
 from forerun.training.learner import Learner
 from forerun.training.workspace import Workspace
 
@@ -22,10 +22,10 @@ _STATE = "state.safetensors"
 _log = logging.getLogger("forerun")
 
 
-def _batches(shelf: Shelf, order: Sequence[int], labels: int) -> Iterator[list[Example]]:
+def _batches(dataset: Dataset, order: Sequence[int], labels: int) -> Iterator[list[Example]]:
     batch: list[Example] = []
     for index in order:
-        batch.append(shelf[index])
+        batch.append(dataset[index])
         # Long prompts fill a batch as well, or memory would have no limit.
         sizes = (max(len(one.positions), len(one.tokens) // 3) for one in batch)
         if sum(sizes) >= labels:
@@ -35,13 +35,13 @@ def _batches(shelf: Shelf, order: Sequence[int], labels: int) -> Iterator[list[E
         yield batch
 
 
-class Fitting:
+class Trainer:
     """`publish` is given the held-out acceptance whenever the drafter is the best so far."""
 
     def __init__(
         self,
         learner: Learner,
-        data: Data,
+        data: Splits,
         workspace: Workspace,
         device: torch.device,
         publish: Callable[[float], None],
@@ -83,10 +83,10 @@ class Fitting:
                 saving_seconds = saved_at - now
 
     def _shuffled(self) -> Iterator[list[Example]]:
-        shelf, shuffler = self._data.training, random.Random(self._epochs)
+        dataset, shuffler = self._data.training, random.Random(self._epochs)
         while True:
-            order = shuffler.sample(range(len(shelf)), len(shelf))
-            yield from _batches(shelf, order, self._learner.labels_a_step)
+            order = shuffler.sample(range(len(dataset)), len(dataset))
+            yield from _batches(dataset, order, self._learner.labels_a_step)
 
     def _step(self, batch: Sequence[Example]) -> None:
         rate = min(0.1 + self.progress / _WARM_UP, 1 - self.progress)
@@ -115,8 +115,8 @@ class Fitting:
 
     @torch.no_grad()
     def _acceptance(self) -> float:
-        shelf = self._data.held_out
-        batches = _batches(shelf, range(len(shelf)), self._learner.labels_a_step)
+        dataset = self._data.held_out
+        batches = _batches(dataset, range(len(dataset)), self._learner.labels_a_step)
         return float(torch.cat([self._learner.hits(batch) for batch in batches]).float().mean())
 
     def _checkpoint(self) -> None:

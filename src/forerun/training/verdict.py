@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from forerun.bench.comparison import total
 from forerun.bench.race import race
-from forerun.config import DraftChoice, Settings
+from forerun.config import DraftChoice, EngineConfig
 from forerun.engine.results import Stats
 from forerun.runtime.model import Model
-from forerun.runtime.runtime import Assembly
+from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 
 _ANSWER = SamplingParams(max_tokens=64, seed=0)
@@ -34,24 +34,24 @@ class Verdict(NamedTuple):
 
 def compare(
     model: Model,
-    settings: Settings,
+    config: EngineConfig,
     sides: tuple[Sequence[DraftChoice], Sequence[DraftChoice]],
     prompts: Sequence[Sequence[int]],
     seconds_left: Callable[[], float],
 ) -> Verdict:
     """Runs as many prompts as there is time for, and at least one."""
     drafts = list(dict.fromkeys([*sides[0], *sides[1]]))
-    assembly = Assembly(model, dataclasses.replace(settings, drafts=drafts))
-    engines = [assembly.engine(choices) for choices in ([], *sides)]
+    runtime = Runtime(model, dataclasses.replace(config, drafts=drafts))
+    engines = [runtime.engine(choices) for choices in ([], *sides)]
     rounds: list[list[Stats]] = []
     longest = 0.0
     for prompt in prompts:
         left = seconds_left()
         if rounds and left < longest:
             break
-        requests = [assembly.intake.request(prompt, _ANSWER) for _ in engines]
+        requests = [runtime.chat.request(prompt, _ANSWER) for _ in engines]
         race(list(zip(engines, requests, strict=True)))
         rounds.append([request.stats for request in requests])
         longest = max(longest, left - seconds_left())
-    had = " + ".join(assembly.drafters.label(choice) for choice in sides[0])
+    had = " + ".join(runtime.drafters.label(choice) for choice in sides[0])
     return Verdict(had, len(rounds), *map(total, zip(*rounds, strict=True)))

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from forerun.errors import ModelError
 from forerun.models.spec import ModelSpec
 from forerun.weights.layout import Precision
-from forerun.weights.tensor_reader import Weights
+from forerun.weights.tensor_reader import TensorReader
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -24,10 +24,10 @@ class Packable(Protocol):
     def weight_files(self) -> list[Path]:
         """Downloads them if need be."""
 
-    def weights(self, spec: ModelSpec) -> Weights: ...
+    def weights(self, spec: ModelSpec) -> TensorReader: ...
 
 
-class Source(Packable, Protocol):
+class Checkpoint(Packable, Protocol):
     def text(self, filename: str, required: bool = False) -> str | None: ...
 
     def json(self, filename: str, required: bool = False) -> dict[str, Any]:

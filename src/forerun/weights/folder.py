@@ -17,7 +17,7 @@ from forerun.weights.checkpoint import (
     TOKENIZER_CONFIG,
     damaged,
 )
-from forerun.weights.safetensors_reader import Checkpoint
+from forerun.weights.safetensors_reader import SafetensorsReader
 
 WEIGHTS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
@@ -84,8 +84,8 @@ class Folder:
             raise self.damaged(SHARD_INDEX, "weight_map must name safetensors in the same folder")
         return [self._require(name) for name in sorted(set(shards.values()))]
 
-    def weights(self, spec: ModelSpec) -> Checkpoint:
-        return Checkpoint(self.name, self.weight_files(), spec)
+    def weights(self, spec: ModelSpec) -> SafetensorsReader:
+        return SafetensorsReader(self.name, self.weight_files(), spec)
 
     def own_precision(self, spec: ModelSpec) -> None:
         return None

@@ -42,26 +42,26 @@ def cache_folder() -> Path:
     return Path(os.environ.get("FORERUN_CACHE") or platformdirs.user_cache_dir("forerun"))
 
 
-def load_packed(source: Packable, layout: Layout, pool: _native.Pool) -> NDArray[np.uint8]:
+def load_packed(checkpoint: Packable, layout: Layout, pool: _native.Pool) -> NDArray[np.uint8]:
     """The weights are read, not mapped: only anonymous memory reliably gets huge pages."""
-    files = source.weight_files()
-    fingerprint = _fingerprint(source, files, layout)
-    path = _cache_path(source, layout)
+    files = checkpoint.weight_files()
+    fingerprint = _fingerprint(checkpoint, files, layout)
+    path = _cache_path(checkpoint, layout)
     weights = Memory(layout.size).bytes
     if _read(path, fingerprint, weights, pool.threads):
         return weights
 
-    checkpoint = source.weights(layout.spec)
-    checkpoint.check(layout)
+    reader = checkpoint.weights(layout.spec)
+    reader.check(layout)
     try:
         with exclusive(path):
             # Another process may have packed it while this one waited.
             if not _read(path, fingerprint, weights, pool.threads):
                 _make_room(path, layout.size)
-                label = f"packing {source.name} to {layout.precision.name}"
+                label = f"packing {checkpoint.name} to {layout.precision.name}"
                 if layout.size > _SLOW_TO_PACK:
                     _log.info("%s, once (%s in %s)", label, format_size(layout.size), path.parent)
-                pack(checkpoint, layout, weights, pool, label)
+                pack(reader, layout, weights, pool, label)
                 _write(path, fingerprint, weights)
     except OSError as error:
         raise ResourceError(
@@ -75,12 +75,15 @@ def file_label(identity: str) -> str:
     return re.sub(r"[^A-Za-z0-9.-]+", "_", Path(identity).name)[:80]
 
 
-def _cache_path(source: Packable, layout: Layout) -> Path:
-    digest = hashlib.sha256(os.fsencode(source.identity)).hexdigest()[:12]
-    return cache_folder() / f"{file_label(source.identity)}-{digest}-{layout.precision.name}.packed"
+def _cache_path(checkpoint: Packable, layout: Layout) -> Path:
+    digest = hashlib.sha256(os.fsencode(checkpoint.identity)).hexdigest()[:12]
+    return (
+        cache_folder()
+        / f"{file_label(checkpoint.identity)}-{digest}-{layout.precision.name}.packed"
+    )
 
 
-def _fingerprint(source: Packable, files: list[Path], layout: Layout) -> bytes:
+def _fingerprint(checkpoint: Packable, files: list[Path], layout: Layout) -> bytes:
     facts: list[object] = [
         _native.LAYOUT_VERSION,
         layout.spec.family.name,
@@ -90,7 +93,7 @@ def _fingerprint(source: Packable, files: list[Path], layout: Layout) -> bytes:
     for path in files:
         status = path.stat()
         # A hub snapshot is named by its commit, and keeps that name when it is copied elsewhere.
-        version = source.revision or (status.st_mtime_ns, status.st_ctime_ns)
+        version = checkpoint.revision or (status.st_mtime_ns, status.st_ctime_ns)
         facts.append((path.name, status.st_size, version))
     return hashlib.sha256(ascii(facts).encode()).digest()
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from forerun import _native
 from forerun.utils.progress import progress_bar
 from forerun.weights.layout import Layout, Tensor
-from forerun.weights.tensor_reader import Weights
+from forerun.weights.tensor_reader import TensorReader
 
 # 16 MB as floats: all of a checkpoint that is ever in memory.
 _WEIGHTS_PER_SLICE = 4 << 20
@@ -16,22 +16,22 @@ NOT_FINITE = "holds NaN, infinite or enormous values"
 
 
 def pack(
-    checkpoint: Weights, layout: Layout, into: NDArray[np.uint8], pool: _native.Pool, label: str
+    reader: TensorReader, layout: Layout, into: NDArray[np.uint8], pool: _native.Pool, label: str
 ) -> None:
     with progress_bar(label, layout.size) as show:
         for tensor in layout.distinct_tensors:
-            for end in _pack_tensor(checkpoint, tensor, into, pool):
+            for end in _pack_tensor(reader, tensor, into, pool):
                 show(end)
 
 
 def _pack_tensor(
-    checkpoint: Weights, tensor: Tensor, into: NDArray[np.uint8], pool: _native.Pool
+    reader: TensorReader, tensor: Tensor, into: NDArray[np.uint8], pool: _native.Pool
 ) -> Iterator[int]:
     """Yields its progress, in bytes of the whole layout."""
     if tensor.format is None:
-        values = checkpoint.rows(tensor, 0, tensor.shape[0])
+        values = reader.rows(tensor, 0, tensor.shape[0])
         if not np.isfinite(values).all():
-            raise checkpoint.fault(tensor, NOT_FINITE)
+            raise reader.fault(tensor, NOT_FINITE)
         into[tensor.start : tensor.end] = values.view(np.uint8)
         return
     outputs, inputs = tensor.shape
@@ -39,11 +39,11 @@ def _pack_tensor(
     packed = into[tensor.start : tensor.end]
     for first in range(0, outputs, step):
         end = min(first + step, outputs)
-        if (blocks := checkpoint.blocks(tensor, first, end)) is not None:
+        if (blocks := reader.blocks(tensor, first, end)) is not None:
             finite = _native.pack_ggml(tensor.format, outputs, first, blocks, packed, pool)
         else:
-            rows = checkpoint.rows(tensor, first, end)
+            rows = reader.rows(tensor, first, end)
             finite = _native.pack(tensor.format, outputs, first, rows, packed, pool)
         if not finite:
-            raise checkpoint.fault(tensor, NOT_FINITE)
+            raise reader.fault(tensor, NOT_FINITE)
         yield tensor.start + len(packed) * end // outputs

@@ -37,7 +37,7 @@ def _names(spec: ModelSpec) -> dict[str, str]:
     return whole | {role: f"model.layers.{{}}.{module}" for role, module in modules.items()}
 
 
-class Checkpoint:
+class SafetensorsReader:
     def __init__(
         self, name: str, files: list[Path], spec: ModelSpec, names: dict[str, str] | None = None
     ) -> None:

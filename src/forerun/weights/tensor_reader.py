@@ -12,7 +12,7 @@ from forerun.utils.arrays import Floats
 from forerun.weights.layout import Layout, Tensor
 
 
-class Weights(Protocol):
+class TensorReader(Protocol):
     def check(self, layout: Layout) -> None:
         """Raises unless the files hold these tensors."""
 

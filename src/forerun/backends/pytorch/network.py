@@ -68,7 +68,7 @@ def _trusted(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-class Outline:
+class ModelOutline:
     """What can be known of a model without its weights."""
 
     def __init__(self, name: str, given: dict[str, Any]) -> None:
@@ -114,7 +114,11 @@ class Outline:
 
 
 def load(
-    outline: Outline, folder: Folder, dtype: torch.dtype, devices: list[torch.device], context: int
+    outline: ModelOutline,
+    folder: Folder,
+    dtype: torch.dtype,
+    devices: list[torch.device],
+    context: int,
 ) -> Any:
     for path in folder.weight_files():
         with open_tensors(path):

@@ -11,7 +11,7 @@ from forerun.backends.native.native_head import NativeHead
 from forerun.engine.scheduler import MAX_RUNNING
 from forerun.errors import InputError, ResourceError
 from forerun.models.eagle3 import HeadLayout, HeadSpec
-from forerun.runtime.head_checkpoint import Head
+from forerun.runtime.head_checkpoint import HeadCheckpoint
 from forerun.runtime.model import Model
 from forerun.utils.machine import available_memory, format_size
 from forerun.weights.layout import Layout, Precision
@@ -26,7 +26,7 @@ _CACHED_TOKENS, _CACHED_BYTES = 16384, 2 << 30
 
 
 @dataclass(frozen=True)
-class Budget:
+class MemoryPlan:
     context: int
     pages: int  # of each model
     idle_pages: int | None = None  # how many of them the prefix cache may keep, if not all
@@ -34,11 +34,11 @@ class Budget:
     asked_context: int | None = None
 
 
-class Part(Protocol):
+class ModelLoader(Protocol):
     """A model or a head on a backend, at a precision, before it is loaded."""
 
     @property
-    def model(self) -> Model | Head: ...
+    def model(self) -> Model | HeadCheckpoint: ...
     @property
     def context(self) -> int: ...
     @property
@@ -49,11 +49,11 @@ class Part(Protocol):
 
     def free_memory(self) -> int: ...
 
-    def load(self, budget: Budget, pool: _native.Pool, twin: Backend | None = None) -> Backend:
+    def load(self, budget: MemoryPlan, pool: _native.Pool, twin: Backend | None = None) -> Backend:
         """`twin` is the same model, already loaded, which may lend its weights or its KV."""
 
 
-class TargetPart(Part, Protocol):
+class TargetLoader(ModelLoader, Protocol):
     @property
     def model(self) -> Model: ...
     @property
@@ -65,11 +65,13 @@ class TargetPart(Part, Protocol):
     @property
     def hidden(self) -> int: ...
 
-    def load(self, budget: Budget, pool: _native.Pool, twin: Backend | None = None) -> Target: ...
+    def load(
+        self, budget: MemoryPlan, pool: _native.Pool, twin: Backend | None = None
+    ) -> Target: ...
 
 
 @dataclass(frozen=True)
-class NativePart:
+class NativeLoader:
     model: Model
     precision: Precision
     borrows_kv: bool = False
@@ -110,7 +112,7 @@ class NativePart:
         return available_memory()
 
     def load(
-        self, budget: Budget, pool: _native.Pool, twin: Backend | None = None
+        self, budget: MemoryPlan, pool: _native.Pool, twin: Backend | None = None
     ) -> NativeBackend:
         assert twin is None or isinstance(twin, NativeBackend)
         if twin and self.borrows_kv:
@@ -120,13 +122,13 @@ class NativePart:
         if twin and not self.borrows_kv:
             weights = twin.weights
         else:
-            weights = load_packed(self.model.source, self.layout, pool)
+            weights = load_packed(self.model.checkpoint, self.layout, pool)
         asked = min(budget.asked_context or budget.context, self.context)
         return NativeBackend(self.layout, weights, pool, min(budget.context, asked), kv, asked)
 
 
-class NativeHeadPart:
-    def __init__(self, head: Head, precision: Precision) -> None:
+class NativeHeadLoader:
+    def __init__(self, head: HeadCheckpoint, precision: Precision) -> None:
         self.model, self.layout = head, HeadLayout(head.spec, precision)
         self.context, self.weight_bytes = head.spec.context, self.layout.size
         self.page_bytes = page_bytes(head.spec) + tapped_page_bytes(head.spec)
@@ -134,7 +136,9 @@ class NativeHeadPart:
     def free_memory(self) -> int:
         return available_memory()
 
-    def load(self, budget: Budget, pool: _native.Pool, twin: Backend | None = None) -> NativeHead:
+    def load(
+        self, budget: MemoryPlan, pool: _native.Pool, twin: Backend | None = None
+    ) -> NativeHead:
         head, context = self.model, min(budget.context, self.context)
         weights = load_packed(head, self.layout, pool)
         kv = KvMemory(head.spec, budget.pages, budget.idle_pages)
@@ -146,7 +150,7 @@ def tapped_page_bytes(spec: HeadSpec) -> int:
     return PAGE_SLOTS * len(spec.taps) * spec.target_hidden * 4
 
 
-def plan_memory(parts: list[Part], context: int | None, memory: int | None) -> Budget:
+def plan_memory(parts: list[ModelLoader], context: int | None, memory: int | None) -> MemoryPlan:
     """Shares what the weights leave among equally many KV pages for each part."""
     target = parts[0]
     if context and context > target.context:
@@ -172,10 +176,12 @@ def plan_memory(parts: list[Part], context: int | None, memory: int | None) -> B
     context = context or target.context
     pages = min((budget - weights) // page, MAX_RUNNING * pages_for(context))
     idle = None if memory else min(pages_for(_CACHED_TOKENS), _CACHED_BYTES // page)
-    return Budget(min(context, pages * PAGE_SLOTS), pages, idle, context)
+    return MemoryPlan(min(context, pages * PAGE_SLOTS), pages, idle, context)
 
 
-def budget_beside(target: Part, its: Budget, parts: list[Part], memory: int | None) -> Budget:
+def budget_beside(
+    target: ModelLoader, its: MemoryPlan, parts: list[ModelLoader], memory: int | None
+) -> MemoryPlan:
     """For drafters that join a target which is loaded, and has its budget."""
     room = min(part.free_memory() for part in parts) - _HEADROOM
     if memory:

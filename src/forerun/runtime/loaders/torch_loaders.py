@@ -12,19 +12,19 @@ from forerun.backends.pytorch.torch_backend import TorchBackend
 from forerun.backends.pytorch.torch_head import TorchHead
 from forerun.kv.pages import PagePool
 from forerun.models.eagle3 import HeadLayout
-from forerun.runtime.head_checkpoint import Head
-from forerun.runtime.loaders.native_loaders import Budget, tapped_page_bytes
+from forerun.runtime.head_checkpoint import HeadCheckpoint
+from forerun.runtime.loaders.native_loaders import MemoryPlan, tapped_page_bytes
 from forerun.runtime.model import Model
 from forerun.weights.folder import Folder
 from forerun.weights.layout import PRECISIONS
 from forerun.weights.packing import NOT_FINITE
 
 
-class TorchPart:
+class TorchLoader:
     def __init__(self, model: Model, precision: str, device: str | None, threads: int) -> None:
-        assert isinstance(model.source, Folder)
-        self.model, self._folder, self._threads = model, model.source, threads
-        self._outline = network.Outline(model.name, model.config)
+        assert isinstance(model.checkpoint, Folder)
+        self.model, self._folder, self._threads = model, model.checkpoint, threads
+        self._outline = network.ModelOutline(model.name, model.config)
         first = devices.named_device(device)
         self._dtype = devices.chosen_dtype(precision, first, self._outline.stored_dtype)
         self.precision_name = devices.dtype_name(self._dtype)
@@ -37,7 +37,9 @@ class TorchPart:
     def free_memory(self) -> int:
         return sum(map(devices.free_memory, self._devices))
 
-    def load(self, budget: Budget, pool: _native.Pool, twin: Backend | None = None) -> TorchBackend:
+    def load(
+        self, budget: MemoryPlan, pool: _native.Pool, twin: Backend | None = None
+    ) -> TorchBackend:
         torch.set_num_threads(self._threads)
         loaded = network.load(
             self._outline, self._folder, self._dtype, self._devices, budget.asked_context or 0
@@ -46,8 +48,8 @@ class TorchPart:
         return TorchBackend(self.model.name, loaded, context, budget.pages, budget.idle_pages)
 
 
-class TorchHeadPart:
-    def __init__(self, head: Head, device: str | None) -> None:
+class TorchHeadLoader:
+    def __init__(self, head: HeadCheckpoint, device: str | None) -> None:
         spec = head.spec
         self.model, self.context = head, spec.context
         self._device = devices.named_device(device)
@@ -62,7 +64,9 @@ class TorchHeadPart:
     def free_memory(self) -> int:
         return devices.free_memory(self._device)
 
-    def load(self, budget: Budget, pool: _native.Pool, twin: Backend | None = None) -> TorchHead:
+    def load(
+        self, budget: MemoryPlan, pool: _native.Pool, twin: Backend | None = None
+    ) -> TorchHead:
         head, context, tensors = self.model, min(budget.context, self.context), {}
         weights = head.weights(head.spec)
         weights.check(self._layout)

@@ -5,9 +5,9 @@ import secrets
 from collections.abc import Callable, Collection
 from typing import Any, Protocol, TypeAlias
 
-from forerun.chat.answer_format import Style
-from forerun.chat.reasoning import ThoughtStream
-from forerun.chat.tool_parser import Call, CallStream
+from forerun.chat.answer_format import AnswerFormat
+from forerun.chat.reasoning import ReasoningParser
+from forerun.chat.tool_parser import ToolCall, ToolCallParser
 from forerun.engine.request import Request
 from forerun.engine.results import Chunk, TokenLogprob
 
@@ -36,13 +36,13 @@ def _shown(spelling: bytes) -> str:
 
 class ChatChoice:
     def __init__(
-        self, request: Request, spelling: Spelling, tools: Collection[str], style: Style
+        self, request: Request, spelling: Spelling, tools: Collection[str], style: AnswerFormat
     ) -> None:
         self.request = request
         self.completion_tokens = 0
         self._spelling = spelling
-        self._thoughts = ThoughtStream(style.thinking)
-        self._splitter = CallStream(tools, style.syntax) if tools else None
+        self._thoughts = ReasoningParser(style.thinking)
+        self._splitter = ToolCallParser(tools, style.syntax) if tools else None
         self._several_calls = style.several_calls
         self._markers = {id: marker for marker, id in style.marker_ids.items()}
         self._reasoning: list[str] = []
@@ -84,14 +84,14 @@ class ChatChoice:
         # A marker that is a control token is left out of the engine's text.
         marker, last = self._markers.get(chunk.token_id, ""), chunk.completion is not None
         thought, text = self._thoughts.push(chunk.text.removesuffix(marker) + marker, last)
-        parts: list[str | Call] = [text] if text else []
+        parts: list[str | ToolCall] = [text] if text else []
         if self._splitter:
             parts = self._splitter.push(text) + (self._splitter.finish() if last else [])
         self._reasoning += [thought] if thought else []
         deltas = [{"reasoning_content": thought}] if thought else []
         return deltas + [delta for part in parts if (delta := self._delta(part))]
 
-    def _delta(self, part: str | Call) -> Json | None:
+    def _delta(self, part: str | ToolCall) -> Json | None:
         if isinstance(part, str):
             self._text.append(part)
             return {"content": part}
@@ -131,7 +131,7 @@ class TextChoice:
         if self._echo and not self._pieces:
             text = self._prompt
             if chunk.logprob:
-                rows = [self._row(self.request.text.tokens[0], None)]
+                rows = [self._row(self.request.sequence.tokens[0], None)]
                 rows += [self._row(one.token_id, one) for one in self.request.prompt_logprobs]
         if not self._only_echo:
             self.completion_tokens += 1

@@ -4,11 +4,11 @@ import logging
 from dataclasses import dataclass
 
 from forerun.chat import reasoning
-from forerun.chat.answer_format import Style
-from forerun.engine.request import Extras, Request
+from forerun.chat.answer_format import AnswerFormat
+from forerun.engine.request import Request, RequestOptions
 from forerun.errors import ModelError
-from forerun.runtime.runtime import Assembly
-from forerun.sampling.grammar import GrammarState, Lexicon
+from forerun.runtime.runtime import Runtime
+from forerun.sampling.grammar import GrammarCompiler, GrammarState
 from forerun.sampling.params import SamplingParams
 from forerun.server.api_errors import blaming, invalid
 from forerun.server.openai import bodies
@@ -33,15 +33,15 @@ class Order:
 class Desk:
     """Any thread may use it. `capacity` is the most requests that one order may make."""
 
-    def __init__(self, assembly: Assembly, capacity: int) -> None:
-        self._model, self._intake = assembly.model, assembly.intake
-        self._assembly = assembly
+    def __init__(self, runtime: Runtime, capacity: int) -> None:
+        self._model, self._chat = runtime.model, runtime.chat
+        self._runtime = runtime
         self._capacity = capacity
-        self._lexicon: Lexicon | None = None
+        self._lexicon: GrammarCompiler | None = None
         try:
-            self._lexicon = Lexicon(
+            self._lexicon = GrammarCompiler(
                 self._model.tokenizer.core.to_str(),
-                assembly.target.vocabulary,
+                runtime.target.vocabulary,
                 self._model.end_tokens(),
             )
         except ModelError as error:
@@ -54,7 +54,7 @@ class Desk:
             raise invalid("top_logprobs", 'needs "logprobs": true')
         params = sampling_params(
             body,
-            self._intake.defaults,
+            self._chat.defaults,
             max_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=(body.top_logprobs or 0) if body.logprobs else None,
             chat_template_kwargs=body.chat_template_kwargs,
@@ -62,7 +62,7 @@ class Desk:
         tools, required = offered_tools(body)
         messages = [as_turn(message, index) for index, message in enumerate(body.messages)]
         with blaming("messages"):
-            tokens = self._intake.tokens(messages, tools, params.chat_template_kwargs)
+            tokens = self._chat.tokens(messages, tools, params.chat_template_kwargs)
             style = self._style(body, tools, tokens)
         requests = self._requests(body, tokens, params, self._grammar(body, tools, required, style))
         names = {tool["function"]["name"] for tool in tools}
@@ -76,11 +76,11 @@ class Desk:
         only_echo = body.echo and body.max_tokens == 0
         params = sampling_params(
             body,
-            self._intake.defaults,
+            self._chat.defaults,
             max_tokens=1 if only_echo else body.max_tokens,
             logprobs=body.logprobs,
         )
-        grammar = self._grammar(body, [], False, Style())
+        grammar = self._grammar(body, [], False, AnswerFormat())
         choices: list[Choice] = []
         for prompt in prompts:
             with blaming("prompt"):
@@ -88,7 +88,7 @@ class Desk:
                     isinstance(t, dict) for t in prompt[:1]
                 ):
                     raise refuse("prompt", "text, token ids, or a list of either", prompt)
-                tokens = self._intake.tokens(prompt)
+                tokens = self._chat.tokens(prompt)
             text = prompt if isinstance(prompt, str) else self._model.tokenizer.decode(tokens, True)
             choices += [
                 TextChoice(request, self._spelling, text, body.echo, only_echo)
@@ -96,13 +96,13 @@ class Desk:
             ]
         return Order(body, choices)
 
-    def _style(self, body: bodies.ChatBody, tools: list[Tool], prompt: list[int]) -> Style:
+    def _style(self, body: bodies.ChatBody, tools: list[Tool], prompt: list[int]) -> AnswerFormat:
         tokenizer = self._model.tokenizer
         template, ids = tokenizer.template_for(tools), tokenizer.vocabulary
         thinks = template.thinks or reasoning.CLOSE in ids
         markers = [reasoning.OPEN, reasoning.CLOSE] * thinks + template.syntax.markers * bool(tools)
         lexicon = self._lexicon
-        return Style(
+        return AnswerFormat(
             template.syntax,
             body.parallel_tool_calls and isinstance(body.tool_choice, str),
             reasoning.thinking_after(tokenizer.decode(prompt[-16:], True)) if thinks else "no",
@@ -124,23 +124,23 @@ class Desk:
         params: SamplingParams,
         grammar: GrammarState | None,
     ) -> list[Request]:
-        if body.speculation.draft_tokens and not self._assembly.drafters.choices:
+        if body.speculation.draft_tokens and not self._runtime.drafters.choices:
             raise invalid(
                 "speculation.draft_tokens",
                 "this server has no drafter; leave it out",
             )
         raw = isinstance(body, bodies.CompletionBody)
         echo = isinstance(body, bodies.CompletionBody) and body.echo
-        extras = Extras(
+        options = RequestOptions(
             grammar=grammar,
             draft_tokens=body.speculation.draft_tokens,
             scores_prompt=echo and params.logprobs is not None,
         )
         with blaming("logit_bias"):
-            return self._intake.choices(tokens, params, raw, extras, body.n)
+            return self._chat.choices(tokens, params, raw, options, body.n)
 
     def _grammar(
-        self, body: bodies.Body, tools: list[Tool], required: bool, style: Style
+        self, body: bodies.Body, tools: list[Tool], required: bool, style: AnswerFormat
     ) -> GrammarState | None:
         schema = wanted_schema(body.response_format)
         if schema is None and not required:

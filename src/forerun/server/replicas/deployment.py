@@ -15,12 +15,12 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 from starlette.responses import Response
 
-from forerun.config import DraftChoice, Settings
+from forerun.config import DraftChoice, EngineConfig
 from forerun.errors import ModelError, ResourceError
-from forerun.server.api_errors import Refusal, still_loading
+from forerun.server.api_errors import ApiError, still_loading
 from forerun.server.replicas.relay import Relay, conversation_key
-from forerun.server.replicas.replica import MARK, Board, Replica, Wanted
-from forerun.server.server_config import ServerOptions
+from forerun.server.replicas.replica import MARK, DrafterRegistry, DrafterVersion, Replica
+from forerun.server.server_config import ServerConfig
 
 _ROUTER: dict[str, Any] = {
     "request_router_class": "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
@@ -35,18 +35,20 @@ _REQUESTS_A_REPLICA = 4
 
 
 @contextlib.contextmanager
-def deployed(model: str, settings: Settings, options: ServerOptions) -> Iterator["Fleet"]:
+def deployed(
+    model: str, config: EngineConfig, options: ServerConfig
+) -> Iterator["ReplicatedService"]:
     assert options.replicas
     logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
     fewest, most = options.replicas
     scaling = {"min_replicas": fewest, "max_replicas": most}
     scaling["target_ongoing_requests"] = _REQUESTS_A_REPLICA
-    wanted, name = Wanted(0, settings.drafts), f"forerun-{secrets.token_hex(4)}"
-    board = ray.remote(num_cpus=0)(Board).remote(wanted)
+    wanted, name = DrafterVersion(0, config.drafts), f"forerun-{secrets.token_hex(4)}"
+    registry = ray.remote(num_cpus=0)(DrafterRegistry).remote(wanted)
     deployment: Any = serve.deployment(
         num_replicas=fewest if fewest == most else None,
         autoscaling_config=None if fewest == most else scaling,
-        ray_actor_options=_needs(settings, fewest),
+        ray_actor_options=_needs(config, fewest),
         max_ongoing_requests=options.max_running + options.max_waiting + _SPARE_PLACES,
         max_queued_requests=max(options.max_waiting, 1),
         request_router_config=RequestRouterConfig(**_ROUTER),
@@ -58,35 +60,35 @@ def deployed(model: str, settings: Settings, options: ServerOptions) -> Iterator
         serve.start(proxy_location="Disabled", logging_config=_QUIET)
     try:
         try:
-            application = deployment.bind(model, settings, options, board)
+            application = deployment.bind(model, config, options, registry)
             handle = serve.run(application, name=name, route_prefix=None, logging_config=_QUIET)
         except RuntimeError as error:
             found = re.findall(MARK.format("(.*)"), str(error))
             reason = found[-1] if found else str(error).strip().splitlines()[-1]
             raise ModelError(f"a replica could not start: {reason}") from None
-        yield Fleet(handle, board, wanted, fewest)
+        yield ReplicatedService(handle, registry, wanted, fewest)
     finally:
         if options.ray_address:  # a Ray of our own is stopped whole
             serve.delete(name)
 
 
-def _needs(settings: Settings, replicas: int) -> dict[str, int]:
+def _needs(config: EngineConfig, replicas: int) -> dict[str, int]:
     """Ray would wait for ever for what a cluster lacks."""
     present = ray.available_resources()
-    on_cpu = settings.backend == "native" or settings.precision in ("q8", "q4")
-    gpus = int("GPU" in ray.cluster_resources() and settings.device != "cpu" and not on_cpu)
-    for kind, each in (("CPU", settings.threads), ("GPU", gpus)):
+    on_cpu = config.backend == "native" or config.precision in ("q8", "q4")
+    gpus = int("GPU" in ray.cluster_resources() and config.device != "cpu" and not on_cpu)
+    for kind, each in (("CPU", config.threads), ("GPU", gpus)):
         if each * replicas > present.get(kind, 0):
             raise ResourceError(
                 f"{replicas} replicas need {each * replicas} {kind}s, but Ray has "
                 f"{present.get(kind, 0):.0f} free; lower --replicas or --threads, or add nodes"
             )
-    return {"num_cpus": settings.threads, "num_gpus": gpus}
+    return {"num_cpus": config.threads, "num_gpus": gpus}
 
 
-class Fleet:
-    def __init__(self, handle: Any, board: Any, wanted: Wanted, replicas: int) -> None:
-        self._handle, self._board, self._wanted = handle, board, wanted
+class ReplicatedService:
+    def __init__(self, handle: Any, registry: Any, wanted: DrafterVersion, replicas: int) -> None:
+        self._handle, self._registry, self._wanted = handle, registry, wanted
         self.card, description = handle.about.remote().result()
         self.description = f"{description}, replicas: {replicas}"
         self._stopped = threading.Event()
@@ -134,20 +136,20 @@ class Fleet:
             raise still_loading()
         self._loading, number = choices, self._wanted.number
         try:
-            wanted = Wanted(number + 1, choices)
+            wanted = DrafterVersion(number + 1, choices)
             replies = await self._ask_all("swap", wanted, seconds=None)
-            refusals = [reply for reply in replies if reply]
+            failures = [reply for reply in replies if reply]
             if not replies:
-                refusals.append(Refusal(503, "no replica is running; try again shortly"))
-            if refusals:
-                wanted = Wanted(number + 2, self._wanted.choices)
+                failures.append(ApiError(503, "no replica is running; try again shortly"))
+            if failures:
+                wanted = DrafterVersion(number + 2, self._wanted.choices)
                 await self._ask_all("swap", wanted, True, seconds=None)
             self._wanted = wanted
-            await self._board.post.remote(wanted)
+            await self._registry.post.remote(wanted)
         finally:
             self._loading = None
-        if refusals:
-            raise refusals[0]
+        if failures:
+            raise failures[0]
         self._swaps += 1
 
     async def _ask_all(
@@ -160,5 +162,5 @@ class Fleet:
         except (TimeoutError, serve.exceptions.RayServeException):
             return []
         return [
-            one for one in replies if isinstance(one, Refusal) or not isinstance(one, Exception)
+            one for one in replies if isinstance(one, ApiError) or not isinstance(one, Exception)
         ]

@@ -9,8 +9,8 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from starlette.types import Receive, Scope, Send
 
-from forerun.server.api_errors import Refusal, queue_full
-from forerun.server.reply import Attended, last_event
+from forerun.server.api_errors import ApiError, queue_full
+from forerun.server.reply import CancellableResponse, last_event
 
 # Of a completion's prompt, so many characters or tokens say which text it goes on with.
 _OPENING = 256
@@ -31,7 +31,7 @@ def conversation_key(body: bytes) -> str:
     return hashlib.sha256(body).hexdigest()
 
 
-class Relay(Attended):
+class Relay(CancellableResponse):
     def __init__(self, handle: Any, key: str, chat: bool, body: bytes) -> None:
         super().__init__()
         self._method = handle.options(method_name="answer", stream=True, session_id=key)
@@ -45,18 +45,18 @@ class Relay(Attended):
                 begun, ended = True, "status" not in message and not message.get("more_body")
                 await send(message)
         except (RayError, RayServeException) as error:
-            refusal = queue_full() if isinstance(error, BackPressureError) else _lost()
+            failure = queue_full() if isinstance(error, BackPressureError) else _lost()
             if not begun:
-                await refusal.response()(scope, receive, send)
+                await failure.response()(scope, receive, send)
             elif not ended:
-                await send({"type": "http.response.body", "body": last_event(refusal.body)})
+                await send({"type": "http.response.body", "body": last_event(failure.body)})
         finally:
             if not ended:
                 messages.cancel()
 
 
-def _lost() -> Refusal:
-    return Refusal(
+def _lost() -> ApiError:
+    return ApiError(
         503,
         "the replica that was answering has stopped; send the request again",
         code="replica_lost",

@@ -14,14 +14,14 @@ from prometheus_client.core import Metric
 from ray import serve
 from starlette.types import Message
 
-from forerun.config import DraftChoice, Settings
+from forerun.config import DraftChoice, EngineConfig
 from forerun.errors import ForerunError
 from forerun.runtime.model import Model
-from forerun.runtime.runtime import Assembly
-from forerun.server.api_errors import Refusal
+from forerun.runtime.runtime import Runtime
+from forerun.server.api_errors import ApiError
 from forerun.server.replicas.cluster import keep_replica_to_loopback
-from forerun.server.server_config import ServerOptions
-from forerun.server.service import OneEngine
+from forerun.server.server_config import ServerConfig
+from forerun.server.service import LocalService
 from forerun.utils.progress import Notices
 
 # Brackets a message, so that it can be found again in the traceback that Ray makes of it.
@@ -30,47 +30,49 @@ MARK = "<forerun>{}</forerun>"
 _log = logging.getLogger("forerun")
 
 
-class Wanted(NamedTuple):
+class DrafterVersion(NamedTuple):
     """The drafters that every replica should have. A higher number is newer."""
 
     number: int
     choices: Sequence[DraftChoice]
 
 
-class Board:
+class DrafterRegistry:
     """An actor that tells a replica which starts later of the swaps that it has missed."""
 
-    def __init__(self, wanted: Wanted) -> None:
+    def __init__(self, wanted: DrafterVersion) -> None:
         self._wanted = wanted
 
-    def post(self, wanted: Wanted) -> None:
+    def post(self, wanted: DrafterVersion) -> None:
         self._wanted = wanted
 
-    def read(self) -> Wanted:
+    def read(self) -> DrafterVersion:
         return self._wanted
 
 
 class Replica:
-    def __init__(self, model: str, settings: Settings, options: ServerOptions, board: Any) -> None:
+    def __init__(
+        self, model: str, config: EngineConfig, options: ServerConfig, registry: Any
+    ) -> None:
         _log.handlers, _log.propagate = [Notices()], False
         if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
             keep_replica_to_loopback()
-        self._board, self._name = board, serve.get_replica_context().replica_id.unique_id
-        self._wanted: Wanted = ray.get(board.read.remote())
-        settings = dataclasses.replace(settings, drafts=self._wanted.choices)
+        self._registry, self._name = registry, serve.get_replica_context().replica_id.unique_id
+        self._wanted: DrafterVersion = ray.get(registry.read.remote())
+        config = dataclasses.replace(config, drafts=self._wanted.choices)
         try:
-            self._service = OneEngine(Assembly(Model(model), settings), options)
+            self._service = LocalService(Runtime(Model(model), config), options)
         except ForerunError as error:
             raise RuntimeError(MARK.format(error)) from None
         self._engine = threading.Thread(target=self._service.run, daemon=True)
         self._engine.start()
-        self._catching_up: asyncio.Task[Refusal | None] | None = None
+        self._catching_up: asyncio.Task[ApiError | None] | None = None
 
     async def check_health(self) -> None:
         """Ray calls it every few seconds, and replaces a replica for which it raises."""
         if not self._engine.is_alive():
             raise RuntimeError("the engine has stopped")
-        wanted = await self._board.read.remote()
+        wanted = await self._registry.read.remote()
         if wanted.number > self._wanted.number:  # it was starting during a swap
             self._catching_up = asyncio.create_task(self.swap(wanted))
 
@@ -85,8 +87,8 @@ class Replica:
 
         try:
             response = await self._service.answer(chat, body)
-        except Refusal as refusal:
-            response = refusal.response()
+        except ApiError as failure:
+            response = failure.response()
         sending = asyncio.create_task(response({"type": "http"}, never, messages.put))
         try:
             while (message := await messages.get()).get("more_body") or "status" in message:
@@ -101,13 +103,13 @@ class Replica:
     async def drafter(self) -> dict[str, Any]:
         return {"replica": self._name, "pid": os.getpid(), **await self._service.drafter()}
 
-    async def swap(self, wanted: Wanted, unless_there: bool = False) -> Refusal | None:
+    async def swap(self, wanted: DrafterVersion, unless_there: bool = False) -> ApiError | None:
         earlier = self._wanted
         self._wanted = wanted
         try:
             if not (unless_there and earlier.choices == wanted.choices):
                 await self._service.swap(wanted.choices)
-        except Refusal as refusal:
-            self._wanted = Wanted(wanted.number, earlier.choices)
-            return refusal
+        except ApiError as failure:
+            self._wanted = DrafterVersion(wanted.number, earlier.choices)
+            return failure
         return None

@@ -8,12 +8,12 @@ _RECENT, _FEWEST = 400, 100
 _FALLEN, _RECOVERED = 0.55, 0.7
 
 
-class Fitness:
+class AcceptanceMonitor:
     """It compares logits before any sampling option, as training does."""
 
     def __init__(self, trained: float | None = None) -> None:
         self.trained = trained
-        self.fallen = False
+        self.degraded = False
         self.checks = 0
         self._hits: deque[bool] = deque(maxlen=_RECENT)
 
@@ -25,5 +25,5 @@ class Fitness:
         self._hits.append(hit)
         self.checks += 1
         if self.trained and self.checks >= _FEWEST:
-            share = _RECOVERED if self.fallen else _FALLEN
-            self.fallen = (self.recent or 0) < share * self.trained
+            share = _RECOVERED if self.degraded else _FALLEN
+            self.degraded = (self.recent or 0) < share * self.trained

@@ -44,7 +44,7 @@ class Calibrator:
             self._variances[index] = variance + drift
 
 
-class Trust:
+class Reliability:
     """The chance that a drafter works at all, as against being always wrong.
 
     Regression would take dozens of rounds to tell; weighing just these two cases takes a few.
@@ -67,11 +67,11 @@ class Trust:
         self.level = level * (1 - self._BREAKS) + (1 - level) * self._MENDS
 
 
-class Forecasts:
+class PendingEstimates:
     """A drafter's estimates of one round, held until the true tokens are known."""
 
-    def __init__(self, trust: Trust | None = None) -> None:
-        self._trust = trust
+    def __init__(self, reliability: Reliability | None = None) -> None:
+        self._reliability = reliability
         self._made: dict[Draft, list[tuple[int, int, Calibrator, Sequence[float]]]] = {}
         self._offers: dict[Draft, dict[int, dict[int, float]]] = {}
 
@@ -91,15 +91,15 @@ class Forecasts:
         """The chance if the drafter works. `own` is false for an opinion on another's guess."""
         chance = calibrator.chance(features)
         self._made.setdefault(draft, []).append((parent, token, calibrator, features))
-        if own and self._trust:
+        if own and self._reliability:
             self._offers.setdefault(draft, {}).setdefault(parent, {})[token] = chance
         return chance
 
     def grade(self, draft: Draft, successors: Mapping[int, int]) -> None:
         for parent, offers in self._offers.pop(draft, {}).items():
-            if self._trust and parent in successors:
-                self._trust.learn(sum(offers.values()), successors[parent] in offers)
-        weight = self._trust.level if self._trust else 1.0
+            if self._reliability and parent in successors:
+                self._reliability.learn(sum(offers.values()), successors[parent] in offers)
+        weight = self._reliability.level if self._reliability else 1.0
         for parent, token, calibrator, features in self._made.pop(draft, ()):
             if parent in successors:
                 calibrator.learn(features, successors[parent] == token, weight)

@@ -84,7 +84,7 @@ class Controller:
         self._recent_drafting += _RATE_STEP * (drafting - self._recent_drafting)
 
 
-class Outlook:
+class GainEstimator:
     """The chances of the guesses that a drafter's last steps gave: what its next may give."""
 
     _STEPS, _GUESSES = 24, 3
@@ -110,7 +110,7 @@ class Outlook:
         return gains
 
 
-class Probation:
+class ProbeSchedule:
     """Says when a drafter that does not pay may run all the same, so that a change is noticed."""
 
     # Of the time that passes.

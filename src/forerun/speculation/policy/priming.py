@@ -1,10 +1,10 @@
 """How much a draft model may read, since a short answer cannot repay a long prompt."""
 
 from forerun.backends.base import CHUNK_TOKENS
-from forerun.speculation.draft import Draft, Text
+from forerun.speculation.draft import Draft, TokenSequence
 from forerun.speculation.policy.controller import Controller
 from forerun.speculation.policy.costs import CostCurve
-from forerun.speculation.runners.draft_runner import DraftModel
+from forerun.speculation.runners.draft_runner import DraftRunner
 
 SMALLEST_WINDOW = 48
 # Reading may take one plain round, and these shares of the time spent on prompt and answer.
@@ -17,25 +17,29 @@ _KEEPING_UP = 8
 _WIDENING = 3
 
 
-def reading_seconds(costs: CostCurve, tokens: float) -> float:
+def prefill_seconds(costs: CostCurve, tokens: float) -> float:
     return tokens * costs.seconds(CHUNK_TOKENS) / CHUNK_TOKENS
 
 
-def prime_for_probe(model: DraftModel, text: Text) -> None:
-    model.meet(text)
-    if model.backlog(text) > SMALLEST_WINDOW:
-        model.restart(text, SMALLEST_WINDOW)
+def prime_for_probe(model: DraftRunner, sequence: TokenSequence) -> None:
+    model.meet(sequence)
+    if model.backlog(sequence) > SMALLEST_WINDOW:
+        model.restart(sequence, SMALLEST_WINDOW)
 
 
-def prime(model: DraftModel, draft: Draft, controller: Controller, profit: float) -> bool:
+def prime(model: DraftRunner, draft: Draft, controller: Controller, profit: float) -> bool:
     """Chooses the model's window on the text. False if it cannot afford to catch up yet.
 
     `profit` is the tokens that the model is expected to gain for this text in each round.
     """
-    text = draft.text
-    model.meet(text)
-    length, backlog, visible = len(text.tokens), model.backlog(text), model.visible(text)
-    answered, token_seconds = length - text.prompt_length, reading_seconds(model.costs, 1)
+    sequence = draft.sequence
+    model.meet(sequence)
+    length, backlog, visible = (
+        len(sequence.tokens),
+        model.backlog(sequence),
+        model.visible(sequence),
+    )
+    answered, token_seconds = length - sequence.prompt_length, prefill_seconds(model.costs, 1)
     rounds_left = min(draft.tokens_left, _TYPICAL_ANSWER + answered)
     repayable = int(_STAKE * profit * rounds_left / controller.price / token_seconds) + _KEEPING_UP
     if min(backlog, SMALLEST_WINDOW) > repayable:
@@ -45,8 +49,8 @@ def prime(model: DraftModel, draft: Draft, controller: Controller, profit: float
         return True
 
     # Earlier messages help too little to be read before the answer has proved long.
-    fresh = text.prompt_length - max(text.cached, text.last_message)
-    prompt_seconds = reading_seconds(controller.costs, fresh)
+    fresh = sequence.prompt_length - max(sequence.cached, sequence.last_message)
+    prompt_seconds = prefill_seconds(controller.costs, fresh)
     round_seconds = controller.plain_seconds / controller.requests
     budget = _PROMPT_SHARE * prompt_seconds + (1 + _ANSWER_SHARE * answered) * round_seconds
     affordable = min(int(budget / token_seconds), repayable, length)
@@ -54,5 +58,5 @@ def prime(model: DraftModel, draft: Draft, controller: Controller, profit: float
         return True
     if affordable < min(length, SMALLEST_WINDOW):
         return False
-    model.restart(text, affordable)
+    model.restart(sequence, affordable)
     return True

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from forerun.speculation.draft import Draft, Text
-from forerun.speculation.policy.acceptance_monitor import Fitness
-from forerun.speculation.policy.calibration import Forecasts
+from forerun.speculation.draft import Draft, TokenSequence
+from forerun.speculation.policy.acceptance_monitor import AcceptanceMonitor
+from forerun.speculation.policy.calibration import PendingEstimates
 from forerun.speculation.policy.controller import Controller
 from forerun.utils.arrays import Logits
 
@@ -17,13 +17,13 @@ Checked: TypeAlias = Callable[[int], Logits]
 NEGLIGIBLE = 0.02
 
 
-class Source:
+class Proposer:
     """A source of guesses. It may first meet a text at any point, and may be skipped for rounds."""
 
-    def __init__(self, name: str, forecasts: Forecasts) -> None:
+    def __init__(self, name: str, estimates: PendingEstimates) -> None:
         self.name = name
-        self.forecasts = forecasts
-        self.fitness: Fitness | None = None  # of one that has logits
+        self.estimates = estimates
+        self.monitor: AcceptanceMonitor | None = None  # of one that has logits
 
     def chain(self, drafts: Sequence[Draft]) -> None:
         """Adds its one best run to each empty draft, as deep as it can, whatever that costs."""
@@ -34,7 +34,7 @@ class Source:
 
     def commit(self, draft: Draft, successors: Mapping[int, int], checked: Checked) -> None:
         """Hears the token that came after each node of the true path."""
-        self.forecasts.grade(draft, successors)
+        self.estimates.grade(draft, successors)
 
-    def release(self, text: Text) -> None:
+    def release(self, sequence: TokenSequence) -> None:
         """Frees whatever it holds for a text that has ended or been preempted."""

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from forerun.speculation.draft import ROOT, Draft, Text
-from forerun.speculation.policy.calibration import Calibrator, Forecasts
+from forerun.speculation.draft import ROOT, Draft, TokenSequence
+from forerun.speculation.policy.calibration import Calibrator, PendingEstimates
 from forerun.speculation.policy.controller import Controller
-from forerun.speculation.proposers.base import NEGLIGIBLE, Source
+from forerun.speculation.proposers.base import NEGLIGIBLE, Proposer
 
 # The endings that are indexed. Only the last few places of each are tried, so the work for a token
 # does not grow with the context.
@@ -34,15 +34,15 @@ class Match(NamedTuple):
 class _Index:
     """The prediction, a boundary, and then the text."""
 
-    def __init__(self, text: Text) -> None:
+    def __init__(self, sequence: TokenSequence) -> None:
         self.corpus: list[int] = []
         self._places: dict[tuple[int, ...], list[int]] = {}
-        self._offset = len(text.prediction) + 1
-        self._text = text
+        self._offset = len(sequence.prediction) + 1
+        self._text = sequence
         # The place of the next token in the passage being followed, and the length of that match.
-        self._cursor, self._matched = (0, _PREDICTION_MATCH) if text.prediction else (-1, 0)
+        self._cursor, self._matched = (0, _PREDICTION_MATCH) if sequence.prediction else (-1, 0)
         self._lost_for = 0
-        for token in (*text.prediction, _BOUNDARY, *text.tokens[: text.prompt_length]):
+        for token in (*sequence.prediction, _BOUNDARY, *sequence.tokens[: sequence.prompt_length]):
             self._append(token)
 
     def matches(self) -> list[Match]:
@@ -116,13 +116,13 @@ class _Index:
         return length
 
 
-class Lookup(Source):
+class LookupProposer(Proposer):
     """With `everywhere` off, it serves only requests that bring a prediction."""
 
     def __init__(self, everywhere: bool = True) -> None:
-        super().__init__("lookup", Forecasts())
+        super().__init__("lookup", PendingEstimates())
         self._everywhere = everywhere
-        self._indexes: dict[Text, _Index] = {}
+        self._indexes: dict[TokenSequence, _Index] = {}
         # Constant, log of the match's length, share, not the best match, resumed.
         self.first_calibrator = Calibrator((-3.5, 1.55, 3.5, -1.1, 0.2), (0.5, 0.25, 0.5, 0.5, 1))
         # Constant, log of the length that the match has by then.
@@ -152,24 +152,24 @@ class Lookup(Source):
                             [1, length, match.share, rank > 0, match.resumed],
                         )
                     )
-                    chance = self.forecasts.estimate(draft, node, token, calibrator, features)
+                    chance = self.estimates.estimate(draft, node, token, calibrator, features)
                     node = self._add(draft, node, token, match, chance)
                     value *= chance
 
-    def release(self, text: Text) -> None:
-        self._indexes.pop(text, None)
+    def release(self, sequence: TokenSequence) -> None:
+        self._indexes.pop(sequence, None)
 
     def _add(self, draft: Draft, parent: int, token: int, match: Match, chance: float = 0) -> int:
         node = draft.add(parent, token, self.name, chance)
-        if match.place < len(draft.text.prediction):
+        if match.place < len(draft.sequence.prediction):
             draft.predicted.add(node)
         return node
 
     def _runs(self, draft: Draft) -> list[tuple[Match, list[int]]]:
-        text = draft.text
-        if not (self._everywhere or text.prediction):
+        sequence = draft.sequence
+        if not (self._everywhere or sequence.prediction):
             return []
-        if text not in self._indexes:
-            self._indexes[text] = _Index(text)
-        index = self._indexes[text]
+        if sequence not in self._indexes:
+            self._indexes[sequence] = _Index(sequence)
+        index = self._indexes[sequence]
         return [(one, index.run(one.place, draft.max_depth)) for one in index.matches()[:_RUNS]]

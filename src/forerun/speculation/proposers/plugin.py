@@ -7,11 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from forerun.drafter import Drafter, DraftRequest, Proposal
-from forerun.speculation.draft import ROOT, Draft, Text
-from forerun.speculation.policy.calibration import Calibrator, Forecasts, Trust, log_odds
-from forerun.speculation.policy.controller import Controller, Probation
+from forerun.speculation.draft import ROOT, Draft, TokenSequence
+from forerun.speculation.policy.calibration import (
+    Calibrator,
+    PendingEstimates,
+    Reliability,
+    log_odds,
+)
+from forerun.speculation.policy.controller import Controller, ProbeSchedule
 from forerun.speculation.policy.selection import Selection
-from forerun.speculation.proposers.base import Checked, Clock, Source
+from forerun.speculation.proposers.base import Checked, Clock, Proposer
 from forerun.utils.checks import check_integer, check_number
 
 MAX_PROPOSED = 256
@@ -25,18 +30,18 @@ _log = logging.getLogger("forerun")
 _Node = tuple[int, int, float]
 
 
-class Plugin(Source):
+class PluginProposer(Proposer):
     def __init__(self, drafter: Drafter, vocabulary: int, clock: Clock) -> None:
-        self._trust = Trust()
-        super().__init__(type(drafter).__name__, Forecasts(self._trust))
+        self._reliability = Reliability()
+        super().__init__(type(drafter).__name__, PendingEstimates(self._reliability))
         self._drafter = drafter
         self._vocabulary = vocabulary
         self._clock = clock
-        self._told: dict[Text, int] = {}  # how many of its tokens the drafter knows of
+        self._told: dict[TokenSequence, int] = {}  # how many of its tokens the drafter knows of
         self._warned = False
         # Constant, log-odds of the stated chance, below the first level.
         self._calibrator = Calibrator((0.0, 1.0, 0.0), (1.0, 0.3, 0.7))
-        self._probation = Probation()
+        self._probes = ProbeSchedule()
         self._calls = 0
         self._profit = self._seconds = 0.0  # averages for one call
 
@@ -67,46 +72,49 @@ class Plugin(Source):
 
     def commit(self, draft: Draft, successors: Mapping[int, int], checked: Checked) -> None:
         super().commit(draft, successors, checked)
-        text = draft.text
-        if text in self._told:
-            tokens, self._told[text] = text.tokens[self._told[text] :], len(text.tokens)
+        sequence = draft.sequence
+        if sequence in self._told:
+            tokens, self._told[sequence] = (
+                sequence.tokens[self._told[sequence] :],
+                len(sequence.tokens),
+            )
             with self._guarded():
-                self._drafter.commit(text.id, tokens)
+                self._drafter.commit(sequence.id, tokens)
 
-    def release(self, text: Text) -> None:
-        if self._told.pop(text, None):
+    def release(self, sequence: TokenSequence) -> None:
+        if self._told.pop(sequence, None):
             with self._guarded():
-                self._drafter.finish(text.id)
+                self._drafter.finish(sequence.id)
 
     def _should_ask(self, controller: Controller) -> bool:
         # A drafter that is all but free is not worth pausing.
-        price = controller.price * self._seconds - Probation.SHARE / 2
+        price = controller.price * self._seconds - ProbeSchedule.SHARE / 2
         if self._calls < _TRIAL_CALLS or self._profit >= price:
-            self._probation.pays()
+            self._probes.pays()
             return True
-        return self._probation.allows(controller.plain_seconds, self._seconds, 0)
+        return self._probes.allows(controller.plain_seconds, self._seconds, 0)
 
     def _add(self, draft: Draft, nodes: Sequence[_Node]) -> None:
         placed = {-1: ROOT}
         for index, (token, parent, stated) in enumerate(nodes):
             if parent in placed and draft.can_extend(placed[parent]):
                 features = (1, log_odds(stated), parent >= 0)
-                chance = self.forecasts.estimate(
+                chance = self.estimates.estimate(
                     draft, placed[parent], token, self._calibrator, features
                 )
-                chance *= self._trust.level if parent < 0 else 1
+                chance *= self._reliability.level if parent < 0 else 1
                 placed[index] = draft.add(placed[parent], token, self.name, chance)
 
     def _ask(self, drafts: Sequence[Draft]) -> list[list[_Node]]:
         requests = []
         for draft in drafts:
-            text = draft.text
-            self._told[text] = len(text.tokens)
+            sequence = draft.sequence
+            self._told[sequence] = len(sequence.tokens)
             requests.append(
                 DraftRequest(
-                    id=text.id,
-                    tokens=tuple(text.tokens),
-                    prompt_length=text.prompt_length,
+                    id=sequence.id,
+                    tokens=tuple(sequence.tokens),
+                    prompt_length=sequence.prompt_length,
                     max_depth=draft.max_depth,
                 )
             )

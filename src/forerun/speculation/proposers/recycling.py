@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from forerun.sampling.rows import operations
 from forerun.speculation.draft import ROOT, Draft
-from forerun.speculation.policy.calibration import Calibrator, Forecasts, log_odds
+from forerun.speculation.policy.calibration import Calibrator, PendingEstimates, log_odds
 from forerun.speculation.policy.controller import Controller
-from forerun.speculation.proposers.base import Checked, Source
+from forerun.speculation.proposers.base import Checked, Proposer
 
 _SUCCESSORS = 4
 # Each reading of a token outweighs the earlier ones by this much, at most.
@@ -16,11 +16,11 @@ _DEPTH = 3
 _WORTH_EXTENDING = 0.1
 
 
-class Recycling(Source):
+class RecyclingProposer(Proposer):
     """Its table has one short entry for each token of the vocabulary, and outlives requests."""
 
     def __init__(self) -> None:
-        super().__init__("recycling", Forecasts())
+        super().__init__("recycling", PendingEstimates())
         self._successors: dict[int, dict[int, float]] = {}
         self._readings: dict[int, int] = {}
         # Constant, log-odds of the average probability, 1 / readings, chance of others' guesses.
@@ -44,7 +44,7 @@ class Recycling(Source):
         for token, average in self._successors.get(draft.tokens[node], {}).items():
             rivals = sum(earlier.values()) - earlier.get(token, 0)
             features = (1, log_odds(average), 1 / self._readings[draft.tokens[node]], rivals)
-            chance = self.forecasts.estimate(draft, node, token, self.calibrator, features)
+            chance = self.estimates.estimate(draft, node, token, self.calibrator, features)
             draft.add(node, token, self.name, chance)
         for child in list(draft.children[node].values()):
             self._extend_below(draft, child, value * draft.chances[child])

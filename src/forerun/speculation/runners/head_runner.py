@@ -6,10 +6,10 @@ import numpy as np
 
 from forerun.backends.base import HeadBackend, Segment
 from forerun.kv.hidden_states import HiddenStates
-from forerun.speculation.draft import ROOT, Draft, Text
+from forerun.speculation.draft import ROOT, Draft, TokenSequence
 from forerun.speculation.policy.costs import CostCurve
 from forerun.speculation.proposers.base import Clock
-from forerun.speculation.runners.draft_runner import DraftModel, each_node
+from forerun.speculation.runners.draft_runner import DraftRunner, each_node
 from forerun.speculation.runners.view import View
 from forerun.utils.arrays import Floats, Logits
 
@@ -17,7 +17,7 @@ from forerun.utils.arrays import Floats, Logits
 _BESIDE_LOOKUP = 256
 
 
-class HeadModel(DraftModel):
+class HeadRunner(DraftRunner):
     """A token is read with the target's state at the position before it.
 
     So the head always sees an ending of the text: at most from the second token on, and only as
@@ -40,24 +40,24 @@ class HeadModel(DraftModel):
         self._widest = min(backend.spec.windows[0] or backend.context, backend.context * 3 // 4)
         if beside_lookup:
             self._widest = min(self._widest, _BESIDE_LOOKUP)
-        self._states: dict[Text, dict[int, Floats]] = {}  # after each node read this round
+        self._states: dict[TokenSequence, dict[int, Floats]] = {}  # after each node read this round
 
-    def meet(self, text: Text) -> None:
-        if text not in self._caches:
-            self._open(text, self._view(text, self._widest))
+    def meet(self, sequence: TokenSequence) -> None:
+        if sequence not in self._caches:
+            self._open(sequence, self._view(sequence, self._widest))
 
-    def restart(self, text: Text, window: int) -> None:
-        sees_enough = self.visible(text) >= min(window, self._widest)
-        if self.backlog(text) <= window and sees_enough:
+    def restart(self, sequence: TokenSequence, window: int) -> None:
+        sees_enough = self.visible(sequence) >= min(window, self._widest)
+        if self.backlog(sequence) <= window and sees_enough:
             return
-        if (view := self._view(text, min(window, self._widest))) != self._caches[text].view:
-            self.release(text)
-            self._open(text, view)
+        if (view := self._view(sequence, min(window, self._widest))) != self._caches[sequence].view:
+            self.release(sequence)
+            self._open(sequence, view)
 
     def begin(self, draft: Draft, nodes: int) -> bool:
-        self.meet(draft.text)
-        self._states[draft.text] = {}
-        return self.visible(draft.text) > 0 and super().begin(draft, nodes)
+        self.meet(draft.sequence)
+        self._states[draft.sequence] = {}
+        return self.visible(draft.sequence) > 0 and super().begin(draft, nodes)
 
     def can_read(self, draft: Draft, node: int) -> bool:
         """A node needs its parent's state, so one pass reads no run of them."""
@@ -67,24 +67,24 @@ class HeadModel(DraftModel):
     def read(self, wanted: Mapping[Draft, Sequence[int]]) -> list[Logits]:
         segments = [self._segment(draft, nodes) for draft, nodes in wanted.items()]
         with self._timing(segments):
-            nearby = [token for draft in wanted for token in draft.text.tokens[-self._widest :]]
+            nearby = [token for draft in wanted for token in draft.sequence.tokens[-self._widest :]]
             result = self.backend.forward(segments, self._inputs(wanted), nearby)
         for (draft, node), state in zip(each_node(wanted), result.states, strict=True):
-            self._states[draft.text][node] = state
+            self._states[draft.sequence][node] = state
         return list(result.table)
 
-    def commit(self, text: Text, path: Iterable[int]) -> None:
+    def commit(self, sequence: TokenSequence, path: Iterable[int]) -> None:
         """Accepted guesses are read again, with the target's states in place of its own."""
-        super().commit(text, [ROOT])
+        super().commit(sequence, [ROOT])
 
-    def release(self, text: Text) -> None:
-        super().release(text)
-        self._states.pop(text, None)
+    def release(self, sequence: TokenSequence) -> None:
+        super().release(sequence)
+        self._states.pop(sequence, None)
 
-    def _view(self, text: Text, window: int) -> View:
-        length = len(text.tokens)
+    def _view(self, sequence: TokenSequence, window: int) -> View:
+        length = len(sequence.tokens)
         return View.ending(
-            max(self._hidden.known_from(text.pages, length - 1) + 1, length - window)
+            max(self._hidden.known_from(sequence.pages, length - 1) + 1, length - window)
         )
 
     def _key(self, tokens: list[int], view: View) -> list[int]:
@@ -92,25 +92,25 @@ class HeadModel(DraftModel):
         seen = view.of(tokens)
         return seen and [hash(tuple(tokens[: view.start + 1])), *seen[1:]]
 
-    def _read_chunk(self, text: Text, segment: Segment) -> None:
+    def _read_chunk(self, sequence: TokenSequence, segment: Segment) -> None:
         with self._timing([segment]):
-            taps = self._taps(text, len(segment.tree.tokens))
+            taps = self._taps(sequence, len(segment.tree.tokens))
             self.backend.forward([segment], self.backend.fuse(taps))
 
-    def _taps(self, text: Text, count: int) -> Floats:
+    def _taps(self, sequence: TokenSequence, count: int) -> Floats:
         """For so many of the tokens that it has yet to read."""
-        cache = self._caches[text]
+        cache = self._caches[sequence]
         first = cache.view.start + cache.read - 1
-        return self._hidden.read(text.pages, first, first + count, self.backend.spec.taps)
+        return self._hidden.read(sequence.pages, first, first + count, self.backend.spec.taps)
 
     def _inputs(self, wanted: Mapping[Draft, Sequence[int]]) -> Floats:
-        roots = [draft.text for draft, nodes in wanted.items() if ROOT in nodes]
-        taps = [self._taps(text, self.backlog(text)) for text in roots]
+        roots = [draft.sequence for draft, nodes in wanted.items() if ROOT in nodes]
+        taps = [self._taps(sequence, self.backlog(sequence)) for sequence in roots]
         fused = iter(self.backend.fuse(np.concatenate(taps)) if taps else ())
         rows: list[Floats] = []
         for draft, nodes in wanted.items():
             if ROOT in nodes:
-                rows += [next(fused) for _ in range(self.backlog(draft.text))]
+                rows += [next(fused) for _ in range(self.backlog(draft.sequence))]
             else:
-                rows += [self._states[draft.text][draft.parents[node]] for node in nodes]
+                rows += [self._states[draft.sequence][draft.parents[node]] for node in nodes]
         return np.array(rows)

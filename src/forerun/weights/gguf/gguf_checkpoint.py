@@ -17,7 +17,7 @@ from forerun.weights.checkpoint import (
     TOKENIZER_CONFIG,
     damaged,
 )
-from forerun.weights.gguf.gguf_reader import GgufWeights
+from forerun.weights.gguf.gguf_reader import GgufReader
 from forerun.weights.gguf.header import Header, read_header
 from forerun.weights.gguf.metadata import model_config, sampling_config
 from forerun.weights.gguf.vocabulary import Vocabulary
@@ -45,7 +45,7 @@ def _all_parts(name: str) -> list[str]:
     return [f"{found[1]}-{n:05}-of-{found[2]}{found[3]}" for n in range(1, int(found[2]) + 1)]
 
 
-class GgufSource:
+class GgufCheckpoint:
     def __init__(self, name: str) -> None:
         self.name = self.identity = name
         self.revision: str | None = None
@@ -83,8 +83,8 @@ class GgufSource:
     def weight_files(self) -> list[Path]:
         return self._files
 
-    def weights(self, spec: ModelSpec) -> GgufWeights:
-        return GgufWeights(self.name, self._header.tensors, spec)
+    def weights(self, spec: ModelSpec) -> GgufReader:
+        return GgufReader(self.name, self._header.tensors, spec)
 
     def own_precision(self, spec: ModelSpec) -> Precision:
         return self.weights(spec).precision()

@@ -52,7 +52,7 @@ def to_floats(stored: Stored, data: NDArray[np.uint8]) -> Floats:
     return data.view(f"<f{stored.kind.block_bytes}").astype(np.float32)
 
 
-class GgufWeights:
+class GgufReader:
     def __init__(self, name: str, tensors: Mapping[str, Stored], spec: ModelSpec) -> None:
         self._name, self._tensors, self._spec = name, tensors, spec
         in_a_layer = _IN_A_LAYER | (_FUSED if "blk.0.attn_qkv.weight" in tensors else {})
