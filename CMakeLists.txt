@@ -33,11 +33,14 @@ add_library(core STATIC
   native/ggml.cpp
   native/kernels/scalar.cpp
   native/kv_cache.cpp
+  native/layers/gated_mlp.cpp
+  native/layers/layer.cpp
+  native/layers/self_attention.cpp
+  native/layers/workspace.cpp
   native/model.cpp
   native/pack.cpp
   native/pool.cpp
-  native/ranking.cpp
-  native/weights.cpp)
+  native/ranking.cpp)
 set_target_properties(core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_compile_options(core PUBLIC -Wall -Wextra)
 target_link_libraries(core PUBLIC Threads::Threads)
@@ -81,7 +84,7 @@ else()
       "(Debian and Ubuntu: apt install python3-dev; Fedora: dnf install python3-devel).")
   endif()
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NOMINSIZE native/python/module.cpp)
+  nanobind_add_module(_native NOMINSIZE native/bindings/module.cpp)
   target_link_libraries(_native PRIVATE core)
   install(TARGETS _native LIBRARY DESTINATION forerun)
 endif()

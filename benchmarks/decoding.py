@@ -22,7 +22,7 @@ def main() -> None:
         stats = llm.generate("Explain how tides work.", params).stats
         kv_share = target.kv_share * (stats.prompt_tokens + stats.completion_tokens / 2)
         speeds.append(stats.tokens_per_second * target.bytes_per_pass * (1 + kv_share))
-        bandwidths.append(read_bandwidth(target.weights, target.pool))
+        bandwidths.append(read_bandwidth(target.weights.data, target.pool))
     streamed, peak = statistics.mean(speeds), statistics.mean(bandwidths)
     print(f"{target.description}, {target.pool.threads} threads")
     print(f"streamed {streamed / 1e9:.1f} of {peak / 1e9:.1f} GB/s: {streamed / peak:.0%}")

@@ -64,7 +64,7 @@ def main() -> None:
     for first in range(4):
         answer = llm.generate([first, 5, 6], SamplingParams(max_tokens=12, ignore_eos=True))
         speeds.append(answer.stats.tokens_per_second)
-        peaks.append(read_bandwidth(target.weights, target.pool, repeats=1))
+        peaks.append(read_bandwidth(target.weights.data, target.pool, repeats=1))
     speed, peak = statistics.harmonic_mean(speeds), statistics.mean(peaks)
     print(
         f"{speed:.2f} tokens/s, {speed * target.bytes_per_pass / peak:.0%} of {peak / 1e9:.1f} GB/s"

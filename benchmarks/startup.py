@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from forerun.backends.native.native_backend import page_bytes
+from forerun.backends.native.packed_model import page_bytes
 from forerun.config import DEFAULT_MODEL
 from forerun.runtime.model import Model
 from forerun.runtime.siblings import SIBLINGS

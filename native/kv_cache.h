@@ -1,4 +1,4 @@
-// A view of the memory that holds one model's KV pages.
+// Views of the memory that holds one model's KV pages. A page has a share for each layer.
 #pragma once
 
 #include <vector>
@@ -7,21 +7,35 @@
 
 namespace forerun {
 
-class KvCache {
- public:
-  static size_t page_bytes(int layers, int kv_heads, int head_dim);
+// One layer's share of every page.
+struct KvCache {
+  static size_t page_bytes(int kv_heads, int head_dim);
 
-  KvCache(int layers, int kv_heads, int head_dim, uint8_t* memory, size_t bytes);
+  HeadCache head(int kv_head, const int* pages) const;
 
-  int pages() const { return pages_; }
-  HeadCache head(int layer, int kv_head, const int* pages) const;
-
-  // Copies slot sources[i] to slot first + i, in order, in every layer.
+  // Copies slot sources[i] to slot first + i, in order.
   void move(const std::vector<int>& pages, const std::vector<int>& sources, int first) const;
 
+  uint16_t* base;  // in page 0
+  size_t page_stride;
+  int kv_heads, head_dim;
+};
+
+class KvMemory {
+ public:
+  KvMemory(uint8_t* memory, size_t bytes, size_t page_bytes);
+
+  int pages() const { return pages_; }
+
+  // The next layer's share.
+  KvCache take(int kv_heads, int head_dim);
+
+  void check_move(const std::vector<int>& pages, const std::vector<int>& sources, int first) const;
+
  private:
-  int layers_, kv_heads_, head_dim_, pages_;
-  uint16_t* memory_;
+  uint16_t* next_;
+  size_t page_stride_;
+  int pages_;
 };
 
 }  // namespace forerun

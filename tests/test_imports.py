@@ -23,8 +23,6 @@ STILL_UPWARD = [
     ("config", "speculation.verifiers"),
     ("config", "weights.layout"),
     ("kv.prefix_cache", "backends.base"),
-    ("models.eagle3", "weights.layout"),
-    ("models.eagle3", "weights.safetensors_reader"),
     ("text.template", "chat.reasoning"),
 ]
 

@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -38,25 +38,37 @@ class Matrix:
     def unpack(self) -> _Floats: ...
     def multiply(self, rows: _Floats, kernels: str, pool: Pool | None = None) -> _Floats: ...
 
+class Mixer: ...
+class FeedForward: ...
+
+def attention(
+    matrices: Mapping[str, Matrix],
+    norms: Mapping[str, _Floats],
+    head_dim: int,
+    score_scale: float,
+    rope_frequencies: Sequence[float],
+    rope_magnitude: float,
+    window: int,
+    norm_before_residual: bool = False,
+) -> Mixer: ...
+def gated_mlp(
+    matrices: Mapping[str, Matrix], norms: Mapping[str, _Floats], gelu: bool
+) -> FeedForward: ...
+
 class Model:
     def __init__(
         self,
         embedding: Matrix,
-        layers: Sequence[tuple[dict[str, Matrix], dict[str, _Floats], int, int]],
+        layers: Sequence[tuple[Mixer, FeedForward]],
         final_norm: _Floats,
         head: Matrix,
-        ropes: Sequence[tuple[Sequence[float], float]],
-        head_dim: int,
         epsilon: float,
         embedding_scale: float,
-        score_scale: float,
-        gelu: bool,
         context: int,
         kv_memory: _Bytes,
         kernels: str,
         pool: Pool,
-        norm_before_residual: bool = False,
-        norm_output: bool = False,
+        taps_final_norm: bool = True,
     ) -> None: ...
     def forward(
         self,
@@ -69,7 +81,7 @@ class Model:
 
 def supported_kernels() -> list[str]: ...
 def packed_bytes(format: Format, outputs: int, inputs: int, /) -> int: ...
-def kv_page_bytes(layers: int, kv_heads: int, head_dim: int, /) -> int: ...
+def kv_page_bytes(kv_heads: int, head_dim: int, /) -> int: ...
 def pack(
     format: Format, outputs: int, first: int, rows: _Floats, packed: _Bytes, pool: Pool
 ) -> bool: ...

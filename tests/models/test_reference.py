@@ -38,10 +38,10 @@ def test_tiny_models(tmp_path, variant):
 
 def test_q4_is_the_reference_on_the_same_rounded_weights(tiny):
     backend, model = backend_for(tiny, "q4"), reference(tiny)
-    weights = Model(tiny).checkpoint.weights(backend.layout.spec)
-    for role, tensor in backend.layout.tensors.items():
+    weights = Model(tiny).checkpoint.weights(backend.weights.layout.spec)
+    for role, tensor in backend.weights.layout.tensors.items():
         if tensor.format is not None:
-            rounded = torch.tensor(backend._matrix(role).unpack())
+            rounded = torch.tensor(backend.weights.matrix(role).unpack())
             model.get_parameter(weights.place(tensor).name).data = rounded
     tokens = random_tokens(100)
     # Only the activations' rounding to eight bits is left.

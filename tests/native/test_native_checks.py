@@ -75,10 +75,13 @@ def matrix(outputs, inputs, **options):
     return _native.Matrix(Q8, outputs, inputs, data, **options)
 
 
-def layer(rope=0, window=0, **norms):
-    roles = ("query", "key", "value", "output", "gate", "up", "down")
+def layer(head_dim=4, frequencies=(1, 1), window=0, wide=8, **norms):
     norms |= dict.fromkeys(("attention_norm", "mlp_norm"), np.ones(8, np.float32))
-    return dict.fromkeys(roles, matrix(8, 8)), norms, rope, window
+    square = dict.fromkeys(("query", "key", "value", "output", "up", "down"), matrix(8, 8))
+    return (
+        _native.attention(square, norms, head_dim, 1, frequencies, 1, window),
+        _native.gated_mlp(square | {"gate": matrix(wide, 8)}, norms, gelu=False),
+    )
 
 
 def model(**changes):
@@ -88,14 +91,10 @@ def model(**changes):
         "layers": [layer()],
         "final_norm": norm,
         "head": square,
-        "ropes": [([1, 1], 1)],
-        "head_dim": 4,
         "embedding_scale": 1,
-        "score_scale": 1,
-        "gelu": False,
         "epsilon": 1e-5,
         "context": 8,
-        "kv_memory": np.zeros(_native.kv_page_bytes(1, 2, 4), np.uint8),
+        "kv_memory": np.zeros(_native.kv_page_bytes(2, 4), np.uint8),
         "kernels": "scalar",
         "pool": _native.Pool(1),
     }
@@ -119,14 +118,14 @@ def pack(outputs, first, rows, size):
         (lambda: matrix(8, 8).multiply(np.zeros((1, 9), np.float32), "scalar"), "wrong length"),
         (lambda: pack(8, 0, 8, 10), "wrong size"),
         (lambda: pack(8, 32, 8, _native.packed_bytes(Q8, 8, 8)), "within the matrix"),
-        (lambda: model(head=matrix(9, 8)), "do not match"),
+        (lambda: model(head=matrix(8, 9)), "do not match"),
         (lambda: model(layers=[]), "needs a layer"),
-        (lambda: model(head_dim=6), "wrong shape"),
-        (lambda: model(ropes=[([1, 1, 1], 1)]), "wider than a head"),
-        (lambda: model(layers=[layer(rope=1)]), "out of range"),
+        (lambda: model(layers=[layer(head_dim=6)]), "wrong shape"),
+        (lambda: model(layers=[layer(frequencies=[1, 1, 1])]), "wider than a head"),
+        (lambda: model(layers=[layer(wide=9)]), "MLP weights"),
         (lambda: model(layers=[layer(window=-1)]), "out of range"),
         (lambda: model(layers=[layer(key_norm=np.ones(3, np.float32))]), "wrong size"),
-        (lambda: model(layers=[({}, {}, 0, 0)]), "lacks a matrix"),
+        (lambda: _native.gated_mlp({}, {}, gelu=False), "lacks a matrix"),
         (lambda: _native.dequantise(Q8, np.zeros((1, 33), np.uint8)), "whole blocks"),
         (lambda: _native.Matrix(_native.Format.q4_k, 8, 32, np.zeros(9, np.uint8)), "whole blocks"),
         (lambda: model(kv_memory=np.zeros(64, np.uint8)), "smaller than one page"),
@@ -144,3 +143,12 @@ def pack(outputs, first, rows, size):
 def test_a_bad_shape_is_refused(call, reason):
     with pytest.raises(ValueError, match=reason):
         call()
+
+
+def test_layers_may_differ_in_their_heads():
+    layers = [layer(head_dim=4), layer(head_dim=2, frequencies=[1])]
+    page = _native.kv_page_bytes(2, 4) + _native.kv_page_bytes(4, 2)
+    with pytest.raises(ValueError, match="smaller than one page"):
+        model(layers=layers, kv_memory=np.zeros(page - 2, np.uint8))
+    logits, _ = model(layers=layers, kv_memory=np.zeros(page, np.uint8)).forward(ONE_ROW)
+    assert logits.tolist() == [[0] * 8]

@@ -22,21 +22,15 @@ class RandomModel {
  public:
   RandomModel(Format format, bool gemma_like, Pool& pool) : format_(format), pool_(pool) {
     const auto sometimes = [&](int size) { return gemma_like ? norm(size) : Norm(); };
-    weights = {matrix(kVocabulary),
-               {},
-               norm(kHidden),
-               matrix(kVocabulary),
-               {{norm(24), 1.1f}},
-               kHeadDim,
-               1e-5f,
-               2,
-               0.125f,
-               gemma_like};
+    weights = {matrix(kVocabulary), {}, norm(kHidden), matrix(kVocabulary), 1e-5f, 2};
+    const Rope rope = {norm(24), 1.1f};
     for (int layer = 0; layer < 2; ++layer) {
       weights.layers.push_back(
-          {matrix(kHidden), matrix(kHeadDim), matrix(kHeadDim), matrix(kHidden), matrix(kHidden),
-           matrix(kHidden), matrix(kHidden), norm(kHidden), norm(kHidden), sometimes(kHeadDim),
-           sometimes(kHeadDim), sometimes(kHidden), sometimes(kHidden), 0, gemma_like ? 7 : 0});
+          {AttentionWeights{matrix(kHidden), matrix(kHeadDim), matrix(kHeadDim), matrix(kHidden),
+                            norm(kHidden), sometimes(kHeadDim), sometimes(kHeadDim),
+                            sometimes(kHidden), kHeadDim, 0.125f, rope, gemma_like ? 7 : 0},
+           GatedMlpWeights{matrix(kHidden), matrix(kHidden), matrix(kHidden), norm(kHidden),
+                           sometimes(kHidden), gemma_like}});
     }
   }
 
@@ -82,7 +76,7 @@ class RandomModel {
 
 std::vector<float> logits_of(const Weights& weights, const Kernels& kernels, Pool& pool,
                              const std::vector<int>& chunks) {
-  std::vector<uint8_t> kv(2 * KvCache::page_bytes(2, 1, kHeadDim));
+  std::vector<uint8_t> kv(2 * page_bytes(weights.layers));
   Model model(weights, kTokens, kv.data(), kv.size(), kernels, pool);
   std::vector<float> logits(kTokens * padded(kVocabulary));
   for (int start = 0, turn = 0, count; start < kTokens; start += count) {

@@ -20,7 +20,7 @@ from forerun.backends.pytorch.head_network import HeadNetwork
 from forerun.bench.replay import Recording, agreement
 from forerun.chat.prompt_files import PromptEntry
 from forerun.cli.app import run
-from forerun.models.eagle3 import HeadLayout, read_head_spec
+from forerun.models.eagle3 import read_head_spec
 from forerun.training import head_learner as head_module
 from forerun.training.data_generation import DataGenerator
 from forerun.training.dataset import Example, Splits
@@ -30,7 +30,7 @@ from forerun.training.head_start import first_weights
 from forerun.training.questions import asked
 from forerun.training.unrolling import Rows, unrolled
 from forerun.training.workspace import Workspace
-from forerun.weights.layout import PRECISIONS
+from forerun.weights.layout import PRECISIONS, HeadLayout
 from heads import LAYER, SLIDING, TAPS, watch
 from outcomes import outcome
 from references import Reference

@@ -68,8 +68,8 @@ def test_weights_are_exactly_the_gguf_packages(wide, tmp_path, kind):
         ("head", "output"),
         ("1.down", "blk.1.ffn_down"),
     ):
-        expected, tensor = theirs[f"{name}.weight"], backend.layout.tensors[role]
-        assert np.array_equal(backend._matrix(role).unpack(), expected)
+        expected, tensor = theirs[f"{name}.weight"], backend.weights.layout.tensors[role]
+        assert np.array_equal(backend.weights.matrix(role).unpack(), expected)
         assert np.array_equal(
             model.checkpoint.weights(model.spec).rows(tensor, 0, len(expected)), expected
         )

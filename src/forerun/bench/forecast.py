@@ -45,7 +45,7 @@ def forecast(
     recordings = _record(runtime, entries, params, row_seconds, lambda x: show_progress(0.6 * x))
     table = pass_seconds(target, SIZES, _PROBE_CONTEXT, repeats)
     native = isinstance(target, NativeBackend) and target
-    bandwidth = read_bandwidth(native.weights, native.pool) if native else None
+    bandwidth = read_bandwidth(native.weights.data, native.pool) if native else None
 
     cost = _cost_function(table, target.kv_share)
     drafters = []

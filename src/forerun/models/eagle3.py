@@ -1,63 +1,35 @@
-"""EAGLE-3 heads, as SpecForge and speculators store them: their sizes, taps and tensors."""
+"""EAGLE-3 heads, as the configs of SpecForge and speculators describe them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from forerun.errors import Unsupported
+from forerun.models.config_reader import MAX_DIMENSION
+from forerun.models.layers import Attention
 from forerun.models.spec import ModelSpec, read_spec
 from forerun.utils.checks import check_integer, refuse
-from forerun.weights.layout import Layout, Precision
-from forerun.weights.safetensors_reader import layer_modules
 
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
-# Beside a head that Forerun has trained: the tokens that are worth scoring in any text.
-FREQUENT = "frequent_tokens.json"
-SPECULATORS_PREFIX, SPECFORGE_PREFIX = "layers.0", "midlayer"
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-_MOST_TAPS, _MAX_DIMENSION = 16, 1 << 24
+_MOST_TAPS = 16
 
 
 @dataclass(frozen=True)
 class HeadSpec(ModelSpec):
+    """The description of a head: one layer that guesses from the target's hidden states."""
+
     outputs: int  # the tokens that it can guess
     taps: tuple[int, ...]  # the target's layers whose inputs it reads
     target_hidden: int
     tap_norms: tuple[str, ...]  # roles: none, one over all the taps, or one for each
-    norm_before_residual: bool
-    norm_output: bool
+    norm_output: bool  # whether a step hands on its state after the final norm
 
     @property
-    def matrices(self) -> dict[str, tuple[int, int]]:
-        """Attention reads an embedding and a state side by side."""
-        return {
-            role: (outputs, 2 * inputs if role in ("query", "key", "value") else inputs)
-            for role, (outputs, inputs) in super().matrices.items()
-        }
-
-
-class HeadLayout(Layout):
-    spec: HeadSpec
-
-    def __init__(self, spec: HeadSpec, precision: Precision) -> None:
-        super().__init__(spec, precision)
-
-    def _add_tables(self) -> None:
-        spec = self.spec
-        width = len(spec.taps) * spec.target_hidden
-        for role in spec.tap_norms:
-            self._add(role, (width // len(spec.tap_norms),))
-        self._add("fuse", (spec.hidden, width), self.precision.tables)
-        self._add("head", (spec.outputs, spec.hidden), self.precision.tables)
-        self.bytes_per_pass = self.size
-        self._add("embedding", (spec.vocabulary, spec.hidden), self.precision.tables)
-
-
-def tensor_names(spec: HeadSpec, prefix: str) -> dict[str, str]:
-    whole = {"embedding": "embed_tokens", "final_norm": "norm", "head": "lm_head", "fuse": "fc"}
-    layer = {role: f"{prefix}.{module}" for role, module in layer_modules(spec).items()}
-    return whole | {role: role for role in spec.tap_norms} | layer
+    def attention(self) -> Attention:
+        """Of its one layer."""
+        return self.layers[0].mixer
 
 
 def is_head(config: Mapping[str, Any]) -> bool:
@@ -80,7 +52,7 @@ def read_head_spec(config: Mapping[str, Any], target_layers: int) -> HeadSpec:
     if inner["model_type"] not in _FAMILIES:
         raise Unsupported(f"the layer type {inner['model_type']!r:.40}")
     plain = read_spec(inner)
-    if plain.layers > 1:
+    if len(plain.layers) > 1:
         raise Unsupported("more than one layer")
     for part in (config, config.get("eagle_config")):
         if isinstance(part, dict) and part.get("use_aux_hidden_state") is False:
@@ -88,7 +60,7 @@ def read_head_spec(config: Mapping[str, Any], target_layers: int) -> HeadSpec:
 
     def size(key: str, default: int) -> int:
         value = default if config.get(key) is None else config[key]
-        return check_integer(key, value, 1, _MAX_DIMENSION)
+        return check_integer(key, value, 1, MAX_DIMENSION)
 
     def flag(key: str) -> bool:
         if not isinstance(value := config.get(key) or False, bool):
@@ -99,20 +71,21 @@ def read_head_spec(config: Mapping[str, Any], target_layers: int) -> HeadSpec:
     each = tuple(f"fc_norm.{tap}" for tap in range(len(taps)) if flag("fc_norm"))
     if each and flag("norm_before_fc"):
         raise Unsupported("fc_norm together with norm_before_fc")
-    values = {field.name: getattr(plain, field.name) for field in fields(plain)}
-    norms = {**plain.family.norms, "state_norm": "hidden_norm"}
-    values |= {"family": replace(plain.family, norms=norms), "tied_embedding": False}
+    [layer] = plain.layers
+    mixer = replace(
+        layer.mixer, reads_state=True, norm_before_residual=flag("norm_before_residual")
+    )
     if inner.get("layer_types") == ["sliding_attention"]:  # whatever the family
-        values["windows"] = (
-            check_integer("sliding_window", inner.get("sliding_window", 0), 1, _MAX_DIMENSION),
-        )
+        window = check_integer("sliding_window", inner.get("sliding_window", 0), 1, MAX_DIMENSION)
+        mixer = replace(mixer, window=window)
+    values = {field.name: getattr(plain, field.name) for field in fields(plain)}
+    values |= {"layers": (replace(layer, mixer=mixer),), "tied_embedding": False}
     return HeadSpec(
         **values,
         outputs=size("draft_vocab_size", plain.vocabulary),
         taps=taps,
         target_hidden=size("target_hidden_size", plain.hidden),
         tap_norms=("input_norm",) if flag("norm_before_fc") else each,
-        norm_before_residual=flag("norm_before_residual"),
         norm_output=flag("norm_output"),
     )
 

@@ -7,24 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.errors import InputError, ModelError, Unsupported
-from forerun.models.eagle3 import (
-    FREQUENT,
-    SPECFORGE_PREFIX,
-    SPECULATORS_PREFIX,
-    TAPS_KEY,
-    is_head,
-    read_head_spec,
-    tensor_names,
-)
+from forerun.models.eagle3 import TAPS_KEY, is_head, read_head_spec
 from forerun.models.spec import ModelSpec
 from forerun.runtime.model import Model
 from forerun.utils.arrays import Floats
 from forerun.utils.checks import is_integer
-from forerun.weights.checkpoint import CONFIG
+from forerun.weights.checkpoint import CONFIG, FREQUENT
 from forerun.weights.folder import Folder
 from forerun.weights.gguf.gguf_checkpoint import names_gguf
 from forerun.weights.layout import Layout, Tensor
-from forerun.weights.safetensors_reader import SafetensorsReader
+from forerun.weights.safetensors_reader import (
+    SPECFORGE_PREFIX,
+    SPECULATORS_PREFIX,
+    SafetensorsReader,
+    head_tensor_names,
+)
 from forerun.weights.tensor_reader import TensorReader
 
 
@@ -89,7 +86,9 @@ class HeadCheckpoint:
     def _reader(self) -> SafetensorsReader:
         files = self.checkpoint.weight_files()
         for prefix in (SPECFORGE_PREFIX, SPECULATORS_PREFIX):
-            reader = SafetensorsReader(self.name, files, self.spec, tensor_names(self.spec, prefix))
+            reader = SafetensorsReader(
+                self.name, files, self.spec, head_tensor_names(self.spec, prefix)
+            )
             if f"{prefix}.hidden_norm.weight" in reader:
                 break
         return reader

@@ -10,20 +10,14 @@ from torch import Tensor
 
 from forerun.backends.pytorch.head_network import HeadNetwork
 from forerun.errors import ModelError
-from forerun.models.eagle3 import (
-    FREQUENT,
-    SPECULATORS_PREFIX,
-    TAPS_KEY,
-    HeadLayout,
-    read_head_spec,
-    tensor_names,
-)
+from forerun.models.eagle3 import TAPS_KEY, read_head_spec
 from forerun.runtime.runtime import Runtime
 from forerun.training.dataset import Dataset, Example
 from forerun.training.head_start import first_weights, start_operations, token_counts, unit
 from forerun.training.unrolling import Rows, unrolled
-from forerun.weights.checkpoint import CONFIG
-from forerun.weights.layout import PRECISIONS
+from forerun.weights.checkpoint import CONFIG, FREQUENT
+from forerun.weights.layout import PRECISIONS, HeadLayout
+from forerun.weights.safetensors_reader import SPECULATORS_PREFIX, head_tensor_names
 from forerun.weights.tensor_reader import locate
 
 _HEAD_DIM, _WIDENING, _WINDOW = 64, 2, 1024
@@ -133,7 +127,7 @@ class HeadLearner:
         spec, ids = self._spec, self._outputs.cpu()
         roles: dict[str, Tensor] = dict(self.network.roles)
         roles["fuse"] = roles["fuse"].detach() @ self._bases.taps.T
-        names = tensor_names(spec, SPECULATORS_PREFIX)
+        names = head_tensor_names(spec, SPECULATORS_PREFIX)
         tensors = {
             locate(tensor, spec, names).name: roles[role].bfloat16()
             for role, tensor in self._layout.tensors.items()

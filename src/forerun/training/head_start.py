@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from forerun.models.eagle3 import HeadLayout, HeadSpec
+from forerun.models.eagle3 import HeadSpec
 from forerun.training.dataset import Dataset
-from forerun.weights.layout import PRECISIONS
+from forerun.weights.layout import PRECISIONS, HeadLayout
 
 # Whitening magnifies no direction beyond this share of the mean variance, since bf16 and int8
 # would then lose it.
@@ -115,10 +115,12 @@ def _add_copying(
     Returns the rows that do the finding.
     """
     hidden, size = spec.hidden, spec.head_dim
-    heads = round(spec.heads * _COPYING_SHARE)
+    heads = round(spec.attention.heads * _COPYING_SHARE)
     # RoPE all but leaves alone the later pairs of a head, so those can compare tokens.
     still = [
-        i for i in range(size) if spec.ropes[0].frequencies[i % (size // 2)] * spec.windows[0] < 1
+        i
+        for i in range(size)
+        if spec.attention.rope.frequencies[i % (size // 2)] * spec.attention.window < 1
     ]
     if not heads or not still:
         return {}

@@ -14,6 +14,8 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+# Beside a head that Forerun has trained: the tokens that are worth scoring in any text.
+FREQUENT = "frequent_tokens.json"
 
 
 class Packable(Protocol):

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from forerun import _native
 from forerun._native import Format
+from forerun.models.eagle3 import HeadSpec
+from forerun.models.layers import Layer
 from forerun.models.spec import ModelSpec
 
 _ALIGNMENT = 64
@@ -26,6 +28,8 @@ PRECISIONS = {
 
 @dataclass(frozen=True)
 class Tensor:
+    """One tensor's place. Its repr, names included, is part of the key of stored packed weights."""
+
     role: str
     shape: tuple[int, ...]
     format: Format | None  # None: a vector of float32
@@ -43,8 +47,8 @@ class Layout:
         self.size = 0
         self._exceptions = dict(precision.exceptions)
 
-        for layer in range(spec.layers):
-            self._add_layer(layer)
+        for number, layer in enumerate(spec.layers):
+            self._add_layer(number, layer)
         self._add("final_norm", (spec.hidden,))
         self._add_tables()
 
@@ -62,18 +66,33 @@ class Layout:
         else:
             self._add("embedding", table, precision.tables)
 
-    def _add_layer(self, layer: int) -> None:
-        spec = self.spec
-        for role in spec.family.norms:
-            of_heads = role in ("query_norm", "key_norm")
-            self._add(f"{layer}.{role}", (spec.head_dim if of_heads else spec.hidden,))
-        for role, shape in spec.matrices.items():
-            self._add(f"{layer}.{role}", shape, self.precision.layers)
-            if role in spec.biased:
-                self._add(f"{layer}.{role}.bias", shape[:1])
+    def _add_layer(self, number: int, layer: Layer) -> None:
+        for role in dict.fromkeys([*self.spec.family.norms, *layer.norms]):
+            self._add(f"{number}.{role}", (layer.norms[role],))
+        for role, shape in layer.matrices.items():
+            self._add(f"{number}.{role}", shape, self.precision.layers)
+            if role in layer.biased:
+                self._add(f"{number}.{role}.bias", shape[:1])
 
     def _add(self, role: str, shape: tuple[int, ...], format: Format | None = None) -> None:
         format = self._exceptions.get(role, format)
         size = 4 * shape[0] if format is None else _native.packed_bytes(format, *shape)
         self.tensors[role] = Tensor(role, shape, format, self.size, self.size + size)
         self.size += size + -size % _ALIGNMENT
+
+
+class HeadLayout(Layout):
+    spec: HeadSpec
+
+    def __init__(self, spec: HeadSpec, precision: Precision) -> None:
+        super().__init__(spec, precision)
+
+    def _add_tables(self) -> None:
+        spec = self.spec
+        width = len(spec.taps) * spec.target_hidden
+        for role in spec.tap_norms:
+            self._add(role, (width // len(spec.tap_norms),))
+        self._add("fuse", (spec.hidden, width), self.precision.tables)
+        self._add("head", (spec.outputs, spec.hidden), self.precision.tables)
+        self.bytes_per_pass = self.size
+        self._add("embedding", (spec.vocabulary, spec.hidden), self.precision.tables)

@@ -11,11 +11,14 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from forerun.errors import ModelError
+from forerun.models.eagle3 import HeadSpec
 from forerun.models.spec import ModelSpec
 from forerun.utils.arrays import Floats
 from forerun.weights.checkpoint import damaged
 from forerun.weights.layout import Layout, Tensor
 from forerun.weights.tensor_reader import Place, locate
+
+SPECULATORS_PREFIX, SPECFORGE_PREFIX = "layers.0", "midlayer"
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 # Where a checkpoint that also sees images keeps its text model.
@@ -35,6 +38,13 @@ def _names(spec: ModelSpec) -> dict[str, str]:
     modules = layer_modules(spec)
     whole = {"embedding": "model.embed_tokens", "final_norm": "model.norm", "head": "lm_head"}
     return whole | {role: f"model.layers.{{}}.{module}" for role, module in modules.items()}
+
+
+def head_tensor_names(spec: HeadSpec, prefix: str) -> dict[str, str]:
+    whole = {"embedding": "embed_tokens", "final_norm": "norm", "head": "lm_head", "fuse": "fc"}
+    modules = layer_modules(spec) | {"state_norm": "hidden_norm"}
+    layer = {role: f"{prefix}.{module}" for role, module in modules.items()}
+    return whole | {role: role for role in spec.tap_norms} | layer
 
 
 class SafetensorsReader:
@@ -57,7 +67,7 @@ class SafetensorsReader:
     def check(self, layout: Layout) -> None:
         self.check_tensors(layout.distinct_tensors)
         for name in self._stored:
-            if name.startswith(f"model.layers.{layout.spec.layers}."):
+            if name.startswith(f"model.layers.{len(layout.spec.layers)}."):
                 raise self._fault(name, "lies beyond the config's last layer")
 
     def check_tensors(self, tensors: Iterable[Tensor]) -> None:

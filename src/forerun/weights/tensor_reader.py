@@ -35,14 +35,15 @@ class Place(NamedTuple):
 def locate(tensor: Tensor, spec: ModelSpec, names: Mapping[str, str]) -> Place:
     """`names` has a file format's name for each role, with {} for the layer.
 
-    Roles that share a name lie in one tensor, in the order of the spec's matrices.
+    Roles that share a name lie in one tensor, in the order of the layer's matrices.
     """
     if tensor.role in names:
         return Place(f"{names[tensor.role]}.weight", tensor.shape, 0)
     layer, role, *bias = tensor.role.split(".")
     name = f"{names[role].format(layer)}.{'bias' if bias else 'weight'}"
-    if role not in spec.matrices:
+    matrices = spec.layers[int(layer)].matrices
+    if role not in matrices:
         return Place(name, tensor.shape, 0)
-    fellows = [other for other in spec.matrices if names[other] == names[role]]
-    rows = [spec.matrices[other][0] for other in fellows]
+    fellows = [other for other in matrices if names[other] == names[role]]
+    rows = [matrices[other][0] for other in fellows]
     return Place(name, (sum(rows), *tensor.shape[1:]), sum(rows[: fellows.index(role)]))

@@ -9,7 +9,8 @@ from forerun import _native
 from forerun._native import GROUP
 from forerun.backends.base import HeadResult, Segment, pass_size
 from forerun.backends.native.native_backend import KvMemory, NativeBackend
-from forerun.models.eagle3 import HeadLayout
+from forerun.backends.native.packed_model import PackedWeights
+from forerun.models.eagle3 import HeadSpec
 from forerun.utils.arrays import Floats
 
 _LANES = np.arange(GROUP)
@@ -24,32 +25,24 @@ class NativeHead(NativeBackend):
 
     def __init__(
         self,
-        layout: HeadLayout,
-        weights: NDArray[np.uint8],
+        spec: HeadSpec,
+        weights: PackedWeights,
         pool: _native.Pool,
         context: int,
         kv: KvMemory,
         token_ids: NDArray[np.int64],
         frequent: int,
     ) -> None:
-        spec = self.spec = layout.spec
-        super().__init__(
-            layout,
-            weights,
-            pool,
-            context,
-            kv,
-            norm_before_residual=spec.norm_before_residual,
-            norm_output=spec.norm_output,
-        )
+        self.spec = spec
+        super().__init__(weights, pool, context, kv)
         # By groups of outputs. What pads the last goes to a column beyond the vocabulary.
         padded = np.pad(token_ids, (0, -len(token_ids) % GROUP), constant_values=spec.vocabulary)
         self._token_ids = padded.reshape(-1, GROUP)
         self._group_of = np.zeros(spec.vocabulary, np.intp)
         self._group_of[token_ids] = np.arange(len(token_ids)) // GROUP
         self._always = np.arange(len(self._token_ids)) * GROUP < frequent
-        self._fuse = self._matrix("fuse")
-        self._tap_norms = np.array([self._vector(role) for role in spec.tap_norms])
+        self._fuse = weights.matrix("fuse")
+        self._tap_norms = np.array([weights.vector(role) for role in spec.tap_norms])
 
     def fuse(self, taps: Floats) -> Floats:
         if len(self._tap_norms):
@@ -66,7 +59,7 @@ class NativeHead(NativeBackend):
         wanted = self._always.copy()
         wanted[self._group_of[np.array(nearby, np.intp)]] = True
         groups = wanted.nonzero()[0]
-        scores, following = self._run(segments, [self.spec.layers], states, groups.tolist())
+        scores, following = self._run(segments, [len(self.spec.layers)], states, groups.tolist())
         ids, columns = self._token_ids[groups].ravel(), (groups[:, None] * GROUP + _LANES).ravel()
         logits = np.full((len(scores), self.vocabulary + 1), -np.inf, np.float32)
         for row, some in zip(logits, scores, strict=True):

@@ -19,7 +19,7 @@ class HeadNetwork(torch.nn.Module):
         for role, weights in self.roles.items():
             self.register_parameter(f"weights_{role}".replace(".", "_"), weights)
         self.device, self.dtype = tensors["fuse"].device, tensors["fuse"].dtype
-        frequencies = spec.ropes[0].for_context(context)
+        frequencies = spec.attention.rope.for_context(context)
         self._frequencies = torch.tensor(frequencies, dtype=torch.float32, device=self.device)
 
     def fuse(self, taps: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ class HeadNetwork(torch.nn.Module):
         """What attention reads, and the residual."""
         embeddings = self._norm("0.attention_norm", self.roles["embedding"][tokens])
         normalised = self._norm("0.state_norm", states)
-        residual = normalised if self.spec.norm_before_residual else states
+        residual = normalised if self.spec.attention.norm_before_residual else states
         return torch.cat([embeddings, normalised], 1), residual
 
     def project(self, role: str, joined: Tensor, positions: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ class HeadNetwork(torch.nn.Module):
 
     def _turned(self, heads: Tensor, positions: Tensor) -> Tensor:
         angles, pairs = positions[:, None, None] * self._frequencies, len(self._frequencies)
-        magnitude = self.spec.ropes[0].magnitude
+        magnitude = self.spec.attention.rope.magnitude
         cos, sin = ((magnitude * part).to(heads.dtype) for part in (angles.cos(), angles.sin()))
         first, second, rest = heads.split([pairs, pairs, heads.shape[2] - 2 * pairs], 2)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], 2)

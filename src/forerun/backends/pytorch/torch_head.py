@@ -27,7 +27,7 @@ class TorchHead:
         self.description = f"PyTorch {dtype_name(network.dtype)} on {network.device}"
         self._network, self._token_ids = network, token_ids.to(network.device)
         self._slots = pages.total * PAGE_SLOTS
-        like = network.roles["fuse"].new_empty((1, spec.kv_heads, 0, spec.head_dim))
+        like = network.roles["fuse"].new_empty((1, spec.attention.kv_heads, 0, spec.head_dim))
         self._caches = new_cache(like, self._slots), new_cache(like, self._slots)
         read = [weights for role, weights in network.roles.items() if role != "embedding"]
         self.bytes_per_pass = sum(weights.nbytes for weights in read)
@@ -50,7 +50,7 @@ class TorchHead:
         query, key, value = (
             network.project(role, joined, plan.positions[0]) for role in ("query", "key", "value")
         )
-        attended = Pass(plan).attend(self._caches, query, key, value, spec.windows[0], {})
+        attended = Pass(plan).attend(self._caches, query, key, value, spec.attention.window, {})
         rows = plan.outputs[: sum(segment.outputs for segment in segments)]
         finals, following = network.finish(residual[rows], attended[0, rows].flatten(1))
         logits = torch.full((len(rows), self.vocabulary), -torch.inf, device=network.device)

@@ -6,15 +6,16 @@ from typing import Protocol
 
 from forerun import _native
 from forerun.backends.base import PAGE_SLOTS, Backend, Target
-from forerun.backends.native.native_backend import KvMemory, NativeBackend, page_bytes
+from forerun.backends.native.native_backend import KvMemory, NativeBackend
 from forerun.backends.native.native_head import NativeHead
+from forerun.backends.native.packed_model import PackedWeights, page_bytes
 from forerun.engine.scheduler import MAX_RUNNING
 from forerun.errors import InputError, ResourceError
-from forerun.models.eagle3 import HeadLayout, HeadSpec
+from forerun.models.eagle3 import HeadSpec
 from forerun.runtime.head_checkpoint import HeadCheckpoint
 from forerun.runtime.model import Model
 from forerun.utils.machine import available_memory, format_size
-from forerun.weights.layout import Layout, Precision
+from forerun.weights.layout import HeadLayout, Layout, Precision
 from forerun.weights.packed_cache import load_packed
 
 # The interpreter, tokenizers and a pass's working memory, when the budget is all that is free.
@@ -90,7 +91,7 @@ class NativeLoader:
 
     @property
     def layers(self) -> int:
-        return self.model.spec.layers
+        return len(self.model.spec.layers)
 
     @property
     def hidden(self) -> int:
@@ -122,9 +123,11 @@ class NativeLoader:
         if twin and not self.borrows_kv:
             weights = twin.weights
         else:
-            weights = load_packed(self.model.checkpoint, self.layout, pool)
+            weights = PackedWeights(
+                self.layout, load_packed(self.model.checkpoint, self.layout, pool)
+            )
         asked = min(budget.asked_context or budget.context, self.context)
-        return NativeBackend(self.layout, weights, pool, min(budget.context, asked), kv, asked)
+        return NativeBackend(weights, pool, min(budget.context, asked), kv, asked)
 
 
 class NativeHeadLoader:
@@ -140,9 +143,9 @@ class NativeHeadLoader:
         self, budget: MemoryPlan, pool: _native.Pool, twin: Backend | None = None
     ) -> NativeHead:
         head, context = self.model, min(budget.context, self.context)
-        weights = load_packed(head, self.layout, pool)
+        weights = PackedWeights(self.layout, load_packed(head, self.layout, pool))
         kv = KvMemory(head.spec, budget.pages, budget.idle_pages)
-        return NativeHead(self.layout, weights, pool, context, kv, head.token_ids, head.frequent)
+        return NativeHead(head.spec, weights, pool, context, kv, head.token_ids, head.frequent)
 
 
 def tapped_page_bytes(spec: HeadSpec) -> int:

@@ -11,12 +11,11 @@ from forerun.backends.pytorch.head_network import HeadNetwork
 from forerun.backends.pytorch.torch_backend import TorchBackend
 from forerun.backends.pytorch.torch_head import TorchHead
 from forerun.kv.pages import PagePool
-from forerun.models.eagle3 import HeadLayout
 from forerun.runtime.head_checkpoint import HeadCheckpoint
 from forerun.runtime.loaders.native_loaders import MemoryPlan, tapped_page_bytes
 from forerun.runtime.model import Model
 from forerun.weights.folder import Folder
-from forerun.weights.layout import PRECISIONS
+from forerun.weights.layout import PRECISIONS, HeadLayout
 from forerun.weights.packing import NOT_FINITE
 
 
@@ -58,7 +57,7 @@ class TorchHeadLoader:
         self._layout = HeadLayout(spec, PRECISIONS["bf16"])
         size = self._dtype.itemsize
         self.weight_bytes = size * sum(math.prod(t.shape) for t in self._layout.distinct_tensors)
-        kv_values = 2 * spec.kv_heads * spec.head_dim
+        kv_values = 2 * spec.attention.kv_heads * spec.head_dim
         self.page_bytes = kv_values * PAGE_SLOTS * size + tapped_page_bytes(spec)
 
     def free_memory(self) -> int:

@@ -37,7 +37,9 @@ class HeadRunner(DraftRunner):
         super().__init__(backend, backend.vocabulary, costs, clock)
         self._hidden = hidden
         # Room is left for the answer, or a full context would be read anew in every round.
-        self._widest = min(backend.spec.windows[0] or backend.context, backend.context * 3 // 4)
+        self._widest = min(
+            backend.spec.attention.window or backend.context, backend.context * 3 // 4
+        )
         if beside_lookup:
             self._widest = min(self._widest, _BESIDE_LOOKUP)
         self._states: dict[TokenSequence, dict[int, Floats]] = {}  # after each node read this round

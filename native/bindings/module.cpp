@@ -69,14 +69,19 @@ NB_MODULE(_native, module) {
       .def("unpack", &OwnedMatrix::unpack)
       .def("multiply", &OwnedMatrix::multiply, "rows"_a, "kernels"_a, "pool"_a = nb::none());
 
+  nb::class_<OwnedMixer>(module, "Mixer");
+  module.def("attention", attention, "matrices"_a, "norms"_a, "head_dim"_a, "score_scale"_a,
+             "rope_frequencies"_a, "rope_magnitude"_a, "window"_a,
+             "norm_before_residual"_a = false);
+  nb::class_<OwnedFeedForward>(module, "FeedForward");
+  module.def("gated_mlp", gated_mlp, "matrices"_a, "norms"_a, "gelu"_a);
+
   nb::class_<OwnedModel>(module, "Model")
-      .def(nb::init<const OwnedMatrix&, const std::vector<LayerFields>&, Vector, const OwnedMatrix&,
-                    const std::vector<RopeFields>&, int, float, float, float, bool, int,
-                    Array<uint8_t, 1>, const std::string&, Pool&, bool, bool>(),
-           "embedding"_a, "layers"_a, "final_norm"_a, "head"_a, "ropes"_a, "head_dim"_a,
-           "epsilon"_a, "embedding_scale"_a, "score_scale"_a, "gelu"_a, "context"_a,
-           "kv_memory"_a.noconvert(), "kernels"_a, "pool"_a, "norm_before_residual"_a = false,
-           "norm_output"_a = false, nb::keep_alive<1, 15>())
+      .def(nb::init<const OwnedMatrix&, const std::vector<OwnedLayer>&, Vector, const OwnedMatrix&,
+                    float, float, int, Array<uint8_t, 1>, const std::string&, Pool&, bool>(),
+           "embedding"_a, "layers"_a, "final_norm"_a, "head"_a, "epsilon"_a, "embedding_scale"_a,
+           "context"_a, "kv_memory"_a.noconvert(), "kernels"_a, "pool"_a,
+           "taps_final_norm"_a = true, nb::keep_alive<1, 11>())
       .def("forward", &OwnedModel::forward, "segments"_a, "taps"_a = std::vector<int>(),
            "states"_a = nb::none(), "scored"_a = std::vector<int>())
       .def("move", &OwnedModel::move);
@@ -85,8 +90,8 @@ NB_MODULE(_native, module) {
   module.def("packed_bytes", [](Format format, int outputs, int inputs) {
     return packed_bytes(format, dimension(outputs), dimension(inputs));
   });
-  module.def("kv_page_bytes", [](int layers, int kv_heads, int head_dim) {
-    return KvCache::page_bytes(dimension(layers), dimension(kv_heads), dimension(head_dim));
+  module.def("kv_page_bytes", [](int kv_heads, int head_dim) {
+    return KvCache::page_bytes(dimension(kv_heads), dimension(head_dim));
   });
   module.def("pack", pack_rows, "format"_a, "outputs"_a, "first"_a, "rows"_a,
              "packed"_a.noconvert(), "pool"_a);

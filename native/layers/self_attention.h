@@ -1,0 +1,29 @@
+// Grouped-query attention over paged KV, in which a row sees its sequence and its own branch.
+#pragma once
+
+#include <memory>
+
+#include "../kv_cache.h"
+#include "blocks.h"
+
+namespace forerun {
+
+struct AttentionWeights {
+  Matrix query, key, value, output;
+  Norm input_norm;
+  Norm query_norm, key_norm;  // of each head, before RoPE
+  Norm output_norm;           // before the result joins the residual
+  int head_dim;
+  float score_scale;
+  Rope rope;
+  int window;  // positions that a row sees, its own included; 0 is all
+  // In an EAGLE-3 head, attention reads a state beside each embedding, and that state takes the
+  // embedding's place in the residual: as it came, or after its norm.
+  Norm state_norm = {};
+  bool norm_before_residual = false;
+};
+
+size_t page_bytes(const AttentionWeights& weights);
+std::unique_ptr<Mixer> build(const AttentionWeights& weights, Workspace& work, KvMemory& kv);
+
+}  // namespace forerun
