@@ -4,15 +4,15 @@ import argparse
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from forerun import LLM, Drafter, DraftRequest, SamplingParams
-from forerun.backends.base import Segment
+from forerun.backends.host_result import HostResult
+from forerun.backends.segments import Segment
 from forerun.config import DEFAULT_MODEL
-from forerun.speculation.draft import Draft
+from forerun.speculation.draft import Draft, Outcome
 from forerun.speculation.proposers.draft_model import DraftModelProposer
 from forerun.speculation.speculator import BatchLoad, Speculator
 from harness import Rig, articles, spec_bench
@@ -33,9 +33,9 @@ class Garbled:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
 
-    def forward(self, segments: Sequence[Segment]) -> SimpleNamespace:
+    def forward(self, segments: Sequence[Segment]) -> HostResult:
         result = self._backend.forward(segments)
-        return SimpleNamespace(logits=lambda row: np.roll(result.logits(row), 20000))
+        return HostResult(np.roll(result.logits, 20000, 1))
 
 
 class Timed:
@@ -58,7 +58,7 @@ def hopeless(rig: Rig) -> dict[str, Speculator]:
     wrong = rig.runtime.speculator(["auto"])
     drafter = wrong.proposers[-1]
     assert isinstance(drafter, DraftModelProposer)
-    drafter.model.backend = Garbled(drafter.model.backend)
+    drafter.runner.backend = Garbled(drafter.runner.backend)
     wrong.proposers = [drafter]
     return {
         "an always-wrong model": wrong,
@@ -101,12 +101,13 @@ def lookup_cost(rig: Rig, tokens: list[int]) -> None:
     for length in seconds:
         texts[length] = rig.runtime.chat.request(tokens[8000 - length : 8000], None).sequence
         speculator.fill([Draft(texts[length], 31, 31)], BatchLoad(1, 1, length))
+    result = HostResult(np.zeros((32, 1), np.float32))
     for token in tokens[8000:8400]:
         for length, sequence in texts.items():
             started = time.perf_counter()
             speculator.fill([draft := Draft(sequence, 31, 31)], BatchLoad(1, 1, 0))
             sequence.tokens.append(token)
-            speculator.commit(draft, [token], lambda _: np.zeros(1, np.float32))
+            speculator.commit([Outcome(draft, 0, draft.follow([token]))], result)
             seconds[length] += time.perf_counter() - started
     for length, spent in seconds.items():
         print(f"lookup at {length} tokens: {spent / 400 * 1e6:.0f} microseconds a token")

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import llama_cpp
 from forerun import LLM
-from forerun.backends.base import CHUNK_TOKENS, Backend, Segment
+from forerun.backends.base import CHUNK_TOKENS, Backend
+from forerun.backends.segments import Segment, TokenTree
 from forerun.config import DEFAULT_MODEL
-from forerun.sampling.sampler import log_probabilities
-from forerun.utils.arrays import TokenTree
 from harness import articles
 
 WINDOW = 512
@@ -25,8 +24,9 @@ def losses(backend: Backend, window: list[int]) -> list[float]:
         chunk = TokenTree.chain(window[start : start + CHUNK_TOKENS])
         scored = CHUNK_TOKENS if start >= WINDOW // 2 else 0
         result = backend.forward([Segment(chunk, pages, start, scored)])
-        for row, token in enumerate(window[start + 1 : start + 1 + scored]):
-            found.append(-log_probabilities(result.logits(row), token, 0)[0])
+        following = dict(enumerate(window[start + 1 : start + 1 + scored]))
+        logprobs = result.logprobs(following, 0)
+        found += [-logprobs(row).chosen for row in following]
     backend.pages.shrink(pages)
     return found
 

@@ -6,11 +6,10 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from forerun import _native
-from forerun.backends.base import Segment
+from forerun.backends.segments import Segment, TokenTree
 from forerun.runtime.loaders.native_loaders import MemoryPlan, NativeLoader
 from forerun.runtime.model import Model
 from forerun.speculation.proposers.draft_model import DraftModelProposer
-from forerun.utils.arrays import TokenTree
 from forerun.weights.layout import PRECISIONS
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -89,7 +88,7 @@ def logits_of(backend, tokens, chunk=None):
     for start in range(0, len(tokens), chunk):
         some = tokens[start : start + chunk]
         result = backend.forward([Segment(TokenTree.chain(some), pages, start, len(some))])
-        rows += [result.logits(row) for row in range(len(some))]
+        rows += [result.logits[row] for row in range(len(some))]
     backend.pages.shrink(pages)
     return np.array(rows)
 
@@ -101,5 +100,5 @@ def random_tokens(count, seed=0):
 def assert_idle(engine):
     assert not engine.scheduler.running
     drafters = [one for one in engine.speculator.proposers if isinstance(one, DraftModelProposer)]
-    for backend in (engine.target, *(drafter.model.backend for drafter in drafters)):
+    for backend in (engine.target, *(drafter.runner.backend for drafter in drafters)):
         assert backend.pages.free == backend.pages.total

@@ -111,15 +111,15 @@ def _write(folder, config, tensors):
 
 def watch(llm):
     """Lists the text, the path and the logits of each node that the head reads."""
-    model, seen = llm._engine.speculator.proposers[-1].model, []
+    model, seen = llm._engine.speculator.proposers[-1].runner, []
     read = model.read
 
     def noting(wanted):
-        rows = read(wanted)
+        result = read(wanted)
         nodes = [(draft, node) for draft, some in wanted.items() for node in some]
-        for (draft, node), logits in zip(nodes, rows, strict=True):
+        for (draft, node), logits in zip(nodes, result.logits, strict=True):
             seen.append((list(draft.sequence.tokens), draft.path(node), np.array(logits)))
-        return rows
+        return result
 
     model.read = noting
     return seen

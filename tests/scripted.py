@@ -1,13 +1,13 @@
 """The real engine over models whose logits are a Python function of the text so far."""
 
 import random
-from types import SimpleNamespace
 
 import numpy as np
 from tokenizers import Tokenizer as Core
 from tokenizers import decoders, models
 
 from forerun import SamplingParams
+from forerun.backends.host_result import HostResult
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.engine import Engine
 from forerun.engine.request import DEFAULT_OPTIONS, Request
@@ -91,8 +91,8 @@ class ScriptedBackend:
                     branch.insert(0, start + node)
                     node = parents[node]
                 text = [self.slots[_address(pages, slot)] for slot in [*range(start), *branch]]
-                rows.append(np.array(self.script(text), np.float32))
-        return SimpleNamespace(logits=rows.__getitem__)
+                rows.append(self.script(text))
+        return HostResult(np.array(rows, np.float32).reshape(-1, self.vocabulary))
 
     def move(self, pages, sources, first):
         for slot, source in enumerate(sources, first):
@@ -140,7 +140,7 @@ class Scripted:
         if draft:
             costs = CostCurve(self.draft.cost(1))
             model = DraftRunner(self.draft, self.target.vocabulary, costs, CLOCK)
-            self.proposers.append(DraftModelProposer("model", model, draws=verify == "rejection"))
+            self.proposers.append(DraftModelProposer("model", model, draws=verify != "coupled"))
         speculator = Speculator(
             self.proposers, Controller(CostCurve(self.target.cost(1))), k, CLOCK
         )

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from checkpoints import FORMATS, SMALL, backend_for, logits_of, random_tokens
 from forerun import _native
-from forerun.backends.base import Segment
-from forerun.utils.arrays import TokenTree
+from forerun.backends.segments import Segment, TokenTree
 
 pytestmark = pytest.mark.parametrize("precision", FORMATS)
 
@@ -38,7 +37,7 @@ def alone(backend, prefix, tree, node):
     pages = primed(backend, text[:-1], 1)
     result = backend.forward([Segment(TokenTree.chain(text[-1:]), pages, len(text) - 1, 1)])
     backend.pages.shrink(pages)
-    return result.logits(0)
+    return result.logits[0]
 
 
 def test_chunks_and_threads(tiny, precision):
@@ -65,7 +64,7 @@ def test_trees_beside_other_sequences(tiny, monkeypatch, precision, kernels, seq
     )
     rows = [(prefix, tree, node) for prefix, tree in sequences for node in range(len(tree.tokens))]
     for row, (prefix, tree, node) in enumerate(rows):
-        assert np.array_equal(result.logits(row), alone(backend, prefix, tree, node))
+        assert np.array_equal(result.logits[row], alone(backend, prefix, tree, node))
 
 
 @settings(max_examples=25)
@@ -76,13 +75,13 @@ def test_a_tree_grown_over_passes_and_a_branch_moved_into_line(tiny, precision, 
     for node in range(last + 1):
         grown = TokenTree(tree.tokens[: node + 1], tree.parents[: node + 1])
         result = backend.forward([Segment(grown, pages, length, 1, cached=node)])
-    assert np.array_equal(result.logits(0), alone(backend, prefix, tree, last))
+    assert np.array_equal(result.logits[0], alone(backend, prefix, tree, last))
 
     branch = ancestry(tree, last)
     backend.move(pages, [length + node for node in branch], length)
     result = backend.forward([Segment(TokenTree.chain([7]), pages, length + len(branch), 1)])
     longer = TokenTree([*tree.tokens, 7], [*tree.parents, last])
-    assert np.array_equal(result.logits(0), alone(backend, prefix, longer, last + 1))
+    assert np.array_equal(result.logits[0], alone(backend, prefix, longer, last + 1))
 
 
 def test_the_135m_model(precision):

@@ -8,8 +8,6 @@ import sys
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from checkpoints import (
@@ -23,13 +21,11 @@ from checkpoints import (
 )
 from families import FAMILIES
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.backends.base import Segment
 from forerun.backends.pytorch import devices, products
 from forerun.backends.pytorch import torch_backend as backend_module
 from forerun.backends.pytorch.chained import ChainRunner
+from forerun.backends.segments import Segment, TokenTree
 from forerun.runtime import placement
-from forerun.sampling.sampler import Sampler, log_probabilities
-from forerun.utils.arrays import TokenTree
 from gguf_files import write_gguf
 from references import reference, reference_logits, relative_error
 from serving import serving
@@ -76,9 +72,9 @@ def test_chunks_batches_and_trees_agree_with_transformers(tmp_path, family):
     result = backend.forward(
         [Segment(TokenTree.chain(TOKENS[20:21]), short, 20, 1), Segment(tree, long, 62, 3)]
     )
-    found = [result.logits(row) for row in (0, 1, 3)]
+    found = [result.logits[row] for row in (0, 1, 3)]
     backend.move(long, [64, 66], 63)
-    found.append(backend.forward([Segment(TokenTree.chain(TOKENS[65:66]), long, 65, 1)]).logits(0))
+    found.append(backend.forward([Segment(TokenTree.chain(TOKENS[65:66]), long, 65, 1)]).logits[0])
     assert relative_error(np.array(found), expected[[20, 63, 64, 65]]) < 1e-4
 
 
@@ -115,34 +111,6 @@ def test_greedy_tokens_are_those_of_transformers_generate(target, draft):
     assert answer.token_ids == expected[0, len(prompt) :].tolist()
     assert 0 < answer.stats.accepted_tokens < answer.stats.drafted_tokens
     assert llm.backend == "PyTorch fp32 on cpu"
-
-
-@given(
-    st.integers(0, 2**64 - 1),
-    st.fixed_dictionaries(
-        {"temperature": st.sampled_from([0, 0.5, 1.5])},
-        optional={
-            "top_k": st.integers(0, 9),
-            "top_p": st.sampled_from([0.1, 0.7]),
-            "min_p": st.just(0.2),
-            "repetition_penalty": st.just(1.7),
-            "frequency_penalty": st.just(1.0),
-            "logit_bias": st.just({3: 5.0}),
-        },
-    ),
-)
-def test_a_tensor_is_sampled_like_an_array(seed, options):
-    logits = np.random.default_rng(seed).standard_normal(500, np.float32)
-    sampler, path = (
-        Sampler(SamplingParams(seed=seed, **options), range(50)),
-        logits.argsort()[-2:].tolist(),
-    )
-    ours, theirs = (dict(sampler.rank(row, 4, path)) for row in (torch.tensor(logits), logits))
-    assert list(ours) == list(theirs)
-    assert ours == pytest.approx(theirs, abs=1e-4)
-    ours, theirs = (log_probabilities(row, 7, 3) for row in (torch.tensor(logits), logits))
-    assert ours[0] == pytest.approx(theirs[0])
-    assert dict(ours[1]) == pytest.approx(dict(theirs[1]))
 
 
 def test_a_pass_compiles_to_one_graph_that_serves_as_the_text_grows(tiny, monkeypatch):

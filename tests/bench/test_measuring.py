@@ -129,8 +129,8 @@ def test_an_interrupted_bench_keeps_what_it_measured(command, tmp_path, monkeypa
 
 
 def test_bench_notices_a_changed_text(command, tiny, monkeypatch):
-    def credulous(draft, node, logits):
-        return next(iter(draft.children[node]), 5)
+    def credulous(nodes, result):
+        return lambda row: next(iter(nodes[row][0].children[nodes[row][1]]), 5)
 
     monkeypatch.setitem(VERIFIERS, "coupled", credulous)
     status, out, err = command("bench", "--draft", tiny, "--draft-tokens=2")

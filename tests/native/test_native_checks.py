@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from checkpoints import backend_for
 from forerun import _native
-from forerun.backends.base import Segment
-from forerun.utils.arrays import TokenTree
+from forerun.backends.segments import Segment, TokenTree
 
 Q8 = _native.Format.q8
 
@@ -67,7 +66,7 @@ def test_any_segment_runs_or_is_refused(backend, tokens, parents, pages, start, 
         result = backend.forward([segment(tokens, parents, pages, start, outputs, cached)])
     except ValueError:
         return
-    assert all(result.logits(row).shape == (258,) for row in range(outputs))
+    assert all(result.logits[row].shape == (258,) for row in range(outputs))
 
 
 def matrix(outputs, inputs, **options):

@@ -13,9 +13,10 @@ from scipy.stats import chisquare
 from transformers.generation import logits_process as processors
 
 from forerun import SamplingParams
+from forerun.backends.host_result import HostResult
 from forerun.sampling.sampler import Sampler
 from forerun.speculation.proposers.lookup import LookupProposer
-from forerun.speculation.verifiers import VERIFIERS, rejection
+from forerun.speculation.verifiers import VERIFIERS, accept_or_resample
 from scripted import Scripted, ScriptedBackend, chances, flat_to_three
 
 RISING, FALLING, UNIFORM = (
@@ -65,14 +66,8 @@ def sequence_p_value(model):
     return chisquare([counts[one] for one in sequences], expected).pvalue
 
 
-def redraws_from_p(draft, node, logits):
-    sampler = draft.sequence.sampler
-    p = sampler.distribution(logits)
-    if node in draft.drawn:
-        guess, q = draft.drawn[node]
-        if sampler.random.random() * q[guess] < p[guess]:
-            return guess
-    return sampler.draw(p)
+def redraws_from_p(sampler, p, guess, q):
+    return guess if sampler.random.random() * q[guess] < p[guess] else sampler.draw(p)
 
 
 @both_verifiers
@@ -85,9 +80,9 @@ def test_whole_sequences(verify, k):
     assert len(model.draft.passes) > 4000
 
 
-def test_whole_sequences_expose_a_rule_without_the_correction():
+def test_whole_sequences_expose_a_rule_without_the_correction(monkeypatch):
     model = Scripted(markov(P), markov(Q), verify="rejection")
-    model.engine._verify = redraws_from_p
+    monkeypatch.setattr("forerun.speculation.verifiers.accept_or_resample", redraws_from_p)
     assert sequence_p_value(model) < 1e-9
 
 
@@ -96,19 +91,17 @@ def enumerated(rule, p, q, steps=600):
     total = np.zeros(len(p))
     for guess, step in itertools.product(range(len(p)), range(steps)):
         sampler = SimpleNamespace(
-            distribution=lambda logits: p,
             random=SimpleNamespace(random=lambda step=step: (step + 0.5) / steps),
             draw=lambda weights: weights / weights.sum(),
         )
-        draft = SimpleNamespace(sequence=SimpleNamespace(sampler=sampler), drawn={0: (guess, q)})
-        result = rule(draft, 0, None)
+        result = rule(sampler, p, guess, q)
         total += q[guess] / steps * (np.eye(len(p))[result] if np.isscalar(result) else result)
     return total
 
 
 @pytest.mark.parametrize("row", range(3))
 def test_rejection_by_enumeration(row):
-    assert enumerated(rejection, P[row], Q[row]) == pytest.approx(P[row], abs=1e-9)
+    assert enumerated(accept_or_resample, P[row], Q[row]) == pytest.approx(P[row], abs=1e-9)
     assert enumerated(redraws_from_p, P[row], Q[row]) != pytest.approx(P[row], abs=0.01)
 
 
@@ -143,4 +136,5 @@ def test_processors_match_transformers(seed, temperature, top_k, top_p, min_p, p
     params = SamplingParams(
         temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=penalty
     )
-    assert Sampler(params, prompt).distribution(logits) == pytest.approx(expected, abs=1e-5)
+    found = HostResult(logits[None]).distributions({0: Sampler(params, prompt).scoring})
+    assert found(0) == pytest.approx(expected, abs=1e-5)

@@ -12,12 +12,11 @@ from transformers import AutoModelForCausalLM
 
 from checkpoints import assert_idle, edit_json, make_checkpoint, random_tokens
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.backends.base import Segment
+from forerun.backends.segments import Segment, TokenTree
 from forerun.cli.app import run
 from forerun.kv.hidden_states import HiddenStates
 from forerun.kv.pages import PagePool
 from forerun.runtime import placement
-from forerun.utils.arrays import TokenTree
 from forerun.weights.layout import PRECISIONS
 from gguf_files import write_gguf
 from heads import SLIDING, TAPS, as_specforge, edit_tensors, make_head, watch
@@ -47,7 +46,7 @@ def unrounded(monkeypatch):
 def eager(llm):
     """A tiny target is no dearer than its head, so the controller has to be misled."""
     speculator = llm._engine.speculator
-    speculator.controller.costs, speculator.proposers[-1].model.costs = map(
+    speculator.controller.costs, speculator.proposers[-1].runner.costs = map(
         Table, (flat_to_eight, cheap)
     )
     return llm

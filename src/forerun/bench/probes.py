@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun.backends.base import CHUNK_TOKENS, Backend, Segment
-from forerun.utils.arrays import TokenTree
+from forerun.backends.base import CHUNK_TOKENS, Backend
+from forerun.backends.segments import Segment, TokenTree
 
 # Processors differ in which way of reading is fastest: streams a thread, and software prefetch.
 _READ_PATTERNS = [(1, True), (2, False), (4, False), (4, True), (8, False), (8, True)]

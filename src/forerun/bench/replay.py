@@ -1,12 +1,14 @@
 """Tries drafters on answers that the target has already given, without running the target again."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from forerun.backends.base import PassResult, Segment, pass_size
+from forerun.backends.host_result import HostResult
+from forerun.backends.pass_result import ByRow, PassResult
+from forerun.backends.segments import Segment, pass_size
 from forerun.bench.probes import seconds_for
 from forerun.chat.prompt_files import PromptEntry
 from forerun.config import DraftChoice
@@ -48,7 +50,6 @@ class _RecordedTarget:
         self._cost = cost
         self._skipped = 0.0
         self._answer: Completion
-        self._places: list[int | None] = []
 
     def clock(self) -> float:
         return time.perf_counter() + self._skipped
@@ -64,30 +65,40 @@ class _RecordedTarget:
         started = time.perf_counter()
         if self._kv_writer:
             self._kv_writer.forward([segment._replace(outputs=0) for segment in segments])
+        [segment] = segments
+        logits = self._logits(segment)
         self._skipped += self._cost(*pass_size(segments)) - (time.perf_counter() - started)
-        [((tokens, parents), _, start, outputs, _)] = segments
-        root, truth = len(tokens) - outputs, self._answer.token_ids
-        # Where in the answer each row's successor is, or None off the true path.
-        self._places = [start + root + 1 - self._answer.stats.prompt_tokens]
-        for node in range(root + 1, len(tokens)):
-            place = self._places[parents[node] - root]
-            right = place is not None and truth[place : place + 1] == [tokens[node]]
-            self._places.append(place + 1 if right and place is not None else None)
-        return self
-
-    def logits(self, row: int) -> Floats:
-        logits, place = np.full(self.vocabulary, -np.inf, np.float32), self._places[row]
-        if place is not None and self._answer.logprobs:
-            for entry in self._answer.logprobs[place : place + 1]:
-                logits[[one.token_id for one in entry.top]] = [one.logprob for one in entry.top]
-        return logits
+        return HostResult(logits)
 
     def move(self, pages: Sequence[int], sources: Sequence[int], first: int) -> None:
         if self._kv_writer:
             self._kv_writer.move(pages, sources, first)
 
-    def _verify(self, draft: Draft, node: int, logits: Floats) -> int:
-        return self._answer.token_ids[len(draft.sequence.tokens) - draft.sequence.prompt_length]
+    def _logits(self, segment: Segment) -> Floats:
+        """Only the recorded alternatives, and only on the true path."""
+        (tokens, parents), _, start, outputs, _ = segment
+        root, answer = len(tokens) - outputs, self._answer
+        logits = np.full((outputs, self.vocabulary), -np.inf, np.float32)
+        # Where in the answer the successor of each node on that path is.
+        places = {root: start + root + 1 - answer.stats.prompt_tokens} if outputs else {}
+        for node in range(root + 1, len(tokens)):
+            place = places.get(parents[node])
+            if place is not None and answer.token_ids[place : place + 1] == [tokens[node]]:
+                places[node] = place + 1
+        for node, place in places.items():
+            for entry in (answer.logprobs or [])[place : place + 1]:
+                ids = [one.token_id for one in entry.top]
+                logits[node - root, ids] = [one.logprob for one in entry.top]
+        return logits
+
+    def _verify(self, nodes: Mapping[int, tuple[Draft, int]], _result: PassResult) -> ByRow[int]:
+        def successor(row: int) -> int:
+            draft, node = nodes[row]
+            place = len(draft.sequence.tokens) - draft.sequence.prompt_length + draft.depths[node]
+            # A guess may run past the stop string that ended the answer.
+            return self._answer.token_ids[min(place, len(self._answer.token_ids) - 1)]
+
+        return successor
 
 
 def replay(

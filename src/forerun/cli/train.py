@@ -17,7 +17,7 @@ from forerun.utils.checks import check_choice, check_number
 from forerun.utils.progress import printable, say
 
 if TYPE_CHECKING:
-    from forerun.training.run import Outcome
+    from forerun.training.run import TrainingResult
 
 _MOST_MINUTES = 7 * 24 * 60
 
@@ -71,7 +71,7 @@ def train(
     _report(outcome, str(output))
 
 
-def _report(outcome: "Outcome", folder: str) -> None:
+def _report(outcome: "TrainingResult", folder: str) -> None:
     verdict = outcome.verdict
     print(
         f"Held-out acceptance of the first guess went from {outcome.acceptance_at_first:.1%} to "

@@ -1,15 +1,32 @@
 """The one loop: schedule, draft, one target pass, verify, commit."""
 
-from forerun.backends.base import Backend, PassResult, Segment, pass_size
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from forerun.backends.base import Backend
+from forerun.backends.pass_result import ByRow, Logprobs, PassResult
+from forerun.backends.segments import Segment, TokenTree, pass_size
 from forerun.engine.acceptance_counts import AcceptanceCounts
 from forerun.engine.request import Request
 from forerun.engine.scheduler import Scheduler
 from forerun.errors import GenerationError
 from forerun.kv.prefix_cache import PrefixCache
-from forerun.speculation.draft import ROOT, Draft
+from forerun.speculation.draft import Draft, Outcome
 from forerun.speculation.speculator import BatchLoad, Speculator
-from forerun.speculation.verifiers import Verifier
-from forerun.utils.arrays import Logits, TokenTree
+from forerun.speculation.verifiers import TruePath, Verifier, true_paths
+
+
+class _Share(NamedTuple):
+    """One request's part in a pass."""
+
+    request: Request
+    length: int  # of its uncomputed tokens, those in this pass
+    draft: Draft | None  # if those reach the end of its sequence
+    prompt_rows: range  # those of the result that score its prompt
+
+    @property
+    def root_row(self) -> int:
+        return self.prompt_rows.stop
 
 
 class Engine:
@@ -19,7 +36,7 @@ class Engine:
         self,
         target: Backend,
         speculator: Speculator,
-        verify: Verifier,
+        verifier: Verifier,
         prefixes: PrefixCache | None = None,
     ) -> None:
         self.target = target
@@ -32,7 +49,7 @@ class Engine:
         )
         self.counts = AcceptanceCounts()
         self.draft_length = 0.0  # guesses for each request in the last pass
-        self._verify = verify
+        self._verifier = verifier
 
     def step(self) -> None:
         plan = self.scheduler.schedule()
@@ -52,22 +69,7 @@ class Engine:
             _segment(request, count, drafts.get(request)) for request, count in plan.items()
         ]
         result = self._forward(segments)
-        end = 0
-        for (request, count), segment in zip(plan.items(), segments, strict=True):
-            draft, reading = drafts.get(request), not request.decoding
-            first, end = end, end + segment.outputs
-            root = end - (len(draft.rows) if draft else 0)
-            try:
-                for row in range(first, root):
-                    request.score(result.logits(row))
-                if draft:
-                    self._commit(request, draft, result, root)
-                else:
-                    request.computed += count
-            except GenerationError as error:
-                request.fail(error)
-            if reading:
-                self.scheduler.publish(request)
+        self._commit(_shares(plan, drafts, segments), result)
         self.scheduler.retire()
 
     def _empty_draft(self, request: Request) -> Draft:
@@ -86,30 +88,52 @@ class Engine:
         costs.observe(*pass_size(segments), clock() - started)
         return result
 
-    def _commit(self, request: Request, draft: Draft, result: PassResult, first_row: int) -> None:
-        def logits_after(node: int) -> Logits:
-            return result.logits(first_row + draft.rows[node])
+    def _commit(self, shares: Sequence[_Share], result: PassResult) -> None:
+        root_rows = {share.draft: share.root_row for share in shares if share.draft}
+        paths = true_paths(self._verifier, root_rows, result)
+        logprobs = _ask_logprobs(shares, paths, result)
+        prefilled = [share.request for share in shares if not share.request.decoding]
+        outcomes = []
+        for share in shares:
+            request, draft = share.request, share.draft
+            try:
+                for row in share.prompt_rows:
+                    request.score(logprobs(row))
+                if draft:
+                    outcomes.append(self._follow(share, draft, paths[draft], logprobs))
+                else:
+                    request.computed += share.length
+            except GenerationError as error:
+                request.fail(error)
+        self.speculator.commit(outcomes, result)
+        for request in prefilled:
+            self.scheduler.publish(request)
 
-        known = len(request.sequence.tokens)
+    def _follow(
+        self, share: _Share, draft: Draft, path: TruePath, logprobs: ByRow[Logprobs]
+    ) -> Outcome:
+        """Gives a request the tokens of its path, until the path or the request ends."""
+        request, tokens = share.request, share.request.sequence.tokens
+        known, accepted, chunks = len(tokens), [], []
         request.begin_round(draft)
-        accepted: list[int] = []
-        node: int | None = ROOT
-        chunks = []
         try:
-            while node is not None and not request.ended:
-                logits = logits_after(node)
-                token = self._verify(draft, node, logits)
-                chunks.append(request.commit(token, logits, draft, node))
-                node = draft.kept_child(node, token)
-                if node is not None:
-                    accepted.append(node)
+            for node, token in path.successors.items():
+                if request.ended:
+                    break
+                row = share.root_row + draft.rows[node]
+                scored = None if request.alternatives is None else logprobs(row)
+                chunks.append(request.commit(token, scored, draft, node))
+                if (child := draft.kept_child(node, token)) is not None:
+                    accepted.append(child)
         finally:
             for counts in (request.counts, self.counts):
                 counts.add(draft, accepted)
             request.events.extend(chunks)  # last, since another thread may read them at once
+        if path.error and not request.ended:
+            raise path.error
         self.target.move(request.pages, [known - 1 + draft.rows[n] for n in accepted], known)
-        request.computed = len(request.sequence.tokens) - 1
-        self.speculator.commit(draft, request.sequence.tokens[known:], logits_after)
+        request.computed = len(tokens) - 1
+        return Outcome(draft, share.root_row, draft.follow(tokens[known:]))
 
 
 def _segment(request: Request, count: int, draft: Draft | None) -> Segment:
@@ -123,3 +147,26 @@ def _segment(request: Request, count: int, draft: Draft | None) -> Segment:
         parents += [count - 1 + parent for parent in guesses.parents[1:]]
         outputs += len(draft.rows) - 1
     return Segment(TokenTree(tokens, parents), request.pages, request.computed, outputs)
+
+
+def _shares(
+    plan: Mapping[Request, int], drafts: Mapping[Request, Draft], segments: Sequence[Segment]
+) -> list[_Share]:
+    shares, end = [], 0
+    for (request, count), segment in zip(plan.items(), segments, strict=True):
+        draft, first, end = drafts.get(request), end, end + segment.outputs
+        root = end - (len(draft.rows) if draft else 0)
+        shares.append(_Share(request, count, draft, range(first, root)))
+    return shares
+
+
+def _ask_logprobs(
+    shares: Sequence[_Share], paths: Mapping[Draft, TruePath], result: PassResult
+) -> ByRow[Logprobs]:
+    tokens: dict[int, int] = {}
+    for share in shares:
+        tokens |= share.request.unscored(share.prompt_rows)
+        if share.draft and share.request.alternatives is not None:
+            for node, token in paths[share.draft].successors.items():
+                tokens[share.root_row + share.draft.rows[node]] = token
+    return result.logprobs(tokens, max(share.request.alternatives or 0 for share in shares))

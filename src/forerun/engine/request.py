@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from forerun.backends.pass_result import Logprobs
 from forerun.engine.acceptance_counts import AcceptanceCounts
 from forerun.engine.results import Chunk, Completion, FinishReason, Stats, TokenLogprob
 from forerun.sampling.params import SamplingParams
-from forerun.sampling.sampler import Sampler, log_probabilities
+from forerun.sampling.sampler import Sampler
 from forerun.speculation.draft import TARGET, Draft, TokenSequence
 from forerun.text.detokenizer import Detokenizer
 from forerun.text.tokenizer import Tokenizer
-from forerun.utils.arrays import Logits
 
 if TYPE_CHECKING:
     from forerun.sampling.grammar import GrammarState
@@ -70,7 +70,7 @@ class Request:
         self._tokenizer = tokenizer
         self._stream = Detokenizer(tokenizer, prompt if continues_prompt else (), params.stop)
         self._pieces: list[str] = []
-        self._alternatives = params.logprobs
+        self.alternatives = params.logprobs  # None if it wants no logprobs
         self._logprobs: list[TokenLogprob] = []
         self._created = time.perf_counter()
 
@@ -95,23 +95,28 @@ class Request:
             self.sequence.cached = self.stats.cached_tokens
         self.computed = computed
 
-    def score(self, logits: Logits) -> None:
-        """Takes the logits at `first_output`, which lies within the prompt."""
+    def unscored(self, rows: range) -> dict[int, int]:
+        """Pairs the rows from `first_output` on with the tokens of the prompt that follow them."""
+        first = len(self.prompt_logprobs) + 1
+        return dict(zip(rows, self.sequence.tokens[first : first + len(rows)], strict=True))
+
+    def score(self, logprobs: Logprobs) -> None:
+        """Takes those of the next token of the prompt that has none yet."""
         token = self.sequence.tokens[len(self.prompt_logprobs) + 1]
-        self.prompt_logprobs.append(self._logprob(token, logits))
+        self.prompt_logprobs.append(self._logprob(token, logprobs))
 
     def begin_round(self, draft: Draft) -> None:
         self.stats.target_passes += 1
         self.stats.drafted_tokens += len(draft.rows) - 1
 
-    def commit(self, token: int, logits: Logits, draft: Draft, after: int) -> Chunk:
+    def commit(self, token: int, logprobs: Logprobs | None, draft: Draft, after: int) -> Chunk:
         """Appends the token that follows the node `after`."""
         guess = draft.kept_child(after, token)
         refused = draft.best_branch(after) if guess is None else []
         self.sequence.tokens.append(token)
         self.sequence.sampler.commit(token)
         self._count(guessed=guess is not None)
-        logprob = None if self._alternatives is None else self._logprob(token, logits)
+        logprob = logprobs and self._logprob(token, logprobs)
         if logprob:
             self._logprobs.append(logprob)
 
@@ -147,19 +152,19 @@ class Request:
             stats.prefill_seconds = elapsed
         stats.decode_seconds = elapsed - stats.prefill_seconds
 
-    def _logprob(self, token: int, logits: Logits) -> TokenLogprob:
+    def _logprob(self, token: int, logprobs: Logprobs) -> TokenLogprob:
         def entry(token: int, logprob: float, top: tuple[TokenLogprob, ...] = ()) -> TokenLogprob:
             spelling = self._tokenizer.decode([token], keep_special=True)
             return TokenLogprob(token_id=token, token=spelling, logprob=logprob, top=top)
 
-        logprob, top = log_probabilities(logits, token, self._alternatives or 0)
-        return entry(token, logprob, tuple(entry(*pair) for pair in top))
+        top = logprobs.top[: self.alternatives or 0]
+        return entry(token, logprobs.chosen, tuple(entry(*pair) for pair in top))
 
     def _completion(self, reason: FinishReason) -> Completion:
         return Completion(
             text="".join(self._pieces),
             token_ids=self.sequence.tokens[self.sequence.prompt_length :],
             finish_reason=reason,
-            logprobs=None if self._alternatives is None else self._logprobs,
+            logprobs=None if self.alternatives is None else self._logprobs,
             stats=self.stats,
         )

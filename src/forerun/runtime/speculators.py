@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import cast
 from weakref import WeakKeyDictionary
 
-from forerun.backends.base import Backend, HeadBackend, Segment, Target
+from forerun.backends.base import Backend, HeadBackend, Target
+from forerun.backends.segments import Segment, TokenTree
 from forerun.config import DraftChoice
 from forerun.drafter import Drafter
 from forerun.runtime.drafter_set import Drafters
@@ -20,7 +21,6 @@ from forerun.speculation.proposers.recycling import RecyclingProposer
 from forerun.speculation.runners.draft_runner import DraftRunner, SelfRunner
 from forerun.speculation.runners.head_runner import HeadRunner
 from forerun.speculation.speculator import Speculator
-from forerun.utils.arrays import TokenTree
 
 _WARM_UP_SECONDS = 0.15
 

@@ -1,20 +1,17 @@
 """One request's path from logits to tokens, shared by plain decoding, verifiers and drafters."""
 
-import math
 import secrets
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun.errors import DeadEnd, GenerationError
+from forerun.backends.pass_result import Amounts, Scoring
 from forerun.sampling.params import SamplingParams
-from forerun.sampling.rows import operations
-from forerun.utils.arrays import Logits
 
 if TYPE_CHECKING:  # llguidance is slow to import
     from forerun.sampling.grammar import GrammarState
@@ -26,10 +23,11 @@ _BAN = -100
 
 
 class Sampler:
-    """Sampling is argmax(scores + noise), with Gumbel noise fixed by the seed, position and token.
+    """One request's sampling options and history, which say how each row of logits is scored.
 
-    So a pick depends only on the text before it, and a drafter can rank by the very same noise.
-    `path` is always the guessed tokens between the committed text and the position in question.
+    Sampling is argmax(scores + noise), with Gumbel noise fixed by the seed, position and token.
+    So a pick depends only on the tokens before it, and a drafter can rank by the very same noise.
+    `path` is the guessed tokens between the committed ones and the position in question.
     """
 
     def __init__(
@@ -52,9 +50,6 @@ class Sampler:
         self._biased = np.array(list(params.logit_bias), np.intp)
         self._bias = np.array(list(params.logit_bias.values()), np.float32)
         self._banned = self._biased[self._bias <= _BAN]
-        self._adjusts = bool(
-            params.logit_bias or self._repetition != 1 or self._frequency or self._presence
-        )
         self._seen = set(prompt)
         self._generated: Counter[int] = Counter()
         self._position = len(prompt)
@@ -71,80 +66,30 @@ class Sampler:
         if self.grammar:
             self.grammar = self.grammar.after([token])
 
-    def pick(self, logits: Logits) -> int:
-        return self.rank(logits, 1)[0][0]
-
-    def rank(self, logits: Logits, count: int, path: Sequence[int] = ()) -> list[tuple[int, float]]:
-        """The likeliest picks, best first, with their noisy scores."""
-        key = None if self.greedy else _native.noise_key(self._seed, self._position + len(path))
-        return operations(logits).top_k(self._scores(logits, path), count, key)
-
-    def distribution(self, logits: Logits, path: Sequence[int] = ()) -> NDArray[np.float64]:
-        """The chance that `pick` gives each token, over all seeds. Not for greedy requests."""
-        scores = operations(logits).fetched(self._scores(logits, path))
-        weights: NDArray[np.float64] = np.exp(scores, dtype=np.float64)
-        weights /= weights.sum()
-        return weights
+    def scoring(self, width: int, path: Sequence[int] = ()) -> Scoring:
+        """For a row of `width` logits."""
+        forbidden = None
+        if self.grammar:
+            forbidden = self.grammar.after(path).forbidden(width)
+            forbidden[self._banned] = True
+        repeats = self._repetition != 1
+        position = self._position + len(path)
+        return Scoring(
+            (self._biased, self._bias) if len(self._biased) else None,
+            np.fromiter(self._seen.union(path), np.intp) if repeats else None,
+            self._repetition,
+            self._penalties(path) if self._frequency or self._presence else None,
+            forbidden,
+            0 if self.greedy else self._temperature,
+            *self._filters,
+            None if self.greedy else _native.noise_key(self._seed, position),
+        )
 
     def draw(self, weights: NDArray[np.float64]) -> int:
         cumulative = weights.cumsum()
         return int(cumulative.searchsorted(self.random.random() * cumulative[-1], side="right"))
 
-    def _scores(self, logits: Logits, path: Sequence[int]) -> Logits:
-        rows = operations(logits)
-        scores = self._adjusted(logits, path) if self._adjusts else logits
-        best = _finite_maximum(scores)
-        if self.grammar:
-            forbidden = self.grammar.after(path).forbidden(len(scores))
-            forbidden[self._banned] = True
-            scores = rows.where(rows.beside(scores, forbidden), -math.inf, scores)
-            if (best := float(scores.max())) == -math.inf:
-                raise DeadEnd(
-                    "no token can be sampled, because logit_bias bans all that the grammar allows "
-                    "next; loosen one of them"
-                )
-        if self.greedy:
-            return scores
-        scores = scores - best
-        scores /= self._temperature
-        floor = rows.floor(scores, *self._filters)
-        if floor > -math.inf:
-            scores[scores < floor] = -math.inf
-        return scores
-
-    def _adjusted(self, logits: Logits, path: Sequence[int]) -> Logits:
-        rows = operations(logits)
-        scores, beside = rows.copy(logits), partial(rows.beside, logits)
-        scores[beside(self._biased)] += beside(self._bias)
-        if self._repetition != 1:
-            seen = beside(np.fromiter(self._seen.union(path), np.intp))
-            values = scores[seen]
-            scores[seen] = rows.where(
-                values > 0, values / self._repetition, values * self._repetition
-            )
-        if self._frequency or self._presence:
-            counts = self._generated + Counter(path) if path else self._generated
-            times = np.fromiter(counts.values(), np.float32)
-            amounts = times * self._frequency + self._presence
-            scores[beside(np.fromiter(counts, np.intp))] -= beside(amounts)
-        return scores
-
-
-def _finite_maximum(logits: Logits) -> float:
-    best = float(logits.max())
-    if not math.isfinite(best):
-        raise GenerationError(
-            "no token can be sampled, because the model's logits are not finite; "
-            "check the checkpoint, or try another precision"
-        )
-    return best
-
-
-def log_probabilities(
-    logits: Logits, token: int, alternatives: int
-) -> tuple[float, list[tuple[int, float]]]:
-    """Those of `token` and of the likeliest tokens, before any processor."""
-    rows = operations(logits)
-    total = rows.log_total(logits, _finite_maximum(logits))
-    top = rows.top_k(logits, alternatives) if alternatives else []
-    return float(logits[token]) - total, [(other, logit - total) for other, logit in top]
+    def _penalties(self, path: Sequence[int]) -> Amounts:
+        counts = self._generated + Counter(path) if path else self._generated
+        times = np.fromiter(counts.values(), np.float32)
+        return np.fromiter(counts, np.intp), times * self._frequency + self._presence

@@ -1,14 +1,16 @@
 """One request as speculation sees it, and one round's guesses for it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.pass_result import Scorer
+from forerun.backends.segments import TokenTree
 from forerun.sampling.sampler import Sampler
-from forerun.utils.arrays import TokenTree
 
 ROOT = 0
 TARGET = "target"
@@ -84,6 +86,10 @@ class Draft:
             node = self.parents[node]
         return tokens[::-1]
 
+    def scorer(self, node: int) -> Scorer:
+        """For the logits after a node, as if the path to it had been accepted."""
+        return lambda width: self.sequence.sampler.scoring(width, self.path(node))
+
     def values(self) -> list[float]:
         """Each node's chance of being reached and accepted, which is its worth in tokens."""
         values = [1.0]
@@ -127,3 +133,11 @@ class Draft:
             node = max(kept, key=self.chances.__getitem__)
             tokens.append(self.tokens[node])
         return tokens
+
+
+class Outcome(NamedTuple):
+    """What became of a draft in the target's pass."""
+
+    draft: Draft
+    root_row: int  # in the pass's result; the other kept nodes follow it
+    successors: Mapping[int, int]  # the token that came after each node of the true path

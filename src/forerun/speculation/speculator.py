@@ -4,11 +4,12 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from forerun.speculation.draft import ROOT, Draft, TokenSequence
+from forerun.backends.pass_result import PassResult
+from forerun.speculation.draft import ROOT, Draft, Outcome, TokenSequence
 from forerun.speculation.policy.acceptance_monitor import AcceptanceMonitor
 from forerun.speculation.policy.controller import Controller
 from forerun.speculation.policy.selection import Selection
-from forerun.speculation.proposers.base import Checked, Clock, Proposer
+from forerun.speculation.proposers.base import Clock, Proposer
 
 # Beyond this, rows cost full price on any CPU, and one wrong guess wastes many.
 _MOST_GUESSES = 31
@@ -64,10 +65,9 @@ class Speculator:
             self.controller.begin(requests, rows, kv_tokens, most)
             self._fill_by_profit(free)
 
-    def commit(self, draft: Draft, tokens: Sequence[int], checked: Checked) -> None:
-        successors = draft.follow(tokens)
+    def commit(self, outcomes: Sequence[Outcome], result: PassResult) -> None:
         for proposer in self.proposers:
-            proposer.commit(draft, successors, checked)
+            proposer.commit(outcomes, result)
 
     def release(self, sequence: TokenSequence) -> None:
         for proposer in self.proposers:

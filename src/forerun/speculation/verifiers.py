@@ -1,35 +1,48 @@
-"""The lossless rules. Each gives the token that follows a node of a draft.
+"""The lossless rules, and the walk down a draft that applies one."""
 
-The engine starts at the root, commits that token, and steps to the child that holds it, if any.
-"""
-
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from forerun.speculation.draft import Draft
-from forerun.utils.arrays import Logits
+from forerun.backends.pass_result import ByRow, PassResult
+from forerun.errors import GenerationError
+from forerun.sampling.sampler import Sampler
+from forerun.speculation.draft import ROOT, Draft
 
-Verifier: TypeAlias = Callable[[Draft, int, Logits], int]
+# Given the draft and node of each row, says which token follows it.
+Verifier: TypeAlias = Callable[[Mapping[int, tuple[Draft, int]], PassResult], ByRow[int]]
 
 
-def coupled(draft: Draft, node: int, logits: Logits) -> int:
+def coupled(nodes: Mapping[int, tuple[Draft, int]], result: PassResult) -> ByRow[int]:
     """What plain decoding would pick. The guesses play no part, so they cannot change the text."""
-    return draft.sequence.sampler.pick(logits)
+    ranking = result.rank({row: draft.scorer(node) for row, (draft, node) in nodes.items()}, 1)
+    return lambda row: ranking(row)[0][0]
 
 
-def rejection(draft: Draft, node: int, logits: Logits) -> int:
+def rejection(nodes: Mapping[int, tuple[Draft, int]], result: PassResult) -> ByRow[int]:
+    """A guess that was not drawn has q(x) = 1, and then the rule is the same as drawing from p."""
+    drawn = {row: draft.scorer(node) for row, (draft, node) in nodes.items() if node in draft.drawn}
+    pick = coupled({row: pair for row, pair in nodes.items() if row not in drawn}, result)
+    distribution = result.distributions(drawn)
+
+    def successor(row: int) -> int:
+        if row not in drawn:
+            return pick(row)
+        draft, node = nodes[row]
+        return accept_or_resample(draft.sequence.sampler, distribution(row), *draft.drawn[node])
+
+    return successor
+
+
+def accept_or_resample(
+    sampler: Sampler, p: NDArray[np.float64], guess: int, q: NDArray[np.float64]
+) -> int:
     """Keeps x, drawn from q, with chance min(1, p(x) / q(x)); otherwise draws from max(p - q, 0).
 
-    The first case gives t with chance min(p(t), q(t)) and the second adds the rest of p(t). A guess
-    that was not drawn has q(x) = 1, and then the rule is the same as drawing from p.
+    The first case gives t with chance min(p(t), q(t)) and the second adds the rest of p(t).
     """
-    sampler = draft.sequence.sampler
-    if node not in draft.drawn:
-        return sampler.pick(logits)
-    guess, q = draft.drawn[node]
-    p = sampler.distribution(logits)
     if sampler.random.random() * q[guess] < p[guess]:
         return guess
     surplus = np.maximum(p - q, 0)
@@ -38,3 +51,35 @@ def rejection(draft: Draft, node: int, logits: Logits) -> int:
 
 
 VERIFIERS: dict[str, Verifier] = {"coupled": coupled, "rejection": rejection}
+
+
+class TruePath(NamedTuple):
+    """The way that the target takes through a draft."""
+
+    successors: dict[int, int]  # the token after each node, from the root down
+    error: GenerationError | None  # what it ran into after those, if anything
+
+
+def true_paths(
+    verifier: Verifier, root_rows: Mapping[Draft, int], result: PassResult
+) -> dict[Draft, TruePath]:
+    """Starts at each root, and steps to the child that holds the next token while there is one."""
+    nodes = {
+        root + row: (draft, node)
+        for draft, root in root_rows.items()
+        for node, row in draft.rows.items()
+    }
+    successor = verifier(nodes, result)
+
+    def walk(draft: Draft, root: int) -> TruePath:
+        successors: dict[int, int] = {}
+        node: int | None = ROOT
+        try:
+            while node is not None:
+                token = successors[node] = successor(root + draft.rows[node])
+                node = None if token in draft.sequence.end_tokens else draft.kept_child(node, token)
+        except GenerationError as error:
+            return TruePath(successors, error)
+        return TruePath(successors, None)
+
+    return {draft: walk(draft, root) for draft, root in root_rows.items()}

@@ -1,21 +1,21 @@
 """Has the engine answer questions in full batches, and keeps what a drafter can learn from."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
+from forerun.backends.pass_result import PassResult, Ranking
 from forerun.engine.engine import Engine
 from forerun.engine.request import Request
 from forerun.errors import PromptTooLong
 from forerun.runtime.runtime import Runtime
-from forerun.sampling.sampler import log_probabilities
-from forerun.speculation.draft import ROOT, Draft, TokenSequence
+from forerun.speculation.draft import Outcome, TokenSequence
 from forerun.speculation.policy.calibration import PendingEstimates, Reliability
 from forerun.speculation.policy.controller import Controller
 from forerun.speculation.policy.costs import CostCurve
-from forerun.speculation.proposers.base import Checked, Proposer
+from forerun.speculation.proposers.base import Proposer
 from forerun.speculation.speculator import Speculator
 from forerun.speculation.verifiers import coupled
 from forerun.training.dataset import Example, Splits
@@ -62,10 +62,13 @@ class _Listener(Proposer):
         self.notes: dict[TokenSequence, _Notes] = {}
         self._target, self._taps = runtime.target, taps
 
-    def commit(self, draft: Draft, successors: Mapping[int, int], checked: Checked) -> None:
-        sequence, notes = draft.sequence, self.notes[draft.sequence]
-        end = len(sequence.tokens) - 1
-        _, best = log_probabilities(checked(ROOT), 0, CHOICES)
+    def commit(self, outcomes: Sequence[Outcome], result: PassResult) -> None:
+        logprobs = result.logprobs({outcome.root_row: 0 for outcome in outcomes}, CHOICES)
+        for outcome in outcomes:
+            self._note(outcome.draft.sequence, logprobs(outcome.root_row).top)
+
+    def _note(self, sequence: TokenSequence, best: Ranking) -> None:
+        notes, end = self.notes[sequence], len(sequence.tokens) - 1
         notes.positions.append(end - 1)
         notes.choices.append(best + [(0, -np.inf)] * (CHOICES - len(best)))
         if self._taps:

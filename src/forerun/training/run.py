@@ -67,7 +67,7 @@ class Job:
     started: float  # by time.monotonic
 
 
-class Outcome(NamedTuple):
+class TrainingResult(NamedTuple):
     acceptance_at_first: float
     acceptance: float
     verdict: Verdict
@@ -92,7 +92,7 @@ class Run:
         self._device = devices.named_device(job.config.device)
         torch.set_num_threads(job.config.threads)
 
-    def complete(self) -> Outcome:
+    def complete(self) -> TrainingResult:
         job, workspace = self._job, self._workspace
         alone = dataclasses.replace(job.config, drafts=["none"])
         runtime = Runtime(job.target, alone)
@@ -117,7 +117,7 @@ class Run:
             gc.collect()
             verdict = self._compare(data)
             workspace.finish()
-        return Outcome(at_first, best, verdict)
+        return TrainingResult(at_first, best, verdict)
 
     def _learner(self, runtime: Runtime) -> Learner:
         if self._job.student:

@@ -4,15 +4,11 @@ import os
 from collections.abc import Sequence
 
 from forerun import _native
-from forerun.backends.base import (
-    CHUNK_TOKENS,
-    LogitsTable,
-    PassResult,
-    Segment,
-    in_line,
-    keep_states,
-)
+from forerun.backends.base import CHUNK_TOKENS, in_line, keep_states
+from forerun.backends.host_result import HostResult
 from forerun.backends.native.packed_model import PackedWeights, build_model, page_bytes
+from forerun.backends.pass_result import PassResult
+from forerun.backends.segments import Segment
 from forerun.kv.hidden_states import HiddenStates
 from forerun.kv.pages import PagePool
 from forerun.models.spec import ModelSpec
@@ -73,7 +69,7 @@ class NativeBackend:
         logits, states = self._run(segments, taps)
         if taps:
             keep_states(self.hidden, segments, states.reshape(-1, len(taps), self.hidden.width))
-        return LogitsTable(logits)
+        return HostResult(logits)
 
     def move(self, pages: Sequence[int], sources: Sequence[int], first: int) -> None:
         if not in_line(sources, first):

@@ -7,9 +7,11 @@ from numpy.typing import NDArray
 
 from forerun import _native
 from forerun._native import GROUP
-from forerun.backends.base import HeadResult, Segment, pass_size
+from forerun.backends.host_result import HostResult
 from forerun.backends.native.native_backend import KvMemory, NativeBackend
 from forerun.backends.native.packed_model import PackedWeights
+from forerun.backends.pass_result import PassResult
+from forerun.backends.segments import Segment, pass_size
 from forerun.models.eagle3 import HeadSpec
 from forerun.utils.arrays import Floats
 
@@ -53,7 +55,7 @@ class NativeHead(NativeBackend):
 
     def forward(
         self, segments: Sequence[Segment], states: Floats | None = None, nearby: Sequence[int] = ()
-    ) -> HeadResult:
+    ) -> PassResult:
         if states is None:
             states = np.zeros((pass_size(segments)[0], self.spec.hidden), np.float32)
         wanted = self._always.copy()
@@ -67,4 +69,4 @@ class NativeHead(NativeBackend):
         ends = np.cumsum([len(one.tree.tokens) - one.cached for one in segments])
         outputs = zip(segments, ends, strict=True)
         rows = [row for segment, end in outputs for row in range(end - segment.outputs, end)]
-        return HeadResult(logits[:, :-1], following[rows])
+        return HostResult(logits[:, :-1], following[rows])

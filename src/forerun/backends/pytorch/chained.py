@@ -8,9 +8,9 @@ import numpy as np
 import torch
 import transformers
 
-from forerun.backends.base import Segment
 from forerun.backends.pytorch.paged import new_cache
 from forerun.backends.pytorch.plan import slots_of
+from forerun.backends.segments import Segment
 
 
 def _chains(parents: Sequence[int], first: int) -> Iterator[range]:

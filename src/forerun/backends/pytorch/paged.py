@@ -8,8 +8,8 @@ import numpy as np
 import torch
 import transformers
 
-from forerun.backends.base import Segment
 from forerun.backends.pytorch.plan import SPARE_SLOTS, Plan, plan_pass, slots_of
+from forerun.backends.segments import Segment
 
 _NAME = "forerun"
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from forerun.backends.base import PAGE_SLOTS, Segment
+from forerun.backends.base import PAGE_SLOTS
+from forerun.backends.segments import Segment
 
 # Beyond a cache's pages lie a slot that stays zero, and one that padding rows may write.
 SPARE_SLOTS = 2

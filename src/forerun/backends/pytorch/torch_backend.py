@@ -7,26 +7,21 @@ from typing import Any
 
 import torch
 
-from forerun.backends.base import (
-    CHUNK_TOKENS,
-    PAGE_SLOTS,
-    LogitsTable,
-    PassResult,
-    Segment,
-    in_line,
-    keep_states,
-    pass_size,
-)
+from forerun.backends.base import CHUNK_TOKENS, PAGE_SLOTS, in_line, keep_states
+from forerun.backends.host_result import HostResult
+from forerun.backends.pass_result import PassResult
 from forerun.backends.pytorch.chained import ChainRunner
+from forerun.backends.pytorch.device_result import DeviceResult
 from forerun.backends.pytorch.devices import dtype_name, synchronize
 from forerun.backends.pytorch.network import cannot_roll_back, quietly
 from forerun.backends.pytorch.paged import PagedRunner, move_slots
 from forerun.backends.pytorch.products import choose_products
 from forerun.backends.pytorch.taps import Taps
+from forerun.backends.segments import Segment, TokenTree, pass_size
 from forerun.errors import ModelError, ResourceError
 from forerun.kv.hidden_states import HiddenStates
 from forerun.kv.pages import PagePool
-from forerun.utils.arrays import Floats, TokenTree
+from forerun.utils.arrays import Floats
 
 _GPU_CHUNK_TOKENS = 512
 # Each size of pass is a graph of its own.
@@ -76,7 +71,7 @@ class TorchBackend:
             keep_states(self.hidden, segments, self._taps.states(pass_size(segments)[0]))
         synchronize(logits.device)
         # A captured graph would overwrite them in its next pass.
-        return LogitsTable(logits.clone() if self._accelerated else logits.numpy())
+        return DeviceResult(logits.clone()) if self._accelerated else HostResult(logits.numpy())
 
     @torch.no_grad()
     def move(self, pages: Sequence[int], sources: Sequence[int], first: int) -> None:

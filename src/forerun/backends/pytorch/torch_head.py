@@ -4,12 +4,16 @@ from collections.abc import Sequence
 
 import torch
 
-from forerun.backends.base import CHUNK_TOKENS, PAGE_SLOTS, HeadResult, Segment, in_line
+from forerun.backends.base import CHUNK_TOKENS, PAGE_SLOTS, in_line
+from forerun.backends.host_result import HostResult
+from forerun.backends.pass_result import PassResult
+from forerun.backends.pytorch.device_result import DeviceResult
 from forerun.backends.pytorch.devices import dtype_name
 from forerun.backends.pytorch.head_network import HeadNetwork
 from forerun.backends.pytorch.paged import Pass, move_slots, new_cache
 from forerun.backends.pytorch.plan import plan_pass
 from forerun.backends.pytorch.torch_backend import is_accelerator
+from forerun.backends.segments import Segment
 from forerun.kv.pages import PagePool
 from forerun.utils.arrays import Floats
 
@@ -41,7 +45,7 @@ class TorchHead:
     @torch.no_grad()
     def forward(
         self, segments: Sequence[Segment], states: Floats | None = None, nearby: Sequence[int] = ()
-    ) -> HeadResult:
+    ) -> PassResult:
         network, spec = self._network, self.spec
         plan = plan_pass(segments, self._slots, False, network.device)
         tokens = plan.tokens[0]
@@ -55,8 +59,10 @@ class TorchHead:
         finals, following = network.finish(residual[rows], attended[0, rows].flatten(1))
         logits = torch.full((len(rows), self.vocabulary), -torch.inf, device=network.device)
         logits[:, self._token_ids] = network.scores(finals).float()
-        table = logits if is_accelerator(network.device) else logits.numpy()
-        return HeadResult(table, following.float().cpu().numpy())
+        handed = following.float().cpu().numpy()
+        if is_accelerator(network.device):
+            return DeviceResult(logits, handed)
+        return HostResult(logits.numpy(), handed)
 
     def move(self, pages: Sequence[int], sources: Sequence[int], first: int) -> None:
         if not in_line(sources, first):

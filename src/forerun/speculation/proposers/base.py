@@ -1,17 +1,15 @@
 """What a speculator needs from each of its drafters."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from forerun.speculation.draft import Draft, TokenSequence
+from forerun.backends.pass_result import PassResult
+from forerun.speculation.draft import Draft, Outcome, TokenSequence
 from forerun.speculation.policy.acceptance_monitor import AcceptanceMonitor
 from forerun.speculation.policy.calibration import PendingEstimates
 from forerun.speculation.policy.controller import Controller
-from forerun.utils.arrays import Logits
 
 Clock: TypeAlias = Callable[[], float]
-# The target's logits after a kept node.
-Checked: TypeAlias = Callable[[int], Logits]
 
 # A run is followed no further once it is this unlikely to be reached.
 NEGLIGIBLE = 0.02
@@ -32,9 +30,10 @@ class Proposer:
         """Adds guesses with their chances, for as long as that is expected to pay."""
         raise NotImplementedError
 
-    def commit(self, draft: Draft, successors: Mapping[int, int], checked: Checked) -> None:
-        """Hears the token that came after each node of the true path."""
-        self.estimates.grade(draft, successors)
+    def commit(self, outcomes: Sequence[Outcome], result: PassResult) -> None:
+        """Hears what became of a round's drafts, and may ask the target's result about them."""
+        for outcome in outcomes:
+            self.estimates.grade(outcome.draft, outcome.successors)
 
     def release(self, sequence: TokenSequence) -> None:
         """Frees whatever it holds for a text that has ended or been preempted."""

@@ -5,9 +5,14 @@ import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from statistics import median
+from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.backends.pass_result import ByRow, PassResult, Ranking, Scorer
 from forerun.errors import GenerationError
-from forerun.speculation.draft import ROOT, Draft, TokenSequence
+from forerun.speculation.draft import ROOT, Draft, Outcome, TokenSequence
 from forerun.speculation.policy.acceptance_monitor import AcceptanceMonitor
 from forerun.speculation.policy.calibration import (
     Calibrator,
@@ -23,9 +28,8 @@ from forerun.speculation.policy.priming import (
     prime_for_probe,
 )
 from forerun.speculation.policy.selection import Selection
-from forerun.speculation.proposers.base import Checked, Proposer
+from forerun.speculation.proposers.base import Proposer
 from forerun.speculation.runners.draft_runner import DraftRunner, each_node
-from forerun.utils.arrays import Logits
 
 # Confidence is the softmax over this many of the best scores, and the first few become guesses.
 _RANKED, _GUESSES = 8, 3
@@ -44,17 +48,30 @@ def _best_chance(draft: Draft, node: int) -> float:
     return max((draft.chances[child] for child in draft.children[node].values()), default=0)
 
 
+def _draw(draft: Draft, node: int, q: NDArray[np.float64]) -> int:
+    token = draft.sequence.sampler.draw(q)
+    draft.drawn[node] = token, q
+    return token
+
+
+class _Guesses(NamedTuple):
+    """By the rows of a draft pass: a distribution where a guess is drawn, or else a ranking."""
+
+    ranking: ByRow[Ranking]
+    distribution: ByRow[NDArray[np.float64]]
+
+
 class DraftModelProposer(Proposer):
     """With `draws`, a sampled request gets one chain that is drawn, as rejection sampling needs."""
 
     def __init__(
-        self, name: str, model: DraftRunner, draws: bool, trained_acceptance: float | None = None
+        self, name: str, runner: DraftRunner, draws: bool, trained_acceptance: float | None = None
     ) -> None:
         self._reliability = Reliability()
         super().__init__(name, PendingEstimates(self._reliability))
-        self.model = model
+        self.runner = runner
         self.monitor: AcceptanceMonitor = AcceptanceMonitor(trained_acceptance)
-        self._favourites: dict[TokenSequence, int] = {}  # after the root, this round
+        self._favourites: dict[TokenSequence, Ranking] = {}  # after the root, this round
         # Choosing and ranking a node, outside its pass. For a head, that is a third of the cost.
         self._node_seconds = deque([0.0], maxlen=_TIMINGS)
         self._draws = draws
@@ -67,15 +84,19 @@ class DraftModelProposer(Proposer):
         self._drawn_calibrator = Calibrator((1.3, 0.4), (0.6, 0.2))
 
     def chain(self, drafts: Sequence[Draft]) -> None:
-        tips = {draft: ROOT for draft in drafts if self.model.begin(draft, draft.max_depth)}
+        tips = {draft: ROOT for draft in drafts if self.runner.begin(draft, draft.max_depth)}
         while tips := {
-            d: n for d, n in tips.items() if d.can_extend(n) and self.model.room(d.sequence)
+            d: n for d, n in tips.items() if d.can_extend(n) and self.runner.room(d.sequence)
         }:
-            rows = self._read({draft: [tip] for draft, tip in tips.items()})
-            for (draft, tip), logits in zip(list(tips.items()), rows, strict=True):
+            guesses = self._read({draft: [tip] for draft, tip in tips.items()}, 1)
+            for row, (draft, tip) in enumerate(list(tips.items())):
                 del tips[draft]
                 with contextlib.suppress(GenerationError):  # it must not end the request
-                    tips[draft] = draft.add(tip, self._first_choice(draft, tip, logits), self.name)
+                    if self._is_drawn(draft):
+                        token = _draw(draft, tip, guesses.distribution(row))
+                    else:
+                        [(token, _)] = guesses.ranking(row)
+                    tips[draft] = draft.add(tip, token, self.name)
 
     def extend(self, drafts: Sequence[Draft], controller: Controller) -> None:
         step_seconds = self._step_seconds(drafts, len(drafts))
@@ -84,66 +105,73 @@ class DraftModelProposer(Proposer):
         )
         profit = gain - controller.price * step_seconds / len(drafts)
         undrawn = [draft for draft in drafts if not draft.drawn]
-        primed = [d for d in undrawn if profit > 0 and prime(self.model, d, controller, profit)]
+        primed = [d for d in undrawn if profit > 0 and prime(self.runner, d, controller, profit)]
         if primed:
             self._probes.pays()
-            ready = [draft for draft in primed if self.model.begin(draft, _MOST_NODES_READ)]
+            ready = [draft for draft in primed if self.runner.begin(draft, _MOST_NODES_READ)]
             self._grow(ready, drafts, controller)
         elif undrawn:
             self._probe(undrawn[0], controller)
 
-    def commit(self, draft: Draft, successors: Mapping[int, int], checked: Checked) -> None:
-        super().commit(draft, successors, checked)
-        self.model.commit(draft.sequence, successors)
-        if (favourite := self._favourites.pop(draft.sequence, None)) is not None:
-            self.monitor.note(favourite == int(checked(ROOT).argmax()))
+    def commit(self, outcomes: Sequence[Outcome], result: PassResult) -> None:
+        super().commit(outcomes, result)
+        favourites = {}
+        for draft, root, successors in outcomes:
+            self.runner.commit(draft.sequence, successors)
+            if draft.sequence in self._favourites:
+                favourites[root] = self._favourites.pop(draft.sequence)
+        for ours, theirs in zip(favourites.values(), result.top_k([*favourites], 1), strict=True):
+            self.monitor.note(bool(ours and theirs) and ours[0][0] == theirs[0][0])
 
     def release(self, sequence: TokenSequence) -> None:
-        self.model.release(sequence)
+        self.runner.release(sequence)
         self._favourites.pop(sequence, None)
 
-    def _read(self, wanted: Mapping[Draft, Sequence[int]]) -> list[Logits]:
-        rows = self.model.read(wanted)
-        for (draft, node), logits in zip(each_node(wanted), rows, strict=True):
-            if node == ROOT:
-                self._favourites[draft.sequence] = int(logits.argmax())
-        return rows
+    def _read(self, wanted: Mapping[Draft, Sequence[int]], count: int) -> _Guesses:
+        result, nodes = self.runner.read(wanted), dict(enumerate(each_node(wanted)))
+        roots = {row: draft.sequence for row, (draft, node) in nodes.items() if node == ROOT}
+        self._favourites.update(zip(roots.values(), result.top_k([*roots], 1), strict=True))
+        ranked: dict[int, Scorer] = {}
+        drawn: dict[int, Scorer] = {}
+        for row, (draft, node) in nodes.items():
+            (drawn if self._is_drawn(draft) else ranked)[row] = draft.scorer(node)
+        return _Guesses(result.rank(ranked, count), result.distributions(drawn))
 
     def _grow(
         self, ready: Sequence[Draft], drafts: Sequence[Draft], controller: Controller
     ) -> None:
-        model, nodes = self.model, 0
-        started = model.clock() - model.pass_seconds
+        runner, nodes = self.runner, 0
+        started = runner.clock() - runner.pass_seconds
         while wanted := self._worth_reading(ready, drafts, controller):
             self._step(wanted)
             nodes += sum(map(len, wanted.values()))
         if nodes:
-            seconds = (model.clock() - model.pass_seconds - started) / nodes
+            seconds = (runner.clock() - runner.pass_seconds - started) / nodes
             self._node_seconds.append(seconds)
 
     def _probe(self, draft: Draft, controller: Controller) -> None:
         resuming = prefill_seconds(
-            self.model.costs, min(self.model.backlog(draft.sequence), SMALLEST_WINDOW)
+            self.runner.costs, min(self.runner.backlog(draft.sequence), SMALLEST_WINDOW)
         )
         step_seconds = self._step_seconds([draft], 1)
         if self._probes.allows(controller.plain_seconds, step_seconds, resuming):
-            prime_for_probe(self.model, draft.sequence)
-            if self.model.begin(draft, _MOST_NODES_READ):
+            prime_for_probe(self.runner, draft.sequence)
+            if self.runner.begin(draft, _MOST_NODES_READ):
                 self._step({draft: [ROOT]})
 
     def _is_drawn(self, draft: Draft) -> bool:
         return self._draws and not draft.sequence.sampler.greedy
 
     def _step_seconds(self, drafts: Sequence[Draft], rows: int) -> float:
-        kv_tokens = sum(self.model.visible(draft.sequence) for draft in drafts)
-        return self.model.costs.seconds(rows, kv_tokens) + rows * median(self._node_seconds)
+        kv_tokens = sum(self.runner.visible(draft.sequence) for draft in drafts)
+        return self.runner.costs.seconds(rows, kv_tokens) + rows * median(self._node_seconds)
 
     def _worth_reading(
         self, ready: Sequence[Draft], drafts: Sequence[Draft], controller: Controller
     ) -> dict[Draft, list[int]]:
         """The nodes of the next pass, or none if it would cost more than it is likely to bring."""
         selection = Selection(drafts, controller)
-        row_price = controller.price * self.model.costs.seconds(_SEVERAL) / _SEVERAL
+        row_price = controller.price * self.runner.costs.seconds(_SEVERAL) / _SEVERAL
         wanted, total = {}, 0.0
         for draft in ready:
             gains = self._gains(draft, selection, controller)
@@ -151,15 +179,15 @@ class DraftModelProposer(Proposer):
             for node in sorted(gains, key=gains.__getitem__, reverse=True):
                 unread = self._unread_ancestry(draft, node) - nodes
                 affordable = gains[node] > row_price * len(unread) * bool(nodes)
-                if affordable and len(nodes | unread) <= self.model.room(draft.sequence):
+                if affordable and len(nodes | unread) <= self.runner.room(draft.sequence):
                     nodes |= unread
             if nodes:
                 wanted[draft] = sorted(nodes)
                 total += sum(gains.get(node, 0) for node in nodes)
             if ROOT in nodes:
                 # Catching up is a cost only while another drafter could carry on without it.
-                behind = (self.model.backlog(draft.sequence) - 1) * _best_chance(draft, ROOT) ** 4
-                total -= controller.price * prefill_seconds(self.model.costs, behind)
+                behind = (self.runner.backlog(draft.sequence) - 1) * _best_chance(draft, ROOT) ** 4
+                total -= controller.price * prefill_seconds(self.runner.costs, behind)
         rows = sum(map(len, wanted.values()))
         pays = rows and total > controller.price * self._step_seconds(list(wanted), rows)
         return wanted if pays else {}
@@ -175,7 +203,7 @@ class DraftModelProposer(Proposer):
             for node in ([ROOT, *draft.drawn_nodes()][-1:] if drawn else range(len(values)))
             if values[node] > threshold
             and draft.can_extend(node)
-            and self.model.can_read(draft, node)
+            and self.runner.can_read(draft, node)
         ]
         reach = [values[node] * self._reliability.level for node in nodes]
         if drawn:  # whatever is drawn gets a row
@@ -198,39 +226,32 @@ class DraftModelProposer(Proposer):
 
     def _unread_ancestry(self, draft: Draft, node: int) -> set[int]:
         nodes = set()
-        while node >= ROOT and not self.model.has_read(draft, node):
+        while node >= ROOT and not self.runner.has_read(draft, node):
             nodes.add(node)
             node = draft.parents[node]
         return nodes
 
     def _step(self, wanted: Mapping[Draft, Sequence[int]]) -> None:
-        for (draft, node), logits in zip(each_node(wanted), self._read(wanted), strict=True):
+        guesses = self._read(wanted, _RANKED)
+        for row, (draft, node) in enumerate(each_node(wanted)):
             try:
-                (self._draw_below if self._is_drawn(draft) else self._rank_below)(
-                    draft, node, logits
-                )
+                if self._is_drawn(draft):
+                    self._draw_below(draft, node, guesses.distribution(row))
+                else:
+                    self._rank_below(draft, node, guesses.ranking(row))
             except GenerationError:  # its logits are not finite
                 self._estimator.note([])
 
-    def _first_choice(self, draft: Draft, node: int, logits: Logits) -> int:
-        sampler, path = draft.sequence.sampler, draft.path(node)
-        if not self._is_drawn(draft):
-            return sampler.rank(logits, 1, path)[0][0]
-        q = sampler.distribution(logits, path)
-        draft.drawn[node] = sampler.draw(q), q
-        return draft.drawn[node][0]
-
-    def _draw_below(self, draft: Draft, node: int, logits: Logits) -> None:
-        token = self._first_choice(draft, node, logits)
-        features = (1, log_odds(draft.drawn[node][1][token]))
+    def _draw_below(self, draft: Draft, node: int, q: NDArray[np.float64]) -> None:
+        token = _draw(draft, node, q)
+        features = (1, log_odds(q[token]))
         chance = self.estimates.estimate(draft, node, token, self._drawn_calibrator, features)
         self._estimator.note([chance])
         draft.add(node, token, self.name, chance * self._reliability.level)
 
-    def _rank_below(self, draft: Draft, node: int, logits: Logits) -> None:
+    def _rank_below(self, draft: Draft, node: int, ranked: Ranking) -> None:
         """Adds the model's best guesses, and gives a second opinion on those already there."""
         sampler, reliability = draft.sequence.sampler, self._reliability.level
-        ranked = sampler.rank(logits, _RANKED, draft.path(node))
         weights = {token: math.exp(score - ranked[0][1]) for token, score in ranked}
         total = sum(weights.values())
         own = [token for token, _ in ranked[:_GUESSES]]

@@ -3,11 +3,12 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from forerun.backends.pass_result import PassResult
 from forerun.drafter import Drafter, DraftRequest, Proposal
-from forerun.speculation.draft import ROOT, Draft, TokenSequence
+from forerun.speculation.draft import ROOT, Draft, Outcome, TokenSequence
 from forerun.speculation.policy.calibration import (
     Calibrator,
     PendingEstimates,
@@ -16,7 +17,7 @@ from forerun.speculation.policy.calibration import (
 )
 from forerun.speculation.policy.controller import Controller, ProbeSchedule
 from forerun.speculation.policy.selection import Selection
-from forerun.speculation.proposers.base import Checked, Clock, Proposer
+from forerun.speculation.proposers.base import Clock, Proposer
 from forerun.utils.checks import check_integer, check_number
 
 MAX_PROPOSED = 256
@@ -70,16 +71,13 @@ class PluginProposer(Proposer):
         # A slow call may be a warm-up or a hiccup; a quick one is proof.
         self._seconds = min(seconds, self._seconds + weight * (seconds - self._seconds))
 
-    def commit(self, draft: Draft, successors: Mapping[int, int], checked: Checked) -> None:
-        super().commit(draft, successors, checked)
-        sequence = draft.sequence
-        if sequence in self._told:
-            tokens, self._told[sequence] = (
-                sequence.tokens[self._told[sequence] :],
-                len(sequence.tokens),
-            )
-            with self._guarded():
-                self._drafter.commit(sequence.id, tokens)
+    def commit(self, outcomes: Sequence[Outcome], result: PassResult) -> None:
+        super().commit(outcomes, result)
+        for sequence in (outcome.draft.sequence for outcome in outcomes):
+            if (told := self._told.get(sequence)) is not None:
+                self._told[sequence] = len(sequence.tokens)
+                with self._guarded():
+                    self._drafter.commit(sequence.id, sequence.tokens[told:])
 
     def release(self, sequence: TokenSequence) -> None:
         if self._told.pop(sequence, None):

@@ -1,13 +1,13 @@
 """Guesses what the target ranked highly the last time it read the same token (Token Recycling)."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from forerun.sampling.rows import operations
-from forerun.speculation.draft import ROOT, Draft
+from forerun.backends.pass_result import PassResult
+from forerun.speculation.draft import ROOT, Draft, Outcome
 from forerun.speculation.policy.calibration import Calibrator, PendingEstimates, log_odds
 from forerun.speculation.policy.controller import Controller
-from forerun.speculation.proposers.base import Checked, Proposer
+from forerun.speculation.proposers.base import Proposer
 
 _SUCCESSORS = 4
 # Each reading of a token outweighs the earlier ones by this much, at most.
@@ -30,12 +30,16 @@ class RecyclingProposer(Proposer):
         for draft in drafts:
             self._extend_below(draft, ROOT, 1.0)
 
-    def commit(self, draft: Draft, successors: Mapping[int, int], checked: Checked) -> None:
-        super().commit(draft, successors, checked)
-        for node in draft.rows:
-            logits = checked(node)
-            if best := operations(logits).top_k(logits, _SUCCESSORS):
-                self._note(draft.tokens[node], best)
+    def commit(self, outcomes: Sequence[Outcome], result: PassResult) -> None:
+        super().commit(outcomes, result)
+        tokens = {
+            root + row: draft.tokens[node]
+            for draft, root, _ in outcomes
+            for node, row in draft.rows.items()
+        }
+        for token, best in zip(tokens.values(), result.top_k([*tokens], _SUCCESSORS), strict=True):
+            if best:
+                self._note(token, best)
 
     def _extend_below(self, draft: Draft, node: int, value: float) -> None:
         if value < _WORTH_EXTENDING or draft.depths[node] >= _DEPTH or not draft.can_extend(node):

@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from forerun.backends.base import Backend, Segment, pass_size
+from forerun.backends.base import Backend
+from forerun.backends.pass_result import PassResult
+from forerun.backends.segments import Segment, TokenTree, pass_size
 from forerun.kv.prefix_cache import PrefixCache
-from forerun.sampling.rows import operations
 from forerun.speculation.draft import ROOT, Draft, TokenSequence
 from forerun.speculation.policy.costs import CostCurve
 from forerun.speculation.proposers.base import Clock
 from forerun.speculation.runners.view import SHORTEST_ENDING, WHOLE, View
-from forerun.utils.arrays import Logits, TokenTree
 
 # The windows of so many earlier texts are tried on a new one, which may be their next turn.
 _RECENT_VIEWS = 64
@@ -107,13 +107,12 @@ class DraftRunner:
         """In the next pass, together with any of its ancestors that are unread."""
         return not self.has_read(draft, node)
 
-    def read(self, wanted: Mapping[Draft, Sequence[int]]) -> list[Logits]:
-        """One pass: the logits after each node, in order. A node's parent must come before it."""
+    def read(self, wanted: Mapping[Draft, Sequence[int]]) -> PassResult:
+        """One pass, with a row for each node, in order. A node's parent must come before it."""
         segments = [self._segment(draft, nodes) for draft, nodes in wanted.items()]
         with self._timing(segments):
             result = self.backend.forward(segments)
-        rows = sum(segment.outputs for segment in segments)
-        return [self._fitted(result.logits(row)) for row in range(rows)]
+        return result.resized(self._width)
 
     def commit(self, sequence: TokenSequence, path: Iterable[int]) -> None:
         """Keeps the KV of the nodes on the true path, from the root down, that it has read."""
@@ -179,11 +178,6 @@ class DraftRunner:
     def _known(self, tokens: Sequence[int]) -> list[int]:
         """The target may pick one of its padding ids, which mean nothing to either model."""
         return [token if token < self.backend.vocabulary else 0 for token in tokens]
-
-    def _fitted(self, logits: Logits) -> Logits:
-        if len(logits) >= self._width:
-            return logits[: self._width]
-        return operations(logits).widened(logits, self._width)
 
 
 class SelfRunner(DraftRunner):

@@ -4,14 +4,16 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from forerun.backends.base import HeadBackend, Segment
+from forerun.backends.base import HeadBackend
+from forerun.backends.pass_result import PassResult
+from forerun.backends.segments import Segment
 from forerun.kv.hidden_states import HiddenStates
 from forerun.speculation.draft import ROOT, Draft, TokenSequence
 from forerun.speculation.policy.costs import CostCurve
 from forerun.speculation.proposers.base import Clock
 from forerun.speculation.runners.draft_runner import DraftRunner, each_node
 from forerun.speculation.runners.view import View
-from forerun.utils.arrays import Floats, Logits
+from forerun.utils.arrays import Floats
 
 # Far back, a head finds little but text to copy, which lookup does for nothing.
 _BESIDE_LOOKUP = 256
@@ -66,14 +68,14 @@ class HeadRunner(DraftRunner):
         ready = node == ROOT or self.has_read(draft, draft.parents[node])
         return ready and super().can_read(draft, node)
 
-    def read(self, wanted: Mapping[Draft, Sequence[int]]) -> list[Logits]:
+    def read(self, wanted: Mapping[Draft, Sequence[int]]) -> PassResult:
         segments = [self._segment(draft, nodes) for draft, nodes in wanted.items()]
         with self._timing(segments):
             nearby = [token for draft in wanted for token in draft.sequence.tokens[-self._widest :]]
             result = self.backend.forward(segments, self._inputs(wanted), nearby)
         for (draft, node), state in zip(each_node(wanted), result.states, strict=True):
             self._states[draft.sequence][node] = state
-        return list(result.table)
+        return result
 
     def commit(self, sequence: TokenSequence, path: Iterable[int]) -> None:
         """Accepted guesses are read again, with the target's states in place of its own."""

@@ -1,0 +1,88 @@
+"""The result of a pass that ran on the CPU."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import _native
+from forerun.backends.filters import floor_of
+from forerun.backends.pass_result import (
+    ByRow,
+    Logprobs,
+    Ranking,
+    Scorer,
+    Scoring,
+    check_allowed,
+    check_finite,
+    softmax,
+)
+from forerun.utils.arrays import Array, Floats
+
+
+class HostResult:
+    """A `PassResult` in numpy. Most rows of a tree are never reached, so each waits to be read."""
+
+    def __init__(self, logits: Floats, states: Array = None) -> None:
+        self.logits, self.states = logits, states
+
+    def resized(self, width: int) -> "HostResult":
+        if (missing := width - self.logits.shape[1]) <= 0:
+            return HostResult(self.logits[:, :width], self.states)
+        padded = np.pad(self.logits, ((0, 0), (0, missing)), constant_values=-np.inf)
+        return HostResult(padded, self.states)
+
+    def top_k(self, rows: Sequence[int], count: int) -> list[Ranking]:
+        return [_native.top_k(self.logits[row], count) for row in rows]
+
+    def rank(self, scorers: Mapping[int, Scorer], count: int) -> ByRow[Ranking]:
+        def ranking(row: int) -> Ranking:
+            scoring = scorers[row](self.logits.shape[1])
+            return _native.top_k(_scores(self.logits[row], scoring), count, scoring.noise_key)
+
+        return ranking
+
+    def distributions(self, scorers: Mapping[int, Scorer]) -> ByRow[NDArray[np.float64]]:
+        return lambda row: softmax(_scores(self.logits[row], scorers[row](self.logits.shape[1])))
+
+    def logprobs(self, tokens: Mapping[int, int], count: int) -> ByRow[Logprobs]:
+        def of_row(row: int) -> Logprobs:
+            logits = self.logits[row]
+            best = check_finite(float(logits.max()))
+            total = best + math.log(np.exp(logits - best).sum(dtype=np.float64))
+            top = _native.top_k(logits, count) if count else []
+            chosen = float(logits[tokens[row]]) - total
+            return Logprobs(chosen, [(token, logit - total) for token, logit in top])
+
+        return of_row
+
+
+def _scores(logits: Floats, scoring: Scoring) -> Floats:
+    scores = _adjusted(logits, scoring)
+    best = check_finite(float(scores.max()))
+    if scoring.forbidden is not None:
+        scores = np.where(scoring.forbidden, -math.inf, scores)
+        best = check_allowed(float(scores.max()))
+    if not scoring.temperature:
+        return scores
+    scores = scores - best
+    scores /= scoring.temperature
+    floor = floor_of(scores, scoring.top_k, scoring.top_p, scoring.min_p)
+    if floor > -math.inf:
+        scores[scores < floor] = -math.inf
+    return scores
+
+
+def _adjusted(logits: Floats, scoring: Scoring) -> Floats:
+    if not scoring.bias and scoring.repeated is None and not scoring.penalties:
+        return logits
+    scores = logits.copy()
+    if scoring.bias:
+        scores[scoring.bias[0]] += scoring.bias[1]
+    if scoring.repeated is not None:
+        values, factor = scores[scoring.repeated], scoring.repetition_penalty
+        scores[scoring.repeated] = np.where(values > 0, values / factor, values * factor)
+    if scoring.penalties:
+        scores[scoring.penalties[0]] -= scoring.penalties[1]
+    return scores
