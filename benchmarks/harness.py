@@ -6,15 +6,14 @@ import socket
 import subprocess
 import time
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 
 from forerun import LLM, SamplingParams
 from forerun.backends.native.native_backend import NativeBackend
 from forerun.bench.race import race
 from forerun.engine.engine import Engine
-from forerun.engine.request import Request
-from forerun.kv.prefix_cache import PrefixCache
+from forerun.engine.request import Request, RequestOptions
 from forerun.speculation.speculator import Speculator
 from forerun.speculation.verifiers import coupled
 
@@ -68,7 +67,7 @@ class Rig:
     def __init__(self, llm: LLM) -> None:
         self.runtime = llm._runtime
         self.target = self.runtime.target
-        self.shared = PrefixCache(self.target)
+        self.shared = object()  # the scope of engines that reuse each other's prefixes
 
     @property
     def native(self) -> NativeBackend:
@@ -81,17 +80,16 @@ class Rig:
 
     def forget_drafters_prefixes(self) -> None:
         for pages in self.runtime.pools().values():
-            if pages is not self.target.pages:
+            if pages is not self.target.kv.pool:
                 pages.trim()
 
-    def engine(self, speculator: Speculator, prefixes: PrefixCache | None = None) -> Engine:
-        return Engine(self.target, speculator, coupled, prefixes)
+    def engine(self, speculator: Speculator, prefix_scope: Hashable = None) -> Engine:
+        return Engine(self.target, speculator, coupled, prefix_scope=prefix_scope)
 
     def request(self, prompt: list[int], params: SamplingParams) -> Request:
         """Its cache hits go uncounted, so a drafter reads as much as if there had been none."""
-        request = self.runtime.chat.request(prompt, params)
-        request.preempted = True
-        return request
+        cold = RequestOptions(ignores_cache_hits=True)
+        return self.runtime.chat.choices(prompt, params, True, cold)[0]
 
     def race(
         self,

@@ -84,7 +84,7 @@ def python_share(rig: Rig, prompts: list[list[int]], temperature: float) -> None
         params = SamplingParams(max_tokens=64, temperature=temperature, top_p=0.9, seed=0)
         request = rig.runtime.chat.request(prompt, params)
         engine = rig.engine(speculator)
-        engine.scheduler.waiting.append(request)
+        engine.add_request(request)
         while not request.decoding and not request.ended:
             engine.step()
         Timed.seconds, started = 0.0, time.perf_counter()

@@ -17,17 +17,16 @@ WINDOW = 512
 
 def losses(backend: Backend, window: list[int]) -> list[float]:
     """Only the second half is scored, so that every token has some context."""
-    pages: list[int] = []
-    backend.pages.grow(pages, WINDOW)
     found = []
-    for start in range(0, WINDOW, CHUNK_TOKENS):
-        chunk = TokenTree.chain(window[start : start + CHUNK_TOKENS])
-        scored = CHUNK_TOKENS if start >= WINDOW // 2 else 0
-        result = backend.forward([Segment(chunk, pages, start, scored)])
-        following = dict(enumerate(window[start + 1 : start + 1 + scored]))
-        logprobs = result.logprobs(following, 0)
-        found += [-logprobs(row).chosen for row in following]
-    backend.pages.shrink(pages)
+    with backend.kv.scratch(WINDOW) as sequence:
+        for start in range(0, WINDOW, CHUNK_TOKENS):
+            chunk = TokenTree.chain(window[start : start + CHUNK_TOKENS])
+            scored = CHUNK_TOKENS if start >= WINDOW // 2 else 0
+            result = backend.forward([Segment(sequence, chunk, scored)])
+            backend.kv.commit(sequence, range(CHUNK_TOKENS))
+            following = dict(enumerate(window[start + 1 : start + 1 + scored]))
+            logprobs = result.logprobs(following, 0)
+            found += [-logprobs(row).chosen for row in following]
     return found
 
 

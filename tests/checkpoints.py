@@ -81,16 +81,20 @@ def backend_for(name, precision="q8", threads=2, pages=64):
     return part.load(MemoryPlan(part.context, pages), _native.Pool(threads))
 
 
+def read(backend, sequence, tokens, outputs=0):
+    """Computes and commits a chain."""
+    backend.kv.reserve(sequence, backend.kv.length(sequence) + len(tokens))
+    result = backend.forward([Segment(sequence, TokenTree.chain(tokens), outputs)])
+    backend.kv.commit(sequence, range(len(tokens)))
+    return np.asarray(result.logits[:outputs])
+
+
 def logits_of(backend, tokens, chunk=None):
     """The logits after each token, read in chunks."""
-    pages, rows, chunk = [], [], chunk or len(tokens)
-    backend.pages.grow(pages, len(tokens))
-    for start in range(0, len(tokens), chunk):
-        some = tokens[start : start + chunk]
-        result = backend.forward([Segment(TokenTree.chain(some), pages, start, len(some))])
-        rows += [result.logits[row] for row in range(len(some))]
-    backend.pages.shrink(pages)
-    return np.array(rows)
+    chunk = chunk or len(tokens)
+    chunks = [tokens[start : start + chunk] for start in range(0, len(tokens), chunk)]
+    with backend.kv.scratch(len(tokens)) as sequence:
+        return np.concatenate([read(backend, sequence, some, len(some)) for some in chunks])
 
 
 def random_tokens(count, seed=0):
@@ -98,7 +102,18 @@ def random_tokens(count, seed=0):
 
 
 def assert_idle(engine):
-    assert not engine.scheduler.running
+    assert not engine.has_work
     drafters = [one for one in engine.speculator.proposers if isinstance(one, DraftModelProposer)]
     for backend in (engine.target, *(drafter.runner.backend for drafter in drafters)):
-        assert backend.pages.free == backend.pages.total
+        assert backend.kv.pool.free == backend.kv.pool.total
+
+
+def watch_commits(backend):
+    """Lists each path that the backend is told to keep."""
+    paths, commit = [], backend.kv.commit
+    backend.kv.commit = lambda sequence, kept: (paths.append(list(kept)), commit(sequence, kept))
+    return paths
+
+
+def has_side_branch(path):
+    return path != list(range(len(path)))

@@ -8,10 +8,11 @@ from tokenizers import decoders, models
 
 from forerun import SamplingParams
 from forerun.backends.host_result import HostResult
+from forerun.backends.segments import paged
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.engine import Engine
 from forerun.engine.request import DEFAULT_OPTIONS, Request
-from forerun.kv.hidden_states import HiddenStates
+from forerun.kv.manager import KvManager
 from forerun.kv.pages import PagePool
 from forerun.speculation.policy.controller import Controller
 from forerun.speculation.policy.costs import CostCurve
@@ -64,19 +65,22 @@ class Table:
 class ScriptedBackend:
     """Its KV holds tokens and the script reads the text back from there, so a stale slot shows."""
 
-    description, chunk_tokens, kv_share = "a script", 64, 0
+    description, kv_share = "a script", 0
 
-    def __init__(self, script, context=4096, pages=4096, cost=flat_to_eight):
+    def __init__(
+        self, script, context=4096, pages=4096, cost=flat_to_eight, chunk_tokens=64, most_idle=None
+    ):
+        self.chunk_tokens = chunk_tokens
         self.cost = cost
         self.script = script
         self.vocabulary = len(script([0]))
         self.context = context
         self.slots = {}
-        self.pages = PagePool(pages, SLOTS, self._wipe)
-        self.hidden = HiddenStates(0, 0, self.pages)
+        self.kv = KvManager(PagePool(pages, SLOTS, self._wipe, most_idle), self._move)
         self.passes = []
 
     def forward(self, segments):
+        segments = paged(self.kv, segments)
         self.passes.append([(s.start, len(s.tree.tokens) - s.cached) for s in segments])
         CLOCK.now += self.cost(sum(rows for _, rows in self.passes[-1]))
         rows = []
@@ -94,7 +98,7 @@ class ScriptedBackend:
                 rows.append(self.script(text))
         return HostResult(np.array(rows, np.float32).reshape(-1, self.vocabulary))
 
-    def move(self, pages, sources, first):
+    def _move(self, pages, sources, first):
         for slot, source in enumerate(sources, first):
             self.slots[_address(pages, slot)] = self.slots[_address(pages, source)]
 
@@ -132,7 +136,15 @@ class Scripted:
     """`k=None` turns the controller on. `proposers` come before the draft model's."""
 
     def __init__(
-        self, target, draft=None, k=4, verify="coupled", tokenizer=None, ends=(), proposers=()
+        self,
+        target,
+        draft=None,
+        k=4,
+        verify="coupled",
+        tokenizer=None,
+        ends=(),
+        proposers=(),
+        **options,
     ):
         self.target = target if isinstance(target, ScriptedBackend) else ScriptedBackend(target)
         self.draft = ScriptedBackend(draft, cost=cheap) if callable(draft) else draft
@@ -144,7 +156,7 @@ class Scripted:
         speculator = Speculator(
             self.proposers, Controller(CostCurve(self.target.cost(1))), k, CLOCK
         )
-        self.engine = Engine(self.target, speculator, VERIFIERS.get(verify, verify))
+        self.engine = Engine(self.target, speculator, VERIFIERS[verify], **options)
         self.driver = BlockingDriver(self.engine)
         self._tokenizer = tokenizer or tokenizer_of(map(str, range(self.target.vocabulary)))
         self._ends = frozenset(ends)

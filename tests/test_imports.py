@@ -22,7 +22,6 @@ STILL_UPWARD = [
     ("chat.processor", "runtime.loaders.native_loaders"),
     ("config", "speculation.verifiers"),
     ("config", "weights.layout"),
-    ("kv.prefix_cache", "backends.base"),
     ("text.template", "chat.reasoning"),
 ]
 

@@ -17,6 +17,10 @@ class ResourceError(ForerunError):
     """There is too little memory or disk."""
 
 
+class QueueFull(ResourceError):
+    """An engine has as many requests as it was told to take."""
+
+
 class InputError(ForerunError, ValueError):
     """A prompt, setting or parameter is not valid."""
 

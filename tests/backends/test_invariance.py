@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from checkpoints import FORMATS, SMALL, backend_for, logits_of, random_tokens
+from checkpoints import FORMATS, SMALL, backend_for, logits_of, random_tokens, read
 from forerun import _native
 from forerun.backends.segments import Segment, TokenTree
 
@@ -24,20 +24,22 @@ def ancestry(tree, node):
 
 
 def primed(backend, prefix, room):
-    pages = []
-    backend.pages.grow(pages, len(prefix) + room)
-    pages.reverse()
+    """A new sequence, whose pages lie out of order."""
+    sequence = object()
+    with backend.kv.scratch(1):
+        backend.kv.reserve(sequence, 1)
+    backend.kv.reserve(sequence, len(prefix) + room)
     if prefix:
-        backend.forward([Segment(TokenTree.chain(prefix), pages, 0, 0)])
-    return pages
+        read(backend, sequence, prefix)
+    return sequence
 
 
 def alone(backend, prefix, tree, node):
     text = prefix + [tree.tokens[ancestor] for ancestor in ancestry(tree, node)]
-    pages = primed(backend, text[:-1], 1)
-    result = backend.forward([Segment(TokenTree.chain(text[-1:]), pages, len(text) - 1, 1)])
-    backend.pages.shrink(pages)
-    return result.logits[0]
+    sequence = primed(backend, text[:-1], 1)
+    [logits] = read(backend, sequence, text[-1:], 1)
+    backend.kv.release(sequence)
+    return logits
 
 
 def test_chunks_and_threads(tiny, precision):
@@ -57,10 +59,7 @@ def test_trees_beside_other_sequences(tiny, monkeypatch, precision, kernels, seq
     backend = backend_for(tiny, precision)
     sequences = [(random_tokens(length, length), tree) for length, tree in sequences]
     result = backend.forward(
-        [
-            Segment(tree, primed(backend, prefix, 24), len(prefix), len(tree.tokens))
-            for prefix, tree in sequences
-        ]
+        [Segment(primed(backend, prefix, 24), tree, len(tree.tokens)) for prefix, tree in sequences]
     )
     rows = [(prefix, tree, node) for prefix, tree in sequences for node in range(len(tree.tokens))]
     for row, (prefix, tree, node) in enumerate(rows):
@@ -71,15 +70,14 @@ def test_trees_beside_other_sequences(tiny, monkeypatch, precision, kernels, seq
 @given(st.integers(0, 70), trees())
 def test_a_tree_grown_over_passes_and_a_branch_moved_into_line(tiny, precision, length, tree):
     backend, prefix = backend_for(tiny, precision), random_tokens(length)
-    pages, last = primed(backend, prefix, 25), len(tree.tokens) - 1
+    sequence, last = primed(backend, prefix, 25), len(tree.tokens) - 1
     for node in range(last + 1):
         grown = TokenTree(tree.tokens[: node + 1], tree.parents[: node + 1])
-        result = backend.forward([Segment(grown, pages, length, 1, cached=node)])
+        result = backend.forward([Segment(sequence, grown, 1, cached=node)])
     assert np.array_equal(result.logits[0], alone(backend, prefix, tree, last))
 
-    branch = ancestry(tree, last)
-    backend.move(pages, [length + node for node in branch], length)
-    result = backend.forward([Segment(TokenTree.chain([7]), pages, length + len(branch), 1)])
+    backend.kv.commit(sequence, ancestry(tree, last))
+    result = backend.forward([Segment(sequence, TokenTree.chain([7]), 1)])
     longer = TokenTree([*tree.tokens, 7], [*tree.parents, last])
     assert np.array_equal(result.logits[0], alone(backend, prefix, longer, last + 1))
 

@@ -18,12 +18,13 @@ from checkpoints import (
     logits_of,
     make_checkpoint,
     random_tokens,
+    read,
 )
 from families import FAMILIES
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.backends.pytorch import devices, products
 from forerun.backends.pytorch import torch_backend as backend_module
-from forerun.backends.pytorch.chained import ChainRunner
+from forerun.backends.pytorch.chain_runner import ChainRunner
 from forerun.backends.segments import Segment, TokenTree
 from forerun.runtime import placement
 from gguf_files import write_gguf
@@ -64,17 +65,20 @@ def test_chunks_batches_and_trees_agree_with_transformers(tmp_path, family):
     assert isinstance(backend.runner, ChainRunner) == (family == "bloom")
     assert relative_error(logits_of(backend, TOKENS, 37), expected) < 1e-4
 
-    short, long = [5, 2, 7], [3, 0, 6]
-    backend.forward(
-        [Segment(TokenTree.chain(TOKENS[:n]), p, 0, 0) for n, p in ((20, short), (62, long))]
-    )
+    kv, lengths = backend.kv, {"short": 20, "long": 62}
+    for slots in (1, 33, 67):  # so that their pages alternate
+        for sequence in lengths:
+            kv.reserve(sequence, slots)
+    backend.forward([Segment(s, TokenTree.chain(TOKENS[:n]), 0) for s, n in lengths.items()])
+    for sequence, length in lengths.items():
+        kv.commit(sequence, range(length))
     tree = TokenTree([TOKENS[62], 9, TOKENS[63], 9, TOKENS[64]], [-1, 0, 0, 1, 2])
     result = backend.forward(
-        [Segment(TokenTree.chain(TOKENS[20:21]), short, 20, 1), Segment(tree, long, 62, 3)]
+        [Segment("short", TokenTree.chain(TOKENS[20:21]), 1), Segment("long", tree, 3)]
     )
     found = [result.logits[row] for row in (0, 1, 3)]
-    backend.move(long, [64, 66], 63)
-    found.append(backend.forward([Segment(TokenTree.chain(TOKENS[65:66]), long, 65, 1)]).logits[0])
+    kv.commit("long", [0, 2, 4])
+    found += [*read(backend, "long", TOKENS[65:66], 1)]
     assert relative_error(np.array(found), expected[[20, 63, 64, 65]]) < 1e-4
 
 

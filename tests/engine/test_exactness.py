@@ -8,7 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from checkpoints import FORMATS, MEDIUM, assert_idle, make_checkpoint, random_tokens
+from checkpoints import (
+    FORMATS,
+    MEDIUM,
+    assert_idle,
+    has_side_branch,
+    make_checkpoint,
+    random_tokens,
+    watch_commits,
+)
 from forerun import LLM, ForerunError, SamplingParams
 from outcomes import any_params, outcome
 from scripted import Table, flat_to_eight
@@ -30,18 +38,16 @@ def test_any_request(tiny, tiny_sibling, precision, params, length, k, threads):
 
 @pytest.mark.parametrize("precision", FORMATS)
 @pytest.mark.parametrize("temperature", [0, 0.8])
-def test_trees_with_side_branches(tiny, tiny_sibling, monkeypatch, precision, temperature):
+def test_trees_with_side_branches(tiny, tiny_sibling, precision, temperature):
     params = SamplingParams(
         max_tokens=150, temperature=temperature, seed=1, ignore_eos=True, logprobs=2
     )
     llm = LLM(tiny, draft=["lookup", tiny_sibling], precision=precision)
     llm._engine.speculator.controller.costs = Table(flat_to_eight)
-    target, moved = llm._engine.target, []
-    move = target.move
-    monkeypatch.setattr(target, "move", lambda *given: (moved.append(given[1:]), move(*given)))
+    kept = watch_commits(llm._engine.target)
     plain = LLM(tiny, draft="none", precision=precision).generate("Hello", params)
     assert outcome(llm.generate("Hello", params)) == outcome(plain)
-    assert any(slots and slots[0] != first for slots, first in moved)
+    assert any(map(has_side_branch, kept))
 
 
 def test_the_sibling_is_both_accepted_and_refused(tiny, tiny_sibling):

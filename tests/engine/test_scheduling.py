@@ -15,11 +15,10 @@ def answer_of(request):
 
 
 def test_prompts_are_read_in_chunks_beside_a_running_request():
-    model = Scripted(hashed, hashed)
-    model.engine.scheduler.chunk_tokens = 8
+    model = Scripted(ScriptedBackend(hashed, chunk_tokens=8), hashed)
     prompts = [[1], *([2] * length for length in (7, 8, 9, 25))]
     requests = [model.request(prompt, max_tokens=41) for prompt in prompts]
-    model.engine.scheduler.waiting.extend(requests)
+    model.engine.add_request(*requests)
     while not all(request.ended for request in requests):
         model.engine.step()
         assert all(r.stats.drafted_tokens == 0 for r in requests if r.stats.completion_tokens < 2)
@@ -39,7 +38,7 @@ def test_closing_a_stream_frees_both_caches():
     model = Scripted(hashed, mostly_right)
     stream = model.driver.run([model.request(max_tokens=50)])
     assert [next(stream).token_id for _ in range(5)] == plain([0], 5)
-    assert model.draft.pages.free < model.draft.pages.total
+    assert model.draft.kv.pool.free < model.draft.kv.pool.total
     stream.close()
     assert_idle(model.engine)
 
@@ -52,10 +51,10 @@ def test_cancelling_between_drafting_and_checking():
     def fill_then_cancel(*arguments):
         fill(*arguments)
         if requests[1].stats.completion_tokens > 3:
-            requests[1].ended = True
+            model.engine.abort(requests[1])
 
     model.engine.speculator.fill = fill_then_cancel
-    model.engine.scheduler.waiting.extend(requests)
+    model.engine.add_request(*requests)
     while not all(request.ended for request in requests):
         model.engine.step()
     assert requests[1].stats.completion_tokens < 20
@@ -124,10 +123,12 @@ arrivals = st.builds(
 )
 def test_every_request_ends_and_every_page_returns(plans, pages, draft_pages, k, max_running):
     model = Scripted(
-        ScriptedBackend(hashed, 40, pages), ScriptedBackend(mostly_right, 40, draft_pages, cheap), k
+        ScriptedBackend(hashed, 40, pages, chunk_tokens=8),
+        ScriptedBackend(mostly_right, 40, draft_pages, cheap),
+        k,
+        max_running=max_running,
     )
-    scheduler, pool = model.engine.scheduler, model.target.pages
-    scheduler.chunk_tokens, scheduler.max_running = 8, max_running
+    kv, pool = model.target.kv, model.target.kv.pool
     requests = {
         model.request(
             plan.prompt,
@@ -139,11 +140,11 @@ def test_every_request_ends_and_every_page_returns(plans, pages, draft_pages, k,
     for step in range(400):
         for request, plan in requests.items():
             if step == plan.step:
-                scheduler.waiting.append(request)
+                model.engine.add_request(request)
             if plan.cancel_after is not None and step == plan.step + plan.cancel_after:
-                request.ended = True
+                model.engine.abort(request)
         model.engine.step()
-        held = {page for request in requests for page in request.pages}
+        held = {page for request in requests for page in kv.pages(request.sequence.id)}
         assert len(held) == pages - pool.free
         written = {page for page, _ in model.target.slots}
         assert len(written - held) == pool.idle
@@ -157,8 +158,7 @@ def test_every_request_ends_and_every_page_returns(plans, pages, draft_pages, k,
                 hashed(plan.prompt[:place])[plan.prompt[place]]
                 for place in range(1, len(plan.prompt))
             ]
-    assert not scheduler.waiting
     assert_idle(model.engine)
     for backend in (model.target, model.draft):
-        backend.pages.trim()
+        backend.kv.forget_prefixes()
         assert not backend.slots

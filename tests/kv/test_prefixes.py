@@ -6,8 +6,7 @@ import pytest
 
 from checkpoints import assert_idle, random_tokens
 from forerun import LLM, SamplingParams
-from forerun.kv.pages import PagePool
-from scripted import SLOTS, Scripted, ScriptedBackend, cheap, hashed, mostly_right, plain
+from scripted import Scripted, ScriptedBackend, cheap, hashed, mostly_right, plain
 
 
 def rows_read(backend):
@@ -69,13 +68,12 @@ def test_requests_that_arrive_together_read_their_common_opening_once():
 
 
 def test_the_least_recently_used_text_is_forgotten_from_its_end():
-    backend = ScriptedBackend(hashed)
-    backend.pages = PagePool(100, SLOTS, backend._wipe, most_idle=10)
+    backend = ScriptedBackend(hashed, pages=100, most_idle=10)
     model = Scripted(backend, ScriptedBackend(mostly_right, cost=cheap))
     old, used, new = ([first, *spread(15)] for first in range(3))
     for prompt in (used, old, used, new):
         model.run(prompt, max_tokens=1)
-    assert backend.pages.idle == 10
+    assert backend.kv.pool.idle == 10
     assert model.run(used, max_tokens=1).stats.cached_tokens == 15
     assert model.run(old, max_tokens=1).stats.cached_tokens == 8
 

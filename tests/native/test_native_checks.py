@@ -7,18 +7,21 @@ from hypothesis import strategies as st
 
 from checkpoints import backend_for
 from forerun import _native
-from forerun.backends.segments import Segment, TokenTree
+from forerun.backends.native.packed_model import build_model
 
 Q8 = _native.Format.q8
 
 
 @pytest.fixture(scope="module")
-def backend(tiny):
-    return backend_for(tiny, pages=16)
+def built(tiny):
+    backend = backend_for(tiny, pages=16)
+    return build_model(
+        backend.weights, 256, 256, backend.memory.bytes, backend.kernels, backend.pool
+    )
 
 
 def segment(tokens=(1, 2), parents=(-1, 0), pages=(0,), start=0, outputs=1, cached=0):
-    return Segment(TokenTree(tokens, parents), pages, start, outputs, cached)
+    return tokens, parents, pages, start, cached, outputs
 
 
 @pytest.mark.parametrize(
@@ -42,17 +45,17 @@ def segment(tokens=(1, 2), parents=(-1, 0), pages=(0,), start=0, outputs=1, cach
         ({"tokens": [1] * 5000, "parents": [-1] * 5000}, "4096"),
     ],
 )
-def test_a_bad_segment_is_refused(backend, changes, reason):
+def test_a_bad_segment_is_refused(built, changes, reason):
     with pytest.raises(ValueError, match=reason):
-        backend.forward([segment(), segment(**changes)])
+        built.forward([segment(), segment(**changes)])
 
 
 @pytest.mark.parametrize(
     ("pages", "sources", "first"), [([0], [32], 0), ([0], [-1], 3), ([0], [1], 32), ([99], [2], 0)]
 )
-def test_a_bad_move_is_refused(backend, pages, sources, first):
+def test_a_bad_move_is_refused(built, pages, sources, first):
     with pytest.raises(ValueError, match="outside"):
-        backend.move(pages, sources, first)
+        built.move(pages, sources, first)
 
 
 numbers = st.integers(-2, 5) | st.sampled_from([31, 32, 255, 258, 2**31 - 1, -(2**31)])
@@ -61,12 +64,12 @@ lists = st.lists(numbers, min_size=1, max_size=2)
 
 @settings(max_examples=500)
 @given(lists, lists, lists, numbers, numbers, numbers)
-def test_any_segment_runs_or_is_refused(backend, tokens, parents, pages, start, outputs, cached):
+def test_any_segment_runs_or_is_refused(built, tokens, parents, pages, start, outputs, cached):
     try:
-        result = backend.forward([segment(tokens, parents, pages, start, outputs, cached)])
+        logits, _ = built.forward([segment(tokens, parents, pages, start, outputs, cached)])
     except ValueError:
         return
-    assert all(result.logits[row].shape == (258,) for row in range(outputs))
+    assert logits.shape == (outputs, 258)
 
 
 def matrix(outputs, inputs, **options):

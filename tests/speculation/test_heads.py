@@ -10,12 +10,17 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from checkpoints import assert_idle, edit_json, make_checkpoint, random_tokens
+from checkpoints import (
+    assert_idle,
+    edit_json,
+    has_side_branch,
+    make_checkpoint,
+    random_tokens,
+    read,
+    watch_commits,
+)
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.backends.segments import Segment, TokenTree
 from forerun.cli.app import run
-from forerun.kv.hidden_states import HiddenStates
-from forerun.kv.pages import PagePool
 from forerun.runtime import placement
 from forerun.weights.layout import PRECISIONS
 from gguf_files import write_gguf
@@ -82,13 +87,12 @@ def test_trees_batches_and_cached_prefixes_agree_too(deep, tmp_path, unrounded, 
     ids = load_file(head / "model.safetensors")["t2d"].nonzero().flatten().tolist()
     params = SamplingParams(max_tokens=24, temperature=3, seed=2, logit_bias=dict.fromkeys(ids, 90))
     llm = eager(LLM(deep, draft=head, **BACKENDS[backend]))
-    seen, moved, move = watch(llm), [], llm._engine.target.hidden.move
-    llm._engine.target.hidden.move = lambda *call: (moved.append(call), move(*call))
+    seen, kept = watch(llm), watch_commits(llm._engine.target)
     opening = random_tokens(40)
     for turn in range(2):
         answers = llm.generate([opening + random_tokens(3, 2 * turn + n) for n in (1, 2)], params)
     assert all(answer.stats.cached_tokens >= 40 for answer in answers)
-    assert any(len(proposers) < 4 for _, proposers, _ in moved), "no side branch was kept"
+    assert any(map(has_side_branch, kept))
     assert max(len(path) for _, path, _ in seen) >= 2
     reference = Reference(deep, head)
     assert max(reference.error(*one) for one in seen[::3]) < 0.02
@@ -135,7 +139,7 @@ def test_a_head_goes_on_guessing_when_it_is_cramped(tiny, tmp_path, layer, optio
     )
     assert list(map(outcome, answers)) == list(map(outcome, plain))
     assert all(one.stats.drafted_tokens > 1.5 * one.stats.target_passes for one in answers)
-    assert bool(llm._engine.scheduler.preemptions) == bool(options)
+    assert bool(llm._engine.state().preemptions) == bool(options)
     assert_idle(llm._engine)
 
 
@@ -148,15 +152,13 @@ def test_other_targets_give_transformers_hidden_states(head, tmp_path, family):
         llm.generate(prompt, GREEDY).text
         == LLM(target, draft="none", **options).generate(prompt, GREEDY).text
     )
-    backend, pages = llm._engine.target, []
-    backend.hidden.tap([0, 1, 2])
-    backend.pages.grow(pages, 70)
-    backend.forward([Segment(TokenTree.chain(prompt), pages, 0, 70)])
+    states = llm._engine.target.kv.hidden.subscribe([0, 1, 2])
+    read(llm._engine.target, "new", prompt, 70)
     network = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
     expected = torch.cat(
         network(torch.tensor([prompt]), output_hidden_states=True).hidden_states, 2
     )
-    error = backend.hidden.read(pages, 0, 70, [0, 1, 2]) - expected[0].detach().numpy()
+    error = np.asarray(states.read("new", 0, 70)) - expected[0].detach().numpy()
     assert error.std() < 2e-3 * expected.std()
 
 
@@ -236,19 +238,3 @@ def test_a_head_that_cannot_fit_is_refused(tiny, tmp_path, backend, options, dam
 def test_a_head_is_no_target(head):
     with pytest.raises(ForerunError, match="give it to --draft"):
         LLM(head)
-
-
-@given(st.integers(0, 20), st.integers(1, 20), st.data())
-def test_states_are_known_from_where_tapping_began(unknown, known, data):
-    pool, pages, end = PagePool(16, 4), [], unknown + known
-    pool.grow(pages, end)
-    hidden = HiddenStates(3, 2, pool)
-    hidden.tap([2, 0])
-    states = np.arange(known * 4, dtype=np.float32).reshape(known, 2, 2)
-    hidden.write(pages, unknown, states)
-    assert hidden.known_from(pages, end) == unknown
-    start = data.draw(st.integers(0, known - 1))
-    found = hidden.read(pages, unknown + start, end, [2, 0, 2])
-    assert (found == states[start:, [1, 0, 1]].reshape(-1, 6)).all()
-    pool.shrink(pages)
-    assert not hidden._pages

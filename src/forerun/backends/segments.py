@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from forerun.kv.manager import KvManager
+from forerun.kv.pages import SequenceId
+from forerun.utils.arrays import Array
+
 
 class TokenTree(NamedTuple):
     """Tokens that continue a sequence: a prompt's chunk, one token, or a tree of guesses.
@@ -19,16 +23,43 @@ class TokenTree(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """One sequence's share of a pass. Node i of the tree is written to KV slot start + i."""
+    """One sequence's share of a pass: a tree that continues its committed tokens."""
+
+    sequence: SequenceId
+    tree: TokenTree
+    outputs: int  # logits are wanted for this many of the last nodes
+    cached: int = 0  # leading nodes that an earlier pass has written, with no commit since
+
+    @property
+    def rows(self) -> int:
+        return len(self.tree.tokens) - self.cached
+
+
+class PagedSegment(NamedTuple):
+    """A segment as attention needs it. Node i of the tree is written to KV slot start + i."""
 
     tree: TokenTree
     pages: Sequence[int]
-    start: int  # tokens of the sequence already in slots 0 to start - 1
-    outputs: int  # logits are wanted for this many of the last nodes
-    cached: int = 0  # leading nodes that an earlier pass has written already
+    start: int
+    outputs: int
+    cached: int = 0
 
 
-def pass_size(segments: Sequence[Segment]) -> tuple[int, int]:
+def paged(kv: KvManager, segments: Sequence[Segment]) -> list[PagedSegment]:
+    return [
+        PagedSegment(tree, kv.pages(sequence), kv.length(sequence), outputs, cached)
+        for sequence, tree, outputs, cached in segments
+    ]
+
+
+def pass_size(kv: KvManager, segments: Sequence[Segment]) -> tuple[int, int]:
     """The rows that a pass computes, and the cached tokens that it reads."""
-    rows = sum(len(segment.tree.tokens) - segment.cached for segment in segments)
-    return rows, sum(segment.start for segment in segments)
+    return sum(one.rows for one in segments), sum(kv.length(one.sequence) for one in segments)
+
+
+def keep_states(kv: KvManager, segments: Sequence[Segment], states: Array) -> None:
+    """`states` is [rows of the pass, taps, width]."""
+    for one in segments:
+        first = kv.length(one.sequence) + one.cached
+        kv.hidden.write(kv.pages(one.sequence), first, states[: one.rows])
+        states = states[one.rows :]

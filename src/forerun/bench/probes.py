@@ -1,9 +1,8 @@
 """What this machine's memory and a backend's passes cost."""
 
-import contextlib
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,19 +30,6 @@ def read_bandwidth(memory: NDArray[np.uint8], pool: _native.Pool, repeats: int =
     return len(memory) / float(np.median(rounds, axis=0).min())
 
 
-@contextlib.contextmanager
-def _filled(backend: Backend, context: int, room: int) -> Iterator[list[int]]:
-    pages: list[int] = []
-    backend.pages.grow(pages, context + room)
-    try:
-        for start in range(0, context, CHUNK_TOKENS):
-            chunk = _any_tokens(backend, min(CHUNK_TOKENS, context - start))
-            backend.forward([Segment(chunk, pages, start, 0)])
-        yield pages
-    finally:
-        backend.pages.shrink(pages)
-
-
 def _any_tokens(backend: Backend, count: int) -> TokenTree:
     return TokenTree.chain([(97 * index + 31) % backend.vocabulary for index in range(count)])
 
@@ -53,9 +39,13 @@ def pass_seconds(
 ) -> dict[int, float]:
     """The median time of a pass of each size, measured in turn, after `context` tokens."""
     times: dict[int, list[float]] = {rows: [] for rows in sizes}
-    with _filled(backend, context, max(sizes)) as pages:
+    with backend.kv.scratch(context + max(sizes)) as sequence:
+        for start in range(0, context, CHUNK_TOKENS):
+            count = min(CHUNK_TOKENS, context - start)
+            backend.forward([Segment(sequence, _any_tokens(backend, count), 0)])
+            backend.kv.commit(sequence, range(count))
         for _ in range(repeats):
             for rows in sizes:
-                segment = Segment(_any_tokens(backend, rows), pages, context, rows)
+                segment = Segment(sequence, _any_tokens(backend, rows), rows)
                 times[rows].append(seconds_for(backend.forward, [segment]))
     return {rows: statistics.median(values) for rows, values in times.items()}

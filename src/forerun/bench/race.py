@@ -31,14 +31,14 @@ class TimedEngine:
 
     @property
     def most_pages(self) -> int:
-        pages, guesses = self.engine.target.pages, self.engine.speculator.most_guesses
+        pages, guesses = self.engine.target.kv.pool, self.engine.speculator.most_guesses
         needs = sorted(pages.pages_for(r.max_length + guesses(r.sequence)) for r in self.requests)
-        return sum(needs[-min(self._clients, self.engine.scheduler.max_running) :])
+        return sum(needs[-min(self._clients, self.engine.max_running) :])
 
     def step(self) -> None:
         while self._unsent and len(self._times) < self._clients:
             self._times[self._unsent[0]] = [self.seconds]
-            self.engine.scheduler.waiting.append(self._unsent.popleft())
+            self.engine.add_request(self._unsent.popleft())
         started = time.perf_counter()
         self.engine.step()
         self.seconds += time.perf_counter() - started
@@ -55,7 +55,7 @@ class TimedEngine:
 
 def interleave(sides: Sequence[TimedEngine]) -> None:
     """If their KV does not fit side by side, they run one after another."""
-    fit = sum(side.most_pages for side in sides) <= sides[0].engine.target.pages.free
+    fit = sum(side.most_pages for side in sides) <= sides[0].engine.target.kv.pool.free
     for heat in [sides] if fit else [[side] for side in sides]:
         while running := [side for side in heat if not side.finished]:
             min(running, key=lambda side: side.progress).step()

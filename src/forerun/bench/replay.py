@@ -15,6 +15,7 @@ from forerun.config import DraftChoice
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.engine import Engine
 from forerun.engine.results import Completion, Stats
+from forerun.kv.manager import KvManager
 from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 from forerun.speculation.draft import ROOT, Draft
@@ -39,13 +40,15 @@ class _RecordedTarget:
 
     def __init__(self, runtime: Runtime, choices: Sequence[DraftChoice], cost: PassCost) -> None:
         self.vocabulary, self.context = runtime.target.vocabulary, runtime.target.context
-        self.pages, self.chunk_tokens = runtime.target.pages, runtime.target.chunk_tokens
+        self.chunk_tokens = runtime.target.chunk_tokens
         self.description, self.bytes_per_pass, self.kv_share = "a recording", 0, 0.0
         # `self` reads the target's KV, so it has to stand in for the target and write some.
         self._kv_writer = runtime.drafters.backends["self"] if "self" in choices else None
         # A head reads hidden states, which only the target itself can give.
         if any(one.taps for choice, one in runtime.drafters.placed.items() if choice in choices):
             self._kv_writer = runtime.target
+        unwritten = KvManager(runtime.target.kv.pool, lambda _pages, _sources, _first: None)
+        self.kv = runtime.target.kv if self._kv_writer else unwritten
         self._chat = runtime.chat
         self._cost = cost
         self._skipped = 0.0
@@ -67,16 +70,13 @@ class _RecordedTarget:
             self._kv_writer.forward([segment._replace(outputs=0) for segment in segments])
         [segment] = segments
         logits = self._logits(segment)
-        self._skipped += self._cost(*pass_size(segments)) - (time.perf_counter() - started)
+        self._skipped += self._cost(*pass_size(self.kv, segments)) - (time.perf_counter() - started)
         return HostResult(logits)
-
-    def move(self, pages: Sequence[int], sources: Sequence[int], first: int) -> None:
-        if self._kv_writer:
-            self._kv_writer.move(pages, sources, first)
 
     def _logits(self, segment: Segment) -> Floats:
         """Only the recorded alternatives, and only on the true path."""
-        (tokens, parents), _, start, outputs, _ = segment
+        sequence, (tokens, parents), outputs, _ = segment
+        start = self.kv.length(sequence)
         root, answer = len(tokens) - outputs, self._answer
         logits = np.full((outputs, self.vocabulary), -np.inf, np.float32)
         # Where in the answer the successor of each node on that path is.

@@ -1,4 +1,4 @@
-"""Lets any number of threads share one engine. Whoever waits for a token runs the next step."""
+"""The driver of the Python API and the command line."""
 
 import threading
 from collections import deque
@@ -14,6 +14,8 @@ _MOST_AHEAD = 512
 
 
 class BlockingDriver:
+    """Steps an engine on the threads that wait for its tokens, one of them at a time."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         # Reentrant, since the garbage collector may close a stream at any moment.
@@ -26,7 +28,7 @@ class BlockingDriver:
         Leaving early, by an exception or by closing the generator, cancels what is left.
         """
         try:
-            self.engine.scheduler.waiting.extend(requests)
+            self.engine.add_request(*requests)
             for request in requests:
                 yield from self._chunks(request)
         finally:
@@ -34,15 +36,15 @@ class BlockingDriver:
 
     def outcomes(self, requests: Iterable[Request]) -> Iterator[Completion | GenerationError]:
         """In order, for any number of requests, since it takes only a few batches ahead."""
-        supply, scheduler = iter(requests), self.engine.scheduler
+        supply, engine = iter(requests), self.engine
         taken: deque[Request] = deque()
 
         def top_up() -> None:
-            while len(scheduler.waiting) < scheduler.max_running and len(taken) < _MOST_AHEAD:
+            while engine.state().waiting < engine.max_running and len(taken) < _MOST_AHEAD:
                 if (request := next(supply, None)) is None:
                     return
                 taken.append(request)
-                scheduler.waiting.append(request)
+                engine.add_request(request)
 
         try:
             top_up()
@@ -60,10 +62,9 @@ class BlockingDriver:
             self._cancel(taken)
 
     def _cancel(self, requests: Iterable[Request]) -> None:
-        for request in requests:
-            request.ended = True
+        self.engine.abort(*requests)
         # If another thread has the engine, its step retires them.
-        self._if_free(self.engine.scheduler.retire)
+        self._if_free(self.engine.sweep)
 
     def _chunks(self, request: Request) -> Iterable[Chunk]:
         while True:

@@ -1,16 +1,15 @@
 """The one loop: schedule, draft, one target pass, verify, commit."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from forerun.backends.base import Backend
 from forerun.backends.pass_result import ByRow, Logprobs, PassResult
 from forerun.backends.segments import Segment, TokenTree, pass_size
 from forerun.engine.acceptance_counts import AcceptanceCounts
 from forerun.engine.request import Request
-from forerun.engine.scheduler import Scheduler
+from forerun.engine.scheduler import MAX_RUNNING, Scheduler
 from forerun.errors import GenerationError
-from forerun.kv.prefix_cache import PrefixCache
 from forerun.speculation.draft import Draft, Outcome
 from forerun.speculation.speculator import BatchLoad, Speculator
 from forerun.speculation.verifiers import TruePath, Verifier, true_paths
@@ -29,48 +28,101 @@ class _Share(NamedTuple):
         return self.prompt_rows.stop
 
 
+class EngineState(NamedTuple):
+    running: int  # requests in the batch
+    waiting: int
+    preemptions: int  # so far
+    draft_length: float  # guesses for each request in the last pass
+
+
+Observer: TypeAlias = Callable[[Sequence[Outcome], PassResult], None]
+
+
 class Engine:
-    """Plain decoding is a round with an empty draft. One thread at a time may call `step`."""
+    """Runs requests in batches, a round with each `step`. Plain decoding just has no guesses.
+
+    Any thread may call `add_request`, `abort` and `state`; the rest is for one thread at a time.
+    Only engines with the same `prefix_scope` reuse each other's prefixes. An `observer` hears of
+    each round while its requests still hold their KV.
+    """
 
     def __init__(
         self,
         target: Backend,
         speculator: Speculator,
         verifier: Verifier,
-        prefixes: PrefixCache | None = None,
+        *,
+        max_running: int = MAX_RUNNING,
+        prefix_scope: Hashable = None,
+        observer: Observer | None = None,
     ) -> None:
-        self.target = target
-        self.speculator = speculator
-        self.scheduler = Scheduler(
-            target.pages,
-            prefixes or PrefixCache(target),
+        self.target, self.speculator, self.max_running = target, speculator, max_running
+        self.counts = AcceptanceCounts()
+        self._verifier, self._observer = verifier, observer
+        self._draft_length = 0.0
+        self._scheduler = Scheduler(
+            target.kv,
             target.chunk_tokens,
+            max_running,
+            object() if prefix_scope is None else prefix_scope,
             lambda request: self.speculator.release(request.sequence),
         )
-        self.counts = AcceptanceCounts()
-        self.draft_length = 0.0  # guesses for each request in the last pass
-        self._verifier = verifier
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._scheduler.running or self._scheduler.waiting)
+
+    def state(self) -> EngineState:
+        scheduler = self._scheduler
+        running, waiting = len(scheduler.running), len(scheduler.waiting)
+        return EngineState(
+            running, waiting, scheduler.preemptions, self._draft_length * bool(running)
+        )
+
+    def add_request(self, *requests: Request) -> None:
+        """Those that are added in one call arrive together."""
+        self._scheduler.waiting.extend(requests)
+
+    def abort(self, *requests: Request) -> None:
+        """They get no further token. The next `step` or `sweep` frees their KV."""
+        for request in requests:
+            request.ended = True
+
+    def sweep(self) -> None:
+        """Lets go of the requests that have ended, without running a pass."""
+        self._scheduler.withdraw()
+        self._scheduler.retire()
+
+    def fail_running(self, error: GenerationError) -> None:
+        """After a `step` that raised, so that the waiting requests can go on."""
+        for request in self._scheduler.running:
+            request.fail(error)
+        self._scheduler.retire()
+
+    def replace_speculator(self, speculator: Speculator) -> None:
+        self.speculator.close()
+        self.speculator = speculator
 
     def step(self) -> None:
-        plan = self.scheduler.schedule()
+        plan = self._scheduler.schedule()
         if not plan:
             return
-        # A request gets a draft, and a token, if this pass reaches the end of its text.
+        # A request gets a draft, and a token, if this pass reaches the end of its sequence.
         drafts = {
             request: self._empty_draft(request)
             for request, count in plan.items()
             if count == request.uncomputed
         }
         kv_tokens = sum(request.computed for request in plan)
-        load = BatchLoad(len(self.scheduler.running), sum(plan.values()), kv_tokens)
+        load = BatchLoad(len(self._scheduler.running), sum(plan.values()), kv_tokens)
         self.speculator.fill(list(drafts.values()), load)
-        self.draft_length = sum(len(d.rows) - 1 for d in drafts.values()) / max(len(drafts), 1)
+        self._draft_length = sum(len(d.rows) - 1 for d in drafts.values()) / max(len(drafts), 1)
         segments = [
             _segment(request, count, drafts.get(request)) for request, count in plan.items()
         ]
         result = self._forward(segments)
         self._commit(_shares(plan, drafts, segments), result)
-        self.scheduler.retire()
+        self._scheduler.retire()
 
     def _empty_draft(self, request: Request) -> Draft:
         if not request.decoding:
@@ -79,13 +131,13 @@ class Engine:
         slots = min(length + self.speculator.most_guesses(request.sequence), self.target.context)
         # The pass adds one token of its own after the deepest guess.
         depth = request.max_length - length - 1
-        return Draft(request.sequence, depth, self.scheduler.room_for_guesses(request, slots))
+        return Draft(request.sequence, depth, self._scheduler.room_for_guesses(request, slots))
 
     def _forward(self, segments: list[Segment]) -> PassResult:
         clock, costs = self.speculator.clock, self.speculator.controller.costs
         started = clock()
         result = self.target.forward(segments)
-        costs.observe(*pass_size(segments), clock() - started)
+        costs.observe(*pass_size(self.target.kv, segments), clock() - started)
         return result
 
     def _commit(self, shares: Sequence[_Share], result: PassResult) -> None:
@@ -102,12 +154,14 @@ class Engine:
                 if draft:
                     outcomes.append(self._follow(share, draft, paths[draft], logprobs))
                 else:
-                    request.computed += share.length
+                    self._scheduler.commit(request, range(share.length))
             except GenerationError as error:
                 request.fail(error)
         self.speculator.commit(outcomes, result)
+        if self._observer:
+            self._observer(outcomes, result)
         for request in prefilled:
-            self.scheduler.publish(request)
+            self._scheduler.publish(request)
 
     def _follow(
         self, share: _Share, draft: Draft, path: TruePath, logprobs: ByRow[Logprobs]
@@ -131,8 +185,9 @@ class Engine:
             request.events.extend(chunks)  # last, since another thread may read them at once
         if path.error and not request.ended:
             raise path.error
-        self.target.move(request.pages, [known - 1 + draft.rows[n] for n in accepted], known)
-        request.computed = len(tokens) - 1
+        nodes = [*range(share.length), *(share.length - 1 + draft.rows[n] for n in accepted)]
+        # The last token is left for the next pass, even if it was guessed.
+        self._scheduler.commit(request, nodes[: request.uncomputed - 1])
         return Outcome(draft, share.root_row, draft.follow(tokens[known:]))
 
 
@@ -146,7 +201,7 @@ def _segment(request: Request, count: int, draft: Draft | None) -> Segment:
         tokens += guesses.tokens[1:]
         parents += [count - 1 + parent for parent in guesses.parents[1:]]
         outputs += len(draft.rows) - 1
-    return Segment(TokenTree(tokens, parents), request.pages, request.computed, outputs)
+    return Segment(request.sequence.id, TokenTree(tokens, parents), outputs)
 
 
 def _shares(

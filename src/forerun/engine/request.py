@@ -30,12 +30,16 @@ class RequestOptions:
     grammar: "GrammarState | None" = None
     draft_tokens: int | None = None  # a fixed length, whatever the engine's own setting
     scores_prompt: bool = False  # logprobs for the prompt's tokens too
+    # For measurements: its statistics and its drafters behave as if the target had no prefix cache.
+    ignores_cache_hits: bool = False
 
 
 DEFAULT_OPTIONS = RequestOptions()
 
 
 class Request:
+    """One answer in the making. Its `events` get a chunk for each token, or an error."""
+
     def __init__(
         self,
         prompt: Sequence[int],
@@ -58,11 +62,11 @@ class Request:
             draft_tokens=options.draft_tokens,
         )
         self.max_length = min(len(prompt) + (params.max_tokens or context), context)
-        self.computed = 0  # leading tokens whose KV is in `pages`
-        self.pages = self.sequence.pages
+        self.computed = 0  # leading tokens whose KV the target has committed
         self.stats = Stats(prompt_tokens=len(prompt))
         self.events: deque[Chunk | Exception] = deque()
-        self.ended = self.failed = self.preempted = False
+        self.ended = self.failed = False
+        self._counts_cached = not options.ignores_cache_hits
         self.counts = AcceptanceCounts()
         self.prompt_logprobs: list[TokenLogprob] = []  # from the second token on
 
@@ -90,10 +94,14 @@ class Request:
 
     def skip_to(self, computed: int) -> None:
         """The KV of so many tokens has been found in a cache."""
-        if not self.preempted:
+        if self._counts_cached:
             self.stats.cached_tokens += computed - self.computed
             self.sequence.cached = self.stats.cached_tokens
         self.computed = computed
+
+    def preempt(self) -> None:
+        """What it finds in the cache from now on is its own earlier work."""
+        self._counts_cached = False
 
     def unscored(self, rows: range) -> dict[int, int]:
         """Pairs the rows from `first_output` on with the tokens of the prompt that follow them."""

@@ -2,12 +2,18 @@
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias
+
+SequenceId: TypeAlias = Hashable
+# Copies the KV in the slots `sources` of some pages, which ascend, to the slots from `first` on.
+MoveSlots: TypeAlias = Callable[[Sequence[int], Sequence[int], int], None]
 
 
 class PagePool:
-    """A page is unused, or held by one or more sequences, or idle: kept in case it is wanted again.
+    """The ids of one model's KV pages, and who holds each.
 
+    A page is unused, or held by one or more sequences, or idle: kept in case it is wanted again.
     Idle pages count as free. The longest idle goes first, when there are more than `most_idle` or
     no other page is left.
     """

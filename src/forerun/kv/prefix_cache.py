@@ -1,11 +1,11 @@
-"""Remembers which tokens' KV lies in which pages, so that a text's opening is computed once."""
+"""Remembers which tokens' KV lies in which pages, so that a shared opening is computed once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeAlias
 
-from forerun.backends.base import Backend
+from forerun.kv.pages import MoveSlots, PagePool
 
 _Branches: TypeAlias = dict[tuple[int, ...], "_Node"]  # by the tokens in each one's page
 
@@ -24,17 +24,16 @@ def common_length(ours: Sequence[int], theirs: Sequence[int]) -> int:
 class PrefixCache:
     """A tree of pages. Those that match in full are shared; one that matches in part is copied."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._pool = backend.pages
-        self._size = backend.pages.slots_per_page
+    def __init__(self, pool: PagePool) -> None:
+        self._pool = pool
+        self._size = pool.slots_per_page
         self._roots: _Branches = {}
 
     def known(self, tokens: Sequence[int]) -> int:
         """How many of the leading tokens it has."""
         return self._match(tokens)[1]
 
-    def reuse(self, tokens: Sequence[int], pages: list[int], computed: int = 0) -> int:
+    def reuse(self, tokens: Sequence[int], pages: list[int], computed: int, move: MoveSlots) -> int:
         """Brings the KV of the leading tokens into `pages`, and returns how many they now have."""
         found, length = self._match(tokens)
         if length <= computed:
@@ -45,7 +44,7 @@ class PrefixCache:
         if rest:
             source = self._pool.hold(found[-1])
             if self._pool.grow(pages, length) >= length:
-                self._backend.move([pages[whole], source], range(self._size, self._size + rest), 0)
+                move([pages[whole], source], range(self._size, self._size + rest), 0)
             else:
                 length -= rest
             self._pool.drop(source)

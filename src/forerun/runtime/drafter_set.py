@@ -72,10 +72,6 @@ class Drafters:
     def parts(self) -> list[ModelLoader]:
         return list({id(placed): placed.part for placed in self.placed.values()}.values())
 
-    @property
-    def taps(self) -> list[int]:
-        return [tap for placed in self.placed.values() for tap in placed.taps]
-
     def add_sibling(self, load: Callable[[ModelLoader], Backend]) -> None:
         """`auto` takes the family's small model if it can be had."""
         name = sibling_of(self._target.model) if "auto" in self.choices else None

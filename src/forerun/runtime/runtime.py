@@ -10,6 +10,7 @@ from forerun.backends.native.native_backend import chosen_kernels
 from forerun.chat.processor import ChatProcessor
 from forerun.config import DraftChoice, EngineConfig
 from forerun.engine.engine import Engine
+from forerun.engine.scheduler import MAX_RUNNING
 from forerun.kv.pages import PagePool
 from forerun.runtime.drafter_set import Drafters
 from forerun.runtime.loaders.native_loaders import (
@@ -54,7 +55,6 @@ class Runtime:
         drafters.load(lambda part: self._load(part, self._budget))
         self.drafters = drafters
         self._lineup = Lineup(self.target, draws=config.verify == "rejection")
-        self.target.hidden.tap(drafters.taps)
         if self.target.context < (config.context or self.loader.context):
             _log.warning(
                 "memory allows a context of %d tokens, not %d",
@@ -62,10 +62,14 @@ class Runtime:
                 self.loader.context,
             )
 
-    def engine(self, choices: Sequence[DraftChoice] | None = None) -> Engine:
+    def engine(
+        self, choices: Sequence[DraftChoice] | None = None, max_running: int = MAX_RUNNING
+    ) -> Engine:
         """Engines share the models' KV pages, and take no account of each other's needs."""
         speculator = self.speculator(choices, self.config.draft_tokens)
-        return Engine(self.target, speculator, VERIFIERS[self.config.verify])
+        return Engine(
+            self.target, speculator, VERIFIERS[self.config.verify], max_running=max_running
+        )
 
     def speculator(
         self,
@@ -88,7 +92,7 @@ class Runtime:
         drafters.add_sibling(lambda part: part.load(budget(part), self._pool))
         drafters.load(lambda part: self._load(part, budget()))
         for backend in drafters.backends.values():
-            if backend.pages is not self.target.pages:
+            if backend.kv is not self.target.kv:
                 warm_up(backend)  # its time is not kept, since it had to wait for the engine
         return drafters
 
@@ -98,8 +102,8 @@ class Runtime:
         new = self._lineup.speculator(drafters, drafters.choices, old.length, old.clock)
         if old.proposers:  # what it has learnt of the target's costs still holds
             new.controller = old.controller
-        self.target.hidden.tap(drafters.taps)
-        self.drafters, engine.speculator = drafters, new
+        self.drafters = drafters
+        engine.replace_speculator(new)
 
     def warm_up(self) -> None:
         """Pays now for all that the first request would."""
@@ -110,8 +114,8 @@ class Runtime:
     def pools(self) -> dict[str, PagePool]:
         """The KV pages of each model that has its own."""
         drafters = self.drafters
-        own = {drafters.name(c): one.pages for c, one in drafters.backends.items() if c != "self"}
-        return own | {TARGET: self.target.pages}
+        own = {drafters.name(c): one.kv.pool for c, one in drafters.backends.items() if c != "self"}
+        return own | {TARGET: self.target.kv.pool}
 
     def forget_prefixes(self) -> None:
         """Empties every prefix cache, so that a measurement starts cold."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import cast
 from weakref import WeakKeyDictionary
 
-from forerun.backends.base import Backend, HeadBackend, Target
+from forerun.backends.base import Backend, HeadBackend, TargetBackend
 from forerun.backends.segments import Segment, TokenTree
 from forerun.config import DraftChoice
 from forerun.drafter import Drafter
@@ -27,22 +27,20 @@ _WARM_UP_SECONDS = 0.15
 
 def warm_up(backend: Backend) -> float:
     """Pays for first use before any request does, and returns the seconds for a pass of one row."""
-    pages: list[int] = []
-    backend.pages.grow(pages, 1)
     times: list[float] = []
-    # The first pass is slow by a few milliseconds, which matters only to a small model.
-    while len(times) < 3 and sum(times) < _WARM_UP_SECONDS:
-        started = time.perf_counter()
-        backend.forward([Segment(TokenTree.chain([0]), pages, 0, 1)])
-        times.append(time.perf_counter() - started)
-    backend.pages.shrink(pages)
+    with backend.kv.scratch(1) as sequence:
+        # The first pass is slow by a few milliseconds, which matters only to a small model.
+        while len(times) < 3 and sum(times) < _WARM_UP_SECONDS:
+            started = time.perf_counter()
+            backend.forward([Segment(sequence, TokenTree.chain([0]), 1)])
+            times.append(time.perf_counter() - started)
     return min(times)
 
 
 class Lineup:
     """With `draws`, models draw their guesses, as rejection sampling needs."""
 
-    def __init__(self, target: Target, draws: bool) -> None:
+    def __init__(self, target: TargetBackend, draws: bool) -> None:
         self._target, self._draws = target, draws
         self._one_row_seconds: WeakKeyDictionary[Backend, float] = WeakKeyDictionary()
 
@@ -84,7 +82,7 @@ class Lineup:
         model: DraftRunner
         if placed.taps:
             head = cast(HeadBackend, backend)
-            model = HeadRunner(head, self._target.hidden, costs, clock, looks_up)
+            model = HeadRunner(head, self._target.kv.hidden, costs, clock, looks_up)
         else:
             kind = SelfRunner if choice == "self" else DraftRunner
             model = kind(backend, self._target.vocabulary, costs, clock)

@@ -8,26 +8,26 @@ from collections.abc import Sequence
 from typing import Any
 
 from forerun.config import DraftChoice
+from forerun.engine.async_driver import AsyncDriver
 from forerun.errors import ForerunError, ResourceError
 from forerun.runtime.runtime import Runtime
 from forerun.server.api_errors import ApiError, api_error_for, invalid, still_loading
-from forerun.server.chores import Chore
-from forerun.server.runner import Runner
 from forerun.speculation.policy.acceptance_monitor import AcceptanceMonitor
+from forerun.utils.deferred import DeferredCall
 
 _log = logging.getLogger("forerun")
 
 
 class Admin:
-    def __init__(self, runtime: Runtime, runner: Runner) -> None:
-        self._runtime, self._runner = runtime, runner
+    def __init__(self, runtime: Runtime, driver: AsyncDriver) -> None:
+        self._runtime, self._driver = runtime, driver
         self._loading: list[str] | None = None
         self._swaps = 0
         self._warned: set[AcceptanceMonitor] = set()
-        runner.after_step = self._warn
+        driver.after_step = self._warn
 
     def state(self) -> dict[str, Any]:
-        engine = self._runner.engine
+        engine = self._driver.engine
         return {
             "draft": [str(choice) for choice in self._runtime.drafters.choices] or ["none"],
             "drafters": [
@@ -49,15 +49,15 @@ class Admin:
         if self._loading is not None:
             raise still_loading()
         self._loading = [str(choice) for choice in choices]
-        chore = Chore(lambda: self._replace(choices))
+        call = DeferredCall(lambda: self._replace(choices))
         # A daemon, so that a long download cannot keep a stopped server alive.
-        threading.Thread(target=chore.do, daemon=True).start()
-        await asyncio.wrap_future(chore.done)
+        threading.Thread(target=call.do, daemon=True).start()
+        await asyncio.wrap_future(call.done)
 
     def _replace(self, choices: Sequence[DraftChoice]) -> None:
         try:
             drafters = self._runtime.load_drafters(choices)
-            self._runner.between_rounds(lambda engine: self._runtime.swap(drafters, engine))
+            self._driver.between_rounds(lambda engine: self._runtime.swap(drafters, engine))
             self._swaps += 1
             _log.info("drafting with %s", ", ".join(map(drafters.label, choices)))
         except (ResourceError, MemoryError) as error:
@@ -78,7 +78,7 @@ class Admin:
     def _warn(self) -> None:
         degraded = {
             one: name
-            for name, one in self._runner.engine.speculator.monitors().items()
+            for name, one in self._driver.engine.speculator.monitors().items()
             if one.degraded
         }
         for monitor in degraded.keys() - self._warned:

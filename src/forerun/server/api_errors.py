@@ -2,19 +2,15 @@
 
 import contextlib
 import json
-import logging
-import traceback
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from starlette.responses import Response
 
-from forerun.errors import DeadEnd, ForerunError, PromptTooLong
+from forerun.errors import DeadEnd, ForerunError, PromptTooLong, QueueFull
+from forerun.utils.bugs import report_bug
 
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-
-_log = logging.getLogger("forerun")
 
 
 def json_response(
@@ -74,16 +70,9 @@ def blaming(param: str | None) -> Iterator[None]:
 def api_error_for(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, QueueFull):
+        return queue_full()
     if isinstance(error, DeadEnd):
         return invalid(None, str(error))
-    reason = str(error) if isinstance(error, ForerunError) else report(error)
+    reason = str(error) if isinstance(error, ForerunError) else report_bug(error)
     return ApiError(500, reason, headers={"x-should-retry": "false"})
-
-
-def report(error: Exception) -> str:
-    """Logs an unforeseen error without its message, which could quote a prompt."""
-    frames = traceback.extract_tb(error.__traceback__)[-3:]
-    places = ", ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
-    reason = f"{type(error).__name__} at {places}, which is a bug in Forerun; report it"
-    _log.error("a request failed with %s", reason)
-    return reason

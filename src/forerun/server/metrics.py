@@ -65,15 +65,14 @@ class _EngineState(Collector):
         self._engine, self._pools = engine, pools
 
     def collect(self) -> Iterable[Metric]:
-        engine, scheduler, counts = self._engine, self._engine.scheduler, self._engine.counts
-        running = len(scheduler.running)
+        state, counts = self._engine.state(), self._engine.counts
         for name, about, value in (
-            ("requests_running", "Answers in the batch.", running),
-            ("requests_waiting", "Answers in the queue.", len(scheduler.waiting)),
-            ("draft_length", "Guesses for each answer, now.", engine.draft_length * bool(running)),
+            ("requests_running", "Answers in the batch.", state.running),
+            ("requests_waiting", "Answers in the queue.", state.waiting),
+            ("draft_length", "Guesses for each answer, now.", state.draft_length),
         ):
             yield GaugeMetricFamily(f"forerun_{name}", about, value)
-        yield CounterMetricFamily("forerun_preemptions", "For want of KV.", scheduler.preemptions)
+        yield CounterMetricFamily("forerun_preemptions", "For want of KV.", state.preemptions)
         yield CounterMetricFamily(
             "forerun_drafts", "Rounds of one answer with a guess.", counts.drafts
         )

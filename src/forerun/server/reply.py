@@ -9,12 +9,12 @@ from collections.abc import AsyncIterator
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from forerun.engine.async_driver import AsyncDriver
 from forerun.server.api_errors import api_error_for, json_response
 from forerun.server.metrics import Metrics
 from forerun.server.openai.bodies import ChatBody
 from forerun.server.openai.choices import Json
 from forerun.server.openai.completions import Order
-from forerun.server.runner import Runner
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -51,9 +51,9 @@ class CancellableResponse(Response):
 
 
 class Reply(CancellableResponse):
-    def __init__(self, order: Order, model: str, runner: Runner, metrics: Metrics) -> None:
+    def __init__(self, order: Order, model: str, driver: AsyncDriver, metrics: Metrics) -> None:
         super().__init__()
-        self._order, self._runner, self._metrics = order, runner, metrics
+        self._order, self._driver, self._metrics = order, driver, metrics
         chat = isinstance(order.body, ChatBody)
         kind = "chat.completion.chunk" if order.body.stream else "chat.completion"
         self._head = {
@@ -66,7 +66,7 @@ class Reply(CancellableResponse):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         requests = self._order.requests
         try:
-            with self._runner.running(requests) as news, self._metrics.watching(requests):
+            with self._driver.running(requests) as news, self._metrics.watching(requests):
                 if self._order.body.stream:
                     await self._stream(news, send)
                     return

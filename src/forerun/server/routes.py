@@ -12,6 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from forerun.config import checked_drafts
+from forerun.errors import QueueFull
 from forerun.server.access import Access
 from forerun.server.api_errors import ApiError, api_error_for, blaming, json_response
 from forerun.server.openai import bodies
@@ -51,7 +52,7 @@ class Routes:
         if options.admin_key:
             app.get("/admin/drafter")(self.drafter)
             app.put("/admin/drafter")(self.swap)
-        for kind in (ApiError, HTTPException):
+        for kind in (ApiError, QueueFull, HTTPException):
             app.add_exception_handler(kind, _refused)
         app.add_middleware(Access, options=options)
         if options.origins:

@@ -9,13 +9,13 @@ from prometheus_client.core import Metric
 from starlette.responses import Response
 
 from forerun.config import DraftChoice
+from forerun.engine.async_driver import AsyncDriver
 from forerun.runtime.runtime import Runtime
 from forerun.server.admin import Admin
 from forerun.server.api_errors import api_error_for
 from forerun.server.metrics import Metrics
 from forerun.server.openai.completions import Desk
 from forerun.server.reply import Reply
-from forerun.server.runner import Runner
 from forerun.server.server_config import ServerConfig
 
 
@@ -43,10 +43,12 @@ class Service(Protocol):
 class LocalService:
     def __init__(self, runtime: Runtime, options: ServerConfig) -> None:
         runtime.warm_up()
-        self._runner = Runner(runtime.engine(), options.max_running, options.max_waiting)
-        self._desk = Desk(runtime, self._runner.capacity)
-        self._metrics = Metrics(self._runner.engine, runtime.pools)
-        self._admin = Admin(runtime, self._runner)
+        self._driver = AsyncDriver(
+            runtime.engine(max_running=options.max_running), options.max_waiting
+        )
+        self._desk = Desk(runtime, self._driver.capacity)
+        self._metrics = Metrics(self._driver.engine, runtime.pools)
+        self._admin = Admin(runtime, self._driver)
         self.description = runtime.target.description
         self.card: dict[str, Any] = {
             "id": runtime.model.name,
@@ -57,13 +59,13 @@ class LocalService:
         }
 
     def run(self) -> None:
-        self._runner.run()
+        self._driver.run()
 
     def stop(self) -> None:
-        self._runner.stop()
+        self._driver.stop()
 
     def check_room(self) -> None:
-        self._runner.check_room(1)
+        self._driver.check_room(1)
 
     async def answer(self, chat: bool, body: bytes) -> Response:
         try:
@@ -73,7 +75,7 @@ class LocalService:
             )
         except Exception as error:
             raise api_error_for(error) from None
-        return Reply(order, self.card["id"], self._runner, self._metrics)
+        return Reply(order, self.card["id"], self._driver, self._metrics)
 
     async def metrics(self) -> list[Metric]:
         return list(self._metrics.registry.collect())

@@ -1,7 +1,7 @@
 """One request as speculation sees it, and one round's guesses for it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -27,7 +27,6 @@ class TokenSequence:
     end_tokens: frozenset[int]
     prediction: Sequence[int] = ()
     draft_tokens: int | None = None  # a fixed length of its own
-    pages: list[int] = field(default_factory=list)  # the target's KV
     cached: int = 0  # tokens of the prompt that the target did not have to read
 
     @cached_property

@@ -73,6 +73,10 @@ class Speculator:
         for proposer in self.proposers:
             proposer.release(sequence)
 
+    def close(self) -> None:
+        for proposer in self.proposers:
+            proposer.close()
+
     def monitors(self) -> dict[str, AcceptanceMonitor]:
         return {proposer.name: proposer.monitor for proposer in self.proposers if proposer.monitor}
 

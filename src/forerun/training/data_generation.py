@@ -12,15 +12,10 @@ from forerun.engine.request import Request
 from forerun.errors import PromptTooLong
 from forerun.runtime.runtime import Runtime
 from forerun.speculation.draft import Outcome, TokenSequence
-from forerun.speculation.policy.calibration import PendingEstimates, Reliability
-from forerun.speculation.policy.controller import Controller
-from forerun.speculation.policy.costs import CostCurve
-from forerun.speculation.proposers.base import Proposer
-from forerun.speculation.speculator import Speculator
 from forerun.speculation.verifiers import coupled
 from forerun.training.dataset import Example, Splits
 from forerun.training.questions import Question
-from forerun.utils.arrays import Floats
+from forerun.utils.arrays import Array
 
 CHOICES = 16
 # Tokens. A full batch of long prompts would take more memory than the training does.
@@ -32,15 +27,13 @@ class _Notes:
     question: Question
     positions: list[int] = field(default_factory=list)
     choices: list[list[tuple[int, float]]] = field(default_factory=list)
-    taps: list[Floats] = field(default_factory=list)
+    taps: list[torch.Tensor] = field(default_factory=list)
     tapped: int = 0
-    finals: list[Floats] = field(default_factory=list)
+    finals: list[torch.Tensor] = field(default_factory=list)
 
     def example(self, sequence: TokenSequence) -> Example:
-        def states(parts: list[Floats]) -> torch.Tensor:
-            return torch.from_numpy(
-                np.concatenate(parts or [np.zeros((0, 0), np.float32)])
-            ).bfloat16()
+        def states(parts: list[torch.Tensor]) -> torch.Tensor:
+            return torch.cat(parts or [torch.zeros((0, 0), dtype=torch.bfloat16)])
 
         choices = np.array(self.choices)
         return Example(
@@ -54,15 +47,20 @@ class _Notes:
         )
 
 
-class _Listener(Proposer):
-    """Guesses nothing. It is a source because a source hears of each round."""
+def _stored(states: Array) -> torch.Tensor:
+    return torch.as_tensor(states).to("cpu", torch.bfloat16)
+
+
+class _Recorder:
+    """Takes the target's likeliest tokens and hidden states from each round."""
 
     def __init__(self, runtime: Runtime, taps: tuple[int, ...]) -> None:
-        super().__init__("training", PendingEstimates(Reliability()))
         self.notes: dict[TokenSequence, _Notes] = {}
-        self._target, self._taps = runtime.target, taps
+        hidden = runtime.target.kv.hidden
+        self._taps = hidden.subscribe(taps)
+        self._finals = hidden.subscribe([runtime.loader.layers] if taps else [])
 
-    def commit(self, outcomes: Sequence[Outcome], result: PassResult) -> None:
+    def observe(self, outcomes: Sequence[Outcome], result: PassResult) -> None:
         logprobs = result.logprobs({outcome.root_row: 0 for outcome in outcomes}, CHOICES)
         for outcome in outcomes:
             self._note(outcome.draft.sequence, logprobs(outcome.root_row).top)
@@ -71,10 +69,9 @@ class _Listener(Proposer):
         notes, end = self.notes[sequence], len(sequence.tokens) - 1
         notes.positions.append(end - 1)
         notes.choices.append(best + [(0, -np.inf)] * (CHOICES - len(best)))
-        if self._taps:
-            hidden = self._target.hidden
-            notes.taps.append(hidden.read(sequence.pages, notes.tapped, end, self._taps))
-            notes.finals.append(hidden.read(sequence.pages, end - 1, end, [hidden.layers]))
+        if self._taps.taps:
+            notes.taps.append(_stored(self._taps.read(sequence.id, notes.tapped, end)))
+            notes.finals.append(_stored(self._finals.read(sequence.id, end - 1, end)))
             notes.tapped = end
 
 
@@ -87,17 +84,15 @@ class DataGenerator:
         done = {*data.training.numbers, *data.held_out.numbers}
         self._questions = (question for question in questions if question.number not in done)
         self._data, self._chat = data, runtime.chat
-        self._listener = _Listener(runtime, taps)
+        self._recorder = _Recorder(runtime, taps)
         self._requests: list[Request] = []
-        if taps:
-            runtime.target.hidden.tap([*taps, runtime.target.hidden.layers])
         # In a full batch, rows that hold guesses cost more than they bring.
-        speculator = Speculator([self._listener], Controller(CostCurve(1.0)), length=0)
-        self._engine = Engine(runtime.target, speculator, coupled)
+        plain = runtime.speculator([])
+        self._engine = Engine(runtime.target, plain, coupled, observer=self._recorder.observe)
 
     @property
     def labels(self) -> int:
-        begun = sum(len(notes.positions) for notes in self._listener.notes.values())
+        begun = sum(len(notes.positions) for notes in self._recorder.notes.values())
         return sum(self._data.training.labels) + sum(self._data.held_out.labels) + begun
 
     @property
@@ -105,7 +100,7 @@ class DataGenerator:
         return sum(len(request.sequence.tokens) for request in self._requests)
 
     def step(self) -> None:
-        for _ in range(self._engine.scheduler.max_running - len(self._requests)):
+        for _ in range(self._engine.max_running - len(self._requests)):
             if self.tokens_under_way < _MOST_UNDER_WAY:
                 self._ask(_Notes(next(self._questions)), [])
         self._engine.step()
@@ -113,7 +108,7 @@ class DataGenerator:
             if isinstance(error := request.events[-1], Exception):
                 raise error
             self._requests.remove(request)
-            sequence, notes = request.sequence, self._listener.notes.pop(request.sequence)
+            sequence, notes = request.sequence, self._recorder.notes.pop(request.sequence)
             if notes.question.then:
                 notes.question = notes.question.then
                 self._ask(notes, sequence.tokens)
@@ -122,14 +117,14 @@ class DataGenerator:
 
     def has_enough(self) -> bool:
         """Whether stopping now would leave something to learn from and something to judge by."""
-        kinds = {n.question.held_out for t, n in self._listener.notes.items() if _answers(t, n)}
+        kinds = {n.question.held_out for t, n in self._recorder.notes.items() if _answers(t, n)}
         return bool(
             (self._data.training or False in kinds) and (self._data.held_out or True in kinds)
         )
 
     def stop(self) -> None:
         """Keeps the answers that are under way, as far as they have come."""
-        for sequence, notes in self._listener.notes.items():
+        for sequence, notes in self._recorder.notes.items():
             self._keep(sequence, notes)
 
     def _ask(self, notes: _Notes, opening: list[int]) -> None:
@@ -141,9 +136,9 @@ class DataGenerator:
         except PromptTooLong:
             return
         [request] = self._chat.choices(tokens, notes.question.params, continues_prompt=False)
-        self._listener.notes[request.sequence] = notes
+        self._recorder.notes[request.sequence] = notes
         self._requests.append(request)
-        self._engine.scheduler.waiting.append(request)
+        self._engine.add_request(request)
 
     def _keep(self, sequence: TokenSequence, notes: _Notes) -> None:
         if _answers(sequence, notes):

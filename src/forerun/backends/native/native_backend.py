@@ -4,12 +4,12 @@ import os
 from collections.abc import Sequence
 
 from forerun import _native
-from forerun.backends.base import CHUNK_TOKENS, in_line, keep_states
+from forerun.backends.base import CHUNK_TOKENS
 from forerun.backends.host_result import HostResult
 from forerun.backends.native.packed_model import PackedWeights, build_model, page_bytes
 from forerun.backends.pass_result import PassResult
-from forerun.backends.segments import Segment
-from forerun.kv.hidden_states import HiddenStates
+from forerun.backends.segments import Segment, keep_states, paged
+from forerun.kv.manager import KvManager
 from forerun.kv.pages import PagePool
 from forerun.models.spec import ModelSpec
 from forerun.utils.arrays import Floats
@@ -24,7 +24,7 @@ def chosen_kernels() -> str:
 
 
 class KvMemory:
-    """A page is resident from its first use until it is released."""
+    """The bytes of a model's KV pages. A page is resident from its first use until its release."""
 
     def __init__(self, spec: ModelSpec, pages: int, most_idle: int | None = None) -> None:
         size = page_bytes(spec)
@@ -38,13 +38,16 @@ class KvMemory:
 
 
 class NativeBackend:
+    """A model on the C++ kernels. With `borrowed`, it works in another backend's KV."""
+
     def __init__(
         self,
         weights: PackedWeights,
         pool: _native.Pool,
         context: int,
-        kv: KvMemory,
+        memory: KvMemory,
         rope_context: int | None = None,
+        borrowed: KvManager | None = None,
     ) -> None:
         layout = weights.layout
         self.weights = weights
@@ -56,25 +59,20 @@ class NativeBackend:
         self.chunk_tokens = CHUNK_TOKENS
         self.bytes_per_pass = layout.bytes_per_pass
 
-        self.kv = kv
-        self.pages = kv.pages
+        self.memory = memory
         self.kv_share = page_bytes(layout.spec) / _native.PAGE_SLOTS / layout.bytes_per_pass
         self._model = build_model(
-            weights, context, rope_context or context, kv.bytes, self.kernels, pool
+            weights, context, rope_context or context, memory.bytes, self.kernels, pool
         )
-        self.hidden = HiddenStates(len(layout.spec.layers), layout.spec.hidden, kv.pages)
+        self.kv = borrowed or KvManager(memory.pages, self._model.move)
+        self._keeps_states = borrowed is None
 
     def forward(self, segments: Sequence[Segment]) -> PassResult:
-        taps = self.hidden.taps
+        taps = self.kv.hidden.taps if self._keeps_states else ()
         logits, states = self._run(segments, taps)
         if taps:
-            keep_states(self.hidden, segments, states.reshape(-1, len(taps), self.hidden.width))
+            keep_states(self.kv, segments, states.reshape(-1, len(taps), states.shape[1]))
         return HostResult(logits)
-
-    def move(self, pages: Sequence[int], sources: Sequence[int], first: int) -> None:
-        if not in_line(sources, first):
-            self._model.move(pages, sources, first)
-            self.hidden.move(pages, sources, first)
 
     def table(self, role: str) -> Floats:
         return self.weights.matrix(role).unpack()
@@ -88,6 +86,6 @@ class NativeBackend:
     ) -> tuple[Floats, Floats]:
         fields = [
             (tree.tokens, tree.parents, pages, start, cached, outputs)
-            for tree, pages, start, outputs, cached in segments
+            for tree, pages, start, outputs, cached in paged(self.kv, segments)
         ]
         return self._model.forward(fields, taps, states, scored)

@@ -11,7 +11,7 @@ from forerun.backends.host_result import HostResult
 from forerun.backends.native.native_backend import KvMemory, NativeBackend
 from forerun.backends.native.packed_model import PackedWeights
 from forerun.backends.pass_result import PassResult
-from forerun.backends.segments import Segment, pass_size
+from forerun.backends.segments import Segment
 from forerun.models.eagle3 import HeadSpec
 from forerun.utils.arrays import Floats
 
@@ -19,8 +19,9 @@ _LANES = np.arange(GROUP)
 
 
 class NativeHead(NativeBackend):
-    """`token_ids` says which of the target's tokens each of its outputs scores.
+    """An EAGLE-3 head on the C++ kernels.
 
+    `token_ids` says which of the target's tokens each of its outputs scores.
     The first `frequent` outputs are always scored. A head is hardly ever right about any other
     token unless it copies it, and scoring them all would take most of its time.
     """
@@ -31,12 +32,12 @@ class NativeHead(NativeBackend):
         weights: PackedWeights,
         pool: _native.Pool,
         context: int,
-        kv: KvMemory,
+        memory: KvMemory,
         token_ids: NDArray[np.int64],
         frequent: int,
     ) -> None:
         self.spec = spec
-        super().__init__(weights, pool, context, kv)
+        super().__init__(weights, pool, context, memory)
         # By groups of outputs. What pads the last goes to a column beyond the vocabulary.
         padded = np.pad(token_ids, (0, -len(token_ids) % GROUP), constant_values=spec.vocabulary)
         self._token_ids = padded.reshape(-1, GROUP)
@@ -46,27 +47,27 @@ class NativeHead(NativeBackend):
         self._fuse = weights.matrix("fuse")
         self._tap_norms = np.array([weights.vector(role) for role in spec.tap_norms])
 
-    def fuse(self, taps: Floats) -> Floats:
+    def fuse(self, taps: Sequence[Floats]) -> Floats:
+        rows = np.concatenate(taps)
         if len(self._tap_norms):
-            parts = taps.reshape(len(taps), *self._tap_norms.shape)
+            parts = rows.reshape(len(rows), *self._tap_norms.shape)
             sizes = np.sqrt(np.square(parts).mean(2, keepdims=True) + self.spec.norm_epsilon)
-            taps = (parts / sizes * self._tap_norms).reshape(taps.shape)
-        return self._fuse.multiply(taps, self.kernels, self.pool)
+            rows = (parts / sizes * self._tap_norms).reshape(rows.shape)
+        return self._fuse.multiply(rows, self.kernels, self.pool)
 
     def forward(
-        self, segments: Sequence[Segment], states: Floats | None = None, nearby: Sequence[int] = ()
+        self, segments: Sequence[Segment], states: Sequence[Floats] = (), nearby: Sequence[int] = ()
     ) -> PassResult:
-        if states is None:
-            states = np.zeros((pass_size(segments)[0], self.spec.hidden), np.float32)
+        ends = np.cumsum([segment.rows for segment in segments])
+        inputs = np.concatenate(states or [np.zeros((ends[-1], self.spec.hidden), np.float32)])
         wanted = self._always.copy()
         wanted[self._group_of[np.array(nearby, np.intp)]] = True
         groups = wanted.nonzero()[0]
-        scores, following = self._run(segments, [len(self.spec.layers)], states, groups.tolist())
+        scores, following = self._run(segments, [len(self.spec.layers)], inputs, groups.tolist())
         ids, columns = self._token_ids[groups].ravel(), (groups[:, None] * GROUP + _LANES).ravel()
         logits = np.full((len(scores), self.vocabulary + 1), -np.inf, np.float32)
         for row, some in zip(logits, scores, strict=True):
             row[ids] = some.take(columns, mode="clip")
-        ends = np.cumsum([len(one.tree.tokens) - one.cached for one in segments])
         outputs = zip(segments, ends, strict=True)
         rows = [row for segment, end in outputs for row in range(end - segment.outputs, end)]
         return HostResult(logits[:, :-1], following[rows])

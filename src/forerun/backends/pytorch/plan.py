@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from forerun.backends.base import PAGE_SLOTS
-from forerun.backends.segments import Segment
+from forerun.backends.segments import PagedSegment
 
 # Beyond a cache's pages lie a slot that stays zero, and one that padding rows may write.
 SPARE_SLOTS = 2
@@ -39,7 +39,7 @@ def slots_of(pages: Sequence[int], indexes: NDArray[np.int64]) -> NDArray[np.int
 
 
 class _Tree:
-    def __init__(self, segment: Segment, first_row: int) -> None:
+    def __init__(self, segment: PagedSegment, first_row: int) -> None:
         (tokens, parents), pages, start, outputs, cached = segment
         sees = np.eye(len(tokens), dtype=bool)
         for node, parent in enumerate(parents):
@@ -55,7 +55,9 @@ class _Tree:
         self.distances[:, start:][~sees[cached:]] = -1
 
 
-def plan_pass(segments: Sequence[Segment], slots: int, static: bool, device: torch.device) -> Plan:
+def plan_pass(
+    segments: Sequence[PagedSegment], slots: int, static: bool, device: torch.device
+) -> Plan:
     """With `static`, every size is padded to a power of two, so that few shapes ever occur."""
     rounded: Callable[[int], int] = (lambda n: 1 << (n - 1).bit_length()) if static else int
     trees: list[_Tree] = []

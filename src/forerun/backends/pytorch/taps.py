@@ -6,13 +6,11 @@ from typing import Any
 
 import torch
 
-from forerun.utils.arrays import Floats
-
 
 class Taps:
     def __init__(self, network: Any) -> None:
         config = network.config.get_text_config()
-        self.layers, self.width = int(config.num_hidden_layers), int(config.hidden_size)
+        self.layers, self._device = int(config.num_hidden_layers), network.device
         self._decoder = network.get_decoder()
         lists = (one for one in self._decoder.modules() if isinstance(one, torch.nn.ModuleList))
         self._blocks: Any = next((one for one in lists if len(one) == self.layers), [])
@@ -26,11 +24,10 @@ class Taps:
                 hooks.enter_context(self._hook(tap, found))
             yield
 
-    def states(self, rows: int) -> Floats:
+    def states(self, rows: int) -> torch.Tensor:
         """[rows, taps, width], of what ran while it listened."""
-        taps = [torch.cat(found)[:rows].float().cpu() for found in self._found]
-        states: Floats = torch.stack(taps, 1).numpy()
-        return states
+        taps = [torch.cat(found)[:rows].to(self._device, torch.float32) for found in self._found]
+        return torch.stack(taps, 1)
 
     def _hook(self, tap: int, found: list[torch.Tensor]) -> Any:
         def before(_module: Any, arguments: Any, keywords: Any) -> None:

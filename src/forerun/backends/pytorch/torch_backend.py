@@ -3,23 +3,24 @@
 import contextlib
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from forerun.backends.base import CHUNK_TOKENS, PAGE_SLOTS, in_line, keep_states
+from forerun.backends.base import CHUNK_TOKENS, PAGE_SLOTS
 from forerun.backends.host_result import HostResult
 from forerun.backends.pass_result import PassResult
-from forerun.backends.pytorch.chained import ChainRunner
+from forerun.backends.pytorch.chain_runner import ChainRunner
 from forerun.backends.pytorch.device_result import DeviceResult
 from forerun.backends.pytorch.devices import dtype_name, synchronize
 from forerun.backends.pytorch.network import cannot_roll_back, quietly
-from forerun.backends.pytorch.paged import PagedRunner, move_slots
+from forerun.backends.pytorch.paged_runner import PagedRunner, move_slots
 from forerun.backends.pytorch.products import choose_products
 from forerun.backends.pytorch.taps import Taps
-from forerun.backends.segments import Segment, TokenTree, pass_size
+from forerun.backends.segments import PagedSegment, Segment, TokenTree, keep_states, paged
 from forerun.errors import ModelError, ResourceError
-from forerun.kv.hidden_states import HiddenStates
+from forerun.kv.manager import KvManager
 from forerun.kv.pages import PagePool
 from forerun.utils.arrays import Floats
 
@@ -33,16 +34,15 @@ def is_accelerator(device: torch.device) -> bool:
 
 
 class TorchBackend:
-    """On an accelerator, shapes are static and logits stay where they are."""
+    """A transformers model. On an accelerator, shapes are static and logits stay where they are."""
 
     def __init__(
         self, name: str, network: Any, context: int, pages: int, most_idle: int | None
     ) -> None:
         self.context = context
         self.vocabulary = int(network.get_output_embeddings().weight.shape[0])
-        self.pages = PagePool(pages, PAGE_SLOTS, most_idle=most_idle)
+        pool = PagePool(pages, PAGE_SLOTS, most_idle=most_idle)
         self._taps = Taps(network)
-        self.hidden = HiddenStates(self._taps.layers, self._taps.width, self.pages)
         self._compiles = os.environ.get("FORERUN_COMPILE") == "1"
         self._network, self._accelerated = network, is_accelerator(network.device)
         self.chunk_tokens = _GPU_CHUNK_TOKENS if self._accelerated else CHUNK_TOKENS
@@ -52,7 +52,9 @@ class TorchBackend:
         with torch.no_grad(), quietly():
             if network.device.type == "cpu":
                 choose_products(network)
-            self.runner = self._faithful_runner(name)
+            self.runner = self._faithful_runner(name, pages * PAGE_SLOTS)
+        move = partial(move_slots, self.runner.caches)
+        self.kv = KvManager(pool, move, partial(torch.zeros, device=network.device))
         self.bytes_per_pass = sum(int(weights.nbytes) for weights in network.parameters())
         self.kv_share = sum(cache[0].nbytes for cache in self.runner.caches) / self.bytes_per_pass
         if self._compiles and isinstance(self.runner, PagedRunner):
@@ -61,23 +63,17 @@ class TorchBackend:
 
     @torch.no_grad()
     def forward(self, segments: Sequence[Segment]) -> PassResult:
-        taps = self.hidden.taps
+        taps = self.kv.hidden.taps
         try:
             with self._taps.listening(taps):
-                logits = self.runner(segments, hooked=bool(taps))
+                logits = self.runner(paged(self.kv, segments), hooked=bool(taps))
         except torch.OutOfMemoryError:
             raise MemoryError from None
         if taps:
-            keep_states(self.hidden, segments, self._taps.states(pass_size(segments)[0]))
+            keep_states(self.kv, segments, self._taps.states(sum(one.rows for one in segments)))
         synchronize(logits.device)
         # A captured graph would overwrite them in its next pass.
         return DeviceResult(logits.clone()) if self._accelerated else HostResult(logits.numpy())
-
-    @torch.no_grad()
-    def move(self, pages: Sequence[int], sources: Sequence[int], first: int) -> None:
-        if not in_line(sources, first):
-            move_slots(self.runner.caches, pages, sources, first)
-            self.hidden.move(pages, sources, first)
 
     def table(self, role: str) -> Floats:
         side = "input" if role == "embedding" else "output"
@@ -85,9 +81,9 @@ class TorchBackend:
         values: Floats = weights.to("cpu", torch.float32, copy=True).numpy()
         return values
 
-    def _faithful_runner(self, name: str) -> PagedRunner | ChainRunner:
+    def _faithful_runner(self, name: str, slots: int) -> PagedRunner | ChainRunner:
         """The first that, given a prompt and then a tree, agrees with the model's ordinary pass."""
-        network, slots = self._network, self.pages.total * PAGE_SLOTS
+        network = self._network
         text = [token % self.vocabulary for token in (11, 97, 31, 5, 73)]
         expected = network(torch.tensor([text], device=network.device)).logits[0, 3:].float()
         if not expected.isfinite().all():
@@ -102,8 +98,8 @@ class TorchBackend:
             runner = None
             try:
                 runner = make()
-                runner([Segment(TokenTree.chain(text[:3]), [0], 0, 0)])
-                found = runner([Segment(tree, [0], 3, 2)])[:2]
+                runner([PagedSegment(TokenTree.chain(text[:3]), [0], 0, 0)])
+                found = runner([PagedSegment(tree, [0], 3, 2)])[:2]
                 if runner.caches and (found - expected).std() <= tolerance * expected.std():
                     return runner
             except torch.OutOfMemoryError:

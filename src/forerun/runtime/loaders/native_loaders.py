@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Protocol
 
 from forerun import _native
-from forerun.backends.base import PAGE_SLOTS, Backend, Target
+from forerun.backends.base import PAGE_SLOTS, Backend, TargetBackend
 from forerun.backends.native.native_backend import KvMemory, NativeBackend
 from forerun.backends.native.native_head import NativeHead
 from forerun.backends.native.packed_model import PackedWeights, page_bytes
@@ -68,7 +68,7 @@ class TargetLoader(ModelLoader, Protocol):
 
     def load(
         self, budget: MemoryPlan, pool: _native.Pool, twin: Backend | None = None
-    ) -> Target: ...
+    ) -> TargetBackend: ...
 
 
 @dataclass(frozen=True)
@@ -117,9 +117,9 @@ class NativeLoader:
     ) -> NativeBackend:
         assert twin is None or isinstance(twin, NativeBackend)
         if twin and self.borrows_kv:
-            kv = twin.kv
+            memory, borrowed = twin.memory, twin.kv
         else:
-            kv = KvMemory(self.model.spec, budget.pages, budget.idle_pages)
+            memory, borrowed = KvMemory(self.model.spec, budget.pages, budget.idle_pages), None
         if twin and not self.borrows_kv:
             weights = twin.weights
         else:
@@ -127,7 +127,7 @@ class NativeLoader:
                 self.layout, load_packed(self.model.checkpoint, self.layout, pool)
             )
         asked = min(budget.asked_context or budget.context, self.context)
-        return NativeBackend(weights, pool, min(budget.context, asked), kv, asked)
+        return NativeBackend(weights, pool, min(budget.context, asked), memory, asked, borrowed)
 
 
 class NativeHeadLoader:

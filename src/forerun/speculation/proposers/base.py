@@ -37,3 +37,6 @@ class Proposer:
 
     def release(self, sequence: TokenSequence) -> None:
         """Frees whatever it holds for a text that has ended or been preempted."""
+
+    def close(self) -> None:
+        """Hears that another speculator takes over."""

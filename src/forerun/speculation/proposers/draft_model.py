@@ -127,6 +127,9 @@ class DraftModelProposer(Proposer):
         self.runner.release(sequence)
         self._favourites.pop(sequence, None)
 
+    def close(self) -> None:
+        self.runner.close()
+
     def _read(self, wanted: Mapping[Draft, Sequence[int]], count: int) -> _Guesses:
         result, nodes = self.runner.read(wanted), dict(enumerate(each_node(wanted)))
         roots = {row: draft.sequence for row, (draft, node) in nodes.items() if node == ROOT}

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from forerun.backends.base import Backend
 from forerun.backends.pass_result import PassResult
 from forerun.backends.segments import Segment, TokenTree, pass_size
-from forerun.kv.prefix_cache import PrefixCache
 from forerun.speculation.draft import ROOT, Draft, TokenSequence
 from forerun.speculation.policy.costs import CostCurve
 from forerun.speculation.proposers.base import Clock
@@ -19,13 +18,11 @@ _RECENT_VIEWS = 64
 
 
 @dataclass
-class _Cache:
-    """The first `read` tokens of the view lie in line, and this round's tree lies after them."""
+class _Progress:
+    """A model's place in one sequence. This round's tree follows the tokens it has committed."""
 
-    pages: list[int] = field(default_factory=list)
     view: View = WHOLE
-    read: int = 0
-    room: int = 0  # slots that it may fill this round
+    room: int = 0  # nodes that it may read this round
     tokens: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
     index_of: dict[int, int] = field(default_factory=dict)  # a draft's node, in this tree
@@ -48,17 +45,18 @@ class DraftRunner:
         self.clock = clock
         self.pass_seconds = 0.0  # all so far
         self._width = target_vocabulary
-        self._caches: dict[TokenSequence, _Cache] = {}
-        self._prefixes = PrefixCache(backend)
+        self._progress: dict[TokenSequence, _Progress] = {}
+        self._kv = backend.kv
+        self._scope = object()  # it shares no prefixes with another runner of the same backend
         self._recent_views: deque[View] = deque(maxlen=_RECENT_VIEWS)
 
     def meet(self, sequence: TokenSequence) -> None:
         """Takes up a new text where an earlier one with the same opening left off."""
-        if sequence in self._caches:
+        if sequence in self._progress:
             return
 
         def reach(view: View) -> int:
-            known = self._prefixes.known(self._key(sequence.tokens[:-1], view))
+            known = self._kv.saved_length(self._key(sequence.tokens[:-1], view), self._scope)
             past_gap = known >= (view.gap.start - view.start) * bool(view.gap) + SHORTEST_ENDING
             return known + view.skipped if past_gap or view == WHOLE else 0
 
@@ -66,18 +64,17 @@ class DraftRunner:
 
     def visible(self, sequence: TokenSequence) -> int:
         """How many of the text's tokens the model is to see."""
-        cache = self._caches.get(sequence)
-        return len(sequence.tokens) - (cache.view.skipped if cache else 0)
+        progress = self._progress.get(sequence)
+        return len(sequence.tokens) - (progress.view.skipped if progress else 0)
 
     def backlog(self, sequence: TokenSequence) -> int:
         """How many of those it has yet to read, the root included."""
-        cache = self._caches.get(sequence)
-        return self.visible(sequence) - (cache.read if cache else 0)
+        return self.visible(sequence) - self._kv.length(sequence.id)
 
     def restart(self, sequence: TokenSequence, window: int) -> None:
         """From now on it sees the opening that it knows, and `window` more of the text so far."""
         self.release(sequence)
-        known = self._prefixes.known(sequence.tokens[:-1])
+        known = self._kv.saved_length(sequence.tokens[:-1], self._scope)
         self._open(
             sequence, View.window(len(sequence.tokens), window, known, sequence.last_message)
         )
@@ -86,22 +83,22 @@ class DraftRunner:
         """Starts a round of reading up to so many nodes. False if not even the root fits."""
         sequence = draft.sequence
         self.meet(sequence)
-        cache = self._caches[sequence]
-        cache.forget_tree()
+        progress = self._progress[sequence]
+        progress.forget_tree()
         length = self.visible(sequence)
         wanted = min(length + nodes, self.backend.context)
-        cache.room = min(self.backend.pages.grow(cache.pages, wanted), wanted) - length + 1
-        if cache.room < 1:
+        progress.room = self._kv.reserve(sequence.id, wanted) - length + 1
+        if progress.room < 1:
             self.release(sequence)
-        return cache.room > 0
+        return progress.room > 0
 
     def room(self, sequence: TokenSequence) -> int:
         """How many more nodes it can read this round."""
-        cache = self._caches[sequence]
-        return cache.room - len(cache.index_of)
+        progress = self._progress[sequence]
+        return progress.room - len(progress.index_of)
 
     def has_read(self, draft: Draft, node: int) -> bool:
-        return node in self._caches[draft.sequence].index_of
+        return node in self._progress[draft.sequence].index_of
 
     def can_read(self, draft: Draft, node: int) -> bool:
         """In the next pass, together with any of its ancestors that are unread."""
@@ -116,25 +113,29 @@ class DraftRunner:
 
     def commit(self, sequence: TokenSequence, path: Iterable[int]) -> None:
         """Keeps the KV of the nodes on the true path, from the root down, that it has read."""
-        cache = self._caches.get(sequence)
-        if cache is None or not cache.index_of:
+        progress = self._progress.get(sequence)
+        if progress is None or not progress.index_of:
             return
-        root = cache.read + cache.index_of[ROOT]
-        slots = [cache.read + cache.index_of[n] for n in path if n != ROOT and n in cache.index_of]
-        self.backend.move(cache.pages, slots, root + 1)
-        cache.read = root + 1 + len(slots)
-        cache.forget_tree()
+        index_of = progress.index_of
+        guesses = [index_of[node] for node in path if node != ROOT and node in index_of]
+        self._kv.commit(sequence.id, [*range(index_of[ROOT] + 1), *guesses])
+        progress.forget_tree()
 
     def release(self, sequence: TokenSequence) -> None:
-        if cache := self._caches.pop(sequence, None):
-            self._prefixes.keep(self._key(sequence.tokens, cache.view)[: cache.read], cache.pages)
-            self.backend.pages.shrink(cache.pages)
-            if cache.view.skipped and cache.view not in self._recent_views:
-                self._recent_views.append(cache.view)
+        if progress := self._progress.pop(sequence, None):
+            self._kv.save_prefix(
+                sequence.id, self._key(sequence.tokens, progress.view), self._scope
+            )
+            self._kv.release(sequence.id)
+            if progress.view.skipped and progress.view not in self._recent_views:
+                self._recent_views.append(progress.view)
+
+    def close(self) -> None:
+        """Gives up whatever it holds of the target."""
 
     def _open(self, sequence: TokenSequence, view: View) -> None:
-        cache = self._caches[sequence] = _Cache(view=view)
-        cache.read = self._prefixes.reuse(self._key(sequence.tokens[:-1], view), cache.pages)
+        self._progress[sequence] = _Progress(view)
+        self._kv.reuse_prefix(sequence.id, self._key(sequence.tokens[:-1], view), self._scope)
 
     def _key(self, tokens: list[int], view: View) -> list[int]:
         """What the KV of each slot is known by in the prefix cache."""
@@ -146,34 +147,33 @@ class DraftRunner:
         yield
         seconds = self.clock() - started
         self.pass_seconds += seconds
-        self.costs.observe(*pass_size(segments), seconds)
+        self.costs.observe(*pass_size(self._kv, segments), seconds)
 
     def _read_chunk(self, sequence: TokenSequence, segment: Segment) -> None:
         with self._timing([segment]):
             self.backend.forward([segment])
 
     def _segment(self, draft: Draft, nodes: Sequence[int]) -> Segment:
-        cache = self._caches[draft.sequence]
-        cached = len(cache.tokens)
+        progress = self._progress[draft.sequence]
+        cached = len(progress.tokens)
         for node in nodes:
             if node == ROOT:
-                self._catch_up(draft.sequence, cache)
+                self._catch_up(draft.sequence, progress)
             else:
-                cache.tokens += self._known([draft.tokens[node]])
-                cache.parents.append(cache.index_of[draft.parents[node]])
-            cache.index_of[node] = len(cache.tokens) - 1
-        tree = TokenTree(cache.tokens, cache.parents)
-        return Segment(tree, cache.pages, cache.read, len(nodes), cached)
+                progress.tokens += self._known([draft.tokens[node]])
+                progress.parents.append(progress.index_of[draft.parents[node]])
+            progress.index_of[node] = len(progress.tokens) - 1
+        tree = TokenTree(progress.tokens, progress.parents)
+        return Segment(draft.sequence.id, tree, len(nodes), cached)
 
-    def _catch_up(self, sequence: TokenSequence, cache: _Cache) -> None:
+    def _catch_up(self, sequence: TokenSequence, progress: _Progress) -> None:
         """Reads a long backlog now. A short one rides in the pass that reads the root."""
-        cache.read = min(cache.read, self.visible(sequence) - 1)
-        unread = self._known(cache.view.of(sequence.tokens, cache.read))
+        unread = self._known(progress.view.of(sequence.tokens, self._kv.length(sequence.id)))
         while len(unread) > (size := self.backend.chunk_tokens):
             chunk, unread = unread[:size], unread[size:]
-            self._read_chunk(sequence, Segment(TokenTree.chain(chunk), cache.pages, cache.read, 0))
-            cache.read += len(chunk)
-        cache.tokens, cache.parents = unread, list(range(-1, len(unread) - 1))
+            self._read_chunk(sequence, Segment(sequence.id, TokenTree.chain(chunk), 0))
+            self._kv.commit(sequence.id, range(size))
+        progress.tokens, progress.parents = unread, list(range(-1, len(unread) - 1))
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
         """The target may pick one of its padding ids, which mean nothing to either model."""
@@ -195,11 +195,11 @@ class SelfRunner(DraftRunner):
     def begin(self, draft: Draft, nodes: int) -> bool:
         sequence = draft.sequence
         room = min(nodes, draft.max_kept) + 1
-        self._caches[sequence] = _Cache(sequence.pages, read=len(sequence.tokens) - 1, room=room)
+        self._progress[sequence] = _Progress(room=room)
         return True
 
     def commit(self, sequence: TokenSequence, path: Iterable[int]) -> None:
         self.release(sequence)
 
     def release(self, sequence: TokenSequence) -> None:
-        self._caches.pop(sequence, None)
+        self._progress.pop(sequence, None)

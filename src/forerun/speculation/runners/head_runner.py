@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
-
 from forerun.backends.base import HeadBackend
 from forerun.backends.pass_result import PassResult
 from forerun.backends.segments import Segment
@@ -13,7 +11,7 @@ from forerun.speculation.policy.costs import CostCurve
 from forerun.speculation.proposers.base import Clock
 from forerun.speculation.runners.draft_runner import DraftRunner, each_node
 from forerun.speculation.runners.view import View
-from forerun.utils.arrays import Floats
+from forerun.utils.arrays import Array
 
 # Far back, a head finds little but text to copy, which lookup does for nothing.
 _BESIDE_LOOKUP = 256
@@ -37,24 +35,26 @@ class HeadRunner(DraftRunner):
         beside_lookup: bool,
     ) -> None:
         super().__init__(backend, backend.vocabulary, costs, clock)
-        self._hidden = hidden
+        self._hidden = hidden.subscribe(backend.spec.taps)
         # Room is left for the answer, or a full context would be read anew in every round.
         self._widest = min(
             backend.spec.attention.window or backend.context, backend.context * 3 // 4
         )
         if beside_lookup:
             self._widest = min(self._widest, _BESIDE_LOOKUP)
-        self._states: dict[TokenSequence, dict[int, Floats]] = {}  # after each node read this round
+        self._states: dict[TokenSequence, dict[int, Array]] = {}  # after each node read this round
 
     def meet(self, sequence: TokenSequence) -> None:
-        if sequence not in self._caches:
+        if sequence not in self._progress:
             self._open(sequence, self._view(sequence, self._widest))
 
     def restart(self, sequence: TokenSequence, window: int) -> None:
         sees_enough = self.visible(sequence) >= min(window, self._widest)
         if self.backlog(sequence) <= window and sees_enough:
             return
-        if (view := self._view(sequence, min(window, self._widest))) != self._caches[sequence].view:
+        if (view := self._view(sequence, min(window, self._widest))) != self._progress[
+            sequence
+        ].view:
             self.release(sequence)
             self._open(sequence, view)
 
@@ -73,8 +73,8 @@ class HeadRunner(DraftRunner):
         with self._timing(segments):
             nearby = [token for draft in wanted for token in draft.sequence.tokens[-self._widest :]]
             result = self.backend.forward(segments, self._inputs(wanted), nearby)
-        for (draft, node), state in zip(each_node(wanted), result.states, strict=True):
-            self._states[draft.sequence][node] = state
+        for row, (draft, node) in enumerate(each_node(wanted)):
+            self._states[draft.sequence][node] = result.states[row : row + 1]
         return result
 
     def commit(self, sequence: TokenSequence, path: Iterable[int]) -> None:
@@ -85,10 +85,13 @@ class HeadRunner(DraftRunner):
         super().release(sequence)
         self._states.pop(sequence, None)
 
+    def close(self) -> None:
+        self._hidden.cancel()
+
     def _view(self, sequence: TokenSequence, window: int) -> View:
         length = len(sequence.tokens)
         return View.ending(
-            max(self._hidden.known_from(sequence.pages, length - 1) + 1, length - window)
+            max(self._hidden.known_from(sequence.id, length - 1) + 1, length - window)
         )
 
     def _key(self, tokens: list[int], view: View) -> list[int]:
@@ -99,22 +102,23 @@ class HeadRunner(DraftRunner):
     def _read_chunk(self, sequence: TokenSequence, segment: Segment) -> None:
         with self._timing([segment]):
             taps = self._taps(sequence, len(segment.tree.tokens))
-            self.backend.forward([segment], self.backend.fuse(taps))
+            self.backend.forward([segment], [self.backend.fuse([taps])])
 
-    def _taps(self, sequence: TokenSequence, count: int) -> Floats:
+    def _taps(self, sequence: TokenSequence, count: int) -> Array:
         """For so many of the tokens that it has yet to read."""
-        cache = self._caches[sequence]
-        first = cache.view.start + cache.read - 1
-        return self._hidden.read(sequence.pages, first, first + count, self.backend.spec.taps)
+        first = self._progress[sequence].view.start + self._kv.length(sequence.id) - 1
+        return self._hidden.read(sequence.id, first, first + count)
 
-    def _inputs(self, wanted: Mapping[Draft, Sequence[int]]) -> Floats:
+    def _inputs(self, wanted: Mapping[Draft, Sequence[int]]) -> list[Array]:
         roots = [draft.sequence for draft, nodes in wanted.items() if ROOT in nodes]
         taps = [self._taps(sequence, self.backlog(sequence)) for sequence in roots]
-        fused = iter(self.backend.fuse(np.concatenate(taps)) if taps else ())
-        rows: list[Floats] = []
+        fused = self.backend.fuse(taps) if taps else []
+        states = []
         for draft, nodes in wanted.items():
             if ROOT in nodes:
-                rows += [next(fused) for _ in range(self.backlog(draft.sequence))]
+                backlog = self.backlog(draft.sequence)
+                states.append(fused[:backlog])
+                fused = fused[backlog:]
             else:
-                rows += [self._states[draft.sequence][draft.parents[node]] for node in nodes]
-        return np.array(rows)
+                states += [self._states[draft.sequence][draft.parents[node]] for node in nodes]
+        return states

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 import transformers
 
-from forerun.backends.pytorch.paged import new_cache
+from forerun.backends.pytorch.paged_runner import new_cache
 from forerun.backends.pytorch.plan import slots_of
-from forerun.backends.segments import Segment
+from forerun.backends.segments import PagedSegment
 
 
 def _chains(parents: Sequence[int], first: int) -> Iterator[range]:
@@ -30,7 +30,7 @@ class ChainRunner:
     def close(self) -> None:
         self.caches.clear()
 
-    def __call__(self, segments: Sequence[Segment], hooked: bool = False) -> torch.Tensor:
+    def __call__(self, segments: Sequence[PagedSegment], hooked: bool = False) -> torch.Tensor:
         wanted = []
         for segment in segments:
             chains = _chains(segment.tree.parents, segment.cached)
@@ -38,7 +38,7 @@ class ChainRunner:
             wanted.append(logits[len(logits) - segment.outputs :])
         return torch.cat(wanted).float()
 
-    def _read(self, segment: Segment, chain: range) -> torch.Tensor:
+    def _read(self, segment: PagedSegment, chain: range) -> torch.Tensor:
         (tokens, parents), pages, start, *_ = segment
         ancestors: list[int] = []
         node = chain.start

@@ -1,4 +1,4 @@
-"""Steps the engine on one thread, for requests that come and go on the server's event loop."""
+"""The driver of the server."""
 
 import asyncio
 import contextlib
@@ -8,33 +8,33 @@ from collections.abc import Callable, Iterator
 
 from forerun.engine.engine import Engine
 from forerun.engine.request import Request
-from forerun.errors import GenerationError
-from forerun.server.api_errors import queue_full, report
-from forerun.server.chores import Chore
+from forerun.errors import GenerationError, QueueFull
+from forerun.utils.bugs import report_bug
+from forerun.utils.deferred import DeferredCall
 
 
-class Runner:
-    def __init__(self, engine: Engine, max_running: int, max_waiting: int) -> None:
+class AsyncDriver:
+    """Steps an engine on one thread, for requests that come and go on an event loop."""
+
+    def __init__(self, engine: Engine, max_waiting: int) -> None:
         self.engine = engine
-        self.capacity = max_running + max_waiting
-        engine.scheduler.max_running = max_running
+        self.capacity = engine.max_running + max_waiting
         self._listeners: dict[asyncio.Event, list[Request]] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         self._work = threading.Event()
         self._stopping = False
-        self._chores: deque[Chore] = deque()
+        self._deferred: deque[DeferredCall] = deque()
         self.after_step: Callable[[], None] = lambda: None
 
     def run(self) -> None:
         """Returns after `stop`."""
-        scheduler = self.engine.scheduler
         while not self._stopping:
             if self._work.is_set():
                 self._work.clear()
-                scheduler.withdraw()
-                while self._chores:
-                    self._chores.popleft().do()
-            if scheduler.running or scheduler.waiting:
+                self.engine.sweep()
+                while self._deferred:
+                    self._deferred.popleft().do()
+            if self.engine.has_work:
                 self._step()
             elif not self._stopping:
                 self._work.wait()
@@ -45,14 +45,14 @@ class Runner:
 
     def between_rounds(self, work: Callable[[Engine], None]) -> None:
         """Has the engine's thread do it, and waits for that."""
-        self._chores.append(chore := Chore(lambda: work(self.engine)))
+        self._deferred.append(call := DeferredCall(lambda: work(self.engine)))
         self._work.set()
-        chore.done.result()
+        call.done.result()
 
     def check_room(self, count: int) -> None:
         unfinished = sum(not r.ended for requests in self._listeners.values() for r in requests)
         if unfinished + count > self.capacity:
-            raise queue_full()
+            raise QueueFull
 
     @contextlib.contextmanager
     def running(self, requests: list[Request]) -> Iterator[asyncio.Event]:
@@ -60,24 +60,21 @@ class Runner:
         self.check_room(len(requests))
         self._loop, news = asyncio.get_running_loop(), asyncio.Event()
         self._listeners[news] = requests
-        self.engine.scheduler.waiting.extend(requests)
+        self.engine.add_request(*requests)
         self._work.set()
         try:
             yield news
         finally:
             del self._listeners[news]
-            for request in requests:
-                request.ended = True
+            self.engine.abort(*requests)
             self._work.set()
 
     def _step(self) -> None:
         try:
             self.engine.step()
         except Exception as error:  # the server outlives it
-            reason = "out of memory" if isinstance(error, MemoryError) else report(error)
-            for request in self.engine.scheduler.running:
-                request.fail(GenerationError(reason))
-            self.engine.scheduler.retire()
+            reason = "out of memory" if isinstance(error, MemoryError) else report_bug(error)
+            self.engine.fail_running(GenerationError(reason))
         self.after_step()
         if self._loop:
             with contextlib.suppress(RuntimeError):  # the loop has closed

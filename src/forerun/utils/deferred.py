@@ -4,8 +4,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 
-class Chore:
-    """It cannot be cancelled."""
+class DeferredCall:
+    """A function call with a future for its end. It cannot be cancelled."""
 
     def __init__(self, work: Callable[[], None]) -> None:
         self._work = work

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from forerun.backends.pytorch.plan import SPARE_SLOTS, Plan, plan_pass, slots_of
-from forerun.backends.segments import Segment
+from forerun.backends.segments import PagedSegment
 
 _NAME = "forerun"
 
@@ -21,6 +21,7 @@ def new_cache(like: torch.Tensor, slots: int) -> torch.Tensor:
     return cache
 
 
+@torch.no_grad()
 def move_slots(
     caches: Sequence[torch.Tensor], pages: Sequence[int], sources: Sequence[int], first: int
 ) -> None:
@@ -100,7 +101,7 @@ class PagedRunner:
             module.forerun_runner = module.forerun_kv = None
         self._network.set_attn_implementation("eager")
 
-    def __call__(self, segments: Sequence[Segment], hooked: bool = False) -> torch.Tensor:
+    def __call__(self, segments: Sequence[PagedSegment], hooked: bool = False) -> torch.Tensor:
         """A compiled graph would pass over hooks."""
         run = self._eager if hooked else self._run
         return run(plan_pass(segments, self.slots, self._static, self._network.device))

@@ -1,0 +1,91 @@
+"""What one model keeps for each sequence, and how that follows the accepted path."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
+
+from forerun.kv.hidden_states import Allocate, HiddenStates, zeros
+from forerun.kv.pages import MoveSlots, PagePool, SequenceId
+from forerun.kv.prefix_cache import PrefixCache
+
+
+class KvManager:
+    """A backend's memory of its sequences. Callers name a sequence, and never see its pages.
+
+    A sequence is its committed tokens, and after them the tree that the last pass wrote. `commit`
+    says which nodes of that tree stay; the next pass overwrites the rest.
+    """
+
+    def __init__(
+        self,
+        pool: PagePool,
+        move: MoveSlots,
+        allocate: Allocate = zeros,
+    ) -> None:
+        self.pool = pool
+        self._move = move
+        self._pages: dict[SequenceId, list[int]] = {}
+        self._lengths: dict[SequenceId, int] = {}
+        self._prefixes: dict[Hashable, PrefixCache] = defaultdict(partial(PrefixCache, pool))
+        self.hidden = HiddenStates(pool, self._pages, allocate)
+
+    def length(self, sequence: SequenceId) -> int:
+        """Its committed tokens."""
+        return self._lengths.get(sequence, 0)
+
+    def pages(self, sequence: SequenceId) -> Sequence[int]:
+        """For the backend's own passes."""
+        return self._pages.get(sequence, ())
+
+    def reserve(self, sequence: SequenceId, slots: int) -> int:
+        """Makes room for so many tokens and nodes in all. Returns how many of them got any."""
+        return min(self.pool.grow(self._pages.setdefault(sequence, []), slots), slots)
+
+    def trim(self, sequence: SequenceId, slots: int) -> None:
+        """Gives back the room beyond `slots`, which must cover its committed tokens."""
+        self.pool.shrink(self._pages.get(sequence, []), slots)
+
+    def commit(self, sequence: SequenceId, kept: Sequence[int]) -> None:
+        """`kept` is a path through the last pass's tree, from its top down."""
+        start = self.length(sequence)
+        # A path ascends, so the nodes that lie where they belong come first.
+        sources = [start + node for depth, node in enumerate(kept) if node != depth]
+        if sources:
+            self._copy(self._pages[sequence], sources, start + len(kept) - len(sources))
+        self._lengths[sequence] = start + len(kept)
+
+    def release(self, sequence: SequenceId) -> None:
+        self._lengths.pop(sequence, None)
+        self.pool.shrink(self._pages.pop(sequence, []))
+
+    def save_prefix(self, sequence: SequenceId, tokens: Sequence[int], scope: Hashable) -> None:
+        """Offers its committed tokens, with which `tokens` begin, to later sequences of a scope."""
+        if length := self.length(sequence):
+            self._prefixes[scope].keep(tokens[:length], self._pages[sequence])
+
+    def saved_length(self, tokens: Sequence[int], scope: Hashable) -> int:
+        """How many of the leading tokens could be reused."""
+        return self._prefixes[scope].known(tokens)
+
+    def reuse_prefix(self, sequence: SequenceId, tokens: Sequence[int], scope: Hashable) -> None:
+        """Commits as many of the leading tokens as have been saved, without computing them."""
+        pages, cache = self._pages.setdefault(sequence, []), self._prefixes[scope]
+        self._lengths[sequence] = cache.reuse(tokens, pages, self.length(sequence), self._copy)
+
+    def forget_prefixes(self) -> None:
+        self.pool.trim()
+
+    @contextlib.contextmanager
+    def scratch(self, slots: int) -> Iterator[SequenceId]:
+        """A sequence that lasts as long as the block, for measurements."""
+        sequence = object()
+        try:
+            self.reserve(sequence, slots)
+            yield sequence
+        finally:
+            self.release(sequence)
+
+    def _copy(self, pages: Sequence[int], sources: Sequence[int], first: int) -> None:
+        self._move(pages, sources, first)
+        self.hidden.move(pages, sources, first)

@@ -1,0 +1,50 @@
+"""Subscriptions to a model's hidden states."""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from forerun.backends.segments import Segment, TokenTree, keep_states
+from forerun.kv.manager import KvManager
+from forerun.kv.pages import PagePool
+
+
+def manager():
+    return KvManager(PagePool(32, 4), lambda pages, sources, first: None)
+
+
+def run(kv, count, kept=None):
+    """A pass of `count` nodes. The state at a tap is that tap, and the slot that it was made in."""
+    start = kv.length("s")
+    kv.reserve("s", start + count)
+    if taps := kv.hidden.taps:
+        states = np.float32([[(tap, start + node) for tap in taps] for node in range(count)])
+        keep_states(kv, [Segment("s", TokenTree.chain([0] * count), 0)], states)
+    kv.commit("s", range(count) if kept is None else kept)
+
+
+@given(st.integers(0, 20), st.integers(1, 20), st.integers(1, 20))
+def test_readers_come_and_go_without_disturbing_each_other(unread, alone, together):
+    kv, end = manager(), unread + alone + together
+    run(kv, unread)
+    first = kv.hidden.subscribe([2, 0, 2])
+    run(kv, alone)
+    second = kv.hidden.subscribe([1, 2])
+    run(kv, together)
+    assert (first.known_from("s", end), second.known_from("s", end)) == (unread, unread + alone)
+    assert second.read("s", end - 1, end).tolist() == [[1, end - 1, 2, end - 1]]
+    second.cancel()
+    assert kv.hidden.taps == (0, 2)
+    assert first.read("s", unread, end).tolist() == [[2, s, 0, s, 2, s] for s in range(unread, end)]
+    first.cancel()
+    assert kv.hidden.taps == ()
+
+
+def test_states_follow_the_kept_path_and_go_with_their_pages():
+    kv = manager()
+    reader = kv.hidden.subscribe([0])
+    run(kv, 9, kept=[0, 1, 5, 8])
+    assert reader.read("s", 0, 4)[:, 1].tolist() == [0, 1, 5, 8]
+    kv.release("s")
+    kv.reserve("s", 4)
+    assert reader.known_from("s", 4) == 4
