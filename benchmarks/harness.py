@@ -12,6 +12,7 @@ from pathlib import Path
 from forerun import LLM, SamplingParams
 from forerun.backends.native.native_backend import NativeBackend
 from forerun.bench.race import race
+from forerun.chat.query import Query
 from forerun.engine.engine import Engine
 from forerun.engine.request import Request, RequestOptions
 from forerun.speculation.speculator import Speculator
@@ -76,7 +77,7 @@ class Rig:
 
     def encode(self, prompt: str, system: str = "") -> list[int]:
         messages = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
-        return self.runtime.model.tokenizer.encode_chat(messages if system else messages[1:])
+        return self.runtime.model.encoder.encode(messages if system else messages[1:])
 
     def forget_drafters_prefixes(self) -> None:
         for pages in self.runtime.pools().values():
@@ -89,7 +90,9 @@ class Rig:
     def request(self, prompt: list[int], params: SamplingParams) -> Request:
         """Its cache hits go uncounted, so a drafter reads as much as if there had been none."""
         cold = RequestOptions(ignores_cache_hits=True)
-        return self.runtime.chat.choices(prompt, params, True, cold)[0]
+        return self.runtime.chat.prepare(Query(prompts=[prompt], params=params, options=cold))[
+            0
+        ].request
 
     def race(
         self,

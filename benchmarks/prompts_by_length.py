@@ -15,10 +15,10 @@ def main() -> None:
     parser.add_argument("tokens", type=int)
     parser.add_argument("count", type=int)
     options = parser.parse_args()
-    tokenizer = Model(DEFAULT_MODEL).tokenizer
+    encoder = Model(DEFAULT_MODEL).encoder
 
     def distance(entry: PromptEntry) -> int:
-        return abs(len(tokenizer.encode_chat(entry.messages)) - int(options.tokens))
+        return abs(len(encoder.encode(entry.messages)) - int(options.tokens))
 
     for entry in sorted(read_prompts(options.questions), key=distance)[: options.count]:
         print(json.dumps({"prompt": entry.prompt, "category": entry.category}))

@@ -28,9 +28,9 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="gets each side's totals, as JSON")
     options = parser.parse_args()
 
-    tokenizer = Model(options.model).tokenizer
+    encoder = Model(options.model).encoder
     prompts = [
-        tokenizer.encode_chat([{"role": "user", "content": text}])
+        encoder.encode([{"role": "user", "content": text}])
         for task, text in spec_bench(options.questions, options.per_task)
         if task in options.tasks
     ]

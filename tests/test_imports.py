@@ -18,12 +18,7 @@ MODULES = {
     for path in SOURCE.rglob("*.py*")
     if path.suffix in (".py", ".pyi")
 }
-STILL_UPWARD = [
-    ("chat.processor", "runtime.loaders.native_loaders"),
-    ("config", "speculation.verifiers"),
-    ("config", "weights.layout"),
-    ("text.template", "chat.reasoning"),
-]
+STILL_UPWARD = [("config", "speculation.verifiers"), ("config", "weights.layout")]
 
 
 def imports():

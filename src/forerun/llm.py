@@ -4,7 +4,7 @@ import os
 from collections.abc import Generator, Sequence
 from typing import Literal, cast, overload
 
-from forerun.chat.processor import Prompt, is_conversation, is_one_prompt
+from forerun.chat.messages import Message, Prompt, is_conversation, is_one_prompt
 from forerun.config import DEFAULT_MODEL, DraftChoice, checked_settings
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.results import Chunk, Completion
@@ -12,7 +12,6 @@ from forerun.errors import InputError
 from forerun.runtime.model import Model
 from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
-from forerun.text.tokenizer import Message
 from forerun.utils.checks import refuse
 
 

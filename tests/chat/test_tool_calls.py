@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from checkpoints import TEMPLATE, edit_json
-from forerun.chat.tool_parser import ToolCall, ToolCallParser
+from forerun.chat.events import ToolCall
+from forerun.chat.tool_parser import ToolCallParser
 from forerun.runtime.model import Model
 from tools import ADD, NEG
 
@@ -71,9 +72,9 @@ CONVERSATION = [
 
 
 def test_a_template_without_tools_gets_them_in_words(tiny):
-    tokenizer = Model(tiny).tokenizer
-    ids = tokenizer.encode_chat(CONVERSATION, [TOOL])
-    text = tokenizer.decode(ids, keep_special=True)
+    model = Model(tiny)
+    ids = model.encoder.encode(CONVERSATION, [TOOL])
+    text = model.tokenizer.decode(ids, keep_special=True)
     assert text.startswith("<|im_start|>system\nBe brief.\n\n")
     assert json.dumps([TOOL]) in text
     assert f"assistant\n<tool_call>[{ADD}]</tool_call><|im_end|>" in text
@@ -95,5 +96,5 @@ def test_a_template_with_tools_renders_them_as_transformers_does(tiny, tmp_path)
     expected = PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(
         CONVERSATION, tools=[TOOL], tokenize=False, add_generation_prompt=True
     )
-    tokenizer = Model(folder).tokenizer
-    assert tokenizer.decode(tokenizer.encode_chat(CONVERSATION, [TOOL]), True) == expected
+    model = Model(folder)
+    assert model.tokenizer.decode(model.encoder.encode(CONVERSATION, [TOOL]), True) == expected

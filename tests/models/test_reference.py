@@ -71,7 +71,7 @@ def test_a_chat_with_the_135m_model(small_reference):
         {"role": "user", "content": "¿Qué es 森? 🦉\n\n  Name five rivers."},
     ]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert Model(SMALL).tokenizer.encode_chat(messages) == prompt
+    assert Model(SMALL).encoder.encode(messages) == prompt
 
     options = {"do_sample": False, "max_new_tokens": 24, "repetition_penalty": 1.3}
     expected = model.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()

@@ -136,7 +136,7 @@ def with_only_a_tokenizer(file, tmp_path, add):
             writer.add_key_value(key, field.contents(), field.types[0])
     writer.add_tensor("token_embd.weight", np.zeros((4, 64), np.float32))
     add(writer)
-    return Model(finish(writer, tmp_path / "vocabulary.gguf")).tokenizer
+    return Model(finish(writer, tmp_path / "vocabulary.gguf"))
 
 
 def test_smollms_token_ids_are_the_original_tokenizers(file, tmp_path):
@@ -145,13 +145,13 @@ def test_smollms_token_ids_are_the_original_tokenizers(file, tmp_path):
         file, tmp_path, lambda writer: add_tokenizer(writer, original.checkpoint.folder, "smollm")
     )
     messages = [{"role": "user", "content": MIXED}]
-    assert ours.encode_chat(messages) == original.tokenizer.encode_chat(messages)
+    assert ours.encoder.encode(messages) == original.encoder.encode(messages)
 
     @given(st.text(MIXED) | st.text() | st.just(MIXED))
     def compare(text):
-        ids = ours.encode(text)
+        ids = ours.tokenizer.encode(text)
         assert ids == original.tokenizer.encode(text)
-        assert ours.decode(ids) == original.tokenizer.decode(ids)
+        assert ours.tokenizer.decode(ids) == original.tokenizer.decode(ids)
 
     compare()
 
@@ -183,8 +183,8 @@ def test_token_ids_are_sentencepieces(file, tmp_path):
 
     @given(st.text(MIXED + "zq∑") | st.just(MIXED))
     def compare(text):
-        assert ours.encode(text) == [1, *theirs.encode(text)]
-        assert ours.decode(ours.encode(text)) == text
+        assert ours.tokenizer.encode(text) == [1, *theirs.encode(text)]
+        assert ours.tokenizer.decode(ours.tokenizer.encode(text)) == text
 
     compare()
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forerun.chat import reasoning
-from forerun.text.tools import BARE, NAMED, TAGGED, CallSyntax, Tool
+from forerun.chat.tools import BARE, NAMED, TAGGED, CallSyntax, Tool
 
 MOST_CALLS = 16
 

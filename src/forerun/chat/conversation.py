@@ -1,10 +1,10 @@
 """A chat's turns, kept within the context."""
 
+from forerun.chat.messages import Message
 from forerun.chat.processor import ChatProcessor
 from forerun.engine.request import Request
 from forerun.errors import PromptTooLong
 from forerun.sampling.params import SamplingParams
-from forerun.text.tokenizer import Message
 
 _MOST_ANSWER_ROOM = 1024
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from forerun.chat.messages import Message, checked_messages
 from forerun.chat.processor import ChatProcessor
 from forerun.engine.request import Request
 from forerun.errors import InputError
 from forerun.sampling.params import SamplingParams
-from forerun.text.tokenizer import Message, checked_messages
 from forerun.utils.checks import check_text, refuse
 from forerun.utils.files import parse_json, read_text
 

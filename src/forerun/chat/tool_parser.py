@@ -3,17 +3,13 @@
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
+from forerun.chat.events import ToolCall
+from forerun.chat.tools import TAGGED, CallSyntax, to_json
 from forerun.text.markers import possible_start
-from forerun.text.tools import TAGGED, CallSyntax, to_json
 
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"', re.DOTALL)
-
-
-class ToolCall(NamedTuple):
-    name: str
-    arguments: str  # JSON
 
 
 class ToolCallParser:

@@ -32,7 +32,7 @@ def chat(
 ) -> None:
     """Hold a conversation in the terminal. Ctrl-C ends an answer."""
     params, config, target = sampling.params(), model.config(), Model(model.model)
-    if target.tokenizer.template is None:
+    if target.encoder.template is None:
         raise InputError(f"{target.name} has no chat template; use forerun generate")
     runtime = Runtime(target, config)
     if _at_terminal():

@@ -3,6 +3,7 @@
 import os
 from functools import cached_property
 
+from forerun.chat.encoder import ChatEncoder
 from forerun.errors import InputError, ModelError, Unsupported
 from forerun.models.eagle3 import is_head
 from forerun.models.spec import ModelSpec, read_spec
@@ -56,6 +57,10 @@ class Model:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.checkpoint)
+
+    @cached_property
+    def encoder(self) -> ChatEncoder:
+        return ChatEncoder(self.tokenizer, self.checkpoint)
 
     def sampling_defaults(self) -> SamplingParams:
         try:

@@ -50,7 +50,14 @@ class Runtime:
 
         self._budget = plan()
         drafters.add_sibling(load_sibling)
-        self.chat = ChatProcessor(self.loader, self._budget.context)
+        self.chat = ChatProcessor(
+            model.encoder,
+            vocabulary=self.loader.vocabulary,
+            context=self._budget.context,
+            longest_context=self.loader.context,
+            end_tokens=model.end_tokens(),
+            defaults=model.sampling_defaults(),
+        )
         self.target = self.loader.load(self._budget, self._pool)
         drafters.load(lambda part: self._load(part, self._budget))
         self.drafters = drafters
@@ -109,7 +116,7 @@ class Runtime:
         """Pays now for all that the first request would."""
         for backend in (self.target, *self.drafters.backends.values()):
             self._lineup.costs(backend)
-        self.model.tokenizer.warm_up()
+        self.chat.warm_up()
 
     def pools(self) -> dict[str, PagePool]:
         """The KV pages of each model that has its own."""

@@ -48,5 +48,5 @@ def sibling_of(model: Model) -> str | None:
     for sibling in SIBLINGS:
         related = spec.family.name in sibling.families and spec.vocabulary in sibling.vocabularies
         if related and spec.parameters_a_pass >= _LEAST_RATIO * sibling.parameters:
-            return sibling.chat if model.tokenizer.template else sibling.base
+            return sibling.chat if model.encoder.template else sibling.base
     return None

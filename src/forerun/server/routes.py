@@ -1,6 +1,7 @@
 """The routes."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from forerun.config import checked_drafts
 from forerun.errors import QueueFull
 from forerun.server.access import Access
 from forerun.server.api_errors import ApiError, api_error_for, blaming, json_response
+from forerun.server.endpoints import ENDPOINTS
 from forerun.server.openai import bodies
 from forerun.server.server_config import ServerConfig
 from forerun.server.service import Service
@@ -47,8 +49,8 @@ class Routes:
         app.get("/metrics")(self.metrics)
         app.get("/v1/models")(self.models)
         app.get("/v1/models/{name:path}")(self.model)
-        app.post("/v1/chat/completions")(self.chat)
-        app.post("/v1/completions")(self.completion)
+        for path in ENDPOINTS:
+            app.post(path)(self._generating(path))
         if options.admin_key:
             app.get("/admin/drafter")(self.drafter)
             app.put("/admin/drafter")(self.swap)
@@ -84,12 +86,6 @@ class Routes:
             raise ApiError(404, "no such model; /v1/models lists them", "model", "model_not_found")
         return json_response(self._ready().card)
 
-    async def chat(self, request: Request) -> Response:
-        return await self._answer(request, chat=True)
-
-    async def completion(self, request: Request) -> Response:
-        return await self._answer(request, chat=False)
-
     async def drafter(self) -> Response:
         return json_response(await self._ready().drafter())
 
@@ -107,10 +103,13 @@ class Routes:
             raise ApiError(503, "the model is still loading", code="loading", headers=headers)
         return self.service
 
-    async def _answer(self, request: Request, chat: bool) -> Response:
-        service = self._ready()
-        service.check_room()
-        return await service.answer(chat, await self._body(request))
+    def _generating(self, path: str) -> Callable[[Request], Awaitable[Response]]:
+        async def answer(request: Request) -> Response:
+            service = self._ready()
+            service.check_room()
+            return await service.answer(path, await self._body(request))
+
+        return answer
 
     async def _body(self, request: Request) -> bytes:
         limit, body, parts = self._options.max_body, bytearray(), request.stream()
@@ -133,6 +132,6 @@ class Routes:
 
 async def _refused(_request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        hint = "POST to /v1/chat/completions or /v1/completions, or GET /v1/models"
+        hint = f"POST to {' or '.join(ENDPOINTS)}, or GET /v1/models"
         error = ApiError(error.status_code, f"{error.detail}; {hint}", headers=error.headers)
     return api_error_for(error).response()

@@ -13,8 +13,9 @@ from forerun.engine.async_driver import AsyncDriver
 from forerun.runtime.runtime import Runtime
 from forerun.server.admin import Admin
 from forerun.server.api_errors import api_error_for
+from forerun.server.endpoints import ENDPOINTS
+from forerun.server.exchange import ServedModel
 from forerun.server.metrics import Metrics
-from forerun.server.openai.completions import Desk
 from forerun.server.reply import Reply
 from forerun.server.server_config import ServerConfig
 
@@ -31,7 +32,8 @@ class Service(Protocol):
     def check_room(self) -> None:
         """May refuse a request before its body is read."""
 
-    async def answer(self, chat: bool, body: bytes) -> Response: ...
+    async def answer(self, path: str, body: bytes) -> Response:
+        """`path` is one of the `ENDPOINTS`."""
 
     async def metrics(self) -> list[Metric]: ...
 
@@ -46,7 +48,7 @@ class LocalService:
         self._driver = AsyncDriver(
             runtime.engine(max_running=options.max_running), options.max_waiting
         )
-        self._desk = Desk(runtime, self._driver.capacity)
+        self._runtime = runtime
         self._metrics = Metrics(self._driver.engine, runtime.pools)
         self._admin = Admin(runtime, self._driver)
         self.description = runtime.target.description
@@ -67,15 +69,16 @@ class LocalService:
     def check_room(self) -> None:
         self._driver.check_room(1)
 
-    async def answer(self, chat: bool, body: bytes) -> Response:
+    async def answer(self, path: str, body: bytes) -> Response:
+        endpoint, runtime = ENDPOINTS[path], self._runtime
+        has_drafter = bool(runtime.drafters.choices)
+        served = ServedModel(self.card["id"], runtime.chat, self._driver.capacity, has_drafter)
         try:
             # Tokenising and compiling a grammar can take long enough to hold up other streams.
-            order = await asyncio.to_thread(
-                self._desk.chat if chat else self._desk.completion, body
-            )
+            exchange = await asyncio.to_thread(endpoint.open, body, served)
         except Exception as error:
             raise api_error_for(error) from None
-        return Reply(order, self.card["id"], self._driver, self._metrics)
+        return Reply(exchange, endpoint, self._driver, self._metrics)
 
     async def metrics(self) -> list[Metric]:
         return list(self._metrics.registry.collect())

@@ -1,20 +1,15 @@
-"""A checkpoint's tokenizer and chat template."""
+"""A checkpoint's tokenizer."""
 
 import re
-import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import tokenizers
 
 from forerun.errors import InputError
-from forerun.text.template import ChatTemplate, read_template
-from forerun.text.tools import Tool
-from forerun.utils.checks import check_text, is_list, refuse
+from forerun.utils.checks import check_text
 from forerun.weights.checkpoint import SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, Checkpoint
-
-Message: TypeAlias = Mapping[str, Any]
 
 # Longer texts are tokenised in a way that lets other threads run meanwhile.
 _LONG_TEXT = 10_000
@@ -31,13 +26,11 @@ class Tokenizer:
         self.core.no_padding()
         self.core.no_truncation()
         settings = checkpoint.json(TOKENIZER_CONFIG)
-        self._named_tokens = _named_tokens(checkpoint.json(SPECIAL_TOKENS) | settings)
-        self.template = read_template(checkpoint, settings, self._named_tokens, "default")
-        self._tool_template = read_template(checkpoint, settings, self._named_tokens, "tool_use")
+        self.named_tokens = _named_tokens(checkpoint.json(SPECIAL_TOKENS) | settings)
 
     @property
     def end_token(self) -> int | None:
-        text = self._named_tokens.get("eos_token")
+        text = self.named_tokens.get("eos_token")
         return self.core.token_to_id(text) if text else None
 
     @cached_property
@@ -54,55 +47,22 @@ class Tokenizer:
 
     def warm_up(self) -> None:
         """Builds what is otherwise built on first use, which holds up every thread."""
-        _ = self.longest_token, self._controls, self._without_controls
+        _ = self.longest_token, self.controls, self._without_controls
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Text that spells a control token becomes that token."""
         return self._encode(self.core, check_text("the prompt", text), add_special_tokens)
 
+    def encode_as_text(self, text: str) -> list[int]:
+        """Even the spelling of a control token stays text."""
+        return self._encode(self._without_controls, text, False)
+
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         return self.core.decode(list(ids), skip_special_tokens=not keep_special)
 
-    def template_for(self, tools: Sequence[Tool]) -> ChatTemplate:
-        template = (self._tool_template if tools else None) or self.template
-        if template is None:
-            raise InputError(f"{self.name} has no chat template; give it a plain prompt instead")
-        return template
-
-    def encode_chat(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Tool] = (),
-        variables: Mapping[str, Any] | None = None,
-    ) -> list[int]:
-        """Only the template makes control tokens; in a message, their spelling stays text."""
-        # Each spelling hides behind a stand-in while the template's own tokens are found.
-        hidden: dict[str, str] = {}
-
-        def hide(found: re.Match[str]) -> str:
-            return hidden.setdefault(found[0], secrets.token_hex(16))
-
-        def disguised(value: Any) -> Any:
-            if isinstance(value, Mapping):
-                return {disguised(key): disguised(inner) for key, inner in value.items()}
-            if is_list(value):
-                return [disguised(inner) for inner in value]
-            return self._controls.sub(hide, value) if isinstance(value, str) else value
-
-        rendered = self.template_for(tools).render(
-            *disguised([checked_messages(messages), tools, variables])
-        )
-        if not hidden:
-            return self.encode(rendered, add_special_tokens=False)
-        ids = []
-        for index, piece in enumerate(self._controls.split(rendered)):
-            for spelling, stand_in in hidden.items():
-                piece = piece.replace(stand_in, spelling)
-            ids += self._encode(self.core if index % 2 else self._without_controls, piece, False)
-        return ids
-
     @cached_property
-    def _controls(self) -> re.Pattern[str]:
+    def controls(self) -> re.Pattern[str]:
+        """Matches the spelling of any control token."""
         added = self.core.get_added_tokens_decoder().values()
         spellings = sorted((t.content for t in added if t.special), key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
@@ -130,22 +90,3 @@ def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
         if key.endswith("_token") and isinstance(text, str):
             named[key] = text
     return named
-
-
-def _check_calls(calls: Any, number: int) -> None:
-    if not is_list(calls) or not all(isinstance(c, Mapping) and "function" in c for c in calls):
-        raise refuse(f"the tool_calls of message {number}", "objects with a function", calls)
-
-
-def checked_messages(messages: Sequence[Message]) -> Sequence[Message]:
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise refuse("messages", "a list of one or more messages", messages)
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
-            raise refuse(f"message {number}", "an object with a role and a content", message)
-        for key, value in message.items():
-            if key == "tool_calls":
-                _check_calls(value, number)
-            else:
-                check_text(f"the {key} of message {number}", value)
-    return messages

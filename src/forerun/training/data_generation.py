@@ -132,10 +132,9 @@ class DataGenerator:
         if opening[-1:] == tokens[:1]:  # the model has ended its turn itself
             del tokens[:1]
         try:
-            tokens = self._chat.tokens(opening + tokens)
+            request = self._chat.request(opening + tokens, notes.question.params)
         except PromptTooLong:
             return
-        [request] = self._chat.choices(tokens, notes.question.params, continues_prompt=False)
         self._recorder.notes[request.sequence] = notes
         self._requests.append(request)
         self._engine.add_request(request)

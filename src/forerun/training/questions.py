@@ -31,7 +31,6 @@ _OPENINGS = (
     *("Read the passage and answer the question.\n\n", "Extract the facts from this:\n\n"),
     *("Correct this:\n\n", "Translate this:", "In 19", "The"),
 )
-_PLACEHOLDER = "\ue000"
 
 _log = logging.getLogger("forerun")
 
@@ -87,8 +86,10 @@ def _tokens(runtime: Runtime, entry: PromptEntry) -> tuple[int, ...]:
 def invented(runtime: Runtime) -> Iterator[Question]:
     """A chat model that is given its template up to the user's turn writes a user's prompt."""
     tokenizer = runtime.model.tokenizer
-    template, turn = tokenizer.template, [{"role": "user", "content": _PLACEHOLDER}]
-    before, _, after = (template.render(turn, (), None) if template else "").partition(_PLACEHOLDER)
+    template, (before, after) = (
+        runtime.chat.encoder.template,
+        runtime.chat.encoder.around_a_question(),
+    )
     closing = tokenizer.encode(after, add_special_tokens=False)
     blank = [min(runtime.model.end_tokens(), default=0)]
     for number in itertools.count():

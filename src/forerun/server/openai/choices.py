@@ -2,22 +2,21 @@
 
 import codecs
 import secrets
-from collections.abc import Callable, Collection
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable
+from typing import Protocol, TypeAlias
 
-from forerun.chat.answer_format import AnswerFormat
-from forerun.chat.reasoning import ReasoningParser
-from forerun.chat.tool_parser import ToolCall, ToolCallParser
+from forerun.chat.events import End, Event, ReasoningDelta, TextDelta, ToolCall
+from forerun.chat.query import Choice
 from forerun.engine.request import Request
 from forerun.engine.results import Chunk, TokenLogprob
+from forerun.server.exchange import Json
 
-Json: TypeAlias = dict[str, Any]
 Spelling: TypeAlias = Callable[[int], bytes]
 
 _LOWEST_LOGPROB = -9999.0
 
 
-class Choice(Protocol):
+class ChoiceWriter(Protocol):
     request: Request
     completion_tokens: int
 
@@ -34,17 +33,13 @@ def _shown(spelling: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
 
-class ChatChoice:
-    def __init__(
-        self, request: Request, spelling: Spelling, tools: Collection[str], style: AnswerFormat
-    ) -> None:
-        self.request = request
+class ChatWriter:
+    """Writes a chat completion's choice."""
+
+    def __init__(self, choice: Choice, spelling: Spelling) -> None:
+        self.request, self._parser = choice
         self.completion_tokens = 0
         self._spelling = spelling
-        self._thoughts = ReasoningParser(style.thinking)
-        self._splitter = ToolCallParser(tools, style.syntax) if tools else None
-        self._several_calls = style.several_calls
-        self._markers = {id: marker for marker, id in style.marker_ids.items()}
         self._reasoning: list[str] = []
         self._text: list[str] = []
         self._calls: list[Json] = []
@@ -53,7 +48,7 @@ class ChatChoice:
 
     def pieces(self, chunk: Chunk) -> list[Json]:
         self.completion_tokens += 1
-        deltas = self._deltas(chunk)
+        deltas = [delta for event in self._parser.push(chunk) if (delta := self._take(event))]
         if self.completion_tokens == 1:
             deltas.insert(0, {"role": "assistant", "content": ""})
         if not deltas:
@@ -64,8 +59,6 @@ class ChatChoice:
             self._logprobs.append(self._entry(chunk.logprob) | {"top_logprobs": top})
             pieces[-1]["logprobs"] = {"content": self._logprobs[-1:]}
         if chunk.completion:
-            reason = chunk.completion.finish_reason
-            self._reason = "tool_calls" if self._calls and reason == "stop" else reason
             last: Json = {"delta": {}, "logprobs": None, "finish_reason": self._reason}
             return [*pieces, last]
         return pieces
@@ -80,30 +73,26 @@ class ChatChoice:
         logprobs = {"content": self._logprobs} if self._logprobs else None
         return {"message": message, "logprobs": logprobs, "finish_reason": self._reason}
 
-    def _deltas(self, chunk: Chunk) -> list[Json]:
-        # A marker that is a control token is left out of the engine's text.
-        marker, last = self._markers.get(chunk.token_id, ""), chunk.completion is not None
-        thought, text = self._thoughts.push(chunk.text.removesuffix(marker) + marker, last)
-        parts: list[str | ToolCall] = [text] if text else []
-        if self._splitter:
-            parts = self._splitter.push(text) + (self._splitter.finish() if last else [])
-        self._reasoning += [thought] if thought else []
-        deltas = [{"reasoning_content": thought}] if thought else []
-        return deltas + [delta for part in parts if (delta := self._delta(part))]
-
-    def _delta(self, part: str | ToolCall) -> Json | None:
-        if isinstance(part, str):
-            self._text.append(part)
-            return {"content": part}
-        if self._calls and not self._several_calls:
-            return None
-        call = {
-            "id": f"call_{secrets.token_hex(12)}",
-            "type": "function",
-            "function": part._asdict(),
-        }
-        self._calls.append(call)
-        return {"tool_calls": [{"index": len(self._calls) - 1, **call}]}
+    def _take(self, event: Event) -> Json | None:
+        """Notes an event for the whole message, and returns its delta."""
+        match event:
+            case TextDelta(text):
+                self._text.append(text)
+                return {"content": text}
+            case ReasoningDelta(text):
+                self._reasoning.append(text)
+                return {"reasoning_content": text}
+            case ToolCall(name, arguments):
+                call = {
+                    "id": f"call_{secrets.token_hex(12)}",
+                    "type": "function",
+                    "function": {"name": name, "arguments": arguments},
+                }
+                self._calls.append(call)
+                return {"tool_calls": [{"index": len(self._calls) - 1, **call}]}
+            case End(reason):
+                self._reason = reason
+                return None
 
     def _entry(self, entry: TokenLogprob) -> Json:
         spelling = self._spelling(entry.token_id)
@@ -111,13 +100,16 @@ class ChatChoice:
         return {"token": _shown(spelling), "logprob": logprob, "bytes": list(spelling)}
 
 
-class TextChoice:
-    """With `only_echo`, the one token that the engine has to make is left out."""
+class TextWriter:
+    """Writes a text completion's choice.
+
+    With `only_echo`, the one token that the engine has to make is left out.
+    """
 
     def __init__(
-        self, request: Request, spelling: Spelling, prompt: str, echo: bool, only_echo: bool
+        self, choice: Choice, spelling: Spelling, prompt: str, echo: bool, only_echo: bool
     ) -> None:
-        self.request = request
+        self.request, self._parser = choice
         self.completion_tokens = 0
         self._spelling = spelling
         self._prompt = prompt
@@ -127,7 +119,7 @@ class TextChoice:
         self._pieces: list[Json] = []
 
     def pieces(self, chunk: Chunk) -> list[Json]:
-        text, rows = "", []
+        text, rows, events = "", [], self._parser.push(chunk)
         if self._echo and not self._pieces:
             text = self._prompt
             if chunk.logprob:
@@ -135,9 +127,9 @@ class TextChoice:
                 rows += [self._row(one.token_id, one) for one in self.request.prompt_logprobs]
         if not self._only_echo:
             self.completion_tokens += 1
-            text += chunk.text
+            text += "".join(event.text for event in events if isinstance(event, TextDelta))
             rows += [self._row(chunk.token_id, chunk.logprob)] if chunk.logprob else []
-        reason = chunk.completion and chunk.completion.finish_reason
+        reason = next((event.reason for event in events if isinstance(event, End)), None)
         self._pieces.append(
             {
                 "text": text,

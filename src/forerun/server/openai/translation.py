@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from forerun.chat.tools import Tool
 from forerun.sampling.params import SamplingParams
 from forerun.server.api_errors import blaming, invalid
 from forerun.server.openai import bodies
-from forerun.text.tools import Tool
 from forerun.utils.checks import is_integer
 
 _AS_GIVEN = (

@@ -104,8 +104,8 @@ class ReplicatedService:
     def check_room(self) -> None:
         """Each replica does."""
 
-    async def answer(self, chat: bool, body: bytes) -> Response:
-        return Relay(self._handle, await asyncio.to_thread(conversation_key, body), chat, body)
+    async def answer(self, path: str, body: bytes) -> Response:
+        return Relay(self._handle, await asyncio.to_thread(conversation_key, body), path, body)
 
     async def metrics(self) -> list[Metric]:
         replies = await self._ask_all("metrics")

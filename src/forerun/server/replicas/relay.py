@@ -10,7 +10,8 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from starlette.types import Receive, Scope, Send
 
 from forerun.server.api_errors import ApiError, queue_full
-from forerun.server.reply import CancellableResponse, last_event
+from forerun.server.endpoints import ENDPOINTS
+from forerun.server.reply import CancellableResponse
 
 # Of a completion's prompt, so many characters or tokens say which text it goes on with.
 _OPENING = 256
@@ -32,10 +33,10 @@ def conversation_key(body: bytes) -> str:
 
 
 class Relay(CancellableResponse):
-    def __init__(self, handle: Any, key: str, chat: bool, body: bytes) -> None:
+    def __init__(self, handle: Any, key: str, path: str, body: bytes) -> None:
         super().__init__()
         self._method = handle.options(method_name="answer", stream=True, session_id=key)
-        self._arguments = chat, body
+        self._arguments, self._endpoint = (path, body), ENDPOINTS[path]
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         messages = self._method.remote(*self._arguments)
@@ -49,7 +50,9 @@ class Relay(CancellableResponse):
             if not begun:
                 await failure.response()(scope, receive, send)
             elif not ended:
-                await send({"type": "http.response.body", "body": last_event(failure.body)})
+                await send(
+                    {"type": "http.response.body", "body": self._endpoint.stream_error(failure)}
+                )
         finally:
             if not ended:
                 messages.cancel()

@@ -79,14 +79,14 @@ class Replica:
     async def about(self) -> tuple[dict[str, Any], str]:
         return self._service.card, self._service.description
 
-    async def answer(self, chat: bool, body: bytes) -> AsyncIterator[Message]:
+    async def answer(self, path: str, body: bytes) -> AsyncIterator[Message]:
         messages: asyncio.Queue[Message] = asyncio.Queue()
 
         async def never() -> Message:
             return await asyncio.Future()
 
         try:
-            response = await self._service.answer(chat, body)
+            response = await self._service.answer(path, body)
         except ApiError as failure:
             response = failure.response()
         sending = asyncio.create_task(response({"type": "http"}, never, messages.put))

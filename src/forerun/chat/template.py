@@ -13,8 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from forerun.chat import reasoning
-from forerun.errors import InputError, ModelError
-from forerun.text.tools import (
+from forerun.chat.tools import (
     LISTED,
     TAGGED,
     CallSyntax,
@@ -24,6 +23,7 @@ from forerun.text.tools import (
     with_calls_inline,
     with_short_ids,
 )
+from forerun.errors import InputError, ModelError
 from forerun.weights.checkpoint import CHAT_TEMPLATE, Checkpoint
 
 

@@ -1,0 +1,42 @@
+"""From an answer's tokens to events."""
+
+from collections.abc import Sequence
+
+from forerun.chat.answer_format import AnswerFormat
+from forerun.chat.events import End, Event, ReasoningDelta, TextDelta, ToolCall
+from forerun.chat.reasoning import ReasoningParser
+from forerun.chat.tool_parser import ToolCallParser
+from forerun.chat.tools import Tool
+from forerun.engine.results import Chunk
+
+
+class AnswerParser:
+    """Splits one answer into reasoning, text and tool calls, as far as its format has them."""
+
+    def __init__(self, format: AnswerFormat, tools: Sequence[Tool]) -> None:
+        names = {tool["function"]["name"] for tool in tools}
+        self._reasoning = ReasoningParser(format.thinking)
+        self._calls = ToolCallParser(names, format.syntax) if names else None
+        self._several_calls = format.several_calls
+        self._markers = {id: marker for marker, id in format.marker_ids.items()}
+        self._called = False
+
+    def push(self, chunk: Chunk) -> list[Event]:
+        """What has become certain with this token."""
+        # A marker that is a control token is left out of the engine's text.
+        marker, last = self._markers.get(chunk.token_id, ""), chunk.completion is not None
+        thought, text = self._reasoning.push(chunk.text.removesuffix(marker) + marker, last)
+        parts: list[str | ToolCall] = [text] if text else []
+        if self._calls:
+            parts = self._calls.push(text) + (self._calls.finish() if last else [])
+        events: list[Event] = [ReasoningDelta(thought)] if thought else []
+        for part in parts:
+            if isinstance(part, str):
+                events.append(TextDelta(part))
+            elif self._several_calls or not self._called:
+                events.append(part)
+                self._called = True
+        if chunk.completion:
+            reason = chunk.completion.finish_reason
+            events.append(End("tool_calls" if self._called and reason == "stop" else reason))
+        return events

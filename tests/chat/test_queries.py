@@ -1,0 +1,56 @@
+"""Tools, schemas and reasoning through the chat layer alone, with no server."""
+
+import itertools
+import json
+import shutil
+
+import pytest
+
+from checkpoints import TEMPLATE, edit_json
+from forerun import LLM, SamplingParams
+from forerun.chat.events import End, ReasoningDelta, TextDelta, ToolCall
+from forerun.chat.query import Constraint, Query
+from forerun.engine.blocking_driver import BlockingDriver
+from forerun.runtime.loaders.native_loaders import NativeLoader
+from parrot import load_parrot
+from tools import NEG, OK, TOOLS
+
+ASKED = SamplingParams(max_tokens=200)
+
+
+@pytest.fixture
+def events(roomy, tmp_path, monkeypatch):
+    """Of a thinking model that says the question back, with runs of deltas joined."""
+    folder = shutil.copytree(roomy, tmp_path / "model")
+    edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATE + "{# </think> #}")
+    monkeypatch.setattr(NativeLoader, "load", load_parrot)
+    runtime = LLM(folder, draft="none")._runtime
+
+    def answer(text, **fields):
+        [(request, parser)] = runtime.chat.prepare(Query(prompts=[text], params=ASKED, **fields))
+        chunks, joined = BlockingDriver(runtime.engine()).run([request]), []
+        for kind, run in itertools.groupby((e for c in chunks for e in parser.push(c)), type):
+            alike, deltas = list(run), kind in (TextDelta, ReasoningDelta)
+            joined += [kind("".join(event.text for event in alike))] if deltas else alike
+        return joined
+
+    return answer
+
+
+def test_an_answer_comes_apart_only_if_that_is_asked_for(events):
+    text = f"<think>Hm.</think>So: <tool_call>{NEG}</tool_call>"
+    assert events(text) == [TextDelta(text), End("stop")]
+    assert events(text, tools=TOOLS, splits_answer=True) == [
+        ReasoningDelta("Hm."),
+        TextDelta("So:"),
+        ToolCall("neg", '{"x": 3}'),
+        End("tool_calls"),
+    ]
+
+
+def test_constraints_are_enforced(events):
+    text, end = events('{"ok": true}, and more', constraint=Constraint(schema=OK))
+    assert (json.loads(text.text), end) == ({"ok": True}, End("stop"))
+    one_call = Constraint(must_call=True, several_calls=False)
+    *_, call, end = events("No call.", tools=TOOLS[1:], constraint=one_call, splits_answer=True)
+    assert (call.name, end) == ("neg", End("tool_calls"))
