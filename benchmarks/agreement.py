@@ -4,10 +4,11 @@ import argparse
 import statistics
 from pathlib import Path
 
-from forerun import LLM, SamplingParams
+from forerun import SamplingParams
 from forerun.bench.replay import Recording, agreement
 from forerun.chat.prompt_files import read_prompts
 from forerun.config import DEFAULT_MODEL
+from harness import Rig
 
 
 def main() -> None:
@@ -18,13 +19,13 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64)
     options = parser.parse_args()
 
-    llm, entries = LLM(options.model, draft=options.drafts), read_prompts(options.prompts)
+    rig, entries = Rig(options.model, draft=options.drafts), read_prompts(options.prompts)
     params = SamplingParams(max_tokens=options.tokens, temperature=0)
-    answers = llm.generate([entry.prompt for entry in entries], params)
+    answers = rig.generate([entry.prompt for entry in entries], params)
     recordings = [Recording(e, params, answer) for e, answer in zip(entries, answers, strict=True)]
-    for draft in options.drafts:
-        hits = [hit for one in recordings for hit in agreement(llm._runtime, draft, one).hits]
-        print(f"{statistics.mean(hits):.1%} of {len(hits)} places: {draft}")
+    for spec in rig.runtime.drafters.specs:
+        hits = [hit for one in recordings for hit in agreement(rig.runtime, spec, one).hits]
+        print(f"{statistics.mean(hits):.1%} of {len(hits)} places: {spec.name}")
 
 
 if __name__ == "__main__":

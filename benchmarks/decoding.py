@@ -3,7 +3,7 @@
 import argparse
 import statistics
 
-from forerun import LLM, SamplingParams
+from forerun import SamplingParams
 from forerun.bench.probes import pass_seconds, read_bandwidth
 from forerun.config import DEFAULT_MODEL
 from harness import Rig
@@ -15,11 +15,11 @@ def main() -> None:
     parser.add_argument("--precision", default="auto")
     options = parser.parse_args()
 
-    llm = LLM(options.model, precision=options.precision, draft="none")
-    target, params = Rig(llm).native, SamplingParams(max_tokens=16, ignore_eos=True)
+    rig = Rig(options.model, precision=options.precision, draft="none")
+    target, params = rig.native, SamplingParams(max_tokens=16, ignore_eos=True)
     speeds, bandwidths = [], []
     for _ in range(5):
-        stats = llm.generate("Explain how tides work.", params).stats
+        stats = rig.generate(["Explain how tides work."], params)[0].stats
         kv_share = target.kv_share * (stats.prompt_tokens + stats.completion_tokens / 2)
         speeds.append(stats.tokens_per_second * target.bytes_per_pass * (1 + kv_share))
         bandwidths.append(read_bandwidth(target.weights.data, target.pool))

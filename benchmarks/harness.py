@@ -7,14 +7,20 @@ import subprocess
 import time
 import urllib.request
 from collections.abc import Hashable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from forerun import LLM, SamplingParams
+from forerun import Completion, SamplingParams
 from forerun.backends.native.native_backend import NativeBackend
 from forerun.bench.race import race
+from forerun.chat.messages import Prompt
 from forerun.chat.query import Query
+from forerun.config import DEFAULT_MODEL, parse_config, parse_drafters
+from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.engine import Engine
 from forerun.engine.request import Request, RequestOptions
+from forerun.runtime.runtime import load_runtime
 from forerun.speculation.speculator import Speculator
 from forerun.speculation.verifiers import coupled
 
@@ -65,8 +71,9 @@ def _await_health(address: str, process: subprocess.Popen[bytes]) -> None:
 class Rig:
     """One loaded model that decodes under several speculators, taking turns pass by pass."""
 
-    def __init__(self, llm: LLM) -> None:
-        self.runtime = llm._runtime
+    def __init__(self, model: str | Path = DEFAULT_MODEL, **options: Any) -> None:
+        """Takes the arguments of `LLM`."""
+        self.runtime = load_runtime(parse_config(model, **options))
         self.target = self.runtime.target
         self.shared = object()  # the scope of engines that reuse each other's prefixes
 
@@ -80,9 +87,22 @@ class Rig:
         return self.runtime.model.encoder.encode(messages if system else messages[1:])
 
     def forget_drafters_prefixes(self) -> None:
-        for pages in self.runtime.pools().values():
-            if pages is not self.target.kv.pool:
-                pages.trim()
+        for backend in self.runtime.drafters.backends().values():
+            if backend.kv is not self.target.kv:
+                backend.kv.forget_prefixes()
+
+    @cached_property
+    def _driver(self) -> BlockingDriver:
+        return BlockingDriver(self.runtime.engine())
+
+    def generate(self, prompts: Sequence[Prompt], params: SamplingParams) -> list[Completion]:
+        """As `LLM` does."""
+        chunks = self._driver.run([self.runtime.chat.request(one, params) for one in prompts])
+        return [chunk.completion for chunk in chunks if chunk.completion]
+
+    def speculator(self, draft: object, length: int | None = None) -> Speculator:
+        """From some of the loaded drafters, named as for `LLM`."""
+        return self.runtime.speculator(parse_drafters(draft), length)
 
     def engine(self, speculator: Speculator, prefix_scope: Hashable = None) -> Engine:
         return Engine(self.target, speculator, coupled, prefix_scope=prefix_scope)
@@ -105,7 +125,7 @@ class Rig:
         self.forget_drafters_prefixes()
         if shared := self.shared if share_prompt else None:
             opening = self.runtime.chat.request(prompt[:-1], SamplingParams(max_tokens=1))
-            race([(self.engine(self.runtime.speculator([]), shared), opening)])
+            race([(self.engine(self.runtime.speculator(()), shared), opening)])
         requests = [self.request(prompt, params) for _ in speculators]
         engines = [self.engine(speculator, shared) for speculator in speculators]
         race(list(zip(engines, requests, strict=True)))

@@ -13,10 +13,10 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from forerun import LLM, SamplingParams
+from forerun import SamplingParams
 from forerun.bench.probes import read_bandwidth
+from forerun.runtime.drafters.siblings import SIBLINGS
 from forerun.runtime.model import Model
-from forerun.runtime.siblings import SIBLINGS
 from forerun.weights.checkpoint import CONFIG, TOKENIZER
 from forerun.weights.folder import Folder
 from forerun.weights.layout import PRECISIONS, Layout
@@ -39,7 +39,7 @@ def write(folder: Path) -> None:
     folder.mkdir()
     (folder / CONFIG).write_text(json.dumps(SHAPE))
     shutil.copy(Folder(SIBLINGS[0].chat).folder / TOKENIZER, folder)
-    spec, shards = Model(folder).spec, {}
+    spec, shards = Model.open(folder).spec, {}
     noise = np.random.default_rng(0).normal(0, 0.02, 10_000_019).astype(ml_dtypes.bfloat16)
     for number, tensor in enumerate(Layout(spec, PRECISIONS["q4"]).distinct_tensors):
         name = SafetensorsReader("", [], spec).place(tensor).name
@@ -58,11 +58,11 @@ def main() -> None:
         write(options.folder)
         return
     started = time.perf_counter()
-    llm = LLM(options.folder, precision="q4", draft="none")
+    rig = Rig(options.folder, precision="q4", draft="none")
     print(f"loaded in {time.perf_counter() - started:.0f} s")
-    target, speeds, peaks = Rig(llm).native, [], []
+    target, speeds, peaks = rig.native, [], []
     for first in range(4):
-        answer = llm.generate([first, 5, 6], SamplingParams(max_tokens=12, ignore_eos=True))
+        [answer] = rig.generate([[first, 5, 6]], SamplingParams(max_tokens=12, ignore_eos=True))
         speeds.append(answer.stats.tokens_per_second)
         peaks.append(read_bandwidth(target.weights.data, target.pool, repeats=1))
     speed, peak = statistics.harmonic_mean(speeds), statistics.mean(peaks)

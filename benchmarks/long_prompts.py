@@ -8,7 +8,7 @@ import itertools
 import json
 from pathlib import Path
 
-from forerun import LLM, SamplingParams
+from forerun import SamplingParams
 from forerun.bench.load import Run, summarise_level
 from forerun.bench.race import TimedEngine, interleave
 from forerun.chat.prompt_files import read_prompts
@@ -23,9 +23,9 @@ def main() -> None:
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32])
     options = parser.parse_args()
 
-    rig, entries = Rig(LLM(memory="16GB")), read_prompts(options.prompts)
+    rig, entries = Rig(memory="16GB"), read_prompts(options.prompts)
     runtime = rig.runtime
-    engines = [rig.engine(runtime.speculator(choices), rig.shared) for choices in SIDES.values()]
+    engines = [rig.engine(rig.speculator(choices), rig.shared) for choices in SIDES.values()]
     first = SamplingParams(max_tokens=1)
     reading = TimedEngine(engines[0], [entry.request(runtime.chat, first) for entry in entries])
     interleave([reading])

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from forerun import LLM, Drafter, DraftRequest, SamplingParams
+from forerun import Drafter, DraftRequest, SamplingParams
 from forerun.backends.host_result import HostResult
 from forerun.backends.segments import Segment
 from forerun.config import DEFAULT_MODEL
@@ -22,6 +22,9 @@ from speculation import speculator_for
 class Junk(Drafter):
     def propose(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
         return [[40000] * 8 for _ in requests]
+
+
+JUNK = Junk()
 
 
 class Garbled:
@@ -44,7 +47,7 @@ class Timed:
     seconds = 0.0
 
     def __init__(self, model: Any) -> None:
-        self.move, self._forward = model.move, model.forward
+        self._forward = model.forward
 
     def forward(self, *arguments: Any) -> Any:
         started = time.perf_counter()
@@ -55,15 +58,15 @@ class Timed:
 
 def hopeless(rig: Rig) -> dict[str, Speculator]:
     """New ones, with no lookup to make up for the loss."""
-    wrong = rig.runtime.speculator(["auto"])
+    wrong = rig.speculator(["auto"])
     drafter = wrong.proposers[-1]
     assert isinstance(drafter, DraftModelProposer)
     drafter.runner.backend = Garbled(drafter.runner.backend)
     wrong.proposers = [drafter]
     return {
         "an always-wrong model": wrong,
-        "an always-wrong Drafter": rig.runtime.speculator([Junk()]),
-        "a drafter as slow as the target": rig.runtime.speculator([DEFAULT_MODEL]),
+        "an always-wrong Drafter": rig.speculator(JUNK),
+        "a drafter as slow as the target": rig.speculator([DEFAULT_MODEL]),
     }
 
 
@@ -71,7 +74,7 @@ def whole_requests(
     rig: Rig, speculators: dict[str, Speculator], prompt: list[int], tokens: int
 ) -> None:
     params = SamplingParams(max_tokens=tokens, ignore_eos=True)
-    everyone = [rig.runtime.speculator([]), *speculators.values()]
+    everyone = [rig.speculator(()), *speculators.values()]
     requests = rig.race(everyone, prompt, params, share_prompt=False)
     plain, *others = (r.stats.prefill_seconds + r.stats.decode_seconds for r in requests)
     for name, seconds in zip(speculators, others, strict=True):
@@ -79,7 +82,7 @@ def whole_requests(
 
 
 def python_share(rig: Rig, prompts: list[list[int]], temperature: float) -> None:
-    speculator, inside, everything = rig.runtime.speculator(["auto"]), 0.0, 0.0
+    speculator, inside, everything = rig.speculator(["auto"]), 0.0, 0.0
     for prompt in prompts:
         params = SamplingParams(max_tokens=64, temperature=temperature, top_p=0.9, seed=0)
         request = rig.runtime.chat.request(prompt, params)
@@ -117,18 +120,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
     questions = parser.parse_args().questions
-    rig = Rig(LLM(draft=["auto", DEFAULT_MODEL]))
+    rig = Rig(draft=["auto", "lookup", DEFAULT_MODEL, JUNK])
     long_text = rig.encode(articles(questions))
     short = [rig.encode(text) for task, text in spec_bench(questions, 2) if task == "conversation"]
 
     for prompt in short:
         whole_requests(rig, hopeless(rig), prompt, 128)
-    default = {"the default drafters": rig.runtime.speculator(["auto"])}
+    default = {"the default drafters": rig.speculator(["auto"])}
     whole_requests(rig, default, long_text[:1995] + long_text[-5:], 5)
     lookup_cost(rig, long_text)
     backend: Any
-    for backend in (rig.target, rig.runtime.drafters.backends["auto"]):
-        backend._model = Timed(backend._model)
+    for backend in (rig.target, *rig.runtime.drafters.backends().values()):
+        backend.model = Timed(backend.model)
     for temperature in (0, 0.7):
         python_share(rig, short, temperature)
 

@@ -6,11 +6,10 @@ import tempfile
 from pathlib import Path
 
 import llama_cpp
-from forerun import LLM
 from forerun.backends.base import CHUNK_TOKENS, Backend
 from forerun.backends.segments import Segment, TokenTree
 from forerun.config import DEFAULT_MODEL
-from harness import articles
+from harness import Rig, articles
 
 WINDOW = 512
 
@@ -41,19 +40,19 @@ def main() -> None:
     options = parser.parse_args()
 
     text = articles(options.questions)
-    llm = LLM(options.model, precision=options.precision, draft="none")
-    tokens = llm._runtime.model.tokenizer.encode(text)
+    rig = Rig(options.model, precision=options.precision, draft="none")
+    tokens = rig.runtime.model.tokenizer.encode(text)
     found = [
         loss
         for start in range(0, options.windows * WINDOW, WINDOW)
-        for loss in losses(llm._engine.target, tokens[start : start + WINDOW])
+        for loss in losses(rig.target, tokens[start : start + WINDOW])
     ]
     ours = math.exp(sum(found) / len(found))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "text.txt")
         path.write_text(text, encoding="utf-8")
         theirs = llama_cpp.perplexity(options.llama, options.gguf, path, WINDOW, options.windows)
-    print(f"{llm.backend}: {ours:.4f}, llama.cpp {theirs:.4f}, {ours / theirs - 1:+.2%}")
+    print(f"{rig.target.description}: {ours:.4f}, llama.cpp {theirs:.4f}, {ours / theirs - 1:+.2%}")
 
 
 if __name__ == "__main__":

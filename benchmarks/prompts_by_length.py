@@ -15,7 +15,7 @@ def main() -> None:
     parser.add_argument("tokens", type=int)
     parser.add_argument("count", type=int)
     options = parser.parse_args()
-    encoder = Model(DEFAULT_MODEL).encoder
+    encoder = Model.open(DEFAULT_MODEL).encoder
 
     def distance(entry: PromptEntry) -> int:
         return abs(len(encoder.encode(entry.messages)) - int(options.tokens))

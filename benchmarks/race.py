@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="gets each side's totals, as JSON")
     options = parser.parse_args()
 
-    encoder = Model(options.model).encoder
+    encoder = Model.open(options.model).encoder
     prompts = [
         encoder.encode([{"role": "user", "content": text}])
         for task, text in spec_bench(options.questions, options.per_task)

@@ -21,7 +21,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import llama_cpp
-from forerun import LLM, SamplingParams, Stats
+from forerun import SamplingParams, Stats
+from harness import Rig
 
 Complete: TypeAlias = Callable[[list[int], int], Stats]
 
@@ -48,11 +49,11 @@ def _value(text: str) -> Any:
 
 
 def _forerun(model: str, settings: dict[str, Any]) -> Complete:
-    llm = LLM(model, **settings)
+    rig = Rig(model, **settings)
 
     def complete(prompt: list[int], tokens: int) -> Stats:
-        llm._runtime.forget_prefixes()
-        return llm.generate(prompt, SamplingParams(max_tokens=tokens, temperature=0)).stats
+        rig.runtime.forget_prefixes()
+        return rig.generate([prompt], SamplingParams(max_tokens=tokens, temperature=0))[0].stats
 
     return complete
 

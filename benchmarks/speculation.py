@@ -6,7 +6,7 @@ import textwrap
 from collections import defaultdict
 from pathlib import Path
 
-from forerun import LLM, SamplingParams, Stats
+from forerun import SamplingParams, Stats
 from forerun.bench.comparison import total
 from forerun.chat.prompt_files import read_prompts
 from forerun.config import DEFAULT_MODEL
@@ -39,7 +39,7 @@ def drafts_of(mode: str) -> list[str]:
 
 def speculator_for(rig: Rig, mode: str) -> Speculator:
     length = mode.partition("@")[2]
-    speculator = rig.runtime.speculator(drafts_of(mode), int(length) if length else None)
+    speculator = rig.speculator(drafts_of(mode), int(length) if length else None)
     if mode == "unrecycled":
         speculator.proposers = speculator.proposers[:-1]
     return speculator
@@ -68,8 +68,8 @@ def main() -> None:
     options = parser.parse_args()
 
     drafts = [draft for mode in options.modes for draft in drafts_of(mode)]
-    rig = Rig(LLM(options.model, precision=options.precision, draft=drafts))
-    speculators: dict[str, Speculator] = {"plain": rig.runtime.speculator([])}
+    rig = Rig(options.model, precision=options.precision, draft=drafts)
+    speculators: dict[str, Speculator] = {"plain": rig.speculator(())}
     speculators |= {mode: speculator_for(rig, mode) for mode in options.modes}
     prompts = prompts_of(options.questions, options.per_task)
     tokenizer, news = rig.runtime.model.tokenizer, ""

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from forerun.backends.native.packed_model import page_bytes
 from forerun.config import DEFAULT_MODEL
+from forerun.runtime.drafters.siblings import SIBLINGS
 from forerun.runtime.model import Model
-from forerun.runtime.siblings import SIBLINGS
 
 MB = 1 << 20
 
@@ -36,7 +36,7 @@ def start(cache: str, *arguments: str) -> tuple[float, bytes, int]:
 
 def main() -> None:
     names = (DEFAULT_MODEL, SIBLINGS[0].chat)
-    kv_per_page = sum(page_bytes(Model(name).spec) for name in names)
+    kv_per_page = sum(page_bytes(Model.open(name).spec) for name in names)
     with tempfile.TemporaryDirectory() as cache:
         seconds, _, peak = start(cache, "--max-tokens=1")
         weights = sum(path.stat().st_size for path in Path(cache).iterdir())

@@ -7,7 +7,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from forerun import _native
 from forerun.backends.segments import Segment, TokenTree
-from forerun.runtime.loaders.native_loaders import MemoryPlan, NativeLoader
+from forerun.runtime.loaders.base import MemoryPlan
+from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.runtime.model import Model
 from forerun.speculation.proposers.draft_model import DraftModelProposer
 from forerun.weights.layout import PRECISIONS
@@ -74,11 +75,11 @@ def edit_json(path, **changes):
 
 
 def backend_for(name, precision="q8", threads=2, pages=64):
-    model = Model(name)
-    part = NativeLoader(
+    model = Model.open(name)
+    loader = NativeLoader(
         model, PRECISIONS.get(precision) or model.checkpoint.own_precision(model.spec)
     )
-    return part.load(MemoryPlan(part.context, pages), _native.Pool(threads))
+    return loader.load(MemoryPlan(loader.context, pages), _native.Pool(threads))
 
 
 def read(backend, sequence, tokens, outputs=0):

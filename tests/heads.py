@@ -111,7 +111,7 @@ def _write(folder, config, tensors):
 
 def watch(llm):
     """Lists the text, the path and the logits of each node that the head reads."""
-    model, seen = llm._engine.speculator.proposers[-1].runner, []
+    model, seen = llm.engine.speculator.proposers[-1].runner, []
     read = model.read
 
     def noting(wanted):

@@ -14,8 +14,8 @@ from scripted import ScriptedBackend
 START, END = 256, 257
 
 
-def load_parrot(part, budget, *_):
-    encode, decode = part.model.tokenizer.encode, part.model.tokenizer.decode
+def load_parrot(loader, plan, *_):
+    encode, decode = loader.model.tokenizer.encode, loader.model.tokenizer.decode
 
     @functools.cache
     def with_controls(message):
@@ -25,7 +25,7 @@ def load_parrot(part, budget, *_):
     user, assistant, broken = len("<user\n"), len("<assistant\n"), encode("NaN")
 
     def script(text):
-        logits = np.linspace(-20, -21, part.vocabulary)
+        logits = np.linspace(-20, -21, loader.vocabulary)
         logits[END] = -19
         starts = [place for place, token in enumerate(text) if token == START]
         if len(starts) > 1:
@@ -37,7 +37,7 @@ def load_parrot(part, budget, *_):
                 logits[message[said]] = 0
         return logits
 
-    return ScriptedBackend(script, budget.context)
+    return ScriptedBackend(script, plan.context)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,6 @@ MODULES = {
     for path in SOURCE.rglob("*.py*")
     if path.suffix in (".py", ".pyi")
 }
-STILL_UPWARD = [("config", "speculation.verifiers"), ("config", "weights.layout")]
 
 
 def imports():
@@ -47,7 +46,7 @@ def test_no_import_points_up():
     pairs = [(name, other) for name, others in imports().items() for other in others]
     assert len(pairs) > 100
     upward = [(a, b) for a, b in pairs if ORDER.index(package(b)) < ORDER.index(package(a))]
-    assert sorted(upward) == STILL_UPWARD
+    assert upward == []
 
 
 def test_no_imports_form_a_cycle():

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from checkpoints import make_checkpoint
 from forerun import LLM, ForerunError, SamplingParams
+from forerun.runtime.model import Model
 
 SHORT = SamplingParams(max_tokens=6)
 
@@ -12,10 +12,10 @@ def llm(tiny):
     return LLM(tiny)
 
 
-def test_every_form_of_one_prompt_gives_one_answer(llm):
+def test_every_form_of_one_prompt_gives_one_answer(llm, tiny):
     templated = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
     ids, messages = (
-        llm._runtime.model.tokenizer.encode(templated),
+        Model.open(tiny).tokenizer.encode(templated),
         [{"role": "user", "content": "Hi"}],
     )
     expected = llm.generate("Hi", SHORT)
@@ -95,15 +95,3 @@ def test_a_bad_request_is_refused_and_the_next_one_runs(llm, call, reason):
     with pytest.raises(ForerunError, match=reason):
         call(llm)
     assert len(llm.generate("Hi", SHORT).token_ids) == 6
-
-
-def test_the_sibling_runs_once_if_it_is_also_named(tmp_path, tiny, monkeypatch):
-    small = str(make_checkpoint(tmp_path, num_hidden_layers=1))
-    monkeypatch.setattr("forerun.runtime.drafter_set.sibling_of", lambda model: small)
-    llm = LLM(tiny, draft=["auto", small])
-    assert [proposer.name for proposer in llm._engine.speculator.proposers].count(
-        tmp_path.name
-    ) == 1
-    assert len(llm._runtime.drafters.parts) == 1
-    params = SamplingParams(max_tokens=20)
-    assert llm.generate("Hi", params).text == LLM(tiny).generate("Hi", params).text

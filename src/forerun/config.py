@@ -1,71 +1,131 @@
-"""The options with which a model is loaded."""
+"""The options with which a model is loaded, checked once and then frozen."""
 
+import enum
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias, get_args
 
 from forerun.drafter import Drafter
 from forerun.errors import InputError
-from forerun.speculation.verifiers import VERIFIERS
-from forerun.utils.checks import check_choice, check_integer, is_list, refuse
+from forerun.utils.checks import check_choice, check_integer, check_text, is_list, refuse
 from forerun.utils.machine import parse_size, physical_cores
-from forerun.weights.layout import PRECISIONS
 
 DraftChoice: TypeAlias = str | os.PathLike[str] | Drafter
-DRAFT_KEYWORDS = ("auto", "none", "lookup", "self")
+VerifierName: TypeAlias = Literal["coupled", "rejection"]
+PrecisionName: TypeAlias = Literal["auto", "q8", "q4", "bf16", "fp16", "fp32"]
+BackendName: TypeAlias = Literal["auto", "native", "torch"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MAX_DRAFT_TOKENS = 64
 _MAX_THREADS = 1024
 
 
+class DrafterKind(enum.Enum):
+    AUTO = enum.auto()
+    LOOKUP = enum.auto()
+    SELF = enum.auto()
+    CHECKPOINT = enum.auto()  # a draft model or a head: its files say which
+    PLUGIN = enum.auto()
+
+
 @dataclass(frozen=True)
+class DrafterSpec:
+    """One `--draft` value, parsed."""
+
+    kind: DrafterKind
+    name: str  # as the user gave it
+    plugin: Drafter | None = field(default=None, hash=False)
+
+
+DrafterSpecs: TypeAlias = tuple[DrafterSpec, ...]  # none of them is plain decoding
+
+AUTO = DrafterSpec(DrafterKind.AUTO, "auto")
+LOOKUP = DrafterSpec(DrafterKind.LOOKUP, "lookup")
+SELF = DrafterSpec(DrafterKind.SELF, "self")
+NO_DRAFTER = "none"
+_KEYWORDS = {spec.name: spec for spec in (AUTO, LOOKUP, SELF)}
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineConfig:
-    drafts: Sequence[DraftChoice]
+    """The arguments of `LLM`. None is "auto", or no limit."""
+
+    model: str
+    drafters: DrafterSpecs
     draft_tokens: int | None
-    verify: str
-    precision: str
+    verify: VerifierName
+    precision: PrecisionName
     context: int | None
     threads: int
     memory: int | None
-    backend: str
+    backend: BackendName
     device: str | None
     draft_device: str | None
 
 
-def checked_settings(
+def parse_config(
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
     *,
-    draft: DraftChoice | Sequence[DraftChoice] | None,
-    draft_tokens: int | Literal["auto"],
-    verify: str,
-    precision: str,
-    context: int | None,
-    threads: int | None,
-    memory: int | str | None,
-    backend: str = "auto",
+    draft: DraftChoice | Sequence[DraftChoice] | None = "auto",
+    draft_tokens: int | Literal["auto"] = "auto",
+    verify: VerifierName = "coupled",
+    precision: PrecisionName = "auto",
+    context: int | None = None,
+    threads: int | None = None,
+    memory: int | str | None = None,
+    backend: BackendName = "auto",
     device: str | None = None,
     draft_device: str | None = None,
 ) -> EngineConfig:
-    """Takes the options as `LLM` documents them."""
-    check_choice("precision", precision, ["auto", *PRECISIONS, "fp16", "fp32"])
+    """Takes the options as `LLM` documents them. It opens no file."""
+    check_choice("precision", precision, get_args(PrecisionName))
+    check_choice("verify", verify, get_args(VerifierName))
+    check_choice("backend", backend, get_args(BackendName))
     length = None
     if draft_tokens != "auto":
         length = check_integer("draft_tokens", draft_tokens, 0, MAX_DRAFT_TOKENS)
     threads = physical_cores() if threads is None else threads
     return EngineConfig(
-        drafts=checked_drafts(draft),
+        model=check_text(
+            "the model", os.fspath(model) if isinstance(model, os.PathLike) else model
+        ),
+        drafters=parse_drafters(draft),
         draft_tokens=length,
-        verify=check_choice("verify", verify, VERIFIERS),
+        verify=verify,
         precision=precision,
         context=None if context is None else check_integer("context", context, 2),
         threads=check_integer("threads", threads, 1, _MAX_THREADS),
         memory=None if memory is None else parse_size("memory", memory),
-        backend=check_choice("backend", backend, ["auto", "native", "torch"]),
+        backend=backend,
         device=_checked_device("device", device),
         draft_device=_checked_device("draft_device", draft_device),
     )
+
+
+def parse_drafters(draft: Any) -> DrafterSpecs:
+    """Takes one value, or a list of them."""
+    choices = draft if is_list(draft) else [NO_DRAFTER if draft is None else draft]
+    specs = dict.fromkeys(map(_parse_drafter, choices))
+    if None in specs and len(specs) > 1:
+        raise InputError("draft cannot be both none and something else; leave one out")
+    return tuple(filter(None, specs))
+
+
+def drafter_names(specs: DrafterSpecs) -> list[str]:
+    """As a user would give them."""
+    return [spec.name for spec in specs] or [NO_DRAFTER]
+
+
+def _parse_drafter(choice: object) -> DrafterSpec | None:
+    if isinstance(choice, Drafter):
+        return DrafterSpec(DrafterKind.PLUGIN, type(choice).__name__, choice)
+    if not isinstance(choice, str | os.PathLike):
+        raise refuse("draft", "auto, none, lookup, self, a model or a Drafter", choice)
+    if isinstance(choice, str) and choice in (NO_DRAFTER, *_KEYWORDS):
+        return _KEYWORDS.get(choice)
+    return DrafterSpec(DrafterKind.CHECKPOINT, check_text("the drafter", os.fspath(choice)))
 
 
 def _checked_device(name: str, device: object) -> str | None:
@@ -74,15 +134,3 @@ def _checked_device(name: str, device: object) -> str | None:
     if not re.fullmatch(r"cpu|mps|cuda(:(0|[1-9][0-9]{0,2}))?", str(device)):
         raise refuse(name, "cpu, mps, cuda, or one GPU such as cuda:1", device)
     return str(device)
-
-
-def checked_drafts(draft: Any) -> list[DraftChoice]:
-    choices: list[DraftChoice] = []
-    for choice in draft if is_list(draft) else ["none" if draft is None else draft]:
-        if not isinstance(choice, str | os.PathLike | Drafter):
-            raise refuse("draft", "auto, none, lookup, self, a model or a Drafter", choice)
-        if choice not in choices:
-            choices.append(choice)
-    if "none" in choices and len(choices) > 1:
-        raise InputError("draft cannot be both none and something else; leave one out")
-    return choices

@@ -5,12 +5,11 @@ from collections.abc import Generator, Sequence
 from typing import Literal, cast, overload
 
 from forerun.chat.messages import Message, Prompt, is_conversation, is_one_prompt
-from forerun.config import DEFAULT_MODEL, DraftChoice, checked_settings
+from forerun.config import DEFAULT_MODEL, DraftChoice, parse_config
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.results import Chunk, Completion
 from forerun.errors import InputError
-from forerun.runtime.model import Model
-from forerun.runtime.runtime import Runtime
+from forerun.runtime.runtime import load_runtime
 from forerun.sampling.params import SamplingParams
 from forerun.utils.checks import refuse
 
@@ -49,7 +48,8 @@ class LLM:
         device: str | None = None,
         draft_device: str | None = None,
     ) -> None:
-        config = checked_settings(
+        config = parse_config(
+            model,
             draft=draft,
             draft_tokens=draft_tokens,
             verify=verify,
@@ -61,7 +61,7 @@ class LLM:
             device=device,
             draft_device=draft_device,
         )
-        self._runtime = Runtime(Model(model), config)
+        self._runtime = load_runtime(config)
         self._engine = self._runtime.engine()
         self._driver = BlockingDriver(self._engine)
         self._request = self._runtime.chat.request

@@ -28,6 +28,7 @@ from forerun.backends.pytorch.chain_runner import ChainRunner
 from forerun.backends.segments import Segment, TokenTree
 from forerun.runtime import placement
 from gguf_files import write_gguf
+from loaded import Loaded
 from references import reference, reference_logits, relative_error
 from serving import serving
 
@@ -50,7 +51,7 @@ def manner(request, monkeypatch):
 
 
 def on_torch(model, **options):
-    return LLM(model, backend="torch", device="cpu", **options)
+    return Loaded(model, backend="torch", device="cpu", **options)
 
 
 @pytest.mark.usefixtures("manner")
@@ -61,7 +62,7 @@ def test_chunks_batches_and_trees_agree_with_transformers(tmp_path, family):
         tmp_path, dtype=torch.float32, attn_implementation="eager"
     )
     expected = reference_logits(model, TOKENS)
-    backend = on_torch(tmp_path, draft="none")._engine.target
+    backend = on_torch(tmp_path, draft="none").target
     assert isinstance(backend.runner, ChainRunner) == (family == "bloom")
     assert relative_error(logits_of(backend, TOKENS, 37), expected) < 1e-4
 
@@ -95,11 +96,11 @@ def test_a_batch_with_a_draft_model_gives_plain_decodings_tokens(
     llm = on_torch(tiny, draft=[tiny_sibling, "lookup"], draft_tokens=length, verify=verify)
     answers = llm.generate(prompts, GREEDY)
     assert [answer.token_ids for answer in answers] == expected
-    assert length == "auto" or all(answer.stats.accepted_tokens for answer in answers)
+    assert all(answer.stats.accepted_tokens for answer in answers)
     assert llm.generate(
         prompts[0], SamplingParams(max_tokens=9, temperature=1, logprobs=2)
     ).logprobs
-    assert_idle(llm._engine)
+    assert_idle(llm.engine)
 
 
 @pytest.mark.parametrize(
@@ -107,14 +108,14 @@ def test_a_batch_with_a_draft_model_gives_plain_decodings_tokens(
 )
 def test_greedy_tokens_are_those_of_transformers_generate(target, draft):
     llm = on_torch(target, draft=draft, draft_tokens=3)
-    prompt = llm._runtime.model.tokenizer.encode("The three longest rivers in the world are")
+    prompt = llm.runtime.model.tokenizer.encode("The three longest rivers in the world are")
     expected = reference(target).generate(
         torch.tensor([prompt]), do_sample=False, max_new_tokens=24
     )
     answer = llm.generate(prompt, SamplingParams(max_tokens=24, temperature=0))
     assert answer.token_ids == expected[0, len(prompt) :].tolist()
     assert 0 < answer.stats.accepted_tokens < answer.stats.drafted_tokens
-    assert llm.backend == "PyTorch fp32 on cpu"
+    assert llm.target.description == "PyTorch fp32 on cpu"
 
 
 def test_a_pass_compiles_to_one_graph_that_serves_as_the_text_grows(tiny, monkeypatch):
@@ -126,7 +127,7 @@ def test_a_pass_compiles_to_one_graph_that_serves_as_the_text_grows(tiny, monkey
         graphs.append(graph)
         return graph
 
-    llm._engine.target.runner.compile(backend=noting, fullgraph=True)
+    llm.target.runner.compile(backend=noting, fullgraph=True)
     assert llm.generate([1], GREEDY).token_ids == expected
     assert len(graphs) == 1
 

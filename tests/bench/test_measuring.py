@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 import pytest
 
 from checkpoints import SMALL
-from forerun import LLM, SamplingParams, Stats
+from forerun import SamplingParams, Stats
 from forerun.bench import comparison
 from forerun.bench.comparison import Pair, summarise
 from forerun.bench.forecast import chain_seconds
@@ -19,6 +19,7 @@ from forerun.cli.app import run
 from forerun.cli.check import verdict
 from forerun.cli.explain import Explanation
 from forerun.speculation.verifiers import VERIFIERS
+from loaded import Loaded
 from scripted import Scripted, reciting, tokenizer_of
 from serving import serving
 
@@ -175,17 +176,17 @@ def test_check_ranks_drafters_and_names_those_that_do_not_fit(command, tiny, tin
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_replay_makes_the_passes_that_a_real_run_makes(tiny, tiny_sibling, temperature):
-    llm = LLM(tiny, draft=tiny_sibling, draft_tokens=3)
+    llm = Loaded(tiny, draft=tiny_sibling, draft_tokens=3)
     params = SamplingParams(max_tokens=60, temperature=temperature, seed=1, logprobs=4)
     real = llm.generate("Hello", params)
     recording = Recording(PromptEntry("Hello", "", ""), params, real)
-    [played] = replay(llm._runtime, [tiny_sibling], [recording], lambda rows, kv: 100, 3)
+    [played] = replay(llm.runtime, llm.runtime.drafters.specs, [recording], lambda rows, kv: 100, 3)
     assert (played.target_passes, played.accepted_tokens) == (
         real.stats.target_passes,
         real.stats.accepted_tokens,
     )
     assert round(played.decode_seconds / 100) == real.stats.target_passes - 1
-    hits = agreement(llm._runtime, tiny_sibling, recording)
+    hits = agreement(llm.runtime, *llm.runtime.drafters.specs, recording)
     assert chain_seconds(hits, 3, 0, lambda rows, kv: 1) == real.stats.target_passes - 1
 
 

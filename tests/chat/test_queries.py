@@ -7,11 +7,13 @@ import shutil
 import pytest
 
 from checkpoints import TEMPLATE, edit_json
-from forerun import LLM, SamplingParams
+from forerun import SamplingParams
 from forerun.chat.events import End, ReasoningDelta, TextDelta, ToolCall
 from forerun.chat.query import Constraint, Query
+from forerun.config import parse_config
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.runtime.loaders.native_loaders import NativeLoader
+from forerun.runtime.runtime import load_runtime
 from parrot import load_parrot
 from tools import NEG, OK, TOOLS
 
@@ -24,7 +26,7 @@ def events(roomy, tmp_path, monkeypatch):
     folder = shutil.copytree(roomy, tmp_path / "model")
     edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATE + "{# </think> #}")
     monkeypatch.setattr(NativeLoader, "load", load_parrot)
-    runtime = LLM(folder, draft="none")._runtime
+    runtime = load_runtime(parse_config(folder, draft="none"))
 
     def answer(text, **fields):
         [(request, parser)] = runtime.chat.prepare(Query(prompts=[text], params=ASKED, **fields))
@@ -52,5 +54,7 @@ def test_constraints_are_enforced(events):
     text, end = events('{"ok": true}, and more', constraint=Constraint(schema=OK))
     assert (json.loads(text.text), end) == ({"ok": True}, End("stop"))
     one_call = Constraint(must_call=True, several_calls=False)
-    *_, call, end = events("No call.", tools=TOOLS[1:], constraint=one_call, splits_answer=True)
+    *_, call, end = events(
+        "<think>Hm.</think>No call.", tools=TOOLS[1:], constraint=one_call, splits_answer=True
+    )
     assert (call.name, end) == ("neg", End("tool_calls"))

@@ -72,7 +72,7 @@ CONVERSATION = [
 
 
 def test_a_template_without_tools_gets_them_in_words(tiny):
-    model = Model(tiny)
+    model = Model.open(tiny)
     ids = model.encoder.encode(CONVERSATION, [TOOL])
     text = model.tokenizer.decode(ids, keep_special=True)
     assert text.startswith("<|im_start|>system\nBe brief.\n\n")
@@ -96,5 +96,5 @@ def test_a_template_with_tools_renders_them_as_transformers_does(tiny, tmp_path)
     expected = PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(
         CONVERSATION, tools=[TOOL], tokenize=False, add_generation_prompt=True
     )
-    model = Model(folder)
+    model = Model.open(folder)
     assert model.tokenizer.decode(model.encoder.encode(CONVERSATION, [TOOL]), True) == expected

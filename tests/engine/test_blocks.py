@@ -95,7 +95,7 @@ def test_the_token_limit_inside_a_block(stop, text, reason):
 
 @pytest.mark.parametrize("k", range(6))
 def test_characters_split_over_tokens_and_blocks(tiny, k):
-    tokenizer = Model(tiny).tokenizer
+    tokenizer = Model.open(tiny).tokenizer
     tokens = tokenizer.encode("añ 🦉 森")
     wrong = [*tokens[:6], 0, *tokens[7:]]
     model = Scripted(reciting(tokens, 258), reciting(wrong, 258), k, tokenizer=tokenizer)

@@ -18,8 +18,8 @@ from checkpoints import (
     watch_commits,
 )
 from forerun import LLM, ForerunError, SamplingParams
+from loaded import Loaded
 from outcomes import any_params, outcome
-from scripted import Table, flat_to_eight
 
 
 @pytest.mark.parametrize("precision", FORMATS)
@@ -29,11 +29,9 @@ def test_any_request(tiny, tiny_sibling, precision, params, length, k, threads):
     prompt = random_tokens(length, length)
     plain = LLM(tiny, draft="none", precision=precision).generate(prompt, params)
     drafts = ["lookup", tiny_sibling]
-    llm = LLM(tiny, draft=drafts, draft_tokens=k, precision=precision, threads=threads)
-    # A tiny target is no dearer than its drafter, so the controller has to be misled.
-    llm._engine.speculator.controller.costs = Table(flat_to_eight)
+    llm = Loaded(tiny, draft=drafts, draft_tokens=k, precision=precision, threads=threads)
     assert outcome(llm.generate(prompt, params)) == outcome(plain)
-    assert_idle(llm._engine)
+    assert_idle(llm.engine)
 
 
 @pytest.mark.parametrize("precision", FORMATS)
@@ -42,9 +40,8 @@ def test_trees_with_side_branches(tiny, tiny_sibling, precision, temperature):
     params = SamplingParams(
         max_tokens=150, temperature=temperature, seed=1, ignore_eos=True, logprobs=2
     )
-    llm = LLM(tiny, draft=["lookup", tiny_sibling], precision=precision)
-    llm._engine.speculator.controller.costs = Table(flat_to_eight)
-    kept = watch_commits(llm._engine.target)
+    llm = Loaded(tiny, draft=["lookup", tiny_sibling], precision=precision)
+    kept = watch_commits(llm.target)
     plain = LLM(tiny, draft="none", precision=precision).generate("Hello", params)
     assert outcome(llm.generate("Hello", params)) == outcome(plain)
     assert any(map(has_side_branch, kept))
@@ -74,12 +71,12 @@ def test_the_360m_model_drafted_by_the_135m(precision):
     ]
     prompts = ["Name five rivers."] * 2
     plain = LLM(MEDIUM, draft="none", precision=precision).generate(prompts, requests)
-    llm = LLM(MEDIUM, draft_tokens=1, precision=precision)
+    llm = Loaded(MEDIUM, draft_tokens=1, precision=precision)
     for k in [None, *range(1, 9)]:
-        llm._engine.speculator.length = k
+        llm.set_length(k)
         answers = llm.generate(prompts, requests)
         assert list(map(outcome, answers)) == list(map(outcome, plain))
-        assert k is None or answers[0].stats.accepted_tokens > 0
+        assert answers[0].stats.accepted_tokens > 0
 
 
 def test_a_seed_gives_one_text_alone_and_beside_others(tiny, tiny_sibling):
@@ -98,13 +95,13 @@ def test_a_seed_gives_one_text_alone_and_beside_others(tiny, tiny_sibling):
 
 
 def test_threads_share_one_llm(tiny, tiny_sibling):
-    llm, params = LLM(tiny, draft=tiny_sibling), SamplingParams(max_tokens=60)
+    llm, params = Loaded(tiny, draft=tiny_sibling), SamplingParams(max_tokens=60)
     prompts = [random_tokens(5 + 9 * seed, seed) for seed in range(12)]
     expected = [llm.generate(prompt, params).token_ids for prompt in prompts]
     with ThreadPoolExecutor(4) as pool:
         streamed = pool.map(lambda one: [c.token_id for c in llm.stream(one, params)], prompts)
         assert list(streamed) == expected
-    assert_idle(llm._engine)
+    assert_idle(llm.engine)
 
 
 @pytest.mark.parametrize("verify", ["coupled", "rejection"])

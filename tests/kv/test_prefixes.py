@@ -6,6 +6,7 @@ import pytest
 
 from checkpoints import assert_idle, random_tokens
 from forerun import LLM, SamplingParams
+from loaded import Loaded
 from scripted import Scripted, ScriptedBackend, cheap, hashed, mostly_right, plain
 
 
@@ -83,9 +84,9 @@ def test_a_cached_prefix_changes_no_bit(tiny, tiny_sibling, shared):
     params = SamplingParams(max_tokens=40, temperature=1, seed=3, logprobs=2, ignore_eos=True)
     prompt = random_tokens(100)
     expected = LLM(tiny, draft="none").generate(prompt, params)
-    llm = LLM(tiny, draft=tiny_sibling, draft_tokens=3)
+    llm = Loaded(tiny, draft=tiny_sibling, draft_tokens=3)
     llm.generate([*prompt[:shared], 256, 256], params)
     answer = llm.generate(prompt, params)
     assert answer.stats.cached_tokens == shared
     assert answer.logprobs == expected.logprobs
-    assert_idle(llm._engine)
+    assert_idle(llm.engine)

@@ -11,10 +11,10 @@ from checkpoints import backend_for, edit_json, logits_of, make_checkpoint, rand
 from families import F16_KV_ERROR, FAMILIES, LONGROPE
 from forerun import LLM, Drafter, Proposal, SamplingParams
 from forerun.models.spec import read_spec
+from forerun.runtime.drafters.siblings import sibling_of
 from forerun.runtime.model import Model
-from forerun.runtime.siblings import sibling_of
+from loaded import Loaded
 from references import reference, reference_logits, relative_error
-from scripted import Table
 
 TOKENS = random_tokens(100)
 SEEDED = SamplingParams(max_tokens=90, temperature=1, seed=1, logprobs=1, ignore_eos=True)
@@ -64,8 +64,8 @@ def test_speculation_changes_nothing_even_past_a_window(checkpoints, tiny, famil
         assert answer.logprobs == plain.logprobs
         assert answer.stats.accepted_tokens < answer.stats.drafted_tokens
 
-    llm = LLM(folder, draft=Branching(plain.token_ids))
-    llm._engine.speculator.controller.costs = Table(lambda rows: 1e3)
+    llm = Loaded(folder, draft=Branching(plain.token_ids), cost=lambda rows: 1)
+    llm.generate(TOKENS, SamplingParams(max_tokens=1))  # a prefill shows that rows are free
     answer = llm.generate(TOKENS[:6], SEEDED)
     assert answer.logprobs == plain.logprobs
     assert answer.stats.tokens_per_pass > 3
@@ -126,7 +126,7 @@ def test_a_short_context_gets_phi3s_short_factors(checkpoints):
     expected = reference_logits(reference(folder), TOKENS[:60])
     errors = [
         relative_error(
-            logits_of(LLM(folder, precision="bf16", context=size)._engine.target, TOKENS[:60]),
+            logits_of(Loaded(folder, precision="bf16", context=size).target, TOKENS[:60]),
             expected,
         )
         for size in (64, 65)
@@ -182,4 +182,4 @@ def test_a_sibling_is_chosen_by_shape(tiny, tmp_path, family, sizes, expected):
     edit_json(
         folder / "config.json", model_type=family, head_dim=None, num_key_value_heads=None, **shape
     )
-    assert sibling_of(Model(folder)) == expected
+    assert sibling_of(Model.open(folder)) == expected

@@ -38,7 +38,7 @@ def test_tiny_models(tmp_path, variant):
 
 def test_q4_is_the_reference_on_the_same_rounded_weights(tiny):
     backend, model = backend_for(tiny, "q4"), reference(tiny)
-    weights = Model(tiny).checkpoint.weights(backend.weights.layout.spec)
+    weights = Model.open(tiny).checkpoint.weights(backend.weights.layout.spec)
     for role, tensor in backend.weights.layout.tensors.items():
         if tensor.format is not None:
             rounded = torch.tensor(backend.weights.matrix(role).unpack())
@@ -71,7 +71,7 @@ def test_a_chat_with_the_135m_model(small_reference):
         {"role": "user", "content": "¿Qué es 森? 🦉\n\n  Name five rivers."},
     ]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert Model(SMALL).encoder.encode(messages) == prompt
+    assert Model.open(SMALL).encoder.encode(messages) == prompt
 
     options = {"do_sample": False, "max_new_tokens": 24, "repetition_penalty": 1.3}
     expected = model.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()

@@ -12,9 +12,10 @@ import pytest
 
 from checkpoints import SMALL, assert_idle, edit_json, make_checkpoint, random_tokens
 from forerun import LLM, ForerunError, SamplingParams, _native
-from forerun.runtime import drafter_set as drafters
+from forerun.runtime.drafters import drafter_set as drafters
 from forerun.utils import machine
 from forerun.weights import packed_cache as cache_module
+from loaded import Loaded
 
 SHORT = SamplingParams(max_tokens=8, logprobs=0)
 
@@ -199,22 +200,22 @@ def test_memory_shortens_a_context_that_was_not_asked_for(model, caplog):
 
 
 def test_memory_levels_off(tiny, tiny_sibling):
-    llm, resident = LLM(tiny, draft=tiny_sibling, draft_tokens=4), []
+    llm, resident = Loaded(tiny, draft=tiny_sibling, draft_tokens=4), []
     for number in range(400):
-        llm._engine.speculator.length = 4 * (number % 2)
+        llm.set_length(4 * (number % 2))
         llm.generate(random_tokens(1 + number % 100, number), SHORT)
         resident.append(psutil.Process().memory_info().rss)
-    assert_idle(llm._engine)
+    assert_idle(llm.engine)
     assert resident[-1] - resident[200] < 2 << 20
 
 
 def test_kv_is_resident_only_while_it_is_used_or_cached():
-    llm, process = LLM(SMALL, precision="q4"), psutil.Process()
+    llm, process = Loaded(SMALL, precision="q4"), psutil.Process()
     stream = llm.stream([5] * 1000, SamplingParams(max_tokens=2))
     next(stream)
     busy = process.memory_info().rss
     stream.close()
-    llm._runtime.forget_prefixes()
+    llm.runtime.forget_prefixes()
     assert busy - process.memory_info().rss > 20 << 20  # 22.5 KB a token
 
 

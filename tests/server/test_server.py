@@ -145,11 +145,11 @@ def test_a_list_of_prompts_is_answered_in_order(server):
 
 
 def test_a_seeded_request_is_the_same_alone_in_a_crowd_cached_and_preempted(tiny, tiny_sibling):
-    parts = [
-        NativeLoader(Model(tiny), PRECISIONS["q8"]),
-        NativeLoader(Model(tiny_sibling), PRECISIONS["q4"]),
+    loaders = [
+        NativeLoader(Model.open(tiny), PRECISIONS["q8"]),
+        NativeLoader(Model.open(tiny_sibling), PRECISIONS["q4"]),
     ]
-    memory = sum(part.weight_bytes + 40 * part.page_bytes for part in parts)
+    memory = sum(loader.weight_bytes + 40 * loader.page_bytes for loader in loaders)
     with serving(tiny, "--draft", tiny_sibling, "--draft-tokens", 3, "--memory", memory) as server:
 
         def ask(number):

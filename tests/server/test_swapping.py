@@ -26,7 +26,7 @@ from serving import ADMIN, CHAT, ROUTE, put, serving, state, until, user
 
 
 def recorded(drafter, target, **changes):
-    model = Model(target)
+    model = Model.open(target)
     prints = weights_fingerprint(model.checkpoint), tokenizer_fingerprint(model)
     record = dataclasses.replace(Provenance("head", "a/model", *prints, 0.6), **changes)
     (drafter / RECORD).write_text(record.to_json())

@@ -15,7 +15,7 @@ from checkpoints import SMALL, assert_idle, random_tokens
 from forerun import LLM, Drafter, ForerunError, Proposal, SamplingParams
 from forerun.speculation.draft import Draft, TokenSequence
 from forerun.speculation.proposers.lookup import LookupProposer
-from scripted import Table, flat_to_eight
+from loaded import Loaded
 
 PARAMS = SamplingParams(max_tokens=30, ignore_eos=True, logprobs=1)
 
@@ -72,14 +72,12 @@ def test_a_prediction_changes_the_passes_and_not_the_answer():
 def test_drafting_in_the_targets_own_kv_changes_nothing(tiny, length, k, temperature):
     params = SamplingParams(max_tokens=40, logprobs=1, temperature=temperature, seed=1)
     prompts = [random_tokens(length), random_tokens(7)]
-    llm = LLM(tiny, precision="bf16", draft="self")
-    speculator = llm._engine.speculator
-    speculator.length, speculator.controller.costs = k, Table(flat_to_eight)
+    llm = Loaded(tiny, precision="bf16", draft="self", draft_tokens=k or "auto")
     plain = LLM(tiny, precision="bf16", draft=None).generate(prompts, params)
     answers = llm.generate(prompts, params)
     assert [answer.logprobs for answer in answers] == [answer.logprobs for answer in plain]
     assert sum(answer.stats.drafted_tokens for answer in answers) > 0
-    assert_idle(llm._engine)
+    assert_idle(llm.engine)
 
 
 def test_a_model_drafts_for_itself_at_q4(tiny):
@@ -132,10 +130,10 @@ def plain(tiny):
     ],
 )
 def test_nonsense_is_reported_once_and_changes_nothing(tiny, plain, caplog, k, answer):
-    llm = LLM(tiny, draft=Calling(answer), draft_tokens=k)
+    llm = Loaded(tiny, draft=Calling(answer), draft_tokens=k)
     assert llm.generate([1, 2, 3], PARAMS).logprobs == plain.logprobs
     assert caplog.text.count("the drafter Calling failed") == 1
-    assert_idle(llm._engine)
+    assert_idle(llm.engine)
 
 
 @given(st.data(), st.sampled_from(["auto", 5]), st.sampled_from(["coupled", "rejection"]))

@@ -21,13 +21,13 @@ from checkpoints import (
 )
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.cli.app import run
-from forerun.runtime import placement
+from forerun.runtime.drafters import eagle3_head
 from forerun.weights.layout import PRECISIONS
 from gguf_files import write_gguf
 from heads import SLIDING, TAPS, as_specforge, edit_tensors, make_head, watch
+from loaded import Loaded
 from outcomes import any_params, outcome
 from references import Reference
-from scripted import Table, cheap, flat_to_eight
 
 BACKENDS = {"native": {"precision": "bf16"}, "torch": {"backend": "torch"}}
 GREEDY = SamplingParams(max_tokens=8, ignore_eos=True)
@@ -45,16 +45,7 @@ def head(tmp_path_factory):
 
 @pytest.fixture
 def unrounded(monkeypatch):
-    monkeypatch.setattr(placement, "_HEAD_PRECISION", PRECISIONS["bf16"])
-
-
-def eager(llm):
-    """A tiny target is no dearer than its head, so the controller has to be misled."""
-    speculator = llm._engine.speculator
-    speculator.controller.costs, speculator.proposers[-1].runner.costs = map(
-        Table, (flat_to_eight, cheap)
-    )
-    return llm
+    monkeypatch.setattr(eagle3_head, "_HEAD_PRECISION", PRECISIONS["bf16"])
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -71,7 +62,7 @@ def eager(llm):
 )
 def test_logits_agree_with_speculators(deep, tmp_path, unrounded, backend, options):
     head = make_head(tmp_path, **{"taps": (2, 4, 5)} | options)
-    llm = LLM(deep, draft=head, draft_tokens=3, **BACKENDS[backend])
+    llm = Loaded(deep, draft=head, draft_tokens=3, **BACKENDS[backend])
     seen, reference = watch(llm), Reference(deep, head)
     llm.generate(random_tokens(72), GREEDY)
     assert {len(path) for _, path, _ in seen} == {0, 1, 2}
@@ -86,8 +77,8 @@ def test_trees_batches_and_cached_prefixes_agree_too(deep, tmp_path, unrounded, 
     head = make_head(tmp_path, outputs=4, taps=(2, 4, 5))
     ids = load_file(head / "model.safetensors")["t2d"].nonzero().flatten().tolist()
     params = SamplingParams(max_tokens=24, temperature=3, seed=2, logit_bias=dict.fromkeys(ids, 90))
-    llm = eager(LLM(deep, draft=head, **BACKENDS[backend]))
-    seen, kept = watch(llm), watch_commits(llm._engine.target)
+    llm = Loaded(deep, draft=head, **BACKENDS[backend])
+    seen, kept = watch(llm), watch_commits(llm.target)
     opening = random_tokens(40)
     for turn in range(2):
         answers = llm.generate([opening + random_tokens(3, 2 * turn + n) for n in (1, 2)], params)
@@ -96,7 +87,7 @@ def test_trees_batches_and_cached_prefixes_agree_too(deep, tmp_path, unrounded, 
     assert max(len(path) for _, path, _ in seen) >= 2
     reference = Reference(deep, head)
     assert max(reference.error(*one) for one in seen[::3]) < 0.02
-    assert_idle(llm._engine)
+    assert_idle(llm.engine)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -108,7 +99,7 @@ def test_specforge_layout_with_the_targets_embedding(
     embedding = load_file(deep / "model.safetensors")["model.embed_tokens.weight"]
     edit_tensors(head, lambda tensors: tensors.update({"embed_tokens.weight": embedding}))
     forged = as_specforge(head, tmp_path / "other", named_taps)
-    llm = LLM(deep, draft=forged, draft_tokens=2, **BACKENDS[backend])
+    llm = Loaded(deep, draft=forged, draft_tokens=2, **BACKENDS[backend])
     seen, reference = watch(llm), Reference(deep, head)
     llm.generate(random_tokens(9), GREEDY)
     assert max(reference.error(*one) for one in seen) < 5e-3
@@ -118,10 +109,10 @@ def test_specforge_layout_with_the_targets_embedding(
 @given(any_params, st.integers(1, 250), st.just("auto") | st.integers(1, 6), st.booleans())
 def test_the_output_is_that_of_plain_decoding(tiny, head, params, length, k, looks_up):
     prompts = [random_tokens(length, length), random_tokens(length // 2 + 1, length)]
-    llm = eager(LLM(tiny, draft=["lookup"] * looks_up + [head], draft_tokens=k))
+    llm = Loaded(tiny, draft=["lookup"] * looks_up + [head], draft_tokens=k)
     plain = LLM(tiny, draft="none").generate(prompts, params)
     assert list(map(outcome, llm.generate(prompts, params))) == list(map(outcome, plain))
-    assert_idle(llm._engine)
+    assert_idle(llm.engine)
 
 
 @pytest.mark.parametrize(
@@ -132,28 +123,30 @@ def test_the_output_is_that_of_plain_decoding(tiny, head, params, length, k, loo
 def test_a_head_goes_on_guessing_when_it_is_cramped(tiny, tmp_path, layer, options):
     prompts = [random_tokens(40, seed) for seed in range(4)]
     params = SamplingParams(max_tokens=120, ignore_eos=True)
-    llm = LLM(tiny, draft=make_head(tmp_path, layer=layer), draft_tokens=2, context=256, **options)
+    llm = Loaded(
+        tiny, draft=make_head(tmp_path, layer=layer), draft_tokens=2, context=256, **options
+    )
     answers, plain = (
         llm.generate(prompts, params),
         LLM(tiny, draft="none").generate(prompts, params),
     )
     assert list(map(outcome, answers)) == list(map(outcome, plain))
     assert all(one.stats.drafted_tokens > 1.5 * one.stats.target_passes for one in answers)
-    assert bool(llm._engine.state().preemptions) == bool(options)
-    assert_idle(llm._engine)
+    assert bool(llm.engine.state().preemptions) == bool(options)
+    assert_idle(llm.engine)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bloom", "gemma3_text"])
 def test_other_targets_give_transformers_hidden_states(head, tmp_path, family):
     target = make_checkpoint(tmp_path, family, head_dim=16)
     prompt, options = random_tokens(70), {"precision": "bf16"} if "gemma" in family else {}
-    llm = LLM(target, draft=head, draft_tokens=3, **options)
+    llm = Loaded(target, draft=head, draft_tokens=3, **options)
     assert (
         llm.generate(prompt, GREEDY).text
         == LLM(target, draft="none", **options).generate(prompt, GREEDY).text
     )
-    states = llm._engine.target.kv.hidden.subscribe([0, 1, 2])
-    read(llm._engine.target, "new", prompt, 70)
+    states = llm.target.kv.hidden.subscribe([0, 1, 2])
+    read(llm.target, "new", prompt, 70)
     network = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
     expected = torch.cat(
         network(torch.tensor([prompt]), output_hidden_states=True).hidden_states, 2
@@ -166,7 +159,7 @@ def test_a_head_borrows_the_embedding_of_a_gguf_file(deep, tmp_path):
     forged = as_specforge(make_head(tmp_path / "one"), tmp_path / "other", named_taps=False)
     logits = []
     for target in (deep, write_gguf(deep, tmp_path / "deep.gguf")):
-        llm = LLM(target, draft=forged, draft_tokens=1, precision="bf16")
+        llm = Loaded(target, draft=forged, draft_tokens=1, precision="bf16")
         seen = watch(llm)
         llm.generate(random_tokens(9), GREEDY)
         logits.append([row for *_, row in seen])
@@ -177,7 +170,7 @@ def test_rare_tokens_are_scored_only_near_the_text(tiny, tmp_path):
     head, prompt, logits = make_head(tmp_path, outputs=258), [3, 250, 7], []
     for listed in ([], list(range(100, 140))):
         (head / "frequent_tokens.json").write_text(json.dumps({"tokens": listed}))
-        llm = LLM(tiny, draft=head, draft_tokens=1)
+        llm = Loaded(tiny, draft=head, draft_tokens=1)
         seen = watch(llm)
         llm.generate(prompt, GREEDY)
         logits.append(seen[0][2])

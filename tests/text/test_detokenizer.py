@@ -10,7 +10,7 @@ from scripted import tokenizer_of
 
 @pytest.fixture(scope="module")
 def tokenizer(tiny):
-    return Model(tiny).tokenizer
+    return Model.open(tiny).tokenizer
 
 
 def streamed(tokenizer, tokens, stops=(), lead_in=()):

@@ -32,6 +32,7 @@ from forerun.training.unrolling import Rows, unrolled
 from forerun.training.workspace import Workspace
 from forerun.weights.layout import PRECISIONS, HeadLayout
 from heads import LAYER, SLIDING, TAPS, watch
+from loaded import Loaded
 from outcomes import outcome
 from references import Reference
 from serving import until
@@ -107,7 +108,7 @@ def test_a_head_learns_and_drafts_exactly(target, train, tmp_path, monkeypatch):
         max(acceptances(log)[1:]),
     )
     prompts = [f"Unseen {number}" for number in range(6)]
-    llm = LLM(target, draft=head, draft_tokens=1)
+    llm = Loaded(target, draft=head, draft_tokens=1)
     answers, plain = llm.generate(prompts, LONG), LLM(target, draft="none").generate(prompts, LONG)
     assert list(map(outcome, answers)) == list(map(outcome, plain))
 
@@ -118,10 +119,10 @@ def test_a_head_learns_and_drafts_exactly(target, train, tmp_path, monkeypatch):
         recording = Recording(
             PromptEntry(one.prompt, "", ""), params, llm.generate(one.prompt, params)
         )
-        hits += agreement(llm._runtime, head, recording).hits
+        hits += agreement(llm.runtime, *llm.runtime.drafters.specs, recording).hits
     assert sum(hits) / len(hits) == pytest.approx(record["acceptance"], abs=0.02)
 
-    llm = LLM(target, draft=head, draft_tokens=3, backend="torch")
+    llm = Loaded(target, draft=head, draft_tokens=3, backend="torch")
     seen, reference = watch(llm), Reference(target, head)
     llm.generate(random_tokens(20), SamplingParams(max_tokens=6, ignore_eos=True))
     assert max(reference.error(*one) for one in seen) < 1e-3
@@ -168,7 +169,7 @@ def example(tokens, first):
 def test_examples_in_one_row_do_not_see_each_other(tiny):
     from forerun.runtime.model import Model
 
-    student = Student(Model(tiny), Model(tiny))
+    student = Student(Model.open(tiny), Model.open(tiny))
     student.start(None, torch.device("cpu"))
     texts = [random_tokens(9) + random_tokens(5 + seed, seed) for seed in (1, 2, 3)]
     batch = [example(text, first) for text, first in zip(texts, (4, 10, 8), strict=True)]
@@ -222,7 +223,7 @@ def test_a_new_head_copies_from_its_text_before_any_training():
 
 
 def test_long_prompts_are_taken_on_a_few_at_a_time(roomy, tmp_path):
-    runtime = LLM(roomy, draft="none")._runtime
+    runtime = Loaded(roomy, draft="none").runtime
     entries = [PromptEntry(f"{number} " + "x" * 1500, "", "") for number in range(40)]
     generator = DataGenerator(
         runtime, asked(runtime, entries), Splits(Workspace(tmp_path, {}, 0)), ()

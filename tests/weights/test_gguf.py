@@ -61,7 +61,7 @@ def test_logits_agree_with_transformers(tmp_path, family):
 def test_weights_are_exactly_the_gguf_packages(wide, tmp_path, kind):
     path = write_gguf(wide, tmp_path / "model.gguf", lambda name: kind)
     theirs = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
-    backend, model = backend_for(path, "own"), Model(path)
+    backend, model = backend_for(path, "own"), Model.open(path)
     assert backend.description.startswith(f"native {kind} ")
     for role, name in (
         ("embedding", "token_embd"),
@@ -136,11 +136,11 @@ def with_only_a_tokenizer(file, tmp_path, add):
             writer.add_key_value(key, field.contents(), field.types[0])
     writer.add_tensor("token_embd.weight", np.zeros((4, 64), np.float32))
     add(writer)
-    return Model(finish(writer, tmp_path / "vocabulary.gguf"))
+    return Model.open(finish(writer, tmp_path / "vocabulary.gguf"))
 
 
 def test_smollms_token_ids_are_the_original_tokenizers(file, tmp_path):
-    original = Model(SMALL)
+    original = Model.open(SMALL)
     ours = with_only_a_tokenizer(
         file, tmp_path, lambda writer: add_tokenizer(writer, original.checkpoint.folder, "smollm")
     )

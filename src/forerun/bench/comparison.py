@@ -32,7 +32,7 @@ class Pair:
 def measure(
     runtime: Runtime, entries: Sequence[PromptEntry], params: SamplingParams
 ) -> Iterator[Pair]:
-    plain, speculative = runtime.engine([]), runtime.engine()
+    plain, speculative = runtime.engine(()), runtime.engine()
     for entry in entries:
         off, on = (entry.request(runtime.chat, params) for _ in range(2))
         runtime.forget_prefixes()
@@ -97,7 +97,7 @@ def describe(runtime: Runtime, params: SamplingParams) -> dict[str, Any]:
         "model": runtime.model.name,
         "backend": runtime.target.description,
         "precision": runtime.loader.precision_name,
-        "draft": [runtime.drafters.label(choice) for choice in config.drafts],
+        "draft": runtime.drafters.labels(config.drafters),
         "draft_tokens": "auto" if config.draft_tokens is None else config.draft_tokens,
         "verify": config.verify,
         "machine": platform.machine(),

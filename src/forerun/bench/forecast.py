@@ -13,7 +13,7 @@ from forerun.bench.comparison import total
 from forerun.bench.probes import pass_seconds, read_bandwidth
 from forerun.bench.replay import ALTERNATIVES, Agreement, PassCost, Recording, agreement, replay
 from forerun.chat.prompt_files import PromptEntry
-from forerun.config import DraftChoice
+from forerun.config import DrafterSpec
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.errors import InputError
 from forerun.runtime.runtime import Runtime
@@ -49,9 +49,9 @@ def forecast(
 
     cost = _cost_function(table, target.kv_share)
     drafters = []
-    for done, choice in enumerate(runtime.config.drafts):
-        show_progress(0.8 + 0.2 * done / len(runtime.config.drafts))
-        drafters.append(_judge(runtime, choice, recordings, cost))
+    for done, spec in enumerate(runtime.config.drafters):
+        show_progress(0.8 + 0.2 * done / len(runtime.config.drafters))
+        drafters.append(_judge(runtime, spec, recordings, cost))
     drafters.sort(key=lambda drafter: drafter["speedup"], reverse=True)
     return {
         "bandwidth_bytes_per_second": bandwidth,
@@ -76,7 +76,7 @@ def _record(
     """Answers as many prompts as there is time for, by the coupling that replays rely on."""
     driver, started = BlockingDriver(runtime.engine()), time.monotonic()
     # For each head the target has to go through the answers twice more.
-    heads = sum(bool(placed.taps) for placed in runtime.drafters.placed.values())
+    heads = sum(one.reads_hidden_states for one in runtime.drafters.loaders())
     seconds = _ANSWERING_SECONDS / (1 + 1.5 * heads)
     recordings: list[Recording] = []
     for entry in entries:
@@ -105,22 +105,23 @@ def _cost_function(table: Mapping[int, float], kv_share: float) -> PassCost:
 
 
 def _judge(
-    runtime: Runtime, choice: DraftChoice, recordings: Sequence[Recording], cost: PassCost
+    runtime: Runtime, spec: DrafterSpec, recordings: Sequence[Recording], cost: PassCost
 ) -> dict[str, Any]:
-    agreements = [agreement(runtime, choice, recording) for recording in recordings]
+    agreements = [agreement(runtime, spec, recording) for recording in recordings]
     step = statistics.median(seconds for one in agreements for seconds in one.seconds)
     plain = sum(chain_seconds(one, 0, 0, cost) for one in agreements)
     priming = sum(max(one.seconds[0] - step, 0) for one in agreements)
     # Lookup finds a whole chain in one step; a model needs a step for each token.
-    steps = (lambda length: length) if choice in runtime.drafters.backends else (lambda length: 1)
+    has_model = any(one.backend for one in runtime.drafters.loaders((spec,)))
+    steps = (lambda length: length) if has_model else (lambda length: 1)
     by_length = {
         str(length): plain
         / (priming + sum(chain_seconds(a, length, steps(length) * step, cost) for a in agreements))
         for length in LENGTHS
     }
-    run = total(replay(runtime, [choice], recordings, cost, runtime.config.draft_tokens))
+    run = total(replay(runtime, (spec,), recordings, cost, runtime.config.draft_tokens))
     return {
-        "draft": runtime.drafters.label(choice),
+        "draft": runtime.drafters.labels((spec,))[0],
         "step_seconds": step,
         "acceptance": statistics.mean(hit for one in agreements for hit in one.hits),
         "speedup_by_length": by_length,

@@ -39,7 +39,7 @@ Sides: TypeAlias = Callable[[Sequence[PromptEntry], int], list[Run]]
 
 
 def off_and_on(runtime: Runtime, params: SamplingParams) -> Sides:
-    engines = {"speculation off": runtime.engine([]), "speculation on": runtime.engine()}
+    engines = {"speculation off": runtime.engine(()), "speculation on": runtime.engine()}
 
     def run(entries: Sequence[PromptEntry], clients: int) -> list[Run]:
         runtime.forget_prefixes()

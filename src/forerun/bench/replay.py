@@ -11,7 +11,7 @@ from forerun.backends.pass_result import ByRow, PassResult
 from forerun.backends.segments import Segment, pass_size
 from forerun.bench.probes import seconds_for
 from forerun.chat.prompt_files import PromptEntry
-from forerun.config import DraftChoice
+from forerun.config import DrafterSpec, DrafterSpecs
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.engine import Engine
 from forerun.engine.results import Completion, Stats
@@ -38,14 +38,18 @@ class Recording:
 class _RecordedTarget:
     """A backend that knows one answer. Its passes take no time, but put its clock forward."""
 
-    def __init__(self, runtime: Runtime, choices: Sequence[DraftChoice], cost: PassCost) -> None:
+    def __init__(self, runtime: Runtime, specs: DrafterSpecs, cost: PassCost) -> None:
         self.vocabulary, self.context = runtime.target.vocabulary, runtime.target.context
         self.chunk_tokens = runtime.target.chunk_tokens
         self.description, self.bytes_per_pass, self.kv_share = "a recording", 0, 0.0
-        # `self` reads the target's KV, so it has to stand in for the target and write some.
-        self._kv_writer = runtime.drafters.backends["self"] if "self" in choices else None
-        # A head reads hidden states, which only the target itself can give.
-        if any(one.taps for choice, one in runtime.drafters.placed.items() if choice in choices):
+        drafters = runtime.drafters.loaders(specs)
+        # One that reads the target's KV has to stand in for the target, and write some.
+        borrowers = (
+            one.backend for one in drafters if one.backend and one.backend.kv is runtime.target.kv
+        )
+        self._kv_writer = next(borrowers, None)
+        # Hidden states can come only from the target itself.
+        if any(one.reads_hidden_states for one in drafters):
             self._kv_writer = runtime.target
         unwritten = KvManager(runtime.target.kv.pool, lambda _pages, _sources, _first: None)
         self.kv = runtime.target.kv if self._kv_writer else unwritten
@@ -103,14 +107,14 @@ class _RecordedTarget:
 
 def replay(
     runtime: Runtime,
-    choices: Sequence[DraftChoice],
+    specs: DrafterSpecs,
     recordings: Sequence[Recording],
     cost: PassCost,
     length: int | None = None,
 ) -> list[Stats]:
     """The real loop, controller and drafters, with the target's passes charged at `cost`."""
-    target = _RecordedTarget(runtime, choices, cost)
-    speculator = runtime.speculator(choices, length, target.clock)
+    target = _RecordedTarget(runtime, specs, cost)
+    speculator = runtime.speculator(specs, length, target.clock)
     return [target.play(speculator, recording) for recording in recordings]
 
 
@@ -141,7 +145,7 @@ class _FirstChoices(Speculator):
                 self.agreement.seconds.append(seconds)
 
 
-def agreement(runtime: Runtime, choice: DraftChoice, recording: Recording) -> Agreement:
-    onlooker = _FirstChoices(runtime.speculator([choice]), recording.answer)
-    _RecordedTarget(runtime, [choice], lambda _rows, _kv_tokens: 0).play(onlooker, recording)
+def agreement(runtime: Runtime, spec: DrafterSpec, recording: Recording) -> Agreement:
+    onlooker = _FirstChoices(runtime.speculator((spec,)), recording.answer)
+    _RecordedTarget(runtime, (spec,), lambda _rows, _kv_tokens: 0).play(onlooker, recording)
     return onlooker.agreement

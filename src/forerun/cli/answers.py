@@ -12,7 +12,7 @@ from forerun.cli.answer_file import answer_line, appending, fingerprint, resume
 from forerun.config import EngineConfig
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.errors import GenerationError
-from forerun.runtime.model import Model
+from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.placement import place_target
 from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
@@ -24,12 +24,12 @@ _PROGRESS_SECONDS = 30
 def answer_all(
     entries: Sequence[PromptEntry],
     output: Path | None,
-    model: Model,
     config: EngineConfig,
     params: SamplingParams,
     raw: bool,
 ) -> None:
-    recipe = _recipe(model, config, params, raw)
+    target = place_target(config)
+    recipe = _recipe(target, params, raw)
     marks = [fingerprint([recipe, entry.prompt]) for entry in entries]
     with appending(output) as stream:
         done = resume(stream, output, marks) if output and output.is_file() else 0
@@ -37,7 +37,7 @@ def answer_all(
             say(f"{output} holds {done} of {len(entries)} answers already")
         if done == len(entries):
             return
-        runtime = Runtime(model, config)
+        runtime = Runtime(target, config)
         for entry in entries[done:]:  # now, rather than after an hour
             entry.request(runtime.chat, params, raw)
         requests = (entry.request(runtime.chat, params, raw) for entry in entries[done:])
@@ -61,13 +61,13 @@ def answer_all(
         raise GenerationError(f'{failures} prompts failed; see "error" in their lines')
 
 
-def _recipe(model: Model, config: EngineConfig, params: SamplingParams, raw: bool) -> list[object]:
+def _recipe(target: TargetLoader, params: SamplingParams, raw: bool) -> list[object]:
     """What decides an answer besides its prompt. Drafters and threads do not."""
     given = {k: v for k, v in vars(params).items() if v != getattr(SamplingParams(), k)}
     given.pop("prediction", None)
     return [
-        Path(model.checkpoint.identity).name,
-        place_target(model, config).precision_name,
+        Path(target.identity).name,
+        target.precision_name,
         raw,
         given,
     ]

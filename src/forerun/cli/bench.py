@@ -16,7 +16,7 @@ from forerun.cli.bench_load import measure_load, parse_levels
 from forerun.cli.measuring import load_for, print_table, workload
 from forerun.cli.options import AsJson, ModelOptions, PromptFile, SamplingOptions, with_groups
 from forerun.errors import GenerationError, InputError
-from forerun.runtime.model import Model
+from forerun.runtime.placement import place_target
 from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 from forerun.utils.checks import check_integer
@@ -67,7 +67,7 @@ def bench(
         measure_load(one_after_another(remotes, params), entries, plan, about, report, as_json)
         return
     entries = entries[:limit] if concurrency is None else entries
-    runtime = load_for(Model(model.model), config, entries, params)
+    runtime = load_for(place_target(config), config, entries, params)
     if concurrency is None:
         identical = _measure_each(runtime, entries * repeats, params, report, as_json)
     else:

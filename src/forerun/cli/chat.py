@@ -15,7 +15,7 @@ from forerun.cli.terminal import show
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.request import Request
 from forerun.errors import GenerationError, InputError
-from forerun.runtime.model import Model
+from forerun.runtime.placement import place_target
 from forerun.runtime.runtime import Runtime
 from forerun.utils.files import read_lines
 from forerun.utils.progress import say
@@ -31,8 +31,9 @@ def chat(
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
 ) -> None:
     """Hold a conversation in the terminal. Ctrl-C ends an answer."""
-    params, config, target = sampling.params(), model.config(), Model(model.model)
-    if target.encoder.template is None:
+    params, config = sampling.params(), model.config()
+    target = place_target(config)
+    if target.model.encoder.template is None:
         raise InputError(f"{target.name} has no chat template; use forerun generate")
     runtime = Runtime(target, config)
     if _at_terminal():

@@ -12,10 +12,10 @@ from forerun.bench.forecast import LENGTHS, forecast
 from forerun.bench.table import setup_line, two_places
 from forerun.cli.measuring import load_for, print_table, workload
 from forerun.cli.options import AsJson, ModelOptions, PromptFile, SamplingOptions, with_groups
-from forerun.config import DRAFT_KEYWORDS, EngineConfig
+from forerun.config import DrafterSpec, EngineConfig
 from forerun.errors import InputError, ModelError
-from forerun.runtime.drafter_set import place
-from forerun.runtime.model import Model
+from forerun.runtime.drafters.drafter_set import resolve
+from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.placement import place_target
 from forerun.utils.progress import printable, progress_bar
 
@@ -34,18 +34,19 @@ def check(
     """Say in about a minute whether speculation will pay here. Several --draft are ranked."""
     entries, params = workload(prompts, sampling, _DEFAULT_TOKENS)
     config = model.config()
-    if "none" in config.drafts or config.draft_tokens == 0:
+    if not config.drafters or config.draft_tokens == 0:
         raise InputError("there is nothing to check without drafting; name a drafter with --draft")
-    target = Model(model.model)
-    refused = _incompatible(target, model.draft or [], config)
-    usable = [choice for choice in config.drafts if choice not in refused]
+    target = place_target(config)
+    refused = _incompatible(target, config)
+    usable = tuple(spec for spec in config.drafters if spec not in refused)
     if not usable:
         raise ModelError(f"not compatible: {'; '.join(refused.values())}")
-    config = dataclasses.replace(config, drafts=usable, verify="coupled")
+    config = dataclasses.replace(config, drafters=usable, verify="coupled")
     runtime = load_for(target, config, entries, params)
     with progress_bar("measuring", 1) as show_progress:
         results = describe(runtime, params) | forecast(runtime, entries, params, show_progress)
-    results |= {"incompatible": refused, "verdict": verdict(results)}
+    incompatible = {spec.name: reason for spec, reason in refused.items()}
+    results |= {"incompatible": incompatible, "verdict": verdict(results)}
     if as_json:
         print(json.dumps(results))
     else:
@@ -54,14 +55,13 @@ def check(
         raise typer.Exit(1)
 
 
-def _incompatible(target: Model, names: list[str], config: EngineConfig) -> dict[str, str]:
-    reasons, part = {}, place_target(target, config)
-    for name in names:
+def _incompatible(target: TargetLoader, config: EngineConfig) -> dict[DrafterSpec, str]:
+    reasons = {}
+    for spec in config.drafters:
         try:
-            if name not in DRAFT_KEYWORDS:
-                place(name, part, config)
+            resolve(spec, target, config)
         except ModelError as error:
-            reasons[name] = str(error)
+            reasons[spec] = str(error)
     return reasons
 
 

@@ -17,7 +17,6 @@ from forerun.cli.terminal import show
 from forerun.engine.results import Chunk
 from forerun.errors import InputError
 from forerun.llm import LLM
-from forerun.runtime.model import Model
 from forerun.utils.files import read_stream, read_text
 
 _MAX_PROMPT_BYTES = 16 << 20
@@ -79,7 +78,7 @@ def generate(
     if input_file:
         entries = read_prompts(input_file)
         entries = entries if system is None else [one.with_system(system) for one in entries]
-        answers.answer_all(entries, output, Model(model.model), model.config(), params, raw)
+        answers.answer_all(entries, output, model.config(), params, raw)
         return
     text = _prompt_text(prompt, raw)
     messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": text}]

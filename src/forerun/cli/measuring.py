@@ -7,7 +7,7 @@ from pathlib import Path
 from forerun.chat.prompt_files import BUILT_IN, PromptEntry, in_turn, read_prompts
 from forerun.cli.options import SamplingOptions
 from forerun.config import EngineConfig
-from forerun.runtime.model import Model
+from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 from forerun.utils.progress import printable
@@ -25,10 +25,13 @@ def workload(
 
 
 def load_for(
-    model: Model, config: EngineConfig, entries: Sequence[PromptEntry], params: SamplingParams
+    target: TargetLoader,
+    config: EngineConfig,
+    entries: Sequence[PromptEntry],
+    params: SamplingParams,
 ) -> Runtime:
     """A prompt that cannot run is refused now, not after an hour of measuring."""
-    runtime = Runtime(model, config)
+    runtime = Runtime(target, config)
     for entry in entries:
         entry.request(runtime.chat, params)
     return runtime

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from forerun.config import DEFAULT_MODEL, EngineConfig, checked_settings
+from forerun.config import DEFAULT_MODEL, EngineConfig, parse_config
 from forerun.sampling.params import SamplingParams
 from forerun.utils.checks import refuse
 from forerun.utils.files import parse_json
@@ -65,7 +65,7 @@ class ModelOptions:
     ] = "coupled"
 
     def config(self) -> EngineConfig:
-        return checked_settings(**self.arguments())
+        return parse_config(self.model, **self.arguments())
 
     def arguments(self) -> dict[str, Any]:
         """The keyword arguments of `LLM`."""

@@ -68,4 +68,4 @@ def serve(
         config = replace(config, threads=max(config.threads // options.replicas[1], 1))
     from forerun.server import process  # FastAPI is slow to import
 
-    process.serve(model.model, config, options)
+    process.serve(config, options)

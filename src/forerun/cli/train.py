@@ -9,10 +9,10 @@ import typer
 
 from forerun.chat.prompt_files import read_prompts
 from forerun.cli.options import ModelOptions, with_groups
-from forerun.config import DRAFT_KEYWORDS
+from forerun.config import DrafterKind
 from forerun.errors import InputError, ModelError
 from forerun.runtime.model import Model
-from forerun.runtime.placement import has_torch
+from forerun.runtime.placement import has_torch, place_target
 from forerun.utils.checks import check_choice, check_number
 from forerun.utils.progress import printable, say
 
@@ -43,14 +43,14 @@ def train(
     started, config = time.monotonic(), model.config()
     check_choice("--kind", kind, ["head", "distill"])
     check_number("--minutes", minutes, 0.05, _MOST_MINUTES)
-    students = [name for name in model.draft or () if name not in DRAFT_KEYWORDS]
+    students = [spec.name for spec in config.drafters if spec.kind is DrafterKind.CHECKPOINT]
     if kind == "distill" and len(students) != 1:
         raise InputError("--kind distill tunes one small model; name it with --draft MODEL")
     entries = read_prompts(prompts) if prompts else []
     if not has_torch():
         raise ModelError("training needs PyTorch; run pip install 'forerun[train]'")
-    target = Model(model.model)
-    student = Model(students[0]) if kind == "distill" else None
+    target = place_target(config)
+    student = Model.open(students[0]) if kind == "distill" else None
     from forerun.training.run import Job, Run
 
     job = Job(

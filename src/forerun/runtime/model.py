@@ -9,23 +9,26 @@ from forerun.models.eagle3 import is_head
 from forerun.models.spec import ModelSpec, read_spec
 from forerun.sampling.params import SamplingParams, model_defaults
 from forerun.text.tokenizer import Tokenizer
-from forerun.utils.checks import check_text, is_integer
+from forerun.utils.checks import is_integer
 from forerun.weights.checkpoint import CONFIG, GENERATION_CONFIG, TOKENIZER, Checkpoint
 from forerun.weights.folder import Folder
 from forerun.weights.gguf.gguf_checkpoint import GgufCheckpoint, names_gguf
 
 
-class Model:
-    """`not_native` says what keeps the native backend from running it, if anything does."""
+def open_checkpoint(name: str) -> Checkpoint:
+    """A hub id, a folder or a GGUF file."""
+    return GgufCheckpoint(name) if names_gguf(name) else Folder(name)
 
-    def __init__(self, name: str | os.PathLike[str]) -> None:
-        self.name = check_text(
-            "the model", os.fspath(name) if isinstance(name, os.PathLike) else name
-        )
-        self.is_gguf = names_gguf(self.name)
-        self.checkpoint: Checkpoint = (
-            GgufCheckpoint(self.name) if self.is_gguf else Folder(self.name)
-        )
+
+class Model:
+    """A checkpoint's config, description and tokenizer.
+
+    `not_native` says what keeps the native backend from running it, if anything does.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.name = checkpoint, checkpoint.name
+        self.is_gguf = isinstance(checkpoint, GgufCheckpoint)
         self.config = self.checkpoint.json(CONFIG, required=True)
         self.not_native: str | None = None
         where = "its header" if self.is_gguf else CONFIG
@@ -43,6 +46,10 @@ class Model:
         except InputError as error:
             raise ModelError(f"{self.name}, {where}: {error}") from None
         self._generation = self.checkpoint.json(GENERATION_CONFIG)
+
+    @classmethod
+    def open(cls, name: str | os.PathLike[str]) -> "Model":
+        return cls(open_checkpoint(os.fspath(name)))
 
     @property
     def spec(self) -> ModelSpec:

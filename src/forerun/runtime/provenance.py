@@ -21,6 +21,8 @@ _log = logging.getLogger("forerun")
 
 @dataclass(frozen=True)
 class Provenance:
+    """What a drafter was trained for. The names of these fields are stored."""
+
     kind: str
     target: str  # its name, for messages
     target_weights: str
@@ -46,7 +48,14 @@ class Provenance:
             )
 
 
-def read_provenance(checkpoint: Checkpoint) -> Provenance | None:
+def checked_provenance(checkpoint: Checkpoint, target: Model) -> Provenance | None:
+    """That of a drafter which Forerun has trained. It refuses one for another tokenizer."""
+    if record := _read_provenance(checkpoint):
+        record.check_fits(target, checkpoint.name)
+    return record
+
+
+def _read_provenance(checkpoint: Checkpoint) -> Provenance | None:
     if checkpoint.text(RECORD) is None:
         return None
     record = checkpoint.json(RECORD)

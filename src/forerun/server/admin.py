@@ -4,10 +4,9 @@ import asyncio
 import gc
 import logging
 import threading
-from collections.abc import Sequence
 from typing import Any
 
-from forerun.config import DraftChoice
+from forerun.config import DrafterSpecs, drafter_names
 from forerun.engine.async_driver import AsyncDriver
 from forerun.errors import ForerunError, ResourceError
 from forerun.runtime.runtime import Runtime
@@ -29,7 +28,7 @@ class Admin:
     def state(self) -> dict[str, Any]:
         engine = self._driver.engine
         return {
-            "draft": [str(choice) for choice in self._runtime.drafters.choices] or ["none"],
+            "draft": drafter_names(self._runtime.drafters.specs),
             "drafters": [
                 {
                     "name": name,
@@ -44,22 +43,22 @@ class Admin:
             "swaps": self._swaps,
         }
 
-    async def replace(self, choices: Sequence[DraftChoice]) -> None:
+    async def replace(self, specs: DrafterSpecs) -> None:
         """Returns once they serve. It is finished even if the caller stops waiting."""
         if self._loading is not None:
             raise still_loading()
-        self._loading = [str(choice) for choice in choices]
-        call = DeferredCall(lambda: self._replace(choices))
+        self._loading = drafter_names(specs)
+        call = DeferredCall(lambda: self._replace(specs))
         # A daemon, so that a long download cannot keep a stopped server alive.
         threading.Thread(target=call.do, daemon=True).start()
         await asyncio.wrap_future(call.done)
 
-    def _replace(self, choices: Sequence[DraftChoice]) -> None:
+    def _replace(self, specs: DrafterSpecs) -> None:
         try:
-            drafters = self._runtime.load_drafters(choices)
+            drafters = self._runtime.load_drafters(specs)
             self._driver.between_rounds(lambda engine: self._runtime.swap(drafters, engine))
             self._swaps += 1
-            _log.info("drafting with %s", ", ".join(map(drafters.label, choices)))
+            _log.info("drafting with %s", ", ".join(drafters.labels(specs)))
         except (ResourceError, MemoryError) as error:
             raise ApiError(
                 507, f"{str(error) or 'out of memory'}; the old drafter serves on"

@@ -18,10 +18,9 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from forerun.config import EngineConfig
 from forerun.errors import ResourceError
-from forerun.runtime.drafter_set import Drafters
-from forerun.runtime.model import Model
+from forerun.runtime.drafters.drafter_set import check_drafters
 from forerun.runtime.placement import place_target
-from forerun.runtime.runtime import Runtime
+from forerun.runtime.runtime import load_runtime
 from forerun.server.replicas import cluster
 from forerun.server.routes import Routes
 from forerun.server.server_config import ServerConfig
@@ -34,7 +33,7 @@ _KEEP_ALIVE_SECONDS = 75
 _log = logging.getLogger("forerun")
 
 
-def serve(model: str, config: EngineConfig, options: ServerConfig) -> None:
+def serve(config: EngineConfig, options: ServerConfig) -> None:
     listener, routes = _listen(options), Routes(options)
     address = _address(listener, options)
     server = uvicorn.Server(
@@ -60,7 +59,7 @@ def serve(model: str, config: EngineConfig, options: ServerConfig) -> None:
                 routes.service.stop()
 
     threading.Thread(target=run_http, daemon=True).start()
-    with _loaded(model, config, options) as service:
+    with _loaded(config, options) as service:
         gc.freeze()  # or each full collection would walk all that was loaded, and pause streams
         _drain_on_signal(server)
         routes.service = service
@@ -70,16 +69,16 @@ def serve(model: str, config: EngineConfig, options: ServerConfig) -> None:
 
 
 @contextlib.contextmanager
-def _loaded(model: str, config: EngineConfig, options: ServerConfig) -> Iterator[Service]:
+def _loaded(config: EngineConfig, options: ServerConfig) -> Iterator[Service]:
     if not options.replicas:
-        yield LocalService(Runtime(Model(model), config), options)
+        yield LocalService(load_runtime(config), options)
         return
     if not options.ray_address:  # said at once, not after Ray has started
-        Drafters(config.drafts, place_target(Model(model), config), config)
+        check_drafters(place_target(config), config)
     with cluster.connected(options.ray_address, options.replicas[1] * config.threads):
         from forerun.server.replicas.deployment import deployed
 
-        with deployed(model, config, options) as fleet:
+        with deployed(config, options) as fleet:
             yield fleet
 
 

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from forerun.config import checked_drafts
+from forerun.config import parse_drafters
 from forerun.errors import QueueFull
 from forerun.server.access import Access
 from forerun.server.api_errors import ApiError, api_error_for, blaming, json_response
@@ -93,8 +93,8 @@ class Routes:
         service = self._ready()
         body = bodies.parse(bodies.DrafterBody, await self._body(request))
         with blaming("draft"):
-            choices = checked_drafts(body.draft)
-        await service.swap(choices)
+            specs = parse_drafters(body.draft)
+        await service.swap(specs)
         return json_response(await service.drafter())
 
     def _ready(self) -> Service:

@@ -2,13 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
 from typing import Any, Protocol
 
 from prometheus_client.core import Metric
 from starlette.responses import Response
 
-from forerun.config import DraftChoice
+from forerun.config import DrafterSpecs
 from forerun.engine.async_driver import AsyncDriver
 from forerun.runtime.runtime import Runtime
 from forerun.server.admin import Admin
@@ -39,7 +38,7 @@ class Service(Protocol):
 
     async def drafter(self) -> dict[str, Any]: ...
 
-    async def swap(self, choices: Sequence[DraftChoice]) -> None: ...
+    async def swap(self, specs: DrafterSpecs) -> None: ...
 
 
 class LocalService:
@@ -71,7 +70,7 @@ class LocalService:
 
     async def answer(self, path: str, body: bytes) -> Response:
         endpoint, runtime = ENDPOINTS[path], self._runtime
-        has_drafter = bool(runtime.drafters.choices)
+        has_drafter = bool(runtime.drafters.specs)
         served = ServedModel(self.card["id"], runtime.chat, self._driver.capacity, has_drafter)
         try:
             # Tokenising and compiling a grammar can take long enough to hold up other streams.
@@ -86,5 +85,5 @@ class LocalService:
     async def drafter(self) -> dict[str, Any]:
         return self._admin.state()
 
-    async def swap(self, choices: Sequence[DraftChoice]) -> None:
-        await self._admin.replace(choices)
+    async def swap(self, specs: DrafterSpecs) -> None:
+        await self._admin.replace(specs)

@@ -87,7 +87,7 @@ class DataGenerator:
         self._recorder = _Recorder(runtime, taps)
         self._requests: list[Request] = []
         # In a full batch, rows that hold guesses cost more than they bring.
-        plain = runtime.speculator([])
+        plain = runtime.speculator(())
         self._engine = Engine(runtime.target, plain, coupled, observer=self._recorder.observe)
 
     @property

@@ -15,10 +15,11 @@ import torch
 from forerun.backends.pytorch import devices
 from forerun.bench.probes import pass_seconds
 from forerun.chat.prompt_files import PromptEntry
-from forerun.config import DraftChoice, EngineConfig
+from forerun.config import LOOKUP, EngineConfig, parse_drafters
 from forerun.engine.scheduler import MAX_RUNNING
 from forerun.errors import ResourceError, TrainingError
-from forerun.runtime.drafter_set import Drafters
+from forerun.runtime.drafters.drafter_set import check_drafters
+from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.model import Model
 from forerun.runtime.provenance import (
     RECORD,
@@ -58,8 +59,8 @@ _log = logging.getLogger("forerun")
 @dataclass(frozen=True, kw_only=True)
 class Job:
     kind: str
-    target: Model
-    config: EngineConfig  # its drafts are what the user had
+    target: TargetLoader
+    config: EngineConfig  # its drafters are what the user had
     student: Model | None
     entries: Sequence[PromptEntry]
     output: Path
@@ -80,7 +81,7 @@ def _token_bytes(learner: Learner) -> int:
 class Run:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._weights = weights_fingerprint(job.target.checkpoint)
+        self._weights = weights_fingerprint(job.target.model.checkpoint)
         prompts = json.dumps([entry.prompt for entry in job.entries]).encode()
         recipe = {
             "--kind": job.kind,
@@ -94,9 +95,9 @@ class Run:
 
     def complete(self) -> TrainingResult:
         job, workspace = self._job, self._workspace
-        alone = dataclasses.replace(job.config, drafts=["none"])
+        alone = dataclasses.replace(job.config, drafters=())
+        check_drafters(job.target, job.config)
         runtime = Runtime(job.target, alone)
-        Drafters(job.config.drafts, runtime.loader, job.config)  # refused now, not last
         learner = self._learner(runtime)
         questions = asked(runtime, job.entries) if job.entries else invented(runtime)
         self._check_memory(learner)
@@ -121,7 +122,7 @@ class Run:
 
     def _learner(self, runtime: Runtime) -> Learner:
         if self._job.student:
-            return Student(self._job.student, self._job.target)
+            return Student(self._job.student, self._job.target.model)
         return HeadLearner(runtime)
 
     def _check_memory(self, learner: Learner) -> None:
@@ -184,7 +185,7 @@ class Run:
 
         def publish(acceptance: float) -> None:
             workspace.write_tensors(job.output / WEIGHTS, learner.tensors())
-            tokenizer = tokenizer_fingerprint(job.target)
+            tokenizer = tokenizer_fingerprint(job.target.model)
             record = Provenance(job.kind, job.target.name, self._weights, tokenizer, acceptance)
             for name, text in {RECORD: record.to_json(), **learner.texts()}.items():
                 workspace.write_text(job.output / name, text)
@@ -201,13 +202,13 @@ class Run:
 
     def _compare(self, data: Splits) -> Verdict:
         job, held_out = self._job, data.held_out
-        had: list[DraftChoice] = list(job.config.drafts)
-        if job.student and "lookup" not in had:
-            had.insert(0, "lookup")
+        had = job.config.drafters
+        if job.student and LOOKUP not in had:
+            had = (LOOKUP, *had)
         return compare(
             job.target,
             job.config,
-            (had, ["lookup", job.output.resolve()]),
+            (had, parse_drafters([LOOKUP.name, job.output.resolve()])),
             [held_out[index].prompt for index in range(len(held_out))],
             lambda: job.seconds - self._workspace.seconds,
         )

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from forerun.bench.comparison import total
 from forerun.bench.race import race
-from forerun.config import DraftChoice, EngineConfig
+from forerun.config import DrafterSpecs, EngineConfig
 from forerun.engine.results import Stats
-from forerun.runtime.model import Model
+from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 
@@ -33,16 +33,16 @@ class Verdict(NamedTuple):
 
 
 def compare(
-    model: Model,
+    target: TargetLoader,
     config: EngineConfig,
-    sides: tuple[Sequence[DraftChoice], Sequence[DraftChoice]],
+    sides: tuple[DrafterSpecs, DrafterSpecs],
     prompts: Sequence[Sequence[int]],
     seconds_left: Callable[[], float],
 ) -> Verdict:
     """Runs as many prompts as there is time for, and at least one."""
-    drafts = list(dict.fromkeys([*sides[0], *sides[1]]))
-    runtime = Runtime(model, dataclasses.replace(config, drafts=drafts))
-    engines = [runtime.engine(choices) for choices in ([], *sides)]
+    drafters = tuple(dict.fromkeys([*sides[0], *sides[1]]))
+    runtime = Runtime(target, dataclasses.replace(config, drafters=drafters))
+    engines = [runtime.engine(specs) for specs in ((), *sides)]
     rounds: list[list[Stats]] = []
     longest = 0.0
     for prompt in prompts:
@@ -53,5 +53,5 @@ def compare(
         race(list(zip(engines, requests, strict=True)))
         rounds.append([request.stats for request in requests])
         longest = max(longest, left - seconds_left())
-    had = " + ".join(runtime.drafters.label(choice) for choice in sides[0])
+    had = " + ".join(runtime.drafters.labels(sides[0]))
     return Verdict(had, len(rounds), *map(total, zip(*rounds, strict=True)))

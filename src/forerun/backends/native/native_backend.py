@@ -61,10 +61,10 @@ class NativeBackend:
 
         self.memory = memory
         self.kv_share = page_bytes(layout.spec) / _native.PAGE_SLOTS / layout.bytes_per_pass
-        self._model = build_model(
+        self.model = build_model(
             weights, context, rope_context or context, memory.bytes, self.kernels, pool
         )
-        self.kv = borrowed or KvManager(memory.pages, self._model.move)
+        self.kv = borrowed or KvManager(memory.pages, self.model.move)
         self._keeps_states = borrowed is None
 
     def forward(self, segments: Sequence[Segment]) -> PassResult:
@@ -88,4 +88,4 @@ class NativeBackend:
             (tree.tokens, tree.parents, pages, start, cached, outputs)
             for tree, pages, start, outputs, cached in paged(self.kv, segments)
         ]
-        return self._model.forward(fields, taps, states, scored)
+        return self.model.forward(fields, taps, states, scored)

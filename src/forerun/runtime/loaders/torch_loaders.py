@@ -1,4 +1,4 @@
-"""A model on its way to the PyTorch backend. Importing this imports torch."""
+"""Loaders for the PyTorch backend. Importing this imports torch."""
 
 import math
 
@@ -11,10 +11,10 @@ from forerun.backends.pytorch.head_network import HeadNetwork
 from forerun.backends.pytorch.torch_backend import TorchBackend
 from forerun.backends.pytorch.torch_head import TorchHead
 from forerun.kv.pages import PagePool
-from forerun.runtime.head_checkpoint import HeadCheckpoint
-from forerun.runtime.loaders.native_loaders import MemoryPlan, tapped_page_bytes
+from forerun.runtime.loaders.base import MemoryPlan, tapped_page_bytes
 from forerun.runtime.model import Model
 from forerun.weights.folder import Folder
+from forerun.weights.head_checkpoint import HeadCheckpoint
 from forerun.weights.layout import PRECISIONS, HeadLayout
 from forerun.weights.packing import NOT_FINITE
 
@@ -23,6 +23,7 @@ class TorchLoader:
     def __init__(self, model: Model, precision: str, device: str | None, threads: int) -> None:
         assert isinstance(model.checkpoint, Folder)
         self.model, self._folder, self._threads = model, model.checkpoint, threads
+        self.name, self.identity = model.name, model.checkpoint.identity
         self._outline = network.ModelOutline(model.name, model.config)
         first = devices.named_device(device)
         self._dtype = devices.chosen_dtype(precision, first, self._outline.stored_dtype)
@@ -37,20 +38,21 @@ class TorchLoader:
         return sum(map(devices.free_memory, self._devices))
 
     def load(
-        self, budget: MemoryPlan, pool: _native.Pool, twin: Backend | None = None
+        self, plan: MemoryPlan, pool: _native.Pool, target: Backend | None = None
     ) -> TorchBackend:
         torch.set_num_threads(self._threads)
         loaded = network.load(
-            self._outline, self._folder, self._dtype, self._devices, budget.asked_context or 0
+            self._outline, self._folder, self._dtype, self._devices, plan.asked_context or 0
         )
-        context = min(budget.context, self.context)
-        return TorchBackend(self.model.name, loaded, context, budget.pages, budget.idle_pages)
+        context = min(plan.context, self.context)
+        return TorchBackend(self.model.name, loaded, context, plan.pages, plan.idle_pages)
 
 
 class TorchHeadLoader:
     def __init__(self, head: HeadCheckpoint, device: str | None) -> None:
         spec = head.spec
-        self.model, self.context = head, spec.context
+        self._head, self.name, self.identity = head, head.name, head.identity
+        self.context = spec.context
         self._device = devices.named_device(device)
         # Raw hidden states can overflow fp16.
         self._dtype = devices.chosen_dtype("auto", self._device, torch.bfloat16)
@@ -64,9 +66,9 @@ class TorchHeadLoader:
         return devices.free_memory(self._device)
 
     def load(
-        self, budget: MemoryPlan, pool: _native.Pool, twin: Backend | None = None
+        self, plan: MemoryPlan, pool: _native.Pool, target: Backend | None = None
     ) -> TorchHead:
-        head, context, tensors = self.model, min(budget.context, self.context), {}
+        head, context, tensors = self._head, min(plan.context, self.context), {}
         weights = head.weights(head.spec)
         weights.check(self._layout)
         for role, tensor in self._layout.tensors.items():
@@ -75,5 +77,5 @@ class TorchHeadLoader:
                 raise weights.fault(tensor, NOT_FINITE)
             tensors[role] = values.to(self._device, self._dtype)
         loaded = HeadNetwork(head.spec, tensors, context).requires_grad_(False)
-        pages = PagePool(budget.pages, PAGE_SLOTS, most_idle=budget.idle_pages)
+        pages = PagePool(plan.pages, PAGE_SLOTS, most_idle=plan.idle_pages)
         return TorchHead(loaded, torch.from_numpy(head.token_ids), context, pages)

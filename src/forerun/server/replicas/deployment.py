@@ -6,7 +6,7 @@ import logging
 import re
 import secrets
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import ray
@@ -15,7 +15,7 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 from starlette.responses import Response
 
-from forerun.config import DraftChoice, EngineConfig
+from forerun.config import DrafterSpecs, EngineConfig, drafter_names
 from forerun.errors import ModelError, ResourceError
 from forerun.server.api_errors import ApiError, still_loading
 from forerun.server.replicas.relay import Relay, conversation_key
@@ -35,15 +35,13 @@ _REQUESTS_A_REPLICA = 4
 
 
 @contextlib.contextmanager
-def deployed(
-    model: str, config: EngineConfig, options: ServerConfig
-) -> Iterator["ReplicatedService"]:
+def deployed(config: EngineConfig, options: ServerConfig) -> Iterator["ReplicatedService"]:
     assert options.replicas
     logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
     fewest, most = options.replicas
     scaling = {"min_replicas": fewest, "max_replicas": most}
     scaling["target_ongoing_requests"] = _REQUESTS_A_REPLICA
-    wanted, name = DrafterVersion(0, config.drafts), f"forerun-{secrets.token_hex(4)}"
+    wanted, name = DrafterVersion(0, config.drafters), f"forerun-{secrets.token_hex(4)}"
     registry = ray.remote(num_cpus=0)(DrafterRegistry).remote(wanted)
     deployment: Any = serve.deployment(
         num_replicas=fewest if fewest == most else None,
@@ -60,7 +58,7 @@ def deployed(
         serve.start(proxy_location="Disabled", logging_config=_QUIET)
     try:
         try:
-            application = deployment.bind(model, config, options, registry)
+            application = deployment.bind(config, options, registry)
             handle = serve.run(application, name=name, route_prefix=None, logging_config=_QUIET)
         except RuntimeError as error:
             found = re.findall(MARK.format("(.*)"), str(error))
@@ -92,7 +90,7 @@ class ReplicatedService:
         self.card, description = handle.about.remote().result()
         self.description = f"{description}, replicas: {replicas}"
         self._stopped = threading.Event()
-        self._loading: Sequence[DraftChoice] | None = None
+        self._loading: DrafterSpecs | None = None
         self._swaps = 0
 
     def run(self) -> None:
@@ -123,26 +121,26 @@ class ReplicatedService:
     async def drafter(self) -> dict[str, Any]:
         replicas = await self._ask_all("drafter")
         return {
-            "draft": self._wanted.choices,
+            "draft": drafter_names(self._wanted.specs),
             "drafters": [{**d, "replica": r["replica"]} for r in replicas for d in r["drafters"]],
-            "loading": self._loading,
+            "loading": None if self._loading is None else drafter_names(self._loading),
             "swaps": self._swaps,
             "replicas": [{key: r[key] for key in ("replica", "pid", "draft")} for r in replicas],
         }
 
-    async def swap(self, choices: Sequence[DraftChoice]) -> None:
+    async def swap(self, specs: DrafterSpecs) -> None:
         """If any replica cannot load them, the others go back."""
         if self._loading is not None:
             raise still_loading()
-        self._loading, number = choices, self._wanted.number
+        self._loading, number = specs, self._wanted.number
         try:
-            wanted = DrafterVersion(number + 1, choices)
+            wanted = DrafterVersion(number + 1, specs)
             replies = await self._ask_all("swap", wanted, seconds=None)
             failures = [reply for reply in replies if reply]
             if not replies:
                 failures.append(ApiError(503, "no replica is running; try again shortly"))
             if failures:
-                wanted = DrafterVersion(number + 2, self._wanted.choices)
+                wanted = DrafterVersion(number + 2, self._wanted.specs)
                 await self._ask_all("swap", wanted, True, seconds=None)
             self._wanted = wanted
             await self._registry.post.remote(wanted)

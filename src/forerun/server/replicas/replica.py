@@ -6,7 +6,7 @@ import ipaddress
 import logging
 import os
 import threading
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
 import ray
@@ -14,10 +14,9 @@ from prometheus_client.core import Metric
 from ray import serve
 from starlette.types import Message
 
-from forerun.config import DraftChoice, EngineConfig
+from forerun.config import DrafterSpecs, EngineConfig
 from forerun.errors import ForerunError
-from forerun.runtime.model import Model
-from forerun.runtime.runtime import Runtime
+from forerun.runtime.runtime import load_runtime
 from forerun.server.api_errors import ApiError
 from forerun.server.replicas.cluster import keep_replica_to_loopback
 from forerun.server.server_config import ServerConfig
@@ -34,7 +33,7 @@ class DrafterVersion(NamedTuple):
     """The drafters that every replica should have. A higher number is newer."""
 
     number: int
-    choices: Sequence[DraftChoice]
+    specs: DrafterSpecs
 
 
 class DrafterRegistry:
@@ -51,17 +50,15 @@ class DrafterRegistry:
 
 
 class Replica:
-    def __init__(
-        self, model: str, config: EngineConfig, options: ServerConfig, registry: Any
-    ) -> None:
+    def __init__(self, config: EngineConfig, options: ServerConfig, registry: Any) -> None:
         _log.handlers, _log.propagate = [Notices()], False
         if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
             keep_replica_to_loopback()
         self._registry, self._name = registry, serve.get_replica_context().replica_id.unique_id
         self._wanted: DrafterVersion = ray.get(registry.read.remote())
-        config = dataclasses.replace(config, drafts=self._wanted.choices)
+        config = dataclasses.replace(config, drafters=self._wanted.specs)
         try:
-            self._service = LocalService(Runtime(Model(model), config), options)
+            self._service = LocalService(load_runtime(config), options)
         except ForerunError as error:
             raise RuntimeError(MARK.format(error)) from None
         self._engine = threading.Thread(target=self._service.run, daemon=True)
@@ -107,9 +104,9 @@ class Replica:
         earlier = self._wanted
         self._wanted = wanted
         try:
-            if not (unless_there and earlier.choices == wanted.choices):
-                await self._service.swap(wanted.choices)
+            if not (unless_there and earlier.specs == wanted.specs):
+                await self._service.swap(wanted.specs)
         except ApiError as failure:
-            self._wanted = DrafterVersion(wanted.number, earlier.choices)
+            self._wanted = DrafterVersion(wanted.number, earlier.specs)
             return failure
         return None

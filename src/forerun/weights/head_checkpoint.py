@@ -2,19 +2,18 @@
 
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.errors import InputError, ModelError, Unsupported
-from forerun.models.eagle3 import TAPS_KEY, is_head, read_head_spec
+from forerun.models.eagle3 import TAPS_KEY, read_head_spec
 from forerun.models.spec import ModelSpec
-from forerun.runtime.model import Model
 from forerun.utils.arrays import Floats
 from forerun.utils.checks import is_integer
-from forerun.weights.checkpoint import CONFIG, FREQUENT
+from forerun.weights.checkpoint import CONFIG, FREQUENT, Checkpoint
 from forerun.weights.folder import Folder
-from forerun.weights.gguf.gguf_checkpoint import names_gguf
 from forerun.weights.layout import Layout, Tensor
 from forerun.weights.safetensors_reader import (
     SPECFORGE_PREFIX,
@@ -25,18 +24,25 @@ from forerun.weights.safetensors_reader import (
 from forerun.weights.tensor_reader import TensorReader
 
 
-def names_head(name: str) -> bool:
-    return not names_gguf(name) and is_head(Folder(name).json(CONFIG, required=True))
+class HeadTarget(NamedTuple):
+    """What a head has to fit."""
+
+    checkpoint: Checkpoint
+    spec: ModelSpec | None  # if the native backend can read its embedding
+    layers: int
+    hidden: int
+    vocabulary: int
 
 
 class HeadCheckpoint:
-    """`layers`, `hidden` and `vocabulary` are the target's."""
+    """A head's folder as something to pack, with the target's embedding if it has none."""
 
     # Packed weights are then known by their files' times, as some may be the target's.
     revision: str | None = None
 
-    def __init__(self, name: str, target: Model, layers: int, hidden: int, vocabulary: int) -> None:
-        self.name, self.checkpoint, self._target = name, Folder(name), target
+    def __init__(self, folder: Folder, target: HeadTarget) -> None:
+        name, (_, lendable, layers, hidden, vocabulary) = folder.name, target
+        self.name, self.checkpoint, self._target = name, folder, target
         self.identity = self.checkpoint.identity
         try:
             spec = self.spec = read_head_spec(self.checkpoint.json(CONFIG, required=True), layers)
@@ -53,7 +59,7 @@ class HeadCheckpoint:
         if max(spec.taps) >= layers:
             raise self._misfit(f"reads layer {max(spec.taps)} ({TAPS_KEY}), of 0 to {layers - 1}")
         self._borrows = "embed_tokens.weight" not in self._reader
-        if self._borrows and (target.not_native or spec.hidden != hidden):
+        if self._borrows and (not lendable or spec.hidden != hidden):
             raise self._misfit("has no embed_tokens, and cannot use the target's")
 
         self._read_outputs()
@@ -79,7 +85,8 @@ class HeadCheckpoint:
         return [*self.checkpoint.weight_files(), *self.checkpoint.folder.glob(FREQUENT), *borrowed]
 
     def weights(self, spec: ModelSpec) -> TensorReader:
-        lender = self._target.checkpoint.weights(self._target.spec) if self._borrows else None
+        target = self._target
+        lender = target.checkpoint.weights(target.spec) if self._borrows and target.spec else None
         return _HeadReader(self._reader, lender, self._order)
 
     @cached_property
@@ -95,8 +102,8 @@ class HeadCheckpoint:
 
     def _misfit(self, reason: str) -> ModelError:
         return ModelError(
-            f"the head {self.name} does not fit {self._target.name}: it {reason}; use the model "
-            "that it was made for, or make one for this model with forerun train"
+            f"the head {self.name} does not fit {self._target.checkpoint.name}: it {reason}; use "
+            "the model that it was made for, or make one for this model with forerun train"
         )
 
 

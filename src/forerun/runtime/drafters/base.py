@@ -1,0 +1,61 @@
+"""What the runtime needs from each kind of drafter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+from forerun.backends.base import Backend, TargetBackend
+from forerun.config import DrafterSpec, EngineConfig
+from forerun.runtime.loaders.base import ModelLoader, TargetLoader
+from forerun.runtime.provenance import Provenance
+from forerun.speculation.policy.costs import CostCurve
+from forerun.speculation.proposers.base import Clock, Proposer
+from forerun.weights.checkpoint import Checkpoint
+
+
+class Candidate(NamedTuple):
+    """A drafter that was asked for, with its files opened if it has any."""
+
+    spec: DrafterSpec
+    checkpoint: Checkpoint | None
+    target: TargetLoader
+    config: EngineConfig
+
+
+class ProposerSetup(NamedTuple):
+    """What the proposers of one speculator are made from."""
+
+    target: TargetBackend
+    costs: Callable[[Backend], CostCurve]
+    clock: Clock
+    draws: bool  # guesses are sampled, as rejection sampling needs
+    has_lookup: bool  # among this speculator's drafters
+    has_whole_model: bool  # likewise
+
+
+class DrafterLoader(ABC):
+    """One drafter of one kind. Making it checks that it fits the target, and reads no weights."""
+
+    is_lookup: ClassVar[bool] = False
+    is_whole_model: ClassVar[bool] = False
+    reads_hidden_states: ClassVar[bool] = False
+
+    weights: ModelLoader | None = None  # if it has any
+    backend: Backend | None = None  # once those are loaded
+    provenance: Provenance | None = None  # if Forerun has trained it
+
+    def __init__(self, candidate: Candidate) -> None:
+        self.spec = candidate.spec
+
+    @staticmethod
+    @abstractmethod
+    def accepts(candidate: Candidate) -> bool:
+        """Whether the candidate is of this kind."""
+
+    @abstractmethod
+    def proposers(self, name: str, setup: ProposerSetup) -> list[Proposer]:
+        """New ones, which have learnt nothing yet."""
+
+    @property
+    def trained_acceptance(self) -> float | None:
+        return self.provenance.acceptance if self.provenance else None

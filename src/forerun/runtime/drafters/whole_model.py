@@ -1,0 +1,82 @@
+"""The drafters that are language models of their own: a smaller one, or the target at q4."""
+
+from typing import ClassVar
+
+from forerun._native import Format
+from forerun.config import DrafterKind, EngineConfig
+from forerun.errors import InputError
+from forerun.runtime.drafters.base import Candidate, DrafterLoader, ProposerSetup
+from forerun.runtime.loaders.base import ModelLoader, TargetLoader
+from forerun.runtime.loaders.native_loaders import NativeLoader, SharedKvLoader, SharedWeightsLoader
+from forerun.runtime.model import Model
+from forerun.runtime.placement import on_torch
+from forerun.runtime.provenance import checked_provenance
+from forerun.speculation.proposers.base import Proposer
+from forerun.speculation.proposers.draft_model import DraftModelProposer
+from forerun.speculation.runners.draft_runner import DraftRunner, SelfRunner
+from forerun.weights.layout import PRECISIONS
+
+# Replayed on the 135M drafter, q8 gained less than it cost, and a q4 output matrix saved less time
+# than it lost in acceptance.
+_DRAFT_PRECISION = PRECISIONS["q4"]
+_FOUR_BITS = (Format.q4, Format.q4_1, Format.q4_k)
+
+
+class _WholeModelLoader(DrafterLoader):
+    is_whole_model = True
+    runner: ClassVar[type[DraftRunner]] = DraftRunner
+
+    def proposers(self, name: str, setup: ProposerSetup) -> list[Proposer]:
+        assert self.backend
+        costs = setup.costs(self.backend)
+        runner = self.runner(self.backend, setup.target.vocabulary, costs, setup.clock)
+        return [DraftModelProposer(name, runner, setup.draws, self.trained_acceptance)]
+
+
+class DraftModelLoader(_WholeModelLoader):
+    @staticmethod
+    def accepts(candidate: Candidate) -> bool:
+        return candidate.checkpoint is not None
+
+    def __init__(self, candidate: Candidate) -> None:
+        super().__init__(candidate)
+        _, checkpoint, target, config = candidate
+        assert checkpoint
+        model = Model(checkpoint)
+        if checkpoint.identity == target.identity and isinstance(target, NativeLoader):
+            self.weights = SharedWeightsLoader(target)
+            return
+        model.check_can_draft_for(target.model)
+        self.weights = _place(model, target, config)
+        self.provenance = checked_provenance(checkpoint, target.model)
+
+
+class SelfLoader(_WholeModelLoader):
+    runner = SelfRunner
+
+    @staticmethod
+    def accepts(candidate: Candidate) -> bool:
+        return candidate.spec.kind is DrafterKind.SELF
+
+    def __init__(self, candidate: Candidate) -> None:
+        super().__init__(candidate)
+        target = candidate.target
+        if not isinstance(target, NativeLoader) or target.precision.layers in _FOUR_BITS:
+            raise InputError(
+                "--draft self drafts with the target at q4, so it needs the native backend and "
+                "more bits than that, such as --precision bf16 or q8"
+            )
+        self.weights = SharedKvLoader(target, _DRAFT_PRECISION)
+
+
+def _place(model: Model, target: TargetLoader, config: EngineConfig) -> ModelLoader:
+    device = config.draft_device
+    if model.is_gguf:
+        if device not in (None, "cpu"):
+            raise InputError("a GGUF drafter runs on the CPU; leave out --draft-device")
+    elif not isinstance(target, NativeLoader):
+        precision = "auto" if device else config.precision
+        return on_torch(model, precision, device or config.device, config, "this drafter")
+    elif device not in (None, "cpu") or (model.not_native and config.backend == "auto"):
+        return on_torch(model, "auto", device, config, model.not_native or "--draft-device")
+    return NativeLoader(model, model.checkpoint.own_precision(model.spec) or _DRAFT_PRECISION)

@@ -1,0 +1,69 @@
+"""Shares one memory budget among a target and its drafters, before any of them is loaded."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from forerun.backends.base import PAGE_SLOTS
+from forerun.config import EngineConfig
+from forerun.engine.scheduler import MAX_RUNNING
+from forerun.errors import InputError, ResourceError
+from forerun.runtime.loaders.base import MemoryPlan, ModelLoader
+from forerun.utils.machine import format_size
+
+# The interpreter, tokenizers and a pass's working memory, when the budget is all that is free.
+_HEADROOM = 256 << 20
+# A context that memory cuts below this is of no use, so it is an error instead.
+_SHORTEST_CONTEXT = 256
+# Without a memory limit, the prefix cache stops at whichever of these it reaches first.
+_CACHED_TOKENS, _CACHED_BYTES = 16384, 2 << 30
+
+
+def plan_memory(
+    target: ModelLoader, drafters: Sequence[ModelLoader], config: EngineConfig
+) -> MemoryPlan:
+    """Shares what the weights leave among equally many KV pages for each model."""
+    loaders, context, memory = [target, *drafters], config.context, config.memory
+    if context and context > target.context:
+        raise InputError(
+            f"context must be at most {target.context} for {target.name}, not {context}"
+        )
+    free = max(target.free_memory() - _HEADROOM, 0)
+    budget = min(memory or free, free)
+    weights = sum(loader.weight_bytes for loader in loaders)
+    page = sum(loader.page_bytes for loader in loaders)
+
+    def pages_for(tokens: int) -> int:
+        return -(-tokens // PAGE_SLOTS)
+
+    least = context or min(target.context, _SHORTEST_CONTEXT)
+    if (needed := weights + pages_for(least) * page) > budget:
+        limit = "the memory limit is" if budget == memory else "the free memory is"
+        raise ResourceError(
+            f"{' with '.join(loader.name for loader in loaders)} needs {format_size(needed)} for "
+            f"weights and {least} tokens of context, but {limit} {format_size(budget)}; allow "
+            "more, or try --precision q4, a shorter --context or --draft none"
+        )
+    context = context or target.context
+    pages = min((budget - weights) // page, MAX_RUNNING * pages_for(context))
+    idle = None if memory else min(pages_for(_CACHED_TOKENS), _CACHED_BYTES // page)
+    return MemoryPlan(min(context, pages * PAGE_SLOTS), pages, idle, context)
+
+
+def plan_beside(
+    target: ModelLoader, its: MemoryPlan, loaders: Sequence[ModelLoader], config: EngineConfig
+) -> MemoryPlan:
+    """For drafters that join a target which is loaded, and has its plan."""
+    if not loaders:
+        return its
+    room = min(loader.free_memory() for loader in loaders) - _HEADROOM
+    if config.memory:
+        room = min(room, config.memory - target.weight_bytes - its.pages * target.page_bytes)
+    weights = sum(loader.weight_bytes for loader in loaders)
+    pages = min((room - weights) // max(sum(loader.page_bytes for loader in loaders), 1), its.pages)
+    if pages * PAGE_SLOTS < min(its.context, _SHORTEST_CONTEXT):
+        raise ResourceError(
+            f"{' with '.join(loader.name for loader in loaders)} needs {format_size(weights)} and "
+            f"room for KV, but {format_size(max(room, 0))} is left beside the model; free some "
+            "memory, or start the server with this drafter or a higher --memory"
+        )
+    return replace(its, pages=pages)
