@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 
 from forerun import SamplingParams
-from forerun.bench.load import Run, summarise_level
+from forerun.bench.load import LoadResult, summarise_level
 from forerun.bench.race import TimedEngine, interleave
 from forerun.chat.prompt_files import read_prompts
 from harness import Rig
@@ -27,8 +27,8 @@ def main() -> None:
     runtime = rig.runtime
     engines = [rig.engine(rig.speculator(choices), rig.shared) for choices in SIDES.values()]
     first = SamplingParams(max_tokens=1)
-    reading = TimedEngine(engines[0], [entry.request(runtime.chat, first) for entry in entries])
-    interleave([reading])
+    prefill = TimedEngine(engines[0], [entry.request(runtime.chat, first) for entry in entries])
+    interleave([prefill])
 
     params, supply = SamplingParams(max_tokens=128, ignore_eos=True), itertools.cycle(entries)
     levels = []
@@ -37,9 +37,9 @@ def main() -> None:
         some = [rig.encode(str(e.prompt)) for e in itertools.islice(supply, max(clients, 4))]
         sides = [TimedEngine(e, [rig.request(p, params) for p in some], clients) for e in engines]
         interleave(sides)
-        runs = [Run.of(name, side) for name, side in zip(SIDES, sides, strict=True)]
+        runs = [LoadResult.of(name, side) for name, side in zip(SIDES, sides, strict=True)]
         levels.append(summarise_level(clients, runs))
-    print(json.dumps({"seconds_a_prompt": reading.seconds / len(entries), "levels": levels}))
+    print(json.dumps({"seconds_a_prompt": prefill.seconds / len(entries), "levels": levels}))
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ class Proposal:
 
 
 class Drafter(ABC):
-    """Guesses the next tokens. Whatever it returns or raises, the output stays the same."""
+    """The base of your own drafter. Whatever it returns or raises, the output stays the same."""
 
     @abstractmethod
     def propose(self, requests: Sequence[DraftRequest]) -> Sequence[Proposal | Sequence[int]]:

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from forerun import ForerunError
-from forerun.chat.prompt_files import BUILT_IN, in_turn, read_prompts
+from forerun.bench.comparison import BUILT_IN
+from forerun.chat.prompt_files import in_turn, read_prompts
 
 USER = {"role": "user", "content": "añ\u2028b"}
 RECORDS = [

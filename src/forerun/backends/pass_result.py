@@ -38,6 +38,8 @@ Scorer: TypeAlias = Callable[[int], Scoring]
 
 
 class Logprobs(NamedTuple):
+    """A row's log-probabilities: of the token that was asked about, and of the likeliest."""
+
     chosen: float
     top: Ranking
 

@@ -6,6 +6,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from forerun.bench.race import race
@@ -16,10 +17,13 @@ from forerun.sampling.params import SamplingParams
 
 # Of the JSON that `bench` and `check` print.
 FORMAT_VERSION = 1
+BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 
 
 @dataclass(frozen=True)
 class Pair:
+    """One prompt's results, with speculation off and on."""
+
     category: str
     place: str
     plain: Stats

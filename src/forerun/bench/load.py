@@ -14,7 +14,7 @@ from forerun.sampling.params import SamplingParams
 
 
 @dataclass(frozen=True)
-class Run:
+class LoadResult:
     """One side at one load. `seconds` last from the first request to the last token."""
 
     name: str
@@ -23,7 +23,7 @@ class Run:
     answers: list[object]
 
     @classmethod
-    def of(cls, name: str, side: TimedEngine) -> "Run":
+    def of(cls, name: str, side: TimedEngine) -> "LoadResult":
         requests = side.requests
         return cls(
             name, side.seconds, [r.stats for r in requests], [r.sequence.tokens for r in requests]
@@ -35,20 +35,20 @@ class Run:
 
 
 # Runs every side on the prompts, with so many clients.
-Sides: TypeAlias = Callable[[Sequence[PromptEntry], int], list[Run]]
+Sides: TypeAlias = Callable[[Sequence[PromptEntry], int], list[LoadResult]]
 
 
 def off_and_on(runtime: Runtime, params: SamplingParams) -> Sides:
     engines = {"speculation off": runtime.engine(()), "speculation on": runtime.engine()}
 
-    def run(entries: Sequence[PromptEntry], clients: int) -> list[Run]:
+    def run(entries: Sequence[PromptEntry], clients: int) -> list[LoadResult]:
         runtime.forget_prefixes()
         sides = [
             TimedEngine(engine, [entry.request(runtime.chat, params) for entry in entries], clients)
             for engine in engines.values()
         ]
         interleave(sides)
-        return [Run.of(name, side) for name, side in zip(engines, sides, strict=True)]
+        return [LoadResult.of(name, side) for name, side in zip(engines, sides, strict=True)]
 
     return run
 
@@ -66,7 +66,7 @@ def endless(entries: Sequence[PromptEntry]) -> Iterator[PromptEntry]:
             )
 
 
-def summarise_level(clients: int, runs: Sequence[Run]) -> dict[str, Any]:
+def summarise_level(clients: int, runs: Sequence[LoadResult]) -> dict[str, Any]:
     return {
         "clients": clients,
         "requests": len(runs[0].stats),

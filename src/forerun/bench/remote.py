@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
-from forerun.bench.load import Run, Sides
+from forerun.bench.load import LoadResult, Sides
 from forerun.chat.prompt_files import PromptEntry
 from forerun.engine.results import Stats
 from forerun.errors import GenerationError
@@ -22,7 +22,7 @@ _LONGEST_LINE, _LONGEST_EXCERPT = 16 << 20, 300
 
 
 class Remote:
-    """Asks for `model` if the server lists it, and otherwise for the first that it lists."""
+    """A client of one server. It asks for `model` if that is listed, or else for the first one."""
 
     def __init__(self, url: str, model: str, key: str | None = None) -> None:
         if not url.startswith(("http://", "https://")):
@@ -37,12 +37,14 @@ class Remote:
 
     def run(
         self, entries: Sequence[PromptEntry], params: SamplingParams, clients: int, **fields: object
-    ) -> Run:
+    ) -> LoadResult:
         started = time.perf_counter()
         with ThreadPool(clients) as pool:  # its threads do not hold up Ctrl-C
             done = list(pool.imap(lambda entry: self._ask(entry, params, fields), entries))
         seconds = time.perf_counter() - started
-        return Run(self.name, seconds, [stats for stats, _ in done], [text for _, text in done])
+        return LoadResult(
+            self.name, seconds, [stats for stats, _ in done], [text for _, text in done]
+        )
 
     def _ask(
         self, entry: PromptEntry, params: SamplingParams, fields: dict[str, Any]

@@ -30,6 +30,8 @@ ALTERNATIVES = 4
 
 @dataclass(frozen=True)
 class Recording:
+    """A prompt and the target's answer, to be replayed."""
+
     entry: PromptEntry
     params: SamplingParams  # with the seed that was used
     answer: Completion  # with logprobs
@@ -123,12 +125,12 @@ class Agreement:
     """A drafter's first choice at each place of one answer where it could guess."""
 
     hits: list[bool]
-    seconds: list[float]  # for each; the first includes reading the prompt
+    seconds: list[float]  # for each; the first includes the prefill
     stats: Stats
 
 
 class _FirstChoices(Speculator):
-    """Notes a first choice at every place, and has none checked, so that no place is skipped."""
+    """A speculator that notes its first choice at every place, and has none checked."""
 
     def __init__(self, model: Speculator, answer: Completion) -> None:
         super().__init__(model.proposers, model.controller, length=1)

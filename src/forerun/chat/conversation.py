@@ -10,6 +10,8 @@ _MOST_ANSWER_ROOM = 1024
 
 
 class Conversation:
+    """The history of a chat. It drops the oldest turns when the context runs short."""
+
     def __init__(
         self, chat: ChatProcessor, context: int, params: SamplingParams, system: str | None
     ) -> None:

@@ -17,8 +17,6 @@ from forerun.sampling.params import SamplingParams
 from forerun.utils.checks import check_text, refuse
 from forerun.utils.files import parse_json, read_text
 
-BUILT_IN = Path(__file__).parents[1] / "bench" / "prompts.jsonl"
-
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _NO_CATEGORY = "prompts"
@@ -26,6 +24,8 @@ _NO_CATEGORY = "prompts"
 
 @dataclass(frozen=True)
 class PromptEntry:
+    """One prompt of a file."""
+
     prompt: str | Sequence[Message]
     category: str
     place: str  # for messages, such as "prompts.txt, line 3"

@@ -23,7 +23,7 @@ class Constraint:
 
 @dataclass(frozen=True, kw_only=True)
 class Query:
-    """Asks for `n` independent answers to each of its prompts."""
+    """A request for `n` independent answers to each of some prompts."""
 
     prompts: Sequence[Prompt]
     params: SamplingParams

@@ -16,7 +16,7 @@ def thinking_after(prompt_ending: str) -> Thinking:
 
 
 class ReasoningParser:
-    """White space around the reasoning belongs to neither part."""
+    """Splits a stream of text into reasoning and answer, without the white space between them."""
 
     def __init__(self, thinking: Thinking) -> None:
         self._state = thinking

@@ -11,6 +11,8 @@ _Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
 
 class CallSyntax(NamedTuple):
+    """The markers with which a family writes tool calls."""
+
     opener: str  # without one, calls can only begin an answer
     closer: str = ""  # without one, they run to its end
     arguments_key: str = "arguments"

@@ -17,7 +17,7 @@ _COLOURS = ("green", "cyan", "magenta", "yellow", "blue")
 
 
 class Explanation:
-    """Colours on a terminal. Elsewhere, [1|guessed by drafter 1] and {-refused-}."""
+    """A printer of marked tokens: in colour on a terminal, or as [1|guessed] and {-refused-}."""
 
     def __init__(self) -> None:
         self._coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")

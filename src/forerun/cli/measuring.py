@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from forerun.chat.prompt_files import BUILT_IN, PromptEntry, in_turn, read_prompts
+from forerun.bench.comparison import BUILT_IN
+from forerun.chat.prompt_files import PromptEntry, in_turn, read_prompts
 from forerun.cli.options import SamplingOptions
 from forerun.config import EngineConfig
 from forerun.runtime.loaders.base import TargetLoader

@@ -51,9 +51,9 @@ def train(
         raise ModelError("training needs PyTorch; run pip install 'forerun[train]'")
     target = place_target(config)
     student = Model.open(students[0]) if kind == "distill" else None
-    from forerun.training.run import Job, Run
+    from forerun.training.run import TrainingJob, TrainingRun
 
-    job = Job(
+    job = TrainingJob(
         kind=kind,
         target=target,
         config=config,
@@ -64,7 +64,7 @@ def train(
         started=started,
     )
     try:
-        outcome = Run(job).complete()
+        outcome = TrainingRun(job).complete()
     except KeyboardInterrupt:
         say("stopped; the same command resumes")
         raise

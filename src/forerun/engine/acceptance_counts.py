@@ -8,6 +8,8 @@ from forerun.speculation.draft import ROOT, Draft
 
 @dataclass
 class AcceptanceCounts:
+    """How many guesses were checked and accepted, by position and by drafter."""
+
     drafts: int = 0  # rounds with a guess
     # By position in a block: rounds with a guess there, and rounds that accepted one.
     drafted_at: Counter[int] = field(default_factory=Counter)

@@ -29,6 +29,8 @@ class _Share(NamedTuple):
 
 
 class EngineState(NamedTuple):
+    """A snapshot of an engine's load."""
+
     running: int  # requests in the batch
     waiting: int
     preemptions: int  # so far

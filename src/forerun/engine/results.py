@@ -18,9 +18,10 @@ class TokenLogprob:
 
 @dataclass(kw_only=True)
 class Stats:
-    """Only passes that yield a token count. Prefill ends at the first token.
+    """One answer's counts and times. Only passes that yield a token count.
 
-    `cached_tokens` are those of the prompt that an earlier request had computed already.
+    Prefill ends at the first token. `cached_tokens` are those of the prompt that an earlier request
+    had computed already.
     """
 
     prompt_tokens: int

@@ -1,1 +1,1 @@
-"""Checkpoints: finding them, reading them, and keeping their packed weights."""
+"""From a model's config to a description of its layers."""

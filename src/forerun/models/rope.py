@@ -16,7 +16,10 @@ _Frequencies = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Rope:
-    """The default turns nothing. `long` takes over in a context of `long_from` or more."""
+    """One layer's rotation frequencies. The default turns nothing.
+
+    `long` takes over in a context of `long_from` or more.
+    """
 
     frequencies: tuple[float, ...] = ()
     magnitude: float = 1.0

@@ -1,1 +1,1 @@
-"""From logits to a token."""
+"""A request's sampling options, history and grammar."""

@@ -21,7 +21,7 @@ def _reason(matcher: LLMatcher) -> str:
 
 
 class GrammarCompiler:
-    """A model's tokens as bytes, which is how grammars see them."""
+    """Compiles grammars for one tokenizer, whose tokens it knows as bytes."""
 
     def __init__(self, tokenizer_json: str, width: int, end_tokens: Collection[int]) -> None:
         try:

@@ -1,4 +1,4 @@
-"""One request's path from logits to tokens, shared by plain decoding, verifiers and drafters."""
+"""How one request scores logits, shared by plain decoding, verifiers and drafters."""
 
 import secrets
 from collections import Counter

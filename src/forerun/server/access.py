@@ -12,6 +12,8 @@ _OPEN_PATHS = ("/", "/health")
 
 
 class Access:
+    """Middleware that checks a request's key and origin."""
+
     def __init__(self, app: ASGIApp, options: ServerConfig) -> None:
         self._app, self._options, self._origins = app, options, options.origins
 

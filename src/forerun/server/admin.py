@@ -4,20 +4,33 @@ import asyncio
 import gc
 import logging
 import threading
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
 
 from forerun.config import DrafterSpecs, drafter_names
 from forerun.engine.async_driver import AsyncDriver
 from forerun.errors import ForerunError, ResourceError
 from forerun.runtime.runtime import Runtime
 from forerun.server.api_errors import ApiError, api_error_for, invalid, still_loading
+from forerun.server.validation import JsonObject
 from forerun.speculation.policy.acceptance_monitor import AcceptanceMonitor
 from forerun.utils.deferred import DeferredCall
 
 _log = logging.getLogger("forerun")
 
 
+class DrafterBody(JsonObject):
+    draft: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=4096)]],
+        Field(min_length=1, max_length=8),
+        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    ]
+
+
 class Admin:
+    """What `/admin/drafter` does in one engine's process."""
+
     def __init__(self, runtime: Runtime, driver: AsyncDriver) -> None:
         self._runtime, self._driver = runtime, driver
         self._loading: list[str] | None = None

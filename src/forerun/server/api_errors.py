@@ -20,6 +20,8 @@ def json_response(
 
 
 class ApiError(Exception):
+    """An error with its HTTP status. `param` names the field of the request that caused it."""
+
     def __init__(
         self,
         status: int,
@@ -59,7 +61,7 @@ def still_loading() -> ApiError:
 
 @contextlib.contextmanager
 def blaming(param: str | None) -> Iterator[None]:
-    """Turns the library's errors into refusals that name a field of the request."""
+    """Turns the library's errors into API errors that name a field of the request."""
     try:
         yield
     except ForerunError as error:

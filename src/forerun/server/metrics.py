@@ -18,6 +18,8 @@ _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 
 
 
 class Metrics:
+    """One engine's Prometheus registry."""
+
     def __init__(self, engine: Engine, pools: _Pools) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(_EngineState(engine, pools))
@@ -59,7 +61,7 @@ class Metrics:
 
 
 class _EngineState(Collector):
-    """Read while the engine runs, so each collection is copied before it is walked."""
+    """A collector of the engine's own counts. The engine runs meanwhile, so it copies them."""
 
     def __init__(self, engine: Engine, pools: _Pools) -> None:
         self._engine, self._pools = engine, pools

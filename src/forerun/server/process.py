@@ -78,8 +78,8 @@ def _loaded(config: EngineConfig, options: ServerConfig) -> Iterator[Service]:
     with cluster.connected(options.ray_address, options.replicas[1] * config.threads):
         from forerun.server.replicas.deployment import deployed
 
-        with deployed(config, options) as fleet:
-            yield fleet
+        with deployed(config, options) as service:
+            yield service
 
 
 def _listen(options: ServerConfig) -> socket.socket:

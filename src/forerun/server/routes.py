@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP routes."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -15,11 +15,12 @@ from starlette.requests import ClientDisconnect
 from forerun.config import parse_drafters
 from forerun.errors import QueueFull
 from forerun.server.access import Access
+from forerun.server.admin import DrafterBody
 from forerun.server.api_errors import ApiError, api_error_for, blaming, json_response
 from forerun.server.endpoints import ENDPOINTS
-from forerun.server.openai import bodies
 from forerun.server.server_config import ServerConfig
 from forerun.server.service import Service
+from forerun.server.validation import read_json, validated
 from forerun.utils.machine import format_size
 
 _PAGE_POLICY = (
@@ -36,7 +37,7 @@ class _Collected(NamedTuple):
 
 
 class Routes:
-    """They answer 503 until `service` is set."""
+    """The FastAPI app and its handlers, which answer 503 until `service` is set."""
 
     def __init__(self, options: ServerConfig) -> None:
         self.service: Service | None = None
@@ -91,7 +92,7 @@ class Routes:
 
     async def swap(self, request: Request) -> Response:
         service = self._ready()
-        body = bodies.parse(bodies.DrafterBody, await self._body(request))
+        body = validated(DrafterBody, read_json(await self._body(request)))
         with blaming("draft"):
             specs = parse_drafters(body.draft)
         await service.swap(specs)

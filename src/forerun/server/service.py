@@ -20,6 +20,8 @@ from forerun.server.server_config import ServerConfig
 
 
 class Service(Protocol):
+    """Whatever answers the routes: an engine in this process, or replicas."""
+
     card: dict[str, Any]  # as /v1/models lists it
     description: str
 
@@ -42,6 +44,8 @@ class Service(Protocol):
 
 
 class LocalService:
+    """The `Service` of one engine in this process."""
+
     def __init__(self, runtime: Runtime, options: ServerConfig) -> None:
         runtime.warm_up()
         self._driver = AsyncDriver(

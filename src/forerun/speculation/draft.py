@@ -18,7 +18,7 @@ TARGET = "target"
 
 @dataclass(eq=False)
 class TokenSequence:
-    """Owned by the engine, which appends each committed token."""
+    """One request's prompt and answer so far. The engine appends each committed token."""
 
     id: int
     tokens: list[int]
@@ -37,7 +37,7 @@ class TokenSequence:
 
 
 class Draft:
-    """A tree of guesses. The root is the text's last token, which the target has yet to read.
+    """A tree of guesses. The root is the last committed token, which the target has yet to read.
 
     Drafters add more guesses than the target should check; `keep` chooses those that it does.
     """

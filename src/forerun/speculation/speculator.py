@@ -1,4 +1,4 @@
-"""Fills each round's drafts from the sources, and passes on what became of them."""
+"""Fills each round's drafts from the proposers, and passes on what became of them."""
 
 import time
 from collections.abc import Sequence
@@ -18,16 +18,17 @@ _MOST_GUESSES = 31
 class BatchLoad(NamedTuple):
     """The coming pass, without any guesses."""
 
-    requests: int  # those that are still reading their prompts too, since they are about to decode
+    requests: int  # those that are still in prefill too, since they are about to decode
     rows: int
     kv_tokens: int
 
 
 class Speculator:
-    """The controller decides, unless it or a text has a length. Without sources, drafts stay empty.
+    """An engine's proposers and their controller. With no proposers, drafts stay empty.
 
-    Sources come cheapest first, so that dearer ones see what is already there. A chain of a fixed
-    length comes from the last source that has one.
+    The controller decides, unless the speculator or a sequence has a fixed length. Proposers come
+    cheapest first, so that dearer ones see what is already there. A chain of a fixed length comes
+    from the last proposer that has one.
     """
 
     def __init__(

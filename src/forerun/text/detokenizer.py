@@ -13,6 +13,8 @@ _LEAD_IN_TOKENS = 4
 
 
 class Detokenizer:
+    """One answer's stream of text. `lead_in` is the prompt, if the answer continues it."""
+
     def __init__(self, tokenizer: Tokenizer, lead_in: Sequence[int], stops: Sequence[str]) -> None:
         self._tokenizer = tokenizer
         self._stops = stops

@@ -24,6 +24,8 @@ _MOST_UNDER_WAY = 16384
 
 @dataclass
 class _Notes:
+    """What has been recorded of one answer so far."""
+
     question: Question
     positions: list[int] = field(default_factory=list)
     choices: list[list[tuple[int, float]]] = field(default_factory=list)
@@ -76,7 +78,7 @@ class _Recorder:
 
 
 class DataGenerator:
-    """`taps` are the layers whose inputs are kept, if any."""
+    """Fills the datasets with the target's answers, and its hidden states at `taps`, if any."""
 
     def __init__(
         self, runtime: Runtime, questions: Iterator[Question], data: Splits, taps: tuple[int, ...]

@@ -8,7 +8,10 @@ from forerun.training.workspace import Workspace
 
 
 class Example(NamedTuple):
-    """A label at position p is about token p + 1. Without taps there are no hidden states."""
+    """One answer with its labels. The names of these fields are stored.
+
+    A label at position p is about token p + 1. Without taps there are no hidden states.
+    """
 
     tokens: torch.Tensor  # [N]
     prompt_length: torch.Tensor
@@ -29,7 +32,7 @@ class Example(NamedTuple):
 
 
 class Dataset:
-    """Files are read each time they are wanted, so memory does not grow with the data."""
+    """Examples on disk. Each is read when it is wanted, so memory does not grow with the data."""
 
     def __init__(self, workspace: Workspace, name: str) -> None:
         self._workspace, self._name = workspace, name
@@ -57,6 +60,8 @@ class Dataset:
 
 
 class Splits:
+    """A run's training and held-out datasets."""
+
     def __init__(self, workspace: Workspace) -> None:
         self.training, self.held_out = (
             Dataset(workspace, "training"),

@@ -34,6 +34,8 @@ _COPIED = (
 
 
 class Student:
+    """The `Learner` of a small model that is tuned toward the target."""
+
     taps: tuple[int, ...] = ()
     state_bytes = 0
     start_operations = 0.0

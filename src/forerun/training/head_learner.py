@@ -47,6 +47,8 @@ def _hold(rows: slice, weights: Tensor) -> None:
 
 
 class HeadLearner:
+    """The `Learner` of a new EAGLE-3 head."""
+
     data_share = 0.55
     labels_a_step = 384
     most_epochs = 8
@@ -147,26 +149,26 @@ class HeadLearner:
 
 
 def _config(runtime: Runtime, taps: Sequence[int]) -> dict[str, Any]:
-    part, checkpoint = runtime.loader, runtime.model.checkpoint
-    heads = 1 if part.hidden % _HEAD_DIM else part.hidden // _HEAD_DIM
+    loader, checkpoint = runtime.loader, runtime.model.checkpoint
+    heads = 1 if loader.hidden % _HEAD_DIM else loader.hidden // _HEAD_DIM
     return {
         "architectures": ["Eagle3DraftModel"],
         "speculators_model_type": "eagle3",
         "dtype": "bfloat16",
-        "draft_vocab_size": min(part.vocabulary, _MOST_OUTPUTS),
+        "draft_vocab_size": min(loader.vocabulary, _MOST_OUTPUTS),
         "norm_before_residual": False,
         TAPS_KEY: list(taps),
         "transformer_layer_config": {
             "model_type": "llama",
-            "vocab_size": part.vocabulary,
-            "hidden_size": part.hidden,
-            "intermediate_size": _WIDENING * part.hidden,
+            "vocab_size": loader.vocabulary,
+            "hidden_size": loader.hidden,
+            "intermediate_size": _WIDENING * loader.hidden,
             "num_hidden_layers": 1,
             "num_attention_heads": heads,
             "num_key_value_heads": heads,
-            "head_dim": part.hidden // heads,
+            "head_dim": loader.hidden // heads,
             "hidden_act": "silu",
-            "max_position_embeddings": part.context,
+            "max_position_embeddings": loader.context,
             "rms_norm_eps": 1e-6,
             "rope_parameters": {"rope_type": "default", "rope_theta": _THETA},
             # It is trained on short texts, and cannot tell many more tokens apart.

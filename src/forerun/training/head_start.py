@@ -24,7 +24,7 @@ _COPYING_SHARE, _COPYING_SHARPNESS, _COPYING_WEIGHT = 0.34, 1.5, 0.8
 
 
 class Bases(NamedTuple):
-    """The head works on whitened values, which gradient descent finds far easier."""
+    """The matrices that whiten a head's inputs and outputs, which makes gradient descent easier."""
 
     taps: Tensor  # [inputs, inputs], from the target's raw taps
     finals: Tensor  # [hidden, hidden], from the target's final states

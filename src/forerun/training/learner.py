@@ -9,6 +9,8 @@ from forerun.training.dataset import Dataset, Example
 
 
 class Learner(Protocol):
+    """One kind of drafter in training: its network, its loss and its files."""
+
     taps: tuple[int, ...]  # the target's layers whose inputs it needs
     weights: int  # how many it has
     state_bytes: int  # of the hidden states of one token

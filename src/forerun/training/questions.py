@@ -36,7 +36,10 @@ _log = logging.getLogger("forerun")
 
 
 class Question(NamedTuple):
-    """With `then`, the model first goes on from `tokens`, and `then` turns that into a prompt."""
+    """A prompt for the target.
+
+    With `then`, the model first goes on from `tokens`, and `then` turns that into a prompt.
+    """
 
     number: int
     held_out: bool

@@ -57,7 +57,9 @@ _log = logging.getLogger("forerun")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class TrainingJob:
+    """What `forerun train` was asked to do."""
+
     kind: str
     target: TargetLoader
     config: EngineConfig  # its drafters are what the user had
@@ -78,8 +80,10 @@ def _token_bytes(learner: Learner) -> int:
     return learner.state_bytes + 8 * (CHOICES + 2)
 
 
-class Run:
-    def __init__(self, job: Job) -> None:
+class TrainingRun:
+    """The stages of a job: make data, train, and compare."""
+
+    def __init__(self, job: TrainingJob) -> None:
         self._job = job
         self._weights = weights_fingerprint(job.target.model.checkpoint)
         prompts = json.dumps([entry.prompt for entry in job.entries]).encode()

@@ -36,7 +36,7 @@ def _batches(dataset: Dataset, order: Sequence[int], labels: int) -> Iterator[li
 
 
 class Trainer:
-    """`publish` is given the held-out acceptance whenever the drafter is the best so far."""
+    """Trains a learner, and calls `publish` with the held-out acceptance of each new best."""
 
     def __init__(
         self,

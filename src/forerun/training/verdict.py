@@ -18,6 +18,8 @@ _BETTER = 1.03
 
 
 class Verdict(NamedTuple):
+    """The speeds of plain decoding, of the drafters that the user had, and of the new one."""
+
     had: str
     prompts: int
     plain: Stats

@@ -28,7 +28,7 @@ _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
 
 class Workspace:
-    """`recipe` is what a run must share with an earlier one to take it up."""
+    """A run's folder and clock. `recipe` is what it must share with an earlier run to resume it."""
 
     def __init__(self, folder: Path, recipe: Mapping[str, str], started: float) -> None:
         self.folder, self.work = folder, folder / _WORK

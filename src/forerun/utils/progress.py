@@ -19,6 +19,8 @@ def say(message: str) -> None:
 
 
 class Notices(logging.Handler):
+    """A logging handler that writes each record as one line on stderr."""
+
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage())
 

@@ -19,6 +19,8 @@ FREQUENT = "frequent_tokens.json"
 
 
 class Packable(Protocol):
+    """Files from which packed weights can be made."""
+
     name: str  # as the user gave it
     identity: str  # the same however it was named
     revision: str | None  # the hub's commit
@@ -30,6 +32,8 @@ class Packable(Protocol):
 
 
 class Checkpoint(Packable, Protocol):
+    """A model's files, in any format, under the names that transformers gives them."""
+
     def text(self, filename: str, required: bool = False) -> str | None: ...
 
     def json(self, filename: str, required: bool = False) -> dict[str, Any]:

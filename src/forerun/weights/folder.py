@@ -24,7 +24,10 @@ SHARD_INDEX = "model.safetensors.index.json"
 
 
 class Folder:
-    """Hub files are fetched when first asked for, so a config can be refused before the weights."""
+    """A `Checkpoint` of safetensors.
+
+    Hub files are fetched when first asked for, so a config can be refused before the weights.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = self.identity = name

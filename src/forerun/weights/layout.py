@@ -13,6 +13,8 @@ _ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class Precision:
+    """The format of each matrix of a model."""
+
     name: str
     layers: Format
     tables: Format  # the embedding and the output matrix

@@ -12,6 +12,8 @@ _FILE = re.compile(r"((.+)-([0-9a-f]{12})-(\w+)\.packed)(\.\d+\.part)?")
 
 
 class PackedModel(NamedTuple):
+    """One file of the cache."""
+
     name: str
     id: str  # tells models of one name apart
     precision: str

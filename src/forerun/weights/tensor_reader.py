@@ -13,6 +13,8 @@ from forerun.weights.layout import Layout, Tensor
 
 
 class TensorReader(Protocol):
+    """Reads a layout's tensors out of a checkpoint's files."""
+
     def check(self, layout: Layout) -> None:
         """Raises unless the files hold these tensors."""
 

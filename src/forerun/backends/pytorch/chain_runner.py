@@ -21,6 +21,8 @@ def _chains(parents: Sequence[int], first: int) -> Iterator[range]:
 
 
 class ChainRunner:
+    """Runs a pass through the model's own attention, with a cache gathered for each chain."""
+
     def __init__(self, network: Any, slots: int) -> None:
         self.caches: list[torch.Tensor] = []  # keys and values in turn
         self._network, self._slots = network, slots

@@ -10,7 +10,7 @@ from forerun.models.eagle3 import HeadSpec
 
 
 class HeadNetwork(torch.nn.Module):
-    """Weights go by the roles of a `HeadLayout`. Every argument has a row for each token."""
+    """A head's weights, by the roles of a `HeadLayout`. Every argument has a row for each token."""
 
     def __init__(self, spec: HeadSpec, tensors: Mapping[str, Tensor], context: int) -> None:
         super().__init__()

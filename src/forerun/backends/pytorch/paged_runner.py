@@ -79,6 +79,8 @@ class Pass:
 
 
 class PagedRunner:
+    """Runs a pass in one call of the model. With `static`, shapes are padded so that few occur."""
+
     def __init__(self, network: Any, slots: int, static: bool) -> None:
         self.caches: list[torch.Tensor] = []
         self.current: Pass

@@ -26,6 +26,8 @@ class Group(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """The index tensors of one pass of R rows."""
+
     tokens: torch.Tensor  # [1, R]
     positions: torch.Tensor  # [1, R]
     written: torch.Tensor  # [R]: each row's slot

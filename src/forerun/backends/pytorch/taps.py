@@ -8,6 +8,8 @@ import torch
 
 
 class Taps:
+    """Hooks on a model's layers, which collect their inputs."""
+
     def __init__(self, network: Any) -> None:
         config = network.config.get_text_config()
         self.layers, self._device = int(config.num_hidden_layers), network.device

@@ -9,6 +9,8 @@ _LEAST_RATIO = 2.4
 
 
 class Sibling(NamedTuple):
+    """A small model, and the shapes of the targets that it can draft for."""
+
     families: tuple[str, ...]
     vocabularies: tuple[int, ...]
     parameters: float

@@ -1,16 +1,14 @@
 """What a request's JSON may hold. Unknown fields are ignored, and null is the same as absent."""
 
-import io
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 from pydantic import BeforeValidator, Field
-from pydantic_core import from_json
 
 from forerun.config import MAX_DRAFT_TOKENS
 from forerun.sampling.params import MAX_LOGPROBS
-from forerun.server.api_errors import blaming, invalid
-from forerun.utils.files import read_stream
+from forerun.server.api_errors import invalid
+from forerun.server.validation import JsonObject, read_json, validated
 
 MAX_CHOICES = 128
 MAX_MESSAGES = 10_000
@@ -41,28 +39,17 @@ _Content = Annotated[str, BeforeValidator(_joined)]
 _Logprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
-class _Object(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(strict=True)
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            raise ValueError("must be a JSON object")
-        return {name: value for name, value in given.items() if value is not None}
-
-
-class CalledFunction(_Object):
+class CalledFunction(JsonObject):
     name: str
     arguments: str = "{}"
 
 
-class PastCall(_Object):
+class PastCall(JsonObject):
     id: str = ""
     function: CalledFunction
 
 
-class Message(_Object):
+class Message(JsonObject):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: _Content | None = None
     name: str | None = None
@@ -71,36 +58,36 @@ class Message(_Object):
     tool_calls: list[PastCall] = Field([], fail_fast=True)
 
 
-class Function(_Object):
+class Function(JsonObject):
     name: str = Field(pattern=r"^[\w.:/-]{1,128}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
 
 
-class Tool(_Object):
+class Tool(JsonObject):
     type: Literal["function"]
     function: Function
 
 
-class NamedSchema(_Object):
+class NamedSchema(JsonObject):
     definition: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(_Object):
+class ResponseFormat(JsonObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
 
-class Prediction(_Object):
+class Prediction(JsonObject):
     type: Literal["content"] = "content"
     content: _Content
 
 
-class StreamOptions(_Object):
+class StreamOptions(JsonObject):
     include_usage: bool = False
 
 
-class Speculation(_Object):
+class Speculation(JsonObject):
     model_config = pydantic.ConfigDict(extra="forbid")
 
     draft_tokens: Annotated[
@@ -110,8 +97,8 @@ class Speculation(_Object):
     origins: bool = False
 
 
-class Body(_Object):
-    """`SamplingParams` checks the fields that are Any, and the ranges that are not given here."""
+class Body(JsonObject):
+    """The fields of both routes. `SamplingParams` checks those of type Any, and other ranges."""
 
     model: str = ""
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -129,7 +116,7 @@ class Body(_Object):
     seed: Any = None
     stop: Any = None
     ignore_eos: bool = False
-    logit_bias: dict[str, Any] = {}
+    logit_bias: dict[str, Any] = Field({})
     prediction: Prediction | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     speculation: Speculation = Speculation()
@@ -153,35 +140,15 @@ class CompletionBody(Body):
     echo: bool = False
 
 
-class DrafterBody(_Object):
-    draft: Annotated[
-        list[Annotated[str, Field(min_length=1, max_length=4096)]],
-        Field(min_length=1, max_length=8),
-        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-    ]
-
-
-_Kind = TypeVar("_Kind", bound=_Object)
+_Kind = TypeVar("_Kind", bound=Body)
 
 
 def parse(kind: type[_Kind], data: bytes) -> _Kind:
-    with blaming(None):
-        text = read_stream(io.BytesIO(data), "the body", len(data))
-    try:
-        given = from_json(text, allow_inf_nan=False)
-    except ValueError as error:
-        raise invalid(None, f"the body is not valid JSON: {error}") from None
-    try:
-        body = kind.model_validate(given)
-    except pydantic.ValidationError as error:
-        fault = error.errors()[0]
-        param = "".join(f"[{s}]" if isinstance(s, int) else f".{s[:64]}" for s in fault["loc"])[1:]
-        reason = fault["msg"].removeprefix("Value error, ")
-        reason = reason[0].lower() + reason[1:]
-        raise invalid(param or None, reason if param else f"the body {reason}") from None
+    given = read_json(data)
+    body = validated(kind, given)
     for name, reason in _UNSUPPORTED.items():
         if given.get(name):
             raise invalid(name, reason)
-    if isinstance(body, Body) and body.best_of not in (None, 1, body.n):
+    if body.best_of not in (None, 1, body.n):
         raise invalid("best_of", "choosing among answers is not supported; use n")
     return body

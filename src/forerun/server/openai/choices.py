@@ -17,6 +17,8 @@ _LOWEST_LOGPROB = -9999.0
 
 
 class ChoiceWriter(Protocol):
+    """Turns one answer's chunks into a choice of the reply."""
+
     request: Request
     completion_tokens: int
 

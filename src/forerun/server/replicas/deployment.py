@@ -85,6 +85,8 @@ def _needs(config: EngineConfig, replicas: int) -> dict[str, int]:
 
 
 class ReplicatedService:
+    """The `Service` that hands each request to one of Ray's replicas."""
+
     def __init__(self, handle: Any, registry: Any, wanted: DrafterVersion, replicas: int) -> None:
         self._handle, self._registry, self._wanted = handle, registry, wanted
         self.card, description = handle.about.remote().result()

@@ -33,6 +33,8 @@ def conversation_key(body: bytes) -> str:
 
 
 class Relay(CancellableResponse):
+    """The response that passes on a replica's messages."""
+
     def __init__(self, handle: Any, key: str, path: str, body: bytes) -> None:
         super().__init__()
         self._method = handle.options(method_name="answer", stream=True, session_id=key)

@@ -9,7 +9,10 @@ _FALLEN, _RECOVERED = 0.55, 0.7
 
 
 class AcceptanceMonitor:
-    """It compares logits before any sampling option, as training does."""
+    """Watches a drafter's acceptance, and says when it has fallen well below the trained one.
+
+    It compares logits before any sampling option, as training does.
+    """
 
     def __init__(self, trained: float | None = None) -> None:
         self.trained = trained

@@ -21,12 +21,16 @@ _SATURATION = 0.85
 
 
 class Plan(NamedTuple):
+    """The controller's choice among the guesses on offer."""
+
     guesses: int  # how many of the offered ones to check
     profit: float  # their expected tokens, less the price of their rows
     threshold: float  # what one more guess would have to be worth to get in
 
 
 class Controller:
+    """Prices rows and drafting in tokens, and so sizes each round."""
+
     def __init__(self, costs: CostCurve) -> None:
         self.costs = costs
         self.plain_seconds = self.price = 0.0
@@ -85,7 +89,7 @@ class Controller:
 
 
 class GainEstimator:
-    """The chances of the guesses that a drafter's last steps gave: what its next may give."""
+    """Predicts what a drafter's next step will bring, from the chances of its last guesses."""
 
     _STEPS, _GUESSES = 24, 3
     _TYPICAL = ((0.98, 0.01), (0.92, 0.04), (0.75, 0.12), (0.55, 0.2), (0.4, 0.2), (0.25, 0.15))

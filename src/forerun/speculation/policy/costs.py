@@ -25,8 +25,9 @@ _DEVIATION_MEMORY = 0.997
 
 
 class CostCurve:
-    """A pass takes the longer of streaming the weights and computing its rows, blended at the knee.
+    """A model of a pass's time, by its rows and cached tokens.
 
+    A pass takes the longer of streaming the weights and computing its rows, blended at the knee.
     A Kalman filter tracks those two times, so a pass of any size says something about all sizes.
     `kv_share` is one cached token's bytes over the weights' bytes.
     """

@@ -1,4 +1,4 @@
-"""How much a draft model may read, since a short answer cannot repay a long prompt."""
+"""How much of a prompt a draft model may prefill, since a short answer cannot repay a long one."""
 
 from forerun.backends.base import CHUNK_TOKENS
 from forerun.speculation.draft import Draft, TokenSequence
@@ -7,7 +7,7 @@ from forerun.speculation.policy.costs import CostCurve
 from forerun.speculation.runners.draft_runner import DraftRunner
 
 SMALLEST_WINDOW = 48
-# Reading may take one plain round, and these shares of the time spent on prompt and answer.
+# Prefill may take one plain round, and these shares of the time spent on prompt and answer.
 _PROMPT_SHARE, _ANSWER_SHARE = 0.02, 0.1
 # Nor may it take more than this share of what the rest of the answer is expected to gain by it.
 _STAKE, _TYPICAL_ANSWER = 0.5, 64
@@ -28,9 +28,9 @@ def prime_for_probe(model: DraftRunner, sequence: TokenSequence) -> None:
 
 
 def prime(model: DraftRunner, draft: Draft, controller: Controller, profit: float) -> bool:
-    """Chooses the model's window on the text. False if it cannot afford to catch up yet.
+    """Chooses the model's window on the sequence. False if it cannot afford to catch up yet.
 
-    `profit` is the tokens that the model is expected to gain for this text in each round.
+    `profit` is the tokens that the model is expected to gain for this sequence in each round.
     """
     sequence = draft.sequence
     model.meet(sequence)

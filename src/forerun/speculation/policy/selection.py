@@ -7,7 +7,10 @@ from forerun.speculation.policy.controller import Controller
 
 
 class Selection:
-    """The best tree of n nodes is the n of highest value, since no child outranks its parent."""
+    """The guesses that are worth checking, from all drafts of a round.
+
+    The best tree of n nodes is the n of highest value, since no child outranks its parent.
+    """
 
     def __init__(self, drafts: Sequence[Draft], controller: Controller) -> None:
         self.values = {draft: draft.values() for draft in drafts}

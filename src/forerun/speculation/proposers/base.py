@@ -16,7 +16,10 @@ NEGLIGIBLE = 0.02
 
 
 class Proposer:
-    """A source of guesses. It may first meet a text at any point, and may be skipped for rounds."""
+    """A drafter as the engine runs it.
+
+    It may first meet a sequence at any point, and may be skipped for rounds.
+    """
 
     def __init__(self, name: str, estimates: PendingEstimates) -> None:
         self.name = name
@@ -36,7 +39,7 @@ class Proposer:
             self.estimates.grade(outcome.draft, outcome.successors)
 
     def release(self, sequence: TokenSequence) -> None:
-        """Frees whatever it holds for a text that has ended or been preempted."""
+        """Frees whatever it holds for a sequence that has ended or been preempted."""
 
     def close(self) -> None:
         """Hears that another speculator takes over."""

@@ -62,7 +62,10 @@ class _Guesses(NamedTuple):
 
 
 class DraftModelProposer(Proposer):
-    """With `draws`, a sampled request gets one chain that is drawn, as rejection sampling needs."""
+    """The proposer for anything that gives logits: a draft model, a head, or the target at q4.
+
+    With `draws`, a sampled request gets one chain that is drawn, as rejection sampling needs.
+    """
 
     def __init__(
         self, name: str, runner: DraftRunner, draws: bool, trained_acceptance: float | None = None

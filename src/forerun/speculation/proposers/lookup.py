@@ -25,6 +25,8 @@ _BOUNDARY = -1
 
 
 class Match(NamedTuple):
+    """An earlier place that ends as the sequence does now."""
+
     length: int
     place: int  # of the token that came next
     share: float  # of the places tried that went on with that token
@@ -32,7 +34,7 @@ class Match(NamedTuple):
 
 
 class _Index:
-    """The prediction, a boundary, and then the text."""
+    """An n-gram index over the prediction, a boundary, and then the sequence."""
 
     def __init__(self, sequence: TokenSequence) -> None:
         self.corpus: list[int] = []
@@ -117,7 +119,7 @@ class _Index:
 
 
 class LookupProposer(Proposer):
-    """With `everywhere` off, it serves only requests that bring a prediction."""
+    """Prompt lookup. With `everywhere` off, it serves only requests that bring a prediction."""
 
     def __init__(self, everywhere: bool = True) -> None:
         super().__init__("lookup", PendingEstimates())

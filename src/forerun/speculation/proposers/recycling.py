@@ -17,7 +17,7 @@ _WORTH_EXTENDING = 0.1
 
 
 class RecyclingProposer(Proposer):
-    """Its table has one short entry for each token of the vocabulary, and outlives requests."""
+    """Token Recycling. Its table has a short entry for each token, and outlives requests."""
 
     def __init__(self) -> None:
         super().__init__("recycling", PendingEstimates())

@@ -1,4 +1,4 @@
-"""Runs a small model over drafts, a level at a time, and keeps its KV in step with each text."""
+"""Runs a small model over drafts, a level at a time, and keeps its KV in step with them."""
 
 import contextlib
 from collections import deque
@@ -13,7 +13,7 @@ from forerun.speculation.policy.costs import CostCurve
 from forerun.speculation.proposers.base import Clock
 from forerun.speculation.runners.view import SHORTEST_ENDING, WHOLE, View
 
-# The windows of so many earlier texts are tried on a new one, which may be their next turn.
+# The windows of so many earlier sequences are tried on a new one, which may be their next turn.
 _RECENT_VIEWS = 64
 
 
@@ -37,6 +37,8 @@ def each_node(wanted: Mapping[Draft, Sequence[int]]) -> list[tuple[Draft, int]]:
 
 
 class DraftRunner:
+    """A draft model's backend, and its place in each sequence."""
+
     def __init__(
         self, backend: Backend, target_vocabulary: int, costs: CostCurve, clock: Clock
     ) -> None:
@@ -51,7 +53,7 @@ class DraftRunner:
         self._recent_views: deque[View] = deque(maxlen=_RECENT_VIEWS)
 
     def meet(self, sequence: TokenSequence) -> None:
-        """Takes up a new text where an earlier one with the same opening left off."""
+        """Takes up a new sequence where an earlier one with the same opening left off."""
         if sequence in self._progress:
             return
 
@@ -63,7 +65,7 @@ class DraftRunner:
         self._open(sequence, max([WHOLE, *self._recent_views], key=reach))
 
     def visible(self, sequence: TokenSequence) -> int:
-        """How many of the text's tokens the model is to see."""
+        """How many of the sequence's tokens the model is to see."""
         progress = self._progress.get(sequence)
         return len(sequence.tokens) - (progress.view.skipped if progress else 0)
 
@@ -72,7 +74,7 @@ class DraftRunner:
         return self.visible(sequence) - self._kv.length(sequence.id)
 
     def restart(self, sequence: TokenSequence, window: int) -> None:
-        """From now on it sees the opening that it knows, and `window` more of the text so far."""
+        """From now on it sees the opening that it knows, and `window` more of the tokens so far."""
         self.release(sequence)
         known = self._kv.saved_length(sequence.tokens[:-1], self._scope)
         self._open(
@@ -181,7 +183,7 @@ class DraftRunner:
 
 
 class SelfRunner(DraftRunner):
-    """The target at a lower precision, working in the target's own KV, so it has nothing to read.
+    """The runner of the target at a lower precision. It works in the target's KV, with no prefill.
 
     It writes only the slots of the root and beyond, which the target's next pass writes anew.
     """

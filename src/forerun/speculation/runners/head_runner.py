@@ -18,9 +18,9 @@ _BESIDE_LOOKUP = 256
 
 
 class HeadRunner(DraftRunner):
-    """A token is read with the target's state at the position before it.
+    """The runner of a head, which reads each token with the target's state at the position before.
 
-    So the head always sees an ending of the text: at most from the second token on, and only as
+    So the head always sees an ending of the sequence: at most from the second token on, and only as
     far back as the target kept states.
     """
 

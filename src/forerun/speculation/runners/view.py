@@ -1,4 +1,4 @@
-"""The part of a text that a draft model sees, when it cannot afford to read all of it."""
+"""The part of a sequence that a draft model sees, when it cannot afford to prefill all of it."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ _ENDING_SHARE, SHORTEST_ENDING = 4, 36
 
 
 class View(NamedTuple):
-    """The tokens from `start` on, without those in `gap`, which begins no earlier."""
+    """A window on a sequence: its tokens from `start` on, without those in a later `gap`."""
 
     start: int = 0
     gap: range = range(0)

@@ -26,6 +26,8 @@ _LENGTH = struct.Struct("<Q")
 
 
 class Kind(NamedTuple):
+    """One of GGML's tensor types."""
+
     name: str
     format: Format
     block_weights: int
@@ -65,6 +67,8 @@ _OTHER_KINDS = {
 
 @dataclass(frozen=True)
 class Stored:
+    """Where one tensor lies in a file."""
+
     path: Path
     offset: int
     shape: tuple[int, ...]  # in numpy's order

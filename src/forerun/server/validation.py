@@ -1,0 +1,46 @@
+"""From a request's bytes to a checked object, or to an error that names the field."""
+
+import io
+from typing import Any, TypeVar
+
+import pydantic
+from pydantic_core import from_json
+
+from forerun.server.api_errors import blaming, invalid
+from forerun.utils.files import read_stream
+
+
+class JsonObject(pydantic.BaseModel):
+    """The base of a body's objects: no type is coerced, and null is the same as absent."""
+
+    model_config = pydantic.ConfigDict(strict=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            raise ValueError("must be a JSON object")
+        return {name: value for name, value in given.items() if value is not None}
+
+
+_Kind = TypeVar("_Kind", bound=JsonObject)
+
+
+def read_json(data: bytes) -> Any:
+    with blaming(None):
+        text = read_stream(io.BytesIO(data), "the body", len(data))
+    try:
+        return from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        raise invalid(None, f"the body is not valid JSON: {error}") from None
+
+
+def validated(kind: type[_Kind], given: Any) -> _Kind:
+    try:
+        return kind.model_validate(given)
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        param = "".join(f"[{s}]" if isinstance(s, int) else f".{s[:64]}" for s in fault["loc"])[1:]
+        reason = fault["msg"].removeprefix("Value error, ")
+        reason = reason[0].lower() + reason[1:]
+        raise invalid(param or None, reason if param else f"the body {reason}") from None
