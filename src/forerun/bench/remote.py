@@ -7,8 +7,11 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator, Sequence
+from functools import partial
 from multiprocessing.pool import ThreadPool
 from typing import Any
+
+from sseclient import SSEClient
 
 from forerun.bench.load import LoadResult, Sides
 from forerun.chat.prompt_files import PromptEntry
@@ -104,11 +107,10 @@ class Remote:
 
 
 def _events(reply: http.client.HTTPResponse) -> Iterator[Any]:
-    while line := reply.readline(_LONGEST_LINE):
-        if line.startswith(b"data:"):
-            if line[5:].strip() == b"[DONE]":
-                return
-            yield json.loads(line[5:])
+    for event in SSEClient(iter(partial(reply.readline, _LONGEST_LINE), b"")).events():
+        if event.data.strip() == "[DONE]":
+            return
+        yield json.loads(event.data)
     raise ValueError("the stream has no end mark")
 
 

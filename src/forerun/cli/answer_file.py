@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import json
 import os
 import sys
@@ -43,16 +42,15 @@ def appending(path: Path | None) -> Iterator[BinaryIO]:
     if path is None:
         yield sys.stdout.buffer
         return
+    from filelock import lock_descriptor  # slow to import
+
     try:
         stream = path.open("ab")
     except OSError as error:
         raise InputError(f"cannot write to {path}: {error.strerror}") from None
     with stream:
-        try:
-            if path.is_file():
-                fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another run is writing to {path}; let it finish first") from None
+        if path.is_file() and not lock_descriptor(stream.fileno(), blocking=False):
+            raise InputError(f"another run is writing to {path}; let it finish first")
         yield stream
 
 

@@ -1,6 +1,5 @@
 """Reading files as people save them, and writing them whole or not at all."""
 
-import codecs
 import contextlib
 import io
 import json
@@ -15,24 +14,6 @@ from forerun.utils.machine import format_size
 # The largest tokenizer files are about 35 MB.
 MAX_TEXT_BYTES = 256 << 20
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    # UTF-16 without a mark shows as a zero in every second byte.
-    for half, encoding in ((data[1:64:2], "utf-16-le"), (data[0:64:2], "utf-16-be")):
-        if half.count(0) > len(half) / 2:
-            return encoding
-    return "utf-8-sig"
-
 
 def read_stream(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> str:
     """Reads UTF-8, UTF-16 or UTF-32, with any kind of line ending."""
@@ -40,7 +21,7 @@ def read_stream(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> str
     if len(data) > limit:
         raise InputError(f"{name} is larger than the limit of {format_size(limit)}")
     try:
-        text = data.decode(_encoding(data))
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{name}, line {line}: not UTF-8 text; save it as UTF-8") from None
@@ -49,7 +30,7 @@ def read_stream(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> str
 
 def read_lines(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> Iterator[str]:
     """The same a line at a time, each as soon as it arrives."""
-    text = io.TextIOWrapper(stream, _encoding(cast(io.BufferedReader, stream).peek(64)))
+    text = io.TextIOWrapper(stream, json.detect_encoding(cast(io.BufferedReader, stream).peek(4)))
     try:
         while line := text.readline(limit):
             yield line.removesuffix("\n")
