@@ -97,9 +97,8 @@ def test_a_batch_with_a_draft_model_gives_plain_decodings_tokens(
     answers = llm.generate(prompts, GREEDY)
     assert [answer.token_ids for answer in answers] == expected
     assert all(answer.stats.accepted_tokens for answer in answers)
-    assert llm.generate(
-        prompts[0], SamplingParams(max_tokens=9, temperature=1, logprobs=2)
-    ).logprobs
+    sampled = SamplingParams(max_tokens=9, ignore_eos=True, temperature=1, logprobs=2)
+    assert [len(one.top) for one in llm.generate(prompts[0], sampled).logprobs] == [2] * 9
     assert_idle(llm.engine)
 
 

@@ -23,15 +23,24 @@ from outcomes import any_params, outcome
 
 
 @pytest.mark.parametrize("precision", FORMATS)
-@settings(max_examples=40)
-@given(any_params, st.integers(1, 90), st.just("auto") | st.integers(1, 8), st.integers(1, 3))
-def test_any_request(tiny, tiny_sibling, precision, params, length, k, threads):
-    prompt = random_tokens(length, length)
-    plain = LLM(tiny, draft="none", precision=precision).generate(prompt, params)
-    drafts = ["lookup", tiny_sibling]
-    llm = Loaded(tiny, draft=drafts, draft_tokens=k, precision=precision, threads=threads)
-    assert outcome(llm.generate(prompt, params)) == outcome(plain)
-    assert_idle(llm.engine)
+@pytest.mark.parametrize("lengths", [st.just("auto"), st.integers(1, 8)], ids=["auto", "fixed"])
+def test_any_request(tiny, tiny_sibling, precision, lengths):
+    accepted = []
+
+    @settings(max_examples=20)
+    @given(any_params, st.integers(1, 90), lengths, st.integers(1, 3))
+    def compare(params, length, k, threads):
+        prompt = random_tokens(length, length)
+        plain = LLM(tiny, draft="none", precision=precision).generate(prompt, params)
+        drafts = ["lookup", tiny_sibling]
+        llm = Loaded(tiny, draft=drafts, draft_tokens=k, precision=precision, threads=threads)
+        answer = llm.generate(prompt, params)
+        assert outcome(answer) == outcome(plain)
+        assert_idle(llm.engine)
+        accepted.append(answer.stats.accepted_tokens)
+
+    compare()
+    assert sum(accepted) > len(accepted)
 
 
 @pytest.mark.parametrize("precision", FORMATS)
@@ -95,13 +104,13 @@ def test_a_seed_gives_one_text_alone_and_beside_others(tiny, tiny_sibling):
 
 
 def test_threads_share_one_llm(tiny, tiny_sibling):
-    llm, params = Loaded(tiny, draft=tiny_sibling), SamplingParams(max_tokens=60)
+    llm, params = LLM(tiny, draft=tiny_sibling, draft_tokens=3), SamplingParams(max_tokens=60)
     prompts = [random_tokens(5 + 9 * seed, seed) for seed in range(12)]
     expected = [llm.generate(prompt, params).token_ids for prompt in prompts]
     with ThreadPoolExecutor(4) as pool:
         streamed = pool.map(lambda one: [c.token_id for c in llm.stream(one, params)], prompts)
         assert list(streamed) == expected
-    assert_idle(llm.engine)
+    assert_idle(llm._engine)
 
 
 @pytest.mark.parametrize("verify", ["coupled", "rejection"])

@@ -75,12 +75,17 @@ def test_drafting_below_an_unlikely_node_is_worth_nothing():
 
 
 @pytest.mark.parametrize(("step", "resume"), [(0.05, 0), (0.05, 0.8), (1, 0), (3, 20)])
-def test_probes_go_on_and_cost_under_two_percent(step, resume):
-    probes, spent, running = ProbeSchedule(), 0, False
-    for _ in range(10_000):
-        was_running, running = running, probes.allows(1, step, 0 if running else resume)
-        spent += running * (step + resume * (not was_running))
-    assert 0.002 < spent / 10_000 < 0.02
+def test_probes_get_their_share_of_the_time_and_cost_under_two_percent(step, resume):
+    schedule, rounds, probes, running = ProbeSchedule(), 100_000, [], False
+    for _ in range(rounds):
+        was_running, running = running, schedule.allows(1, step, 0 if running else resume)
+        probes += [resume] * (running and not was_running)
+        if running:
+            probes[-1] += step
+    # Each round saves its share. A probe wastes at most one round's, and the last savings may not
+    # yet pay for another.
+    least = ProbeSchedule.SHARE * (rounds - len(probes)) - max(probes)
+    assert 0 < least <= sum(probes) < 0.02 * rounds
 
 
 @pytest.mark.parametrize("knee_rows", [3, 9, 25])

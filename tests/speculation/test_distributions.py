@@ -78,6 +78,7 @@ def test_whole_sequences(verify, k):
     model = Scripted(target, markov(Q), k, verify, proposers=[LookupProposer()])
     assert sequence_p_value(model) > 0.001
     assert len(model.draft.passes) > 4000
+    assert model.engine.counts.accepted_by["model"] > 1000
 
 
 def test_whole_sequences_expose_a_rule_without_the_correction(monkeypatch):

@@ -149,8 +149,10 @@ def test_any_tree_changes_nothing(tiny, plain, data, k, verify):
         tokens = [coming[depths[index]] if right[index] else index for index in range(size)]
         return [Proposal(tokens, parents, [0.9] * size)]
 
-    llm = LLM(tiny, draft=Calling(answer), draft_tokens=k, verify=verify)
-    assert llm.generate([1, 2, 3], PARAMS).logprobs == plain.logprobs
+    llm = Loaded(tiny, draft=Calling(answer), draft_tokens=k, verify=verify)
+    found = llm.generate([1, 2, 3], PARAMS)
+    assert found.logprobs == plain.logprobs
+    assert bool(found.stats.drafted_tokens) == bool(size)
 
 
 def test_an_endless_proposal_is_cut(tiny, plain):

@@ -105,14 +105,22 @@ def test_specforge_layout_with_the_targets_embedding(
     assert max(reference.error(*one) for one in seen) < 5e-3
 
 
-@settings(max_examples=30)
-@given(any_params, st.integers(1, 250), st.just("auto") | st.integers(1, 6), st.booleans())
-def test_the_output_is_that_of_plain_decoding(tiny, head, params, length, k, looks_up):
-    prompts = [random_tokens(length, length), random_tokens(length // 2 + 1, length)]
-    llm = Loaded(tiny, draft=["lookup"] * looks_up + [head], draft_tokens=k)
-    plain = LLM(tiny, draft="none").generate(prompts, params)
-    assert list(map(outcome, llm.generate(prompts, params))) == list(map(outcome, plain))
-    assert_idle(llm.engine)
+@pytest.mark.parametrize("lengths", [st.just("auto"), st.integers(1, 6)], ids=["auto", "fixed"])
+def test_the_output_is_that_of_plain_decoding(tiny, head, lengths):
+    checked = []
+
+    @settings(max_examples=15)
+    @given(any_params, st.integers(1, 250), lengths, st.booleans())
+    def compare(params, length, k, looks_up):
+        prompts = [random_tokens(length, length), random_tokens(length // 2 + 1, length)]
+        llm = Loaded(tiny, draft=["lookup"] * looks_up + [head], draft_tokens=k)
+        plain = LLM(tiny, draft="none").generate(prompts, params)
+        assert list(map(outcome, llm.generate(prompts, params))) == list(map(outcome, plain))
+        assert_idle(llm.engine)
+        checked.append(llm.engine.counts.drafted_by[head.name])
+
+    compare()
+    assert sum(checked) > len(checked)
 
 
 @pytest.mark.parametrize(

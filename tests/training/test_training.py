@@ -83,15 +83,26 @@ def acceptances(log):
     return [float(found) for found in re.findall(r"held-out acceptance (?:is )?([\d.]+)%", log)]
 
 
-def test_a_head_learns_and_drafts_exactly(target, train, tmp_path, monkeypatch):
+def with_weak_attention(model):
+    """The next token then follows mostly from the last, in a way that is not linear.
+
+    So the head's first weights, from least squares, miss much that training can find.
+    """
+    model.lm_head.weight.mul_(4)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.mul_(0.25)
+
+
+def test_a_head_learns_and_drafts_exactly(train, tmp_path, monkeypatch):
+    target = make_checkpoint(tmp_path / "target", edit=with_weak_attention)
     held_out, finish = [], Workspace.finish
     monkeypatch.setattr(
         Workspace, "finish", lambda w: (held_out.extend(Splits(w).held_out), finish(w))
     )
-    status, out, log = train(minutes=3)
+    status, out, log = train(minutes=3, model=target)
     assert status == 0, log
     first, *_, last = acceptances(log)
-    assert last > first + 3
+    assert last > first + 5
     assert log.index("of disk") < log.index("made")
     assert "held-out prompts" in out
 
