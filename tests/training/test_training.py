@@ -123,8 +123,9 @@ def test_a_head_learns_and_drafts_exactly(train, tmp_path, monkeypatch):
     answers, plain = llm.generate(prompts, LONG), LLM(target, draft="none").generate(prompts, LONG)
     assert list(map(outcome, answers)) == list(map(outcome, plain))
 
-    # What the engine makes of the saved head is what training measured.
-    hits = []
+    # What the engine makes of the saved head is what training measured, if it is not rounded to q4.
+    monkeypatch.setattr("forerun.runtime.drafters.eagle3_head._HEAD_PRECISION", PRECISIONS["bf16"])
+    llm, hits = Loaded(target, draft=head, draft_tokens=1), []
     for one in held_out:
         params = SamplingParams(max_tokens=len(one.tokens) - len(one.prompt))
         recording = Recording(
