@@ -7,7 +7,6 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator, Sequence
-from functools import partial
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
@@ -21,7 +20,7 @@ from forerun.sampling.params import SamplingParams
 from forerun.utils.checks import refuse
 
 _LISTING_SECONDS, _SILENT_SECONDS = 20, 1800
-_LONGEST_LINE, _LONGEST_EXCERPT = 16 << 20, 300
+_LARGEST_EVENT, _LONGEST_EXCERPT = 16 << 20, 300
 
 
 class Remote:
@@ -35,7 +34,7 @@ class Remote:
         self._headers = {"Content-Type": "application/json"}
         self._headers |= {"Authorization": f"Bearer {key}"} if key else {}
         with self._opened("/models", None, _LISTING_SECONDS) as reply:
-            listed = [str(card["id"]) for card in json.loads(reply.read(_LONGEST_LINE))["data"]]
+            listed = [str(card["id"]) for card in json.loads(reply.read(_LARGEST_EVENT))["data"]]
         self.model = model if model in listed or not listed else listed[0]
 
     def run(
@@ -106,8 +105,16 @@ class Remote:
         return GenerationError(f"the server at {self.name} {what}")
 
 
+def _lines(reply: http.client.HTTPResponse) -> Iterator[bytes]:
+    size = 0
+    while line := reply.readline(_LARGEST_EVENT):
+        if (size := size + len(line) if line.strip() else 0) > _LARGEST_EVENT:
+            raise ValueError("an event has no end")
+        yield line
+
+
 def _events(reply: http.client.HTTPResponse) -> Iterator[Any]:
-    for event in SSEClient(iter(partial(reply.readline, _LONGEST_LINE), b"")).events():
+    for event in SSEClient(_lines(reply)).events():
         if event.data.strip() == "[DONE]":
             return
         yield json.loads(event.data)
