@@ -87,7 +87,9 @@ def read(backend, sequence, tokens, outputs=0):
     backend.kv.reserve(sequence, backend.kv.length(sequence) + len(tokens))
     result = backend.forward([Segment(sequence, TokenTree.chain(tokens), outputs)])
     backend.kv.commit(sequence, range(len(tokens)))
-    return np.asarray(result.logits[:outputs])
+    return np.asarray(
+        result.logits[:outputs].cpu() if hasattr(result.logits, "cpu") else result.logits[:outputs]
+    )
 
 
 def logits_of(backend, tokens, chunk=None):

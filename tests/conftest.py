@@ -4,9 +4,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from checkpoints import make_checkpoint
+from forerun.utils.machine import may_have_gpu
 
 # Test files run side by side, and PyTorch's idle threads would spin against each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+if not may_have_gpu():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "seeded",

@@ -112,14 +112,16 @@ def _write(folder, config, tensors):
 def watch(llm):
     """Lists the text, the path and the logits of each node that the head reads."""
     model, seen = llm.engine.speculator.proposers[-1].runner, []
-    read = model.read
+    forward = model.forward
 
-    def noting(wanted):
-        result = read(wanted)
+    def noting(wanted, segments):
+        result = forward(wanted, segments)
         nodes = [(draft, node) for draft, some in wanted.items() for node in some]
         for (draft, node), logits in zip(nodes, result.logits, strict=True):
-            seen.append((list(draft.sequence.tokens), draft.path(node), np.array(logits)))
+            seen.append(
+                (list(draft.sequence.tokens), draft.path(node), np.float32(logits.tolist()))
+            )
         return result
 
-    model.read = noting
+    model.forward = noting
     return seen

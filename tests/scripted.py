@@ -65,7 +65,7 @@ class Table:
 class ScriptedBackend:
     """Its KV holds tokens and the script reads the text back from there, so a stale slot shows."""
 
-    description, kv_share = "a script", 0
+    description, kv_share, exact, padded_sizes = "a script", 0, True, ()
 
     def __init__(
         self, script, context=4096, pages=4096, cost=flat_to_eight, chunk_tokens=64, most_idle=None
@@ -98,9 +98,9 @@ class ScriptedBackend:
                 rows.append(self.script(text))
         return HostResult(np.array(rows, np.float32).reshape(-1, self.vocabulary))
 
-    def _move(self, pages, sources, first):
-        for slot, source in enumerate(sources, first):
-            self.slots[_address(pages, slot)] = self.slots[_address(pages, source)]
+    def _move(self, pairs):
+        for source, target in pairs:
+            self.slots[divmod(target, SLOTS)] = self.slots[divmod(source, SLOTS)]
 
     def _wipe(self, page):
         for offset in range(SLOTS):

@@ -136,6 +136,9 @@ def test_bench_notices_a_changed_text(command, tiny, monkeypatch):
     monkeypatch.setitem(VERIFIERS, "coupled", credulous)
     status, out, err = command("bench", "--draft", tiny, "--draft-tokens=2")
     assert (status, "NO" in out, "changed a text" in err) == (1, True, True)
+    on_pytorch = ["--backend=torch", "--device=cpu"]
+    status, out, err = command("bench", "--draft", tiny, "--draft-tokens=2", *on_pytorch)
+    assert (status, "NO" in out, "which is expected" in err) == (0, True, True)
 
 
 def test_bench_runs_when_memory_holds_only_one_request(command):

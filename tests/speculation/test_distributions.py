@@ -2,7 +2,6 @@
 
 import itertools
 from collections import Counter
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,10 +12,11 @@ from scipy.stats import chisquare
 from transformers.generation import logits_process as processors
 
 from forerun import SamplingParams
-from forerun.backends.host_result import HostResult
+from forerun.backends import host_result
+from forerun.backends.host_result import HostResult, accept_or_resample
 from forerun.sampling.sampler import Sampler
 from forerun.speculation.proposers.lookup import LookupProposer
-from forerun.speculation.verifiers import VERIFIERS, accept_or_resample
+from forerun.speculation.verifiers import VERIFIERS
 from scripted import Scripted, ScriptedBackend, chances, flat_to_three
 
 RISING, FALLING, UNIFORM = (
@@ -66,8 +66,8 @@ def sequence_p_value(model):
     return chisquare([counts[one] for one in sequences], expected).pvalue
 
 
-def redraws_from_p(sampler, p, guess, q):
-    return guess if sampler.random.random() * q[guess] < p[guess] else sampler.draw(p)
+def redraws_from_p(p, guess, q, uniform):
+    return guess if uniform() * q[guess] < p[guess] else host_result._pick(p, uniform())
 
 
 @both_verifiers
@@ -83,7 +83,7 @@ def test_whole_sequences(verify, k):
 
 def test_whole_sequences_expose_a_rule_without_the_correction(monkeypatch):
     model = Scripted(markov(P), markov(Q), verify="rejection")
-    monkeypatch.setattr("forerun.speculation.verifiers.accept_or_resample", redraws_from_p)
+    monkeypatch.setattr(host_result, "accept_or_resample", redraws_from_p)
     assert sequence_p_value(model) < 1e-9
 
 
@@ -91,17 +91,14 @@ def enumerated(rule, p, q, steps=600):
     """The rule's output over every guess and an even grid of its acceptance draw."""
     total = np.zeros(len(p))
     for guess, step in itertools.product(range(len(p)), range(steps)):
-        sampler = SimpleNamespace(
-            random=SimpleNamespace(random=lambda step=step: (step + 0.5) / steps),
-            draw=lambda weights: weights / weights.sum(),
-        )
-        result = rule(sampler, p, guess, q)
+        result = rule(p, guess, q, lambda step=step: (step + 0.5) / steps)
         total += q[guess] / steps * (np.eye(len(p))[result] if np.isscalar(result) else result)
     return total
 
 
 @pytest.mark.parametrize("row", range(3))
-def test_rejection_by_enumeration(row):
+def test_rejection_by_enumeration(row, monkeypatch):
+    monkeypatch.setattr(host_result, "_pick", lambda weights, uniform: weights / weights.sum())
     assert enumerated(accept_or_resample, P[row], Q[row]) == pytest.approx(P[row], abs=1e-9)
     assert enumerated(redraws_from_p, P[row], Q[row]) != pytest.approx(P[row], abs=0.01)
 
@@ -137,5 +134,5 @@ def test_processors_match_transformers(seed, temperature, top_k, top_p, min_p, p
     params = SamplingParams(
         temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=penalty
     )
-    found = HostResult(logits[None]).distributions({0: Sampler(params, prompt).scoring})
-    assert found(0) == pytest.approx(expected, abs=1e-5)
+    found = HostResult(logits[None]).distribution(0, Sampler(params, prompt).scoring)
+    assert found == pytest.approx(expected, abs=1e-5)

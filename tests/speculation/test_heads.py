@@ -21,6 +21,7 @@ from checkpoints import (
 )
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.cli.app import run
+from forerun.kv.hidden_states import Span
 from forerun.runtime.drafters import eagle3_head
 from forerun.weights.layout import PRECISIONS
 from gguf_files import write_gguf
@@ -159,7 +160,7 @@ def test_other_targets_give_transformers_hidden_states(head, tmp_path, family):
     expected = torch.cat(
         network(torch.tensor([prompt]), output_hidden_states=True).hidden_states, 2
     )
-    error = np.asarray(states.read("new", 0, 70)) - expected[0].detach().numpy()
+    error = np.asarray(states.read([Span("new", range(70))])) - expected[0].detach().numpy()
     assert error.std() < 2e-3 * expected.std()
 
 

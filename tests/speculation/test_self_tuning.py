@@ -210,3 +210,24 @@ def test_recycling_guesses_what_followed_in_an_earlier_request():
     first, second = (model.run([3], max_tokens=15) for _ in range(2))
     assert first.token_ids == second.token_ids
     assert second.stats.accepted_tokens >= 9 > first.stats.accepted_tokens
+
+
+class DearLookup(LookupProposer):
+    """Takes a twentieth of a pass for each request, as on a GPU."""
+
+    def extend(self, drafts, controller):
+        CLOCK.now += len(drafts) * flat_to_eight(1) / 20
+        super().extend(drafts, controller)
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_looking_in_vain_costs_under_two_percent_and_a_find_is_still_used(batch):
+    def run(proposers, **options):
+        model, started = machine(lambda rows: flat_to_eight(1), proposers=proposers), CLOCK()
+        list(model.driver.run([model.request(max_tokens=150, **options) for _ in range(batch)]))
+        return CLOCK() - started
+
+    plain = run([])
+    assert plain / run([DearLookup(everywhere=False)]) > 0.98
+    late = [*[SIZE - 1] * 50, *map(truth, range(51, 151))]
+    assert plain / run([DearLookup(everywhere=False)], prediction=late) > 1.3

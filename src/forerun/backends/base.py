@@ -1,6 +1,6 @@
 """What the engine and the drafters need from whatever runs a model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from forerun import _native
@@ -26,9 +26,11 @@ class Backend(Protocol):
     chunk_tokens: int  # of prompts, in one pass
     bytes_per_pass: int  # of weights
     kv_share: float  # one cached token's bytes over those
+    exact: bool  # whether a row's logits are the same, bit for bit, in any pass
+    padded_sizes: Sequence[int]  # if a pass's rows are padded to one of these
 
     def forward(self, segments: Sequence[Segment]) -> PassResult:
-        """Needs room reserved for every node. A row's logits depend only on its own ancestors."""
+        """Needs room reserved for every node. On a GPU, it may return before the pass has run."""
 
 
 class TargetBackend(Backend, Protocol):
@@ -44,11 +46,11 @@ class HeadBackend(Backend, Protocol):
     @property
     def spec(self) -> HeadSpec: ...
 
-    def fuse(self, taps: Sequence[Array]) -> Array:
-        """Makes a state of each row of the target's taps, through all the arrays."""
+    def fuse(self, taps: Array) -> Array:
+        """Makes a state of each row of the target's taps."""
 
     def forward(
-        self, segments: Sequence[Segment], states: Sequence[Array] = (), nearby: Sequence[int] = ()
+        self, segments: Sequence[Segment], states: Sequence[Array] = (), nearby: Iterable[int] = ()
     ) -> PassResult:
         """Each new node is read with the next row of `states`. Leaving them out is only for timing.
 

@@ -1,7 +1,7 @@
 """The result of a pass that ran on the CPU."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,13 +10,14 @@ from forerun import _native
 from forerun.backends.filters import floor_of
 from forerun.backends.pass_result import (
     ByRow,
+    Draw,
     Logprobs,
+    Lottery,
     Ranking,
     Scorer,
     Scoring,
     check_allowed,
     check_finite,
-    softmax,
 )
 from forerun.utils.arrays import Array, Floats
 
@@ -26,6 +27,9 @@ class HostResult:
 
     def __init__(self, logits: Floats, states: Array = None) -> None:
         self.logits, self.states = logits, states
+
+    def wait(self) -> None:
+        pass
 
     def resized(self, width: int) -> "HostResult":
         if (missing := width - self.logits.shape[1]) <= 0:
@@ -43,8 +47,27 @@ class HostResult:
 
         return ranking
 
-    def distributions(self, scorers: Mapping[int, Scorer]) -> ByRow[NDArray[np.float64]]:
-        return lambda row: softmax(_scores(self.logits[row], scorers[row](self.logits.shape[1])))
+    def draw(self, lotteries: Mapping[int, Lottery]) -> ByRow[Draw]:
+        def drawn(row: int) -> Draw:
+            q = self.distribution(row, lotteries[row].scorer)
+            token = _pick(q, lotteries[row].uniform())
+            return Draw(token, q[token], q)
+
+        return drawn
+
+    def judge(self, guesses: Mapping[int, tuple[Lottery, Draw]]) -> ByRow[int]:
+        def successor(row: int) -> int:
+            (scorer, uniform), (guess, _, q) = guesses[row]
+            q = q if isinstance(q, np.ndarray) else q.cpu().numpy()
+            return accept_or_resample(self.distribution(row, scorer), guess, q, uniform)
+
+        return successor
+
+    def distribution(self, row: int, scorer: Scorer) -> NDArray[np.float64]:
+        scores = _scores(self.logits[row], scorer(self.logits.shape[1]))
+        weights: NDArray[np.float64] = np.exp(scores, dtype=np.float64)
+        weights /= weights.sum()
+        return weights
 
     def logprobs(self, tokens: Mapping[int, int], count: int) -> ByRow[Logprobs]:
         def of_row(row: int) -> Logprobs:
@@ -56,6 +79,21 @@ class HostResult:
             return Logprobs(chosen, [(token, logit - total) for token, logit in top])
 
         return of_row
+
+
+def accept_or_resample(
+    p: NDArray[np.float64], guess: int, q: NDArray[np.float64], uniform: Callable[[], float]
+) -> int:
+    if uniform() * q[guess] < p[guess]:
+        return guess
+    surplus = np.maximum(p - q, 0)
+    # Nothing is left only if p and q differ by rounding alone.
+    return _pick(surplus if surplus.any() else p, uniform())
+
+
+def _pick(weights: NDArray[np.float64], uniform: float) -> int:
+    cumulative = weights.cumsum()
+    return int(cumulative.searchsorted(uniform * cumulative[-1], side="right"))
 
 
 def _scores(logits: Floats, scoring: Scoring) -> Floats:

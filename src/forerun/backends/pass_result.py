@@ -31,10 +31,26 @@ class Scoring(NamedTuple):
     top_p: float = 1.0
     min_p: float = 0.0
     noise_key: int | None = None  # of the Gumbel noise that ranking adds
+    alternatives: int = 0  # how many logprobs of the row will be asked for later
 
 
 # Makes a row's scoring, given the row's width. That may take a grammar's mask, so it is put off.
 Scorer: TypeAlias = Callable[[int], Scoring]
+
+
+class Lottery(NamedTuple):
+    """A row to draw from, with randomness that is independent of the shared noise."""
+
+    scorer: Scorer
+    uniform: Callable[[], float]
+
+
+class Draw(NamedTuple):
+    """A token that was drawn from the distribution `q`, which stays where it was made."""
+
+    token: int
+    chance: float
+    q: Array
 
 
 class Logprobs(NamedTuple):
@@ -47,8 +63,10 @@ class Logprobs(NamedTuple):
 class PassResult(Protocol):
     """The output rows of a pass, numbered through all its segments, on the device that made them.
 
-    Each question is about many rows, so that a GPU answers it with one synchronisation. The host
-    works an answer out only if it is read: read it before its scorer's state changes.
+    Each question is about many rows. A GPU answers all that have been asked with one copy to the
+    host, when the first answer is read. That copy also holds what `top_k` and `logprobs` will need
+    of those rows. The host works an answer out only if it is read, so read it before its scorer's
+    state changes.
     """
 
     @property
@@ -59,6 +77,9 @@ class PassResult(Protocol):
     def states(self) -> Array:
         """Of a head: the hidden state that each row hands to its children."""
 
+    def wait(self) -> None:
+        """Returns when the pass has run, so that it can be timed."""
+
     def resized(self, width: int) -> "PassResult":
         """With the vocabulary cut, or padded with tokens that are never picked."""
 
@@ -68,8 +89,14 @@ class PassResult(Protocol):
     def rank(self, scorers: Mapping[int, Scorer], count: int) -> ByRow[Ranking]:
         """By scores with their noise. The first is the row's pick."""
 
-    def distributions(self, scorers: Mapping[int, Scorer]) -> ByRow[NDArray[np.float64]]:
-        """The chance that each token is the pick, over all noise."""
+    def draw(self, lotteries: Mapping[int, Lottery]) -> ByRow[Draw]:
+        """From the softmax of the scores."""
+
+    def judge(self, guesses: Mapping[int, tuple[Lottery, Draw]]) -> ByRow[int]:
+        """Keeps x, drawn from q, with chance min(1, p(x) / q(x)), or else draws from max(p - q, 0).
+
+        The first case gives t with chance min(p(t), q(t)), and the second adds the rest of p(t).
+        """
 
     def logprobs(self, tokens: Mapping[int, int], count: int) -> ByRow[Logprobs]:
         """Of one token in each row and of the `count` likeliest, by the logits as they are."""
@@ -91,10 +118,3 @@ def check_allowed(best_score: float) -> float:
             "next; loosen one of them"
         )
     return best_score
-
-
-def softmax(scores: Floats) -> NDArray[np.float64]:
-    """Of scores whose best is 0."""
-    weights: NDArray[np.float64] = np.exp(scores, dtype=np.float64)
-    weights /= weights.sum()
-    return weights

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from forerun.kv.hidden_states import Span
 from forerun.kv.manager import KvManager
 from forerun.kv.pages import SequenceId
 from forerun.utils.arrays import Array
@@ -57,9 +58,17 @@ def pass_size(kv: KvManager, segments: Sequence[Segment]) -> tuple[int, int]:
     return sum(one.rows for one in segments), sum(kv.length(one.sequence) for one in segments)
 
 
+def note_states(kv: KvManager, segments: Sequence[Segment]) -> list[Span]:
+    """Records that a pass has stored its rows' hidden states, and returns their places."""
+    spans = []
+    for sequence, (tokens, _), _, cached in segments:
+        start = kv.length(sequence)
+        spans.append(Span(sequence, range(start + cached, start + len(tokens))))
+        kv.hidden.written(*spans[-1])
+    return spans
+
+
 def keep_states(kv: KvManager, segments: Sequence[Segment], states: Array) -> None:
     """`states` is [rows of the pass, taps, width]."""
-    for one in segments:
-        first = kv.length(one.sequence) + one.cached
-        kv.hidden.write(kv.pages(one.sequence), first, states[: one.rows])
-        states = states[one.rows :]
+    each = (kv.pool.slots(kv.pages(one), places) for one, places in note_states(kv, segments))
+    kv.hidden.store.write([slot for slots in each for slot in slots], states)

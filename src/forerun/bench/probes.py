@@ -42,10 +42,10 @@ def pass_seconds(
     with backend.kv.scratch(context + max(sizes)) as sequence:
         for start in range(0, context, CHUNK_TOKENS):
             count = min(CHUNK_TOKENS, context - start)
-            backend.forward([Segment(sequence, _any_tokens(backend, count), 0)])
+            backend.forward([Segment(sequence, _any_tokens(backend, count), 0)]).wait()
             backend.kv.commit(sequence, range(count))
         for _ in range(repeats):
             for rows in sizes:
                 segment = Segment(sequence, _any_tokens(backend, rows), rows)
-                times[rows].append(seconds_for(backend.forward, [segment]))
+                times[rows].append(seconds_for(lambda one: backend.forward([one]).wait(), segment))
     return {rows: statistics.median(values) for rows, values in times.items()}

@@ -53,8 +53,9 @@ class _RecordedTarget:
         # Hidden states can come only from the target itself.
         if any(one.reads_hidden_states for one in drafters):
             self._kv_writer = runtime.target
-        unwritten = KvManager(runtime.target.kv.pool, lambda _pages, _sources, _first: None)
+        unwritten = KvManager(runtime.target.kv.pool, lambda _pairs: None)
         self.kv = runtime.target.kv if self._kv_writer else unwritten
+        self.exact, self.padded_sizes = True, runtime.target.padded_sizes
         self._chat = runtime.chat
         self._cost = cost
         self._skipped = 0.0
@@ -73,7 +74,7 @@ class _RecordedTarget:
     def forward(self, segments: Sequence[Segment]) -> PassResult:
         started = time.perf_counter()
         if self._kv_writer:
-            self._kv_writer.forward([segment._replace(outputs=0) for segment in segments])
+            self._kv_writer.forward([segment._replace(outputs=0) for segment in segments]).wait()
         [segment] = segments
         logits = self._logits(segment)
         self._skipped += self._cost(*pass_size(self.kv, segments)) - (time.perf_counter() - started)

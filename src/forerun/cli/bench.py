@@ -73,8 +73,11 @@ def bench(
     else:
         sides, about = off_and_on(runtime, params), describe(runtime, params)
         identical = measure_load(sides, entries, plan, about, report, as_json)
-    if config.verify == "coupled" and not identical:
+    if not identical and config.verify == "coupled" and runtime.target.exact:
         raise GenerationError("speculation changed a text, which is a bug in Forerun; report it")
+    if not identical:
+        cause = runtime.target.description if config.verify == "coupled" else "--verify rejection"
+        say(f"some texts differ, which is expected: {cause} keeps only the distribution")
 
 
 def _measure_each(

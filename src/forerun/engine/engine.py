@@ -122,8 +122,7 @@ class Engine:
         segments = [
             _segment(request, count, drafts.get(request)) for request, count in plan.items()
         ]
-        result = self._forward(segments)
-        self._commit(_shares(plan, drafts, segments), result)
+        self._run(segments, _shares(plan, drafts, segments))
         self._scheduler.retire()
 
     def _empty_draft(self, request: Request) -> Draft:
@@ -135,24 +134,24 @@ class Engine:
         depth = request.max_length - length - 1
         return Draft(request.sequence, depth, self._scheduler.room_for_guesses(request, slots))
 
-    def _forward(self, segments: list[Segment]) -> PassResult:
+    def _run(self, segments: Sequence[Segment], shares: Sequence[_Share]) -> None:
         clock, costs = self.speculator.clock, self.speculator.controller.costs
         started = clock()
         result = self.target.forward(segments)
-        costs.observe(*pass_size(self.target.kv, segments), clock() - started)
-        return result
-
-    def _commit(self, shares: Sequence[_Share], result: PassResult) -> None:
+        # Asked before any answer is read, so that a GPU is waited for only once.
+        of_prompts = _prompt_logprobs(shares, result)
         root_rows = {share.draft: share.root_row for share in shares if share.draft}
         paths = true_paths(self._verifier, root_rows, result)
-        logprobs = _ask_logprobs(shares, paths, result)
+        result.wait()
+        costs.observe(*pass_size(self.target.kv, segments), clock() - started)
+        logprobs = _answer_logprobs(shares, paths, result)
         prefilled = [share.request for share in shares if not share.request.decoding]
         outcomes = []
         for share in shares:
             request, draft = share.request, share.draft
             try:
                 for row in share.prompt_rows:
-                    request.score(logprobs(row))
+                    request.score(of_prompts(row))
                 if draft:
                     outcomes.append(self._follow(share, draft, paths[draft], logprobs))
                 else:
@@ -217,13 +216,24 @@ def _shares(
     return shares
 
 
-def _ask_logprobs(
+def _prompt_logprobs(shares: Sequence[_Share], result: PassResult) -> ByRow[Logprobs]:
+    tokens: dict[int, int] = {}
+    count = 0
+    for request, _, _, rows in shares:
+        if rows:
+            tokens |= request.unscored(rows)
+            count = max(count, request.alternatives or 0)
+    return result.logprobs(tokens, count)
+
+
+def _answer_logprobs(
     shares: Sequence[_Share], paths: Mapping[Draft, TruePath], result: PassResult
 ) -> ByRow[Logprobs]:
     tokens: dict[int, int] = {}
+    count = 0
     for share in shares:
-        tokens |= share.request.unscored(share.prompt_rows)
         if share.draft and share.request.alternatives is not None:
+            count = max(count, share.request.alternatives)
             for node, token in paths[share.draft].successors.items():
                 tokens[share.root_row + share.draft.rows[node]] = token
-    return result.logprobs(tokens, max(share.request.alternatives or 0 for share in shares))
+    return result.logprobs(tokens, count)

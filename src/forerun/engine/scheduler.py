@@ -6,7 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 from forerun.engine.request import Request
 from forerun.kv.manager import KvManager
 
-MAX_RUNNING = 32
+# The requests in a batch, unless an engine is told otherwise.
+MAX_RUNNING, MAX_RUNNING_ON_GPU = 32, 128
 
 
 class Scheduler:

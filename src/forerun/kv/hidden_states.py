@@ -6,134 +6,112 @@ A tap is a place where they are taken. Tap t is the input of layer t, as transfo
 rows that gave logits.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import NamedTuple, TypeAlias
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-from forerun.kv.pages import PagePool, SequenceId
+from forerun.kv.pages import PagePool, SequenceId, SlotPairs
 from forerun.utils.arrays import Array
 
-# Makes float32 zeros of a shape, where the backend keeps its arrays.
-Allocate: TypeAlias = Callable[[tuple[int, ...]], Array]
-zeros: Allocate = partial(np.zeros, dtype=np.float32)
+
+class StateStore(Protocol):
+    """Where a backend keeps the states of each tap, by slot."""
+
+    def retap(self, taps: tuple[int, ...]) -> None:
+        """From now on it holds these, and keeps what it has of them."""
+
+    def write(self, slots: Sequence[int], states: Array) -> None:
+        """`states` is [slots, taps, width]."""
+
+    def copy(self, pairs: SlotPairs) -> None: ...
+
+    def read(self, slots: Sequence[int], taps: Sequence[int]) -> Array:
+        """A row for each slot, with the taps side by side."""
 
 
-class _Page(NamedTuple):
-    states: Array  # [slots, taps, width]
-    known: NDArray[np.bool_]  # [slots, taps]
+class Span(NamedTuple):
+    """Some of a sequence's committed tokens."""
+
+    sequence: SequenceId
+    places: range
 
 
 class Subscription(NamedTuple):
     """One reader's claim on some taps."""
 
-    store: "HiddenStates"
+    hidden: "HiddenStates"
     taps: tuple[int, ...]
 
-    def read(self, sequence: SequenceId, start: int, end: int) -> Array:
-        """A row for each committed token, with the taps side by side."""
-        return self.store.read(sequence, start, end, self.taps)
+    def read(self, spans: Iterable[Span]) -> Array:
+        """A row for each token, with the taps side by side. Their states must be known."""
+        return self.hidden.read(spans, self.taps)
 
     def known_from(self, sequence: SequenceId, end: int) -> int:
         """Where the unbroken run of tokens with known states begins that ends before `end`."""
-        return self.store.known_from(sequence, end, self.taps)
+        return self.hidden.known_from(sequence, end, self.taps)
 
     def cancel(self) -> None:
-        self.store.unsubscribe(self.taps)
+        self.hidden.unsubscribe(self.taps)
 
 
 class HiddenStates:
-    """The store of the taps that have a subscriber. Passes keep no others."""
+    """The taps that have a subscriber, and which slots' states are known. Passes keep no others."""
 
     def __init__(
-        self, pool: PagePool, tables: Mapping[SequenceId, Sequence[int]], allocate: Allocate
+        self, pool: PagePool, tables: Mapping[SequenceId, Sequence[int]], store: StateStore
     ) -> None:
         self.taps: tuple[int, ...] = ()
+        self.store = store
+        self._pool, self._tables = pool, tables
         self._subscribers: Counter[int] = Counter()
-        self._slots, self._tables, self._allocate = pool.slots_per_page, tables, allocate
-        pages = self._pages = dict[int, _Page]()
-        pool.on_release.append(lambda page: pages.pop(page, None))
+        # An era ends when the taps change. A slot has the taps that were there in its own era.
+        self._era = 0
+        self._since: dict[int, int] = {}
+        size = pool.slots_per_page
+        eras = self._eras = defaultdict[int, list[int]](lambda: [0] * size)
+        pool.on_release.append(lambda page: eras.pop(page, None))
 
     def subscribe(self, taps: Iterable[int]) -> Subscription:
         """Call it between passes. Nothing earlier is known of a tap that is new."""
         subscription = Subscription(self, tuple(taps))
         self._subscribers.update(subscription.taps)
-        self._rearrange()
+        self._retap()
         return subscription
 
     def unsubscribe(self, taps: Iterable[int]) -> None:
         self._subscribers -= Counter(taps)
-        self._rearrange()
+        self._retap()
 
-    def write(self, pages: Sequence[int], start: int, states: Array) -> None:
-        """`states` is [rows, taps, width]."""
-        for number, slots, rows in self._runs(pages, start, start + len(states)):
-            page = self._page(number, states.shape[2])
-            page.states[slots], page.known[slots] = states[rows], True
+    def written(self, sequence: SequenceId, places: range) -> None:
+        """A pass has put the states of these places into the store."""
+        pages, size = self._tables[sequence], self._pool.slots_per_page
+        for place in places:
+            self._eras[pages[place // size]][place % size] = self._era
 
-    def move(self, pages: Sequence[int], sources: Sequence[int], first: int) -> None:
-        for slot, source in enumerate(sources if self.taps else (), first):
-            number, place = pages[slot // self._slots], slot % self._slots
-            if old := self._pages.get(pages[source // self._slots]):
-                new = self._page(number, old.states.shape[2])
-                new.states[place] = old.states[source % self._slots]
-                new.known[place] = old.known[source % self._slots]
-            elif number in self._pages:
-                self._pages[number].known[place] = False
+    def copy(self, pairs: SlotPairs) -> None:
+        if self.taps:
+            eras, size = self._eras, self._pool.slots_per_page
+            for source, target in pairs:
+                eras[target // size][target % size] = eras[source // size][source % size]
+            self.store.copy(pairs)
 
     def known_from(self, sequence: SequenceId, end: int, taps: Sequence[int]) -> int:
-        pages, columns = self._tables[sequence], self._columns(taps)
+        pages, size = self._tables[sequence], self._pool.slots_per_page
+        since = max(self._since[tap] for tap in taps)
         while end:
-            index, last = divmod(end - 1, self._slots)
-            if (page := self._pages.get(pages[index])) is None:
-                break
-            if not (known := page.known[last::-1, columns].all(1)).all():
-                return end - int(known.argmin())
+            page, last = divmod(end - 1, size)
+            eras = self._eras[pages[page]][last::-1]
+            if min(eras) < since:
+                return end - next(back for back, era in enumerate(eras) if era < since)
             end -= last + 1
         return end
 
-    def read(self, sequence: SequenceId, start: int, end: int, taps: Sequence[int]) -> Array:
-        """What is not known reads as zeros."""
-        width = next(iter(self._pages.values())).states.shape[2]
-        states, columns = self._allocate((end - start, len(taps), width)), self._columns(taps)
-        for number, slots, rows in self._runs(self._tables[sequence], start, end):
-            if page := self._pages.get(number):
-                states[rows] = page.states[slots, columns]
-        return states.reshape(end - start, -1)
+    def read(self, spans: Iterable[Span], taps: Sequence[int]) -> Array:
+        each = (self._pool.slots(self._tables[sequence], places) for sequence, places in spans)
+        return self.store.read([slot for slots in each for slot in slots], taps)
 
-    def _columns(self, taps: Iterable[int]) -> list[int]:
-        return [self.taps.index(tap) for tap in taps]
-
-    def _rearrange(self) -> None:
-        """Keeps what is known of the taps that stay, which other readers may be relying on."""
-        if (taps := tuple(sorted(self._subscribers))) == self.taps:
-            return
-        staying = [tap for tap in taps if tap in self.taps]
-        before, self.taps = self._columns(staying), taps
-        after = self._columns(staying)
-        for number in list(self._pages):
-            old = self._pages.pop(number)
-            if staying:
-                new = self._page(number, old.states.shape[2])
-                new.states[:, after], new.known[:, after] = (
-                    old.states[:, before],
-                    old.known[:, before],
-                )
-
-    def _page(self, number: int, width: int) -> _Page:
-        if number not in self._pages:
-            shape = self._slots, len(self.taps)
-            self._pages[number] = _Page(self._allocate((*shape, width)), np.zeros(shape, bool))
-        return self._pages[number]
-
-    def _runs(
-        self, pages: Sequence[int], start: int, end: int
-    ) -> Iterator[tuple[int, slice, slice]]:
-        """Each page, the slots within it, and the same counted from `start`."""
-        for base in range(start - start % self._slots, end, self._slots):
-            low, high = max(base, start), min(base + self._slots, end)
-            rows = slice(low - start, high - start)
-            yield pages[base // self._slots], slice(low - base, high - base), rows
+    def _retap(self) -> None:
+        if (taps := tuple(sorted(self._subscribers))) != self.taps:
+            self.store.retap(taps)
+            self.taps, self._era = taps, self._era + 1
+            self._since = {tap: self._since.get(tap, self._era) for tap in taps}

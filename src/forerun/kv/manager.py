@@ -2,11 +2,12 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 
-from forerun.kv.hidden_states import Allocate, HiddenStates, zeros
-from forerun.kv.pages import MoveSlots, PagePool, SequenceId
+from forerun.kv.hidden_states import HiddenStates, StateStore
+from forerun.kv.host_states import HostStates
+from forerun.kv.pages import PagePool, SequenceId, SlotPairs
 from forerun.kv.prefix_cache import PrefixCache
 
 
@@ -18,17 +19,14 @@ class KvManager:
     """
 
     def __init__(
-        self,
-        pool: PagePool,
-        move: MoveSlots,
-        allocate: Allocate = zeros,
+        self, pool: PagePool, copy: Callable[[SlotPairs], None], states: StateStore | None = None
     ) -> None:
         self.pool = pool
-        self._move = move
+        self._copy_kv = copy
         self._pages: dict[SequenceId, list[int]] = {}
         self._lengths: dict[SequenceId, int] = {}
         self._prefixes: dict[Hashable, PrefixCache] = defaultdict(partial(PrefixCache, pool))
-        self.hidden = HiddenStates(pool, self._pages, allocate)
+        self.hidden = HiddenStates(pool, self._pages, states or HostStates(pool))
 
     def length(self, sequence: SequenceId) -> int:
         """Its committed tokens."""
@@ -49,10 +47,9 @@ class KvManager:
     def commit(self, sequence: SequenceId, kept: Sequence[int]) -> None:
         """`kept` is a path through the last pass's tree, from its top down."""
         start = self.length(sequence)
-        # A path ascends, so the nodes that lie where they belong come first.
-        sources = [start + node for depth, node in enumerate(kept) if node != depth]
-        if sources:
-            self._copy(self._pages[sequence], sources, start + len(kept) - len(sources))
+        if moved := [(node, depth) for depth, node in enumerate(kept) if node != depth]:
+            slots = self.pool.slots(self._pages[sequence], range(start, start + kept[-1] + 1))
+            self._copy([(slots[node], slots[depth]) for node, depth in moved])
         self._lengths[sequence] = start + len(kept)
 
     def release(self, sequence: SequenceId) -> None:
@@ -86,6 +83,6 @@ class KvManager:
         finally:
             self.release(sequence)
 
-    def _copy(self, pages: Sequence[int], sources: Sequence[int], first: int) -> None:
-        self._move(pages, sources, first)
-        self.hidden.move(pages, sources, first)
+    def _copy(self, pairs: SlotPairs) -> None:
+        self._copy_kv(pairs)
+        self.hidden.copy(pairs)

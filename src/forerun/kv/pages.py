@@ -2,12 +2,12 @@
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeAlias
 
 SequenceId: TypeAlias = Hashable
-# Copies the KV in the slots `sources` of some pages, which ascend, to the slots from `first` on.
-MoveSlots: TypeAlias = Callable[[Sequence[int], Sequence[int], int], None]
+# Slots to copy, in order, from the first of a pair to the second. They count through all pages.
+SlotPairs: TypeAlias = Sequence[tuple[int, int]]
 
 
 class PagePool:
@@ -45,6 +45,11 @@ class PagePool:
 
     def pages_for(self, slots: int) -> int:
         return -(-slots // self.slots_per_page)
+
+    def slots(self, pages: Sequence[int], places: Iterable[int]) -> list[int]:
+        """Where places in a sequence lie, counted through all pages."""
+        size = self.slots_per_page
+        return [pages[place // size] * size + place % size for place in places]
 
     def grow(self, pages: list[int], slots: int) -> int:
         """Adds pages until they hold `slots` or none is left. Returns the slots that they hold."""

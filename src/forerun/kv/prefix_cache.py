@@ -1,11 +1,11 @@
 """Remembers which tokens' KV lies in which pages, so that a shared opening is computed once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeAlias
 
-from forerun.kv.pages import MoveSlots, PagePool
+from forerun.kv.pages import PagePool, SlotPairs
 
 _Branches: TypeAlias = dict[tuple[int, ...], "_Node"]  # by the tokens in each one's page
 
@@ -33,7 +33,13 @@ class PrefixCache:
         """How many of the leading tokens it has."""
         return self._match(tokens)[1]
 
-    def reuse(self, tokens: Sequence[int], pages: list[int], computed: int, move: MoveSlots) -> int:
+    def reuse(
+        self,
+        tokens: Sequence[int],
+        pages: list[int],
+        computed: int,
+        copy: Callable[[SlotPairs], None],
+    ) -> int:
         """Brings the KV of the leading tokens into `pages`, and returns how many they now have."""
         found, length = self._match(tokens)
         if length <= computed:
@@ -44,7 +50,8 @@ class PrefixCache:
         if rest:
             source = self._pool.hold(found[-1])
             if self._pool.grow(pages, length) >= length:
-                move([pages[whole], source], range(self._size, self._size + rest), 0)
+                ends = (self._pool.slots([page], range(rest)) for page in (source, pages[whole]))
+                copy(list(zip(*ends, strict=True)))
             else:
                 length -= rest
             self._pool.drop(source)

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from forerun.backends.base import PAGE_SLOTS
 from forerun.config import EngineConfig
-from forerun.engine.scheduler import MAX_RUNNING
+from forerun.engine.scheduler import MAX_RUNNING, MAX_RUNNING_ON_GPU
 from forerun.errors import InputError, ResourceError
-from forerun.runtime.loaders.base import MemoryPlan, ModelLoader
+from forerun.runtime.loaders.base import MemoryPlan, ModelLoader, TargetLoader
 from forerun.utils.machine import format_size
 
 # The interpreter, tokenizers and a pass's working memory, when the budget is all that is free.
@@ -18,8 +18,12 @@ _SHORTEST_CONTEXT = 256
 _CACHED_TOKENS, _CACHED_BYTES = 16384, 2 << 30
 
 
+def batch_size(target: TargetLoader) -> int:
+    return MAX_RUNNING_ON_GPU if target.on_gpu else MAX_RUNNING
+
+
 def plan_memory(
-    target: ModelLoader, drafters: Sequence[ModelLoader], config: EngineConfig
+    target: TargetLoader, drafters: Sequence[ModelLoader], config: EngineConfig
 ) -> MemoryPlan:
     """Shares what the weights leave among equally many KV pages for each model."""
     loaders, context, memory = [target, *drafters], config.context, config.memory
@@ -44,7 +48,7 @@ def plan_memory(
             "more, or try --precision q4, a shorter --context or --draft none"
         )
     context = context or target.context
-    pages = min((budget - weights) // page, MAX_RUNNING * pages_for(context))
+    pages = min((budget - weights) // page, batch_size(target) * pages_for(context))
     idle = None if memory else min(pages_for(_CACHED_TOKENS), _CACHED_BYTES // page)
     return MemoryPlan(min(context, pages * PAGE_SLOTS), pages, idle, context)
 

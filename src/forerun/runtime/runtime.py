@@ -13,7 +13,7 @@ from forerun.engine.engine import Engine
 from forerun.kv.pages import PagePool
 from forerun.runtime.drafters.drafter_set import DrafterSet
 from forerun.runtime.loaders.base import TargetLoader
-from forerun.runtime.memory_plan import plan_beside, plan_memory
+from forerun.runtime.memory_plan import batch_size, plan_beside, plan_memory
 from forerun.runtime.placement import place_target
 from forerun.runtime.speculators import SpeculatorFactory, warm_up
 from forerun.speculation.draft import TARGET
@@ -62,6 +62,7 @@ class Runtime:
         Engines share the models' KV pages, and take no account of each other's needs.
         """
         speculator = self.speculator(specs, self.config.draft_tokens)
+        options.setdefault("max_running", batch_size(self.loader))
         return Engine(self.target, speculator, VERIFIERS[self.config.verify], **options)
 
     def speculator(

@@ -8,7 +8,7 @@ from forerun.config import DrafterSpecs, EngineConfig
 from forerun.runtime.drafters.base import ProposerSetup
 from forerun.runtime.drafters.drafter_set import DrafterSet
 from forerun.speculation.policy.controller import Controller
-from forerun.speculation.policy.costs import CostCurve
+from forerun.speculation.policy.costs import CostCurve, CostModel, PaddedCosts
 from forerun.speculation.proposers.base import Clock, Proposer
 from forerun.speculation.proposers.forced_tokens import GrammarProposer
 from forerun.speculation.proposers.lookup import LookupProposer
@@ -17,16 +17,30 @@ from forerun.speculation.speculator import Speculator
 _WARM_UP_SECONDS = 0.15
 
 
-def warm_up(backend: Backend, clock: Clock) -> float:
-    """Pays for first use before any request does, and returns the seconds for a pass of one row."""
-    times: list[float] = []
-    with backend.kv.scratch(1) as sequence:
-        # The first pass is slow by a few milliseconds, which matters only to a small model.
-        while len(times) < 3 and sum(times) < _WARM_UP_SECONDS:
-            started = clock()
-            backend.forward([Segment(sequence, TokenTree.chain([0]), 1)])
-            times.append(clock() - started)
-    return min(times)
+def warm_up(backend: Backend, clock: Clock) -> dict[int, float]:
+    """Pays for first use before any request does.
+
+    Returns the seconds for a pass of one row, and of each size that passes are padded to.
+    """
+    seconds = {}
+    for size in backend.padded_sizes or [1]:
+        with backend.kv.scratch(0) as sequence:
+            if backend.kv.reserve(sequence, size) < size:
+                break
+            segment, times = (
+                Segment(sequence, TokenTree([0] * size, [-1] * size), size),
+                list[float](),
+            )
+            # The first pass is slow by a few milliseconds, which matters only to a small model.
+            while len(times) < 3 and (sum(times) < _WARM_UP_SECONDS or backend.padded_sizes):
+                started = clock()
+                result = backend.forward([segment])
+                if backend.padded_sizes:  # its ranking kernels are compiled now, too
+                    result.top_k(range(size), 1)
+                result.wait()
+                times.append(clock() - started)
+        seconds[size] = min(times)
+    return seconds
 
 
 class SpeculatorFactory:
@@ -35,7 +49,7 @@ class SpeculatorFactory:
     def __init__(self, target: TargetBackend, config: EngineConfig, clock: Clock) -> None:
         self._target, self._clock = target, clock
         self._draws = config.verify == "rejection"
-        self._one_row_seconds: WeakKeyDictionary[Backend, float] = WeakKeyDictionary()
+        self._seconds: WeakKeyDictionary[Backend, dict[int, float]] = WeakKeyDictionary()
 
     def build(
         self, drafters: DrafterSet, specs: DrafterSpecs, length: int | None, clock: Clock
@@ -62,8 +76,10 @@ class SpeculatorFactory:
             proposers += one.proposers(drafters.name(one), setup)
         return Speculator(proposers, Controller(self.costs(self._target)), length, clock)
 
-    def costs(self, backend: Backend) -> CostCurve:
+    def costs(self, backend: Backend) -> CostModel:
         """A new curve. Only the first for a backend takes any time."""
-        if backend not in self._one_row_seconds:
-            self._one_row_seconds[backend] = warm_up(backend, self._clock)
-        return CostCurve(self._one_row_seconds[backend], backend.kv_share)
+        if backend not in self._seconds:
+            self._seconds[backend] = warm_up(backend, self._clock)
+        if backend.padded_sizes:
+            return PaddedCosts(self._seconds[backend], backend.kv_share)
+        return CostCurve(self._seconds[backend][1], backend.kv_share)

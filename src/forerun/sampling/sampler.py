@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.backends.pass_result import Amounts, Scoring
@@ -50,6 +49,7 @@ class Sampler:
         self._biased = np.array(list(params.logit_bias), np.intp)
         self._bias = np.array(list(params.logit_bias.values()), np.float32)
         self._banned = self._biased[self._bias <= _BAN]
+        self._alternatives = params.logprobs or 0
         self._seen = set(prompt)
         self._generated: Counter[int] = Counter()
         self._position = len(prompt)
@@ -83,11 +83,8 @@ class Sampler:
             0 if self.greedy else self._temperature,
             *self._filters,
             None if self.greedy else _native.noise_key(self._seed, position),
+            self._alternatives,
         )
-
-    def draw(self, weights: NDArray[np.float64]) -> int:
-        cumulative = weights.cumsum()
-        return int(cumulative.searchsorted(self.random.random() * cumulative[-1], side="right"))
 
     def _penalties(self, path: Sequence[int]) -> Amounts:
         counts = self._generated + Counter(path) if path else self._generated

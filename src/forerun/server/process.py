@@ -20,7 +20,6 @@ from forerun.config import EngineConfig
 from forerun.errors import ResourceError
 from forerun.runtime.drafters.drafter_set import check_drafters
 from forerun.runtime.placement import place_target
-from forerun.runtime.runtime import load_runtime
 from forerun.server.replicas import cluster
 from forerun.server.routes import Routes
 from forerun.server.server_config import ServerConfig
@@ -71,7 +70,7 @@ def serve(config: EngineConfig, options: ServerConfig) -> None:
 @contextlib.contextmanager
 def _loaded(config: EngineConfig, options: ServerConfig) -> Iterator[Service]:
     if not options.replicas:
-        yield LocalService(load_runtime(config), options)
+        yield LocalService(config, options)
         return
     if not options.ray_address:  # said at once, not after Ray has started
         check_drafters(place_target(config), config)

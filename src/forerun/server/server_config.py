@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from forerun.errors import InputError
 from forerun.utils.checks import check_integer, check_number, refuse
 
-# A pass takes at most 4,096 rows, and each answer may bring 65.
-MOST_RUNNING = 60
+# A native pass takes at most 4,096 rows, and each answer may bring 65.
+_MOST_RUNNING, _MOST_RUNNING_ON_GPU = 60, 256
 
 
 def parse_replicas(text: str) -> tuple[int, int]:
@@ -34,7 +34,7 @@ class ServerConfig:
 
     def __post_init__(self) -> None:
         check_integer("--port", self.port, 0, 65535)
-        check_integer("--max-running", self.max_running, 1, MOST_RUNNING)
+        check_integer("--max-running", self.max_running, 1, _MOST_RUNNING_ON_GPU)
         check_integer("--max-waiting", self.max_waiting, 0)
         check_integer("--max-body", self.max_body, 1)
         check_number("--stall-seconds", self.stall_seconds, 0.1, 86400)
@@ -52,3 +52,7 @@ class ServerConfig:
         for origin in self.origins:
             if not re.fullmatch(r"\*|[\w+.-]+://[^/\s]+", origin):
                 raise refuse("--allow-origin", "* or such as https://example.org:8443", origin)
+
+    def check_for(self, on_gpu: bool) -> None:
+        if not on_gpu:
+            check_integer("--max-running, without a GPU,", self.max_running, 1, _MOST_RUNNING)

@@ -7,8 +7,9 @@ from typing import Any, Protocol
 from prometheus_client.core import Metric
 from starlette.responses import Response
 
-from forerun.config import DrafterSpecs
+from forerun.config import DrafterSpecs, EngineConfig
 from forerun.engine.async_driver import AsyncDriver
+from forerun.runtime.placement import place_target
 from forerun.runtime.runtime import Runtime
 from forerun.server.admin import Admin
 from forerun.server.api_errors import api_error_for
@@ -46,7 +47,10 @@ class Service(Protocol):
 class LocalService:
     """The `Service` of one engine in this process."""
 
-    def __init__(self, runtime: Runtime, options: ServerConfig) -> None:
+    def __init__(self, config: EngineConfig, options: ServerConfig) -> None:
+        target = place_target(config)
+        options.check_for(target.on_gpu)
+        runtime = Runtime(target, config)
         runtime.warm_up()
         self._driver = AsyncDriver(
             runtime.engine(max_running=options.max_running), options.max_waiting

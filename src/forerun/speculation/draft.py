@@ -5,10 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from forerun.backends.pass_result import Scorer
+from forerun.backends.pass_result import Draw, Lottery, Scorer
 from forerun.backends.segments import TokenTree
 from forerun.sampling.sampler import Sampler
 
@@ -55,8 +52,7 @@ class Draft:
         self.children: list[dict[int, int]] = [{}]  # by token
         self.rows = {ROOT: 0}  # where each kept node lies in the target's tree
         self.predicted: set[int] = set()  # nodes that were copied from the caller's prediction
-        # For rejection sampling: a node's drawn successor, and the distribution it came from.
-        self.drawn: dict[int, tuple[int, NDArray[np.float64]]] = {}
+        self.drawn: dict[int, Draw] = {}  # for rejection sampling: a node's drawn successor
 
     def can_extend(self, node: int) -> bool:
         return self.depths[node] < self.max_depth and (
@@ -89,6 +85,9 @@ class Draft:
         """For the logits after a node, as if the path to it had been accepted."""
         return lambda width: self.sequence.sampler.scoring(width, self.path(node))
 
+    def lottery(self, node: int) -> Lottery:
+        return Lottery(self.scorer(node), self.sequence.sampler.random.random)
+
     def values(self) -> list[float]:
         """Each node's chance of being reached and accepted, which is its worth in tokens."""
         values = [1.0]
@@ -98,7 +97,7 @@ class Draft:
 
     def drawn_nodes(self) -> list[int]:
         """They must be kept: dropping one after seeing its token would bias the output."""
-        return [self.children[node][token] for node, (token, _) in self.drawn.items()]
+        return [self.children[node][draw.token] for node, draw in self.drawn.items()]
 
     def follow(self, tokens: Iterable[int]) -> dict[int, int]:
         """The token that came after each node on the true path, whether it was kept or not."""

@@ -8,6 +8,7 @@ from forerun.backends.pass_result import PassResult
 from forerun.speculation.draft import ROOT, Draft, Outcome, TokenSequence
 from forerun.speculation.policy.acceptance_monitor import AcceptanceMonitor
 from forerun.speculation.policy.controller import Controller
+from forerun.speculation.policy.overhead import OverheadBudget
 from forerun.speculation.policy.selection import Selection
 from forerun.speculation.proposers.base import Clock, Proposer
 
@@ -42,6 +43,9 @@ class Speculator:
         self.controller = controller
         self.length = length
         self.clock = clock
+        self._budget = OverheadBudget()
+        self._skipped: set[Draft] = set()  # those that the budget has left out of this round
+        self._round_seconds = 0.0  # of a plain one, if this round counts against the budget
 
     def most_guesses(self, sequence: TokenSequence) -> int:
         if not self.proposers:
@@ -61,14 +65,25 @@ class Speculator:
         for draft in fixed:
             draft.keep(range(1, len(draft.tokens)))
             rows += len(draft.rows) - 1
+        self._skipped.clear()
+        self._round_seconds = 0.0
         if free := [draft for draft in open_drafts if self._length(draft.sequence) is None]:
+            width = self._budget.begin_round()
+            free, self._skipped = free[:width], set(free[width:])
+        if free:
             most = sum(draft.max_kept for draft in free)
             self.controller.begin(requests, rows, kv_tokens, most)
+            self._round_seconds = self.controller.plain_seconds
             self._fill_by_profit(free)
 
     def commit(self, outcomes: Sequence[Outcome], result: PassResult) -> None:
+        started = self._unmetered_clock()
+        offered = [outcome for outcome in outcomes if outcome.draft not in self._skipped]
         for proposer in self.proposers:
-            proposer.commit(outcomes, result)
+            if heard := outcomes if proposer.hears_every_round else offered:
+                proposer.commit(heard, result)
+        if self._round_seconds:
+            self._budget.book((started - self._unmetered_clock()) / self._round_seconds)
 
     def release(self, sequence: TokenSequence) -> None:
         for proposer in self.proposers:
@@ -85,10 +100,15 @@ class Speculator:
         return self.length if sequence.draft_tokens is None else sequence.draft_tokens
 
     def _fill_by_profit(self, drafts: Sequence[Draft]) -> None:
-        controller, started = self.controller, self.clock()
+        controller, started, unmetered = self.controller, self.clock(), self._unmetered_clock()
         for proposer in () if controller.saturated else self.proposers:
             proposer.extend(drafts, controller)
         selection = Selection(drafts, controller)
         for draft, nodes in selection.chosen.items():
             draft.keep(nodes)
         controller.end(selection.chosen_values(), self.clock() - started)
+        saved = selection.plan.profit / controller.price - (self._unmetered_clock() - unmetered)
+        self._budget.book(saved / controller.plain_seconds)
+
+    def _unmetered_clock(self) -> float:
+        return self.clock() - sum(proposer.metered_seconds for proposer in self.proposers)

@@ -3,12 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-
 from forerun.backends.pass_result import ByRow, PassResult
 from forerun.errors import GenerationError
-from forerun.sampling.sampler import Sampler
 from forerun.speculation.draft import ROOT, Draft
 
 # Given the draft and node of each row, says which token follows it.
@@ -22,32 +18,15 @@ def coupled(nodes: Mapping[int, tuple[Draft, int]], result: PassResult) -> ByRow
 
 
 def rejection(nodes: Mapping[int, tuple[Draft, int]], result: PassResult) -> ByRow[int]:
-    """A guess that was not drawn has q(x) = 1, and then the rule is the same as drawing from p."""
-    drawn = {row: draft.scorer(node) for row, (draft, node) in nodes.items() if node in draft.drawn}
-    pick = coupled({row: pair for row, pair in nodes.items() if row not in drawn}, result)
-    distribution = result.distributions(drawn)
-
-    def successor(row: int) -> int:
-        if row not in drawn:
-            return pick(row)
-        draft, node = nodes[row]
-        return accept_or_resample(draft.sequence.sampler, distribution(row), *draft.drawn[node])
-
-    return successor
-
-
-def accept_or_resample(
-    sampler: Sampler, p: NDArray[np.float64], guess: int, q: NDArray[np.float64]
-) -> int:
-    """Keeps x, drawn from q, with chance min(1, p(x) / q(x)); otherwise draws from max(p - q, 0).
-
-    The first case gives t with chance min(p(t), q(t)) and the second adds the rest of p(t).
-    """
-    if sampler.random.random() * q[guess] < p[guess]:
-        return guess
-    surplus = np.maximum(p - q, 0)
-    # Nothing is left only if p and q differ by rounding alone.
-    return sampler.draw(surplus if surplus.any() else p)
+    """The classic rule. For a guess that was not drawn, it comes to drawing from the target."""
+    guesses = {
+        row: (draft.lottery(node), draft.drawn[node])
+        for row, (draft, node) in nodes.items()
+        if node in draft.drawn
+    }
+    pick = coupled({row: pair for row, pair in nodes.items() if row not in guesses}, result)
+    judged = result.judge(guesses)
+    return lambda row: judged(row) if row in guesses else pick(row)
 
 
 VERIFIERS: dict[str, Verifier] = {"coupled": coupled, "rejection": rejection}

@@ -10,6 +10,7 @@ from forerun.backends.pass_result import PassResult, Ranking
 from forerun.engine.engine import Engine
 from forerun.engine.request import Request
 from forerun.errors import PromptTooLong
+from forerun.kv.hidden_states import Span
 from forerun.runtime.runtime import Runtime
 from forerun.speculation.draft import Outcome, TokenSequence
 from forerun.speculation.verifiers import coupled
@@ -72,8 +73,12 @@ class _Recorder:
         notes.positions.append(end - 1)
         notes.choices.append(best + [(0, -np.inf)] * (CHOICES - len(best)))
         if self._taps.taps:
-            notes.taps.append(_stored(self._taps.read(sequence.id, notes.tapped, end)))
-            notes.finals.append(_stored(self._finals.read(sequence.id, end - 1, end)))
+            notes.taps.append(
+                _stored(self._taps.read([Span(sequence.id, range(notes.tapped, end))]))
+            )
+            notes.finals.append(
+                _stored(self._finals.read([Span(sequence.id, range(end - 1, end))]))
+            )
             notes.tapped = end
 
 

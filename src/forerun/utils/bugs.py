@@ -14,3 +14,8 @@ def report_bug(error: Exception) -> str:
     reason = f"{type(error).__name__} at {places}, which is a bug in Forerun; report it"
     _log.error("a request failed with %s", reason)
     return reason
+
+
+def one_line(error: Exception) -> str:
+    """Another library's error, short enough for a message of ours."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

@@ -34,7 +34,7 @@ def layer_modules(spec: ModelSpec) -> dict[str, str]:
     return {**modules, **spec.family.norms}
 
 
-def _names(spec: ModelSpec) -> dict[str, str]:
+def model_tensor_names(spec: ModelSpec) -> dict[str, str]:
     modules = layer_modules(spec)
     whole = {"embedding": "model.embed_tokens", "final_norm": "model.norm", "head": "lm_head"}
     return whole | {role: f"model.layers.{{}}.{module}" for role, module in modules.items()}
@@ -51,7 +51,7 @@ class SafetensorsReader:
     def __init__(
         self, name: str, files: list[Path], spec: ModelSpec, names: dict[str, str] | None = None
     ) -> None:
-        self._name, self._spec, self._names = name, spec, names or _names(spec)
+        self._name, self._spec, self._names = name, spec, names or model_tensor_names(spec)
         self._stored: dict[str, tuple[Path, str]] = {}
         for path in files:
             with open_tensors(path) as tensors:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 
 from forerun import _native
 from forerun.backends.base import CHUNK_TOKENS
@@ -10,7 +11,7 @@ from forerun.backends.native.packed_model import PackedWeights, build_model, pag
 from forerun.backends.pass_result import PassResult
 from forerun.backends.segments import Segment, keep_states, paged
 from forerun.kv.manager import KvManager
-from forerun.kv.pages import PagePool
+from forerun.kv.pages import PagePool, SlotPairs
 from forerun.models.spec import ModelSpec
 from forerun.utils.arrays import Floats
 from forerun.utils.checks import check_choice
@@ -37,8 +38,17 @@ class KvMemory:
         self.pages = PagePool(pages, _native.PAGE_SLOTS, discard, most_idle)
 
 
+def _copy_slots(model: _native.Model, pairs: SlotPairs) -> None:
+    size = _native.PAGE_SLOTS
+    for source, target in pairs:
+        model.move([target // size, source // size], [size + source % size], target % size)
+
+
 class NativeBackend:
     """A model on the C++ kernels. With `borrowed`, it works in another backend's KV."""
+
+    exact = True
+    padded_sizes: Sequence[int] = ()
 
     def __init__(
         self,
@@ -64,7 +74,7 @@ class NativeBackend:
         self.model = build_model(
             weights, context, rope_context or context, memory.bytes, self.kernels, pool
         )
-        self.kv = borrowed or KvManager(memory.pages, self.model.move)
+        self.kv = borrowed or KvManager(memory.pages, partial(_copy_slots, self.model))
         self._keeps_states = borrowed is None
 
     def forward(self, segments: Sequence[Segment]) -> PassResult:

@@ -1,6 +1,6 @@
 """An EAGLE-3 head on the CPU kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,8 +47,8 @@ class NativeHead(NativeBackend):
         self._fuse = weights.matrix("fuse")
         self._tap_norms = np.array([weights.vector(role) for role in spec.tap_norms])
 
-    def fuse(self, taps: Sequence[Floats]) -> Floats:
-        rows = np.concatenate(taps)
+    def fuse(self, taps: Floats) -> Floats:
+        rows = taps
         if len(self._tap_norms):
             parts = rows.reshape(len(rows), *self._tap_norms.shape)
             sizes = np.sqrt(np.square(parts).mean(2, keepdims=True) + self.spec.norm_epsilon)
@@ -56,12 +56,12 @@ class NativeHead(NativeBackend):
         return self._fuse.multiply(rows, self.kernels, self.pool)
 
     def forward(
-        self, segments: Sequence[Segment], states: Sequence[Floats] = (), nearby: Sequence[int] = ()
+        self, segments: Sequence[Segment], states: Sequence[Floats] = (), nearby: Iterable[int] = ()
     ) -> PassResult:
         ends = np.cumsum([segment.rows for segment in segments])
         inputs = np.concatenate(states or [np.zeros((ends[-1], self.spec.hidden), np.float32)])
         wanted = self._always.copy()
-        wanted[self._group_of[np.array(nearby, np.intp)]] = True
+        wanted[self._group_of[np.fromiter(nearby, np.intp)]] = True
         groups = wanted.nonzero()[0]
         scores, following = self._run(segments, [len(self.spec.layers)], inputs, groups.tolist())
         ids, columns = self._token_ids[groups].ravel(), (groups[:, None] * GROUP + _LANES).ravel()

@@ -1,167 +1,239 @@
 """The result of a pass that ran on a GPU. Only a few numbers of each row leave it."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun.backends.pass_result import (
     ByRow,
+    Draw,
     Logprobs,
+    Lottery,
     Ranking,
     Scorer,
     Scoring,
     check_allowed,
     check_finite,
-    softmax,
 )
+from forerun.backends.pytorch import device_scores
+from forerun.backends.pytorch.device_scores import Summariser, column
+from forerun.backends.pytorch.devices import on_device, synchronize, upload
 from forerun.errors import GenerationError
-from forerun.utils.arrays import Array, Floats
+from forerun.utils.arrays import Array
+
+# Drafters that learn from the target's logits look at no more than so many of each row.
+_FEWEST_RAW = 4
+_UNSCORED = Scoring()
+
+
+class _Table:
+    """Rows of float32 that are on their way to the host."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
+        self.rows: list[list[float]] | None = None
+
+
+class _Summary(NamedTuple):
+    """Where the `Summariser` has put one row."""
+
+    table: _Table
+    place: int
+    counted: int
+    raw_count: int
 
 
 class DeviceResult:
-    """A `PassResult` in torch. It answers for all rows at once, with one copy to the host."""
+    """A `PassResult` in torch."""
 
-    def __init__(self, logits: Tensor, states: Array = None) -> None:
-        self.logits, self.states = logits, states
+    def __init__(
+        self, logits: Tensor, states: Array = None, summarise: Summariser = device_scores.summarise
+    ) -> None:
+        self.logits, self.states, self._summarise = logits, states, summarise
+        self._pending: list[_Table] = []
+        self._has_run = False
+        self._summaries: dict[int, _Summary] = {}
+        # Tokens that were chosen otherwise than by rank, each with its logit.
+        self._chosen: dict[int, tuple[_Table, int]] = {}
+
+    def wait(self) -> None:
+        if self._pending:
+            self._fetch()
+        elif not self._has_run:
+            synchronize(self.logits.device)
+            self._has_run = True
 
     def resized(self, width: int) -> "DeviceResult":
-        missing = width - self.logits.shape[1]
-        if missing <= 0:
-            return DeviceResult(self.logits[:, :width], self.states)
-        padded = torch.nn.functional.pad(self.logits, (0, missing), value=-math.inf)
-        return DeviceResult(padded, self.states)
+        if (missing := width - self.logits.shape[1]) == 0:
+            return self
+        logits = torch.nn.functional.pad(self.logits, (0, missing), value=-math.inf)
+        return DeviceResult(logits, self.states, self._summarise)
 
     def top_k(self, rows: Sequence[int], count: int) -> list[Ranking]:
-        if not rows:
-            return []
-        return list(map(_ranking, _best(self.logits[list(rows)], count).tolist()))
+        self._cover(rows, count)
+        return [self._raw_ranking(row)[:count] for row in rows]
 
     def rank(self, scorers: Mapping[int, Scorer], count: int) -> ByRow[Ranking]:
-        def best(scores: Tensor, scorings: Sequence[Scoring]) -> Tensor:
-            keys = {i: one.noise_key for i, one in enumerate(scorings) if one.noise_key is not None}
-            if keys:
-                scores[list(keys)] += _noise(list(keys.values()), scores)
-            return _best(scores, count)
+        scorings, errors = self._scorings(scorers)
+        self._summarise_rows(scorings, count)
+        summaries = self._summaries.copy()
 
-        found = self._from_scores(scorers, best)
-        return lambda row: _ranking(found(row).tolist())
-
-    def distributions(self, scorers: Mapping[int, Scorer]) -> ByRow[NDArray[np.float64]]:
-        found = self._from_scores(scorers, lambda scores, _: scores)
-        return lambda row: softmax(found(row))
-
-    def logprobs(self, tokens: Mapping[int, int], count: int) -> ByRow[Logprobs]:
-        found: dict[int, list[float]] = {}
-        if tokens:
-            logits = self.logits[list(tokens)]
-            chosen = logits.gather(1, _column(tokens.values(), logits, torch.int64))
-            columns = logits.amax(1, True), logits.logsumexp(1, True), chosen, _best(logits, count)
-            found = dict(zip(tokens, torch.cat(columns, 1).tolist(), strict=True))
-
-        def of_row(row: int) -> Logprobs:
-            best, total, logit, *top = found[row]
-            check_finite(best)
-            return Logprobs(logit - total, [(token, one - total) for token, one in _ranking(top)])
-
-        return of_row
-
-    def _from_scores(
-        self, scorers: Mapping[int, Scorer], reduce: Callable[[Tensor, Sequence[Scoring]], Tensor]
-    ) -> ByRow[Floats]:
-        scorings: dict[int, Scoring] = {}
-        errors: dict[int, GenerationError] = {}
-        for row, scorer in scorers.items():
-            try:
-                scorings[row] = scorer(self.logits.shape[1])
-            except GenerationError as error:
-                errors[row] = error
-        found: dict[int, Floats] = {}
-        if each := list(scorings.values()):
-            scores, best, allowed = _scores(self.logits[list(scorings)], each)
-            columns = torch.cat([best, allowed, reduce(scores, each)], 1)
-            found = dict(zip(scorings, columns.cpu().numpy(), strict=True))
-
-        def of_row(row: int) -> Floats:
+        def ranking(row: int) -> Ranking:
             if row in errors:
                 raise errors[row]
-            check_finite(found[row][0])
-            check_allowed(found[row][1])
-            return found[row][2:]
+            table, place, counted, _ = summaries[row]
+            values = self._read(table, place)
+            check_finite(values[0])
+            check_allowed(values[2 + counted])
+            return _ranking(values[2 : 2 + 2 * counted])
+
+        return ranking
+
+    def draw(self, lotteries: Mapping[int, Lottery]) -> ByRow[Draw]:
+        rows, check, q = self._distributions({row: one.scorer for row, one in lotteries.items()})
+        if rows:
+            tokens = device_scores.drawn(q, column((lotteries[row].uniform() for row in rows), q))
+            table = self._send(torch.cat([tokens.float(), q.gather(1, tokens)], 1))
+
+        def drawn(row: int) -> Draw:
+            check(row)
+            token, chance = self._read(table, rows[row])
+            return Draw(int(token), chance, q[rows[row]])
+
+        return drawn
+
+    def judge(self, guesses: Mapping[int, tuple[Lottery, Draw]]) -> ByRow[int]:
+        rows, check, p = self._distributions({row: one.scorer for row, (one, _) in guesses.items()})
+        if rows:
+            lotteries, draws = zip(*(guesses[row] for row in rows), strict=True)
+            q = torch.stack([torch.as_tensor(one.q, dtype=p.dtype).to(p.device) for one in draws])
+            guess = column((one.token for one in draws), p, torch.int64)
+            first, second = (column((one.uniform() for one in lotteries), p) for _ in range(2))
+            surplus = (p - q).clamp(min=0)
+            # Nothing is left only if p and q differ by rounding alone.
+            mass = surplus.sum(1, True)
+            other = device_scores.drawn(torch.where(mass > 0, surplus / mass, p), second)
+            kept = first * q.gather(1, guess) < p.gather(1, guess)
+            self._choose(list(rows), torch.where(kept, guess, other))
+        chosen = self._chosen.copy()
+
+        def successor(row: int) -> int:
+            check(row)
+            return int(self._read(*chosen[row])[0])
+
+        return successor
+
+    def logprobs(self, tokens: Mapping[int, int], count: int) -> ByRow[Logprobs]:
+        logits = {row: self._known_logit(row, token) for row, token in tokens.items()}
+        self._cover(list(tokens), count)
+        if unknown := [row for row, logit in logits.items() if logit is None]:
+            self._choose(
+                unknown, column((tokens[row] for row in unknown), self.logits, torch.int64)
+            )
+        chosen = self._chosen.copy()
+
+        def of_row(row: int) -> Logprobs:
+            total = check_finite(self._read(*self._summaries[row][:2])[0])
+            if (logit := logits[row]) is None:
+                logit = self._read(*chosen[row])[1]
+            top = self._raw_ranking(row)[:count]
+            return Logprobs(logit - total, [(token, one - total) for token, one in top])
 
         return of_row
 
+    def _scorings(
+        self, scorers: Mapping[int, Scorer]
+    ) -> tuple[dict[int, Scoring], dict[int, GenerationError]]:
+        scorings, errors, width = {}, {}, self.logits.shape[1]
+        for row, scorer in scorers.items():
+            try:
+                scorings[row] = scorer(width)
+            except GenerationError as error:
+                errors[row] = error
+        return scorings, errors
 
-def _column(values: Iterable[float], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    return torch.tensor(list(values), dtype=dtype or like.dtype, device=like.device)[:, None]
+    def _summarise_rows(self, scorings: Mapping[int, Scoring], count: int) -> Tensor | None:
+        """Returns the rows as their scorings adjust them, if they do."""
+        if not scorings:
+            return None
+        rows, each, width = list(scorings), list(scorings.values()), self.logits.shape[1]
+        count = min(count, width)
+        raw_count = min(max(_FEWEST_RAW, *(one.alternatives for one in each)), width)
+        with on_device(self.logits.device):
+            scores = device_scores.adjusted(self.logits, rows, each)
+            table = self._send(self._summarise(self.logits, rows, scores, each, count, raw_count))
+        for place, row in enumerate(rows):
+            self._summaries[row] = _Summary(table, place, count, raw_count)
+        return scores
+
+    def _cover(self, rows: Sequence[int], count: int) -> None:
+        """Makes sure that each row's summary has its `count` best logits."""
+        known, count = self._summaries, min(count, self.logits.shape[1])
+        missing = (row for row in rows if row not in known or known[row].raw_count < count)
+        self._summarise_rows(dict.fromkeys(missing, _UNSCORED._replace(alternatives=count)), 1)
+
+    def _distributions(
+        self, scorers: Mapping[int, Scorer]
+    ) -> tuple[dict[int, int], Callable[[int], None], Tensor]:
+        """The rows that have one, by place; a check that raises a row's error; and the chances."""
+        scorings, errors = self._scorings(scorers)
+        scores = self._summarise_rows(scorings, 1)
+        summaries = self._summaries.copy()
+
+        def check(row: int) -> None:
+            if row in errors:
+                raise errors[row]
+            values = self._read(*summaries[row][:2])
+            check_finite(values[0])
+            check_allowed(values[3])
+
+        if not scorings:
+            return {}, check, self.logits
+        if scores is None:
+            scores = self.logits.index_select(0, upload(list(scorings), self.logits.device))
+        chances = device_scores.distributions(scores, list(scorings.values()))
+        return {row: place for place, row in enumerate(scorings)}, check, chances
+
+    def _choose(self, rows: Sequence[int], tokens: Tensor) -> None:
+        logits = self.logits[upload(rows, tokens.device)[:, None], tokens]
+        table = self._send(torch.cat([tokens.float(), logits], 1))
+        self._chosen |= {row: (table, place) for place, row in enumerate(rows)}
+
+    def _known_logit(self, row: int, token: int) -> float | None:
+        if row in self._chosen and (pair := self._read(*self._chosen[row]))[0] == token:
+            return pair[1]
+        if row in self._summaries and (values := self._read(*self._summaries[row][:2]))[2] == token:
+            return values[1]
+        return None
+
+    def _raw_ranking(self, row: int) -> Ranking:
+        table, place, counted, _ = self._summaries[row]
+        return _ranking(self._read(table, place)[2 + 2 * counted :])
+
+    def _send(self, values: Tensor) -> _Table:
+        self._pending.append(_Table(values))
+        return self._pending[-1]
+
+    def _read(self, table: _Table, place: int) -> list[float]:
+        if table.rows is None:
+            self._fetch()
+        assert table.rows is not None
+        return table.rows[place]
+
+    def _fetch(self) -> None:
+        """The one synchronisation."""
+        tables = [table.values.view(-1) for table in self._pending]
+        values = (tables[0] if len(tables) == 1 else torch.cat(tables)).cpu().numpy()
+        for table in self._pending:
+            table.rows = values[: table.values.numel()].reshape(table.values.shape).tolist()
+            values = values[table.values.numel() :]
+        self._pending, self._has_run = [], True
 
 
-def _best(scores: Tensor, count: int) -> Tensor:
-    """Each row's best tokens, and then their scores. Any id is exact in float32."""
-    values, tokens = scores.topk(min(count, scores.shape[1]))
-    return torch.cat([tokens.float(), values], 1)
-
-
-def _ranking(best: Sequence[float]) -> Ranking:
-    pairs = zip(best[: len(best) // 2], best[len(best) // 2 :], strict=True)
+def _ranking(values: Sequence[float]) -> Ranking:
+    """From tokens and then their scores. Any id is exact in float32."""
+    pairs = zip(values[: len(values) // 2], values[len(values) // 2 :], strict=True)
     return [(int(token), score) for token, score in pairs if score > -math.inf]
-
-
-def _scores(scores: Tensor, scorings: Sequence[Scoring]) -> tuple[Tensor, Tensor, Tensor]:
-    """Changes its argument. Also returns each row's best before and after the grammar's mask."""
-    here = partial(torch.as_tensor, device=scores.device)
-    for row, one in zip(scores, scorings, strict=True):
-        if one.bias:
-            row[here(one.bias[0])] += here(one.bias[1])
-        if one.repeated is not None:
-            ids, factor = here(one.repeated), one.repetition_penalty
-            row[ids] = torch.where(row[ids] > 0, row[ids] / factor, row[ids] * factor)
-        if one.penalties:
-            row[here(one.penalties[0])] -= here(one.penalties[1])
-    best = scores.amax(1, True)
-    for row, one in zip(scores, scorings, strict=True):
-        if one.forbidden is not None:
-            row.masked_fill_(here(one.forbidden), -math.inf)
-    allowed = scores.amax(1, True)
-    if any(one.temperature for one in scorings):
-        heat = _column((one.temperature for one in scorings), scores)
-        scores = torch.where(heat > 0, (scores - allowed) / heat, scores)
-        scores.masked_fill_((scores < _floors(scores, scorings)) & (heat > 0), -math.inf)
-    return scores, best, allowed
-
-
-def _floors(scores: Tensor, scorings: Sequence[Scoring]) -> Tensor:
-    """The lowest score of each row that survives top-k, top-p and min-p."""
-    floors, width = _column((one.min_p for one in scorings), scores).log(), scores.shape[1]
-    if not any(one.top_k or one.top_p < 1 for one in scorings):
-        return floors
-    ranked = scores.sort(descending=True).values
-    lasts = (min(one.top_k or width, width) - 1 for one in scorings)
-    kth = ranked.gather(1, _column(lasts, scores, torch.int64))
-    reached = (ranked.exp() * (ranked >= kth)).cumsum(1)
-    top_p = _column((one.top_p for one in scorings), scores)
-    nucleus = ranked.gather(1, (reached < top_p * reached[:, -1:]).sum(1, True))
-    return torch.where(top_p < 1, nucleus, kth).maximum(floors)
-
-
-def _signed(number: int) -> int:
-    return (number + 2**63) % 2**64 - 2**63
-
-
-def _shifted(bits: Tensor, places: int) -> Tensor:
-    return bits >> places & (1 << 64 - places) - 1
-
-
-def _noise(keys: Sequence[int], like: Tensor) -> Tensor:
-    """That of native/ranking.cpp, to the precision of float32."""
-    bits = torch.arange(1, like.shape[1] + 1, device=like.device) * _signed(0x9E3779B97F4A7C15)
-    bits = bits + _column(map(_signed, keys), like, torch.int64)
-    bits = (bits ^ _shifted(bits, 30)) * _signed(0xBF58476D1CE4E5B9)
-    bits = (bits ^ _shifted(bits, 27)) * _signed(0x94D049BB133111EB)
-    # The distance from one keeps its precision where the noise is largest.
-    below_one = (_shifted(~(bits ^ _shifted(bits, 31)), 12).float() + 0.5) * 2.0**-52
-    return -torch.log(-torch.log1p(-below_one.clamp(max=1 - 2.0**-24)))

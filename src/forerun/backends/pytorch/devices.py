@@ -1,6 +1,8 @@
 """Which devices there are, and what suits them."""
 
+import contextlib
 import time
+from typing import Any
 
 import torch
 
@@ -12,6 +14,8 @@ _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _USABLE = 0.85
 # Weights may take this much of that before a second GPU is brought in.
 _WEIGHTS_SHARE = 0.9
+# Prompt tokens in one pass: where a GPU is well past being memory-bound.
+GPU_CHUNK_TOKENS = 512
 
 
 def best_device() -> torch.device:
@@ -41,7 +45,19 @@ def chosen_dtype(precision: str, device: torch.device, stored: object) -> torch.
     if precision != "auto":
         return _DTYPES[precision]
     halves = (torch.float16, torch.bfloat16) if device.type != "cpu" else ()
-    return next((dtype for dtype in halves if dtype == stored), torch.float32)
+    dtype = next((dtype for dtype in halves if dtype == stored), torch.float32)
+    return torch.float16 if dtype == torch.bfloat16 and predates_ampere(device) else dtype
+
+
+def predates_ampere(device: torch.device) -> bool:
+    """Such GPUs, like the T4 and V100, only emulate bf16."""
+    nvidia = device.type == "cuda" and not torch.version.hip
+    return nvidia and torch.cuda.get_device_capability(device) < (8, 0)
+
+
+def agreement_tolerance(dtype: torch.dtype) -> float:
+    """How far two right ways to compute logits may differ, as a share of the logits' spread."""
+    return 1e-3 if dtype == torch.float32 else 0.1
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -75,8 +91,17 @@ def operations_a_second(device: torch.device) -> float:
 
 
 def synchronize(device: torch.device) -> None:
-    """So that the controller's clock sees a pass's true cost."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     elif device.type == "mps":
         torch.mps.synchronize()
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Without waiting for the device, as an ordinary copy would."""
+    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the current GPU, whichever its tensors are on."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

@@ -4,12 +4,13 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
-from forerun.backends.pytorch.plan import SPARE_SLOTS, Plan, plan_pass, slots_of
+from forerun.backends.pytorch.device_states import copy_in_turn
+from forerun.backends.pytorch.plan import SPARE_SLOTS, Plan, plan_pass
 from forerun.backends.segments import PagedSegment
+from forerun.kv.pages import SlotPairs
 
 _NAME = "forerun"
 
@@ -21,15 +22,9 @@ def new_cache(like: torch.Tensor, slots: int) -> torch.Tensor:
     return cache
 
 
-@torch.no_grad()
-def move_slots(
-    caches: Sequence[torch.Tensor], pages: Sequence[int], sources: Sequence[int], first: int
-) -> None:
-    indexes = np.array([sources, range(first, first + len(sources))], np.int64)
-    slots = torch.from_numpy(slots_of(pages, indexes))
+def copy_kv(caches: Sequence[torch.Tensor], pairs: SlotPairs) -> None:
     for cache in caches:
-        slots = slots.to(cache.device)
-        cache[slots[1]] = cache[slots[0]]
+        copy_in_turn(cache[None], pairs)
 
 
 class Pass:

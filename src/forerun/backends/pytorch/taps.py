@@ -14,6 +14,7 @@ class Taps:
         config = network.config.get_text_config()
         self.layers, self._device = int(config.num_hidden_layers), network.device
         self._decoder = network.get_decoder()
+        self.width = int(config.hidden_size)
         lists = (one for one in self._decoder.modules() if isinstance(one, torch.nn.ModuleList))
         self._blocks: Any = next((one for one in lists if len(one) == self.layers), [])
         self._found: list[list[torch.Tensor]] = []

@@ -1,6 +1,6 @@
 """The backend over a loaded transformers model."""
 
-import contextlib
+import logging
 import os
 from collections.abc import Sequence
 from functools import partial
@@ -13,9 +13,10 @@ from forerun.backends.host_result import HostResult
 from forerun.backends.pass_result import PassResult
 from forerun.backends.pytorch.chain_runner import ChainRunner
 from forerun.backends.pytorch.device_result import DeviceResult
-from forerun.backends.pytorch.devices import dtype_name, synchronize
+from forerun.backends.pytorch.device_states import DeviceStates
+from forerun.backends.pytorch.devices import GPU_CHUNK_TOKENS, agreement_tolerance, dtype_name
 from forerun.backends.pytorch.network import cannot_roll_back, quietly
-from forerun.backends.pytorch.paged_runner import PagedRunner, move_slots
+from forerun.backends.pytorch.paged_runner import PagedRunner, copy_kv
 from forerun.backends.pytorch.products import choose_products
 from forerun.backends.pytorch.taps import Taps
 from forerun.backends.segments import PagedSegment, Segment, TokenTree, keep_states, paged
@@ -23,10 +24,12 @@ from forerun.errors import ModelError, ResourceError
 from forerun.kv.manager import KvManager
 from forerun.kv.pages import PagePool
 from forerun.utils.arrays import Floats
+from forerun.utils.bugs import one_line
 
-_GPU_CHUNK_TOKENS = 512
 # Each size of pass is a graph of its own.
 _MOST_GRAPHS = 256
+
+_log = logging.getLogger("forerun")
 
 
 def is_accelerator(device: torch.device) -> bool:
@@ -35,6 +38,9 @@ def is_accelerator(device: torch.device) -> bool:
 
 class TorchBackend:
     """A transformers model. On an accelerator, shapes are static and logits stay where they are."""
+
+    exact = False
+    padded_sizes: Sequence[int] = ()
 
     def __init__(
         self, name: str, network: Any, context: int, pages: int, most_idle: int | None
@@ -45,7 +51,7 @@ class TorchBackend:
         self._taps = Taps(network)
         self._compiles = os.environ.get("FORERUN_COMPILE") == "1"
         self._network, self._accelerated = network, is_accelerator(network.device)
-        self.chunk_tokens = _GPU_CHUNK_TOKENS if self._accelerated else CHUNK_TOKENS
+        self.chunk_tokens = GPU_CHUNK_TOKENS if self._accelerated else CHUNK_TOKENS
         places = ", ".join(sorted({str(weights.device) for weights in network.parameters()}))
         self.description = f"PyTorch {dtype_name(network.dtype)} on {places}"
 
@@ -53,8 +59,10 @@ class TorchBackend:
             if network.device.type == "cpu":
                 choose_products(network)
             self.runner = self._faithful_runner(name, pages * PAGE_SLOTS)
-        move = partial(move_slots, self.runner.caches)
-        self.kv = KvManager(pool, move, partial(torch.zeros, device=network.device))
+        states = DeviceStates(
+            self._taps.layers, pages * PAGE_SLOTS, self._taps.width, network.device
+        )
+        self.kv = KvManager(pool, partial(copy_kv, self.runner.caches), states)
         self.bytes_per_pass = sum(int(weights.nbytes) for weights in network.parameters())
         self.kv_share = sum(cache[0].nbytes for cache in self.runner.caches) / self.bytes_per_pass
         if self._compiles and isinstance(self.runner, PagedRunner):
@@ -71,7 +79,6 @@ class TorchBackend:
             raise MemoryError from None
         if taps:
             keep_states(self.kv, segments, self._taps.states(sum(one.rows for one in segments)))
-        synchronize(logits.device)
         # A captured graph would overwrite them in its next pass.
         return DeviceResult(logits.clone()) if self._accelerated else HostResult(logits.numpy())
 
@@ -88,12 +95,13 @@ class TorchBackend:
         expected = network(torch.tensor([text], device=network.device)).logits[0, 3:].float()
         if not expected.isfinite().all():
             raise ModelError(f"{name} gives logits that are not finite; try another --precision")
-        tolerance = 1e-3 if network.dtype == torch.float32 else 0.1
+        tolerance = agreement_tolerance(network.dtype)
         static = self._accelerated or self._compiles
         tree = TokenTree([text[0], *text[3:]], [-1, -1, 1])
+        failure: Exception | None = None
         for make in (
-            lambda: PagedRunner(network, slots, static),
-            lambda: ChainRunner(network, slots),
+            partial(PagedRunner, network, slots, static),
+            partial(ChainRunner, network, slots),
         ):
             runner = None
             try:
@@ -101,12 +109,19 @@ class TorchBackend:
                 runner([PagedSegment(TokenTree.chain(text[:3]), [0], 0, 0)])
                 found = runner([PagedSegment(tree, [0], 3, 2)])[:2]
                 if runner.caches and (found - expected).std() <= tolerance * expected.std():
+                    if failure and self._accelerated:
+                        _log.warning("%s runs a chain at a time, after %s", name, one_line(failure))
                     return runner
             except torch.OutOfMemoryError:
                 raise ResourceError(f"{name} and its KV do not fit; set a lower --memory") from None
-            except Exception:  # a model that was not written for this may fail in any way
-                pass
-            with contextlib.suppress(Exception):
-                if runner:
-                    runner.close()
+            except Exception as error:  # a model that was not written for this may fail in any way
+                failure = error
+            if runner:
+                runner.close()
+        if failure:
+            raise ModelError(
+                f"{name} failed on {network.device} with {one_line(failure)}; if its architecture "
+                "keeps more than a KV cache, it cannot be rolled back after a wrong guess; "
+                "otherwise try another --precision or --device"
+            ) from failure
         raise cannot_roll_back(name, network.config.model_type)

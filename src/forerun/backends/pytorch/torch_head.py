@@ -1,6 +1,6 @@
 """An EAGLE-3 head on PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import torch
@@ -11,7 +11,7 @@ from forerun.backends.pass_result import PassResult
 from forerun.backends.pytorch.device_result import DeviceResult
 from forerun.backends.pytorch.devices import dtype_name
 from forerun.backends.pytorch.head_network import HeadNetwork
-from forerun.backends.pytorch.paged_runner import Pass, move_slots, new_cache
+from forerun.backends.pytorch.paged_runner import Pass, copy_kv, new_cache
 from forerun.backends.pytorch.plan import plan_pass
 from forerun.backends.pytorch.torch_backend import is_accelerator
 from forerun.backends.segments import Segment, paged
@@ -26,7 +26,9 @@ class TorchHead:
     `token_ids` says which of the target's tokens each of its outputs scores.
     """
 
+    exact = False
     chunk_tokens = CHUNK_TOKENS
+    padded_sizes: Sequence[int] = ()
 
     def __init__(
         self, network: HeadNetwork, token_ids: torch.Tensor, context: int, pages: PagePool
@@ -38,18 +40,18 @@ class TorchHead:
         self._slots = pages.total * PAGE_SLOTS
         like = network.roles["fuse"].new_empty((1, spec.attention.kv_heads, 0, spec.head_dim))
         self._caches = new_cache(like, self._slots), new_cache(like, self._slots)
-        self.kv = KvManager(pages, partial(move_slots, self._caches))
+        self.kv = KvManager(pages, partial(copy_kv, self._caches))
         read = [weights for role, weights in network.roles.items() if role != "embedding"]
         self.bytes_per_pass = sum(weights.nbytes for weights in read)
         self.kv_share = 2 * self._caches[0][0].nbytes / self.bytes_per_pass
 
     @torch.no_grad()
-    def fuse(self, taps: Sequence[Array]) -> torch.Tensor:
-        return self._network.fuse(self._joined(taps))
+    def fuse(self, taps: Array) -> torch.Tensor:
+        return self._network.fuse(self._joined([taps]))
 
     @torch.no_grad()
     def forward(
-        self, segments: Sequence[Segment], states: Sequence[Array] = (), nearby: Sequence[int] = ()
+        self, segments: Sequence[Segment], states: Sequence[Array] = (), nearby: Iterable[int] = ()
     ) -> PassResult:
         network, spec = self._network, self.spec
         plan = plan_pass(paged(self.kv, segments), self._slots, False, network.device)

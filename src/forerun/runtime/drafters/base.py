@@ -8,7 +8,7 @@ from forerun.backends.base import Backend, TargetBackend
 from forerun.config import DrafterSpec, EngineConfig
 from forerun.runtime.loaders.base import ModelLoader, TargetLoader
 from forerun.runtime.provenance import Provenance
-from forerun.speculation.policy.costs import CostCurve
+from forerun.speculation.policy.costs import CostModel
 from forerun.speculation.proposers.base import Clock, Proposer
 from forerun.weights.checkpoint import Checkpoint
 
@@ -26,7 +26,7 @@ class ProposerSetup(NamedTuple):
     """What the proposers of one speculator are made from."""
 
     target: TargetBackend
-    costs: Callable[[Backend], CostCurve]
+    costs: Callable[[Backend], CostModel]
     clock: Clock
     draws: bool  # guesses are sampled, as rejection sampling needs
     has_lookup: bool  # among this speculator's drafters

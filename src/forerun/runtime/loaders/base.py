@@ -44,6 +44,7 @@ class TargetLoader(ModelLoader, Protocol):
     vocabulary: int
     layers: int
     hidden: int
+    on_gpu: bool
 
     def load(
         self, plan: MemoryPlan, pool: _native.Pool, target: Backend | None = None

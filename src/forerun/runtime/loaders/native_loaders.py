@@ -15,6 +15,8 @@ from forerun.weights.packed_cache import load_packed
 
 
 class NativeLoader:
+    on_gpu = False
+
     def __init__(self, model: Model, precision: Precision) -> None:
         spec = model.spec
         self.model, self.name, self.identity = model, model.name, model.checkpoint.identity

@@ -1,17 +1,19 @@
 """Loaders for the PyTorch backend. Importing this imports torch."""
 
 import math
+from typing import Any
 
 import torch
 
 from forerun import _native
-from forerun.backends.base import PAGE_SLOTS, Backend
+from forerun.backends.base import PAGE_SLOTS, Backend, HeadBackend, TargetBackend
 from forerun.backends.pytorch import devices, network
 from forerun.backends.pytorch.head_network import HeadNetwork
 from forerun.backends.pytorch.torch_backend import TorchBackend
 from forerun.backends.pytorch.torch_head import TorchHead
 from forerun.kv.pages import PagePool
 from forerun.runtime.loaders.base import MemoryPlan, tapped_page_bytes
+from forerun.runtime.loaders.triton_loaders import triton_head, triton_model
 from forerun.runtime.model import Model
 from forerun.weights.folder import Folder
 from forerun.weights.head_checkpoint import HeadCheckpoint
@@ -32,6 +34,7 @@ class TorchLoader:
         self.layers, self.hidden = self._outline.layers, self._outline.hidden
         self.weight_bytes = self._outline.parameters * self._dtype.itemsize
         self.page_bytes = self._outline.kv_values * PAGE_SLOTS * self._dtype.itemsize
+        self.on_gpu = first.type == "cuda"
         self._devices = devices.enough_devices(first, self.weight_bytes)
 
     def free_memory(self) -> int:
@@ -39,13 +42,18 @@ class TorchLoader:
 
     def load(
         self, plan: MemoryPlan, pool: _native.Pool, target: Backend | None = None
-    ) -> TorchBackend:
+    ) -> TargetBackend:
         torch.set_num_threads(self._threads)
-        loaded = network.load(
-            self._outline, self._folder, self._dtype, self._devices, plan.asked_context or 0
-        )
-        context = min(plan.context, self.context)
+        asked = min(plan.asked_context or plan.context, self.context)
+        loaded, context = self.load_network(asked), min(plan.context, self.context)
+        if len(self._devices) == 1 and (
+            fast := triton_model(self.model, loaded, plan, context, asked)
+        ):
+            return fast
         return TorchBackend(self.model.name, loaded, context, plan.pages, plan.idle_pages)
+
+    def load_network(self, context: int) -> Any:
+        return network.load(self._outline, self._folder, self._dtype, self._devices, context)
 
 
 class TorchHeadLoader:
@@ -56,6 +64,7 @@ class TorchHeadLoader:
         self._device = devices.named_device(device)
         # Raw hidden states can overflow fp16.
         self._dtype = devices.chosen_dtype("auto", self._device, torch.bfloat16)
+        self._dtype = torch.float32 if self._dtype == torch.float16 else self._dtype
         self._layout = HeadLayout(spec, PRECISIONS["bf16"])
         size = self._dtype.itemsize
         self.weight_bytes = size * sum(math.prod(t.shape) for t in self._layout.distinct_tensors)
@@ -67,7 +76,7 @@ class TorchHeadLoader:
 
     def load(
         self, plan: MemoryPlan, pool: _native.Pool, target: Backend | None = None
-    ) -> TorchHead:
+    ) -> HeadBackend:
         head, context, tensors = self._head, min(plan.context, self.context), {}
         weights = head.weights(head.spec)
         weights.check(self._layout)
@@ -78,4 +87,7 @@ class TorchHeadLoader:
             tensors[role] = values.to(self._device, self._dtype)
         loaded = HeadNetwork(head.spec, tensors, context).requires_grad_(False)
         pages = PagePool(plan.pages, PAGE_SLOTS, most_idle=plan.idle_pages)
-        return TorchHead(loaded, torch.from_numpy(head.token_ids), context, pages)
+        ids = torch.from_numpy(head.token_ids)
+        return triton_head(self.name, loaded, ids, context, pages) or TorchHead(
+            loaded, ids, context, pages
+        )

@@ -16,7 +16,6 @@ from starlette.types import Message
 
 from forerun.config import DrafterSpecs, EngineConfig
 from forerun.errors import ForerunError
-from forerun.runtime.runtime import load_runtime
 from forerun.server.api_errors import ApiError
 from forerun.server.replicas.cluster import keep_replica_to_loopback
 from forerun.server.server_config import ServerConfig
@@ -58,7 +57,7 @@ class Replica:
         self._wanted: DrafterVersion = ray.get(registry.read.remote())
         config = dataclasses.replace(config, drafters=self._wanted.specs)
         try:
-            self._service = LocalService(load_runtime(config), options)
+            self._service = LocalService(config, options)
         except ForerunError as error:
             raise RuntimeError(MARK.format(error)) from None
         self._engine = threading.Thread(target=self._service.run, daemon=True)

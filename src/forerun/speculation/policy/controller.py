@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forerun.speculation.policy.costs import CostCurve
+from forerun.speculation.policy.costs import CostModel
 
 # The rate follows about the last ten rounds.
 _RATE_STEP = 0.1
@@ -31,7 +31,7 @@ class Plan(NamedTuple):
 class Controller:
     """Prices rows and drafting in tokens, and so sizes each round."""
 
-    def __init__(self, costs: CostCurve) -> None:
+    def __init__(self, costs: CostModel) -> None:
         self.costs = costs
         self.plain_seconds = self.price = 0.0
         self.requests = 1

@@ -1,6 +1,9 @@
 """What a pass costs on this machine, kept current from the passes that are run anyway."""
 
+import bisect
 import math
+from collections.abc import Mapping
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,10 +25,23 @@ _DEVIATION_RATE = 0.1
 _UNEVEN_ROWS = 6
 # Deviations fade, or a size that once looked bad would never be tried again.
 _DEVIATION_MEMORY = 0.997
+# Where rows are padded: what Python spends on a real one, and the most that a hiccup counts for.
+_HOST_ROW_SECONDS, _MOST_SURPRISE = 10e-6, 1.5
+
+
+class CostModel(Protocol):
+    """Predicts a pass's time from its rows and the cached tokens that it reads."""
+
+    def seconds(self, rows: int, kv_tokens: int = 0) -> float: ...
+
+    def table(self, fewest: int, count: int, kv_tokens: int) -> NDArray[np.float64]:
+        """Seconds for `count` sizes from `fewest` rows up. More rows never cost less."""
+
+    def observe(self, rows: int, kv_tokens: int, seconds: float) -> None: ...
 
 
 class CostCurve:
-    """A model of a pass's time, by its rows and cached tokens.
+    """A `CostModel` for a backend that computes just the rows that it is given.
 
     A pass takes the longer of streaming the weights and computing its rows, blended at the knee.
     A Kalman filter tracks those two times, so a pass of any size says something about all sizes.
@@ -43,7 +59,6 @@ class CostCurve:
         return float(self.table(rows, 1, kv_tokens)[0])
 
     def table(self, fewest: int, count: int, kv_tokens: int) -> NDArray[np.float64]:
-        """Seconds for `count` sizes from `fewest` rows up. More rows never cost less."""
         rows = np.arange(fewest, fewest + count)
         streaming, row = np.exp(self._logs)
         weights = (streaming**_KNEE + (row * rows) ** _KNEE) ** (1 / _KNEE)
@@ -71,3 +86,35 @@ class CostCurve:
         if changed and rows <= _SIZES:
             rate = _DEVIATION_RATE * min(_UNEVEN_ROWS / rows, 1) ** 2
             self._deviations[rows] += rate * surprise * _NOISE / variance
+
+
+class PaddedCosts:
+    """A `CostModel` for a backend that pads each pass to one of a few sizes.
+
+    The sizes keep the proportions that were measured, and drift together. Within a size, a row
+    costs only the host's work on it.
+    """
+
+    def __init__(self, seconds_by_size: Mapping[int, float], kv_share: float) -> None:
+        self._sizes, self._seconds = list(seconds_by_size), list(seconds_by_size.values())
+        self._token_seconds = self._seconds[0] * kv_share
+
+    def seconds(self, rows: int, kv_tokens: int = 0) -> float:
+        index = min(bisect.bisect_left(self._sizes, rows), len(self._sizes) - 1)
+        beyond = max(rows / self._sizes[-1], 1)
+        weights = max(self._seconds[: index + 1]) * beyond
+        return weights + _HOST_ROW_SECONDS * rows + self._token_seconds * kv_tokens
+
+    def table(self, fewest: int, count: int, kv_tokens: int) -> NDArray[np.float64]:
+        rows = np.arange(fewest, fewest + count)
+        indexes = np.minimum(np.searchsorted(self._sizes, rows), len(self._sizes) - 1)
+        weights = np.maximum.accumulate(self._seconds)[indexes] * np.maximum(
+            rows / self._sizes[-1], 1
+        )
+        seconds: NDArray[np.float64] = weights + _HOST_ROW_SECONDS * rows
+        return seconds + self._token_seconds * kv_tokens
+
+    def observe(self, rows: int, kv_tokens: int, seconds: float) -> None:
+        surprise = seconds / self.seconds(rows, kv_tokens)
+        factor = min(max(surprise, 1 / _MOST_SURPRISE), _MOST_SURPRISE) ** _DEVIATION_RATE
+        self._seconds = [one * factor for one in self._seconds]

@@ -3,7 +3,7 @@
 from forerun.backends.base import CHUNK_TOKENS
 from forerun.speculation.draft import Draft, TokenSequence
 from forerun.speculation.policy.controller import Controller
-from forerun.speculation.policy.costs import CostCurve
+from forerun.speculation.policy.costs import CostModel
 from forerun.speculation.runners.draft_runner import DraftRunner
 
 SMALLEST_WINDOW = 48
@@ -17,7 +17,7 @@ _KEEPING_UP = 8
 _WIDENING = 3
 
 
-def prefill_seconds(costs: CostCurve, tokens: float) -> float:
+def prefill_seconds(costs: CostModel, tokens: float) -> float:
     return tokens * costs.seconds(CHUNK_TOKENS) / CHUNK_TOKENS
 
 

@@ -21,10 +21,17 @@ class Proposer:
     It may first meet a sequence at any point, and may be skipped for rounds.
     """
 
+    hears_every_round = False  # even of drafts that it was not offered
+
     def __init__(self, name: str, estimates: PendingEstimates) -> None:
         self.name = name
         self.estimates = estimates
         self.monitor: AcceptanceMonitor | None = None  # of one that has logits
+
+    @property
+    def metered_seconds(self) -> float:
+        """All its time so far that it has itself weighed against its gain, such as a model's."""
+        return 0.0
 
     def chain(self, drafts: Sequence[Draft]) -> None:
         """Adds its one best run to each empty draft, as deep as it can, whatever that costs."""

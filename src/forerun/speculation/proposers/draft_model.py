@@ -7,10 +7,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from forerun.backends.pass_result import ByRow, PassResult, Ranking, Scorer
+from forerun.backends.pass_result import ByRow, Draw, Lottery, PassResult, Ranking, Scorer
 from forerun.errors import GenerationError
 from forerun.speculation.draft import ROOT, Draft, Outcome, TokenSequence
 from forerun.speculation.policy.acceptance_monitor import AcceptanceMonitor
@@ -48,17 +45,11 @@ def _best_chance(draft: Draft, node: int) -> float:
     return max((draft.chances[child] for child in draft.children[node].values()), default=0)
 
 
-def _draw(draft: Draft, node: int, q: NDArray[np.float64]) -> int:
-    token = draft.sequence.sampler.draw(q)
-    draft.drawn[node] = token, q
-    return token
-
-
 class _Guesses(NamedTuple):
-    """By the rows of a draft pass: a distribution where a guess is drawn, or else a ranking."""
+    """By the rows of a draft pass: a draw where rejection sampling needs one, or else a ranking."""
 
     ranking: ByRow[Ranking]
-    distribution: ByRow[NDArray[np.float64]]
+    draw: ByRow[Draw]
 
 
 class DraftModelProposer(Proposer):
@@ -86,6 +77,10 @@ class DraftModelProposer(Proposer):
         )
         self._drawn_calibrator = Calibrator((1.3, 0.4), (0.6, 0.2))
 
+    @property
+    def metered_seconds(self) -> float:
+        return self.runner.pass_seconds
+
     def chain(self, drafts: Sequence[Draft]) -> None:
         tips = {draft: ROOT for draft in drafts if self.runner.begin(draft, draft.max_depth)}
         while tips := {
@@ -96,7 +91,7 @@ class DraftModelProposer(Proposer):
                 del tips[draft]
                 with contextlib.suppress(GenerationError):  # it must not end the request
                     if self._is_drawn(draft):
-                        token = _draw(draft, tip, guesses.distribution(row))
+                        token, _, _ = draft.drawn[tip] = guesses.draw(row)
                     else:
                         [(token, _)] = guesses.ranking(row)
                     tips[draft] = draft.add(tip, token, self.name)
@@ -134,14 +129,20 @@ class DraftModelProposer(Proposer):
         self.runner.close()
 
     def _read(self, wanted: Mapping[Draft, Sequence[int]], count: int) -> _Guesses:
-        result, nodes = self.runner.read(wanted), dict(enumerate(each_node(wanted)))
-        roots = {row: draft.sequence for row, (draft, node) in nodes.items() if node == ROOT}
-        self._favourites.update(zip(roots.values(), result.top_k([*roots], 1), strict=True))
+        roots: dict[int, TokenSequence] = {}
         ranked: dict[int, Scorer] = {}
-        drawn: dict[int, Scorer] = {}
-        for row, (draft, node) in nodes.items():
-            (drawn if self._is_drawn(draft) else ranked)[row] = draft.scorer(node)
-        return _Guesses(result.rank(ranked, count), result.distributions(drawn))
+        drawn: dict[int, Lottery] = {}
+        with self.runner.reading(wanted) as result:
+            for row, (draft, node) in enumerate(each_node(wanted)):
+                if node == ROOT:
+                    roots[row] = draft.sequence
+                if self._is_drawn(draft):
+                    drawn[row] = draft.lottery(node)
+                else:
+                    ranked[row] = draft.scorer(node)
+            guesses = _Guesses(result.rank(ranked, count), result.draw(drawn))
+        self._favourites.update(zip(roots.values(), result.top_k([*roots], 1), strict=True))
+        return guesses
 
     def _grow(
         self, ready: Sequence[Draft], drafts: Sequence[Draft], controller: Controller
@@ -242,15 +243,15 @@ class DraftModelProposer(Proposer):
         for row, (draft, node) in enumerate(each_node(wanted)):
             try:
                 if self._is_drawn(draft):
-                    self._draw_below(draft, node, guesses.distribution(row))
+                    self._draw_below(draft, node, guesses.draw(row))
                 else:
                     self._rank_below(draft, node, guesses.ranking(row))
             except GenerationError:  # its logits are not finite
                 self._estimator.note([])
 
-    def _draw_below(self, draft: Draft, node: int, q: NDArray[np.float64]) -> None:
-        token = _draw(draft, node, q)
-        features = (1, log_odds(q[token]))
+    def _draw_below(self, draft: Draft, node: int, draw: Draw) -> None:
+        token, _, _ = draft.drawn[node] = draw
+        features = (1, log_odds(draw.chance))
         chance = self.estimates.estimate(draft, node, token, self._drawn_calibrator, features)
         self._estimator.note([chance])
         draft.add(node, token, self.name, chance * self._reliability.level)

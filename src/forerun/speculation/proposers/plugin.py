@@ -32,6 +32,8 @@ _Node = tuple[int, int, float]
 
 
 class PluginProposer(Proposer):
+    hears_every_round = True
+
     def __init__(self, drafter: Drafter, vocabulary: int, clock: Clock) -> None:
         self._reliability = Reliability()
         super().__init__(type(drafter).__name__, PendingEstimates(self._reliability))
@@ -45,6 +47,11 @@ class PluginProposer(Proposer):
         self._probes = ProbeSchedule()
         self._calls = 0
         self._profit = self._seconds = 0.0  # averages for one call
+        self._all_seconds = 0.0
+
+    @property
+    def metered_seconds(self) -> float:
+        return self._all_seconds
 
     def chain(self, drafts: Sequence[Draft]) -> None:
         for draft, nodes in zip(drafts, self._ask(drafts), strict=True):
@@ -62,6 +69,7 @@ class PluginProposer(Proposer):
         started = self._clock()
         proposals = self._ask(drafts)
         seconds = self._clock() - started
+        self._all_seconds += seconds
         for draft, nodes in zip(drafts, proposals, strict=True):
             self._add(draft, nodes)
         profit = Selection(drafts, controller).plan.profit - before

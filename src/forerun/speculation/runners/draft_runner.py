@@ -9,7 +9,7 @@ from forerun.backends.base import Backend
 from forerun.backends.pass_result import PassResult
 from forerun.backends.segments import Segment, TokenTree, pass_size
 from forerun.speculation.draft import ROOT, Draft, TokenSequence
-from forerun.speculation.policy.costs import CostCurve
+from forerun.speculation.policy.costs import CostModel
 from forerun.speculation.proposers.base import Clock
 from forerun.speculation.runners.view import SHORTEST_ENDING, WHOLE, View
 
@@ -40,7 +40,7 @@ class DraftRunner:
     """A draft model's backend, and its place in each sequence."""
 
     def __init__(
-        self, backend: Backend, target_vocabulary: int, costs: CostCurve, clock: Clock
+        self, backend: Backend, target_vocabulary: int, costs: CostModel, clock: Clock
     ) -> None:
         self.backend = backend
         self.costs = costs
@@ -106,12 +106,22 @@ class DraftRunner:
         """In the next pass, together with any of its ancestors that are unread."""
         return not self.has_read(draft, node)
 
-    def read(self, wanted: Mapping[Draft, Sequence[int]]) -> PassResult:
-        """One pass, with a row for each node, in order. A node's parent must come before it."""
+    @contextlib.contextmanager
+    def reading(self, wanted: Mapping[Draft, Sequence[int]]) -> Iterator[PassResult]:
+        """One pass, with a row for each node, in order. A node's parent must come before it.
+
+        Ask the result its questions within the block, so that a GPU is waited for only once.
+        """
         segments = [self._segment(draft, nodes) for draft, nodes in wanted.items()]
         with self._timing(segments):
-            result = self.backend.forward(segments)
-        return result.resized(self._width)
+            result = self.forward(wanted, segments)
+            yield result
+            result.wait()
+
+    def forward(
+        self, wanted: Mapping[Draft, Sequence[int]], segments: Sequence[Segment]
+    ) -> PassResult:
+        return self.backend.forward(segments).resized(self._width)
 
     def commit(self, sequence: TokenSequence, path: Iterable[int]) -> None:
         """Keeps the KV of the nodes on the true path, from the root down, that it has read."""
@@ -153,7 +163,7 @@ class DraftRunner:
 
     def _read_chunk(self, sequence: TokenSequence, segment: Segment) -> None:
         with self._timing([segment]):
-            self.backend.forward([segment])
+            self.backend.forward([segment]).wait()
 
     def _segment(self, draft: Draft, nodes: Sequence[int]) -> Segment:
         progress = self._progress[draft.sequence]

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from forerun.backends.base import HeadBackend
 from forerun.backends.pass_result import PassResult
 from forerun.backends.segments import Segment
-from forerun.kv.hidden_states import HiddenStates
+from forerun.kv.hidden_states import HiddenStates, Span
 from forerun.speculation.draft import ROOT, Draft, TokenSequence
-from forerun.speculation.policy.costs import CostCurve
+from forerun.speculation.policy.costs import CostModel
 from forerun.speculation.proposers.base import Clock
 from forerun.speculation.runners.draft_runner import DraftRunner, each_node
 from forerun.speculation.runners.view import View
@@ -30,7 +30,7 @@ class HeadRunner(DraftRunner):
         self,
         backend: HeadBackend,
         hidden: HiddenStates,
-        costs: CostCurve,
+        costs: CostModel,
         clock: Clock,
         beside_lookup: bool,
     ) -> None:
@@ -68,11 +68,11 @@ class HeadRunner(DraftRunner):
         ready = node == ROOT or self.has_read(draft, draft.parents[node])
         return ready and super().can_read(draft, node)
 
-    def read(self, wanted: Mapping[Draft, Sequence[int]]) -> PassResult:
-        segments = [self._segment(draft, nodes) for draft, nodes in wanted.items()]
-        with self._timing(segments):
-            nearby = [token for draft in wanted for token in draft.sequence.tokens[-self._widest :]]
-            result = self.backend.forward(segments, self._inputs(wanted), nearby)
+    def forward(
+        self, wanted: Mapping[Draft, Sequence[int]], segments: Sequence[Segment]
+    ) -> PassResult:
+        nearby = (token for draft in wanted for token in draft.sequence.tokens[-self._widest :])
+        result = self.backend.forward(segments, self._inputs(wanted), nearby)
         for row, (draft, node) in enumerate(each_node(wanted)):
             self._states[draft.sequence][node] = result.states[row : row + 1]
         return result
@@ -101,18 +101,18 @@ class HeadRunner(DraftRunner):
 
     def _read_chunk(self, sequence: TokenSequence, segment: Segment) -> None:
         with self._timing([segment]):
-            taps = self._taps(sequence, len(segment.tree.tokens))
-            self.backend.forward([segment], [self.backend.fuse([taps])])
+            taps = self._hidden.read([self._span(sequence, segment.rows)])
+            self.backend.forward([segment], [self.backend.fuse(taps)]).wait()
 
-    def _taps(self, sequence: TokenSequence, count: int) -> Array:
-        """For so many of the tokens that it has yet to read."""
+    def _span(self, sequence: TokenSequence, count: int) -> Span:
+        """The target's states for so many of the tokens that it has yet to read."""
         first = self._progress[sequence].view.start + self._kv.length(sequence.id) - 1
-        return self._hidden.read(sequence.id, first, first + count)
+        return Span(sequence.id, range(first, first + count))
 
     def _inputs(self, wanted: Mapping[Draft, Sequence[int]]) -> list[Array]:
         roots = [draft.sequence for draft, nodes in wanted.items() if ROOT in nodes]
-        taps = [self._taps(sequence, self.backlog(sequence)) for sequence in roots]
-        fused = self.backend.fuse(taps) if taps else []
+        spans = [self._span(sequence, self.backlog(sequence)) for sequence in roots]
+        fused = self.backend.fuse(self._hidden.read(spans)) if spans else []
         states = []
         for draft, nodes in wanted.items():
             if ROOT in nodes:

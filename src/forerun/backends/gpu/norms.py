@@ -1,0 +1,67 @@
+"""The step between two products: add a block's result to the residual, and normalise that."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from forerun.backends.gpu.pass_layout import POSITION, SLOT
+
+
+@triton.jit(do_not_specialize=["rows", "tap"])
+def norm_kernel(
+    residual: tl.tensor,
+    parts: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    layout: tl.tensor,
+    taps: tl.tensor,
+    tap: int,
+    rows: int,
+    epsilon: float,
+    SPLITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TAPS_OUTPUT: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0), tl.arange(0, BLOCK)
+    inside, places = column < WIDTH, row * WIDTH + column
+    values = tl.load(residual + places, inside, 0.0)
+    scales = tl.load(weights + column, inside, 0.0).to(tl.float32)
+    for split in tl.static_range(SPLITS):
+        values += tl.load(parts + split * rows * WIDTH + places, inside, 0.0)
+    normalised = values * tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon) * scales
+    tl.store(residual + places, values, inside)
+    tl.store(out + places, normalised, inside)
+    if taps is not None:
+        # An address in memory, so that a captured graph follows the subscribers as they change.
+        address = tl.load(taps + tap)
+        if address != 0:
+            kept = normalised if TAPS_OUTPUT else values
+            slot = tl.load(layout + SLOT * rows + row).to(tl.int64)
+            real = tl.load(layout + POSITION * rows + row) >= 0
+            states = address.to(tl.pointer_type(tl.float32))
+            tl.store(states + slot * WIDTH + column, kept, inside & real)
+
+
+def add_and_normalise(
+    residual: Tensor,
+    parts: Tensor | None,
+    weights: Tensor,
+    epsilon: float,
+    layout: Tensor | None = None,
+    taps: Tensor | None = None,
+    tap: int = 0,
+) -> Tensor:
+    """Changes the float32 `residual`, and returns its RMS norm in the weights' type.
+
+    If `taps[tap]` is an address, the residual is stored there by slot; at the last tap, its norm.
+    """
+    rows, width = residual.shape
+    out, block = weights.new_empty((rows, width)), triton.next_power_of_2(width)
+    norm_kernel[(rows,)](
+        *(residual, parts, weights, out, layout, taps, tap, rows, epsilon),
+        *(0 if parts is None else len(parts), width, block),
+        taps is not None and tap == len(taps) - 1,
+        num_warps=min(max(block // 256, 1), 16),
+    )
+    return out

@@ -1,0 +1,152 @@
+"""Ranks rows of logits in two steps: each chunk of the vocabulary, and then the chunks' best."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from forerun.backends.pass_result import Scoring
+
+_CHUNK = tl.constexpr(2048)
+_MOST = tl.constexpr(32)  # tokens in a ranking
+_LOWEST, _HIGHEST = tl.constexpr(-(2**63)), tl.constexpr(2**63 - 1)
+_LOW_HALF = tl.constexpr(2**32 - 1)
+
+
+@triton.jit
+def _flipped(bits: tl.tensor) -> tl.tensor:
+    """Between a float's bits and an integer that sorts as the float does, in either direction."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
+def _entries(scores: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """A score and its token as one integer. Of equal scores, the lower token sorts higher."""
+    order = _flipped(scores.to(tl.int32, bitcast=True)).to(tl.int64)
+    return (order << 32) | (_LOW_HALF - token.to(tl.int64))
+
+
+@triton.jit
+def _best_entries(entries: tl.tensor, count: int) -> tl.tensor:
+    place, found = tl.arange(0, _MOST), tl.full((_MOST,), _LOWEST, tl.int64)
+    ceiling, rank = tl.full((), _HIGHEST, tl.int64), 0
+    while rank < count:
+        ceiling = tl.max(tl.where(entries < ceiling, entries, _LOWEST))
+        found = tl.where(place == rank, ceiling, found)
+        rank += 1
+    return found
+
+
+@triton.jit
+def _noise(key: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """That of native/ranking.cpp, to the precision of float32."""
+    bits = (token + 1).to(tl.uint64) * 0x9E3779B97F4A7C15 + key.to(tl.uint64, bitcast=True)
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
+    # The distance from one keeps its precision where the noise is largest.
+    gap = ((((bits ^ (bits >> 31)) >> 12) ^ (2**52 - 1)).to(tl.float32) + 0.5) * 2.0**-52
+    series = gap * (1 + gap * (0.5 + gap / 3))
+    return -tl.log(tl.where(gap < 2.0**-6, series, -tl.log(tl.maximum(1 - gap, 2.0**-24))))
+
+
+@triton.jit(do_not_specialize=["count", "raw_count"])
+def chunk_kernel(
+    logits: tl.tensor,
+    adjusted: tl.tensor,
+    options: tl.tensor,
+    entries: tl.tensor,
+    totals: tl.tensor,
+    stride: int,
+    width: int,
+    count: int,
+    raw_count: int,
+) -> None:
+    index, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token = chunk * _CHUNK + tl.arange(0, _CHUNK)
+    raw = tl.load(
+        logits + tl.load(options + 3 * index) * stride + token, token < width, -float("inf")
+    )
+    scores = raw
+    if adjusted is not None:
+        scores = tl.load(adjusted + index * width + token, token < width, -float("inf"))
+    temperature = tl.load(options + 3 * index + 1).to(tl.float64, bitcast=True).to(tl.float32)
+    if temperature > 0:
+        scores = scores / temperature + _noise(tl.load(options + 3 * index + 2), token)
+    part, place = index * tl.num_programs(1) + chunk, tl.arange(0, _MOST)
+    tl.store(entries + 2 * part * _MOST + place, _best_entries(_entries(scores, token), count))
+    tl.store(
+        entries + (2 * part + 1) * _MOST + place, _best_entries(_entries(raw, token), raw_count)
+    )
+    best = tl.maximum(tl.max(raw), -1e30)
+    tl.store(totals + 2 * part, best)
+    tl.store(totals + 2 * part + 1, tl.sum(tl.exp(raw - best)))
+
+
+@triton.jit
+def _store_ranking(out: tl.tensor, entries: tl.tensor, count: int) -> tl.tensor:
+    """Stores tokens and then their scores, and returns the first token."""
+    found, place = _best_entries(entries, count), tl.arange(0, _MOST)
+    token = _LOW_HALF - (found & _LOW_HALF)
+    scores = _flipped((found >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
+    tl.store(out + place, token.to(tl.float32), place < count)
+    tl.store(out + count + place, scores, place < count)
+    return _LOW_HALF - (tl.max(found) & _LOW_HALF)
+
+
+@triton.jit(do_not_specialize=["count", "raw_count"])
+def merge_kernel(
+    logits: tl.tensor,
+    options: tl.tensor,
+    entries: tl.tensor,
+    totals: tl.tensor,
+    out: tl.tensor,
+    stride: int,
+    width: int,
+    count: int,
+    raw_count: int,
+    CHUNKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    index, chunk = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    part, real = index * CHUNKS + chunk, chunk < CHUNKS
+    out += index * (2 + 2 * count + 2 * raw_count)
+    bests, weights = (
+        tl.load(totals + 2 * part, real, -1e30),
+        tl.load(totals + 2 * part + 1, real, 0.0),
+    )
+    best = tl.max(bests)
+    tl.store(out, best + tl.log(tl.sum(weights * tl.exp(bests - best))))
+    lists = entries + 2 * part[:, None] * _MOST + tl.arange(0, _MOST)[None, :]
+    pick = _store_ranking(out + 2, tl.load(lists, real[:, None], _LOWEST), count)
+    _store_ranking(out + 2 + 2 * count, tl.load(lists + _MOST, real[:, None], _LOWEST), raw_count)
+    row = logits + tl.load(options + 3 * index) * stride
+    tl.store(out + 1, tl.load(row + tl.minimum(pick, width - 1)))
+
+
+def summarise(
+    logits: Tensor,
+    rows: Sequence[int],
+    adjusted: Tensor | None,
+    scorings: Sequence[Scoring],
+    count: int,
+    raw_count: int,
+) -> Tensor:
+    """A `Summariser`, in two launches."""
+    assert max(count, raw_count) <= _MOST.value
+    options = np.empty((len(rows), 3), np.uint64)
+    options[:, 0], options[:, 2] = rows, [one.noise_key or 0 for one in scorings]
+    options.view(np.float64)[:, 1] = [one.temperature for one in scorings]
+    given = torch.from_numpy(options.view(np.int64)).to(logits.device, non_blocking=True)
+    width, chunks = logits.shape[1], -(-logits.shape[1] // _CHUNK.value)
+    entries = given.new_empty((len(rows), chunks, 2, _MOST.value))
+    totals = logits.new_empty((len(rows), chunks, 2))
+    out = logits.new_empty((len(rows), 2 + 2 * count + 2 * raw_count))
+    sizes = logits.stride(0), width, count, raw_count
+    chunk_kernel[len(rows), chunks](logits, adjusted, given, entries, totals, *sizes)
+    merge_kernel[(len(rows),)](
+        logits, given, entries, totals, out, *sizes, chunks, triton.next_power_of_2(chunks)
+    )
+    return out

@@ -1,0 +1,85 @@
+"""A transformers model's weights, run by the Triton kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from forerun.backends.base import PAGE_SLOTS
+from forerun.backends.gpu import matmul, ranking
+from forerun.backends.gpu.graphs import SIZES, Graphs, padded_size
+from forerun.backends.gpu.layer_stack import LayerStack
+from forerun.backends.gpu.paged_attention import tile_rows
+from forerun.backends.gpu.pass_layout import OUTPUT, TOKEN
+from forerun.backends.gpu.slot_copies import copy_slots
+from forerun.backends.pass_result import PassResult
+from forerun.backends.pytorch.device_result import DeviceResult
+from forerun.backends.pytorch.device_states import DeviceStates
+from forerun.backends.pytorch.devices import GPU_CHUNK_TOKENS, dtype_name, on_device
+from forerun.backends.segments import Segment, note_states, paged
+from forerun.kv.manager import KvManager
+from forerun.kv.pages import PagePool
+from forerun.models.spec import ModelSpec
+from forerun.utils.arrays import Floats
+from forerun.weights.layout import PRECISIONS, Layout
+from forerun.weights.safetensors_reader import model_tensor_names
+from forerun.weights.tensor_reader import locate
+
+
+class TritonBackend:
+    """A `TargetBackend` that keeps the native promise on a GPU. Its passes never synchronise."""
+
+    exact = True
+    chunk_tokens = GPU_CHUNK_TOKENS
+    padded_sizes: Sequence[int] = SIZES
+
+    def __init__(
+        self, network: Any, spec: ModelSpec, pool: PagePool, context: int, rope_context: int
+    ) -> None:
+        self.vocabulary, self.context, self._device = spec.vocabulary, context, network.device
+        self.description = f"Triton {dtype_name(network.dtype)} on {network.device}"
+        names, slots = model_tensor_names(spec), pool.total * PAGE_SLOTS
+        self._roles = roles = {
+            role: network.get_parameter(locate(tensor, spec, names).name)
+            for role, tensor in Layout(spec, PRECISIONS["bf16"]).tensors.items()
+        }
+        self.bytes_per_pass = sum(one.nbytes for role, one in roles.items() if role != "embedding")
+        self._stack = LayerStack(spec, roles, slots, context, rope_context)
+        self.kv_share = self._stack.slot_bytes / self.bytes_per_pass
+        self._states = DeviceStates(len(spec.layers), slots, spec.hidden, self._device, copy_slots)
+        self.kv = KvManager(pool, self._stack.copy_later, self._states)
+        self._graphs = Graphs(tile_rows(spec.layers[0].mixer), self._device)
+        with on_device(self._device):
+            self._graphs.capture(self._body)
+
+    def forward(self, segments: Sequence[Segment]) -> PassResult:
+        size = padded_size(sum(segment.rows for segment in segments))
+        with on_device(self._device):
+            self._stack.copy_now()
+            self._states.copy_now()
+            layout, finals = self._graphs.run(self._body, paged(self.kv, segments), size)
+            picked = output_rows(layout, size, segments)
+            head = matmul.Matrix(self._roles["head"])
+            logits = matmul.logits(finals, picked, head, self.vocabulary)
+        if self.kv.hidden.taps:
+            note_states(self.kv, segments)
+        return DeviceResult(logits, summarise=ranking.summarise)
+
+    def table(self, role: str) -> Floats:
+        values: Floats = self._roles[role].to("cpu", torch.float32, copy=True).numpy()
+        return values
+
+    def _body(self, layout: Tensor, size: int) -> tuple[Tensor]:
+        residual = embedded(self._roles["embedding"], layout, size)
+        return (self._stack.run(residual, layout, self._states.addresses),)
+
+
+def embedded(embedding: Tensor, layout: Tensor, size: int) -> Tensor:
+    first = TOKEN.value * size
+    return embedding.index_select(0, layout[first : first + size]).float()
+
+
+def output_rows(layout: Tensor, size: int, segments: Sequence[Segment]) -> Tensor:
+    first = OUTPUT.value * size
+    return layout[first : first + sum(segment.outputs for segment in segments)]
