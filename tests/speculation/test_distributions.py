@@ -41,7 +41,8 @@ both_verifiers = pytest.mark.parametrize("verify", VERIFIERS)
 def test_frequencies_at_every_place_in_a_block(verify, draft, options, expected):
     model = Scripted(RISING, draft, verify=verify)
     options = {"temperature": 1, "max_tokens": 10} | options
-    tokens = np.array([model.run(seed=seed, **options).token_ids for seed in range(2000)])
+    answers = model.driver.outcomes(model.request(seed=seed, **options) for seed in range(2000))
+    tokens = np.array([answer.token_ids for answer in answers])
     overall = np.bincount(tokens.ravel(), minlength=4) / tokens.size
     assert np.abs(overall - expected).max() < 0.015
     assert (overall == 0).tolist() == [chance == 0 for chance in expected]
