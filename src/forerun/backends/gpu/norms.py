@@ -35,12 +35,11 @@ def norm_kernel(
     if taps is not None:
         # An address in memory, so that a captured graph follows the subscribers as they change.
         address = tl.load(taps + tap)
-        if address != 0:
+        if address != 0 and tl.load(layout + POSITION * rows + row) >= 0:
             kept = normalised if TAPS_OUTPUT else values
             slot = tl.load(layout + SLOT * rows + row).to(tl.int64)
-            real = tl.load(layout + POSITION * rows + row) >= 0
             states = address.to(tl.pointer_type(tl.float32))
-            tl.store(states + slot * WIDTH + column, kept, inside & real)
+            tl.store(states + slot * WIDTH + column, kept, inside)
 
 
 def add_and_normalise(
