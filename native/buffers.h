@@ -57,9 +57,7 @@ class Inputs {
   // Computes outputs group * kGroup onward, kGroup of them, for every row.
   void multiply(const Matrix& matrix, int group, float* out, size_t stride,
                 bool accumulate = false) const {
-    for (int panel = 2 * group; panel < 2 * group + 2; ++panel) {
-      kernels_.multiply(matrix, panel, prepared_[int(matrix.format)], out, stride, accumulate);
-    }
+    kernels_.multiply(matrix, group, prepared_[int(matrix.format)], out, stride, accumulate);
   }
 
  private:

@@ -61,8 +61,8 @@ struct Kernels {
   // Converts `count` groups of one row, starting at group `first`; `values` is the whole row.
   void (*prepare)(const Prepared& into, int row, const float* values, int first, int count);
 
-  // Sets, or adds to, out[row * stride + output] for one panel's outputs.
-  void (*multiply)(const Matrix& matrix, int panel, const Prepared& inputs, float* out,
+  // Sets, or adds to, out[row * stride + output] for kGroup outputs, from group * kGroup onward.
+  void (*multiply)(const Matrix& matrix, int group, const Prepared& inputs, float* out,
                    size_t stride, bool accumulate);
 
   // Buffers are zero-padded to padded(size).

@@ -26,6 +26,7 @@ constexpr int kLayoutVersion = 1;
 // fourth. The last has the scales of scales. Inputs and outputs are padded with zeros to kGroup.
 constexpr int kLanes = 16;
 constexpr int kGroup = 32;
+constexpr int kPanelsPerGroup = kGroup / kLanes;
 constexpr int kQuads = kGroup / 4;
 constexpr int kLineBytes = 64;
 // On Zen 2, one row of q8 took 0.77 of the time with two planes, and 0.65 with four.

@@ -196,8 +196,8 @@ FORERUN_INLINE void multiply_rows(int rows, const TileJob& job,
 }
 
 template <class Q8Input>
-void multiply(const Matrix& matrix, int panel, const Prepared& inputs, float* out, size_t stride,
-              bool accumulate) {
+void multiply_panel(const Matrix& matrix, int panel, const Prepared& inputs, float* out,
+                    size_t stride, bool accumulate) {
   with_tile<Q8Input>(matrix.format, [&](auto tile) {
     using Tile = decltype(tile);
     const int height = tile_height(inputs.rows, Tile::kMaxRows);
@@ -220,6 +220,15 @@ void multiply(const Matrix& matrix, int panel, const Prepared& inputs, float* ou
       job.cursor.ahead += pace * inputs.groups;
     }
   });
+}
+
+template <class Q8Input>
+void multiply(const Matrix& matrix, int group, const Prepared& inputs, float* out, size_t stride,
+              bool accumulate) {
+  for (int side = 0; side < kPanelsPerGroup; ++side) {
+    multiply_panel<Q8Input>(matrix, group * kPanelsPerGroup + side, inputs, out, stride,
+                            accumulate);
+  }
 }
 
 uint32_t read(const uint8_t* data, size_t bytes, int streams, bool prefetch) {
