@@ -11,12 +11,13 @@ endif()
 enable_language(CXX)
 
 option(FORERUN_TWIN_TEST "Build the kernels' own test, without Python, instead of the module" OFF)
-option(FORERUN_EMULATE_VNNI "Build the VNNI kernels on SIMDe's slow imitation, for that test" OFF)
+option(FORERUN_EMULATE "Build the VNNI and AMX kernels on slow imitations, for that test" OFF)
 option(FORERUN_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 include(CheckCXXCompilerFlag)
+include(CheckCXXSourceCompiles)
 find_package(Threads REQUIRED)
 
 # Exactness rests on every operation rounding as written, so no contraction and no fast-math. The
@@ -40,7 +41,8 @@ add_library(core STATIC
   native/model.cpp
   native/pack.cpp
   native/pool.cpp
-  native/ranking.cpp)
+  native/ranking.cpp
+  native/self_check.cpp)
 set_target_properties(core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_compile_options(core PUBLIC -Wall -Wextra)
 target_link_libraries(core PUBLIC Threads::Threads)
@@ -55,8 +57,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx_vnni -mavxvnni)
   set(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512vnni -mprefer-vector-width=512)
-  if(FORERUN_EMULATE_VNNI)
-    target_compile_definitions(core PRIVATE FORERUN_EMULATE_VNNI)
+  if(FORERUN_EMULATE)
+    target_compile_definitions(core PRIVATE FORERUN_EMULATE)
     set(avx_vnni -O0 -Wno-psabi -I${CMAKE_SOURCE_DIR}/tests/native/emulation)
     set(avx512 ${avx_vnni})
   endif()
@@ -67,6 +69,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   if(knows_avx_vnni)
     target_compile_definitions(core PRIVATE FORERUN_AVX_VNNI)
     add_kernels(avx_vnni ${avx2} ${avx_vnni})
+  endif()
+  # AMX is written in assembly, so it needs no flag, but the assembler has to know it.
+  check_cxx_source_compiles([[int main() { asm("tdpbssd %tmm2, %tmm1, %tmm0"); }]] knows_amx)
+  if(knows_amx OR FORERUN_EMULATE)
+    target_compile_definitions(core PRIVATE FORERUN_AMX)
+    add_kernels(amx ${avx2} ${avx512})
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
   target_compile_definitions(core PRIVATE FORERUN_ARM)

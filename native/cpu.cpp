@@ -2,9 +2,15 @@
 
 #include <stdexcept>
 
+#include "self_check.h"
+
 // This is the only native file that may ask a particular system anything.
 #if defined(FORERUN_X86)
 #include <cpuid.h>
+#if defined(__linux__)
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 #elif defined(FORERUN_ARM) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
@@ -13,10 +19,31 @@ namespace forerun {
 namespace {
 
 #if defined(FORERUN_X86)
-#if defined(FORERUN_EMULATE_VNNI)
+#if defined(FORERUN_EMULATE)
 constexpr bool kEmulated = true;
 #else
 constexpr bool kEmulated = false;
+#endif
+
+#if defined(FORERUN_AMX)
+// Linux lets a process use the tiles only once it has asked. The answer holds for all its threads.
+bool may_use_amx() {
+#if defined(__linux__)
+  constexpr unsigned kTilesAndInt8 = 3u << 24;
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;  // older headers lack the names
+  unsigned features = 0, unused;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+  return (features & kTilesAndInt8) == kTilesAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
+bool amx_works() {
+  static const bool works = (kEmulated || may_use_amx()) && agrees_with_scalar(kAmxKernels);
+  return works;
+}
 #endif
 
 void add_vector_kernels(std::vector<const Kernels*>& supported) {
@@ -24,6 +51,9 @@ void add_vector_kernels(std::vector<const Kernels*>& supported) {
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
   if (kEmulated || (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                     __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))) {
+#if defined(FORERUN_AMX)
+    if (amx_works()) supported.push_back(&kAmxKernels);
+#endif
     supported.push_back(&kAvx512Kernels);
   }
 #if defined(FORERUN_AVX_VNNI)

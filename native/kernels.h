@@ -83,6 +83,7 @@ extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx2TwinKernels;
 extern const Kernels kAvxVnniKernels;
 extern const Kernels kAvx512Kernels;
+extern const Kernels kAmxKernels;
 extern const Kernels kNeonKernels;
 
 }  // namespace forerun

@@ -9,8 +9,9 @@ namespace forerun {
 namespace {
 
 // The sum is not a pointer, since it may lie past the end of the matrix.
+template <int kCacheLevel = 1>
 FORERUN_INLINE void fetch(const uint8_t* base, size_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset));
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 4 - kCacheLevel);
 }
 
 // Walks along a panel, and asks for later weights at the pace at which they are used, so that

@@ -8,10 +8,14 @@
 namespace forerun {
 namespace {
 
+constexpr Kernels kernel_table(const char* name, decltype(Kernels::prepare) prepare,
+                               decltype(Kernels::multiply) multiply) {
+  return {name, prepare, multiply, rms_norm, swiglu, geglu, rotate, store_slot, attend, read};
+}
+
 template <class Q8Input = ByteGroup<Format::q8>>
 constexpr Kernels kernel_table(const char* name) {
-  return {name,  prepare<Q8Input>, multiply<Q8Input>, rms_norm, swiglu,
-          geglu, rotate,           store_slot,        attend,   read};
+  return kernel_table(name, prepare<Q8Input>, multiply<Q8Input>);
 }
 
 }  // namespace

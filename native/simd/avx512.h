@@ -52,7 +52,7 @@ using Words = uint32_t __attribute__((vector_size(64)));
 // of the time with it folded in.
 template <class Input>
 FORERUN_INLINE __m512i add_products(__m512i sums, __m512i levels, const Input& input, int quad) {
-#if defined(__clang__) || defined(FORERUN_EMULATE_VNNI)
+#if defined(__clang__) || defined(FORERUN_EMULATE)
   return _mm512_dpbusd_epi32(sums, levels, _mm512_set1_epi32(input.quad(quad)));
 #else
   const auto& bytes = *reinterpret_cast<const int8_t(*)[4]>(input.levels + quad * 4);
