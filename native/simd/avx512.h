@@ -8,7 +8,8 @@
 namespace forerun {
 namespace {
 
-// Enough to hide memory's latency at 40 GB/s. It has not been tuned on an AVX-512 processor.
+// Enough to hide memory's latency at 40 GB/s. On Emerald Rapids, 2 to 32 KiB, into the first or the
+// second cache, gave nothing better for 2 to 12 rows.
 constexpr int kPrefetchBytes = 4096;
 
 // Each row of a tile holds two of the 32 registers.

@@ -1,5 +1,9 @@
 """Packing and matrix products against numpy, and every vector kernel against its scalar twin."""
 
+import ctypes
+import platform
+from concurrent.futures import ThreadPoolExecutor
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -91,11 +95,40 @@ def test_a_huge_activation_is_held_exactly(kernels):
 
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_nan_spoils_its_own_row_and_no_other(kernels, format):
-    values = normal(1, 3, 64)
-    values[1, 40] = np.nan
+@pytest.mark.parametrize(("rows", "bad"), [(3, 1), (17, 9), (17, 16)])
+def test_a_nan_spoils_its_own_row_and_no_other(kernels, format, rows, bad):
+    values = normal(1, rows, 64)
+    values[bad, 40] = np.nan
     spoiled = np.isnan(packed(format, normal(0, 20, 64)).multiply(values, kernels))
-    assert spoiled.all(1).tolist() == spoiled.any(1).tolist() == [False, True, False]
+    expected = [row == bad for row in range(rows)]
+    assert spoiled.all(1).tolist() == spoiled.any(1).tolist() == expected
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_count_of_rows_gives_the_same_bits(kernels, format):
+    matrix, values = packed(format, normal(0, 40, 340)), normal(1, 150, 340)
+    twin = matrix.multiply(values, twin_of(kernels))
+    for rows in range(1, len(values) + 1):
+        assert np.array_equal(matrix.multiply(values[:rows], kernels), twin[:rows])
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_a_new_thread_needs_no_setting_up(kernels):
+    matrix, values = packed("q8", normal(0, 40, 64)), normal(1, 16, 64)
+    here = matrix.multiply(values, kernels)
+    with ThreadPoolExecutor(1) as thread:
+        assert np.array_equal(thread.submit(matrix.multiply, values, kernels).result(), here)
+
+
+def test_amx_comes_first_where_linux_grants_it():
+    """Kernels that fail their self-check are left out, and no other test would miss them."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        pytest.skip("needs Linux on x86-64")
+    if ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) != 0:
+        pytest.skip("needs AMX")
+    assert KERNELS[0] == "amx"
 
 
 @pytest.mark.parametrize("format", FORMATS)

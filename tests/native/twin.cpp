@@ -1,5 +1,6 @@
 // Compares the kernels named on the command line with the scalar ones, bit for bit, on whole passes
-// in every format. It needs no Python, so that it can be cross-compiled and run in an emulator.
+// and tall products in every format. It needs no Python, so that it can be cross-compiled and run
+// in an emulator.
 #include <cmath>
 #include <cstdio>
 #include <deque>
@@ -11,6 +12,7 @@
 #include "model.h"
 #include "pack.h"
 #include "require.h"
+#include "self_check.h"
 
 using namespace forerun;
 
@@ -36,28 +38,28 @@ class RandomModel {
 
   Weights weights;
 
- private:
   std::vector<float> floats(int count, float mean, float spread) {
     std::vector<float> values(count);
     for (float& value : values) value = mean + spread * (float(random_() % 2001) / 1000 - 1);
     return values;
   }
 
-  Norm norm(int size) { return floats(size, 1, 0.3f); }
-
-  Matrix matrix(int outputs) {
-    const auto& data = storage_.emplace_back(packed_bytes(format_, outputs, kHidden));
-    const Matrix made = {format_, outputs, kHidden, data.data(), nullptr};
+  Matrix matrix(int outputs, int inputs = kHidden) {
+    const auto& data = storage_.emplace_back(packed_bytes(format_, outputs, inputs));
+    const Matrix made = {format_, outputs, inputs, data.data(), nullptr};
     require(is_float(format_)
-                ? pack(made, 0, outputs, floats(outputs * kHidden, 0, 0.1f).data(), pool_)
-                : pack_ggml(made, 0, outputs, blocks(outputs).data(), pool_),
+                ? pack(made, 0, outputs, floats(outputs * inputs, 0, 0.1f).data(), pool_)
+                : pack_ggml(made, 0, outputs, blocks(outputs, inputs).data(), pool_),
             "the weights are not finite");
     return made;
   }
 
+ private:
+  Norm norm(int size) { return floats(size, 1, 0.3f); }
+
   // Random bytes reach every level. Only the f16 fields need a sane exponent.
-  std::vector<uint8_t> blocks(int outputs) {
-    std::vector<uint8_t> bytes(outputs * ggml_row_bytes(format_, kHidden));
+  std::vector<uint8_t> blocks(int outputs, int inputs) {
+    std::vector<uint8_t> bytes(outputs * ggml_row_bytes(format_, inputs));
     for (uint8_t& byte : bytes) byte = uint8_t(random_());
     const size_t size = ggml_row_bytes(format_, is_nested(format_) ? kNest * kGroup : kGroup);
     for (size_t at = format_ == Format::q6_k ? size - 2 : 0; at < bytes.size(); at += size) {
@@ -91,27 +93,58 @@ std::vector<float> logits_of(const Weights& weights, const Kernels& kernels, Poo
   return logits;
 }
 
+// Adds to ones, and leaves a row of them at the end, to show a write past the last row.
+std::vector<float> product_of(const Matrix& matrix, const std::vector<float>& values,
+                              const Kernels& kernels) {
+  const int rows = int(values.size()) / matrix.inputs;
+  Inputs inputs(kernels);
+  inputs.reset(rows, {&matrix});
+  for (int row = 0; row < rows; ++row) inputs.set_row(row, &values[row * matrix.inputs]);
+  std::vector<float> out((rows + 1) * kGroup, 1);
+  inputs.multiply(matrix, 0, out.data(), kGroup, true);
+  return out;
+}
+
+// These rows give AMX tiles of every height, with and without spare rows, and several bands. The
+// groups are fewer than its pipeline holds, odd, and more than its buffers hold.
+bool tall_products_agree(RandomModel& model, Format format, const Kernels& kernels,
+                         const Kernels& scalar) {
+  const std::vector<float> bias = model.floats(kGroup, 0, 1);
+  for (const int groups : is_nested(format) ? std::vector{2 * kNest} : std::vector{1, 2, 11}) {
+    Matrix matrix = model.matrix(kGroup, groups * kGroup);
+    matrix.bias = bias.data();
+    for (const int rows : {13, 16, 17, 24, 27, 47, 65, 97}) {
+      const std::vector<float> values = model.floats(rows * matrix.inputs, 0, 1);
+      if (product_of(matrix, values, kernels) != product_of(matrix, values, scalar)) return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 int main(int count, char** names) {
   require(count > 1, "name the kernels to test");
+  require(!agrees_with_scalar(kAvx2TwinKernels), "the self-check passes kernels with other bits");
   Pool pool(2);
   int failures = 0;
   for (int format = 0; format < kFormats; ++format) {
-    const RandomModel model(Format(format), format % 2, pool);
+    RandomModel model(Format(format), format % 2, pool);
     for (int index = 1; index < count; ++index) {
       const Kernels& scalar =
           names[index] == std::string("avx2") ? kAvx2TwinKernels : kScalarKernels;
       const std::vector<float> twin = logits_of(model.weights, scalar, pool, {kTokens});
       const float sum = std::accumulate(twin.begin(), twin.end(), 0.0f);
       require(std::isfinite(sum) && sum != 0, "the logits would be equal for no good reason");
-      // Together these give tiles of every height.
-      for (const std::vector<int>& chunks :
-           {std::vector{1, 2, 3, 4, 5, 6, 7, 8, 9}, {10, 11, 24}}) {
-        if (logits_of(model.weights, kernels_named(names[index]), pool, chunks) == twin) continue;
-        std::printf("%s differs from scalar at %s\n", names[index], kTraits[format].name);
-        ++failures;
+      const Kernels& kernels = kernels_named(names[index]);
+      // Together the chunks give vector tiles of every height.
+      if (logits_of(model.weights, kernels, pool, {1, 2, 3, 4, 5, 6, 7, 8, 9}) == twin &&
+          logits_of(model.weights, kernels, pool, {10, 11, 24}) == twin &&
+          tall_products_agree(model, Format(format), kernels, scalar)) {
+        continue;
       }
+      std::printf("%s differs from scalar at %s\n", names[index], kTraits[format].name);
+      ++failures;
     }
   }
   for (int index = 1; index < count && !failures; ++index) std::printf("%s agrees\n", names[index]);
