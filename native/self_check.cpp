@@ -8,8 +8,8 @@
 namespace forerun {
 namespace {
 
-// Enough to fill a pipeline of groups, and for one tile of rows and for several.
-constexpr int kInputs = 5 * kGroup;
+// Large enough that AMX takes them, with one tile of rows and with two.
+constexpr int kInputs = 33 * kGroup;
 constexpr int kRowCounts[] = {kMaxTileRows, kMaxTileRows + 3};
 
 std::vector<float> random_floats(int count, std::minstd_rand& random) {

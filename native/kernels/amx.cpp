@@ -10,7 +10,7 @@ namespace {
 template <class Body>
 FORERUN_INLINE bool on_amx(const Prepared& inputs, Body body) {
   bool taken = false;
-  if (inputs.rows < kFewestAmxRows) return false;
+  if (!amx_is_faster(inputs.rows, inputs.groups * kGroup)) return false;
   with_format(inputs.format, [&](auto constant) {
     constexpr Format kFormat = decltype(constant)::value;
     if constexpr (!is_float(kFormat) && scales_per_group(kFormat) == 1) {

@@ -10,9 +10,17 @@
 namespace forerun {
 namespace {
 
-// On Emerald Rapids, AMX is no faster for rows that fit one AVX-512 tile: 12 rows of q8 or q4 from
-// memory take 1.0 to 1.1 of the time, and 8 rows 1.1 to 1.2.
 constexpr int kFewestAmxRows = 13;
+
+// The figures are AMX's time over AVX-512's on Emerald Rapids, with weights from memory.
+constexpr bool amx_is_faster(int rows, int inputs) {
+  // Short panels do not repay filling the pipeline: up to 1.3 for 13 to 24 rows of q8.
+  if (inputs <= 1024) return rows > 24;
+  // A second tile costs nearly as much as a full one: up to 1.1.
+  if (rows == kTileRows + 1 || rows == kTileRows + 2) return false;
+  // 1.0 to 1.1 for 12 rows, and 1.1 to 1.2 for 8.
+  return rows >= kFewestAmxRows;
+}
 
 struct BandJob {
   Block first;

@@ -95,7 +95,7 @@ def test_a_huge_activation_is_held_exactly(kernels):
 
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(("rows", "bad"), [(3, 1), (17, 9), (17, 16)])
+@pytest.mark.parametrize(("rows", "bad"), [(3, 1), (27, 13), (27, 26)])
 def test_a_nan_spoils_its_own_row_and_no_other(kernels, format, rows, bad):
     values = normal(1, rows, 64)
     values[bad, 40] = np.nan
@@ -106,8 +106,9 @@ def test_a_nan_spoils_its_own_row_and_no_other(kernels, format, rows, bad):
 
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("format", FORMATS)
-def test_every_count_of_rows_gives_the_same_bits(kernels, format):
-    matrix, values = packed(format, normal(0, 40, 340)), normal(1, 150, 340)
+@pytest.mark.parametrize("inputs", [340, 1100])
+def test_every_count_of_rows_gives_the_same_bits(kernels, format, inputs):
+    matrix, values = packed(format, normal(0, 40, inputs)), normal(1, 135, inputs)
     twin = matrix.multiply(values, twin_of(kernels))
     for rows in range(1, len(values) + 1):
         assert np.array_equal(matrix.multiply(values[:rows], kernels), twin[:rows])
@@ -115,7 +116,7 @@ def test_every_count_of_rows_gives_the_same_bits(kernels, format):
 
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_a_new_thread_needs_no_setting_up(kernels):
-    matrix, values = packed("q8", normal(0, 40, 64)), normal(1, 16, 64)
+    matrix, values = packed("q8", normal(0, 40, 64)), normal(1, 32, 64)
     here = matrix.multiply(values, kernels)
     with ThreadPoolExecutor(1) as thread:
         assert np.array_equal(thread.submit(matrix.multiply, values, kernels).result(), here)

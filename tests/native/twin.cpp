@@ -105,18 +105,22 @@ std::vector<float> product_of(const Matrix& matrix, const std::vector<float>& va
   return out;
 }
 
-// These rows give AMX tiles of every height, with and without spare rows, and several bands. The
-// groups are fewer than its pipeline holds, odd, and more than its buffers hold.
+// These give AMX tiles of every height, with and without spare rows, and several bands. It takes
+// the fewer rows only with many groups; one or two groups are less than its pipeline holds.
+constexpr struct {
+  int rows, groups;
+} kTallShapes[] = {{13, 33}, {16, 34}, {19, 33}, {24, 34}, {27, 11},
+                   {32, 1},  {47, 1},  {65, 2},  {97, 11}};
+
 bool tall_products_agree(RandomModel& model, Format format, const Kernels& kernels,
                          const Kernels& scalar) {
   const std::vector<float> bias = model.floats(kGroup, 0, 1);
-  for (const int groups : is_nested(format) ? std::vector{2 * kNest} : std::vector{1, 2, 11}) {
-    Matrix matrix = model.matrix(kGroup, groups * kGroup);
+  const int nest = is_nested(format) ? kNest : 1;
+  for (const auto& [rows, groups] : kTallShapes) {
+    Matrix matrix = model.matrix(kGroup, ceil_div(groups, nest) * nest * kGroup);
     matrix.bias = bias.data();
-    for (const int rows : {13, 16, 17, 24, 27, 47, 65, 97}) {
-      const std::vector<float> values = model.floats(rows * matrix.inputs, 0, 1);
-      if (product_of(matrix, values, kernels) != product_of(matrix, values, scalar)) return false;
-    }
+    const std::vector<float> values = model.floats(rows * matrix.inputs, 0, 1);
+    if (product_of(matrix, values, kernels) != product_of(matrix, values, scalar)) return false;
   }
   return true;
 }
@@ -137,9 +141,9 @@ int main(int count, char** names) {
       const float sum = std::accumulate(twin.begin(), twin.end(), 0.0f);
       require(std::isfinite(sum) && sum != 0, "the logits would be equal for no good reason");
       const Kernels& kernels = kernels_named(names[index]);
-      // Together the chunks give vector tiles of every height.
+      // Together the chunks give vector tiles of every height: 35 rows are 12, 12 and 11.
       if (logits_of(model.weights, kernels, pool, {1, 2, 3, 4, 5, 6, 7, 8, 9}) == twin &&
-          logits_of(model.weights, kernels, pool, {10, 11, 24}) == twin &&
+          logits_of(model.weights, kernels, pool, {10, 35}) == twin &&
           tall_products_agree(model, Format(format), kernels, scalar)) {
         continue;
       }
