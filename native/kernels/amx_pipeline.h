@@ -100,7 +100,7 @@ struct Pipeline {
   // Multiplies one step and stores the one before. Steps past the end give sums that nobody reads.
   //
   // On Emerald Rapids a tile load takes three to five times as long while the core's other thread
-  // is busy. Then 64 rows took 1.3 times as long with the tile instructions side by side.
+  // is busy. Then 64 rows took 1.2 to 1.4 times as long with the tile instructions side by side.
   template <int kTurn, bool kStores, class Scale>
   FORERUN_INLINE void multiply(Position& at, Scale scale) const {
     constexpr int kSums = kSumTiles + kTurn * kPanelsPerGroup;

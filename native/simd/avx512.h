@@ -49,8 +49,8 @@ FORERUN_INLINE Floats load_int8(const uint8_t* from) {
 
 using Words = uint32_t __attribute__((vector_size(64)));
 
-// GCC gives the broadcast an instruction of its own. On Emerald Rapids, 16 rows in cache take 0.8
-// of the time with it folded in.
+// GCC gives the broadcast an instruction of its own. On Emerald Rapids, 16 rows in cache took 0.8
+// to 0.9 of the time with it folded in.
 template <class Input>
 FORERUN_INLINE __m512i add_products(__m512i sums, __m512i levels, const Input& input, int quad) {
 #if defined(__clang__) || defined(FORERUN_EMULATE)
