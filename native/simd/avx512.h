@@ -8,7 +8,8 @@
 namespace forerun {
 namespace {
 
-// Enough to hide memory's latency at 40 GB/s. It has not been tuned on an AVX-512 processor.
+// Enough to hide memory's latency at 40 GB/s. On Emerald Rapids, 2 to 32 KiB, into the first or the
+// second cache, gave nothing better for 2 to 12 rows.
 constexpr int kPrefetchBytes = 4096;
 
 // Each row of a tile holds two of the 32 registers.
@@ -48,6 +49,19 @@ FORERUN_INLINE Floats load_int8(const uint8_t* from) {
 
 using Words = uint32_t __attribute__((vector_size(64)));
 
+// GCC gives the broadcast an instruction of its own. On Emerald Rapids, 16 rows in cache took 0.8
+// to 0.9 of the time with it folded in.
+template <class Input>
+FORERUN_INLINE __m512i add_products(__m512i sums, __m512i levels, const Input& input, int quad) {
+#if defined(__clang__) || defined(FORERUN_EMULATE)
+  return _mm512_dpbusd_epi32(sums, levels, _mm512_set1_epi32(input.quad(quad)));
+#else
+  const auto& bytes = *reinterpret_cast<const int8_t(*)[4]>(input.levels + quad * 4);
+  asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(levels), "m"(bytes));
+  return sums;
+#endif
+}
+
 template <int kPart, int kRows, Format kFormat>
 FORERUN_INLINE void dot(const Block& block, const ByteGroup<kFormat>* inputs,
                         Floats (&dots)[kRows]) {
@@ -60,7 +74,7 @@ FORERUN_INLINE void dot(const Block& block, const ByteGroup<kFormat>* inputs,
     const __m512i levels = bits_as<__m512i>(load_levels<kFormat, Words>(block, quad, 0));
     FORERUN_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      sums[row] = _mm512_dpbusd_epi32(sums[row], levels, _mm512_set1_epi32(inputs[row].quad(quad)));
+      sums[row] = add_products(sums[row], levels, inputs[row], quad);
     }
   }
   FORERUN_UNROLL
