@@ -26,7 +26,7 @@ from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.engine import Engine
 from forerun.runtime.model import Model
 from forerun.runtime.runtime import Runtime
-from gpu_models import LLAMA_3_8B, TINY, RandomLoader, script_acceptance, write_head, write_target
+from gpu_models import FULL_SIZE, TINY, RandomLoader, script_acceptance, write_head, write_target
 
 ACCEPTANCE = 0.8
 
@@ -46,7 +46,7 @@ SMALLEST = Scale(2, 4, 1, (2,), (2,), 1 << 16)
 
 class Bench:
     def __init__(self, folder: Path, tiny: bool) -> None:
-        shape, self.scale = (TINY, SMALLEST) if tiny else (LLAMA_3_8B, FULL)
+        shape, self.scale = (TINY, SMALLEST) if tiny else (FULL_SIZE, FULL)
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         torch.manual_seed(0)
         write_target(folder / "target", shape)

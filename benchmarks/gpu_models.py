@@ -26,20 +26,10 @@ from forerun.weights.folder import WEIGHTS
 from forerun.weights.layout import PRECISIONS, HeadLayout
 from forerun.weights.safetensors_reader import SPECULATORS_PREFIX, head_tensor_names
 from forerun.weights.tensor_reader import locate
+from shapes import LLAMA_3_8B
 
-LLAMA_3_8B = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-    "rope_theta": 500000.0,
-    "dtype": "bfloat16",
-}
-TINY = LLAMA_3_8B | {
+FULL_SIZE = LLAMA_3_8B | {"rope_theta": 500000.0, "dtype": "bfloat16"}
+TINY = FULL_SIZE | {
     "vocab_size": 128,
     "hidden_size": 32,
     "intermediate_size": 32,

@@ -22,22 +22,12 @@ from forerun.weights.folder import Folder
 from forerun.weights.layout import PRECISIONS, Layout
 from forerun.weights.safetensors_reader import SafetensorsReader
 from harness import Rig
-
-SHAPE = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-}
+from shapes import LLAMA_3_8B
 
 
 def write(folder: Path) -> None:
     folder.mkdir()
-    (folder / CONFIG).write_text(json.dumps(SHAPE))
+    (folder / CONFIG).write_text(json.dumps(LLAMA_3_8B))
     shutil.copy(Folder(SIBLINGS[0].chat).folder / TOKENIZER, folder)
     spec, shards = Model.open(folder).spec, {}
     noise = np.random.default_rng(0).normal(0, 0.02, 10_000_019).astype(ml_dtypes.bfloat16)

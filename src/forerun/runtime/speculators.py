@@ -27,10 +27,8 @@ def warm_up(backend: Backend, clock: Clock) -> dict[int, float]:
         with backend.kv.scratch(0) as sequence:
             if backend.kv.reserve(sequence, size) < size:
                 break
-            segment, times = (
-                Segment(sequence, TokenTree([0] * size, [-1] * size), size),
-                list[float](),
-            )
+            segment = Segment(sequence, TokenTree([0] * size, [-1] * size), size)
+            times: list[float] = []
             # The first pass is slow by a few milliseconds, which matters only to a small model.
             while len(times) < 3 and (sum(times) < _WARM_UP_SECONDS or backend.padded_sizes):
                 started = clock()

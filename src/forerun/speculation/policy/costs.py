@@ -1,6 +1,5 @@
 """What a pass costs on this machine, kept current from the passes that are run anyway."""
 
-import bisect
 import math
 from collections.abc import Mapping
 from typing import Protocol
@@ -100,17 +99,13 @@ class PaddedCosts:
         self._token_seconds = self._seconds[0] * kv_share
 
     def seconds(self, rows: int, kv_tokens: int = 0) -> float:
-        index = min(bisect.bisect_left(self._sizes, rows), len(self._sizes) - 1)
-        beyond = max(rows / self._sizes[-1], 1)
-        weights = max(self._seconds[: index + 1]) * beyond
-        return weights + _HOST_ROW_SECONDS * rows + self._token_seconds * kv_tokens
+        return float(self.table(rows, 1, kv_tokens)[0])
 
     def table(self, fewest: int, count: int, kv_tokens: int) -> NDArray[np.float64]:
         rows = np.arange(fewest, fewest + count)
         indexes = np.minimum(np.searchsorted(self._sizes, rows), len(self._sizes) - 1)
-        weights = np.maximum.accumulate(self._seconds)[indexes] * np.maximum(
-            rows / self._sizes[-1], 1
-        )
+        beyond = np.maximum(rows / self._sizes[-1], 1)
+        weights = np.maximum.accumulate(self._seconds)[indexes] * beyond
         seconds: NDArray[np.float64] = weights + _HOST_ROW_SECONDS * rows
         return seconds + self._token_seconds * kv_tokens
 
