@@ -63,6 +63,7 @@ class EngineConfig:
     backend: BackendName
     device: str | None
     draft_device: str | None
+    max_running: int | None = None  # only the server sets it
 
 
 def parse_config(

@@ -24,6 +24,7 @@ from forerun.chat.tools import (
     with_short_ids,
 )
 from forerun.errors import InputError, ModelError
+from forerun.utils.portable import Portable
 from forerun.weights.checkpoint import CHAT_TEMPLATE, Checkpoint
 
 
@@ -59,7 +60,7 @@ def _is_about_tools(message: Mapping[str, Any]) -> bool:
     return message["role"] == "tool" or "tool_calls" in message
 
 
-class ChatTemplate:
+class ChatTemplate(Portable):
     def __init__(self, text: str, model: str, named_tokens: Mapping[str, str]) -> None:
         self._text = text
         self._model = model

@@ -18,8 +18,8 @@ _SHORTEST_CONTEXT = 256
 _CACHED_TOKENS, _CACHED_BYTES = 16384, 2 << 30
 
 
-def batch_size(target: TargetLoader) -> int:
-    return MAX_RUNNING_ON_GPU if target.on_gpu else MAX_RUNNING
+def batch_size(target: TargetLoader, config: EngineConfig) -> int:
+    return config.max_running or (MAX_RUNNING_ON_GPU if target.on_gpu else MAX_RUNNING)
 
 
 def plan_memory(
@@ -48,7 +48,7 @@ def plan_memory(
             "more, or try --precision q4, a shorter --context or --draft none"
         )
     context = context or target.context
-    pages = min((budget - weights) // page, batch_size(target) * pages_for(context))
+    pages = min((budget - weights) // page, batch_size(target, config) * pages_for(context))
     idle = None if memory else min(pages_for(_CACHED_TOKENS), _CACHED_BYTES // page)
     return MemoryPlan(min(context, pages * PAGE_SLOTS), pages, idle, context)
 

@@ -62,7 +62,7 @@ class Runtime:
         Engines share the models' KV pages, and take no account of each other's needs.
         """
         speculator = self.speculator(specs, self.config.draft_tokens)
-        options.setdefault("max_running", batch_size(self.loader))
+        options.setdefault("max_running", batch_size(self.loader, self.config))
         return Engine(self.target, speculator, VERIFIERS[self.config.verify], **options)
 
     def speculator(

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import replace
 from typing import Any, Protocol
 
 from prometheus_client.core import Metric
@@ -50,11 +51,9 @@ class LocalService:
     def __init__(self, config: EngineConfig, options: ServerConfig) -> None:
         target = place_target(config)
         options.check_for(target.on_gpu)
-        runtime = Runtime(target, config)
+        runtime = Runtime(target, replace(config, max_running=options.max_running))
         runtime.warm_up()
-        self._driver = AsyncDriver(
-            runtime.engine(max_running=options.max_running), options.max_waiting
-        )
+        self._driver = AsyncDriver(runtime.engine(), options.max_waiting)
         self._runtime = runtime
         self._metrics = Metrics(self._driver.engine, runtime.pools)
         self._admin = Admin(runtime, self._driver)

@@ -9,13 +9,14 @@ import tokenizers
 
 from forerun.errors import InputError
 from forerun.utils.checks import check_text
+from forerun.utils.portable import Portable
 from forerun.weights.checkpoint import SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, Checkpoint
 
 # Longer texts are tokenised in a way that lets other threads run meanwhile.
 _LONG_TEXT = 10_000
 
 
-class Tokenizer:
+class Tokenizer(Portable):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.name = checkpoint.name
         definition = checkpoint.text(TOKENIZER, required=True)

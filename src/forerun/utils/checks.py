@@ -56,3 +56,8 @@ def check_text(name: str, value: object) -> str:
             f"{name} is not valid Unicode at character {error.start + 1}; pass it as UTF-8"
         ) from None
     return value
+
+
+def whole_characters(text: str) -> str:
+    """Half of a surrogate pair, as a client that cuts UTF-16 leaves it, becomes U+FFFD."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -1,0 +1,15 @@
+"""Objects that can be sent to a worker process."""
+
+from functools import cached_property
+from typing import Any
+
+
+class Portable:
+    """It is pickled without its cached properties, which the other process builds for itself."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if not isinstance(getattr(type(self), name, None), cached_property)
+        }
