@@ -28,3 +28,8 @@ def calls_of(message):
     return [
         (call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls
     ]
+
+
+def as_schema(schema, **others):
+    named = {"schema": schema, **others}
+    return {"response_format": {"type": "json_schema", "json_schema": named}}

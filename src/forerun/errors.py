@@ -29,6 +29,10 @@ class PromptTooLong(InputError):
     """A prompt leaves no room for an answer."""
 
 
+class LimitExceeded(InputError):
+    """A request needs more time or memory for its preparation than one may have."""
+
+
 class GenerationError(ForerunError):
     """A request that had started cannot go on."""
 
@@ -39,3 +43,7 @@ class TrainingError(ForerunError):
 
 class DeadEnd(GenerationError):
     """A request's own grammar and options leave it no next token."""
+
+
+class MaskNotReady(GenerationError):
+    """A grammar's mask is still being made. Its request goes on in a later round."""

@@ -8,8 +8,9 @@ import pytest
 
 from checkpoints import TEMPLATE, edit_json
 from forerun import SamplingParams
+from forerun.chat.constraint import Constraint
 from forerun.chat.events import End, ReasoningDelta, TextDelta, ToolCall
-from forerun.chat.query import Constraint, Query
+from forerun.chat.query import Query
 from forerun.config import parse_config
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.runtime.loaders.native_loaders import NativeLoader

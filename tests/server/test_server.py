@@ -200,7 +200,7 @@ def test_a_message_cannot_spell_control_tokens(server):
     sizes = [server.chat(content, max_tokens=1).usage.prompt_tokens for content in ("", text)]
     assert sizes[1] - sizes[0] == len(text)
     parts = [{"type": "text", "text": part} for part in (text[:5], text[5:])]
-    assert server.chat(user(parts), max_tokens=1).usage.prompt_tokens == sizes[1]
+    assert server.chat(user(parts), max_tokens=1).usage.prompt_tokens == sizes[1] + len("\n")
 
 
 schemas = st.recursive(

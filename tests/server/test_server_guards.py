@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from forerun.server.openai.bodies import ChatBody, CompletionBody
 from serving import CHAT, COMPLETIONS, serving, until, user
+from tools import as_schema
 
 SHORT = {"messages": user("Hello"), "max_tokens": 2}
 # Takes far longer than any test waits.
@@ -33,10 +34,6 @@ def error_of(response):
     error = json.loads(response.text)["error"]
     assert error.keys() == {"message", "type", "param", "code"}
     return response.status, error["param"]
-
-
-def as_schema(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
 @pytest.mark.parametrize(
@@ -75,7 +72,7 @@ def as_schema(schema):
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
         (as_schema({"type": "integer", "minimum": 3, "maximum": 1}), "response_format"),
         (as_schema({"$ref": "#"}), "response_format"),
-        (as_schema({"type": "array", "uniqueItems": True}), "response_format"),
+        (as_schema({"type": "array", "uniqueItems": True}, strict=True), "response_format"),
         ({"tools": [TOOL, TOOL]}, "tools"),
         ({"tools": [{"type": "function", "function": {"name": 'a"b'}}]}, "tools[0].function.name"),
         ({"tool_choice": "required"}, "tool_choice"),
@@ -101,7 +98,7 @@ def test_a_bad_prompt_is_named(server, prompt):
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"{", b"[]", b"\xff\xfd", b'{"top_p": NaN}', b'{"stop": "\\ud800"}', b"[" * 100_000],
+    [b"", b"{", b"[]", b"\xff\xfd", b'{"top_p": NaN}', b"[" * 100_000],
     ids=lambda body: repr(body[:20]),
 )
 def test_a_body_that_is_no_json_object(server, body):

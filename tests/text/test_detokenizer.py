@@ -5,6 +5,7 @@ from tokenizers import decoders
 
 from forerun.runtime.model import Model
 from forerun.text.detokenizer import Detokenizer
+from forerun.text.stop_strings import StopStrings
 from scripted import tokenizer_of
 
 
@@ -14,7 +15,7 @@ def tokenizer(tiny):
 
 
 def streamed(tokenizer, tokens, stops=(), lead_in=()):
-    stream, text = Detokenizer(tokenizer, lead_in, stops), ""
+    stream, text = Detokenizer(tokenizer, lead_in, StopStrings(stops)), ""
     for token in tokens:
         text += stream.push(token)
         if stream.stopped:

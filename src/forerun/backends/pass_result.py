@@ -114,7 +114,7 @@ def check_finite(best_logit: float) -> float:
 def check_allowed(best_score: float) -> float:
     if best_score == -math.inf:
         raise DeadEnd(
-            "no token can be sampled, because logit_bias bans all that the grammar allows "
-            "next; loosen one of them"
+            "no token can be sampled, because logit_bias bans, or allowed_token_ids or min_tokens "
+            "rule out, all that may come next; loosen them or the grammar"
         )
     return best_score

@@ -1,26 +1,41 @@
 """The chat layer's entrance: every way in gets its requests here."""
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
+from forerun.chat import reasoning
 from forerun.chat.answer_parser import AnswerParser
 from forerun.chat.encoder import ChatEncoder
 from forerun.chat.messages import Prompt, is_conversation
-from forerun.chat.query import Blame, Choice, Query
+from forerun.chat.prompt_tokens import PromptTokenizer
+from forerun.chat.query import Blame, CheckedQuery, Choice, Query
 from forerun.chat.structured_output import StructuredOutput
-from forerun.chat.tools import Tool
 from forerun.engine.request import Request
-from forerun.errors import InputError, PromptTooLong
 from forerun.sampling.params import SamplingParams, with_defaults
-from forerun.utils.checks import check_integer, is_list, refuse
+from forerun.text.stop_strings import Thought
+from forerun.utils.checks import refuse
+from forerun.utils.portable import Portable
+
+if TYPE_CHECKING:  # slow to import, and only grammars and the server need them
+    from forerun.sampling.grammar import Grammar
+    from forerun.sampling.grammar_compiler import Mask
+    from forerun.utils.workers import Worker, Workers
+
+# The processor time that compiling may take: so much, and more in proportion to the grammar.
+COMPILE_SECONDS, COMPILE_SECONDS_A_MB = 0.5, 10
+
+_log = logging.getLogger("forerun")
 
 
-class ChatProcessor:
-    """Checks prompts and parameters, and makes requests of them. Any thread may use it.
+class ChatProcessor(Portable):
+    """Makes requests of queries, in three steps: `check`, `compile` and `choices`.
 
-    `context` is the engine's, and `longest_context` the most that the model would allow.
+    Any thread may use it, and so may its workers, each of which has a copy. `context` is the
+    engine's, and `longest_context` the most that the model would allow.
     """
 
     def __init__(
@@ -35,42 +50,26 @@ class ChatProcessor:
     ) -> None:
         self.encoder, self.tokenizer, self.defaults = encoder, encoder.tokenizer, defaults
         self.structure = StructuredOutput(encoder, vocabulary, end_tokens)
-        self._vocabulary, self._end_tokens = vocabulary, end_tokens
-        self._context, self._longest_context = context, longest_context
+        self.prompts = PromptTokenizer(encoder, vocabulary, context, longest_context)
+        self.context, self._vocabulary, self._end_tokens = context, vocabulary, end_tokens
+
+    @cached_property
+    def workers(self) -> "Workers":
+        from forerun.utils.workers import Workers
+
+        return Workers(self)
 
     def warm_up(self) -> None:
-        """Builds what is otherwise built on first use, which holds up every thread."""
+        """Builds what is otherwise built on first use, once for all workers."""
         self.tokenizer.warm_up()
         _ = self.structure.compiler
 
-    def prepare(self, query: Query, blame: Blame = contextlib.nullcontext) -> list[Choice]:
-        """The choices for one prompt after another."""
-        with blame("logit_bias"):
-            self._checked_ids("logit_bias", query.params.logit_bias)
-        params = with_defaults(query.params, self.defaults)
-        choices: list[Choice] = []
-        format, options = None, query.options
-        for given in query.prompts:
-            prompt = given if query.raw else self.as_turn(given)
-            with blame("prompt"):
-                tokens = self.tokens(prompt, query.tools, params.chat_template_kwargs)
-                prediction = self._encode_prediction(params.prediction or "")
-                earlier, format = format, self.structure.format(query, tokens)
-            if format != earlier:
-                options = replace(options, grammar=self.structure.grammar(query, format, blame))
-            for number in range(query.n):
-                request = Request(
-                    tokens,
-                    params,
-                    tokenizer=self.tokenizer,
-                    end_tokens=self._end_tokens,
-                    context=self._context,
-                    continues_prompt=not is_conversation(prompt),
-                    prediction=prediction,
-                    options=replace(options, choice=number),
-                )
-                choices.append(Choice(request, AnswerParser(format, query.tools)))
-        return choices
+    def prepare(self, query: Query) -> list[Choice]:
+        """All three steps."""
+        checked = self.check(query)
+        if not checked.grammars:
+            return self.choices(checked, None)
+        return self.choices(checked, self.compile(checked, self.workers.fork("the grammar")))
 
     def request(self, prompt: Prompt, params: SamplingParams | None, raw: bool = False) -> Request:
         """For one answer that is wanted as the model writes it."""
@@ -84,53 +83,86 @@ class ChatProcessor:
         chats = isinstance(prompt, str) and self.encoder.template
         return [{"role": "user", "content": prompt}] if chats else prompt
 
-    def tokens(
-        self, prompt: Prompt, tools: Sequence[Tool] = (), variables: Mapping[str, Any] | None = None
-    ) -> list[int]:
-        """Text is taken as it is, without the chat template."""
-        tokens = self._encode(prompt, tools, variables)
-        if not tokens:
-            raise InputError("the prompt is empty; give at least one token")
-        if len(tokens) >= self._context:
-            raise self._too_long(f"{len(tokens)} tokens")
-        return self._checked_ids("the prompt", tokens)
-
-    def _checked_ids(self, place: str, ids: Iterable[int]) -> list[int]:
-        highest = self._vocabulary - 1
-        return [check_integer(f"a token id in {place}", token, 0, highest) for token in ids]
-
-    def _encode_prediction(self, text: str) -> list[int]:
-        """Only as much as an answer could use is kept."""
-        if not text:
-            return []
-        tokenizer = self.tokenizer
-        text = text[: self._context * tokenizer.longest_token]
-        tokens = tokenizer.encode(text, add_special_tokens=False)[: self._context]
-        return [token for token in tokens if token < self._vocabulary]
-
-    def _encode(
-        self, prompt: Any, tools: Sequence[Tool], variables: Mapping[str, Any] | None
-    ) -> list[int]:
-        tokenizer = self.tokenizer
-        if isinstance(prompt, str):
-            self._check_characters(len(prompt))
-            return tokenizer.encode(prompt)
-        if is_conversation(prompt):
-            values = (value for part in (*prompt, *tools) for value in part.values())
-            self._check_characters(sum(len(str(value)) for value in values))
-            return self.encoder.encode(prompt, tools, variables)
-        if not is_list(prompt):
-            raise refuse("a prompt", "text, token ids or messages", prompt)
-        return list(prompt)
-
-    def _check_characters(self, count: int) -> None:
-        """Refuses what cannot possibly fit before spending seconds on tokenising it."""
-        if count > self._context and count > self._context * self.tokenizer.longest_token:
-            raise self._too_long(f"{count} characters")
-
-    def _too_long(self, size: str) -> PromptTooLong:
-        return PromptTooLong(
-            f"the prompt has {size}, which leaves no room for an answer in a context of "
-            f"{self._context} tokens; shorten it"
-            + (", or raise --context" if self._context < self._longest_context else "")
+    def check(self, query: Query, blame: Blame = contextlib.nullcontext) -> CheckedQuery:
+        """Renders the template, tokenizes, and writes the grammar."""
+        params, options = with_defaults(query.params, self.defaults), query.options
+        self._check_ids(query, blame)
+        prompts = [one if query.raw else self.as_turn(one) for one in query.prompts]
+        variables, chats = params.chat_template_kwargs, is_conversation(prompts[0])
+        with blame("prompt"):
+            tokens = [
+                self.prompts.tokens(p, query.tools, variables, query.adds_bos) for p in prompts
+            ]
+            prediction = self.prompts.prediction(params.prediction or "")
+            begun = (
+                _begun(prompts[0]) if chats and variables.get("continue_final_message") else None
+            )
+            thinking = None
+            if chats and (query.splits_answer or params.stop):
+                thinking = self.structure.thinking(query, tokens[0], begun)
+            format = self.structure.format(query, thinking)
+        if thinking in ("may", "does"):
+            thought = Thought(reasoning.OPEN, reasoning.CLOSE, begun=thinking == "does")
+            options = replace(options, thought=thought)
+        return CheckedQuery(
+            prompts=tokens,
+            continues=not chats or bool(begun),
+            prediction=prediction,
+            params=replace(params, prediction=None, chat_template_kwargs={}),
+            n=query.n,
+            options=options,
+            format=format,
+            tool_names=[tool["function"]["name"] for tool in query.tools],
+            grammars=self.structure.grammars(query, format, blame),
         )
+
+    def compile(
+        self, query: CheckedQuery, worker: "Worker", blame: Blame = contextlib.nullcontext
+    ) -> "Grammar":
+        """The worker must be new, and from then on belongs to the grammar."""
+        from forerun.sampling.grammar import Grammar
+
+        for part, grammar in query.grammars:
+            seconds = COMPILE_SECONDS + COMPILE_SECONDS_A_MB * len(grammar.text) / 2**20
+            with blame(part):
+                mask, warnings = worker.call(_open_grammar, grammar.text, seconds=seconds)
+        if relaxed := [*grammar.relaxed, *warnings]:
+            _log.warning("a schema is enforced only in part: %s", "; ".join(relaxed[:10]))
+        return Grammar(worker, mask, self._vocabulary)
+
+    def choices(self, query: CheckedQuery, grammar: "Grammar | None") -> list[Choice]:
+        """Those for one prompt after another."""
+        tools = [{"function": {"name": name}} for name in query.tool_names]
+        choices: list[Choice] = []
+        for tokens in query.prompts:
+            for number in range(query.n):
+                request = Request(
+                    tokens,
+                    query.params,
+                    tokenizer=self.tokenizer,
+                    end_tokens=self._end_tokens,
+                    context=self.context,
+                    continues_prompt=query.continues,
+                    prediction=query.prediction,
+                    options=replace(query.options, choice=number, grammar=grammar),
+                    leader=choices[-number].request if number else None,
+                )
+                choices.append(Choice(request, AnswerParser(query.format, tools)))
+        return choices
+
+    def _check_ids(self, query: Query, blame: Blame) -> None:
+        with blame("logit_bias"):
+            self.prompts.checked_ids("logit_bias", query.params.logit_bias)
+        with blame("stop_token_ids"):
+            self.prompts.checked_ids("stop_token_ids", query.options.stop_tokens)
+        with blame("allowed_token_ids"):
+            self.prompts.checked_ids("allowed_token_ids", query.options.allowed_tokens or ())
+
+
+def _begun(messages: Sequence[Any]) -> str:
+    return str(messages[-1].get("content") or "")
+
+
+def _open_grammar(chat: ChatProcessor, text: str) -> "tuple[Mask, list[str]]":
+    assert chat.structure.compiler
+    return chat.structure.compiler.open_grammar(text)

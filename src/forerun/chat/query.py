@@ -1,33 +1,34 @@
 """What any way in asks of the chat layer."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
+from forerun.chat.answer_format import AnswerFormat
 from forerun.chat.answer_parser import AnswerParser
+from forerun.chat.constraint import Constraint
+from forerun.chat.grammar_writer import GrammarText
 from forerun.chat.messages import Prompt
 from forerun.chat.tools import Tool
 from forerun.engine.request import DEFAULT_OPTIONS, Request, RequestOptions
 from forerun.sampling.params import SamplingParams
 
-
-@dataclass(frozen=True, kw_only=True)
-class Constraint:
-    """The form that an answer must have."""
-
-    schema: Mapping[str, Any] | None = None  # JSON of this schema, unless it calls a tool
-    must_call: bool = False
-    several_calls: bool = True
+# Encloses the work on one part of a query, so that an API can name its own field in an error.
+QueryPart: TypeAlias = Literal[
+    "prompt", "constraint", "tools", "logit_bias", "stop_token_ids", "allowed_token_ids"
+]
+Blame: TypeAlias = Callable[[QueryPart], contextlib.AbstractContextManager[object]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Query:
-    """A request for `n` independent answers to each of some prompts."""
+    """A request for `n` independent answers to one conversation, or to each of some raw prompts."""
 
     prompts: Sequence[Prompt]
     params: SamplingParams
     raw: bool = False  # text skips the chat template
+    adds_bos: bool = True  # to raw text, if the tokenizer does
     tools: Sequence[Tool] = ()
     constraint: Constraint = field(default_factory=Constraint)
     n: int = 1
@@ -35,13 +36,24 @@ class Query:
     options: RequestOptions = DEFAULT_OPTIONS
 
 
+@dataclass(frozen=True, kw_only=True)
+class CheckedQuery:
+    """A query as tokens. It holds none of the user's nested data, so it is cheap to pass on."""
+
+    prompts: Sequence[list[int]]
+    continues: bool  # the answer goes on from the prompt's text
+    prediction: list[int]
+    params: SamplingParams
+    n: int
+    options: RequestOptions
+    format: AnswerFormat
+    tool_names: Sequence[str]
+    # The last is to be enforced. Any before it is a part of that, and only shows whose fault it is.
+    grammars: Sequence[tuple[QueryPart, GrammarText]]
+
+
 class Choice(NamedTuple):
     """One answer: a request for the engine, and the parser for its chunks."""
 
     request: Request
     parser: AnswerParser
-
-
-# Encloses the work on one part of a query, so that an API can name its own field in an error.
-QueryPart: TypeAlias = Literal["prompt", "schema", "tools", "logit_bias"]
-Blame: TypeAlias = Callable[[QueryPart], contextlib.AbstractContextManager[object]]

@@ -1,4 +1,4 @@
-"""Works out how an answer is to be written, and compiles the grammar that holds it to that."""
+"""Works out how an answer is to be written, and the grammar that holds it to that."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -8,16 +8,18 @@ from typing import TYPE_CHECKING
 from forerun.chat import reasoning
 from forerun.chat.answer_format import AnswerFormat
 from forerun.chat.encoder import ChatEncoder
-from forerun.chat.query import Blame, Query
+from forerun.chat.grammar_writer import GrammarText, GrammarWriter
+from forerun.chat.query import Blame, Query, QueryPart
 from forerun.errors import InputError, ModelError
+from forerun.utils.portable import Portable
 
 if TYPE_CHECKING:
-    from forerun.sampling.grammar import GrammarCompiler, GrammarState
+    from forerun.sampling.grammar_compiler import GrammarCompiler
 
 _log = logging.getLogger("forerun")
 
 
-class StructuredOutput:
+class StructuredOutput(Portable):
     """One model's formats and grammars. Nothing is built until one is asked for."""
 
     def __init__(self, encoder: ChatEncoder, vocabulary: int, end_tokens: Collection[int]) -> None:
@@ -27,50 +29,62 @@ class StructuredOutput:
     @cached_property
     def compiler(self) -> "GrammarCompiler | None":
         """None if grammars cannot be used with the tokenizer."""
-        from forerun.sampling.grammar import GrammarCompiler  # llguidance is slow to import
+        # llguidance is slow to import.
+        from forerun.sampling.grammar_compiler import GrammarCompiler
 
+        size = max([self._vocabulary, *(id + 1 for id in self._tokenizer.vocabulary.values())])
         try:
-            return GrammarCompiler(
-                self._tokenizer.core.to_str(), self._vocabulary, self._end_tokens
-            )
+            return GrammarCompiler(self._tokenizer.core.to_str(), size, self._end_tokens)
         except ModelError as error:
             _log.warning("%s", error)
             return None
 
-    def format(self, query: Query, prompt: Sequence[int]) -> AnswerFormat:
+    def thinking(
+        self, query: Query, prompt: Sequence[int], begun: str | None
+    ) -> reasoning.Thinking | None:
+        """None if the model never thinks. `begun` is the answer so far, if that is continued."""
+        template = self._encoder.template_for(query.tools)
+        if not template.thinks and self._tokenizer.core.token_to_id(reasoning.CLOSE) is None:
+            return None
+        if begun and begun.strip():
+            is_open = begun.lstrip().startswith(reasoning.OPEN) and reasoning.CLOSE not in begun
+            return "does" if is_open else "no"
+        return reasoning.thinking_after(self._tokenizer.decode(prompt[-16:], True))
+
+    def format(self, query: Query, thinking: reasoning.Thinking | None) -> AnswerFormat:
         if not query.splits_answer:
             return AnswerFormat()
-        template, ids = self._encoder.template_for(query.tools), self._tokenizer.vocabulary
-        thinks = template.thinks or reasoning.CLOSE in ids
-        markers = [reasoning.OPEN, reasoning.CLOSE] * thinks
-        markers += template.syntax.markers * bool(query.tools)
-        ending, compiler = self._tokenizer.decode(prompt[-16:], True), self.compiler
+        syntax = self._encoder.template_for(query.tools).syntax
+        markers = [reasoning.OPEN, reasoning.CLOSE] if thinking else []
+        markers += syntax.markers * bool(query.tools)
+        ids, compiler = self._tokenizer.vocabulary, self.compiler
         return AnswerFormat(
-            template.syntax,
+            syntax,
             query.constraint.several_calls,
-            reasoning.thinking_after(ending) if thinks else "no",
+            thinking or "no",
             {m: ids[m] for m in markers if m in ids and compiler and compiler.is_opaque(ids[m])},
         )
 
-    def grammar(self, query: Query, format: AnswerFormat, blame: Blame) -> "GrammarState | None":
-        schema, must_call = query.constraint.schema, query.constraint.must_call
-        if schema is None and not must_call:
-            return None
-        if not must_call:
-            with blame("schema"):  # alone first, or its faults would pass for the tools'
-                grammar = self._compile(format.grammar(schema, []))
-            if not query.tools:
-                return grammar
-        with blame("tools"):
-            return self._compile(format.grammar(None if must_call else schema, query.tools))
+    def grammars(
+        self, query: Query, format: AnswerFormat, blame: Blame
+    ) -> list[tuple[QueryPart, GrammarText]]:
+        """As `CheckedQuery` has them."""
+        wanted, grammars = query.constraint, list[tuple[QueryPart, GrammarText]]()
+        parts: list[QueryPart] = (
+            ["constraint"] if wanted.binds_text and not wanted.must_call else []
+        )
+        if query.tools and (parts or wanted.must_call or wanted.strict_tools):
+            parts.append("tools")
+        for part in parts:
+            with blame(part):
+                if self.compiler is None:
+                    raise InputError("grammars cannot be used with this model's tokenizer")
+                tools = query.tools if part == "tools" else ()
+                grammars.append((part, GrammarWriter(format, wanted).write(tools)))
+        return grammars
 
     def spelling(self, token: int) -> bytes:
         """A token's bytes, which may be only a part of a character."""
         if self.compiler:
             return self.compiler.spelling(token)
         return self._tokenizer.decode([token], keep_special=True).encode()
-
-    def _compile(self, lark: str) -> "GrammarState":
-        if self.compiler is None:
-            raise InputError("grammars cannot be used with this model's tokenizer")
-        return self.compiler.compile(lark)

@@ -8,9 +8,12 @@ from collections.abc import Callable, Iterator
 
 from forerun.engine.engine import Engine
 from forerun.engine.request import Request
-from forerun.errors import GenerationError, QueueFull
+from forerun.errors import GenerationError, LimitExceeded, QueueFull
 from forerun.utils.bugs import report_bug
 from forerun.utils.deferred import DeferredCall
+
+# A client that reads just fast enough not to be cut off would otherwise fill the memory.
+_MOST_UNREAD = 100_000
 
 
 class AsyncDriver:
@@ -23,6 +26,7 @@ class AsyncDriver:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._work = threading.Event()
         self._stopping = False
+        self._held = 0
         self._deferred: deque[DeferredCall] = deque()
         self.after_step: Callable[[], None] = lambda: None
 
@@ -51,8 +55,18 @@ class AsyncDriver:
 
     def check_room(self, count: int) -> None:
         unfinished = sum(not r.ended for requests in self._listeners.values() for r in requests)
-        if unfinished + count > self.capacity:
+        if unfinished + self._held + count > self.capacity:
             raise QueueFull
+
+    @contextlib.contextmanager
+    def holding(self, count: int) -> Iterator[None]:
+        """Keeps places in the queue for requests that are still being prepared."""
+        self.check_room(count)
+        self._held += count
+        try:
+            yield
+        finally:
+            self._held -= count
 
     @contextlib.contextmanager
     def running(self, requests: list[Request]) -> Iterator[asyncio.Event]:
@@ -82,5 +96,13 @@ class AsyncDriver:
 
     def _announce(self) -> None:
         for news, requests in self._listeners.items():
-            if any(request.events for request in requests):
+            if unread := sum(len(request.events) for request in requests):
                 news.set()
+            if unread > _MOST_UNREAD:
+                self._drop(requests)
+
+    def _drop(self, requests: list[Request]) -> None:
+        reason = f"the client fell behind by the limit of {_MOST_UNREAD} tokens; read faster"
+        for request in requests:
+            if not request.ended:
+                request.fail(LimitExceeded(reason))

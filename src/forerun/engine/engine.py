@@ -1,5 +1,6 @@
 """The one loop: schedule, draft, one target pass, verify, commit."""
 
+import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -9,10 +10,14 @@ from forerun.backends.segments import Segment, TokenTree, pass_size
 from forerun.engine.acceptance_counts import AcceptanceCounts
 from forerun.engine.request import Request
 from forerun.engine.scheduler import MAX_RUNNING, Scheduler
-from forerun.errors import GenerationError
+from forerun.errors import GenerationError, MaskNotReady
 from forerun.speculation.draft import Draft, Outcome
 from forerun.speculation.speculator import BatchLoad, Speculator
 from forerun.speculation.verifiers import TruePath, Verifier, true_paths
+
+# For all of one client's answers that fix their own draft length, or a pass could take seconds.
+_MOST_FIXED_GUESSES = 256
+_MASK_NAP_SECONDS = 0.001
 
 
 class _Share(NamedTuple):
@@ -72,18 +77,18 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._scheduler.running or self._scheduler.waiting)
+        return bool(self._scheduler.running or self._scheduler.queue.waiting)
 
     def state(self) -> EngineState:
         scheduler = self._scheduler
-        running, waiting = len(scheduler.running), len(scheduler.waiting)
+        running, waiting = len(scheduler.running), len(scheduler.queue.waiting)
         return EngineState(
             running, waiting, scheduler.preemptions, self._draft_length * bool(running)
         )
 
     def add_request(self, *requests: Request) -> None:
-        """Those that are added in one call arrive together."""
-        self._scheduler.waiting.extend(requests)
+        """Those that are added in one call arrive together, and count as one client."""
+        self._scheduler.queue.add(requests)
 
     def abort(self, *requests: Request) -> None:
         """They get no further token. The next `step` or `sweep` frees their KV."""
@@ -92,7 +97,7 @@ class Engine:
 
     def sweep(self) -> None:
         """Lets go of the requests that have ended, without running a pass."""
-        self._scheduler.withdraw()
+        self._scheduler.queue.withdraw()
         self._scheduler.retire()
 
     def fail_running(self, error: GenerationError) -> None:
@@ -108,6 +113,8 @@ class Engine:
     def step(self) -> None:
         plan = self._scheduler.schedule()
         if not plan:
+            if self._scheduler.running:  # all of them wait for masks
+                time.sleep(_MASK_NAP_SECONDS)
             return
         # A request gets a draft, and a token, if this pass reaches the end of its sequence.
         drafts = {
@@ -129,7 +136,11 @@ class Engine:
         if not request.decoding:
             return Draft(request.sequence, 0, 0)
         length = len(request.sequence.tokens)
-        slots = min(length + self.speculator.most_guesses(request.sequence), self.target.context)
+        guesses = self.speculator.most_guesses(request.sequence)
+        if request.sequence.draft_tokens:
+            siblings = sum(one.client is request.client for one in self._scheduler.running)
+            guesses = min(guesses, _MOST_FIXED_GUESSES // siblings)
+        slots = min(length + guesses, self.target.context)
         # The pass adds one token of its own after the deepest guess.
         depth = request.max_length - length - 1
         return Draft(request.sequence, depth, self._scheduler.room_for_guesses(request, slots))
@@ -184,7 +195,7 @@ class Engine:
             for counts in (request.counts, self.counts):
                 counts.add(draft, accepted)
             request.events.extend(chunks)  # last, since another thread may read them at once
-        if path.error and not request.ended:
+        if path.error and not request.ended and not isinstance(path.error, MaskNotReady):
             raise path.error
         nodes = [*range(share.length), *(share.length - 1 + draft.rows[n] for n in accepted)]
         # The last token is left for the next pass, even if it was guessed.

@@ -11,13 +11,14 @@ from forerun.backends.pass_result import Logprobs
 from forerun.engine.acceptance_counts import AcceptanceCounts
 from forerun.engine.results import Chunk, Completion, FinishReason, Stats, TokenLogprob
 from forerun.sampling.params import SamplingParams
-from forerun.sampling.sampler import Sampler
+from forerun.sampling.sampler import Restrictions, Sampler
 from forerun.speculation.draft import TARGET, Draft, TokenSequence
 from forerun.text.detokenizer import Detokenizer
+from forerun.text.stop_strings import StopStrings, Thought
 from forerun.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from forerun.sampling.grammar import GrammarState
+    from forerun.sampling.grammar import Grammar
 
 _ids = itertools.count()
 
@@ -27,7 +28,14 @@ class RequestOptions:
     """What a request may ask for beyond its sampling parameters."""
 
     choice: int = 0  # requests that differ only in this sample independently
-    grammar: "GrammarState | None" = None
+    grammar: "Grammar | None" = None
+    allowed_tokens: frozenset[int] | None = None  # the only ones that may be picked
+    stop_tokens: frozenset[int] = frozenset()  # further end tokens, which `ignore_eos` leaves
+    min_tokens: int = 0  # no end token or stop string comes before so many
+    thought: Thought | None = None  # that stop strings pass over
+    keeps_stop: bool = False  # the text ends with its stop string, not before it
+    shows_controls: bool = False  # the text spells control tokens
+    keeps_logprobs: bool = True  # for the completion, and not only in each chunk
     draft_tokens: int | None = None  # a fixed length, whatever the engine's own setting
     scores_prompt: bool = False  # logprobs for the prompt's tokens too
     # For measurements: its statistics and its drafters behave as if the target had no prefix cache.
@@ -37,8 +45,19 @@ class RequestOptions:
 DEFAULT_OPTIONS = RequestOptions()
 
 
+@dataclass(eq=False)
+class Client:
+    """The requests that arrived together, such as the choices of one API request."""
+
+    turn: int = 0  # when it arrived or last got a place. The lowest goes first
+    overtaken: int = 0  # by so many, while it waited for KV pages
+
+
 class Request:
-    """One answer in the making. Its `events` get a chunk for each token, or an error."""
+    """One answer in the making. Its `events` get a chunk for each token, or an error.
+
+    A `leader` is an earlier choice for the same prompt, which reads and scores that for both.
+    """
 
     def __init__(
         self,
@@ -51,28 +70,40 @@ class Request:
         continues_prompt: bool,
         prediction: Sequence[int] = (),
         options: RequestOptions = DEFAULT_OPTIONS,
+        leader: "Request | None" = None,
     ) -> None:
+        ends = options.stop_tokens if params.ignore_eos else end_tokens | options.stop_tokens
+        rules = Restrictions(options.grammar, options.allowed_tokens, options.min_tokens, ends)
         self.sequence = TokenSequence(
             id=next(_ids),
             tokens=list(prompt),
             prompt_length=len(prompt),
-            sampler=Sampler(params, prompt, options.choice, options.grammar),
-            end_tokens=frozenset() if params.ignore_eos else end_tokens,
+            sampler=Sampler(params, prompt, options.choice, rules),
+            end_tokens=ends,
             prediction=prediction,
             draft_tokens=options.draft_tokens,
         )
         self.max_length = min(len(prompt) + (params.max_tokens or context), context)
+        self.client = Client()  # until an engine takes it
         self.computed = 0  # leading tokens whose KV the target has committed
         self.stats = Stats(prompt_tokens=len(prompt))
         self.events: deque[Chunk | Exception] = deque()
         self.ended = self.failed = False
         self._counts_cached = not options.ignores_cache_hits
         self.counts = AcceptanceCounts()
-        self.prompt_logprobs: list[TokenLogprob] = []  # from the second token on
+        # From the second token on.
+        self.prompt_logprobs: list[TokenLogprob] = leader.prompt_logprobs if leader else []
+        self.grammar = options.grammar
 
         self._to_score = len(prompt) - 1 if options.scores_prompt else 0
         self._tokenizer = tokenizer
-        self._stream = Detokenizer(tokenizer, prompt if continues_prompt else (), params.stop)
+        self._options, self._leader = options, leader
+        self._stream = Detokenizer(
+            tokenizer,
+            prompt if continues_prompt else (),
+            StopStrings(params.stop, options.thought, options.keeps_stop) if params.stop else None,
+            options.shows_controls,
+        )
         self._pieces: list[str] = []
         self.alternatives = params.logprobs  # None if it wants no logprobs
         self._logprobs: list[TokenLogprob] = []
@@ -85,6 +116,17 @@ class Request:
     @property
     def decoding(self) -> bool:
         return self.uncomputed == 1 and self.stats.completion_tokens > 0
+
+    @property
+    def awaits_leader(self) -> bool:
+        leader = self._leader
+        return bool(leader and not (leader.ended or leader.stats.completion_tokens))
+
+    @property
+    def has_mask(self) -> bool:
+        """Whether its grammar, if any, has said what may come next. It may wait a little."""
+        state = self.sequence.sampler.grammar
+        return state is None or state.ready
 
     @property
     def first_output(self) -> int:
@@ -125,11 +167,12 @@ class Request:
         self.sequence.sampler.commit(token)
         self._count(guessed=guess is not None)
         logprob = logprobs and self._logprob(token, logprobs)
-        if logprob:
+        if logprob and self._options.keeps_logprobs:
             self._logprobs.append(logprob)
 
         is_end = token in self.sequence.end_tokens
-        piece = "" if is_end else self._stream.push(token)
+        may_stop = self.stats.completion_tokens > self._options.min_tokens
+        piece = "" if is_end else self._stream.push(token, may_stop)
         last = is_end or self._stream.stopped or len(self.sequence.tokens) >= self.max_length
         if last:
             piece += self._stream.finish()

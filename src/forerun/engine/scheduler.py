@@ -1,19 +1,24 @@
 """Decides which requests' tokens go into the next pass, and gives them KV pages."""
 
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 
-from forerun.engine.request import Request
+from forerun.engine.admission import Admission, places_of, victim_of
+from forerun.engine.request import Client, Request
 from forerun.kv.manager import KvManager
 
 # The requests in a batch, unless an engine is told otherwise.
 MAX_RUNNING, MAX_RUNNING_ON_GPU = 32, 128
+# The oldest prompt gets at least this share of the prefill, so short ones cannot starve it.
+_OLDEST_SHARE = 1 / 4
+# Beside other clients, all grammars together may keep the engine waiting this share of its time.
+_MASK_SHARE = 1 / 2
 
 
 class Scheduler:
-    """The engine's queue and batch, served oldest first.
+    """The engine's batch. The client with the least left to prefill is prefilled first.
 
-    When pages run out, the youngest request is preempted: it gives up its own, and waits again.
+    When pages or places run out, a request is preempted: it gives up its own, and waits again.
     """
 
     def __init__(
@@ -24,11 +29,11 @@ class Scheduler:
         prefix_scope: Hashable,
         on_release: Callable[[Request], None],
     ) -> None:
-        self.waiting: deque[Request] = deque()
+        self.queue = Admission(kv, max_running)
         self.running: list[Request] = []
         self.preemptions = 0
         self._kv, self._scope = kv, prefix_scope
-        self._chunk_tokens, self._max_running = chunk_tokens, max_running
+        self._chunk_tokens = chunk_tokens
         self._on_release = on_release
 
     def schedule(self) -> dict[Request, int]:
@@ -38,15 +43,9 @@ class Scheduler:
             request.computed = self._kv.length(request.sequence.id)
         self._give_pages()
         self._admit()
-        budget, plan = self._chunk_tokens, {}
-        for request in self.running:
-            if request.decoding:
-                plan[request] = 1
-            elif budget:
-                self._reuse(request)  # a neighbour may have prefilled the same opening by now
-                plan[request] = min(request.uncomputed, budget)
-                budget -= plan[request]
-        return plan
+        self._allow_waiting_for_masks()
+        decoding = (request for request in self.running if request.decoding and request.has_mask)
+        return dict.fromkeys(decoding, 1) | self._plan_prefill()
 
     def room_for_guesses(self, request: Request, slots: int) -> int:
         """Guesses get only pages that are spare. Returns how many fit in a total of `slots`."""
@@ -65,34 +64,53 @@ class Scheduler:
         for request in [request for request in self.running if request.ended]:
             self._release(request)
 
-    def withdraw(self) -> None:
-        """Drops cancelled requests from the queue now, rather than when their turn comes."""
-        for request in [request for request in list(self.waiting) if request.ended]:
-            self.waiting.remove(request)
-
     def _give_pages(self) -> None:
         while not all(self._reserve(request) for request in self.running):
             for request in self.running:
                 self._kv.trim(request.sequence.id, len(request.sequence.tokens))
             if not self._kv.pool.free:
-                youngest = self.running[-1]
-                youngest.preempt()
                 self.preemptions += 1
-                self.waiting.appendleft(youngest)
-                self._release(youngest)
+                self._preempt(victim_of(self.running))
 
     def _admit(self) -> None:
-        while self.waiting and len(self.running) < self._max_running:
-            request = self.waiting[0]
-            if not request.ended:
-                # A page for each running request, or the newcomer would soon be pushed out again.
-                needed = self._kv.pool.pages_for(len(request.sequence.tokens)) + len(self.running)
-                if needed > self._kv.pool.free:
-                    return
-                self.running.append(request)
-                self._reuse(request)  # first, or growing could push out the pages that it wants
-                self._reserve(request)
-            self.waiting.popleft()
+        while admitted := self.queue.next(self.running):
+            request, victims = admitted
+            for victim in victims:
+                self._preempt(victim)
+            self.running.append(request)
+            self._reuse(request)  # first, or growing could push out the pages that it wants
+            self._reserve(request)
+
+    def _preempt(self, request: Request) -> None:
+        request.preempt()
+        self.queue.put_back(request)
+        self._release(request)
+
+    def _allow_waiting_for_masks(self) -> None:
+        if grammars := {request.grammar for request in self.running if request.grammar}:
+            clients = len(places_of(self.running))
+            for grammar in grammars:
+                grammar.allow(_MASK_SHARE / clients if clients > 1 else 1)
+
+    def _plan_prefill(self) -> dict[Request, int]:
+        prefilling = [request for request in self.running if not request.decoding]
+        if not prefilling:
+            return {}
+        left = Counter[Client]()
+        for request in prefilling:
+            left[request.client] += request.uncomputed
+        budget, plan = self._chunk_tokens, Counter[Request]()
+        turns = [(prefilling[0], max(int(budget * _OLDEST_SHARE), 1))]
+        turns += [(one, budget) for one in sorted(prefilling, key=lambda one: left[one.client])]
+        for request, most in turns:
+            if not budget:
+                break
+            if request not in plan:
+                self._reuse(request)  # a neighbour may have prefilled the same opening by now
+            count = min(request.uncomputed - plan[request], most, budget)
+            plan[request] += count
+            budget -= count
+        return dict(plan)
 
     def _reuse(self, request: Request) -> None:
         tokens = request.sequence.tokens[: request.first_output]

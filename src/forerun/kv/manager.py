@@ -36,6 +36,10 @@ class KvManager:
         """For the backend's own passes."""
         return self._pages.get(sequence, ())
 
+    def own_pages(self, sequence: SequenceId) -> int:
+        """How many would be free if it were released."""
+        return sum(not self.pool.is_shared(page) for page in self.pages(sequence))
+
     def reserve(self, sequence: SequenceId, slots: int) -> int:
         """Makes room for so many tokens and nodes in all. Returns how many of them got any."""
         return min(self.pool.grow(self._pages.setdefault(sequence, []), slots), slots)

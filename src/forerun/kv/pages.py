@@ -43,6 +43,9 @@ class PagePool:
     def idle(self) -> int:
         return len(self._idle)
 
+    def is_shared(self, page: int) -> bool:
+        return self._holders[page] > 1
+
     def pages_for(self, slots: int) -> int:
         return -(-slots // self.slots_per_page)
 

@@ -98,7 +98,6 @@ class Runtime:
         """Pays now for all that the first request would."""
         for backend in (self.target, *self.drafters.backends().values()):
             self._speculators.costs(backend)
-        self.chat.warm_up()
 
     def pools(self) -> dict[str, PagePool]:
         """The KV pages of each model that has its own."""

@@ -1,83 +1,123 @@
-"""Keeps a text within a grammar, by llguidance's token masks."""
+"""Keeps a text within a grammar, by token masks that a worker process makes."""
 
-import re
-from collections.abc import Collection, Sequence
-from functools import cached_property
+import itertools
+import time
+import weakref
+from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from forerun.errors import DeadEnd, InputError, ModelError
+from forerun.errors import DeadEnd, LimitExceeded, MaskNotReady
+from forerun.sampling.grammar_compiler import Mask, advance
+from forerun.utils.workers import Worker
 
-_LONGEST_REASON = 300
-
-
-def _reason(matcher: LLMatcher) -> str:
-    """Without the place in, and the excerpt of, a grammar that the user never saw."""
-    reason = re.split(r"\n +\d+ \||\n<non-verbose", matcher.get_error())[0]
-    reason = re.sub(r"^at \S+ (failed to compile JSON schema: )?", "", reason)
-    return " ".join(reason.replace("NoExtensionBias", "no text fits it").split())[:_LONGEST_REASON]
+MASK_SECONDS = 0.5  # of processor time, for one token
+_LONGEST_WAIT = 0.1  # of the engine, for all the masks of one round
+# More unanswered calls could fill the socket, and then sending would wait for the worker.
+_MOST_SENT = 16
 
 
-class GrammarCompiler:
-    """Compiles grammars for one tokenizer, whose tokens it knows as bytes."""
+class Grammar:
+    """One compiled grammar, shared by a request's choices. Only the engine's thread uses it.
 
-    def __init__(self, tokenizer_json: str, width: int, end_tokens: Collection[int]) -> None:
+    The engine waits for masks only as long as it has allowed. Then it goes on without them.
+    """
+
+    def __init__(self, worker: Worker, first_mask: Mask, vocabulary: int) -> None:
+        self.vocabulary = vocabulary
+        self._worker, self._first_mask = worker, first_mask
+        self._numbers = itertools.count(1)
+        # Each holds its parent, which the worker must not forget before it has been used.
+        self._unsent: deque[tuple[_Place, _Place, int]] = deque()
+        self._sent: deque[_Place] = deque()
+        self._dropped: deque[int] = deque()
+        self._failure: Mask | None = None
+        self._patience, self._allowed_at = 0.0, -np.inf
+
+    def start(self) -> "GrammarState":
+        """A new one for each choice: states remember their successors, so a shared one hoards."""
+        return GrammarState(self, _Place(0, self._first_mask))
+
+    def allow(self, share: float) -> None:
+        """Before each round. Waiting for masks may take this share of the engine's time."""
+        now = time.perf_counter()
+        earned = self._patience + share * (now - self._allowed_at)
+        self._patience, self._allowed_at = min(earned, share * _LONGEST_WAIT), now
+
+    def successor(self, parent: "_Place", token: int) -> "_Place":
+        """The worker begins on its mask at once."""
+        place = _Place(next(self._numbers))
+        weakref.finalize(place, self._dropped.append, place.number).atexit = False
+        self._unsent.append((place, parent, token))
+        self._send()
+        return place
+
+    def mask(self, place: "_Place") -> Mask | None:
+        """None if it is not ready, and there is no patience left."""
+        while not (mask := place.mask or self._failure):
+            started = time.perf_counter()
+            if answered := self._worker.answers_within(max(self._patience, 0)):
+                self._receive()
+            self._patience -= time.perf_counter() - started
+            if not answered:
+                return None
+        return mask
+
+    def _send(self) -> None:
+        while self._unsent and len(self._sent) < _MOST_SENT:
+            place, parent, token = self._unsent.popleft()
+            dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
+            self._worker.send(
+                advance, place.number, parent.number, token, dropped, seconds=MASK_SECONDS
+            )
+            self._sent.append(place)
+
+    def _receive(self) -> None:
         try:
-            self._tokenizer = LLTokenizer(tokenizer_json, width, sorted(end_tokens))
-        except ValueError as error:
-            raise ModelError(f"grammars cannot be used with this tokenizer: {error}") from None
+            self._sent.popleft().mask = self._worker.receive()
+        except LimitExceeded as error:
+            self._failure = Mask(b"", error=str(error).removesuffix("; simplify it"))
+        self._send()
 
-    def spelling(self, token: int) -> bytes:
-        return self._tokenizer.decode_bytes([token])
 
-    def is_opaque(self, token: int) -> bool:
-        """Whether a grammar has to name it by its id."""
-        return self._tokenizer.is_special_token(token)
+class _Place:
+    """One of the worker's states. It is forgotten there once it has been dropped here."""
 
-    def compile(self, lark: str) -> "GrammarState":
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=limits)
-        matcher.compute_bitmask()
-        if matcher.is_error():
-            raise InputError(f"this schema cannot be enforced: {_reason(matcher)}")
-        return GrammarState(matcher)
+    def __init__(self, number: int, mask: Mask | None = None) -> None:
+        self.number, self.mask = number, mask
 
 
 class GrammarState:
     """One place in a grammar. It never changes, so a refused guess leaves no trace."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, grammar: Grammar, place: _Place) -> None:
+        self.grammar, self._place = grammar, place
         self._next: dict[int, GrammarState] = {}
 
-    def fork(self) -> "GrammarState":
-        """For another request. States remember their successors, so a shared one would hoard."""
-        return GrammarState(self._matcher.deep_copy())
-
-    @cached_property
-    def _mask(self) -> bytes:
-        return self._matcher.compute_bitmask()
+    @property
+    def ready(self) -> bool:
+        return self.grammar.mask(self._place) is not None
 
     def forbidden(self, width: int) -> NDArray[np.bool_]:
-        bits = np.frombuffer(self._mask, np.uint8)
-        # After an error the mask allows only the end token, which would pass for a clean finish.
-        if self._matcher.is_error():
-            raise DeadEnd(f"the grammar gave up ({_reason(self._matcher)}); simplify the schema")
+        if (mask := self.grammar.mask(self._place)) is None:
+            raise MaskNotReady
+        if mask.error:
+            raise DeadEnd(f"the grammar gave up ({mask.error}); simplify it")
+        bits = np.frombuffer(mask.bits, np.uint8)
         forbidden: NDArray[np.bool_] = np.unpackbits(bits, count=width, bitorder="little") == 0
         return forbidden
 
     def after(self, tokens: Sequence[int]) -> "GrammarState":
-        state = self
+        state, grammar = self, self.grammar
         for token in tokens:
             if token not in state._next:
-                matcher = state._matcher.deep_copy()
-                matcher.consume_token(token)
-                state._next[token] = GrammarState(matcher)
+                state._next[token] = GrammarState(grammar, grammar.successor(state._place, token))
             state = state._next[token]
         return state
 
     def forced(self) -> list[int]:
-        """The tokens that must come next, if any."""
-        return self._matcher.deep_copy().compute_ff_tokens()
+        """The tokens that must come next, as far as they are known and the model has them."""
+        tokens = self._place.mask.forced if self._place.mask else ()
+        return list(itertools.takewhile(lambda token: token < self.grammar.vocabulary, tokens))

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from forerun.utils.checks import check_integer, check_number, check_text, refuse
+from forerun.utils.checks import check_integer, check_number, check_text, is_integer, refuse
 
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_VARIABLES_LENGTH = 1 << 20
+RANDOM_SEED = -1
 
 _NUMBERS = {
     "temperature": (0, 100),
@@ -34,6 +35,7 @@ class SamplingParams:
     """Options of one request. Those left as None follow the model's generation_config.json.
 
     Where that says nothing either, decoding is greedy and runs to the end of the context.
+    As in other engines, -1 for `max_tokens` or `top_k` is no limit, and for `seed` a random one.
     Logits pass through the bias, the penalties, temperature, top-k, top-p and min-p, in that order.
     `prediction` is text that the answer is likely to resemble; it changes only the speed.
     `chat_template_kwargs` are further variables for the chat template, such as enable_thinking.
@@ -56,6 +58,9 @@ class SamplingParams:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        for name, no_limit in (("max_tokens", None), ("top_k", 0)):
+            if is_integer(getattr(self, name)) and getattr(self, name) == -1:
+                object.__setattr__(self, name, no_limit)
         checked: dict[str, Any] = {
             "logit_bias": _checked_bias(self.logit_bias),
             "stop": _checked_stops(self.stop),

@@ -3,22 +3,37 @@
 import secrets
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.backends.pass_result import Amounts, Scoring
-from forerun.sampling.params import SamplingParams
+from forerun.sampling.params import RANDOM_SEED, SamplingParams
 
 if TYPE_CHECKING:  # llguidance is slow to import
-    from forerun.sampling.grammar import GrammarState
+    from forerun.sampling.grammar import Grammar
 
 # Below this, dividing by the temperature only risks overflow.
 _GREEDY_BELOW = 1e-6
 # The lowest bias is a ban, which not even a grammar overrules.
 _BAN = -100
+
+
+@dataclass(frozen=True, eq=False)
+class Restrictions:
+    """What rules tokens out, whatever their scores."""
+
+    grammar: "Grammar | None" = None
+    allowed: frozenset[int] | None = None  # the only ones that may be picked
+    min_tokens: int = 0  # so many come before any of `ends`
+    ends: frozenset[int] = frozenset()
+
+
+_UNRESTRICTED = Restrictions()
 
 
 class Sampler:
@@ -34,25 +49,25 @@ class Sampler:
         params: SamplingParams,
         prompt: Sequence[int],
         choice: int = 0,
-        grammar: "GrammarState | None" = None,
+        restrictions: Restrictions = _UNRESTRICTED,
     ) -> None:
-        self.grammar = grammar.fork() if grammar else None
+        self._restrictions = restrictions
+        self.grammar = restrictions.grammar.start() if restrictions.grammar else None
         self._temperature = params.temperature or 0
         self.greedy = self._temperature < _GREEDY_BELOW
-        self._seed = (secrets.randbits(64) if params.seed is None else params.seed) % 2**64
+        seed = secrets.randbits(64) if params.seed in (None, RANDOM_SEED) else params.seed
+        self._seed = (seed or 0) % 2**64
         if choice:  # no position is this high, so the key is unrelated to any noise of the seed's
             self._seed = _native.noise_key(self._seed, 2**63 + choice)
         self._filters = (params.top_k or 0, params.top_p or 1, params.min_p or 0)
         self._repetition = params.repetition_penalty or 1
         self._frequency = params.frequency_penalty or 0
         self._presence = params.presence_penalty or 0
-        self._biased = np.array(list(params.logit_bias), np.intp)
-        self._bias = np.array(list(params.logit_bias.values()), np.float32)
-        self._banned = self._biased[self._bias <= _BAN]
+        self._logit_bias = params.logit_bias
         self._alternatives = params.logprobs or 0
-        self._seen = set(prompt)
+        self._seen = set(prompt if self._repetition != 1 else ())
         self._generated: Counter[int] = Counter()
-        self._position = len(prompt)
+        self._start = self._position = len(prompt)
 
     @cached_property
     def random(self) -> np.random.Generator:
@@ -68,23 +83,46 @@ class Sampler:
 
     def scoring(self, width: int, path: Sequence[int] = ()) -> Scoring:
         """For a row of `width` logits."""
-        forbidden = None
-        if self.grammar:
-            forbidden = self.grammar.after(path).forbidden(width)
-            forbidden[self._banned] = True
         repeats = self._repetition != 1
         position = self._position + len(path)
         return Scoring(
-            (self._biased, self._bias) if len(self._biased) else None,
+            self._bias if self._logit_bias else None,
             np.fromiter(self._seen.union(path), np.intp) if repeats else None,
             self._repetition,
             self._penalties(path) if self._frequency or self._presence else None,
-            forbidden,
+            self._forbidden(width, path),
             0 if self.greedy else self._temperature,
             *self._filters,
             None if self.greedy else _native.noise_key(self._seed, position),
             self._alternatives,
         )
+
+    @cached_property
+    def _bias(self) -> Amounts:
+        """Made when it is first used, since hundreds of answers may wait with a long one."""
+        bias = self._logit_bias
+        return np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
+
+    @cached_property
+    def _allowed(self) -> NDArray[np.intp]:
+        return np.fromiter(self._restrictions.allowed or (), np.intp)
+
+    def _forbidden(self, width: int, path: Sequence[int]) -> NDArray[np.bool_] | None:
+        rules = self._restrictions
+        too_early = self._position + len(path) - self._start < rules.min_tokens
+        if not (self.grammar or too_early or rules.allowed is not None):
+            return None
+        grammar = self.grammar
+        forbidden = grammar.after(path).forbidden(width) if grammar else np.zeros(width, np.bool_)
+        if rules.allowed is not None:
+            outside = np.ones(width, np.bool_)
+            outside[self._allowed] = False
+            forbidden |= outside
+        if too_early:
+            forbidden[[token for token in rules.ends if token < width]] = True
+        tokens, bias = self._bias
+        forbidden[tokens[bias <= _BAN]] = True
+        return forbidden
 
     def _penalties(self, path: Sequence[int]) -> Amounts:
         counts = self._generated + Counter(path) if path else self._generated

@@ -1,6 +1,7 @@
 """Who may use the server: holders of its keys, and no web page but its own and those named."""
 
 import hmac
+import re
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -9,13 +10,15 @@ from forerun.server.api_errors import ApiError
 from forerun.server.server_config import ServerConfig
 
 _OPEN_PATHS = ("/", "/health")
+_LOOPBACK = re.compile(r"https?://(([\w-]+\.)*localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1\])(:\d+)?")
 
 
 class Access:
     """Middleware that checks a request's key and origin."""
 
-    def __init__(self, app: ASGIApp, options: ServerConfig) -> None:
+    def __init__(self, app: ASGIApp, options: ServerConfig, is_local: bool) -> None:
         self._app, self._options, self._origins = app, options, options.origins
+        self._trusts_names = bool(options.api_key) or not is_local
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
@@ -44,6 +47,9 @@ class Access:
         origin = headers.get("origin")
         if origin is None or origin in self._origins or "*" in self._origins:
             return False
+        # Any site can point its own name at this machine, and then it is the host too.
+        if not self._trusts_names and not _LOOPBACK.fullmatch(origin):
+            return True
         # Behind a proxy the host may differ, and the browser's own word has to do.
         ours = origin.partition("://")[2] == headers.get("host")
         return not ours and headers.get("sec-fetch-site") != "same-origin"

@@ -7,7 +7,15 @@ from typing import Any
 
 from starlette.responses import Response
 
-from forerun.errors import DeadEnd, ForerunError, PromptTooLong, QueueFull
+from forerun.chat.query import Blame
+from forerun.errors import (
+    DeadEnd,
+    ForerunError,
+    InputError,
+    PromptTooLong,
+    QueueFull,
+    ResourceError,
+)
 from forerun.utils.bugs import report_bug
 
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -19,7 +27,7 @@ def json_response(
     return Response(json.dumps(content), status, headers, "application/json")
 
 
-class ApiError(Exception):
+class ApiError(ForerunError):
     """An error with its HTTP status. `param` names the field of the request that caused it."""
 
     def __init__(
@@ -38,7 +46,7 @@ class ApiError(Exception):
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It travels from a replica."""
+        """It travels from a replica or a worker."""
         return ApiError, (self._status, str(self)), self.__dict__
 
     def response(self) -> Response:
@@ -64,9 +72,16 @@ def blaming(param: str | None) -> Iterator[None]:
     """Turns the library's errors into API errors that name a field of the request."""
     try:
         yield
+    except ApiError:
+        raise
     except ForerunError as error:
         code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
         raise invalid(param, str(error), code) from None
+
+
+def blame_on(fields: Mapping[str, str]) -> Blame:
+    """A part of a query that is not listed has its field's name."""
+    return lambda part: blaming(fields.get(part, part))
 
 
 def api_error_for(error: Exception) -> ApiError:
@@ -74,7 +89,9 @@ def api_error_for(error: Exception) -> ApiError:
         return error
     if isinstance(error, QueueFull):
         return queue_full()
-    if isinstance(error, DeadEnd):
+    if isinstance(error, DeadEnd | InputError):
         return invalid(None, str(error))
+    if isinstance(error, ResourceError):
+        return ApiError(503, str(error), headers={"Retry-After": "2"})
     reason = str(error) if isinstance(error, ForerunError) else report_bug(error)
     return ApiError(500, reason, headers={"x-should-retry": "false"})

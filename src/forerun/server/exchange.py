@@ -1,10 +1,10 @@
 """What the server needs from a wire format."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from forerun.chat.processor import ChatProcessor
-from forerun.engine.request import Request
+from forerun.chat.query import CheckedQuery, Choice
 from forerun.engine.results import Chunk
 from forerun.server.api_errors import ApiError
 
@@ -15,30 +15,35 @@ class ServedModel(NamedTuple):
     """What a wire format may know of the server."""
 
     name: str
-    chat: ChatProcessor
     capacity: int  # the most answers that it takes at once
     has_drafter: bool
 
 
 class Exchange(Protocol):
-    """One HTTP request: the engine's requests for it, and the writer of their answers."""
-
-    @property
-    def requests(self) -> list[Request]: ...
-    @property
-    def streams(self) -> bool: ...
+    """The writer of one HTTP request's answers."""
 
     def push(self, index: int, chunk: Chunk) -> bytes:
-        """Takes the next chunk of `requests[index]`, and returns what a stream sends for it."""
+        """Takes the next chunk of a choice, and returns what a stream sends for it."""
 
     def stream_end(self) -> bytes: ...
 
-    def whole(self) -> Json:
-        """The reply, if it is not streamed."""
+    def whole(self) -> Iterator[bytes]:
+        """The reply, if it is not streamed, in parts that are each quick to make."""
+
+
+class ParsedBody(NamedTuple):
+    """What a worker makes of a body. It is pickled, so it holds little of that body."""
+
+    query: CheckedQuery
+    streams: bool
+    ignored: Sequence[str]  # the fields that ask for something in vain
+    fields: Mapping[str, str]  # for errors: the field behind each part of the query
+    exchange: Callable[[ChatProcessor, Sequence[Choice]], Exchange]
 
 
 class Endpoint(NamedTuple):
     """A route that generates."""
 
-    open: Callable[[bytes, ServedModel], Exchange]  # from a body; it may raise an ApiError
+    # It runs in a worker, and may raise an ApiError.
+    parse: Callable[[ChatProcessor, bytes, ServedModel], ParsedBody]
     stream_error: Callable[[ApiError], bytes]  # ends a stream that has begun

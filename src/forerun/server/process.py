@@ -3,7 +3,6 @@
 The engine has the main thread, so that loading can be interrupted like any other command.
 """
 
-import asyncio
 import contextlib
 import gc
 import ipaddress
@@ -14,12 +13,12 @@ import threading
 from collections.abc import Iterator
 
 import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from forerun.config import EngineConfig
 from forerun.errors import ResourceError
 from forerun.runtime.drafters.drafter_set import check_drafters
 from forerun.runtime.placement import place_target
+from forerun.server.connections import HttpServer
 from forerun.server.replicas import cluster
 from forerun.server.routes import Routes
 from forerun.server.server_config import ServerConfig
@@ -27,28 +26,19 @@ from forerun.server.service import LocalService, Service
 
 # Left to itself the kernel buffers megabytes, and would hide a client that has stopped reading.
 _SEND_BUFFER = 64 << 10
-_KEEP_ALIVE_SECONDS = 75
 
 _log = logging.getLogger("forerun")
 
 
 def serve(config: EngineConfig, options: ServerConfig) -> None:
-    listener, routes = _listen(options), Routes(options)
-    address = _address(listener, options)
-    server = uvicorn.Server(
-        uvicorn.Config(
-            routes.app,
-            http=_impatient_protocol(options.stall_seconds),
-            ws="none",
-            loop="asyncio",
-            lifespan="off",
-            log_config=None,
-            log_level="error",
-            access_log=False,
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        )
-    )
+    listener = _listen(options)
+    host, port = listener.getsockname()[:2]
+    is_local = ipaddress.ip_address(host).is_loopback
+    if not options.api_key and not is_local:
+        _log.warning("anyone who can reach %s may use this server; consider --api-key", host)
+    address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    routes = Routes(options, is_local)
+    server = HttpServer(routes.app, options.stall_seconds, options.max_running)
 
     def run_http() -> None:
         try:
@@ -96,13 +86,6 @@ def _listen(options: ServerConfig) -> socket.socket:
     return listener
 
 
-def _address(listener: socket.socket, options: ServerConfig) -> str:
-    host, port = listener.getsockname()[:2]
-    if not options.api_key and not ipaddress.ip_address(host).is_loopback:
-        _log.warning("anyone who can reach %s may use this server; consider --api-key", host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
 def _drain_on_signal(server: uvicorn.Server) -> None:
     """A second signal meets the handlers that were there before, and ends the process at once."""
 
@@ -116,35 +99,3 @@ def _drain_on_signal(server: uvicorn.Server) -> None:
     for number, handler in earlier.items():
         if handler != signal.SIG_IGN:
             signal.signal(number, drain)
-
-
-def _impatient_protocol(seconds: float) -> type[asyncio.Protocol]:
-    class Impatient(H11Protocol):
-        """Cuts off a client that has stopped reading, which then counts as disconnected."""
-
-        _deadline: asyncio.TimerHandle | None = None
-
-        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-            transport.set_write_buffer_limits(0)  # any byte that has to wait starts the clock
-            super().connection_made(transport)
-
-        def pause_writing(self) -> None:
-            super().pause_writing()
-            self._watch(self.transport.get_write_buffer_size())
-
-        def resume_writing(self) -> None:
-            super().resume_writing()
-            if self._deadline:
-                self._deadline.cancel()
-
-        def _watch(self, unsent: int) -> None:
-            self._deadline = self.loop.call_later(seconds, self._check, unsent)
-
-        def _check(self, unsent_before: int) -> None:
-            unsent = self.transport.get_write_buffer_size()
-            if 0 < unsent < unsent_before:
-                self._watch(unsent)
-            elif unsent:
-                self.transport.abort()
-
-    return Impatient

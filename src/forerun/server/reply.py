@@ -1,21 +1,29 @@
-"""Runs an exchange and sends its answer, whole or as a stream, while the client stays."""
+"""Takes one request from its body to its reply, whole or as a stream, while the client stays."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from forerun.engine.async_driver import AsyncDriver
-from forerun.server.api_errors import api_error_for, json_response
-from forerun.server.exchange import Endpoint, Exchange
+from forerun.engine.request import Request
+from forerun.server.api_errors import api_error_for
+from forerun.server.event_stream import EventStream
+from forerun.server.exchange import Endpoint, Exchange, ParsedBody, ServedModel
 from forerun.server.metrics import Metrics
+from forerun.server.preparation import Preparation
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds tokens back
-]
+IGNORED_HEADER = "X-Forerun-Ignored"
+# After so much, there is a pause, in which others have the event loop and the interpreter.
+_PART_BYTES, _PAUSE_SECONDS = 256 << 10, 0.01
+# The logprobs of a prompt take a while to write, so from so many on a thread does it.
+_MANY_LOGPROBS = 256
+
+_log = logging.getLogger("forerun")
+_Headers = Sequence[tuple[bytes, bytes]]
 
 
 class CancellableResponse(Response):
@@ -38,55 +46,107 @@ class CancellableResponse(Response):
 
 
 class Reply(CancellableResponse):
-    """The response that this process's own engine gives to an exchange."""
+    """The response that this process's own engine gives to a body."""
 
     def __init__(
-        self, exchange: Exchange, endpoint: Endpoint, driver: AsyncDriver, metrics: Metrics
+        self,
+        endpoint: Endpoint,
+        body: bytes,
+        served: ServedModel,
+        preparation: Preparation,
+        driver: AsyncDriver,
+        metrics: Metrics,
     ) -> None:
         super().__init__()
-        self._exchange, self._endpoint = exchange, endpoint
-        self._driver, self._metrics = driver, metrics
+        self._endpoint, self._body, self._served = endpoint, body, served
+        self._preparation, self._driver, self._metrics = preparation, driver, metrics
+        self._stream: EventStream | None = None
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        requests = self._exchange.requests
         try:
-            with self._driver.running(requests) as news, self._metrics.watching(requests):
-                if self._exchange.streams:
-                    await self._stream(news, send)
-                    return
-                async for _ in self._rounds(news):
-                    pass
-            response = json_response(self._exchange.whole())
+            with self._driver.holding(1):
+                parsed = await self._preparation.parse(self._endpoint, self._body, self._served)
+            headers = _notice_of(parsed.ignored)
+            if parsed.streams:
+                self._stream = EventStream(send, headers)
+            exchange = await self._run(parsed)
+            if self._stream:
+                await self._stream.write(exchange.stream_end(), last=True)
+            else:
+                await _send_whole(exchange.whole(), headers, send)
         except Exception as error:
-            response = api_error_for(error).response()
-        await response(scope, receive, send)
+            failure = api_error_for(error)
+            if self._stream and self._stream.begun:
+                await self._stream.write(self._endpoint.stream_error(failure), last=True)
+            else:
+                await failure.response()(scope, receive, send)
+        finally:
+            if self._stream:
+                self._stream.close()
 
-    async def _stream(self, news: asyncio.Event, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        try:
+    async def _run(self, parsed: ParsedBody) -> Exchange:
+        async with contextlib.AsyncExitStack() as stack:
+            with self._driver.holding(len(parsed.query.prompts) * parsed.query.n):
+                choices = await stack.enter_async_context(self._preparation.choices(parsed))
+            exchange = parsed.exchange(self._preparation.chat, choices)
+            requests = [choice.request for choice in choices]
+            news = stack.enter_context(self._driver.running(requests))
+            stack.enter_context(self._metrics.watching(requests))
+            if self._stream:
+                await self._stream.write(b"")
             # One write for a whole round, since each takes a core from the engine.
-            async for events in self._rounds(news):
-                await send({"type": "http.response.body", "body": events, "more_body": True})
-            last = self._exchange.stream_end()
-        except Exception as error:
-            last = self._endpoint.stream_error(api_error_for(error))
-        await send({"type": "http.response.body", "body": last})
+            async for events in self._rounds(requests, exchange, news):
+                if self._stream:
+                    await self._stream.write(events)
+        return exchange
 
-    async def _rounds(self, news: asyncio.Event) -> AsyncIterator[bytes]:
-        requests = self._exchange.requests
+    async def _rounds(
+        self, requests: Sequence[Request], exchange: Exchange, news: asyncio.Event
+    ) -> AsyncIterator[bytes]:
         unfinished, begun = len(requests), set[int]()
         while unfinished:
             await news.wait()
             news.clear()
-            events = []
+            events = bytearray()
             for index, request in enumerate(requests):
                 while request.events:
                     chunk = request.events.popleft()
                     if isinstance(chunk, Exception):
                         raise chunk
-                    self._metrics.note(request, chunk, first=index not in begun)
+                    self._metrics.note(request, chunk, first := index not in begun)
                     begun.add(index)
-                    events.append(self._exchange.push(index, chunk))
+                    if first and len(request.prompt_logprobs) >= _MANY_LOGPROBS:
+                        events += await asyncio.to_thread(exchange.push, index, chunk)
+                    else:
+                        events += exchange.push(index, chunk)
                     unfinished -= chunk.completion is not None
-            if any(events):
-                yield b"".join(events)
+                    if len(events) > _PART_BYTES:
+                        yield bytes(events)
+                        events.clear()
+                        await asyncio.sleep(_PAUSE_SECONDS)
+            if events:
+                yield bytes(events)
+
+
+def _notice_of(ignored: Sequence[str]) -> _Headers:
+    if not ignored:
+        return []
+    _log.warning("a request asked for what Forerun lacks, which is ignored: %s", ", ".join(ignored))
+    return [(IGNORED_HEADER.lower().encode(), ", ".join(ignored).encode())]
+
+
+async def _send_whole(parts: Iterator[bytes], headers: _Headers, send: Send) -> None:
+    """A large one goes a part at a time, and is never in memory whole."""
+    start = {"type": "http.response.start", "status": 200}
+    headers, body, begun = [(b"content-type", b"application/json"), *headers], bytearray(), False
+    for part in parts:
+        body += part
+        if len(body) > _PART_BYTES:
+            if not begun:
+                await send(start | {"headers": headers})
+            await send({"type": "http.response.body", "body": bytes(body), "more_body": True})
+            body, begun = bytearray(), True
+            await asyncio.sleep(_PAUSE_SECONDS)
+    if not begun:
+        await send(start | {"headers": [*headers, (b"content-length", b"%d" % len(body))]})
+    await send({"type": "http.response.body", "body": bytes(body)})

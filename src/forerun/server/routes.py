@@ -1,7 +1,5 @@
 """The HTTP routes."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,19 +8,22 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import Metric
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from forerun.config import parse_drafters
 from forerun.errors import QueueFull
 from forerun.server.access import Access
 from forerun.server.admin import DrafterBody
 from forerun.server.api_errors import ApiError, api_error_for, blaming, json_response
+from forerun.server.body_reader import BodyReader
 from forerun.server.endpoints import ENDPOINTS
+from forerun.server.reply import IGNORED_HEADER
 from forerun.server.server_config import ServerConfig
 from forerun.server.service import Service
 from forerun.server.validation import read_json, validated
-from forerun.utils.machine import format_size
 
+_MAX_ADMIN_BODY = 256 << 10  # it is parsed on the event loop
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
     "connect-src 'self'; frame-ancestors 'none'"
@@ -39,9 +40,9 @@ class _Collected(NamedTuple):
 class Routes:
     """The FastAPI app and its handlers, which answer 503 until `service` is set."""
 
-    def __init__(self, options: ServerConfig) -> None:
+    def __init__(self, options: ServerConfig, is_local: bool) -> None:
         self.service: Service | None = None
-        self._options = options
+        self._bodies = BodyReader(options.max_body, options.stall_seconds)
         self._page = Path(__file__).with_name("page.html").read_bytes()
 
         app = self.app = FastAPI(openapi_url=None)
@@ -51,20 +52,20 @@ class Routes:
         app.get("/v1/models")(self.models)
         app.get("/v1/models/{name:path}")(self.model)
         for path in ENDPOINTS:
-            app.post(path)(self._generating(path))
+            app.routes.append(Route(path, _Generating(self, path), methods=["POST"]))
         if options.admin_key:
             app.get("/admin/drafter")(self.drafter)
             app.put("/admin/drafter")(self.swap)
         for kind in (ApiError, QueueFull, HTTPException):
             app.add_exception_handler(kind, _refused)
-        app.add_middleware(Access, options=options)
+        app.add_middleware(Access, options=options, is_local=is_local)
         if options.origins:
             app.add_middleware(
                 CORSMiddleware,
                 allow_origins=options.origins,
                 allow_methods=["GET", "POST"],
                 allow_headers=["*"],
-                expose_headers=["Retry-After"],
+                expose_headers=["Retry-After", IGNORED_HEADER],
             )
 
     async def page(self) -> Response:
@@ -92,11 +93,19 @@ class Routes:
 
     async def swap(self, request: Request) -> Response:
         service = self._ready()
-        body = validated(DrafterBody, read_json(await self._body(request)))
+        async with self._bodies.reading(request, _MAX_ADMIN_BODY) as data:
+            body = validated(DrafterBody, read_json(data))
         with blaming("draft"):
             specs = parse_drafters(body.draft)
         await service.swap(specs)
         return json_response(await service.drafter())
+
+    async def generate(self, path: str, scope: Scope, receive: Receive, send: Send) -> None:
+        service = self._ready()
+        service.check_room()
+        async with self._bodies.reading(Request(scope, receive)) as body:
+            response = await service.answer(path, body)
+            await response(scope, receive, send)
 
     def _ready(self) -> Service:
         if self.service is None:
@@ -104,31 +113,15 @@ class Routes:
             raise ApiError(503, "the model is still loading", code="loading", headers=headers)
         return self.service
 
-    def _generating(self, path: str) -> Callable[[Request], Awaitable[Response]]:
-        async def answer(request: Request) -> Response:
-            service = self._ready()
-            service.check_room()
-            return await service.answer(path, await self._body(request))
 
-        return answer
+class _Generating:
+    """A route as a bare ASGI app, since its body counts for as long as its reply is sent."""
 
-    async def _body(self, request: Request) -> bytes:
-        limit, body, parts = self._options.max_body, bytearray(), request.stream()
-        declared = int(request.headers.get("content-length", 0))
-        try:
-            while max(len(body), declared) <= limit:
-                async with asyncio.timeout(self._options.stall_seconds):
-                    part = await anext(parts, None)
-                if part is None:
-                    return bytes(body)
-                body += part
-        except (TimeoutError, ClientDisconnect):
-            raise ApiError(
-                408, "the body stopped arriving", headers={"Connection": "close"}
-            ) from None
-        raise ApiError(
-            413, f"the body is larger than {format_size(limit)}; send less, or raise --max-body"
-        )
+    def __init__(self, routes: Routes, path: str) -> None:
+        self._routes, self._path = routes, path
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._routes.generate(self._path, scope, receive, send)
 
 
 async def _refused(_request: Request, error: Exception) -> Response:

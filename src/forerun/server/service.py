@@ -1,6 +1,5 @@
 """What the routes need of whatever answers them, and the one engine that usually does."""
 
-import asyncio
 import time
 from dataclasses import replace
 from typing import Any, Protocol
@@ -13,10 +12,10 @@ from forerun.engine.async_driver import AsyncDriver
 from forerun.runtime.placement import place_target
 from forerun.runtime.runtime import Runtime
 from forerun.server.admin import Admin
-from forerun.server.api_errors import api_error_for
 from forerun.server.endpoints import ENDPOINTS
 from forerun.server.exchange import ServedModel
 from forerun.server.metrics import Metrics
+from forerun.server.preparation import Preparation
 from forerun.server.reply import Reply
 from forerun.server.server_config import ServerConfig
 
@@ -52,6 +51,7 @@ class LocalService:
         target = place_target(config)
         options.check_for(target.on_gpu)
         runtime = Runtime(target, replace(config, max_running=options.max_running))
+        self._preparation = Preparation(runtime.chat, options.max_running)
         runtime.warm_up()
         self._driver = AsyncDriver(runtime.engine(), options.max_waiting)
         self._runtime = runtime
@@ -65,6 +65,7 @@ class LocalService:
             "owned_by": "forerun",
             "max_model_len": runtime.target.context,
         }
+        self._preparation.warm_up(self._served())
 
     def run(self) -> None:
         self._driver.run()
@@ -76,15 +77,8 @@ class LocalService:
         self._driver.check_room(1)
 
     async def answer(self, path: str, body: bytes) -> Response:
-        endpoint, runtime = ENDPOINTS[path], self._runtime
-        has_drafter = bool(runtime.drafters.specs)
-        served = ServedModel(self.card["id"], runtime.chat, self._driver.capacity, has_drafter)
-        try:
-            # Tokenising and compiling a grammar can take long enough to hold up other streams.
-            exchange = await asyncio.to_thread(endpoint.open, body, served)
-        except Exception as error:
-            raise api_error_for(error) from None
-        return Reply(exchange, endpoint, self._driver, self._metrics)
+        parts = self._served(), self._preparation, self._driver, self._metrics
+        return Reply(ENDPOINTS[path], body, *parts)
 
     async def metrics(self) -> list[Metric]:
         return list(self._metrics.registry.collect())
@@ -94,3 +88,7 @@ class LocalService:
 
     async def swap(self, specs: DrafterSpecs) -> None:
         await self._admin.replace(specs)
+
+    def _served(self) -> ServedModel:
+        has_drafter = bool(self._runtime.drafters.specs)
+        return ServedModel(self.card["id"], self._driver.capacity, has_drafter)

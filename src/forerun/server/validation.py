@@ -1,6 +1,7 @@
 """From a request's bytes to a checked object, or to an error that names the field."""
 
 import io
+import re
 from typing import Any, TypeVar
 
 import pydantic
@@ -8,6 +9,10 @@ from pydantic_core import from_json
 
 from forerun.server.api_errors import blaming, invalid
 from forerun.utils.files import read_stream
+
+_ESCAPES = re.compile(
+    r"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(?P<half>u[dD][89a-fA-F][0-9a-fA-F]{2}))"
+)
 
 
 class JsonObject(pydantic.BaseModel):
@@ -26,11 +31,18 @@ class JsonObject(pydantic.BaseModel):
 _Kind = TypeVar("_Kind", bound=JsonObject)
 
 
+def parse_json(text: str) -> Any:
+    """Half of a surrogate pair, as a client that cuts UTF-16 leaves it, becomes U+FFFD."""
+    if "\\ud" in text or "\\uD" in text:
+        text = _ESCAPES.sub(lambda found: "\ufffd" if found["half"] else found[0], text)
+    return from_json(text, allow_inf_nan=False)
+
+
 def read_json(data: bytes) -> Any:
     with blaming(None):
         text = read_stream(io.BytesIO(data), "the body", len(data))
     try:
-        return from_json(text, allow_inf_nan=False)
+        return parse_json(text)
     except ValueError as error:
         raise invalid(None, f"the body is not valid JSON: {error}") from None
 

@@ -52,7 +52,18 @@ class Tokenizer(Portable):
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Text that spells a control token becomes that token."""
-        return self._encode(self.core, check_text("the prompt", text), add_special_tokens)
+        ids = self._encode(self.core, check_text("the prompt", text), add_special_tokens)
+        return ids[add_special_tokens and self._repeats_bos(ids) :]
+
+    def offsets(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Where each token of `encode` begins. One that was added is as wide as nothing."""
+        encoding = self.core.encode(text, add_special_tokens=add_special_tokens)
+        starts, reached = [], 0
+        for start, end in encoding.offsets:
+            # Some tokenizers leave a token's leading space out of its span.
+            starts.append(min(start, reached) if end else reached)
+            reached = max(reached, end)
+        return starts[add_special_tokens and self._repeats_bos(encoding.ids) :]
 
     def encode_as_text(self, text: str) -> list[int]:
         """Even the spelling of a control token stays text."""
@@ -62,10 +73,14 @@ class Tokenizer(Portable):
         return self.core.decode(list(ids), skip_special_tokens=not keep_special)
 
     @cached_property
+    def control_spellings(self) -> dict[int, str]:
+        added = self.core.get_added_tokens_decoder()
+        return {id: token.content for id, token in added.items() if token.special}
+
+    @cached_property
     def controls(self) -> re.Pattern[str]:
         """Matches the spelling of any control token."""
-        added = self.core.get_added_tokens_decoder().values()
-        spellings = sorted((t.content for t in added if t.special), key=len, reverse=True)
+        spellings = sorted(self.control_spellings.values(), key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
 
     @cached_property
@@ -73,6 +88,13 @@ class Tokenizer(Portable):
         copy = tokenizers.Tokenizer.from_str(self.core.to_str())
         copy.encode_special_tokens = True
         return copy
+
+    def _repeats_bos(self, ids: Sequence[int]) -> bool:
+        """Whether the text began with the token that the tokenizer puts before any text."""
+        if len(ids) < 2 or ids[0] != ids[1]:
+            return False
+        plain, marked = (self._encode(self.core, "a", add)[:1] for add in (False, True))
+        return marked == [ids[0]] != plain
 
     def _encode(self, core: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
         try:

@@ -79,7 +79,7 @@ def asked(runtime: Runtime, entries: Sequence[PromptEntry]) -> Iterator[Question
 
 def _tokens(runtime: Runtime, entry: PromptEntry) -> tuple[int, ...]:
     try:
-        return tuple(runtime.chat.tokens(runtime.chat.as_turn(entry.prompt)))
+        return tuple(runtime.chat.prompts.tokens(runtime.chat.as_turn(entry.prompt)))
     except PromptTooLong:
         return ()
     except InputError as error:

@@ -1,15 +1,11 @@
-"""From the fields of OpenAI's API to what the sampler, grammars and chat templates take."""
+"""From the fields of OpenAI's API to what the sampler and chat templates take."""
 
-import contextlib
 from typing import Any
 
-from pydantic_core import from_json
-
-from forerun.chat.tools import Tool
+from forerun.engine.request import RequestOptions
 from forerun.sampling.params import SamplingParams
 from forerun.server.api_errors import blaming, invalid
 from forerun.server.openai import bodies
-from forerun.utils.checks import is_integer
 
 _AS_GIVEN = (
     "max_tokens",
@@ -24,10 +20,25 @@ _AS_GIVEN = (
     "stop",
     "ignore_eos",
 )
+# Other names for a parameter, each of which overrules those before it.
+_ALIASES = {
+    "n_predict": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+    "repeat_penalty": "repetition_penalty",
+}
+_BUDGETS = ("thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens")
+_SWITCHES = ("reasoning_effort", "reasoning", "think", "thinking", "enable_thinking")
 
 
 def sampling_params(body: bodies.Body, defaults: SamplingParams, **others: Any) -> SamplingParams:
-    values = {name: getattr(body, name) for name in _AS_GIVEN} | others
+    values = {name: getattr(body, name) for name in _AS_GIVEN}
+    fields = {}
+    for alias, name in _ALIASES.items():
+        # Clients send every engine's name for it, and leave all but one at its neutral value.
+        neutral = (-1 if name == "max_tokens" else 1) if name in body.model_fields_set else None
+        if getattr(body, alias) not in (None, neutral):
+            values[name], fields[name] = getattr(body, alias), alias
+    values |= others
     values["prediction"] = body.prediction and body.prediction.content
     values["logit_bias"] = {
         int(token) if token.isdecimal() and len(token) < 16 else token: bias
@@ -35,60 +46,84 @@ def sampling_params(body: bodies.Body, defaults: SamplingParams, **others: Any) 
     }
     if body.temperature is None and defaults.temperature is None:
         values["temperature"] = 1.0
-    # Other servers' ways to say "all tokens", "only the best" and "no stop string".
-    if is_integer(body.top_k) and body.top_k == -1:
-        values["top_k"] = 0
+    # Other servers' ways to say "only the best" and "no stop string".
     if body.top_p == 0 and body.top_p is not False:
         values["top_p"] = 1e-9
     if isinstance(body.stop, str | list):
         stops = body.stop if isinstance(body.stop, list) else [body.stop]
         values["stop"] = [stop for stop in stops if stop != ""]
-    for name, value in values.items():
-        with blaming(name):
-            SamplingParams(**{name: value})
-    return SamplingParams(**values)
+    try:
+        return SamplingParams(**values)
+    except ValueError:
+        for name, value in values.items():
+            with blaming(fields.get(name, name)):
+                SamplingParams(**{name: value})
+        raise
 
 
-def wanted_schema(wanted: bodies.ResponseFormat) -> dict[str, Any] | None:
-    if wanted.type != "json_schema":
-        return {"type": "object"} if wanted.type == "json_object" else None
-    if wanted.json_schema is None:
-        raise invalid("response_format.json_schema", "field required")
-    return wanted.json_schema.definition
-
-
-def offered_tools(body: bodies.ChatBody) -> tuple[list[Tool], bool]:
-    """The tools that the model may call, and whether it must."""
-    tools: dict[str, Tool] = {t.function.name: t.model_dump(exclude_none=True) for t in body.tools}
-    if len(tools) < len(body.tools):
-        raise invalid("tools", "two functions have the same name")
-    match body.tool_choice:
-        case "none":
-            return [], False
-        case "auto":
-            return list(tools.values()), False
-        case "required" if tools:
-            return list(tools.values()), True
-        case {"type": "function", "function": {"name": str(name)}} if name in tools:
-            return [tools[name]], True
-    raise invalid(
-        "tool_choice",
-        'must be "none" or "auto", or with tools "required" or '
-        '{"type": "function", "function": {"name": one of theirs}}',
+def request_options(body: bodies.Body, scores_prompt: bool = False) -> RequestOptions:
+    return RequestOptions(
+        allowed_tokens=frozenset(body.allowed_token_ids) or None,
+        stop_tokens=frozenset(body.stop_token_ids),
+        min_tokens=body.min_tokens,
+        keeps_stop=body.include_stop_str_in_output,
+        shows_controls=not body.skip_special_tokens,
+        keeps_logprobs=False,
+        draft_tokens=body.speculation.draft_tokens,
+        scores_prompt=scores_prompt,
     )
 
 
+def template_variables(body: bodies.ChatBody) -> tuple[Any, list[str]]:
+    """Also returns the fields that ask for an amount of thinking, which is only on or off."""
+    variables: dict[str, Any] = {}
+    ignored = []
+    for name in (*_SWITCHES, *_BUDGETS):
+        if (value := getattr(body, name)) is not None:
+            thinks, asks_more = _budget(value) if name in _BUDGETS else _switch(value)
+            if thinks is not None:
+                variables["enable_thinking"] = thinks and variables.get("enable_thinking", True)
+            ignored += [name] * asks_more
+    if body.continue_final_message:
+        if body.add_generation_prompt:
+            raise invalid("add_generation_prompt", "it contradicts continue_final_message")
+        variables["continue_final_message"] = True
+    elif body.add_generation_prompt is False:
+        variables["add_generation_prompt"] = False
+    own = body.chat_template_kwargs
+    return variables | (own or {}) if isinstance(own, dict | None) else own, ignored
+
+
+def _switch(value: Any) -> tuple[bool | None, bool]:
+    """Whether to think, if it says so, and whether it asks for more than that."""
+    match value:
+        case False | "none" | {"effort": "none"} | {"enabled": False} | {"type": "disabled"}:
+            return False, False
+        case True:
+            return True, False
+        case {"enabled": True} | {"type": "enabled"}:
+            return True, len(value) > 1
+        case str() | {"effort": str()}:
+            return (True, True) if value else (None, False)
+    return None, bool(value)
+
+
+def _budget(value: Any) -> tuple[bool | None, bool]:
+    return (False, False) if value == 0 else (None, value != -1)
+
+
 def as_turn(message: bodies.Message, index: int) -> dict[str, Any]:
-    """As chat templates expect it."""
+    """As the chat layer expects it."""
     if message.content is None and message.role != "assistant":
         raise invalid(f"messages[{index}].content", "field required")
-    turn = message.model_dump(exclude_defaults=True, exclude={"tool_calls"})
-    turn |= {"role": message.role.replace("developer", "system"), "content": message.content or ""}
-    for call in message.tool_calls:
-        function = call.function.model_dump()
-        with contextlib.suppress(ValueError):
-            function["arguments"] = from_json(call.function.arguments, allow_inf_nan=False)
-        turn.setdefault("tool_calls", []).append(
-            {"id": call.id, "type": "function", "function": function}
-        )
+    turn = message.model_dump(exclude_defaults=True, exclude={"tool_calls", "reasoning", "refusal"})
+    refusal = message.refusal if isinstance(message.refusal, str) else ""
+    turn |= {"role": message.role, "content": message.content or refusal}
+    if isinstance(message.reasoning, str):
+        turn.setdefault("reasoning_content", message.reasoning)
+    if message.tool_calls:
+        turn["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": call.function.model_dump()}
+            for call in message.tool_calls
+        ]
     return turn

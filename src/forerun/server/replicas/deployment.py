@@ -1,6 +1,5 @@
 """The service over all replicas. Ray routes, checks health, restarts and scales."""
 
-import asyncio
 import contextlib
 import logging
 import re
@@ -105,7 +104,7 @@ class ReplicatedService:
         """Each replica does."""
 
     async def answer(self, path: str, body: bytes) -> Response:
-        return Relay(self._handle, await asyncio.to_thread(conversation_key, body), path, body)
+        return Relay(self._handle, conversation_key(body), path, body)
 
     async def metrics(self) -> list[Metric]:
         replies = await self._ask_all("metrics")

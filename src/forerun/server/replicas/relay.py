@@ -15,19 +15,22 @@ from forerun.server.reply import CancellableResponse
 
 # Of a completion's prompt, so many characters or tokens say which text it goes on with.
 _OPENING = 256
+# No more of a body is parsed here, where it would hold up every client.
+_PARSED_BYTES = 128 << 10
 
 
 def conversation_key(body: bytes) -> str:
     """The same for every turn of a conversation: its messages, up to the first of the user's."""
+    body = body[:_PARSED_BYTES]
     try:
-        given = from_json(body)
+        given = from_json(body, allow_partial="trailing-strings")
         if "messages" in given:
-            roles = [message["role"] for message in given["messages"]]
+            roles = [message.get("role") for message in given["messages"]]
             opening = given["messages"][: roles.index("user") + 1]
         else:
             opening = given["prompt"][:_OPENING]
         body = json.dumps(opening, sort_keys=True).encode()
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, AttributeError):
         pass  # any replica can say what is wrong with it
     return hashlib.sha256(body).hexdigest()
 

@@ -25,6 +25,8 @@ from forerun.utils.progress import Notices
 # Brackets a message, so that it can be found again in the traceback that Ray makes of it.
 MARK = "<forerun>{}</forerun>"
 
+_MOST_MESSAGES = 16  # that wait to be sent, so that a large reply is not made all at once
+
 _log = logging.getLogger("forerun")
 
 
@@ -76,15 +78,12 @@ class Replica:
         return self._service.card, self._service.description
 
     async def answer(self, path: str, body: bytes) -> AsyncIterator[Message]:
-        messages: asyncio.Queue[Message] = asyncio.Queue()
+        messages: asyncio.Queue[Message] = asyncio.Queue(_MOST_MESSAGES)
 
         async def never() -> Message:
             return await asyncio.Future()
 
-        try:
-            response = await self._service.answer(path, body)
-        except ApiError as failure:
-            response = failure.response()
+        response = await self._service.answer(path, body)
         sending = asyncio.create_task(response({"type": "http"}, never, messages.put))
         try:
             while (message := await messages.get()).get("more_body") or "status" in message:

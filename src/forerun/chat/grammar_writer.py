@@ -1,0 +1,151 @@
+"""Writes the grammars of answers and of tool calls, in llguidance's Lark syntax."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from forerun.chat import reasoning
+from forerun.chat.answer_format import AnswerFormat
+from forerun.chat.constraint import Constraint
+from forerun.chat.json_schemas import fitted
+from forerun.chat.tools import BARE, NAMED, TAGGED, Tool
+from forerun.errors import InputError
+from forerun.utils.bugs import one_line
+from forerun.utils.machine import format_size
+
+MOST_CALLS = 16
+MAX_GRAMMAR_BYTES = 2 << 20  # without descriptions and other annotations
+
+# Free white space would let a model pad for ever, and without line breaks it writes worse JSON.
+_LAYOUT = {"whitespace_pattern": r"( |\n {0,24})"}
+_ANY_TEXT = "/(?s:.+)/"
+
+
+class GrammarText(NamedTuple):
+    """A grammar that is ready to compile."""
+
+    text: str
+    relaxed: Sequence[str]  # keywords of its schemas that it leaves out
+
+
+class GrammarWriter:
+    """Writes one grammar, for an answer that keeps to a constraint or calls some tools."""
+
+    def __init__(self, format: AnswerFormat, constraint: Constraint) -> None:
+        self._format, self._constraint, self._syntax = format, constraint, format.syntax
+        self._rules: dict[str, str] = {}
+        self._others: list[dict[str, str]] = []
+        self._relaxed: set[str] = set()
+
+    def write(self, tools: Sequence[Tool]) -> GrammarText:
+        constraint, rules = self._constraint, self._rules
+        free = not constraint.must_call and not constraint.binds_text
+        if not constraint.must_call:
+            rules["value"] = self._free_text() if free else self._value()
+        if tools:
+            rules["calls"] = self._calls(after_text=free)
+        answers = " | ".join(name for name in ("value", "calls") if name in rules)
+        rules["start"] = f"{self._thought()} ({answers})"
+        if tools:
+            rules["call"] = " | ".join(self._call(index, tool) for index, tool in enumerate(tools))
+        for index, tool in enumerate(tools):
+            rules[f"arguments{index}"] = self._arguments(tool["function"], free)
+        lark = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
+        text = json.dumps({"grammars": [{"lark_grammar": lark}, *self._others]}, ensure_ascii=False)
+        _check_size(text)
+        return GrammarText(text, sorted(self._relaxed))
+
+    def _value(self) -> str:
+        # llguidance is slow to import.
+        from llguidance import regex_to_lark
+        from llguidance.gbnf_to_lark import any_to_lark
+
+        wanted = self._constraint
+        if wanted.schema is not None:
+            return self._json(wanted.schema, wanted.strict)
+        if wanted.regex is not None:
+            return f"/{regex_to_lark(wanted.regex, '')}/"
+        if wanted.choices is not None:
+            return " | ".join(json.dumps(choice, ensure_ascii=False) for choice in wanted.choices)
+        _check_size(wanted.grammar or "")
+        try:
+            self._others.append({"name": "own", "lark_grammar": any_to_lark(wanted.grammar or "")})
+        except Exception as error:  # its parser raises nothing narrower
+            raise InputError(f"this is neither GBNF nor Lark ({one_line(error)})") from None
+        return "@own"
+
+    def _free_text(self) -> str:
+        if self._syntax.opener:
+            return f"{_ANY_TEXT}?"
+        # Without a marker, an answer that opens as a call does is one.
+        self._rules["NO_CALL"] = _ANY_TEXT + r' & ~/\s*\{\s*"name"(?s:.*)/'
+        return "NO_CALL?"
+
+    def _json(self, schema: Mapping[str, Any], strict: bool) -> str:
+        schema, relaxed = fitted(schema, strict)
+        self._relaxed |= relaxed
+        options = {"x-guidance": _LAYOUT | {"lenient": not strict}}
+        return f"%json {json.dumps(schema | options, ensure_ascii=False)}"
+
+    def _arguments(self, function: Mapping[str, Any], free: bool) -> str:
+        """Parameters that a tool does not declare are left out, unless its schema invites them."""
+        strict = function["name"] in self._constraint.strict_tools
+        schema: dict[str, Any] = {"type": "object"}
+        if strict or not free:
+            schema |= function.get("parameters") or {"properties": {}}
+        if "properties" in schema:
+            schema.setdefault("additionalProperties", False)
+        return self._json(schema, strict and not free)
+
+    def _marker(self, text: str) -> str:
+        ids = self._format.marker_ids
+        return f"<[{ids[text]}]>" if text in ids else json.dumps(text)
+
+    def _up_to(self, marker: str, rule: str) -> str:
+        """Any text, and then a marker."""
+        if marker in self._format.marker_ids:
+            return f"{_ANY_TEXT}? {self._marker(marker)}"
+        self._rules[f"{rule}[lazy]"] = f"/(?s:.*)/ {json.dumps(marker)}"
+        return rule
+
+    def _thought(self) -> str:
+        if self._format.thinking == "no":
+            return ""
+        rest = self._up_to(reasoning.CLOSE, "thought") + r" /\n\n?/?"
+        return (
+            rest if self._format.thinking == "does" else f"({self._marker(reasoning.OPEN)} {rest})?"
+        )
+
+    def _calls(self, after_text: bool) -> str:
+        syntax = self._syntax
+        if syntax == BARE:  # its templates take back only one call
+            return "call"
+
+        def more(further: str) -> str:
+            return f"({further}){{0,{MOST_CALLS - 1}}}" if self._format.several_calls else ""
+
+        opener, closer = self._marker(syntax.opener), self._marker(syntax.closer)
+        first = self._up_to(syntax.opener, "preamble") if after_text else opener
+        listed = " ".join([r'"[" "\n"? call', more(r"/,[ \n]?/ call"), r'"\n"? "]"'])
+        if syntax == NAMED:
+            return f"{first} call {more(f'{opener} call')}"
+        if syntax != TAGGED:
+            return f'{first} " "? {listed}'
+        block = rf'"\n"? call "\n"? {closer}'
+        return f"{first} ({listed} {closer} | {block} " + more(rf'"\n" {opener} {block}') + ")"
+
+    def _call(self, index: int, tool: Tool) -> str:
+        name, syntax = json.dumps(tool["function"]["name"]), self._syntax
+        if syntax == NAMED:
+            id = f"({self._marker(syntax.before_id)} /[a-zA-Z0-9]{{9}}/)?"
+            return f"{name} {id} {self._marker(syntax.before_arguments)} arguments{index}"
+        opening = json.dumps(f'{{"name": {name}, "{syntax.arguments_key}": ')
+        return f'{opening} arguments{index} "}}"'
+
+
+def _check_size(text: str) -> None:
+    if len(text) > MAX_GRAMMAR_BYTES:
+        raise InputError(
+            f"the grammar takes {format_size(len(text))}, and the limit is "
+            f"{format_size(MAX_GRAMMAR_BYTES)}; simplify it"
+        )

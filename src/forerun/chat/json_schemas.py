@@ -1,0 +1,156 @@
+"""Fits a JSON schema to what llguidance can enforce, and refuses one that would overwhelm it."""
+
+import functools
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from forerun.errors import InputError
+
+MAX_DEPTH = 2000  # of schemas within schemas, references included. Twice that overflows its stack
+MAX_OPTIONAL = 1000  # properties of one object. Their cost grows with the square
+MAX_LITERAL = 1 << 16  # characters of one const or enum value, which each step tokenizes anew
+
+_ONE_OR_LIST = (
+    *("items", "prefixItems", "additionalItems", "additionalProperties"),
+    *("allOf", "anyOf", "oneOf"),
+)
+_BY_NAME = ("properties", "patternProperties")
+_DEFINITIONS = ("$defs", "definitions")
+_ANNOTATIONS = ("title", "description", "default", "examples", "$comment")
+
+_Schema = dict[str, Any]
+
+
+def fitted(schema: Mapping[str, Any], strict: bool) -> tuple[_Schema, set[str]]:
+    """A copy to compile, and the keywords that it has lost, which `strict` forbids.
+
+    llguidance itself reports the keywords that it does not know.
+    """
+    root: _Schema = json.loads(json.dumps(schema))
+    relaxed: set[str] = set()
+    for node in _nodes(root):
+        _check_size(node)
+        for name in _ANNOTATIONS:
+            node.pop(name, None)
+        if node.get("uniqueItems") is False:
+            del node["uniqueItems"]
+        if isinstance(format := node.get("format"), str) and not _knows_format(format[:64]):
+            del node["format"]
+        _require_tag(node, root)
+        if not strict:
+            relaxed.update(_relax(node))
+    return root, relaxed
+
+
+def _nodes(root: _Schema) -> Iterator[_Schema]:
+    """Each once, depth first and through references, as the compiler goes."""
+    seen: set[int] = set()
+    stack, defined = [(root, 1)], list[tuple[_Schema, int]]()
+    while stack or defined:
+        node, depth = (stack or defined).pop()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        if depth > MAX_DEPTH:
+            raise InputError(
+                f"the schema nests deeper than the limit of {MAX_DEPTH} levels, references "
+                "included; flatten it"
+            )
+        yield node
+        inner = [one for name in _ONE_OR_LIST for one in _listed(node.get(name))]
+        inner += [*_values(node, _BY_NAME), _referent(node, root)]
+        stack += [(one, depth + 1) for one in reversed(inner) if isinstance(one, dict)]
+        defined += [(one, 1) for one in _values(node, _DEFINITIONS) if isinstance(one, dict)]
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _values(node: _Schema, names: tuple[str, ...]) -> list[Any]:
+    return [one for name in names if isinstance(by := node.get(name), dict) for one in by.values()]
+
+
+def _referent(node: Any, root: _Schema) -> Any:
+    """What a reference within the document points to, or None."""
+    reference = node.get("$ref") if isinstance(node, dict) else None
+    if not isinstance(reference, str) or not reference.startswith("#/"):
+        return None
+    found: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        name = step.replace("~1", "/").replace("~0", "~")
+        found = found.get(name) if isinstance(found, dict) else None
+    return found
+
+
+def _check_size(node: _Schema) -> None:
+    required = {name for name in _listed(node.get("required")) if isinstance(name, str)}
+    names = properties.keys() if isinstance(properties := node.get("properties"), dict) else set()
+    if (optional := len(names - required)) > MAX_OPTIONAL:
+        raise InputError(
+            f"an object has {optional} optional properties, and the limit is {MAX_OPTIONAL}; "
+            "require some, or nest them"
+        )
+    for literal in (node.get("const"), *_listed(node.get("enum")), *names):
+        if (length := len(str(literal))) > MAX_LITERAL:
+            raise InputError(
+                f"a const, enum value or name has {length} characters, and the limit is "
+                f"{MAX_LITERAL}; shorten it"
+            )
+
+
+def _require_tag(node: _Schema, root: _Schema) -> None:
+    """A discriminated union's branches exclude each other once their tag has to be written."""
+    match node:
+        case {"discriminator": {"propertyName": str(tag)}, "oneOf": list(branches)} if (
+            "anyOf" not in node
+        ):
+            for branch in branches:
+                match object_ := _referent(branch, root) or branch:
+                    case {"properties": dict(properties)} if tag in properties:
+                        if tag not in (required := _listed(object_.get("required"))):
+                            object_["required"] = [*required, tag]
+            del node["discriminator"]
+            node["anyOf"] = node.pop("oneOf")
+
+
+def _relax(node: _Schema) -> Iterator[str]:
+    """Takes out what llguidance refuses even when it is told to be lenient."""
+    if isinstance(pattern := node.get("pattern"), str) and _is_beyond_reach(pattern):
+        del node["pattern"]
+        yield "pattern"
+    patterns = node.get("patternProperties")
+    if isinstance(patterns, dict) and any(map(_is_beyond_reach, patterns)):
+        del node["patternProperties"]
+        node["additionalProperties"] = {"anyOf": list(patterns.values())}
+        yield "patternProperties"
+    # It would look into a reference to see whether branches overlap, and a recursive one fails.
+    refers = any(isinstance(one, dict) and "$ref" in one for one in _listed(node.get("oneOf")))
+    if refers and "anyOf" not in node:
+        node["anyOf"] = node.pop("oneOf")
+        yield "oneOf"
+
+
+def _string_fault(**keywords: str) -> str:
+    from forerun.sampling.grammar_compiler import fault_of  # llguidance is slow to import
+
+    return fault_of(f"start: %json {json.dumps({'type': 'string', **keywords})}").partition("\n")[0]
+
+
+@functools.lru_cache(64)
+def _knows_format(name: str) -> bool:
+    return not _string_fault(format=name)
+
+
+def _is_beyond_reach(pattern: str) -> bool:
+    """Python takes it and llguidance does not: it looks around, refers back, or the like."""
+    if not _string_fault(pattern=pattern):
+        return False
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError, RecursionError):
+        return False
+    return True

@@ -1,0 +1,94 @@
+"""From a prompt in any form to tokens that fit the model and its context."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from forerun.chat.encoder import ChatEncoder
+from forerun.chat.messages import Prompt, is_conversation
+from forerun.chat.tools import Tool
+from forerun.errors import InputError, PromptTooLong
+from forerun.utils.checks import check_integer, is_list, refuse, whole_characters
+
+# Text has far fewer characters to a token. More than this is counted in slices before it is
+# tokenized whole, which takes a second and 100 MB for each million.
+_CHARACTERS_A_TOKEN = 8
+_SLICE = 1 << 15
+
+
+class PromptTokenizer:
+    """`context` is the engine's, and `longest_context` the most that the model would allow."""
+
+    def __init__(
+        self, encoder: ChatEncoder, vocabulary: int, context: int, longest_context: int
+    ) -> None:
+        self._encoder, self._tokenizer, self._vocabulary = encoder, encoder.tokenizer, vocabulary
+        self._context, self._longest_context = context, longest_context
+
+    def tokens(
+        self,
+        prompt: Prompt,
+        tools: Sequence[Tool] = (),
+        variables: Mapping[str, Any] | None = None,
+        adds_bos: bool = True,
+    ) -> list[int]:
+        """Text is taken as it is, without the chat template."""
+        tokens = self._encode(prompt, tools, variables, adds_bos)
+        if not tokens:
+            raise InputError("the prompt is empty; give at least one token")
+        if len(tokens) >= self._context:
+            raise self._too_long(f"{len(tokens)} tokens")
+        return self.checked_ids("the prompt", tokens)
+
+    def checked_ids(self, place: str, ids: Iterable[int]) -> list[int]:
+        name, size = f"a token id in {place}", self._vocabulary
+        return [
+            id if type(id) is int and 0 <= id < size else check_integer(name, id, 0, size - 1)
+            for id in ids
+        ]
+
+    def prediction(self, text: str) -> list[int]:
+        """Only as much as an answer is likely to use is kept."""
+        if not text:
+            return []
+        tokens = self._tokenizer.encode(text[: self._context * _CHARACTERS_A_TOKEN], False)
+        return [token for token in tokens[: self._context] if token < self._vocabulary]
+
+    def _encode(
+        self,
+        prompt: Any,
+        tools: Sequence[Tool],
+        variables: Mapping[str, Any] | None,
+        adds_bos: bool,
+    ) -> list[int]:
+        if isinstance(prompt, str):
+            self._check_text(prompt, len(prompt))
+            return self._tokenizer.encode(prompt, adds_bos)
+        if is_conversation(prompt):
+            size = sum(len(str(value)) for part in (*prompt, *tools) for value in part.values())
+            # A template may leave out an earlier answer's reasoning.
+            kept = (one.get("content") for one in prompt if one.get("role") != "assistant")
+            self._check_text("".join(text for text in kept if isinstance(text, str)), size)
+            return self._encoder.encode(prompt, tools, variables)
+        if not is_list(prompt):
+            raise refuse("a prompt", "text, token ids or messages", prompt)
+        return list(prompt)
+
+    def _check_text(self, text: str, characters: int) -> None:
+        """Refuses what cannot possibly fit before spending seconds on tokenizing it."""
+        context = self._context
+        if characters > context and characters > context * self._tokenizer.longest_token:
+            raise self._too_long(f"{characters} characters")
+        if len(text) <= max(context * _CHARACTERS_A_TOKEN, _SLICE):
+            return
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            count += len(self._tokenizer.encode(whole_characters(text[start : start + _SLICE])))
+            if count > 2 * context:  # far beyond what cutting it up could add
+                raise self._too_long(f"{characters} characters")
+
+    def _too_long(self, size: str) -> PromptTooLong:
+        return PromptTooLong(
+            f"the prompt has {size}, which leaves no room for an answer in a context of "
+            f"{self._context} tokens; shorten it"
+            + (", or raise --context" if self._context < self._longest_context else "")
+        )

@@ -1,0 +1,49 @@
+"""A response of server-sent events that is never silent for long."""
+
+import asyncio
+from collections.abc import Sequence
+
+from starlette.types import Send
+
+# While a grammar compiles, the headers wait so long, since its refusal deserves a status.
+_HEADERS_SECONDS = 2
+KEEP_ALIVE_SECONDS = 5
+_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds tokens back
+]
+
+
+class EventStream:
+    """Until it is closed, it sends a comment whenever it has had nothing to say for a while."""
+
+    def __init__(self, send: Send, headers: Sequence[tuple[bytes, bytes]]) -> None:
+        self.begun = False
+        self._send, self._headers = send, [*_HEADERS, *headers]
+        self._loop, self._turn = asyncio.get_running_loop(), asyncio.Lock()
+        self._due = self._loop.time() + _HEADERS_SECONDS
+        self._keeper = asyncio.create_task(self._keep_alive())
+
+    async def write(self, events: bytes, last: bool = False) -> None:
+        """The first call sends the headers."""
+        async with self._turn:
+            if not self.begun:
+                self.begun = True
+                start = {"type": "http.response.start", "status": 200, "headers": self._headers}
+                await self._send(start)
+            if last:
+                self.close()
+            if events or last:
+                body = {"type": "http.response.body", "body": events, "more_body": not last}
+                await self._send(body)
+            self._due = self._loop.time() + KEEP_ALIVE_SECONDS
+
+    def close(self) -> None:
+        self._keeper.cancel()
+
+    async def _keep_alive(self) -> None:
+        while True:
+            await asyncio.sleep(self._due - self._loop.time())
+            if self._loop.time() >= self._due:
+                await self.write(b": waiting\n\n")

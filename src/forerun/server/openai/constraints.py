@@ -1,0 +1,99 @@
+"""From the many fields that can constrain an answer to the one constraint that they mean."""
+
+from typing import Any
+
+from forerun.chat.tools import Tool
+from forerun.server.api_errors import invalid
+from forerun.server.openai import bodies
+
+_ANY_OBJECT = {"type": "object"}
+_LACKING = (
+    *("structural_tag", "whitespace_pattern"),
+    *("disable_any_whitespace", "disable_additional_properties"),
+)
+
+
+def wanted_form(body: bodies.Body) -> tuple[str, dict[str, Any]]:
+    """The field that asks for a form, and that form as arguments of `Constraint`."""
+    format, vllm = body.response_format, body.structured_outputs
+    for name in _LACKING:
+        if getattr(vllm, name):
+            raise invalid(f"structured_outputs.{name}", "it is not supported; use a grammar")
+    fields = [
+        ("response_format", "schema", _schema_of(format)),
+        ("json_schema", "schema", body.json_schema),
+        ("guided_json", "schema", body.guided_json),
+        ("structured_outputs.json", "schema", vllm.definition),
+        ("guided_regex", "regex", body.guided_regex),
+        ("structured_outputs.regex", "regex", vllm.regex),
+        ("guided_choice", "choices", body.guided_choice),
+        ("structured_outputs.choice", "choices", vllm.choice),
+        ("grammar", "grammar", body.grammar),
+        ("guided_grammar", "grammar", body.guided_grammar),
+        ("structured_outputs.grammar", "grammar", vllm.grammar),
+    ]
+    asked = [(field, {kind: value}) for field, kind, value in fields if value not in (None, "", [])]
+    # Any schema says more exactly what is wanted than a wish for JSON does.
+    has_schema = any("schema" in form for _, form in asked)
+    if (format.type == "json_object" or vllm.json_object) and not has_schema:
+        field = "structured_outputs.json_object" if vllm.json_object else "response_format"
+        asked.insert(0, (field, {"schema": _ANY_OBJECT}))
+    field, form = asked[0] if asked else ("response_format", {})
+    for other, its in asked:
+        if its != form:
+            raise invalid(other, f"it cannot be enforced together with {field}; leave one out")
+    return field, form | {"strict": bool(format.json_schema and format.json_schema.strict is True)}
+
+
+def _schema_of(format: bodies.ResponseFormat) -> dict[str, Any] | None:
+    if format.type == "text":
+        return None
+    if format.json_schema:
+        return format.json_schema.definition
+    if format.type == "json_schema" and format.definition is None:
+        raise invalid("response_format.json_schema", "field required")
+    return format.definition or None if format.type == "json_object" else format.definition
+
+
+def offered_tools(body: bodies.ChatBody) -> tuple[list[Tool], dict[str, Any]]:
+    """The tools that the model may call, and how, as arguments of `Constraint`."""
+    tools = {tool.function.name: tool for tool in body.tools}
+    if len(tools) < len(body.tools):
+        raise invalid("tools", "two functions have the same name")
+    names, must_call, several = _chosen(body.tool_choice, list(tools))
+    offered = [tool for name, tool in tools.items() if name in names]
+    return [tool.model_dump(exclude_none=True) for tool in offered], {
+        "must_call": must_call,
+        "several_calls": several and body.parallel_tool_calls,
+        "strict_tools": {tool.function.name for tool in offered if tool.function.strict is True},
+    }
+
+
+def _chosen(choice: Any, names: list[str]) -> tuple[list[Any], bool, bool]:
+    """Which tools, whether one must be called, and whether several may."""
+    match choice:
+        case "none" | "auto":
+            return names if choice == "auto" else [], False, True
+        case "required" if names:
+            return names, True, True
+        case {"type": "function"} if _name_of(choice) in names:
+            return [_name_of(choice)], True, False
+        case {"type": "allowed_tools"}:
+            match choice.get("allowed_tools", choice):  # the Responses API has it flat
+                case {"mode": "auto" | "required" as mode, "tools": list(listed)}:
+                    allowed = list(map(_name_of, listed))
+                    if all(name in names for name in allowed) and (allowed or mode == "auto"):
+                        return allowed, mode == "required", True
+    raise invalid(
+        "tool_choice",
+        'must be "none" or "auto", or with tools "required", '
+        '{"type": "function", "function": {"name": one of theirs}}, or of type "allowed_tools" '
+        "with a mode and some of them",
+    )
+
+
+def _name_of(tool: Any) -> str | None:
+    match tool:
+        case {"function": {"name": str(name)}} | {"name": str(name)}:
+            return name
+    return None

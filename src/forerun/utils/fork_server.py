@@ -1,0 +1,100 @@
+"""The program behind `Workers`. It loads one object, and forks the processes that work on it."""
+
+import contextlib
+import gc
+import importlib
+import os
+import pickle
+import resource
+import signal
+import socket
+import struct
+import sys
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+from forerun.errors import ForerunError
+from forerun.utils.bugs import WorkerBug, describe_bug
+
+# Commands: FORK gets a pid and a socket, a pid ends that worker, and minus a pid also gets its
+# exit code. A worker is reaped only on command, so its pid cannot pass to another process before.
+NUMBER, FORK = struct.Struct("i"), 0
+MEMORY_BYTES = 1 << 30  # that a worker may add to what it was forked with
+OUT_OF_MEMORY = 3  # an exit code
+
+
+def main() -> None:
+    # A service manager signals every process, and the server still has requests to finish.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    commands = socket.socket(fileno=int(sys.argv[1]))
+    resident, modules = pickle.loads(sys.stdin.buffer.read())  # written by our own parent
+    for name in modules:
+        importlib.import_module(name)
+    resident.warm_up()
+    gc.collect()
+    gc.freeze()  # or a collection would copy every page in every worker
+    while data := commands.recv(NUMBER.size, socket.MSG_WAITALL):
+        [command] = NUMBER.unpack(data)
+        if command == FORK:
+            _fork(commands, resident)
+            continue
+        os.kill(abs(command), signal.SIGKILL)
+        code = os.waitstatus_to_exitcode(os.waitpid(abs(command), 0)[1])
+        if command < 0:
+            commands.sendall(NUMBER.pack(code))
+    os.killpg(0, signal.SIGKILL)
+
+
+def _fork(commands: socket.socket, resident: Any) -> None:
+    theirs, ours = socket.socketpair()
+    with theirs, ours:
+        if pid := os.fork():
+            socket.send_fds(commands, [NUMBER.pack(pid)], [theirs.fileno()])
+            return
+        commands.close()
+        theirs.close()
+        _work(Connection(ours.detach()), resident)
+
+
+def _work(connection: Connection, resident: Any) -> NoReturn:
+    code = 1
+    try:
+        _confine()
+        while True:
+            function, arguments, seconds = connection.recv()
+            # The kernel ends the process then, whatever native code it is in.
+            signal.setitimer(signal.ITIMER_PROF, seconds)
+            gc.disable()  # it would take ten times as long as the parsing of a nested body
+            connection.send(_outcome(function, resident, arguments))
+            gc.enable()
+    except MemoryError:
+        code = OUT_OF_MEMORY
+    finally:
+        os._exit(code)
+
+
+def _outcome(function: Any, resident: Any, arguments: tuple[Any, ...]) -> Any:
+    try:
+        return function(resident, *arguments)
+    except MemoryError:
+        raise
+    except ForerunError as error:
+        return error
+    except Exception as error:
+        return WorkerBug(describe_bug(error))
+
+
+def _confine() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(ValueError, OSError):  # there is a lower limit already
+        most = psutil.Process().memory_info().vms + MEMORY_BYTES
+        resource.setrlimit(resource.RLIMIT_AS, (most, resource.getrlimit(resource.RLIMIT_AS)[1]))
+    with contextlib.suppress(OSError):  # if Linux runs out of memory, a worker goes first
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+if __name__ == "__main__":
+    main()
