@@ -161,7 +161,7 @@ class Scripted:
         self._tokenizer = tokenizer or tokenizer_of(map(str, range(self.target.vocabulary)))
         self._ends = frozenset(ends)
 
-    def request(self, prompt=(0,), prediction=(), options=DEFAULT_OPTIONS, **params):
+    def request(self, prompt=(0,), prediction=(), options=DEFAULT_OPTIONS, leader=None, **params):
         return Request(
             prompt,
             SamplingParams(**params),
@@ -171,6 +171,7 @@ class Scripted:
             continues_prompt=False,
             prediction=prediction,
             options=options,
+            leader=leader,
         )
 
     def chunks(self, prompt=(0,), **params):

@@ -9,23 +9,16 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from waiting import until
+
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 ROUTE, ADMIN = "/admin/drafter", {"Authorization": "Bearer root"}
 PARROT = [str(Path(__file__).with_name("parrot.py"))]
-
-
-def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
-    return result
 
 
 def user(text):

@@ -5,6 +5,7 @@ import json
 import shutil
 
 import pytest
+from tokenizers import Tokenizer
 
 from checkpoints import TEMPLATE, edit_json
 from forerun import SamplingParams
@@ -29,8 +30,8 @@ def events(roomy, tmp_path, monkeypatch):
     monkeypatch.setattr(NativeLoader, "load", load_parrot)
     runtime = load_runtime(parse_config(folder, draft="none"))
 
-    def answer(text, **fields):
-        [(request, parser)] = runtime.chat.prepare(Query(prompts=[text], params=ASKED, **fields))
+    def answer(text, params=ASKED, **fields):
+        [(request, parser)] = runtime.chat.prepare(Query(prompts=[text], params=params, **fields))
         chunks, joined = BlockingDriver(runtime.engine()).run([request]), []
         for kind, run in itertools.groupby((e for c in chunks for e in parser.push(c)), type):
             alike, deltas = list(run), kind in (TextDelta, ReasoningDelta)
@@ -59,3 +60,21 @@ def test_constraints_are_enforced(events):
         "<think>Hm.</think>No call.", tools=TOOLS[1:], constraint=one_call, splits_answer=True
     )
     assert (call.name, end) == ("neg", End("tool_calls"))
+
+
+def test_stop_strings_pass_over_reasoning_from_python_too(events):
+    params = SamplingParams(stop="\n\n")
+    text = "<think>a\n\nb</think>\n\nYes."
+    assert events(f"{text}\n\nNo.", params) == [TextDelta(text), End("stop")]
+
+
+def test_a_tokenizer_with_more_tokens_than_the_model_takes_a_schema(roomy, tmp_path):
+    folder = shutil.copytree(roomy, tmp_path / "model")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<image_soft_token>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    runtime = load_runtime(parse_config(folder))
+    query = Query(prompts=["Hi"], params=ASKED, constraint=Constraint(schema=OK))
+    [(request, _)] = runtime.chat.prepare(query)
+    *_, last = BlockingDriver(runtime.engine()).run([request])
+    assert json.loads(last.completion.text).keys() == {"ok"}

@@ -10,7 +10,8 @@ import pytest
 
 from forerun import LLM, SamplingParams
 from forerun.cli.app import run
-from serving import PARROT, until
+from serving import PARROT
+from waiting import until
 
 PROMPTS = [f"Prompt {number} {'é' * (number % 7)}".strip() for number in range(100)]
 FLAGS = ["--max-tokens=30", "--temperature=1", "--seed=4", "--logit-bias=257=2"]

@@ -12,7 +12,8 @@ from pathlib import Path
 import surface
 
 from checkpoints import make_checkpoint
-from serving import CHAT, COMPLETIONS, serving, until
+from serving import CHAT, COMPLETIONS, serving
+from waiting import until
 
 # It lies in a hub cache, since packed weights of a plain folder are known by its path and times.
 MODEL = "example/tiny"

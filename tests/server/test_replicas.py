@@ -16,7 +16,8 @@ import pytest
 
 from forerun.cli.app import run
 from heads import make_head
-from serving import CHAT, put, serving, state, until, user
+from serving import CHAT, put, serving, state, user
+from waiting import until
 
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
 

@@ -27,6 +27,7 @@ DIALECTS = {
         f"<tool_call>\n{ADD}\n</tool_call>\n<tool_call>\n{NEG}\n</tool_call>",
         BOTH,
     ),
+    "hermes": ("<tool_call>", [], f"<tool_call>\n{ADD}\n</tool_call>", BOTH[:1]),
     "llama": ('ipython "parameters": ', [], ADD.replace("arguments", "parameters"), BOTH[:1]),
     "mistral": (f"[TOOL_CALLS]{IDS}", ["[TOOL_CALLS]"], f"[TOOL_CALLS][{ADD}, {NEG}]", BOTH),
     "later mistral": (
@@ -68,6 +69,13 @@ def test_calls_are_read_and_enforced(roomy, tmp_path, dialect):
                 assert (calls_of(message), message.content or None) == (calls, None)
         for text in ('Just {"name": "add"}', '{"no": "call"}'):
             assert {m.content for m in whole_and_streamed(server, text, tools=TOOLS)} == {text}
+        # A strict tool's arguments are enforced even where a call is optional.
+        strict = [{**tool, "function": {**tool["function"], "strict": True}} for tool in TOOLS]
+        for message in whole_and_streamed(server, answer.replace('"a": 1', '"a": 9'), tools=strict):
+            assert calls_of(message)[0][1]["a"] in (1, 2, 3)
+        assert {m.content for m in whole_and_streamed(server, "No <t {", tools=strict)} == {
+            "No <t {"
+        }
         named = {"type": "function", "function": {"name": "neg"}}
         forced, _ = whole_and_streamed(server, "No call.", tools=TOOLS, tool_choice=named)
         assert [name for name, _ in calls_of(forced)] == ["neg"]
@@ -96,6 +104,21 @@ def test_reasoning_comes_apart_from_the_answer(roomy, tmp_path, controls):
         assert parts("<think>\nHm.</think>Yes.", **opened) == ("Hm.", "Yes.")
         closed = {"chat_template_kwargs": {"enable_thinking": False}}
         assert parts("<think></think>Yes.", **closed) == (None, "Yes.")
+
+        def prompt_tokens(**options):
+            return server.chat(max_tokens=1, **options).usage.prompt_tokens
+
+        for switch in (
+            {"reasoning_effort": "none"},
+            {"think": False},
+            {"thinking_token_budget": 0},
+        ):
+            assert prompt_tokens(**switch) == prompt_tokens(**closed) > prompt_tokens(think=True)
+        text = "<think>a\n\nb</think>\n\nYes.\n\nNo."
+        assert parts(text, stop="\n\n") == ("a\n\nb", "Yes.")
+        assert parts(text, stop="b</think>") == ("a", None)
+        assert parts(text, include_reasoning=False) == (None, "Yes.\n\nNo.")
+        assert {message.reasoning for message in whole_and_streamed(server, text)} == {"a\n\nb"}
 
 
 @given(

@@ -14,8 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forerun.server.openai.bodies import ChatBody, CompletionBody
-from serving import CHAT, COMPLETIONS, serving, until, user
+from serving import CHAT, COMPLETIONS, serving, user
 from tools import as_schema
+from waiting import until
 
 SHORT = {"messages": user("Hello"), "max_tokens": 2}
 # Takes far longer than any test waits.

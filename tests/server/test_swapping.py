@@ -22,7 +22,8 @@ from forerun.runtime.provenance import (
 )
 from forerun.speculation.policy.acceptance_monitor import AcceptanceMonitor
 from heads import make_head
-from serving import ADMIN, CHAT, ROUTE, put, serving, state, until, user
+from serving import ADMIN, CHAT, ROUTE, put, serving, state, user
+from waiting import until
 
 
 def recorded(drafter, target, **changes):

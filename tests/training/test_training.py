@@ -35,7 +35,7 @@ from heads import LAYER, SLIDING, TAPS, watch
 from loaded import Loaded
 from outcomes import outcome
 from references import Reference
-from serving import until
+from waiting import until
 
 LONG = SamplingParams(max_tokens=150, ignore_eos=True, logprobs=1)
 

@@ -12,6 +12,8 @@ from forerun.utils.machine import format_size
 
 # The interpreter, tokenizers and a pass's working memory, when the budget is all that is free.
 _HEADROOM = 256 << 20
+# A server also holds bodies, replies and its workers. They get this out of KV beyond one context.
+_SERVER_HEADROOM = 1536 << 20
 # A context that memory cuts below this is of no use, so it is an error instead.
 _SHORTEST_CONTEXT = 256
 # Without a memory limit, the prefix cache stops at whichever of these it reaches first.
@@ -49,6 +51,9 @@ def plan_memory(
         )
     context = context or target.context
     pages = min((budget - weights) // page, batch_size(target, config) * pages_for(context))
+    if config.max_running and not target.on_gpu:
+        spare = (free - _SERVER_HEADROOM - weights) // page
+        pages = min(pages, max(spare, pages_for(context)))
     idle = None if memory else min(pages_for(_CACHED_TOKENS), _CACHED_BYTES // page)
     return MemoryPlan(min(context, pages * PAGE_SLOTS), pages, idle, context)
 

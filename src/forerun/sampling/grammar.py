@@ -29,6 +29,8 @@ class Grammar:
         self.vocabulary = vocabulary
         self._worker, self._first_mask = worker, first_mask
         self._numbers = itertools.count(1)
+        # By parent and token, so that choices which go the same way share their masks.
+        self._places = weakref.WeakValueDictionary[tuple[int, int], _Place]()
         # Each holds its parent, which the worker must not forget before it has been used.
         self._unsent: deque[tuple[_Place, _Place, int]] = deque()
         self._sent: deque[_Place] = deque()
@@ -48,10 +50,11 @@ class Grammar:
 
     def successor(self, parent: "_Place", token: int) -> "_Place":
         """The worker begins on its mask at once."""
-        place = _Place(next(self._numbers))
-        weakref.finalize(place, self._dropped.append, place.number).atexit = False
-        self._unsent.append((place, parent, token))
-        self._send()
+        if (place := self._places.get((parent.number, token))) is None:
+            place = self._places[parent.number, token] = _Place(next(self._numbers))
+            weakref.finalize(place, self._dropped.append, place.number).atexit = False
+            self._unsent.append((place, parent, token))
+            self._send()
         return place
 
     def mask(self, place: "_Place") -> Mask | None:

@@ -14,10 +14,8 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 MOST_CONNECTIONS = 8192
-# asyncio accepts so many at once, a few turns of its loop before any can be dropped for them.
-_ACCEPTED_AT_ONCE = 8
 _BACKLOG = 2048
-_SPARE_FILES = 96  # for those, and for workers and swaps
+_SPARE_FILES = 64  # for workers and swaps
 _KEEP_ALIVE_SECONDS = 75
 _COMPLAINT_SECONDS = 60
 
@@ -29,7 +27,10 @@ class HttpServer(uvicorn.Server):
 
     def __init__(self, app: Any, stall_seconds: float, workers: int) -> None:
         self._complained = -float("inf")
-        protocol = _impatient_protocol(stall_seconds, _most_connections(workers))
+        files = _files_for_connections(workers)
+        # asyncio accepts so many in a turn of its loop, and four turns pass before any is dropped.
+        at_once = min(max(files // 16, 1), 128)
+        protocol = _impatient_protocol(stall_seconds, min(files - 4 * at_once, MOST_CONNECTIONS))
         super().__init__(
             uvicorn.Config(
                 app,
@@ -42,7 +43,7 @@ class HttpServer(uvicorn.Server):
                 access_log=False,
                 server_header=False,
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-                backlog=_ACCEPTED_AT_ONCE,
+                backlog=at_once,
             )
         )
 
@@ -60,19 +61,15 @@ class HttpServer(uvicorn.Server):
             _log.warning("a connection failed (%s); check ulimit -n", error.strerror)
 
 
-def _most_connections(workers: int) -> int:
-    """It first raises the limit on open files as far as it may."""
-    wanted = MOST_CONNECTIONS + (spare := psutil.Process().num_fds() + workers + _SPARE_FILES)
-    soft, hard = (
-        wanted if limit == resource.RLIM_INFINITY else limit
-        for limit in resource.getrlimit(resource.RLIMIT_NOFILE)
-    )
-    if soft < wanted:
+def _files_for_connections(workers: int) -> int:
+    """It first raises the limit on open files, as far as it may and needs to."""
+    wanted, (soft, hard) = 2 * MOST_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit, most = (wanted if one == resource.RLIM_INFINITY else one for one in (soft, hard))
+    if limit < (raised := min(wanted, most)):
         with contextlib.suppress(ValueError, OSError):
-            ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard), ceiling))
-            soft = min(wanted, hard)
-    return min(max(soft - spare, soft // 4), MOST_CONNECTIONS)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+            limit = raised
+    return max(limit - psutil.Process().num_fds() - workers - _SPARE_FILES, limit // 4)
 
 
 def _impatient_protocol(seconds: float, most: int) -> type[asyncio.Protocol]:
