@@ -1,6 +1,7 @@
 """Requests that are dear to prepare or to answer, each made at any scale."""
 
 import json
+import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ ENDLESS_TEMPLATE = (
     "{% if spin %}{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
     "{% endif %}"
 )
+_WORDS = "one two three four red blue dog cat run walk house tree day night old new".split()
 
 
 class Call(NamedTuple):
@@ -28,7 +30,7 @@ def completion(prompt: Any, **fields: Any) -> Call:
 
 def words(count: int, seed: int = 0) -> str:
     """About so many tokens."""
-    return f"{seed} " + "one two three four " * (count // 4)
+    return " ".join(random.Random(seed).choices(_WORDS, k=count))
 
 
 def with_schema(schema: dict[str, Any], **fields: Any) -> Call:
@@ -83,6 +85,9 @@ COSTLY: dict[str, Callable[[], list[Call]]] = {
     "n=128, long answers": lambda: [chat(n=128, **_LONG)],
     "The same with 64 guesses and 20 logprobs": lambda: [
         chat(n=128, **_LONG, logprobs=True, top_logprobs=20, speculation={"draft_tokens": 64})
+    ],
+    "The same with a long prediction": lambda: [
+        chat(n=128, **_LONG, prediction={"content": words(8000)}, speculation={"draft_tokens": 2})
     ],
     "A prompt that fills the context": lambda: [chat(words(8100))],
     "64 such prompts": lambda: [completion([words(8100, seed) for seed in range(64)])],

@@ -96,11 +96,19 @@ def _hold_connections(server: CappedServer) -> str:
     return "the oldest are dropped"
 
 
+def _send_tiny_chunks(server: CappedServer) -> str:
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: here\r\nTransfer-Encoding: chunked\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(head + b"1\r\n \r\n" * 200_000 + b"0\r\n\r\n")
+        return connection.recv(12)[-3:].decode()
+
+
 def beside(server: CappedServer, only: str) -> None:
     print("| Request | Its fate | /health, s | One token, s | A stream's gap, s | Memory, GB |")
     acts: dict[str, Callable[[], str]] = {"None": str}
     acts |= {name: partial(_send, server, make()) for name, make in COSTLY.items() if only in name}
     acts["Half-sent headers, twice the limit of files"] = partial(_hold_connections, server)
+    acts["A body in 200,000 chunks of one byte"] = partial(_send_tiny_chunks, server)
     for name, act in acts.items():
         if only in name:
             _watch(server, name, act)

@@ -136,10 +136,8 @@ def main() -> None:
         for client in clients:
             client.result()
         time.sleep(3)
-        children = len(server.process.children(recursive=True))
-        print(
-            f"at rest: {server.memory() >> 20} MB, {server.process.num_fds()} files, {children} workers"
-        )
+        files, workers = server.process.num_fds(), len(server.process.children(recursive=True)) - 1
+        print(f"at rest: {server.memory() >> 20} MB, {files} files, {workers} workers")
     print(*(f"{kind}: {count}" for kind, count in sorted(soak.tally.items())), sep="\n")
     seconds = soak.good_seconds
     print(f"good requests took {statistics.median(seconds):.1f} s, and at most {max(seconds):.1f}")

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from checkpoints import assert_idle
 from forerun.engine.request import RequestOptions
-from scripted import Scripted, ScriptedBackend, hashed, mostly_right, plain
+from forerun.speculation.proposers.lookup import LookupProposer
+from scripted import Scripted, ScriptedBackend, chances, hashed, mostly_right, plain
 
 
 def steps_until(model, condition, most=2000):
@@ -121,3 +122,26 @@ def test_every_choice_gets_the_answer_that_it_gets_alone(clients, pages, places)
         assert tokens_of(request) == plain(prompt, 10)
         assert len(request.prompt_logprobs) == (len(prompt) - 1) * scored
     assert_idle(model.engine)
+
+
+def test_a_drafter_reads_a_long_prompt_over_many_rounds_for_a_request_that_insists():
+    model, prompt = Scripted(hashed, hashed, k=None), [n % 7 for n in range(1000)]
+    request = model.request(prompt, options=RequestOptions(draft_tokens=4), max_tokens=20)
+    model.engine.add_request(request)
+    while not request.ended:
+        model.draft.passes.clear()
+        model.engine.step()
+        assert sum(rows for one in model.draft.passes for _, rows in one) <= 5 * 64 + 8
+    assert tokens_of(request) == plain(prompt, 20)
+    assert request.stats.accepted_tokens == request.stats.drafted_tokens > 8
+
+
+def test_lookup_indexes_long_predictions_over_many_rounds():
+    model = Scripted(chances(1, 0), proposers=[LookupProposer()])
+    requests = [model.request([1], [0] * 10_000, max_tokens=30) for _ in range(4)]
+    model.engine.add_request(*requests)
+    guessed_for = []
+    for _ in range(4):
+        model.engine.step()
+        guessed_for.append(sum(bool(request.stats.drafted_tokens) for request in requests))
+    assert guessed_for == [0, 1, 3, 4]

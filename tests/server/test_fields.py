@@ -136,11 +136,11 @@ def test_allowed_tools_narrow_the_choice(server, tool):
     assert [call.function.name for call in reply.choices[0].message.tool_calls] == [name]
 
 
-class Cat(pydantic.BaseModel):
+class Cat(pydantic.BaseModel, extra="forbid"):
     kind: Literal["cat"] = "cat"
 
 
-class Box(pydantic.BaseModel):
+class Box(pydantic.BaseModel, extra="forbid"):
     kind: Literal["box"] = "box"
     holds: Annotated["Cat | Box", pydantic.Field(discriminator="kind")]
 

@@ -27,7 +27,7 @@ _Schema = dict[str, Any]
 def fitted(schema: Mapping[str, Any], strict: bool) -> tuple[_Schema, set[str]]:
     """A copy to compile, and the keywords that it has lost, which `strict` forbids.
 
-    llguidance itself reports the keywords that it does not know.
+    llguidance itself reports or refuses the keywords that it does not know.
     """
     root: _Schema = json.loads(json.dumps(schema))
     relaxed: set[str] = set()
@@ -40,8 +40,12 @@ def fitted(schema: Mapping[str, Any], strict: bool) -> tuple[_Schema, set[str]]:
         if isinstance(format := node.get("format"), str) and not _knows_format(format[:64]):
             del node["format"]
         _require_tag(node, root)
-        if not strict:
-            relaxed.update(_relax(node))
+        relaxed.update(_relax(node, strict))
+    if strict and relaxed:
+        raise InputError(
+            f"a {min(relaxed)} looks around or refers back, which cannot be enforced; "
+            "rewrite it, or leave out strict"
+        )
     return root, relaxed
 
 
@@ -117,7 +121,7 @@ def _require_tag(node: _Schema, root: _Schema) -> None:
             node["anyOf"] = node.pop("oneOf")
 
 
-def _relax(node: _Schema) -> Iterator[str]:
+def _relax(node: _Schema, strict: bool) -> Iterator[str]:
     """Takes out what llguidance refuses even when it is told to be lenient."""
     if isinstance(pattern := node.get("pattern"), str) and _is_beyond_reach(pattern):
         del node["pattern"]
@@ -129,7 +133,7 @@ def _relax(node: _Schema) -> Iterator[str]:
         yield "patternProperties"
     # It would look into a reference to see whether branches overlap, and a recursive one fails.
     refers = any(isinstance(one, dict) and "$ref" in one for one in _listed(node.get("oneOf")))
-    if refers and "anyOf" not in node:
+    if refers and not strict and "anyOf" not in node:
         node["anyOf"] = node.pop("oneOf")
         yield "oneOf"
 

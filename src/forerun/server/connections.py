@@ -15,6 +15,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 MOST_CONNECTIONS = 8192
 _BACKLOG = 2048
+_PLAIN_READ, _SMALL_READ = 256 << 10, 4 << 10
 _SPARE_FILES = 64  # for workers and swaps
 _KEEP_ALIVE_SECONDS = 75
 _COMPLAINT_SECONDS = 60
@@ -115,6 +116,9 @@ def _impatient_protocol(seconds: float, most: int) -> type[asyncio.Protocol]:
             if self not in everyone:
                 return
             state = self.conn.their_state
+            # A body in chunks of one byte takes a second for each read of asyncio's usual size.
+            is_plain = state is h11.SEND_BODY and b"transfer-encoding" not in dict(self.headers)
+            self.transport.max_size = _PLAIN_READ if is_plain else _SMALL_READ  # type: ignore[attr-defined]
             # A body that a route reads has that route's limit, and uvicorn ends an idle connection.
             unread = state is h11.SEND_BODY and self.conn.our_state is h11.DONE
             if (state is h11.IDLE or unread) and not idle:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
@@ -45,6 +45,9 @@ def _best_chance(draft: Draft, node: int) -> float:
     return max((draft.chances[child] for child in draft.children[node].values()), default=0)
 
 
+_CATCH_UP_CHUNKS = 4  # in a round, for all the requests that fix their own length
+
+
 class _Guesses(NamedTuple):
     """By the rows of a draft pass: a draw where rejection sampling needs one, or else a ranking."""
 
@@ -82,7 +85,11 @@ class DraftModelProposer(Proposer):
         return self.runner.pass_seconds
 
     def chain(self, drafts: Sequence[Draft]) -> None:
-        tips = {draft: ROOT for draft in drafts if self.runner.begin(draft, draft.max_depth)}
+        tips = {
+            draft: ROOT
+            for draft in self._caught_up(drafts)
+            if self.runner.begin(draft, draft.max_depth)
+        }
         while tips := {
             d: n for d, n in tips.items() if d.can_extend(n) and self.runner.room(d.sequence)
         }:
@@ -127,6 +134,20 @@ class DraftModelProposer(Proposer):
 
     def close(self) -> None:
         self.runner.close()
+
+    def _caught_up(self, drafts: Sequence[Draft]) -> Iterator[Draft]:
+        """A request that fixes its own length may not hold up the others with a long prompt."""
+        runner, chunks = self.runner, _CATCH_UP_CHUNKS
+        for draft in drafts:
+            sequence, size = draft.sequence, runner.backend.chunk_tokens
+            if sequence.draft_tokens is not None:
+                runner.meet(sequence)
+                while chunks and runner.backlog(sequence) > size:
+                    runner.read_ahead(sequence)
+                    chunks -= 1
+                if runner.backlog(sequence) > size + draft.max_depth:
+                    continue
+            yield draft
 
     def _read(self, wanted: Mapping[Draft, Sequence[int]], count: int) -> _Guesses:
         roots: dict[int, TokenSequence] = {}

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from forerun.speculation.draft import ROOT, Draft, TokenSequence
@@ -22,6 +22,8 @@ _PREDICTION_MATCH = 6
 _FOLLOWED_MATCH = 4
 _NEARBY = 12
 _BOUNDARY = -1
+# Of prompts and predictions, in a round. More could hold up every request for seconds.
+_INDEXED_A_ROUND = 16384
 
 
 class Match(NamedTuple):
@@ -44,8 +46,14 @@ class _Index:
         # The place of the next token in the passage being followed, and the length of that match.
         self._cursor, self._matched = (0, _PREDICTION_MATCH) if sequence.prediction else (-1, 0)
         self._lost_for = 0
-        for token in (*sequence.prediction, _BOUNDARY, *sequence.tokens[: sequence.prompt_length]):
+        self.unread = [*sequence.prediction, _BOUNDARY, *sequence.tokens[: sequence.prompt_length]]
+
+    def read(self, most: int) -> int:
+        """Indexes up to so many more tokens of the opening, and returns how many."""
+        tokens, self.unread = self.unread[:most], self.unread[most:]
+        for token in tokens:
             self._append(token)
+        return len(tokens)
 
     def matches(self) -> list[Match]:
         """The longest match for each different next token, best first."""
@@ -131,7 +139,7 @@ class LookupProposer(Proposer):
         self.later_calibrator = Calibrator((-0.5, 0.85), (0.6, 0.3))
 
     def chain(self, drafts: Sequence[Draft]) -> None:
-        for draft in drafts:
+        for draft in self._indexed(drafts):
             for match, run in self._runs(draft)[:1]:
                 node = ROOT
                 for token in run:
@@ -139,7 +147,7 @@ class LookupProposer(Proposer):
                         node = self._add(draft, node, token, match)
 
     def extend(self, drafts: Sequence[Draft], controller: Controller) -> None:
-        for draft in drafts:
+        for draft in self._indexed(drafts):
             for rank, (match, run) in enumerate(self._runs(draft)):
                 node, value = ROOT, 1.0
                 for depth, token in enumerate(run):
@@ -167,11 +175,18 @@ class LookupProposer(Proposer):
             draft.predicted.add(node)
         return node
 
+    def _indexed(self, drafts: Sequence[Draft]) -> Iterator[Draft]:
+        """Those that it serves, once it has read their openings."""
+        budget = _INDEXED_A_ROUND
+        for draft in drafts:
+            sequence = draft.sequence
+            if sequence not in self._indexes and (self._everywhere or sequence.prediction):
+                self._indexes[sequence] = _Index(sequence)
+            if index := self._indexes.get(sequence):
+                budget -= index.read(budget)
+                if not index.unread:
+                    yield draft
+
     def _runs(self, draft: Draft) -> list[tuple[Match, list[int]]]:
-        sequence = draft.sequence
-        if not (self._everywhere or sequence.prediction):
-            return []
-        if sequence not in self._indexes:
-            self._indexes[sequence] = _Index(sequence)
-        index = self._indexes[sequence]
+        index = self._indexes[draft.sequence]
         return [(one, index.run(one.place, draft.max_depth)) for one in index.matches()[:_RUNS]]

@@ -94,6 +94,14 @@ class DraftRunner:
             self.release(sequence)
         return progress.room > 0
 
+    def read_ahead(self, sequence: TokenSequence) -> None:
+        """Reads one chunk of a backlog that is longer than that, if there is room."""
+        size, done = self.backend.chunk_tokens, self._kv.length(sequence.id)
+        if self._kv.reserve(sequence.id, min(done + size, self.backend.context)) == done + size:
+            self._read_backlog(
+                sequence, self._progress[sequence].view.of(sequence.tokens, done)[:size]
+            )
+
     def room(self, sequence: TokenSequence) -> int:
         """How many more nodes it can read this round."""
         progress = self._progress[sequence]
@@ -180,12 +188,15 @@ class DraftRunner:
 
     def _catch_up(self, sequence: TokenSequence, progress: _Progress) -> None:
         """Reads a long backlog now. A short one rides in the pass that reads the root."""
-        unread = self._known(progress.view.of(sequence.tokens, self._kv.length(sequence.id)))
+        unread = progress.view.of(sequence.tokens, self._kv.length(sequence.id))
         while len(unread) > (size := self.backend.chunk_tokens):
             chunk, unread = unread[:size], unread[size:]
-            self._read_chunk(sequence, Segment(sequence.id, TokenTree.chain(chunk), 0))
-            self._kv.commit(sequence.id, range(size))
-        progress.tokens, progress.parents = unread, list(range(-1, len(unread) - 1))
+            self._read_backlog(sequence, chunk)
+        progress.tokens, progress.parents = self._known(unread), list(range(-1, len(unread) - 1))
+
+    def _read_backlog(self, sequence: TokenSequence, tokens: Sequence[int]) -> None:
+        self._read_chunk(sequence, Segment(sequence.id, TokenTree.chain(self._known(tokens)), 0))
+        self._kv.commit(sequence.id, range(len(tokens)))
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
         """The target may pick one of its padding ids, which mean nothing to either model."""
