@@ -11,7 +11,7 @@ ENDLESS_TEMPLATE = (
     "{% if spin %}{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
     "{% endif %}"
 )
-_WORDS = "one two three four red blue dog cat run walk house tree day night old new".split()
+_WORDS = ("one", "two", "three", "red", "blue", "dog", "cat", "run", "house", "tree", "day", "old")
 
 
 class Call(NamedTuple):

@@ -96,7 +96,7 @@ def test_one_client_cannot_fill_a_pass_with_guesses():
     model = Scripted(hashed, hashed, k=None)
     options = RequestOptions(draft_tokens=64)
     list(model.driver.run([model.request([1], (), options, max_tokens=20) for _ in range(32)]))
-    assert max(sum(rows for _, rows in one) for one in model.target.passes) == 32 + 256
+    assert max(sum(rows for _, rows in one) for one in model.target.passes) == 32 + 128
 
 
 @given(

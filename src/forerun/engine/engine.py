@@ -16,7 +16,7 @@ from forerun.speculation.speculator import BatchLoad, Speculator
 from forerun.speculation.verifiers import TruePath, Verifier, true_paths
 
 # For all of one client's answers that fix their own draft length, or a pass could take seconds.
-_MOST_FIXED_GUESSES = 256
+_MOST_FIXED_GUESSES = 128
 _MASK_NAP_SECONDS = 0.001
 
 
@@ -139,7 +139,7 @@ class Engine:
         guesses = self.speculator.most_guesses(request.sequence)
         if request.sequence.draft_tokens:
             siblings = sum(one.client is request.client for one in self._scheduler.running)
-            guesses = min(guesses, _MOST_FIXED_GUESSES // siblings)
+            guesses = min(guesses, max(_MOST_FIXED_GUESSES // siblings, 1))
         slots = min(length + guesses, self.target.context)
         # The pass adds one token of its own after the deepest guess.
         depth = request.max_length - length - 1
