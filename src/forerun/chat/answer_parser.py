@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from forerun.chat.answer_format import AnswerFormat
-from forerun.chat.events import End, Event, ReasoningDelta, TextDelta, ToolCall
+from forerun.chat.events import End, Event, ReasoningDelta, TextDelta
 from forerun.chat.reasoning import ReasoningParser
-from forerun.chat.tool_parser import ToolCallParser
+from forerun.chat.tool_parser import Part, ThoughtCalls, ToolCallParser
 from forerun.chat.tools import Tool
 from forerun.engine.results import Chunk
 
@@ -17,6 +17,7 @@ class AnswerParser:
         names = {tool["function"]["name"] for tool in tools}
         self._reasoning = ReasoningParser(format.thinking)
         self._calls = ToolCallParser(names, format.syntax) if names else None
+        self._thought_calls = ThoughtCalls(names, format.syntax) if names else None
         self._several_calls = format.several_calls
         self._markers = {id: marker for marker, id in format.marker_ids.items()}
         self._called = False
@@ -26,17 +27,32 @@ class AnswerParser:
         # A marker that is a control token is left out of the engine's text.
         marker, last = self._markers.get(chunk.token_id, ""), chunk.completion is not None
         thought, text = self._reasoning.push(chunk.text.removesuffix(marker) + marker, last)
-        parts: list[str | ToolCall] = [text] if text else []
+        cut = chunk.completion is not None and chunk.completion.finish_reason == "length"
+        parts: list[Part] = [text] if text else []
         if self._calls:
-            parts = self._calls.push(text) + (self._calls.finish() if last else [])
-        events: list[Event] = [ReasoningDelta(thought)] if thought else []
-        for part in parts:
-            if isinstance(part, str):
-                events.append(TextDelta(part))
-            elif self._several_calls or not self._called:
-                events.append(part)
-                self._called = True
+            parts = self._calls.push(text) + (self._calls.finish(cut) if last else [])
+        events = self._events(self._thought_parts(thought, last, cut), ReasoningDelta)
+        events += self._events(parts, TextDelta)
         if chunk.completion:
             reason = chunk.completion.finish_reason
             events.append(End("tool_calls" if self._called and reason == "stop" else reason))
+        return events
+
+    def _thought_parts(self, thought: str, last: bool, cut: bool) -> list[Part]:
+        if (calls := self._thought_calls) is None:
+            return [thought] if thought else []
+        parts = calls.push(thought)
+        if self._reasoning.state == "no":
+            self._thought_calls = None
+            return parts + calls.close()
+        return parts + calls.finish(cut) if last else parts
+
+    def _events(self, parts: list[Part], delta: type[TextDelta | ReasoningDelta]) -> list[Event]:
+        events: list[Event] = []
+        for part in parts:
+            if isinstance(part, str):
+                events.append(delta(part))
+            elif self._several_calls or not self._called:
+                events.append(part)
+                self._called = True
         return events

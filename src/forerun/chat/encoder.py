@@ -1,22 +1,24 @@
 """From a conversation to the tokens of a prompt."""
 
-import re
-import secrets
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-from forerun.chat.messages import Message, checked_messages
+from forerun.chat.control_tokens import ControlTokens, undisguised
+from forerun.chat.messages import Message, checked_messages, with_texts
+from forerun.chat.repairs import KINDS
 from forerun.chat.template import ChatTemplate, read_template
 from forerun.chat.tools import Tool
 from forerun.errors import InputError
 from forerun.text.tokenizer import Tokenizer
-from forerun.utils.checks import is_list
+from forerun.utils.checks import whole_characters
+from forerun.utils.portable import Portable
 from forerun.weights.checkpoint import TOKENIZER_CONFIG, Checkpoint
 
 _PLACEHOLDER = "\ue000"
 
 
-class ChatEncoder:
+class ChatEncoder(Portable):
     """A checkpoint's chat templates together with its tokenizer. `template` may be None."""
 
     def __init__(self, tokenizer: Tokenizer, checkpoint: Checkpoint) -> None:
@@ -24,6 +26,13 @@ class ChatEncoder:
         settings, named = checkpoint.json(TOKENIZER_CONFIG), tokenizer.named_tokens
         self.template = read_template(checkpoint, settings, named, "default")
         self._tool_template = read_template(checkpoint, settings, named, "tool_use")
+        self._templates = [one for one in (self.template, self._tool_template) if one]
+
+    def warm_up(self) -> None:
+        """Builds what is otherwise built on first use. A bad template is reported when used."""
+        for template in self._templates:
+            template.warm_up()
+        _ = self._controls
 
     def template_for(self, tools: Sequence[Tool]) -> ChatTemplate:
         template = (self._tool_template if tools else None) or self.template
@@ -45,30 +54,31 @@ class ChatEncoder:
         messages: Sequence[Message],
         tools: Sequence[Tool] = (),
         variables: Mapping[str, Any] | None = None,
+        *,
+        continues: bool = False,
     ) -> list[int]:
-        """Only the template makes control tokens; in a message, their spelling stays text."""
-        tokenizer = self.tokenizer
-        # Each spelling hides behind a stand-in while the template's own tokens are found.
-        hidden: dict[str, str] = {}
+        """Only the template makes control tokens; in a message, their spelling stays text.
 
-        def hide(found: re.Match[str]) -> str:
-            return hidden.setdefault(found[0], secrets.token_hex(16))
+        With `continues`, or the variable `continue_final_message`, the last message is left open.
+        """
+        template, controls = self.template_for(tools), self._controls
 
         def disguised(value: Any) -> Any:
-            if isinstance(value, Mapping):
-                return {disguised(key): disguised(inner) for key, inner in value.items()}
-            if is_list(value):
-                return [disguised(inner) for inner in value]
-            return tokenizer.controls.sub(hide, value) if isinstance(value, str) else value
+            return with_texts(lambda text: controls.disguised(whole_characters(text)), value)
 
-        rendered = self.template_for(tools).render(
-            *disguised([checked_messages(messages), tools, variables])
-        )
-        if not hidden:
-            return tokenizer.encode(rendered, add_special_tokens=False)
-        ids = []
-        for index, piece in enumerate(tokenizer.controls.split(rendered)):
-            for spelling, stand_in in hidden.items():
-                piece = piece.replace(stand_in, spelling)
-            ids += tokenizer.encode(piece, False) if index % 2 else tokenizer.encode_as_text(piece)
-        return ids
+        turns = []
+        for message in checked_messages(messages):
+            role, content = message["role"], message["content"]
+            if len(message) > 2 or role not in KINDS:
+                message = disguised(message | {"content": ""})
+            hide = controls.disguised_answer if role == "assistant" else controls.disguised
+            turns.append(message | {"content": hide(content)})
+        tools, given = disguised(tools), disguised(variables or {})
+        try:
+            return controls.encode(template.render_checked(turns, tools, given, continues))
+        except InputError as error:  # a template's refusal may quote a message
+            raise InputError(undisguised(str(error))) from None
+
+    @cached_property
+    def _controls(self) -> ControlTokens:
+        return ControlTokens(self.tokenizer, [template.source for template in self._templates])

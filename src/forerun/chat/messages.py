@@ -1,13 +1,18 @@
-"""The forms of a prompt, and the checks on a conversation."""
+"""The forms of a prompt, and the one form that a conversation is brought into."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from forerun.utils.checks import check_text, is_integer, is_list, refuse
+from forerun.errors import InputError
+from forerun.utils.checks import is_integer, is_list, refuse, whole_characters
 
 Message: TypeAlias = Mapping[str, Any]
 # Text, token ids or a conversation.
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
+
+_DEEPEST = 250
+_DEEPEST_ARGUMENTS = 200
 
 
 def is_conversation(value: Any) -> bool:
@@ -18,20 +23,89 @@ def is_one_prompt(value: Any) -> bool:
     return not is_list(value) or is_conversation(value) or any(map(is_integer, value[:1]))
 
 
-def _check_calls(calls: Any, number: int) -> None:
-    if not is_list(calls) or not all(isinstance(c, Mapping) and "function" in c for c in calls):
-        raise refuse(f"the tool_calls of message {number}", "objects with a function", calls)
+def with_texts(change: Callable[[str], str], value: Any, depth: int = _DEEPEST) -> Any:
+    """A copy of JSON-like data with every text changed, keys included."""
+    if isinstance(value, str):
+        return change(value)
+    if depth < 0:
+        raise InputError(f"a message, tool or variable nests more than {_DEEPEST} deep; flatten it")
+    if isinstance(value, Mapping):
+        return {with_texts(change, k): with_texts(change, v, depth - 1) for k, v in value.items()}
+    return [with_texts(change, one, depth - 1) for one in value] if is_list(value) else value
 
 
-def checked_messages(messages: Sequence[Message]) -> Sequence[Message]:
+def joined_parts(content: Any) -> str:
+    """A content as one text. It is text already, or a list of text parts."""
+    if isinstance(content, str):
+        return content
+    if not is_list(content):
+        raise refuse("the content", "text or a list of text parts", content)
+    for part in content:
+        is_text = isinstance(part, Mapping) and part.get("type") == "text"
+        if not is_text or not isinstance(part.get("text"), str):
+            raise refuse("a part of the content", '{"type": "text", "text": ...}', part)
+    return "\n".join(part["text"] for part in content)
+
+
+def checked_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """Copies in the form that templates expect: text for content, and objects for arguments."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise refuse("messages", "a list of one or more messages", messages)
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
-            raise refuse(f"message {number}", "an object with a role and a content", message)
-        for key, value in message.items():
-            if key == "tool_calls":
-                _check_calls(value, number)
-            else:
-                check_text(f"the {key} of message {number}", value)
-    return messages
+    return [_checked_message(message, number) for number, message in enumerate(messages, 1)]
+
+
+def _checked_message(message: Any, number: int) -> dict[str, Any]:
+    fields = message.items() if isinstance(message, Mapping) else ()
+    # A client's own objects come with every field that they lack as null, or as an empty list.
+    given = {k: v for k, v in fields if v is not None and (k == "content" or not _is_empty(v))}
+    if "tool_calls" in given:
+        given.setdefault("content", "")
+    if not {"role", "content"} <= given.keys():
+        raise refuse(f"message {number}", "an object with a role and a content", message)
+    for key, value in given.items():
+        if key == "tool_calls":
+            given[key] = _checked_calls(value, number)
+            continue
+        if key == "content" and is_list(value):
+            try:
+                value = joined_parts(value)
+            except InputError as error:
+                raise InputError(f"message {number}: {error}") from None
+        if not isinstance(value, str):
+            raise refuse(f"the {key} of message {number}", "text", value)
+        given[key] = value if value.isascii() else whole_characters(value)
+    if given["role"] == "developer":
+        given["role"] = "system"
+    return given
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, list | tuple) and not value
+
+
+def _checked_calls(calls: Any, number: int) -> list[dict[str, Any]]:
+    def is_call(call: Any) -> bool:
+        function = call.get("function") if isinstance(call, Mapping) else None
+        return isinstance(function, Mapping) and isinstance(function.get("name"), str)
+
+    if not is_list(calls) or not all(map(is_call, calls)):
+        raise refuse(f"the tool_calls of message {number}", "objects with a named function", calls)
+    copies: list[dict[str, Any]] = with_texts(whole_characters, calls)
+    for call in copies:
+        call["function"]["arguments"] = _past_arguments(call["function"].get("arguments"))
+    return copies
+
+
+def _past_arguments(given: Any) -> Any:
+    """An object if they spell one, even encoded twice. Other text stays as it is."""
+    value = given
+    try:
+        for _ in range(2):
+            if isinstance(value, str):
+                value = json.loads(value.strip() or "{}", strict=False)
+        if value is None or isinstance(value, Mapping):
+            json.dumps(value, allow_nan=False, default=str)  # NaN and infinity are no JSON
+            return with_texts(whole_characters, value or {}, _DEEPEST_ARGUMENTS)
+    except (ValueError, TypeError, RecursionError):
+        pass
+    return given

@@ -2,6 +2,7 @@
 
 from typing import Literal, TypeAlias
 
+from forerun.chat.trailing_space import TrailingSpace
 from forerun.text.markers import possible_start
 
 OPEN, CLOSE = "<think>", "</think>"
@@ -15,38 +16,60 @@ def thinking_after(prompt_ending: str) -> Thinking:
     return "does" if ending.endswith(OPEN) else "no" if ending.endswith(CLOSE) else "may"
 
 
+def closed(prompt: str, opens_itself: bool) -> str:
+    """The prompt with the answer's thought over. `opens_itself`: the model would begin one."""
+    state = thinking_after(prompt)
+    if state == "does":
+        return f"{prompt.rstrip()}\n\n{CLOSE}\n\n"
+    return f"{prompt}{OPEN}\n\n{CLOSE}\n\n" if state == "may" and opens_itself else prompt
+
+
+def continued(prompt: str, answer: str) -> str:
+    """An answer that opens its own thought replaces the empty one that a template puts first."""
+    before, marker, after = prompt.rpartition(OPEN)
+    if marker and answer.startswith(OPEN) and after.strip() in ("", CLOSE):
+        return before + answer
+    return prompt + answer
+
+
 class ReasoningParser:
     """Splits a stream of text into reasoning and answer, without the white space between them."""
 
     def __init__(self, thinking: Thinking) -> None:
-        self._state = thinking
-        self._held = ""
+        self.state = thinking
+        self._space = TrailingSpace()
+        self._held = ""  # it may be the start of a marker
         self._at_an_edge = thinking == "does"
 
     def push(self, text: str, last: bool = False) -> tuple[str, str]:
         """The reasoning and the answer that have become certain."""
-        self._held += text
-        if self._state == "may":
-            opening = self._held.lstrip()
-            if opening.startswith(OPEN):
-                self._state, self._held, self._at_an_edge = "does", opening[len(OPEN) :], True
-            elif last or not OPEN.startswith(opening):
-                self._state = "no"
-        thought = self._thought(last) if self._state == "does" else ""
-        return thought, self._take(len(self._held)) if self._state == "no" else ""
+        text, self._held = self._held + text, ""
+        if self.state == "may":
+            text = self._past_opening(text, last)
+        if self.state != "does":
+            return "", self._past_edge(text)
+        thought, marker, answer = text.partition(CLOSE)
+        if not marker and not last:
+            certain = possible_start(thought, [CLOSE])
+            thought, self._held = thought[:certain], thought[certain:]
+        thought = self._space.hold(self._past_edge(thought))
+        if marker:
+            self.state, self._at_an_edge = "no", True
+        return thought, self._past_edge(answer)
 
-    def _thought(self, last: bool) -> str:
-        end = self._held.find(CLOSE)
-        certain = (
-            end if end >= 0 else len(self._held) if last else possible_start(self._held, [CLOSE])
-        )
-        thought = self._take(len(self._held[:certain].rstrip()))
-        if end >= 0:
-            self._state, self._held, self._at_an_edge = "no", self._held.partition(CLOSE)[2], True
-        return thought
+    def _past_opening(self, text: str, last: bool) -> str:
+        opening = text.lstrip()
+        if opening.startswith(OPEN):
+            self.state, self._at_an_edge = "does", True
+            self._space.take()
+            return opening[len(OPEN) :]
+        if last or not OPEN.startswith(opening):
+            self.state = "no"
+            return self._space.take() + text
+        self._held = opening
+        return self._space.hold(text.removesuffix(opening))
 
-    def _take(self, length: int) -> str:
-        text, self._held = self._held[:length], self._held[length:]
+    def _past_edge(self, text: str) -> str:
         if self._at_an_edge:
             text = text.lstrip()
             self._at_an_edge = not text

@@ -1,95 +1,132 @@
-"""Chat templates, rendered as transformers renders them, in Jinja's sandbox."""
+"""Chat templates, rendered as transformers renders them, for any order of messages."""
 
 import contextlib
-import json
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime
 from functools import cached_property
-from typing import Any, ClassVar, NoReturn
+from typing import Any
 
-from jinja2 import Template, TemplateError, nodes
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from forerun.chat import reasoning
-from forerun.chat.tools import (
-    LISTED,
-    TAGGED,
-    CallSyntax,
-    Tool,
-    spelt_out,
-    syntax_of,
-    with_calls_inline,
-    with_short_ids,
-)
-from forerun.errors import InputError, ModelError
+from forerun.chat import reasoning, repairs
+from forerun.chat.messages import Message, checked_messages
+from forerun.chat.repairs import Repair, Turns
+from forerun.chat.template_budget import OverLimit
+from forerun.chat.template_probes import PROBE_TOOL, example, needed_repairs, takes
+from forerun.chat.template_sandbox import SandboxedTemplate, one_line
+from forerun.chat.tools import LISTED, TAGGED, CallSyntax, Tool, syntax_of
+from forerun.errors import ForerunError, InputError, ModelError
 from forerun.utils.portable import Portable
 from forerun.weights.checkpoint import CHAT_TEMPLATE, Checkpoint
 
-
-class _GenerationTag(Extension):
-    """{% generation %} marks text for training; here it only renders its body."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _refuse_messages(reason: str) -> NoReturn:
-    raise InputError(f"the chat template refuses these messages: {reason}")
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _environment() -> ImmutableSandboxedEnvironment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _refuse_messages
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment
-
-
-def _is_about_tools(message: Mapping[str, Any]) -> bool:
-    return message["role"] == "tool" or "tool_calls" in message
+_SWITCH = "enable_thinking"
+_CONTINUES = "continue_final_message"
 
 
 class ChatTemplate(Portable):
+    """A template's source, and what probing has shown of it."""
+
     def __init__(self, text: str, model: str, named_tokens: Mapping[str, str]) -> None:
-        self._text = text
+        self.source = text
         self._model = model
         self._named_tokens = named_tokens
 
     @property
     def syntax(self) -> CallSyntax:
-        return self._own_syntax or TAGGED
+        with self._failing_clearly():
+            return self._own_syntax or TAGGED
 
     @property
     def thinks(self) -> bool:
-        return reasoning.CLOSE in self._text
+        return reasoning.OPEN in self.source or reasoning.CLOSE in self.source
+
+    def warm_up(self) -> None:
+        """Compiles and probes. A bad template is reported when it is used."""
+        with contextlib.suppress(ForerunError), self._failing_clearly():
+            _ = self._repairs, self._repairs_with_tools, self._has_switch
 
     def render(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        messages: Sequence[Message],
         tools: Sequence[Tool] = (),
         variables: Mapping[str, Any] | None = None,
+        *,
+        continues: bool = False,
     ) -> str:
+        """The prompt as text. With `continues` it ends inside the last message."""
+        return self.render_checked(checked_messages(messages), tools, variables or {}, continues)
+
+    def render_checked(
+        self, turns: Turns, tools: Sequence[Tool], variables: Mapping[str, Any], continues: bool
+    ) -> str:
+        """For what `checked_messages` has returned."""
         with self._failing_clearly():
-            if tools or any(map(_is_about_tools, messages)):
-                if self._own_syntax is None:
-                    messages, tools = spelt_out(messages, tools), ()
-                elif self._own_syntax.opener == LISTED.opener:
-                    messages = with_short_ids(messages)
-                elif "tool_calls" not in self._text:
-                    messages = with_calls_inline(messages)
-            given = {**self._named_tokens, "add_generation_prompt": True, **(variables or {})}
-            return self._compiled.render(given, messages=messages, tools=list(tools) or None)
+            if continues or variables.get(_CONTINUES) is True:
+                return self._left_open(turns, tools, variables)
+            prompt = self._fitted(turns, tools, variables)
+            if variables.get(_SWITCH) is False and variables.get("add_generation_prompt", True):
+                return reasoning.closed(prompt, self.thinks and not self._has_switch)
+            return prompt
+
+    def _left_open(self, turns: Turns, tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
+        *earlier, last = turns
+        if "tool_calls" in last:
+            raise InputError("a message with tool calls cannot be continued; send their results")
+        # The template sees a mark in place of the text, so that it trims and cuts nothing.
+        text, mark = last["content"].lstrip() or last["content"], secrets.token_hex(16)
+        marked = {**last, "content": last["content"].removesuffix(text) + mark}
+        variables = {**variables, "add_generation_prompt": False}
+        before, found, _ = self._fitted([*earlier, marked], tools, variables).partition(mark)
+        if not found:
+            raise InputError("the chat template drops the last message, so it cannot be continued")
+        return reasoning.continued(before, text)
+
+    def _fitted(self, turns: Turns, tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
+        """Renders once, unless the template fails in a way that no probe has shown."""
+        failure: Exception | None = None
+        for form, offered in self._forms(turns, tools):
+            try:
+                prompt = self._run(form, offered, variables)
+            except (OverLimit, RecursionError, MemoryError):
+                raise
+            except Exception as error:
+                failure = failure or error
+            else:
+                if not offered or _names_a_tool(prompt, offered):
+                    return prompt
+        assert failure
+        raise failure
+
+    def _forms(self, turns: Turns, tools: Sequence[Tool]) -> Iterator[tuple[Turns, Sequence[Tool]]]:
+        """What to give the template, best first. The last form has no tools left to drop."""
+        syntax = self._own_syntax
+        if tools and syntax:
+            yield _repaired(turns, self._repairs_with_tools), tools
+            yield repairs.alternating(turns, syntax), tools
+        if tools:
+            turns = repairs.with_tools_described(turns, tools, syntax)
+        yield _repaired(turns, self._repairs), ()
+        yield repairs.alternating(turns, syntax), ()
+
+    def _run(self, turns: Turns, tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
+        opener = self._spelt_syntax.opener if self._spelt_syntax else ""
+        if opener == LISTED.opener:
+            turns = repairs.with_short_ids(turns)
+        if self._wants_parts:
+            turns = repairs.content_as_parts(turns)
+        return repairs.notes_restored(self._run_as_given(turns, tools, variables), opener)
+
+    def _run_as_given(
+        self, turns: Turns, tools: Sequence[Tool], variables: Mapping[str, Any]
+    ) -> str:
+        given = {**self._named_tokens, "add_generation_prompt": True}
+        if isinstance(variables.get(_SWITCH), bool) and _SWITCH not in self._compiled.names:
+            given["thinking"] = variables[_SWITCH]  # as DeepSeek, Granite and Kimi call it
+        given |= {**variables, "messages": turns, "tools": list(tools) or None}
+        return self._compiled.render(given)
+
+    def _probe(self, turns: Turns, tools: Sequence[Tool], **variables: Any) -> str:
+        with _unless_over_a_limit():
+            return self._run(turns, tools, variables)
+        return ""
 
     @contextlib.contextmanager
     def _failing_clearly(self) -> Iterator[None]:
@@ -97,21 +134,78 @@ class ChatTemplate(Portable):
             yield
         except InputError:
             raise
-        except (TemplateError, ArithmeticError, RecursionError, TypeError, ValueError) as error:
+        except Exception as error:  # a template is a program, and can raise anything
+            if isinstance(error, OverLimit | RecursionError):
+                limit = error if isinstance(error, OverLimit) else "recursion"
+                problem = f"went past the limit of {limit}"
+            else:
+                problem = f"failed ({type(error).__name__}: {one_line(error)})"
             raise ModelError(
-                f"the chat template of {self._model} failed ({error}); mend it, or use --raw"
+                f"the chat template of {self._model} {problem}; mend it, or use --raw"
             ) from None
 
     @cached_property
-    def _own_syntax(self) -> CallSyntax | None:
-        """None if the template takes no tools, or asks for calls in a form that we cannot read."""
-        with self._failing_clearly():
-            names = {node.name for node in _environment().parse(self._text).find_all(nodes.Name)}
-        return syntax_of(self._text) if "tools" in names else None
+    def _compiled(self) -> SandboxedTemplate:
+        return SandboxedTemplate(self.source)
 
     @cached_property
-    def _compiled(self) -> Template:
-        return _environment().from_string(self._text)
+    def _wants_parts(self) -> bool:
+        """Some templates for images show no content that is plain text."""
+        turns, [text], _ = example("u")
+        for as_parts in (False, True):
+            with _unless_over_a_limit():
+                form = repairs.content_as_parts(turns) if as_parts else turns
+                if text in self._run_as_given(form, (), {}):
+                    return as_parts
+        return False
+
+    @cached_property
+    def _spelt_syntax(self) -> CallSyntax | None:
+        return syntax_of(self.source) if "tools" in self._compiled.names else None
+
+    @cached_property
+    def _own_syntax(self) -> CallSyntax | None:
+        """None if the template shows no tools, or asks for calls in a form that we cannot read."""
+        if self._spelt_syntax and takes(self._probe, "u", ()):
+            prompt = self._probe(example("u")[0], [PROBE_TOOL])
+            return self._spelt_syntax if _names_a_tool(prompt, [PROBE_TOOL]) else None
+        return self._spelt_syntax
+
+    @cached_property
+    def _repairs(self) -> list[Repair]:
+        return needed_repairs(self._probe, (), self._own_syntax, self.source)
+
+    @cached_property
+    def _repairs_with_tools(self) -> list[Repair]:
+        syntax = self._own_syntax
+        return needed_repairs(self._probe, [PROBE_TOOL], syntax, self.source) if syntax else []
+
+    @cached_property
+    def _has_switch(self) -> bool:
+        on, off = (self._probe(example("u")[0], (), enable_thinking=b) for b in (True, False))
+        return on != off
+
+
+@contextlib.contextmanager
+def _unless_over_a_limit() -> Iterator[None]:
+    """Passes over a probe's failure. A limit ends the probing, or each probe would run into it."""
+    try:
+        yield
+    except OverLimit:
+        raise
+    except Exception:
+        pass
+
+
+def _repaired(turns: Turns, needed: Sequence[Repair]) -> Turns:
+    for repair in needed:
+        turns = repair(turns)
+    return turns
+
+
+def _names_a_tool(prompt: str, tools: Sequence[Tool]) -> bool:
+    name = str(tools[0].get("function", tools[0]).get("name", ""))
+    return name in prompt or not (name.isascii() and name.replace("-", "_").isidentifier())
 
 
 def read_template(

@@ -1,15 +1,18 @@
-"""Finds tool calls in an answer as it arrives."""
+"""Finds tool calls in an answer as it arrives. Each character is looked at about once."""
 
-import json
 import re
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection
+from typing import TypeAlias
 
+from forerun.chat.call_reader import read_calls
 from forerun.chat.events import ToolCall
-from forerun.chat.tools import TAGGED, CallSyntax, to_json
+from forerun.chat.tools import TAGGED, CallSyntax
+from forerun.chat.trailing_space import TrailingSpace
 from forerun.text.markers import possible_start
 
-_STRING = re.compile(r'"(?:[^"\\]|\\.)*"', re.DOTALL)
+Part: TypeAlias = str | ToolCall
+
+_IN_A_STRING = re.compile(r'"|\\.?', re.DOTALL)
 
 
 class ToolCallParser:
@@ -17,77 +20,105 @@ class ToolCallParser:
 
     def __init__(self, names: Collection[str], syntax: CallSyntax = TAGGED) -> None:
         self._names, self._syntax = names, syntax
-        self._held = ""
-        self._called = self._spoke = False
+        self._outside_strings = re.compile(f'"|{re.escape(syntax.closer)}')
+        self._space = TrailingSpace()
+        self._held = ""  # it may be the start of a marker, or of an escape
+        self._block: list[str] | None = None  # what has followed an opener
+        self._in_string = self._spoke = False
+        self.called = False
 
-    def push(self, text: str) -> list[str | ToolCall]:
-        self._held += text
-        found: list[str | ToolCall] = []
-        while (start := self._start()) >= 0 and (end := self._block_end(start)):
-            found += self._take(start, end - len(self._syntax.closer), end)
-        held_from = start if start >= 0 else possible_start(self._held, [self._syntax.opener])
-        # White space beside a call is layout, so it waits until text follows.
-        return found + self._text(len(self._held[:held_from].rstrip()))
+    def push(self, text: str) -> list[Part]:
+        text, self._held = self._held + text, ""
+        found: list[Part] = []
+        at = 0
+        while at < len(text):
+            if self._block is None:
+                at = self._read_text(text, at, found)
+            else:
+                at = self._read_block(self._block, text, at, found)
+        return [part for part in found if part]
 
-    def finish(self) -> list[str | ToolCall]:
-        """Models often end their answer in place of the last closing tag."""
-        if (start := self._start()) >= 0:
-            return self._take(start, len(self._held), len(self._held))
-        return [] if self._called and self._held.isspace() else self._text(len(self._held))
+    def finish(self, cut: bool = False) -> list[Part]:
+        """What is left. If a limit has `cut` the answer, half a call or marker is dropped."""
+        if self._block is not None:  # models often end in place of the last closing tag
+            found = self._end_block("".join(self._block), self._held, cut)
+        elif self._held:
+            found = [] if cut else [self._space.take() + self._held]
+        else:
+            found = [] if self.called else [self._space.take()]
+        return [part for part in found if part]
 
-    def _start(self) -> int:
-        if self._syntax.opener:
-            return self._held.find(self._syntax.opener)
-        return 0 if not self._spoke and self._held.lstrip().startswith("{") else -1
+    def _read_text(self, text: str, at: int, found: list[Part]) -> int:
+        opener = self._syntax.opener
+        if opener:
+            start = text.find(opener, at)
+        else:
+            start = text.find("{") if not self._spoke and text.lstrip().startswith("{") else -1
+        if start >= 0:
+            found.append(self._space.hold(text[at:start]))
+            self._block = []
+            return start + len(opener)
+        found.append(self._space.hold(self._certain(text[at:], opener)))
+        self._spoke |= bool(found[-1])
+        return len(text)
 
-    def _block_end(self, start: int) -> int | None:
+    def _read_block(self, block: list[str], text: str, start: int, found: list[Part]) -> int:
         """A closing tag within a JSON string closes nothing."""
-        closer, end = self._syntax.closer, start
-        while closer and (end := self._held.find(closer, end + 1)) >= 0:
-            if '"' not in _STRING.sub("", self._held[start:end]):
-                return end + len(closer)
-        return None
+        closer, at = self._syntax.closer, start
+        while closer:
+            sign = (_IN_A_STRING if self._in_string else self._outside_strings).search(text, at)
+            if sign is None:
+                break
+            at = sign.end()
+            if sign[0] == closer:
+                found += self._end_block("".join(block) + text[start : sign.start()], closer, False)
+                return at
+            if sign[0] == "\\":
+                self._held = sign[0]
+            self._in_string ^= sign[0] == '"'
+        rest = text[start : len(text) - len(self._held)]
+        block.append(rest if self._in_string else self._certain(rest, closer))
+        return len(text)
 
-    def _take(self, start: int, body_end: int, end: int) -> list[str | ToolCall]:
-        calls = self._calls(self._held[start + len(self._syntax.opener) : body_end])
+    def _certain(self, text: str, marker: str) -> str:
+        end = possible_start(text, [marker])
+        self._held = text[end:]
+        return text[:end]
+
+    def _end_block(self, body: str, ending: str, cut: bool) -> list[Part]:
+        calls = read_calls(body, self._syntax, self._names, cut)
+        self._block, space = None, self._space.take()
         if calls is None:
-            return self._text(end)
-        before, self._held = self._held[:start].rstrip(), self._held[end:]
-        self._called = True
-        return [before, *calls] if before else [*calls]
-
-    def _text(self, length: int) -> list[str | ToolCall]:
-        text, self._held = self._held[:length], self._held[length:]
-        self._spoke |= bool(text)
-        return [text] if text else []
-
-    def _calls(self, body: str) -> list[ToolCall] | None:
-        try:
-            calls = [
-                ToolCall(item["name"], to_json(_arguments(item))) for item in self._items(body)
-            ]
-            return calls if all(call.name in self._names for call in calls) else None
-        except (ValueError, TypeError, KeyError, RecursionError):
-            return None
-
-    def _items(self, body: str) -> Iterator[Any]:
-        syntax, rest = self._syntax, body.strip()
-        while True:
-            name = None
-            if syntax.before_arguments:
-                head, rest = rest.split(syntax.before_arguments, 1)
-                name = head.partition(syntax.before_id)[0].strip()
-            value, end = json.JSONDecoder().raw_decode(rest := rest.lstrip())
-            if name is not None:
-                value = {"name": name, "arguments": value}
-            yield from value if isinstance(value, list) else [value]
-            if not (rest := rest[end:].lstrip(" \n;,").removeprefix(syntax.opener)):
-                return
+            return [space + self._syntax.opener + body + ending]
+        self.called = True
+        return [*calls]
 
 
-def _arguments(call: Mapping[str, Any]) -> dict[str, Any]:
-    arguments = call.get("arguments", call.get("parameters", {}))
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    if not isinstance(arguments, dict):
-        raise TypeError
-    return arguments
+class ThoughtCalls:
+    """Finds the calls in a thought. They count only if it is never closed.
+
+    So from the first call on, the thought is held until it is known how it ends.
+    """
+
+    def __init__(self, names: Collection[str], syntax: CallSyntax) -> None:
+        self._parser = ToolCallParser(names, syntax)
+        self._thought: list[str] = []
+        self._shown = 0
+        self._held: list[Part] = []
+
+    def push(self, text: str) -> list[Part]:
+        self._thought.append(text)
+        parts = self._parser.push(text)
+        if self._parser.called:
+            self._held += parts
+            return []
+        self._shown += sum(len(part) for part in parts if isinstance(part, str))
+        return parts
+
+    def close(self) -> list[Part]:
+        """The model was only thinking of its calls: they stay in the thought, as written."""
+        rest = "".join(self._thought)[self._shown :]
+        return [rest] if rest else []
+
+    def finish(self, cut: bool) -> list[Part]:
+        return self._held + self._parser.finish(cut)

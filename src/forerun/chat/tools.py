@@ -1,13 +1,13 @@
 """How each family writes tool calls, and how to ask for them where a template cannot."""
 
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from forerun.errors import InputError
+
 # As OpenAI's API and chat templates have it: {"type": "function", "function": {"name": ...}}.
 Tool: TypeAlias = Mapping[str, Any]
-_Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
 
 class CallSyntax(NamedTuple):
@@ -32,12 +32,15 @@ NAMED = CallSyntax(
     "[TOOL_CALLS]", before_id="[CALL_ID]", before_arguments="[ARGS]"
 )  # later Mistral
 
+RESULT_OPENER, RESULT_CLOSER = "<tool_response>", "</tool_response>"
+
+_EXAMPLE = {"name": "function_name", "arguments": {"parameter": "value"}}
 _INSTRUCTIONS = """\
 You can call functions. These are the ones that you have:
 <tools>{tools}</tools>
 
 To call one or more of them, answer in exactly this form, with no other text:
-<tool_call>[{{"name": "function_name", "arguments": {{"parameter": "value"}}}}]</tool_call>
+{example}
 When no function is needed, or once you have its result, answer in plain words."""
 
 
@@ -53,44 +56,29 @@ def syntax_of(template: str) -> CallSyntax | None:
     return BARE if "ipython" in template and '"parameters": ' in template else None
 
 
-def with_calls_inline(messages: _Messages) -> list[dict[str, Any]]:
-    turns = [dict(message) for message in messages]
-    for turn in turns:
-        if calls := turn.pop("tool_calls", None):
-            functions = to_json([call["function"] for call in calls])
-            turn["content"] += f"{TAGGED.opener}{functions}{TAGGED.closer}"
-    return turns
+def _call_json(value: object) -> str:
+    try:
+        return to_json(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"tools and past calls must be JSON: {error}") from None
 
 
-def with_short_ids(messages: _Messages) -> list[dict[str, Any]]:
-    """Mistral's templates refuse an id of other than nine letters and digits."""
-
-    def short(id: object) -> str:
-        return hashlib.sha256(str(id).encode()).hexdigest()[:9]
-
-    turns = [dict(message) for message in messages]
-    for turn in turns:
-        if turn["role"] == "tool":
-            turn["tool_call_id"] = short(turn.get("tool_call_id", ""))
-        if calls := turn.get("tool_calls"):
-            turn["tool_calls"] = [{**call, "id": short(call.get("id", ""))} for call in calls]
-    return turns
-
-
-def spelt_out(messages: _Messages, tools: Sequence[Tool]) -> list[dict[str, str]]:
-    """The conversation for a template that knows nothing of tools, their calls or their results."""
-    turns: list[dict[str, str]] = []
-    generator = False
-    for message in with_calls_inline(messages):
-        role, content = message["role"], message["content"]
-        if role == "tool":
-            earlier = turns.pop()["content"] + "\n" if generator else ""
-            content = f"{earlier}<tool_response>{content}</tool_response>"
-        generator = role == "tool"
-        turns.append({"role": "user" if generator else role, "content": content})
-    if tools:
-        own = turns.pop(0)["content"] + "\n\n" if turns[0]["role"] == "system" else ""
-        turns.insert(
-            0, {"role": "system", "content": own + _INSTRUCTIONS.format(tools=to_json(tools))}
+def written_calls(functions: Sequence[Mapping[str, Any]], syntax: CallSyntax | None) -> str:
+    """Calls as a model writes them. One without a syntax of its own is asked for a tagged list."""
+    key = (syntax or TAGGED).arguments_key
+    calls = [{"name": one["name"], key: one["arguments"]} for one in functions]
+    if syntax is None:
+        return f"{TAGGED.opener}{_call_json(calls)}{TAGGED.closer}"
+    if syntax == LISTED:
+        return syntax.opener + _call_json(calls)
+    if syntax == NAMED:
+        return "".join(
+            syntax.opener + call["name"] + syntax.before_arguments + _call_json(call[key])
+            for call in calls
         )
-    return turns
+    return "\n".join(f"{syntax.opener}\n{_call_json(c)}\n{syntax.closer}".strip() for c in calls)
+
+
+def instructions(tools: Sequence[Tool], syntax: CallSyntax | None) -> str:
+    """The tools in words, for a template that does not show them."""
+    return _INSTRUCTIONS.format(tools=_call_json(tools), example=written_calls([_EXAMPLE], syntax))

@@ -1,0 +1,117 @@
+"""Keeps the text of messages from becoming control tokens, whatever a template does with it.
+
+A template may trim, cut and join texts, so looking for whole spellings in them is not enough.
+Instead each bracket in them is disguised, and all control tokens in the rendered prompt are then
+the template's. Those get secret spellings, which are the only ones that the tokenizer here knows.
+"""
+
+import itertools
+import re
+import secrets
+from collections.abc import Collection, Iterable
+
+import tokenizers
+
+from forerun.chat import reasoning
+from forerun.chat.tools import NAMED, RESULT_CLOSER, RESULT_OPENER, TAGGED
+from forerun.errors import InputError
+from forerun.text.tokenizer import Tokenizer
+
+# Plain ASCII, which JSON, repr, trimming and changes of case all leave alone. "^" must come first.
+_DISGUISES = {character: f"^`{number}" for number, character in enumerate("^<>[]")}
+_BREAK = "^`9"  # goes inside a spelling that has no bracket, and stands for nothing
+
+_MODELS_OWN = {reasoning.OPEN, reasoning.CLOSE, *TAGGED.markers, *NAMED.markers}
+_MARKER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+_BARRED = re.compile(r"<[|｜].*>|<.*[|｜]>")
+_HTML = {"<code>", "</code>"}  # SmolLM3's template mentions them, but they are everyday text
+_LONG_TEXT = 10_000  # longer ones are tokenised in a way that lets other threads run
+
+
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest. It is a tree, as thousands of alternatives would be tried in turn."""
+
+    def tree(endings: list[str], depth: int) -> str:
+        if len(endings) == 1 or depth > 32:
+            return f"(?:{'|'.join(map(re.escape, reversed(endings)))})"
+        groups = itertools.groupby(filter(None, endings), lambda ending: ending[0])
+        branches = (re.escape(c) + tree([e[1:] for e in group], depth + 1) for c, group in groups)
+        return f"(?:{'|'.join(branches)}){'' if endings[0] else '?'}"
+
+    listed = sorted(set(spellings) - {""})
+    return re.compile(tree(listed, 0) if listed else "(?!)")
+
+
+def _without_brackets(text: str) -> str:
+    for character, disguise in _DISGUISES.items():
+        text = text.replace(character, disguise)
+    return text
+
+
+def undisguised(text: str) -> str:
+    text = text.replace(_BREAK, "")
+    for character, disguise in reversed(_DISGUISES.items()):
+        text = text.replace(disguise, character)
+    return text
+
+
+class ControlTokens:
+    """A tokenizer's special tokens, and its other added tokens that mark the parts of a chat."""
+
+    def __init__(self, tokenizer: Tokenizer, templates: Collection[str]) -> None:
+        self._name, core = tokenizer.name, tokenizer.core
+        added = core.get_added_tokens_decoder()
+        mentioned = {marker for source in templates for marker in _MARKER.findall(source)}
+        markers = (mentioned | _MODELS_OWN | {RESULT_OPENER, RESULT_CLOSER}) - _HTML
+        special = {token.content for token in added.values() if token.special}
+        controls = special | {
+            token.content
+            for token in added.values()
+            if token.content in markers or _BARRED.fullmatch(token.content)
+        }
+        self._controls = _any_of(controls)
+        self._bracketless = _any_of(one for one in controls if not set(one) & set("<>[]"))
+        # A template may look for these in a text, and they make no control token.
+        harmless = {one for one in mentioned if not self._controls.search(one)}
+        self._harmless = _any_of(map(_without_brackets, harmless))
+        self._in_answers = _any_of(map(_without_brackets, harmless | (_MODELS_OWN - special)))
+
+        secret = secrets.token_hex(8)
+        self._secrets = {one: f"<{secret}{number}>" for number, one in enumerate(controls)}
+        self._core = tokenizers.Tokenizer(core.model)  # shared, not copied
+        self._core.normalizer, self._core.pre_tokenizer = core.normalizer, core.pre_tokenizer
+        respelt = {
+            id: tokenizers.AddedToken(
+                self._secrets.get(token.content, token.content),
+                single_word=token.single_word,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized,
+            )
+            for id, token in added.items()
+        }
+        self._core.add_tokens(list(respelt.values()))
+        self._ids = {self._core.token_to_id(token.content): id for id, token in respelt.items()}
+
+    def disguised(self, text: str) -> str:
+        return self._disguised(text, self._harmless)
+
+    def disguised_answer(self, text: str) -> str:
+        """The markers of thoughts and calls stay, if the model itself writes them as text."""
+        return self._disguised(text, self._in_answers)
+
+    def encode(self, prompt: str) -> list[int]:
+        """The tokens of what a template has made of disguised texts."""
+        text = undisguised(self._controls.sub(lambda found: self._secrets[found[0]], prompt))
+        try:
+            if len(text) > _LONG_TEXT:
+                ids = self._core.encode_batch_fast([text], add_special_tokens=False)[0].ids
+            else:
+                ids = self._core.encode(text, add_special_tokens=False).ids
+        except Exception as error:  # such as a word outside a vocabulary that has no unknown token
+            raise InputError(f"the tokenizer of {self._name} cannot encode this: {error}") from None
+        return list(map(self._ids.get, ids, ids))
+
+    def _disguised(self, text: str, kept: re.Pattern[str]) -> str:
+        text = kept.sub(lambda found: undisguised(found[0]), _without_brackets(text))
+        return self._bracketless.sub(lambda found: _BREAK.join(found[0]), text)

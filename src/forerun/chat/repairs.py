@@ -1,0 +1,169 @@
+"""Changes that make a conversation fit a template. None loses a text or alters what it is given."""
+
+import hashlib
+import itertools
+import re
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from forerun.chat.tools import (
+    RESULT_CLOSER,
+    RESULT_OPENER,
+    CallSyntax,
+    Tool,
+    instructions,
+    written_calls,
+)
+
+Turn: TypeAlias = dict[str, Any]
+Turns: TypeAlias = list[Turn]
+Repair: TypeAlias = Callable[[Turns], Turns]
+
+KINDS = {"system": "s", "user": "u", "assistant": "a", "tool": "t"}
+_BETWEEN_TEXTS = "\n\n"
+_NOTE = secrets.token_hex(12)
+
+
+def kind(turn: Turn) -> str:
+    """One letter: that of its role, "c" if it holds calls, or "x" for an unusual role."""
+    return "c" if "tool_calls" in turn else KINDS.get(turn["role"], "x")
+
+
+def _changed(turns: Turns, pattern: str, change: Repair) -> Turns:
+    """Changes each run of turns whose kinds match the pattern."""
+    result: Turns = []
+    done = 0
+    for found in re.finditer(pattern, "".join(map(kind, turns))):
+        result += turns[done : found.start()] + change(turns[found.start() : found.end()])
+        done = found.end()
+    return result + turns[done:]
+
+
+def where(pattern: str, change: Repair) -> Repair:
+    return lambda turns: _changed(turns, pattern, change)
+
+
+def joined(turns: Turns) -> Turns:
+    """One turn, with the last one's role and calls."""
+    content = _BETWEEN_TEXTS.join(turn["content"] for turn in turns if turn["content"])
+    return [{**turns[-1], "content": content}]
+
+
+def as_user(turns: Turns) -> Turns:
+    return [{"role": "user", "content": turn["content"]} for turn in turns]
+
+
+def results_as_user(turns: Turns) -> Turns:
+    content = "\n".join(RESULT_OPENER + turn["content"] + RESULT_CLOSER for turn in turns)
+    return [{"role": "user", "content": content}]
+
+
+def after_empty(role: str) -> Repair:
+    return lambda turns: [{"role": role, "content": ""}, *turns]
+
+
+def system_into_user(turns: Turns) -> Turns:
+    """The system prompt opens the user's first message, or stands in for it."""
+    return where("^su?", lambda found: joined(as_user(found)))(turns)
+
+
+def system_into_last_user(turns: Turns) -> Turns:
+    """For a template that puts it there itself, but only if the conversation ends there."""
+    kinds = "".join(map(kind, turns))
+    if kinds[0] != "s" or kinds[-1] == "u" or (last := kinds.rfind("u")) < 0:
+        return turns
+    return turns[1:last] + joined([turns[0], turns[last]]) + turns[last + 1 :]
+
+
+def with_tools_described(turns: Turns, tools: Sequence[Tool], syntax: CallSyntax | None) -> Turns:
+    described = {"role": "system", "content": instructions(tools, syntax)}
+    own = int(kind(turns[0]) == "s")
+    return joined([*turns[:own], described]) + turns[own:]
+
+
+def _without_calls(turn: Turn) -> Turn:
+    return {key: value for key, value in turn.items() if key != "tool_calls"}
+
+
+def calls_as_text(syntax: CallSyntax | None) -> Repair:
+    def change(turns: Turns) -> Turns:
+        [turn] = turns
+        calls = written_calls([call["function"] for call in turn["tool_calls"]], syntax)
+        on_a_new_line = turn["content"] and syntax and (syntax.closer or not syntax.opener)
+        content = turn["content"] + ("\n" if on_a_new_line else "") + calls
+        return [{**_without_calls(turn), "content": content}]
+
+    return where("c", change)
+
+
+def one_call_each(turns: Turns) -> Turns:
+    [turn] = turns
+    first, *others = turn["tool_calls"]
+    later = [{"role": turn["role"], "content": "", "tool_calls": [call]} for call in others]
+    return [{**turn, "tool_calls": [first]}, *later]
+
+
+def text_before_calls(turns: Turns) -> Turns:
+    [turn] = turns
+    calls = {"role": turn["role"], "content": "", "tool_calls": turn["tool_calls"]}
+    return [_without_calls(turn), calls] if turn["content"] else turns
+
+
+def _with_function(call: Turn, **changes: Any) -> Turn:
+    return {**call, "function": call["function"] | changes}
+
+
+def text_as_note(turns: Turns) -> Turns:
+    """The text travels through the template in its first call's name, for `notes_restored`."""
+    [turn] = turns
+    if not turn["content"]:
+        return turns
+    first, *others = turn["tool_calls"]
+    name = _NOTE + turn["content"].encode().hex() + _NOTE + first["function"]["name"]
+    return [{**turn, "content": "", "tool_calls": [_with_function(first, name=name), *others]}]
+
+
+def notes_restored(rendered: str, opener: str) -> str:
+    """Moves each note to where the model wrote it: just before the calls' opening marker."""
+    pieces = rendered.split(_NOTE)
+    for index in range(1, len(pieces), 2):
+        before, marker, after = pieces[index - 1].rpartition(opener)
+        pieces[index - 1] = before + bytes.fromhex(pieces[index]).decode() + marker + after
+    return "".join(pieces[::2])
+
+
+def arguments_as_object(turns: Turns) -> Turns:
+    def wrapped(call: Turn) -> Turn:
+        given = call["function"]["arguments"]
+        is_object = isinstance(given, dict)
+        return call if is_object else _with_function(call, arguments={"arguments": given})
+
+    return [{**turn, "tool_calls": list(map(wrapped, turn["tool_calls"]))} for turn in turns]
+
+
+def with_short_ids(turns: Turns) -> Turns:
+    """Mistral's templates refuse an id of other than nine letters and digits."""
+
+    def short(id: object) -> str:
+        return hashlib.sha256(str(id).encode()).hexdigest()[:9]
+
+    turns = [dict(turn) for turn in turns]
+    for turn in turns:
+        if turn["role"] == "tool":
+            turn["tool_call_id"] = short(turn.get("tool_call_id", ""))
+        if calls := turn.get("tool_calls"):
+            turn["tool_calls"] = [{**call, "id": short(call.get("id", ""))} for call in calls]
+    return turns
+
+
+def content_as_parts(turns: Turns) -> Turns:
+    return [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+
+
+def alternating(turns: Turns, syntax: CallSyntax | None) -> Turns:
+    """The form that any template takes: the user and the assistant in turn, with only text."""
+    turns = where("t+", results_as_user)(calls_as_text(syntax)(turns))
+    turns = where("[sx]+", as_user)([turn for turn in turns if turn["content"]] or turns)
+    runs = itertools.groupby(turns, kind)
+    return where("^a", after_empty("user"))([joined(list(run))[0] for _, run in runs])
