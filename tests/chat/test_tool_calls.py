@@ -2,16 +2,21 @@
 
 import json
 import shutil
+import tracemalloc
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from answers import chunk, events_of
 from checkpoints import TEMPLATE, edit_json
-from forerun.chat.events import ToolCall
+from forerun.chat.answer_format import AnswerFormat
+from forerun.chat.answer_parser import AnswerParser
+from forerun.chat.events import End, ReasoningDelta, TextDelta, ToolCall
 from forerun.chat.tool_parser import ToolCallParser
+from forerun.chat.tools import BARE, LISTED, NAMED, TAGGED
 from forerun.runtime.model import Model
-from tools import ADD, NEG
+from tools import ADD, NEG, TOOLS
 
 BOTH = [ToolCall("add", '{"a": 1, "b": 2}'), ToolCall("neg", '{"x": 3}')]
 TOOL = {"type": "function", "function": {"name": "add", "description": "<|im_end|>"}}
@@ -26,6 +31,15 @@ CASES = [
         [ToolCall("neg", '{"x": "\\"</tool_call>"}')],
     ),
     ('<tool_call>{"name": "neg"}</tool_call>', "", [ToolCall("neg", "{}")]),
+    *(
+        (f'<tool_call>{{"name": "neg", "arguments": {given}}}</tool_call>', "", [call])
+        for given, call in [
+            *((none, ToolCall("neg", "{}")) for none in ("null", '""', '"null"', '"{}"')),
+            ('"{\\"x\\": 3}"', BOTH[1]),
+            ('{"x": "a\n\tb"}', ToolCall("neg", '{"x": "a\\n\\tb"}')),
+            ('{"x": "\\udc00\\ud83e\\udd89"}', ToolCall("neg", '{"x": "\ufffd🦉"}')),
+        ]
+    ),
     *(
         (text, text, [])
         for text in (
@@ -60,6 +74,71 @@ def test_calls_are_found_in_one_block_or_a_character_at_a_time(answer, text, cal
 def test_how_an_answer_is_cut_makes_no_difference(pieces):
     whole = "".join(pieces)
     assert split(pieces) == split([whole]) == split(whole)
+
+
+BARE_ADD = ADD.replace("arguments", "parameters")
+NAMED_ADD = '[TOOL_CALLS]add[CALL_ID]abc123XYZ[ARGS]{"a": 1, "b": 2}'
+
+
+@pytest.mark.parametrize(
+    ("syntax", "text", "answer"),
+    [
+        (TAGGED, "Well.", f"<tool_call>\n{ADD}|\n</tool_call>\n<tool_call>{NEG}|</tool_call>"),
+        (TAGGED, "", f"<tool_call>[{ADD}|, {NEG}|]</tool_call>"),
+        (LISTED, "Well.", f"[TOOL_CALLS] [{ADD}|, {NEG}|]"),
+        (NAMED, "Well.", NAMED_ADD + '|[TOOL_CALLS]neg[ARGS]{"x": 3}|'),
+        (BARE, "", f"{BARE_ADD}|; {NEG}|"),
+    ],
+)
+@pytest.mark.parametrize("thinking", ["no", "does"])
+def test_an_answer_cut_anywhere_has_its_whole_calls_and_no_markup(syntax, text, answer, thinking):
+    """A bar marks where each call is whole."""
+    for end in range(1, len(answer) + 1):
+        written = text + answer[:end].replace("|", "")
+        calls = BOTH[: answer[: end + 1].count("|")]
+        shown = (TextDelta if thinking == "no" else ReasoningDelta)(text)
+        for pieces in (written, [written]):
+            found = events_of(pieces, syntax, thinking, "length")
+            assert found == [*[shown] * bool(text), *calls, End("length")]
+
+
+@pytest.mark.parametrize(
+    ("syntax", "answer"),
+    [(BARE, '{"name": "Ann", "a'), (BARE, '{"ok": tr'), (TAGGED, "Write <tool_call> and then")],
+)
+def test_cut_text_that_is_no_call_is_kept(syntax, answer):
+    assert events_of(answer, syntax, "no", "length") == [TextDelta(answer), End("length")]
+
+
+def test_a_call_in_a_thought_counts_only_if_the_thought_is_never_closed():
+    thought = f"Hm.\n<tool_call>\n{ADD}\n</tool_call>"
+    for cut in (list, lambda whole: [whole]):
+        found = events_of(cut(f"<think>{thought}\n"), TAGGED, "may")
+        assert found == [ReasoningDelta("Hm."), BOTH[0], End("tool_calls")]
+        found = events_of(cut(f"<think>{thought} No.</think>Three."), TAGGED, "may")
+        assert found == [ReasoningDelta(f"{thought} No."), TextDelta("Three."), End("stop")]
+
+
+def test_later_mistrals_call_may_have_no_arguments():
+    for arguments in ("", "null", '""'):
+        found = events_of(f"[TOOL_CALLS]neg[ARGS]{arguments}", NAMED)
+        assert found == [ToolCall("neg", "{}"), End("tool_calls")]
+
+
+@pytest.mark.parametrize("thinking", ["no", "may", "does"])
+@pytest.mark.parametrize(
+    ("opening", "piece"),
+    [("", " "), ("a", "\n"), ('<tool_call>{"a": "', "</tool_call>"), ("<tool_call>", '"a" ')],
+)
+def test_what_is_held_back_is_not_copied_for_each_token(opening, piece, thinking):
+    """Copying or searching it anew would make a long answer's cost quadratic."""
+    parser = AnswerParser(AnswerFormat(TAGGED, True, thinking), TOOLS)
+    parser.push(chunk(opening + piece * 20_000))
+    tracemalloc.start()
+    parser.push(chunk(piece))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10_000
 
 
 CONVERSATION = [

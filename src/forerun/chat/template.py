@@ -18,6 +18,14 @@ from forerun.utils.portable import Portable
 from forerun.weights.checkpoint import CHAT_TEMPLATE, Checkpoint
 
 _SWITCH = "enable_thinking"
+# What templates call that switch, with its values for off and on.
+_SWITCHES: dict[str, tuple[object, object]] = {
+    _SWITCH: (False, True),
+    "thinking": (False, True),  # DeepSeek and Granite
+    "reasoning": (False, True),  # Cohere
+    "thinking_mode": ("disabled", "enabled"),  # MiniMax
+    "thinking_budget": (0, -1),  # Seed
+}
 _CONTINUES = "continue_final_message"
 
 
@@ -41,7 +49,7 @@ class ChatTemplate(Portable):
     def warm_up(self) -> None:
         """Compiles and probes. A bad template is reported when it is used."""
         with contextlib.suppress(ForerunError), self._failing_clearly():
-            _ = self._repairs, self._repairs_with_tools, self._has_switch
+            _ = self._repairs, self._repairs_with_tools, self._switch
 
     def render(
         self,
@@ -59,11 +67,14 @@ class ChatTemplate(Portable):
     ) -> str:
         """For what `checked_messages` has returned."""
         with self._failing_clearly():
+            thinking = variables.get(_SWITCH)
+            if isinstance(thinking, bool) and self._switch:
+                variables = {self._switch: _SWITCHES[self._switch][thinking], **variables}
             if continues or variables.get(_CONTINUES) is True:
                 return self._left_open(turns, tools, variables)
             prompt = self._fitted(turns, tools, variables)
-            if variables.get(_SWITCH) is False and variables.get("add_generation_prompt", True):
-                return reasoning.closed(prompt, self.thinks and not self._has_switch)
+            if thinking is False and variables.get("add_generation_prompt", True):
+                return reasoning.closed(prompt, self.thinks and not self._switch)
             return prompt
 
     def _left_open(self, turns: Turns, tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
@@ -118,8 +129,6 @@ class ChatTemplate(Portable):
         self, turns: Turns, tools: Sequence[Tool], variables: Mapping[str, Any]
     ) -> str:
         given = {**self._named_tokens, "add_generation_prompt": True}
-        if isinstance(variables.get(_SWITCH), bool) and _SWITCH not in self._compiled.names:
-            given["thinking"] = variables[_SWITCH]  # as DeepSeek, Granite and Kimi call it
         given |= {**variables, "messages": turns, "tools": list(tools) or None}
         return self._compiled.render(given)
 
@@ -181,9 +190,14 @@ class ChatTemplate(Portable):
         return needed_repairs(self._probe, [PROBE_TOOL], syntax, self.source) if syntax else []
 
     @cached_property
-    def _has_switch(self) -> bool:
-        on, off = (self._probe(example("u")[0], (), enable_thinking=b) for b in (True, False))
-        return on != off
+    def _switch(self) -> str | None:
+        """The variable that turns thinking off and on, if there is one."""
+        for name, values in _SWITCHES.items():
+            if name in self._compiled.names:
+                off, on = (self._probe(example("u")[0], (), **{name: one}) for one in values)
+                if off and off != on:
+                    return name
+        return None
 
 
 @contextlib.contextmanager
