@@ -2,10 +2,11 @@
 
 import json
 import pickle
+import random
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
@@ -55,6 +56,7 @@ def added(encoder, ids):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @settings(max_examples=25)
+@example(shape="ssct", with_tools=True, rng=random.Random(0))
 @given(shape=SHAPES, with_tools=st.booleans(), rng=st.randoms(use_true_random=True))
 def test_each_text_arrives_once_in_order_and_as_text(family, shape, with_tools, rng):
     encoder = encoder_of(family)
@@ -86,7 +88,7 @@ def test_each_text_arrives_once_in_order_and_as_text(family, shape, with_tools, 
 WELL_TAKEN = {
     "llama3_1": ["uu", "uasu", "suctau", "uctct"],
     "llama3_2": ["ssu", "uaau", "uct"],
-    "mistral_medium_3_5": ["uu", "usu", "subtau", "umttu"],
+    "mistral_medium_3_5": ["uu", "sau", "usu", "subtau", "umttu"],
     "like_nemo": ["uct", "umttau"],
     "qwen2_5": ["au", "ssuu", "uasu", "submttt", "uctu"],
     "qwen3": ["au", "ssuu", "uasu", "submttt", "uctu"],

@@ -66,7 +66,12 @@ def test_the_limit_of_time(source, monkeypatch):
                 *("'a' * N", "N * [1]", "'a' | center(N)", "'a'.zfill(N)", "'%Nd' % 1"),
                 *("'%*d' % (N, 1)", "'{:N}'.format(1)", "'{:{}}'.format(1, N)", "1 | round(-N)"),
                 *("'%Nd' | format(1)", "'a\\nb' | indent(N)", "[1] | tojson(indent=N)"),
-                *("[1] | batch(N, 0) | list", "'\\t'.expandtabs(tabsize=N)"),
+                *(
+                    "[1] | batch(N, 0) | list",
+                    "('a' * 999999) | sort",
+                    "'%((a))Ns' % {'(a)': 1}",
+                    "'\\t'.expandtabs(tabsize=N)",
+                ),
                 "range(99999) | map('center', 99999) | list",
             )
         ),

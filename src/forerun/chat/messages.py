@@ -57,9 +57,9 @@ def checked_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
 def _checked_message(message: Any, number: int) -> dict[str, Any]:
     fields = message.items() if isinstance(message, Mapping) else ()
     # A client's own objects come with every field that they lack as null, or as an empty list.
-    given = {k: v for k, v in fields if v is not None and (k == "content" or not _is_empty(v))}
-    if "tool_calls" in given:
-        given.setdefault("content", "")
+    given = {key: value for key, value in fields if key == "content" or not _is_empty(value)}
+    if "tool_calls" in given and given.get("content") is None:
+        given["content"] = ""
     if not {"role", "content"} <= given.keys():
         raise refuse(f"message {number}", "an object with a role and a content", message)
     for key, value in given.items():
@@ -80,7 +80,7 @@ def _checked_message(message: Any, number: int) -> dict[str, Any]:
 
 
 def _is_empty(value: Any) -> bool:
-    return isinstance(value, list | tuple) and not value
+    return value is None or (isinstance(value, list | tuple) and not value)
 
 
 def _checked_calls(calls: Any, number: int) -> list[dict[str, Any]]:

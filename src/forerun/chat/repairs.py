@@ -60,7 +60,8 @@ def results_as_user(turns: Turns) -> Turns:
 
 
 def after_empty(role: str) -> Repair:
-    return lambda turns: [{"role": role, "content": ""}, *turns]
+    """Puts an empty message before the last of the turns."""
+    return lambda turns: [*turns[:-1], {"role": role, "content": ""}, turns[-1]]
 
 
 def system_into_user(turns: Turns) -> Turns:

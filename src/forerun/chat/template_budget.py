@@ -9,8 +9,9 @@ SECONDS = 0.4
 CHARACTERS = 2_000_000
 # An item of a list or an object counts as this many characters, besides its text.
 ITEM = 16
-# A short message has five items. Real templates take up to 30 µs for each, and text is only copied.
-_SECONDS_PER_ITEM = 100e-6
+# A plain message has five items. Most templates take 10 µs for each, but the latest Mistral's
+# are quadratic, and take 70 µs at 10,000 messages.
+_SECONDS_PER_ITEM = 200e-6
 _SECONDS_PER_CHARACTER = 50e-9
 _GROWTH = 16  # indented JSON is many times as long as its values
 _INTEGER_BITS = 4096

@@ -96,8 +96,10 @@ def _rules(syntax: CallSyntax | None, source: str) -> Iterator[tuple[str, Repair
     yield "su suau", repairs.system_into_user
     yield "s", where("^s+$", as_user)
     yield "uu uauu", where("uu+", joined)
-    yield "au sau", where("(^|(?<=^s))a", after_empty("user"))
-    yield "ct sct ctau sctau", where("(^|(?<=^s))c", after_empty("user"))
+    yield "au", where("^a", after_empty("user"))
+    yield "sau", where("^s+a", after_empty("user"))
+    yield "ct ctau", where("^c", after_empty("user"))
+    yield "sct sctau", where("^s+c", after_empty("user"))
     yield "sua suct", repairs.system_into_last_user
     yield "uacta", where("a+c", joined)
     has_opener = syntax and syntax.opener

@@ -26,6 +26,7 @@ from forerun.chat.template_budget import CONTAINERS, ITEM, Budget, OverLimit
 from forerun.errors import InputError
 
 LONGEST_SOURCE = 200_000
+_SHORT = 10_000
 
 # Unset while compiling: a filter then fails, so Jinja leaves it for later and folds no constant.
 _budget: ContextVar[Budget] = ContextVar("budget")
@@ -35,14 +36,17 @@ _PADDING = {"center", "ljust", "rjust", "zfill", "to_bytes", "batch", "slice"}
 _SLOW = {"pprint", "striptags", "sum", "urlize", "wordwrap", "round", "encode", "decode"}
 _SEARCHING = {"trim", "strip", "lstrip", "rstrip", "rfind", "rindex", "rsplit", "rpartition"}
 _MULTIPLYING = {"replace", "join", "format", "indent", "expandtabs", "translate", "fromkeys"}
-_DEAR = _PADDING | _SLOW | _SEARCHING | _MULTIPLYING
-_FIELD = re.compile(r"%(?:\([^()]*\))?[-+ #*.\d]*|\{[^{}]*")
-_TAKES_WIDTH = re.compile(r"%[-+ #.\d]*\*|:[^{}:]*\{")
+_BY_ITEM = {"sort", "groupby", "unique", "min", "max"}
+_DEAR = _PADDING | _SLOW | _BY_ITEM | _SEARCHING | _MULTIPLYING
+_FIELD = re.compile(r"[%)][-+ #*.\d]*|(?:\{|\]:)[^{}]*")
+_TAKES_WIDTH = re.compile(r"[%)][-+ #.\d]*\*|:[^{}:]*\{")
 
 
 def _cost(name: str, subject: Any, arguments: Sequence[Any], budget: Budget) -> int:
     """A bound on the size of a filter's or method's result, or on its work in the same unit."""
     size = budget.size(subject)
+    if name in _BY_ITEM:
+        return len(subject) * ITEM if isinstance(subject, str) else size
     if name in _SEARCHING:
         return size * sum(len(one) for one in arguments if isinstance(one, str)) // 100
     numbers = [abs(one) for one in arguments if isinstance(one, int)]
@@ -64,7 +68,7 @@ def _cost(name: str, subject: Any, arguments: Sequence[Any], budget: Budget) -> 
             fields = _FIELD.findall(text)
             # A width is spelt in its field, or else comes from an argument.
             spelt = " ".join(fields) + (str(arguments) if _TAKES_WIDTH.search(text) else "")
-            widths = (int(digits[:12]) for digits in re.findall(r"[1-9]\d*", spelt))
+            widths = (int(digits[:12]) for digits in re.findall(r"[^\D0]\d*", spelt))
             return size + len(fields) * max([*widths, *map(budget.size, arguments)], default=0)
     return max(size, ITEM) * widest
 
@@ -239,6 +243,8 @@ class _Environment(ImmutableSandboxedEnvironment):
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         budget = _budget.get()
         if operator == "+":
+            if type(left) is type(right) is str and len(left) + len(right) < _SHORT:
+                return left + right  # most of what a template does, so it skips the checks
             if isinstance(left, list) and isinstance(right, list):
                 return _timed(budget.joined(left, right))
         elif operator == "%" and isinstance(left, str | bytes):
