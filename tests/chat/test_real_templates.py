@@ -56,7 +56,7 @@ def added(encoder, ids):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @settings(max_examples=25)
-@example(shape="ssct", with_tools=True, rng=random.Random(0))
+@example(shape="ssact", with_tools=True, rng=random.Random(0))
 @given(shape=SHAPES, with_tools=st.booleans(), rng=st.randoms(use_true_random=True))
 def test_each_text_arrives_once_in_order_and_as_text(family, shape, with_tools, rng):
     encoder = encoder_of(family)

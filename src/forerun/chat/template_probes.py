@@ -98,8 +98,8 @@ def _rules(syntax: CallSyntax | None, source: str) -> Iterator[tuple[str, Repair
     yield "uu uauu", where("uu+", joined)
     yield "au", where("^a", after_empty("user"))
     yield "sau", where("^s+a", after_empty("user"))
-    yield "ct ctau", where("^c", after_empty("user"))
-    yield "sct sctau", where("^s+c", after_empty("user"))
+    yield "ctau sctau", where("^s*c", after_empty("user"))
+    yield "a sa ct sct", where("^s*[ac](?!.*u)", after_empty("user"))
     yield "sua suct", repairs.system_into_last_user
     yield "uacta", where("a+c", joined)
     has_opener = syntax and syntax.opener
