@@ -48,7 +48,6 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
         ('{"turns": "abc"}', "line 1: .*turns"),
         ('{"prompt": 5}', "line 1: the prompt must be text"),
         ('{"prompt": " "}', "line 1: the prompt is empty"),
-        ('{"prompt": "\\ud800"}', "line 1: .*not valid Unicode"),
         ('{"messages": [{"role": "user"}]}', "line 1: message 1 must be"),
         ('{"messages": []}', "line 1: messages must be"),
         ('[{"prompt": "a"}, 5]', "item 2"),
@@ -60,6 +59,27 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
 def test_a_malformed_file_names_the_line_and_the_cause(tmp_path, content, reason):
     with pytest.raises(ForerunError, match=reason):
         read(tmp_path, content)
+
+
+def test_half_a_character_becomes_the_replacement_character(tmp_path):
+    half = {"role": "user", "content": "\ud83d"}
+    records = [{"prompt": "a\udc00😀", "category": "\ud800", "id": "\udfff"}, [half], "\udc00"]
+    assert read(tmp_path, "\n".join(map(json.dumps, records))) == [
+        ("\ufffd", "a\ufffd😀"),
+        ("prompts", [half | {"content": "\ufffd"}]),
+        ("prompts", "\ufffd"),
+    ]
+    assert read_prompts(tmp_path / "prompts.txt")[0].id == "\ufffd"
+
+
+def test_roles_in_another_case(tmp_path):
+    messages = [USER | {"role": " User"}, {"role": "ASSISTANT", "content": "Old."}]
+    assert read(tmp_path, json.dumps(messages)) == [("prompts", [USER])]
+
+
+def test_a_markdown_fence_is_not_read(tmp_path):
+    assert read(tmp_path, f"```json\n{LINES}\n```\n", "q.jsonl") == EXPECTED
+    assert read(tmp_path, "```\nprompt\nA\n```", "q.csv") == [("prompts", "A")]
 
 
 def test_a_missing_file(tmp_path):

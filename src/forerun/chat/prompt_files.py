@@ -1,24 +1,28 @@
-"""Prompt files: Spec-Bench's JSON Lines, chat messages, or one prompt a line."""
+"""Prompt files: Spec-Bench's JSON Lines, chat messages, a table, or one prompt a line."""
 
 import itertools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from forerun.chat.messages import Message, checked_messages
 from forerun.chat.processor import ChatProcessor
+from forerun.chat.prompt_tables import Table
 from forerun.engine.request import Request
 from forerun.errors import InputError
 from forerun.sampling.params import SamplingParams
-from forerun.utils.checks import check_text, refuse
+from forerun.utils.checks import check_text, refuse, whole_characters
 from forerun.utils.files import parse_json, read_text
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+_FENCE = re.compile(r"```\w* *(?=\n)")
 _NO_CATEGORY = "prompts"
 
 
@@ -50,11 +54,20 @@ class PromptEntry:
 
 
 def read_prompts(path: Path) -> list[PromptEntry]:
+    suffix = path.suffix.lower()
+    if suffix in _WORKBOOK_SUFFIXES:
+        raise InputError(f"{path} is a workbook, not text; save its sheet as CSV in UTF-8")
     text = read_text(path)
-    if path.suffix.lower() in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.match(text):
-        entries = [_entry(record, place) for record, place in _records(text, str(path))]
+    if suffix in (*_JSON_SUFFIXES, *_TABLE_SUFFIXES):
+        text = _unfenced(text)
+    records: Iterable[tuple[Any, str]]
+    if suffix in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.match(text):
+        records = _records(text, str(path))
+    elif (table := Table(text, str(path))).is_unmistakable or suffix in _TABLE_SUFFIXES:
+        records = table.records()
     else:
-        entries = [_entry(line.strip(), f"{path}, line {number}") for number, line in _lines(text)]
+        records = ((line.strip(), f"{path}, line {number}") for number, line in _lines(text))
+    entries = [_entry(record, place) for record, place in records]
     if not entries:
         raise InputError(f"{path} holds no prompts; write one on each line")
     return entries
@@ -66,6 +79,13 @@ def in_turn(entries: Sequence[PromptEntry]) -> list[PromptEntry]:
     for entry in entries:
         groups[entry.category].append(entry)
     return [entry for turn in itertools.zip_longest(*groups.values()) for entry in turn if entry]
+
+
+def _unfenced(text: str) -> str:
+    """What was copied from a chat may be in a Markdown fence. Lines keep their numbers."""
+    if (opening := _FENCE.match(text)) and text.rstrip().endswith("\n```"):
+        return text[opening.end() :].rstrip().removesuffix("```")
+    return text
 
 
 def _lines(text: str) -> list[tuple[int, str]]:
@@ -105,7 +125,8 @@ def _entry(record: Any, place: str) -> PromptEntry:
     try:
         fields = record if isinstance(record, dict) else {}
         category, id = fields.get("category"), fields.get("id", fields.get("question_id"))
-        category = _NO_CATEGORY if category in (None, "") else check_text("category", str(category))
+        category = _NO_CATEGORY if category in (None, "") else whole_characters(str(category))
+        id = _mended(id)
         return PromptEntry(
             _prompt(record), category, place, id if isinstance(id, str | int | float) else None
         )
@@ -113,11 +134,16 @@ def _entry(record: Any, place: str) -> PromptEntry:
         raise InputError(f"{place}: {error}") from None
 
 
+def _mended(value: Any) -> Any:
+    return whole_characters(value) if isinstance(value, str) else value
+
+
 def _prompt(record: Any) -> str | Sequence[Message]:
     match record:
         case str() | {"prompt": _} | {"turns": [_, *_]}:
             if isinstance(record, dict):
                 record = record["prompt"] if "prompt" in record else record["turns"][0]
+            record = _mended(record)
             if not check_text("the prompt", record).strip():
                 raise InputError("the prompt is empty")
             if "\0" in record:
@@ -133,8 +159,10 @@ def _prompt(record: Any) -> str | Sequence[Message]:
 def _up_to_the_question(messages: Any) -> Sequence[Message]:
     """A data set's conversation ends with its answer, which is what the model is to write."""
     if isinstance(messages, list) and all(isinstance(message, dict) for message in messages):
-        messages = [{key: m[key] for key in ("role", "content") if key in m} for m in messages]
-    kept = list(checked_messages(messages))
+        messages = [{k: _mended(m[k]) for k in ("role", "content") if k in m} for m in messages]
+    kept: list[Message] = [
+        {**one, "role": one["role"].strip().lower()} for one in checked_messages(messages)
+    ]
     while len(kept) > 1 and kept[-1]["role"] == "assistant":
         kept.pop()
     return kept

@@ -39,7 +39,7 @@ def generate(
     ] = None,
     input_file: Annotated[
         Path | None,
-        typer.Option("--input", metavar="FILE", help="Many prompts: JSON Lines, or one a line."),
+        typer.Option("--input", metavar="FILE", help="Many prompts: JSON, CSV, or one a line."),
     ] = None,
     output: Annotated[
         Path | None,

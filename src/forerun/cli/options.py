@@ -31,7 +31,7 @@ PromptFile = Annotated[
     Path | None,
     typer.Option(
         metavar="FILE",
-        help="Spec-Bench JSON Lines, chat messages, or one prompt a line. Default: built-in ones.",
+        help="JSON Lines, chat messages, CSV, or one prompt a line. Default: built-in ones.",
     ),
 ]
 

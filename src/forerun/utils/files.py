@@ -13,6 +13,8 @@ from forerun.utils.machine import format_size
 
 # The largest tokenizer files are about 35 MB.
 MAX_TEXT_BYTES = 256 << 20
+# How .xlsx and .ods begin, and the older .xls.
+_OFFICE_FILES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 def read_stream(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> str:
@@ -23,6 +25,10 @@ def read_stream(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> str
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
+        if data.startswith(_OFFICE_FILES):
+            raise InputError(
+                f"{name} is a workbook or an archive, not text; save it as CSV or text in UTF-8"
+            ) from None
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{name}, line {line}: not UTF-8 text; save it as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,202 @@
+"""Prompts in a spreadsheet that was saved as text: a header, and then a prompt in each row."""
+
+import csv
+import io
+import itertools
+import logging
+import re
+import reprlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from forerun.errors import InputError
+from forerun.utils.files import MAX_TEXT_BYTES
+
+_PROMPT_NAMES = ("prompt", "question", "instruction", "query", "input", "text")
+_PLURALS = ("prompts", "questions", "instructions", "queries", "inputs", "texts")
+# The names of each field's column. The first one wins over the others.
+_COLUMNS = {
+    "prompt": (*_PROMPT_NAMES, *_PLURALS),
+    "id": ("id", "question_id", "prompt_id"),
+    "category": ("category",),
+}
+_DELIMITERS = ",;\t|"
+# No text holds it, so each row is one cell.
+_WHOLE_ROWS = "\0"
+_DECLARATION = re.compile(r'"?sep=([,;:|\t])"?[,;\t ]*\n', re.IGNORECASE)
+_ROWS_SEARCHED, _COLUMNS_LISTED = 30, 20
+
+_log = logging.getLogger("forerun")
+
+
+class Row(NamedTuple):
+    """A row that is not empty."""
+
+    line: int  # where it starts
+    cells: list[str]
+    delimiter: str
+
+    @property
+    def filled(self) -> list[str]:
+        return [cell for cell in self.cells if cell]
+
+    @property
+    def names(self) -> list[str]:
+        """The cells as names of columns: "Question ID" is question_id."""
+        return ["_".join(re.findall(r"[^\W_]+", cell.casefold())) for cell in self.cells]
+
+    @property
+    def fields(self) -> list[str]:
+        """Those that it would give as a header."""
+        found = set(self.names)
+        return [field for field, names in _COLUMNS.items() if found.intersection(names)]
+
+
+class Table:
+    """The text of a file, read as rows."""
+
+    def __init__(self, text: str, name: str) -> None:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_BYTES))
+        self._name, self._declared = name, _DECLARATION.match(text)
+        self._text = "\n" + text[self._declared.end() :] if self._declared else text
+        self._tops = {
+            delimiter: list(itertools.islice(self._rows(delimiter, strict=False), _ROWS_SEARCHED))
+            for delimiter in (self._declared[1] if self._declared else _DELIMITERS)
+        }
+        self._header = self._find_header()
+
+    @property
+    def is_unmistakable(self) -> bool:
+        """Whether this is a table whatever its name, and not sentences with commas in them."""
+        header = self._header
+        if self._declared or not header or header.delimiter == "|":
+            return bool(self._declared)
+        leads = header == self._tops[header.delimiter][0] and not self._is_prose(header)
+        return len(header.fields) > 1 or (len(header.filled) > 1 and leads)
+
+    def records(self) -> Iterator[tuple[dict[str, str], str]]:
+        """Each row's fields, and its place."""
+        header = self._header
+        if header is None:
+            rows, columns = self._without_header()
+        else:
+            rows, columns = self._below(header), self._columns(header)
+        for line, cells, _ in rows:
+            record = {field: "".join(cells[at : at + 1]) for field, at in columns.items()}
+            yield {"prompt": ""} | {k: v for k, v in record.items() if v}, self._place(line)
+
+    def _rows(self, delimiter: str, strict: bool = True) -> Iterator[Row]:
+        # Files that were joined together have a byte order mark at the start of each.
+        lines = (line.lstrip("\ufeff") for line in io.StringIO(self._text))
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+        line = 1
+        try:
+            for cells in reader:
+                if "".join(cells).strip():
+                    yield Row(line, [cell.strip() for cell in cells], delimiter)
+                line = reader.line_num + 1
+        except csv.Error:
+            raise InputError(
+                f"{self._place(line)}: a quoted cell does not end where it should; put quotes "
+                'around the whole cell, and write each one inside it as ""'
+            ) from None
+
+    def _find_header(self) -> Row | None:
+        found = [row for top in self._tops.values() for row in _possible_headers(top)]
+        if not found:
+            return None
+        # Under another delimiter, the lines inside a quoted cell look like rows.
+        first = min(found, key=lambda row: (row.line, -len(row.cells)))
+        starts = {row.line for row in self._tops[first.delimiter]}
+        return max((row for row in found if row.line in starts), key=self._rank_as_header)
+
+    def _rank_as_header(self, row: Row) -> tuple[int, ...]:
+        """The first that is plainly one wins. A title may be "Prompts", or "Questions, March"."""
+        singular = any(name in _PROMPT_NAMES for name in row.names)
+        plain = len(row.fields) > 1 or (
+            singular and len(row.filled) > 1 and not self._is_prose(row)
+        )
+        return plain, plain or singular, -row.line, len(row.fields), len(row.cells)
+
+    def _is_prose(self, row: Row) -> bool:
+        line = self._text.split("\n", row.line)[row.line - 1]
+        return f"{row.delimiter} " in line
+
+    def _below(self, header: Row) -> Iterator[Row]:
+        if self._tops[header.delimiter][0] != header:
+            _log.info("%s is the header, so what is above it is left out", self._place(header.line))
+        delimiter, width = header.delimiter, len(header.cells)
+        if width == 1 and not self._declared:
+            # Only the delimiter is quoted, and a single column does not show which that was.
+            delimiter = _WHOLE_ROWS
+            for top in self._tops.values():
+                rest = [row for row in top if row.line > header.line]
+                widths = {len(row.filled) for row in rest}
+                if len(rest) > 1 and min(widths) == max(widths) > 1 and not self._is_prose(rest[0]):
+                    raise self._no_column(rest[0])
+        for row in self._rows(delimiter):
+            if row.line <= header.line or (width > 1 and row.cells == header.cells):
+                continue
+            if any(row.cells[width:]):
+                raise InputError(
+                    f"{self._place(row.line)}: the row has {len(row.cells)} cells and the header "
+                    f"{width}; put quotes around a cell that holds {delimiter!r}"
+                )
+            yield row
+
+    def _columns(self, header: Row) -> dict[str, int]:
+        columns, names = {}, header.names
+        for field in header.fields:
+            known = (field,) if field in names else _COLUMNS[field]
+            places = [at for at, name in enumerate(names) if name in known]
+            if len(places) > 1:
+                raise InputError(
+                    f"{self._place(header.line)}: the {field} could be in any of the columns "
+                    f'{_listed([header.cells[at] for at in places])}; name just one "{field}"'
+                )
+            columns[field] = places[0]
+        if others := [c for at, c in enumerate(header.cells) if c and at not in columns.values()]:
+            used = _listed([header.cells[columns["prompt"]]])
+            _log.info("%s: the prompts are in %s; not read: %s", self._name, used, _listed(others))
+        return columns
+
+    def _without_header(self) -> tuple[Iterable[Row], dict[str, int]]:
+        """A single column needs none."""
+        top = max(self._tops.values(), key=_share_split)
+        if not top:
+            return [], {}
+        split = self._declared or _share_split(top) >= 0.5
+        rows = list(self._rows(top[0].delimiter if split else _WHOLE_ROWS))
+        used = {at for row in rows for at, cell in enumerate(row.cells) if cell}
+        if len(used) > 1:
+            raise self._no_column(max(top, key=lambda row: len(row.filled)))
+        if rows:
+            first = _listed(rows[0].filled)
+            _log.warning('%s has no header "prompt", so %s is a prompt too', self._name, first)
+        return rows, {"prompt": min(used, default=0)}
+
+    def _no_column(self, row: Row) -> InputError:
+        return InputError(
+            f"{self._place(row.line)}: none of the columns {_listed(row.filled)} is known to hold "
+            'the prompts; name one "prompt", or for one prompt a line name the file .txt'
+        )
+
+    def _place(self, line: int) -> str:
+        return f"{self._name}, line {line}"
+
+
+def _possible_headers(top: Sequence[Row]) -> Iterator[Row]:
+    for above, row in zip([None, *top], top, strict=False):
+        # One known word right under a row as wide is a value, such as the category "question".
+        in_body = above and above.line == row.line - 1 and 1 < len(row.filled) <= len(above.filled)
+        if "prompt" in row.fields and (len(row.fields) > 1 or not in_body):
+            yield row
+
+
+def _share_split(rows: Sequence[Row]) -> float:
+    return sum(len(row.cells) > 1 for row in rows) / max(len(rows), 1)
+
+
+def _listed(cells: Sequence[str]) -> str:
+    more = f" and {len(cells) - _COLUMNS_LISTED} more" if len(cells) > _COLUMNS_LISTED else ""
+    return ", ".join(map(reprlib.repr, cells[:_COLUMNS_LISTED])) + more
