@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from checkpoints import edit_json
 from forerun import LLM, SamplingParams
 from forerun.cli.app import run
 from serving import PARROT, until
@@ -89,12 +90,69 @@ def test_a_file_of_other_work_is_left_alone(generate, files):
     assert_refused("line 1 is not an answer")
 
 
+@pytest.fixture
+def stopped(generate, files, tiny, tmp_path):
+    """The model x/final, which has answered one of two prompts."""
+    model = shutil.copytree(tiny, tmp_path / "x" / "final")
+    files[0].write_text("One")
+    assert generate("-m", model)[0] == 0
+    files[0].write_text("One\nTwo")
+    return model
+
+
+def test_another_model_of_the_same_name_is_refused(generate, files, stopped, tiny, tiny_sibling):
+    before = files[1].read_bytes()
+
+    def assert_refused(model):
+        status, err = generate("-m", model)
+        assert (status, "with another model" in err, files[1].read_bytes()) == (2, True, before)
+        shutil.copytree(tiny, stopped, dirs_exist_ok=True)
+
+    assert_refused(shutil.copytree(tiny_sibling, stopped.parents[1] / "y" / "final"))
+    assert_refused(shutil.copytree(tiny_sibling, stopped, dirs_exist_ok=True))
+    weights = bytearray((stopped / "model.safetensors").read_bytes())
+    weights[-2] ^= 1
+    (stopped / "model.safetensors").write_bytes(weights)
+    assert_refused(stopped)
+    for name, change in {
+        "config.json": {"rms_norm_eps": 0.1},
+        "generation_config.json": {"repetition_penalty": 2},
+        "tokenizer_config.json": {"chat_template": "{{ messages[0].content }}"},
+    }.items():
+        edit_json(stopped / name, **change)
+        assert_refused(stopped)
+    assert generate("-m", stopped)[0] == 0
+
+
+def test_the_same_model_goes_on_under_any_name(generate, files, stopped, tmp_path, monkeypatch):
+    edit_json(stopped / "config.json", transformers_version="9")
+    stopped.rename(tmp_path / "best")
+    monkeypatch.chdir(tmp_path)
+    assert "1 of 2 answers" in generate("-m", "./x/../best/")[1]
+    assert [record["model"] for record in records(files[1])] == ["final", "best"]
+    assert "2 of 2 answers" in generate("-m", tmp_path / "best")[1]
+
+
+def test_a_report_without_a_last_newline_is_not_taken_for_a_cut_answer(generate, files):
+    files[1].write_text('{"format_version": 1, "sampling": {}}')
+    assert (generate()[0], records(files[1])) == (2, [{"format_version": 1, "sampling": {}}])
+
+
+def test_a_table_gives_answers_with_its_ids(generate, files):
+    files[0].write_text('ID;Prompt\n007;"One;\ntwo"\n;\nb;Three\n', "utf-16")
+    assert generate()[0] == 0
+    found = [(record["id"], record["prompt"]) for record in records(files[1])]
+    assert found == [("007", "One;\ntwo"), ("b", "Three")]
+
+
 def test_a_first_version_file_is_continued(generate, files, tiny, tmp_path):
     """Fingerprints are part of the format."""
     model = tmp_path / "model"
     shutil.copytree(tiny, model)
     files[1].write_text('{"format_version": 1, "index": 0, "fingerprint": "7fc20a3948d7b237"}\n')
-    assert generate("-m", model)[0] == 0
+    assert generate("-m", tiny)[0] == 2
+    status, err = generate("-m", model)
+    assert (status, "only by its name" in err) == (0, True)
     assert [record["index"] for record in records(files[1])] == list(range(100))
 
 

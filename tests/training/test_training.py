@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from checkpoints import make_checkpoint, random_tokens
+from checkpoints import edit_json, make_checkpoint, random_tokens
 from forerun import LLM, SamplingParams
 from forerun.backends.pytorch.head_network import HeadNetwork
 from forerun.bench.replay import Recording, agreement
@@ -259,7 +259,7 @@ def command(target, output, minutes):
     return [sys.executable, "-m", "forerun", "train", *map(str, flags)]
 
 
-def test_a_killed_run_resumes(target, train, prompts, tmp_path):
+def test_a_killed_run_resumes(target, tiny_sibling, train, prompts, tmp_path):
     work = tmp_path / "out" / "unfinished"
     with subprocess.Popen(
         command(target, tmp_path / "out", 60), stderr=subprocess.DEVNULL
@@ -271,9 +271,16 @@ def test_a_killed_run_resumes(target, train, prompts, tmp_path):
             first.send_signal(signal.SIGKILL)
     made = sum(int(path.stem.split("-")[-1]) for path in work.glob("*.safetensors"))
     assert "unfinished run with another --prompts" in train("--prompts", prompts)[2]
+    other = shutil.copytree(tiny_sibling, tmp_path / "other" / target.name)
+    assert "unfinished run with another --model" in train(model=other)[2]
+    shutil.copytree(target, other, dirs_exist_ok=True)
+    edit_json(other / "config.json", rms_norm_eps=0.1)
+    assert "unfinished run with another model, config" in train(model=other)[2]
 
     spent = json.loads((work / "run.json").read_text())["seconds"] / 60
-    status, _, log = train(minutes=2 * spent + 0.5)
+    status, _, log = train(
+        minutes=2 * spent + 0.5, model=shutil.copytree(target, tmp_path / "moved")
+    )
     assert status == 0, log
     assert f"resuming after {spent:.1f} min" in log
     assert int(re.search(r"made (\d+)", log)[1]) >= made

@@ -6,35 +6,57 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import xxhash
 
 from forerun.chat.prompt_files import PromptEntry
+from forerun.cli.model_fingerprint import model_fingerprint
 from forerun.engine.results import Completion
 from forerun.errors import InputError
+from forerun.runtime.loaders.base import TargetLoader
+from forerun.sampling.params import SamplingParams
+from forerun.utils.progress import say
 
 FORMAT_VERSION = 1
-_OPENING = b'{"format_version": '
+_OPENING = b'{"format_version": %d, "index": ' % FORMAT_VERSION
 
 
 def as_json(completion: Completion) -> dict[str, Any]:
     return {k: v for k, v in dataclasses.asdict(completion).items() if v is not None}
 
 
-def fingerprint(value: object) -> str:
-    return xxhash.xxh64_hexdigest(json.dumps(value, sort_keys=True).encode())
+class Recipe:
+    """What decides an answer besides its prompt. Drafters and threads do not."""
+
+    def __init__(self, target: TargetLoader, params: SamplingParams, raw: bool) -> None:
+        given = {k: v for k, v in vars(params).items() if v != getattr(SamplingParams(), k)}
+        given.pop("prediction", None)
+        self._target, self._options = target, [target.precision_name, raw, given]
+        self.model_name = Path(target.identity).name
+
+    @cached_property
+    def model_fingerprint(self) -> str:
+        return model_fingerprint(self._target.model)
+
+    def fingerprint(self, entry: PromptEntry, model_name: str) -> str:
+        """A model that has been renamed is asked for under the name that a line has for it."""
+        value = [[model_name, *self._options], entry.prompt]
+        return xxhash.xxh64_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
 def answer_line(
-    index: int, entry: PromptEntry, mark: str, outcome: Completion | Exception
+    index: int, entry: PromptEntry, recipe: Recipe, outcome: Completion | Exception
 ) -> bytes:
     record: dict[str, Any] = {"format_version": FORMAT_VERSION, "index": index}
     record |= {} if entry.id is None else {"id": entry.id}
     record["prompt"] = entry.prompt
     record |= {"error": str(outcome)} if isinstance(outcome, Exception) else as_json(outcome)
-    return json.dumps(record | {"fingerprint": mark}).encode() + b"\n"
+    record |= {"model": recipe.model_name, "model_fingerprint": recipe.model_fingerprint}
+    record["fingerprint"] = recipe.fingerprint(entry, recipe.model_name)
+    return json.dumps(record).encode() + b"\n"
 
 
 @contextlib.contextmanager
@@ -54,9 +76,9 @@ def appending(path: Path | None) -> Iterator[BinaryIO]:
         yield stream
 
 
-def resume(stream: BinaryIO, path: Path, marks: Sequence[str]) -> int:
+def resume(stream: BinaryIO, path: Path, entries: Sequence[PromptEntry], recipe: Recipe) -> int:
     """Counts the answers that are there, and cuts off one that a kill left unfinished."""
-    done = kept = 0
+    done = kept = by_name = 0
     with path.open("rb") as lines:
         for number, line in enumerate(lines, 1):
             whole = line.endswith(b"\n")
@@ -64,28 +86,40 @@ def resume(stream: BinaryIO, path: Path, marks: Sequence[str]) -> int:
                 os.truncate(stream.fileno(), kept)
                 break
             if line.strip():
-                _check_answer(line, marks[done : done + 1], f"{path}, line {number}")
+                record = _parsed(line)
+                if problem := _problem(record, entries[done : done + 1], recipe):
+                    raise InputError(
+                        f"{path}, line {number} {problem}; choose another --output, or remove the "
+                        "file"
+                    )
                 done += 1
+                by_name += "model" not in record
             kept += len(line)
             if not whole:
                 stream.write(b"\n")
                 break
+    if by_name:
+        say(f"{path} knows the model of {by_name} answers only by its name, {recipe.model_name}")
     return done
 
 
-def _check_answer(line: bytes, expected: Sequence[str], place: str) -> None:
+def _parsed(line: bytes) -> dict[str, Any]:
     try:
         record = json.loads(line)
-        version, mark = record["format_version"], record["fingerprint"]
-    except (ValueError, TypeError, KeyError, RecursionError):
-        problem = "is not an answer as Forerun writes them"
-    else:
-        if version == FORMAT_VERSION and mark in expected:
-            return
-        same_format = version == FORMAT_VERSION
-        problem = (
-            "answers another prompt, or was made with another model or other options"
-            if same_format
-            else "was written by a newer Forerun"
-        )
-    raise InputError(f"{place} {problem}; choose another --output, or remove the file")
+    except (ValueError, RecursionError):
+        return {}
+    return record if isinstance(record, dict) else {}
+
+
+def _problem(record: dict[str, Any], expected: Sequence[PromptEntry], recipe: Recipe) -> str | None:
+    # Lines of release 0.1.0 have neither "model" nor "model_fingerprint".
+    name = record.get("model", recipe.model_name)
+    if not {"format_version", "fingerprint"} <= record.keys() or not isinstance(name, str):
+        return "is not an answer as Forerun writes them"
+    if record["format_version"] != FORMAT_VERSION:
+        return "was written by a newer Forerun"
+    if "model" in record and record.get("model_fingerprint") != recipe.model_fingerprint:
+        return "was made with another model, or with this one before its files changed"
+    if record["fingerprint"] not in [recipe.fingerprint(entry, name) for entry in expected]:
+        return "answers another prompt, or was made with another model or other options"
+    return None

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from forerun.chat.prompt_files import PromptEntry
-from forerun.cli.answer_file import answer_line, appending, fingerprint, resume
+from forerun.cli.answer_file import Recipe, answer_line, appending, resume
 from forerun.config import EngineConfig
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.errors import GenerationError
-from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.placement import place_target
 from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
@@ -29,15 +28,15 @@ def answer_all(
     raw: bool,
 ) -> None:
     target = place_target(config)
-    recipe = _recipe(target, params, raw)
-    marks = [fingerprint([recipe, entry.prompt]) for entry in entries]
+    recipe = Recipe(target, params, raw)
     with appending(output) as stream:
-        done = resume(stream, output, marks) if output and output.is_file() else 0
+        done = resume(stream, output, entries, recipe) if output and output.is_file() else 0
         if done:
             say(f"{output} holds {done} of {len(entries)} answers already")
         if done == len(entries):
             return
         runtime = Runtime(target, config)
+        _ = recipe.model_fingerprint  # of the files as they were loaded
         for entry in entries[done:]:  # now, rather than after an hour
             entry.request(runtime.chat, params, raw)
         requests = (entry.request(runtime.chat, params, raw) for entry in entries[done:])
@@ -47,7 +46,7 @@ def answer_all(
             for index, outcome in enumerate(
                 BlockingDriver(runtime.engine()).outcomes(requests), done
             ):
-                stream.write(answer_line(index, entries[index], marks[index], outcome))
+                stream.write(answer_line(index, entries[index], recipe, outcome))
                 stream.flush()
                 failures += isinstance(outcome, Exception)
                 tokens += 0 if isinstance(outcome, Exception) else len(outcome.token_ids)
@@ -59,18 +58,6 @@ def answer_all(
     )
     if failures:
         raise GenerationError(f'{failures} prompts failed; see "error" in their lines')
-
-
-def _recipe(target: TargetLoader, params: SamplingParams, raw: bool) -> list[object]:
-    """What decides an answer besides its prompt. Drafters and threads do not."""
-    given = {k: v for k, v in vars(params).items() if v != getattr(SamplingParams(), k)}
-    given.pop("prediction", None)
-    return [
-        Path(target.identity).name,
-        target.precision_name,
-        raw,
-        given,
-    ]
 
 
 @contextlib.contextmanager

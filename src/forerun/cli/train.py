@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from forerun.chat.prompt_files import read_prompts
+from forerun.cli.model_fingerprint import model_fingerprint
 from forerun.cli.options import ModelOptions, with_groups
 from forerun.config import DrafterKind
 from forerun.errors import InputError, ModelError
@@ -58,6 +59,7 @@ def train(
         target=target,
         config=config,
         student=student,
+        fingerprint=" ".join(model_fingerprint(one) for one in (target.model, student) if one),
         entries=entries,
         output=output.expanduser(),
         seconds=60 * minutes,

@@ -36,7 +36,7 @@ from forerun.training.learner import Learner
 from forerun.training.questions import asked, invented
 from forerun.training.trainer import Trainer, has_begun
 from forerun.training.verdict import Verdict, compare
-from forerun.training.workspace import Workspace
+from forerun.training.workspace import MODEL_FILES, Workspace
 from forerun.utils.machine import format_size
 from forerun.utils.progress import progress_bar
 from forerun.weights.folder import WEIGHTS
@@ -64,6 +64,7 @@ class TrainingJob:
     target: TargetLoader
     config: EngineConfig  # its drafters are what the user had
     student: Model | None
+    fingerprint: str  # of both models, with their configs, tokenizers and templates
     entries: Sequence[PromptEntry]
     output: Path
     seconds: float
@@ -92,6 +93,7 @@ class TrainingRun:
             "--model": self._weights,
             "--draft": weights_fingerprint(job.student.checkpoint) if job.student else "",
             "--prompts": hashlib.sha256(prompts).hexdigest(),
+            MODEL_FILES: job.fingerprint,
         }
         self._workspace = Workspace(job.output, recipe, job.started)
         self._device = devices.named_device(job.config.device)

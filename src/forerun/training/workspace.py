@@ -21,6 +21,8 @@ from forerun.utils.files import parse_json, read_text, replacing_path
 from forerun.utils.machine import format_size
 
 FORMAT_VERSION = 1
+# An entry of the recipe that runs of release 0.1.0 do not have.
+MODEL_FILES = "model, config or tokenizer"
 
 _WORK, _RUN = "unfinished", "run.json"
 # What file browsers leave in any folder that they show.
@@ -131,7 +133,7 @@ class Workspace:
             raise InputError(f"{self.work / _RUN} is not of this version of Forerun; {start_over}")
         recipe = run["recipe"] if isinstance(run.get("recipe"), dict) else {}
         for option, value in self._recipe.items():
-            if recipe.get(option) != value:
+            if recipe.get(option, value if option == MODEL_FILES else None) != value:
                 raise InputError(
                     f"{self.folder} holds an unfinished run with another {option}; repeat its "
                     f"command, {start_over}"
