@@ -1,5 +1,7 @@
 """A chat's turns, kept within the context."""
 
+import bisect
+
 from forerun.chat.messages import Message
 from forerun.chat.processor import ChatProcessor
 from forerun.engine.request import Request
@@ -25,10 +27,12 @@ class Conversation:
 
     def ask(self, question: str) -> tuple[Request, int]:
         """Also returns how many of the oldest turns had to go."""
-        request, dropped = self._fitting(question, self._longest)
-        if dropped:
+        turns = len(self._turns) // 2
+        request, dropped = self._fitting(question, turns, self._longest), 0
+        if request is None:
             # All that is left has to be read anew, so make room for several turns at once.
-            request, dropped = self._fitting(question, self._longest * 2 // 3)
+            kept = self._most_turns(question, self._longest * 2 // 3)
+            request, dropped = self._request(question, kept), turns - kept
         del self._turns[: 2 * dropped]
         return request, dropped
 
@@ -38,18 +42,26 @@ class Conversation:
             {"role": "assistant", "content": answer},
         ]
 
-    def _fitting(self, question: str, longest: int) -> tuple[Request, int]:
-        def without(turns: int) -> Request:
-            asked = {"role": "user", "content": question}
-            messages = [*self._system, *self._turns[2 * turns :], asked]
-            return self._chat.request(messages, self._params)
+    def _most_turns(self, question: str, longest: int) -> int:
+        """Doubles from the newest turn and then bisects, so the cost follows what is kept."""
 
-        alone = without(len(self._turns) // 2)
-        for dropped in range(len(self._turns) // 2):
-            try:
-                request = without(dropped)
-            except PromptTooLong:
-                continue
-            if request.stats.prompt_tokens <= longest:
-                return request, dropped
-        return alone, len(self._turns) // 2
+        def too_many(turns: int) -> bool:
+            return self._fitting(question, turns, longest) is None
+
+        held, bound = len(self._turns) // 2, 1
+        while bound < held and not too_many(bound):
+            bound *= 2
+        unknown = range(bound // 2 + 1, min(bound, held))
+        return bound // 2 + bisect.bisect_left(unknown, True, key=too_many)
+
+    def _fitting(self, question: str, turns: int, longest: int) -> Request | None:
+        try:
+            request = self._request(question, turns)
+        except PromptTooLong:
+            return None
+        return request if request.stats.prompt_tokens <= longest else None
+
+    def _request(self, question: str, turns: int) -> Request:
+        newest = self._turns[len(self._turns) - 2 * turns :]
+        asked = {"role": "user", "content": question}
+        return self._chat.request([*self._system, *newest, asked], self._params)
