@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections import Counter
 from html.parser import HTMLParser
 
@@ -112,8 +113,22 @@ def test_the_table_and_report_keep_users_text_as_text(command, tmp_path):
     assert "</script><b>$x$ [red]\\x1b[2J" in out
     page = Page(tmp_path / "report.html")
     assert (page.tags["svg"], page.tags["script"], page.tags["b"]) == (4, 1, 0)
-    assert NASTY in page.texts
+    assert "</script><b>$x$ [red]\\x1b[2J" in page.texts
+    assert json.loads("".join(page.texts[-3:]))["categories"][1]["category"] == NASTY
     assert all(link.startswith("#") for link in page.links)
+
+
+@pytest.mark.parametrize("flags", [["bench"], ["bench", "--concurrency=1"], ["check"]])
+def test_no_name_puts_a_control_character_in_a_report(command, tiny, tmp_path, flags):
+    model = shutil.copytree(tiny, tmp_path / "m\x1b[2J\x07\x9b\u202e")
+    report = tmp_path / "report.html"
+    if flags[0] == "bench":
+        flags = [*flags, "--limit=2", "--report", report]
+    status, out, err = command(*flags, "-m", model, "--draft", model, "--stop=\x1b\x7f")
+    assert status == 0
+    for text in (out + err, *(page.read_text() for page in tmp_path.glob("*.html"))):
+        assert "m\\x1b[2J\\x07\\x9b\\u202e" in text
+        assert text.replace("\n", "").isprintable()
 
 
 def test_an_interrupted_bench_keeps_what_it_measured(command, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import json
 import time
 import urllib.error
 import urllib.request
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import Any
@@ -50,7 +51,7 @@ class Remote:
 
     def _ask(
         self, entry: PromptEntry, params: SamplingParams, fields: dict[str, Any]
-    ) -> tuple[Stats, str]:
+    ) -> tuple[Stats, dict[str, str]]:
         body = {name: value for name, value in vars(params).items() if value} | {
             "model": self.model,
             "messages": entry.messages,
@@ -59,29 +60,31 @@ class Remote:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        pieces: list[str] = []
+        texts: dict[str, list[str]] = defaultdict(list)
         usage: dict[str, Any] = {}
-        started, first = time.perf_counter(), 0.0
+        started, first, deltas = time.perf_counter(), 0.0, 0
         with self._opened("/chat/completions", body | fields, _SILENT_SECONDS) as reply:
             for event in _events(reply):
-                if "error" in event:
+                if event.get("error"):
                     raise self._failure(f"broke off: {str(event['error'])[:_LONGEST_EXCERPT]}")
                 usage = event.get("usage") or usage
-                for choice in event["choices"]:
-                    if piece := choice["delta"].get("content"):
-                        pieces.append(piece)
+                for choice in event["choices"] or ():
+                    if pieces := _pieces(choice.get("delta") or {}):
+                        deltas += 1
                         first = first or time.perf_counter() - started
+                    for part, piece in pieces:
+                        texts[part].append(piece)
             seconds = time.perf_counter() - started
             stats = Stats(
-                prompt_tokens=int(usage.get("prompt_tokens", 0)),
+                prompt_tokens=int(usage.get("prompt_tokens") or 0),
                 cached_tokens=int(
                     (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
                 ),
-                completion_tokens=int(usage.get("completion_tokens", len(pieces))),
+                completion_tokens=int(usage.get("completion_tokens") or deltas),
                 prefill_seconds=first or seconds,
                 decode_seconds=seconds - (first or seconds),
             )
-            return stats, "".join(pieces)
+            return stats, {part: "".join(pieces) for part, pieces in texts.items()}
 
     @contextlib.contextmanager
     def _opened(
@@ -105,6 +108,19 @@ class Remote:
         return GenerationError(f"the server at {self.name} {what}")
 
 
+def _pieces(delta: dict[str, Any]) -> list[tuple[str, str]]:
+    """What the model wrote in one delta, by the part of the answer that it belongs to."""
+    # Reasoning has two names, and some servers send it under both.
+    pieces = [
+        ("reasoning", delta.get("reasoning") or delta.get("reasoning_content")),
+        ("content", delta.get("content") or delta.get("refusal")),
+    ]
+    for call in delta.get("tool_calls") or ():
+        function = call.get("function") or {}
+        pieces += [("calls", function.get("name")), ("calls", function.get("arguments"))]
+    return [(part, piece) for part, piece in pieces if piece]
+
+
 def _lines(reply: http.client.HTTPResponse) -> Iterator[bytes]:
     size = 0
     while line := reply.readline(_LARGEST_EVENT):
@@ -117,7 +133,8 @@ def _events(reply: http.client.HTTPResponse) -> Iterator[Any]:
     for event in SSEClient(_lines(reply)).events():
         if event.data.strip() == "[DONE]":
             return
-        yield json.loads(event.data)
+        if event.data.strip() and event.event != "ping":
+            yield json.loads(event.data)
     raise ValueError("the stream has no end mark")
 
 

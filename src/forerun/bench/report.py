@@ -83,13 +83,18 @@ def _plotting() -> Iterator[None]:
 
 def _write(template: str, path: Path, results: Mapping[str, Any], **values: object) -> None:
     templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, finalize=_spelt_out
     )
     page = templates.get_template(template).render(
         results=results, setup=setup_line(results), **values
     )
     with replacing(path) as stream:
         stream.write(page.encode(errors="replace"))
+
+
+def _spelt_out(value: object) -> object:
+    """Escaping for HTML leaves control characters as they are."""
+    return value if hasattr(value, "__html__") else printable(str(value))
 
 
 def _axes(rows: int) -> Axes:
