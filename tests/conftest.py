@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -20,6 +21,30 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+# Each worker takes whole files. These start first, or one worker would end the run alone.
+LONGEST_FIRST = [
+    "server/test_replicas.py",
+    "speculation/test_distributions.py",
+    "training/",
+    "engine/test_exactness.py",
+    "backends/test_torch_backend.py",
+    "server/",
+    "backends/",
+]
+
+
+def pytest_collection_modifyitems(items):
+    def place(item):
+        matches = [f"/tests/{start}" in item.path.as_posix() for start in LONGEST_FIRST]
+        return [*matches, True].index(True)
+
+    items.sort(key=place)
+
+
+def pytest_collection_finish():
+    """With PyTorch and transformers imported, each full collection would take about a second."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

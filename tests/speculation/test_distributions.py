@@ -58,12 +58,15 @@ def markov(table):
     return lambda text: np.log(table[text[-1]])
 
 
-def sequence_p_value(model):
-    counts = Counter(
-        tuple(model.run(temperature=1, max_tokens=4, seed=seed).token_ids) for seed in range(5000)
-    )
+def sequence_p_value(model, count=5000, batched=True):
+    options = [{"temperature": 1, "max_tokens": 4, "seed": seed} for seed in range(count)]
+    if batched:
+        answers = model.driver.outcomes(model.request(**one) for one in options)
+    else:
+        answers = (model.run(**one) for one in options)
+    counts = Counter(tuple(answer.token_ids) for answer in answers)
     sequences = list(itertools.product(range(3), repeat=4))
-    expected = [5000 * P[(0, *one[:-1]), one].prod() for one in sequences]
+    expected = [count * P[(0, *one[:-1]), one].prod() for one in sequences]
     return chisquare([counts[one] for one in sequences], expected).pvalue
 
 
@@ -77,15 +80,16 @@ def test_whole_sequences(verify, k):
     """With the controller on, lookup's guesses are merged in and the tree is pruned."""
     target = ScriptedBackend(markov(P), cost=flat_to_three)
     model = Scripted(target, markov(Q), k, verify, proposers=[LookupProposer()])
-    assert sequence_p_value(model) > 0.001
-    assert len(model.draft.passes) > 4000
+    # In a full batch the controller would rightly stop drafting.
+    assert sequence_p_value(model, batched=k is not None) > 0.001
+    assert sum(map(len, model.draft.passes)) > 4000
     assert model.engine.counts.accepted_by["model"] > 1000
 
 
 def test_whole_sequences_expose_a_rule_without_the_correction(monkeypatch):
     model = Scripted(markov(P), markov(Q), verify="rejection")
     monkeypatch.setattr(host_result, "accept_or_resample", redraws_from_p)
-    assert sequence_p_value(model) < 1e-9
+    assert sequence_p_value(model, 1000) < 1e-9
 
 
 def enumerated(rule, p, q, steps=600):

@@ -26,7 +26,7 @@ def test_every_kernel_compiles(tmp_path, capability):
 
 
 def test_the_benchmark_runs_at_a_tiny_size():
-    program = "import gpus, gpu; gpus.hurry_the_interpreter(setattr); gpu.main()"
+    program = "import quick_interpreter, gpus, gpu; gpus.hurry_the_interpreter(setattr); gpu.main()"
     command = [sys.executable, "-c", program, "--tiny"]
     paths = os.pathsep.join([str(ROOT / "benchmarks"), *sys.path])
     environment = os.environ | {"FORERUN_TRITON": "1", "HF_HUB_OFFLINE": "1", "PYTHONPATH": paths}

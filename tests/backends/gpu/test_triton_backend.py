@@ -15,10 +15,12 @@ from families import FAMILIES
 from forerun import Drafter, Proposal, SamplingParams
 from forerun.backends.gpu import matmul
 from forerun.backends.pytorch import device_result, devices
+from forerun.runtime import speculators
 from gpus import DEVICE, hurry_the_interpreter
 from heads import make_head, watch
 from loaded import Loaded
 from references import reference, reference_logits, relative_error
+from scripted import flat_to_eight
 
 TOKENS = random_tokens(70)
 TINY = {"num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 32}
@@ -29,6 +31,12 @@ LAYERS = {"qwen2": 2, "smollm3": 2}  # those whose layers differ
 def kernels_on(monkeypatch, request):
     monkeypatch.setenv("FORERUN_TRITON", "1")
     hurry_the_interpreter(monkeypatch.setattr, checks="self_check" in request.node.name)
+    if DEVICE == "cpu":  # there is nothing to compile; the benchmark's test still warms up
+        monkeypatch.setattr(speculators, "warm_up", scripted_seconds)
+
+
+def scripted_seconds(backend, _clock):
+    return {size: flat_to_eight(size) for size in backend.padded_sizes or [1]}
 
 
 @pytest.fixture(scope="module")
