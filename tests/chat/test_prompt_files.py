@@ -72,6 +72,11 @@ def test_half_a_character_becomes_the_replacement_character(tmp_path):
     assert read_prompts(tmp_path / "prompts.txt")[0].id == "\ufffd"
 
 
+def test_an_id_or_category_that_is_not_a_number_is_missing(tmp_path):
+    assert read(tmp_path, '{"id": NaN, "category": NaN, "prompt": "A"}') == [("prompts", "A")]
+    assert read_prompts(tmp_path / "prompts.txt")[0].id is None
+
+
 def test_roles_in_another_case(tmp_path):
     messages = [USER | {"role": " User"}, {"role": "ASSISTANT", "content": "Old."}]
     assert read(tmp_path, json.dumps(messages)) == [("prompts", [USER])]

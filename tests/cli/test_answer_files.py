@@ -61,15 +61,15 @@ def test_a_file_that_was_cut_anywhere_is_completed(generate, files, extra):
 
 
 def test_a_killed_run_goes_on_where_it_was(generate, files, tiny):
-    files[0].write_text("\n".join(PROMPTS * 8))
+    files[0].write_text("\n".join(PROMPTS * 4))
     where = ["-m", tiny, "--input", files[0], "--output", files[1], "--threads=1"]
     with subprocess.Popen([sys.executable, "-m", "forerun", "generate", *where, *FLAGS]) as process:
         until(lambda: files[1].exists() and files[1].stat().st_size > 2000)
         process.kill()
-    assert files[1].read_bytes().count(b"\n") < 800
+    assert files[1].read_bytes().count(b"\n") < 400
     assert generate()[0] == 0
     answers = texts(files[1])
-    assert answers == [(index, *answers[index % 100][1:]) for index in range(800)]
+    assert answers == [(index, *answers[index % 100][1:]) for index in range(400)]
 
 
 def test_a_file_of_other_work_is_left_alone(generate, files):

@@ -31,7 +31,7 @@ PIECES = [
     *(b"null", b"NaN", b"1e999", b"true", b"[]", b"{}", b'""', b"\\ud800", b"\\u0000", b"\xff"),
     *(b"prompt", b"id", b"role", b"sep=,\n", b"9" * 5000, b"[" * 2000, b"[" * 900 + b"]" * 900),
 ]
-VALUES = [None, True, -1, 1e300, "", " ", "\udc00", "\0", [], [[]], [None], {}, [USER], USER]
+VALUES = [None, True, -1, float("nan"), "", " ", "\udc00", "\0", [], [[]], [None], {}, [USER], USER]
 ENCODINGS = ["utf-8", "utf-8", "utf-8-sig", "utf-16", "utf-32"]
 
 
@@ -70,7 +70,8 @@ def is_read(path, data):
     return False
 
 
-def test_damaged_prompt_files(tmp_path):
+def test_damaged_prompt_files(tmp_path, caplog):
+    caplog.set_level("ERROR", "forerun")
     rng, outcomes = random.Random(0), set()
     for _ in range(1500 * SCALE):
         name, text = rng.choice(SAMPLES)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -124,9 +125,9 @@ def _is_conversation(record: Any) -> bool:
 def _entry(record: Any, place: str) -> PromptEntry:
     try:
         fields = record if isinstance(record, dict) else {}
-        category, id = fields.get("category"), fields.get("id", fields.get("question_id"))
+        category = _mended(fields.get("category"))
+        id = _mended(fields.get("id", fields.get("question_id")))
         category = _NO_CATEGORY if category in (None, "") else whole_characters(str(category))
-        id = _mended(id)
         return PromptEntry(
             _prompt(record), category, place, id if isinstance(id, str | int | float) else None
         )
@@ -135,6 +136,8 @@ def _entry(record: Any, place: str) -> PromptEntry:
 
 
 def _mended(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return None  # a data frame's empty cell, which JSON proper cannot hold
     return whole_characters(value) if isinstance(value, str) else value
 
 
