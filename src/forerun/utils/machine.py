@@ -1,12 +1,12 @@
 """The cores and memory that this process may use."""
 
 import contextlib
-import math
 import mmap
 import os
 import platform
 import re
 import resource
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,40 +14,51 @@ import numpy as np
 import psutil
 
 from forerun.errors import ResourceError
+from forerun.utils.cgroups import cpu_quotas, memory_left, read_lines, read_numbers
 from forerun.utils.checks import check_integer, refuse
 
-_CGROUP = Path("/sys/fs/cgroup")
+_DEVICES = Path("/sys/devices")
 _HUGE_PAGE = 2 << 20
-
-
-def _words(path: Path) -> list[str]:
-    try:
-        return path.read_text().split()
-    except OSError:
-        return []
-
-
-def _cgroup_numbers(*names: str) -> list[int]:
-    words = [word for name in names for word in _words(_CGROUP / name)]
-    return [int(word) for word in words if word.isdigit()]
+# An efficiency core is about as slow as the slowest core, and well behind the fastest.
+_NEAR_SLOWEST, _BEHIND_FASTEST = 1.25, 0.75
 
 
 def physical_cores() -> int:
-    """Counts cores, not hyperthreads, within the affinity mask and the container's quota."""
+    """Counts fast cores, not hyperthreads, within the affinity mask and the container's quota.
+
+    Every step of a pass waits for its last task, so an efficiency core holds up the others.
+    """
+    if sys.platform == "darwin":
+        return _apple_fast_cores() or psutil.cpu_count(logical=False) or 1
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
-    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = len(
-        {tuple(_words(Path(siblings.format(cpu)))) or cpu for cpu in os.sched_getaffinity(0)}
-    )
-    match _cgroup_numbers("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
-        case [quota, period]:
-            return min(cores, math.ceil(quota / period))
-    return cores
+    cpus = os.sched_getaffinity(0)
+    siblings = "system/cpu/cpu{}/topology/thread_siblings_list"
+    fast = cpus - _efficiency_cpus(cpus) or cpus
+    cores = {tuple(read_lines(_DEVICES / siblings.format(cpu))) or cpu for cpu in fast}
+    return min([len(cores), *cpu_quotas()])
+
+
+def _apple_fast_cores() -> int:
+    """0 where the system does not tell its cores apart."""
+    command = ["/usr/sbin/sysctl", "-in", "hw.perflevel0.physicalcpu"]
+    return int(subprocess.run(command, capture_output=True).stdout.strip() or 0)
+
+
+def _efficiency_cpus(cpus: set[int]) -> set[int]:
+    """Linux lists Intel's performance cores, and gives each of Arm's cores a capacity."""
+    if listed := "".join(read_lines(_DEVICES / "cpu_core/cpus")):
+        spans = [span.split("-") for span in listed.split(",")]
+        return cpus.difference(*(range(int(span[0]), int(span[-1]) + 1) for span in spans))
+    speeds = {
+        cpu: sum(read_numbers(_DEVICES / f"system/cpu/cpu{cpu}/cpu_capacity")) for cpu in cpus
+    }
+    slow = min(_NEAR_SLOWEST * min(speeds.values()), _BEHIND_FASTEST * max(speeds.values()))
+    return {cpu for cpu, speed in speeds.items() if speed < slow}
 
 
 def available_memory() -> int:
-    limits = _cgroup_numbers("memory.max", "memory/memory.limit_in_bytes")
+    limits = list(memory_left())
     address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
     if address_space != resource.RLIM_INFINITY:
         limits.append(max(address_space - psutil.Process().memory_info().vms, 0))

@@ -1,0 +1,111 @@
+"""The cores and memory that are found, on imitations of /proc and /sys."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from forerun.config import parse_config
+from forerun.runtime.runtime import load_runtime
+from forerun.utils import cgroups, machine
+
+MB = 1 << 20
+V1 = "4:memory:/pod/app\n2:cpu,cpuacct:/pod/app\n1:cpuset:/other\n0::/\n"
+
+
+@pytest.fixture
+def system(tmp_path, monkeypatch):
+    """Writes files, for a machine of eight CPUs."""
+    monkeypatch.setattr(cgroups, "_PROCESS", tmp_path)
+    monkeypatch.setattr(machine, "_DEVICES", tmp_path)
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}".replace("$", str(tmp_path)))
+
+    return write
+
+
+def found():
+    return machine.physical_cores(), machine.available_memory()
+
+
+@pytest.mark.parametrize("limited", ["", "slice/", "slice/app/"])
+def test_limits_at_any_level_of_version_2(system, limited):
+    system({"cgroup": "0::/slice/app\n", "mountinfo": "1 0 0:1 / $/v2 rw shared:9 - cgroup2 c rw"})
+    for group in ("", "slice/", "slice/app/"):
+        system({f"v2/{group}cpu.max": "max 100000\n", f"v2/{group}memory.max": "max\n"})
+    system({"v2/slice/neighbour/memory.max": MB})
+    system({f"v2/{limited}cpu.max": "250000 100000\n", f"v2/{limited}memory.max": 90 * MB})
+    assert found() == (3, 90 * MB)
+    stat = f"anon {20 * MB}\nactive_file {10 * MB}\ninactive_file {30 * MB}\n"
+    system({f"v2/{limited}memory.current": 60 * MB, f"v2/{limited}memory.stat": stat})
+    assert found() == (3, 70 * MB)
+    system({f"v2/{limited}memory.high": 50 * MB})
+    assert found() == (3, 30 * MB)
+
+
+@pytest.mark.parametrize(
+    ("top", "limited"), [("/", "pod/"), ("/", "pod/app/"), ("/pod", "app/"), ("/pod/app", "")]
+)
+def test_limits_at_any_level_of_version_1(system, top, limited):
+    mounts = (f"1 0 0:1 {top} $/{c} rw - cgroup c rw,{c}\n" for c in ("memory", "cpu,cpuacct"))
+    system({"cgroup": V1, "mountinfo": "".join(mounts)})
+    for group, quota, size in (("", -1, 2**63 - 4096), (limited, 50000, 90 * MB)):
+        system(
+            {
+                f"cpu,cpuacct/{group}cpu.cfs_quota_us": quota,
+                f"cpu,cpuacct/{group}cpu.cfs_period_us": 100000,
+                f"memory/{group}memory.limit_in_bytes": size,
+                f"memory/{group}memory.usage_in_bytes": 50 * MB,
+                f"memory/{group}memory.stat": f"inactive_file 0\ntotal_inactive_file {40 * MB}\n",
+            }
+        )
+    assert found() == (1, 80 * MB)
+
+
+@pytest.mark.parametrize(("allowed", "cores"), [(range(8), 2), (range(2, 8), 1), (range(5, 8), 3)])
+def test_intels_efficiency_cores_count_only_if_there_are_no_others(
+    system, monkeypatch, allowed, cores
+):
+    system({"cpu_core/cpus": "0-2,3\n"})
+    for cpu, siblings in enumerate(["0-1", "0-1", "2-3", "2-3", 4, 5, 6, 7]):
+        system({f"system/cpu/cpu{cpu}/topology/thread_siblings_list": siblings})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed))
+    assert machine.physical_cores() == cores
+
+
+@pytest.mark.parametrize(
+    ("capacities", "cores"),
+    [
+        ([414] * 4 + [1024] * 4, 4),
+        ([160] * 4 + [498] * 2 + [1024] * 2, 4),
+        ([718, 718, 731, 731, 997, 997, 1017, 1024], 4),
+        ([950] * 6 + [1024] * 2, 8),
+        ([1024] * 8, 8),
+        ([], 8),
+    ],
+)
+def test_arms_little_cores_are_left_out(system, capacities, cores):
+    system({f"system/cpu/cpu{cpu}/cpu_capacity": size for cpu, size in enumerate(capacities)})
+    assert machine.physical_cores() == cores
+
+
+@pytest.mark.parametrize(("reply", "cores"), [(b"6\n", 6), (b"", 10)])
+def test_apples_performance_cores(monkeypatch, reply, cores):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(machine.psutil, "cpu_count", lambda logical: 10)
+    monkeypatch.setattr(subprocess, "run", lambda c, **_: subprocess.CompletedProcess(c, 0, reply))
+    assert machine.physical_cores() == cores
+
+
+def test_memory_is_planned_for_as_many_as_may_run(tiny):
+    runtime = load_runtime(replace(parse_config(tiny), max_running=60))
+    pool = runtime.target.kv.pool
+    assert pool.total * pool.slots_per_page == 60 * runtime.target.context
+    assert runtime.engine().max_running == 60
