@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import ipaddress
 import logging
 import os
 import secrets
@@ -30,6 +31,8 @@ def connected(address: str | None, cpus: int) -> Iterator[None]:
                 _start(
                     cpus, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="forerun-")))
                 )
+        except ResourceError:
+            raise
         except Exception as error:  # Ray raises whatever it meets
             reason = " ".join(str(error).split())[:200]
             place = f"reach Ray at {address}" if address else "start Ray"
@@ -43,9 +46,27 @@ def connected(address: str | None, cpus: int) -> Iterator[None]:
 
 def keep_replica_to_loopback() -> None:
     """Each replica opens a gRPC port on every interface, for which Ray has no setting."""
-    replica: Any = importlib.import_module("ray.serve._private.replica")
-    if bind := getattr(replica, "add_port_to_grpc_server", None):
-        replica.add_port_to_grpc_server = lambda server, _address: bind(server, "127.0.0.1:0")
+    replica = _replica_module()
+    bind = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, _address: bind(server, "127.0.0.1:0")
+
+
+def _replica_module() -> Any:
+    """The private part of Ray that opens that port. Any version may change it."""
+    try:
+        replica = importlib.import_module("ray.serve._private.replica")
+    except ImportError:
+        replica = None
+    if not callable(getattr(replica, "add_port_to_grpc_server", None)):
+        raise _exposed("its replicas")
+    return replica
+
+
+def _exposed(what: str) -> ResourceError:
+    return ResourceError(
+        f"this version of Ray cannot keep {what} to loopback, so other machines could reach them; "
+        "run pip install 'ray[serve]==2.61.*', or leave out --replicas"
+    )
 
 
 def _join(address: str) -> None:
@@ -66,6 +87,10 @@ def _start(cpus: int, folder: Path) -> None:
     )
     import ray
 
+    # Both are refused before anything listens.
+    if not ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
+        raise _exposed("its own ports")
+    _replica_module()
     # Even with its reporting off, Ray asks the clouds' metadata addresses where it is running,
     # unless its home holds this file.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
