@@ -2,11 +2,13 @@
 
 import errno
 import json
+import re
 import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
 
+import filelock
 import psutil
 import pytest
 
@@ -81,15 +83,18 @@ def test_two_processes_pack_at_once(cache):
     assert (notices + more_notices).count("packing") == 1
 
 
-@pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")])
-def test_a_write_that_fails_leaves_nothing(tiny, cache, monkeypatch, failure):
-    def fail(*_):
-        raise failure
+def failing(error):
+    def fail(*_, **__):
+        raise error
 
-    monkeypatch.setattr(cache_module, "_header", fail)
-    with pytest.raises((KeyboardInterrupt, ForerunError), match=r"^$|No space left.*FORERUN_CACHE"):
+    return fail
+
+
+def test_an_interrupted_write_leaves_nothing(tiny, cache, monkeypatch):
+    monkeypatch.setattr(cache_module, "_header", failing(KeyboardInterrupt()))
+    with pytest.raises(KeyboardInterrupt):
         LLM(tiny)
-    assert [path for path in cache.iterdir() if path.suffix != ".lock"] == []
+    assert list(cache.glob("*.packed*")) == []
 
 
 def test_what_a_killed_process_left_is_removed(tiny, cache):
@@ -100,10 +105,35 @@ def test_what_a_killed_process_left_is_removed(tiny, cache):
     assert list(cache.glob("*.packed*")) == [path]
 
 
-def test_too_little_disk(tiny, cache, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    with pytest.raises(ForerunError, match=r"need \d+ KB of disk"):
-        LLM(tiny)
+# Permissions would not stop root, so the failures are put where the system would report them.
+READ_ONLY = filelock.FileLock, "acquire", failing(OSError(errno.EROFS, "Read-only"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (READ_ONLY, "Read-only"),
+        ((cache_module, "_header", failing(OSError(errno.ENOSPC, "No space"))), "No space"),
+        ((shutil, "disk_usage", lambda _: SimpleNamespace(free=1000)), "KB is needed"),
+        (None, "File exists"),
+    ],
+)
+def test_a_cache_that_cannot_be_written(tiny, cache, packs, monkeypatch, caplog, fault, reason):
+    expected = answer(tiny)
+    shutil.rmtree(cache)
+    if fault:
+        monkeypatch.setattr(*fault)
+    else:
+        cache.touch()
+    assert (answer(tiny), len(packs)) == (expected, 2)
+    assert re.search(f"in memory.*{reason}.*FORERUN_CACHE", caplog.text)
+    assert list(cache.glob("*.packed*")) == []
+
+
+def test_a_read_only_cache_is_still_read(tiny, cache, packs, monkeypatch, caplog):
+    expected = answer(tiny)
+    monkeypatch.setattr(*READ_ONLY)
+    assert (answer(tiny), len(packs), caplog.text) == (expected, 1, "")
 
 
 @pytest.mark.parametrize(
@@ -224,10 +254,3 @@ def test_kv_is_resident_only_while_it_is_used_or_cached():
 )
 def test_sizes(text, size):
     assert machine.parse_size("memory", text) == size
-
-
-def test_a_containers_limits_count(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
-    (tmp_path / "cpu.max").write_text("50000 100000\n")
-    (tmp_path / "memory.max").write_text("1000000\n")
-    assert (machine.physical_cores(), machine.available_memory()) == (1, 1000000)

@@ -1,6 +1,7 @@
 """Packed weights on disk: a header and a layout's bytes. A file that fails a check is rebuilt."""
 
 import contextlib
+import errno
 import glob
 import hashlib
 import logging
@@ -18,7 +19,6 @@ import xxhash
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun.errors import ResourceError
 from forerun.utils.files import replacing
 from forerun.utils.machine import Memory, format_size
 from forerun.weights.checkpoint import Packable
@@ -53,21 +53,26 @@ def load_packed(checkpoint: Packable, layout: Layout, pool: _native.Pool) -> NDA
 
     reader = checkpoint.weights(layout.spec)
     reader.check(layout)
+    label, packed = f"packing {checkpoint.name} to {layout.precision.name}", False
     try:
         with exclusive(path):
             # Another process may have packed it while this one waited.
-            if not _read(path, fingerprint, weights, pool.threads):
-                _make_room(path, layout.size)
-                label = f"packing {checkpoint.name} to {layout.precision.name}"
-                if layout.size > _SLOW_TO_PACK:
-                    _log.info("%s, once (%s in %s)", label, format_size(layout.size), path.parent)
-                pack(reader, layout, weights, pool, label)
-                _write(path, fingerprint, weights)
+            if _read(path, fingerprint, weights, pool.threads):
+                return weights
+            _make_room(path, layout.size)
+            if layout.size > _SLOW_TO_PACK:
+                _log.info("%s, once (%s in %s)", label, format_size(layout.size), path.parent)
+            pack(reader, layout, weights, pool, label)
+            packed = True
+            _write(path, fingerprint, weights)
     except OSError as error:
-        raise ResourceError(
-            f"cannot write packed weights to {path.parent}: {error.strerror}; "
-            "free some disk, or set FORERUN_CACHE to another folder"
-        ) from None
+        _log.warning(
+            "%s in memory, at every start, since %s cannot be written (%s); free some disk, or "
+            "set FORERUN_CACHE to another folder",
+            *(label, path.parent, error.strerror or error),
+        )
+    if not packed:
+        pack(reader, layout, weights, pool, label)
     return weights
 
 
@@ -158,7 +163,4 @@ def _make_room(path: Path, size: int) -> None:
         leftover.unlink(missing_ok=True)
     free = shutil.disk_usage(path.parent).free
     if free < size + _HEADER.size:
-        raise ResourceError(
-            f"the packed weights need {format_size(size)} of disk, but {path.parent} has "
-            f"{format_size(free)} free; free some, or set FORERUN_CACHE to another folder"
-        )
+        raise OSError(errno.ENOSPC, f"{format_size(size)} is needed, {format_size(free)} is free")
