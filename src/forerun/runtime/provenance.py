@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass
 from forerun.errors import InputError, ModelError
 from forerun.runtime.model import Model
 from forerun.utils.checks import check_integer, check_number, check_text
+from forerun.weights.checkpoint import RECORD as RECORD
 from forerun.weights.checkpoint import Checkpoint
 
-RECORD = "forerun.json"
 FORMAT_VERSION = 1
 
 # Tuning changes whole matrices, so a sample of the bytes shows it.

@@ -16,6 +16,8 @@ SPECIAL_TOKENS = "special_tokens_map.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 # Beside a head that Forerun has trained: the tokens that are worth scoring in any text.
 FREQUENT = "frequent_tokens.json"
+# Beside any drafter that Forerun has trained: what it was trained for.
+RECORD = "forerun.json"
 
 
 class Packable(Protocol):

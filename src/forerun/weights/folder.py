@@ -1,17 +1,22 @@
 """A checkpoint in transformers' format, in a folder or on the hub."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
 
 from forerun.errors import InputError, ModelError
+from forerun.models.eagle3 import is_head
 from forerun.models.spec import ModelSpec
+from forerun.utils.checks import whole_characters
 from forerun.utils.files import parse_json, read_text
 from forerun.weights import hub
 from forerun.weights.checkpoint import (
     CHAT_TEMPLATE,
     CONFIG,
+    FREQUENT,
     GENERATION_CONFIG,
+    RECORD,
     SPECIAL_TOKENS,
     TOKENIZER,
     TOKENIZER_CONFIG,
@@ -21,6 +26,9 @@ from forerun.weights.safetensors_reader import SafetensorsReader
 
 WEIGHTS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
+# Fetched even for a drafter, which may be a target one day.
+_BESIDE_A_MODEL = (GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE)
+_BESIDE_A_HEAD = (FREQUENT, RECORD)
 
 
 class Folder:
@@ -47,8 +55,9 @@ class Folder:
             )
         # The weights come last, so once they are here every optional file has had its turn.
         # Another program may have fetched the weights alone, hence the second test.
-        self._complete = (
-            any(self.folder.glob("*.safetensors")) and (self.folder / TOKENIZER_CONFIG).exists()
+        self._complete = self.revision is None or (
+            any(self.folder.glob("*.safetensors"))
+            and ((self.folder / TOKENIZER_CONFIG).exists() or self._is_head())
         )
 
     def text(self, filename: str, required: bool = False) -> str | None:
@@ -66,15 +75,19 @@ class Folder:
             raise ModelError(f"{error}; mend the file or download it again") from None
         if not isinstance(content, dict):
             raise self.damaged(filename, "it holds no JSON object")
-        return content
+        # JSON can spell half a character, which no tokenizer takes.
+        whole: dict[str, Any] = json.loads(
+            whole_characters(json.dumps(content, ensure_ascii=False))
+        )
+        return whole
 
     def damaged(self, filename: str, reason: object) -> ModelError:
         return damaged(self.folder / filename, reason)
 
     def weight_files(self) -> list[Path]:
-        # Even for a drafter, which may be a target one day.
-        for name in (GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE):
-            self._find(name)
+        if not self._complete:
+            for name in _BESIDE_A_HEAD if self._is_head() else _BESIDE_A_MODEL:
+                self._find(name)
         if single := self._find(WEIGHTS):
             return [single]
         if not self._find(SHARD_INDEX):
@@ -92,6 +105,9 @@ class Folder:
 
     def own_precision(self, spec: ModelSpec) -> None:
         return None
+
+    def _is_head(self) -> bool:
+        return is_head(self.json(CONFIG, required=True))
 
     def _find(self, filename: str, required: bool = False) -> Path | None:
         path = self.folder / filename
