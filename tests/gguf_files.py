@@ -97,6 +97,18 @@ def write_gguf(folder, path, kind_of=lambda name: "F32", edit=None, **options):
     return finish(writer, path)
 
 
+def settings_changed(changes):
+    """An `edit`. None removes a key."""
+
+    def edit(writer):
+        for key, value in changes.items():
+            writer.kv_data[0].pop(key, None)
+            if value is not None:
+                writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+    return edit
+
+
 def finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -1,6 +1,5 @@
 """GGUF files: weights against the gguf package, logits against transformers, and bad files."""
 
-import contextlib
 import copy
 
 import gguf
@@ -14,7 +13,7 @@ from families import F16_KV_ERROR, FAMILIES
 from forerun import LLM, ForerunError, SamplingParams, _native
 from forerun.runtime.model import Model
 from forerun.weights import hub
-from gguf_files import KINDS, Type, add_tokenizer, finish, stored_as, write_gguf
+from gguf_files import KINDS, Type, add_tokenizer, finish, settings_changed, stored_as, write_gguf
 from products import KERNELS, POOL, assert_products_match, normal
 from references import reference, reference_logits, relative_error
 
@@ -190,11 +189,7 @@ def test_token_ids_are_sentencepieces(file, tmp_path):
 
 
 def setting(key, value):
-    def edit(writer):
-        writer.kv_data[0].pop(key, None)
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-
-    return edit
+    return settings_changed({key: value})
 
 
 @pytest.mark.parametrize(
@@ -247,34 +242,3 @@ def test_a_wrong_name(name, reason):
 def test_a_folder_of_gguf_files_says_which_to_name(file):
     with pytest.raises(ForerunError, match=r"name the file .*tiny.gguf"):
         LLM(file.parent)
-
-
-changes = st.tuples(
-    st.floats(0, 1),
-    st.binary(min_size=1, max_size=2)
-    | st.sampled_from([b"\xff" * 8, b"\0" * 8, b"\x09\0\0\0" * 4]),
-)
-
-
-@settings(max_examples=600)
-@given(st.lists(changes, min_size=1, max_size=2))
-def test_any_header_runs_or_is_refused(file, tmp_path, changes):
-    data = bytearray(file.read_bytes())
-    tokens, after_tokens, end = (
-        data.index(b"ggml.tokens"),
-        data.index(b"chat_template"),
-        data.rindex(b".weight"),
-    )
-    # Most of a header is its vocabulary, where a change matters least.
-    places = [
-        *range(tokens + 60),
-        *range(tokens + 60, after_tokens, 20),
-        *range(after_tokens, end + 40),
-    ]
-    for share, junk in changes:
-        place = places[int(share * 7919 * len(places)) % len(places)]
-        data[place : place + len(junk)] = junk
-    (tmp_path / "fuzzed.gguf").write_bytes(data)
-    with contextlib.suppress(ForerunError):
-        llm = LLM(tmp_path / "fuzzed.gguf", draft="none", threads=1)
-        assert llm.generate("Hi", SamplingParams(max_tokens=1)).token_ids

@@ -17,6 +17,7 @@ from forerun.weights.checkpoint import (
     TOKENIZER_CONFIG,
     damaged,
 )
+from forerun.weights.gguf import ollama
 from forerun.weights.gguf.gguf_reader import GgufReader
 from forerun.weights.gguf.header import Header, read_header
 from forerun.weights.gguf.metadata import model_config, sampling_config
@@ -117,4 +118,4 @@ class GgufCheckpoint:
                     "give the parts their names of the form NAME-00001-of-00002.gguf"
                 )
         tensors = {name: stored for part in parts for name, stored in part.tensors.items()}
-        return Header(parts[0].metadata, tensors)
+        return Header(ollama.completed(parts[0].metadata), tensors)

@@ -38,7 +38,11 @@ _INTERLEAVED = ("llama", "smollm3")
 
 def read_bytes(stored: Stored, start: int, end: int) -> NDArray[np.uint8]:
     size = (end - start) * stored.row_bytes
-    data = np.fromfile(stored.path, np.uint8, size, offset=stored.offset + start * stored.row_bytes)
+    offset = stored.offset + start * stored.row_bytes
+    try:
+        data = np.fromfile(stored.path, np.uint8, size, offset=offset)
+    except OSError as error:
+        raise ModelError(f"cannot read {stored.path}: {error.strerror}") from None
     if len(data) < size:
         raise damaged(stored.path, "it has shrunk since it was opened")
     return data.reshape(end - start, -1)

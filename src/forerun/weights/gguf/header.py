@@ -23,6 +23,8 @@ _MAX_ITEMS, _MAX_ENTRIES, _MAX_NESTING = 1 << 22, 1 << 16, 4
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
+# The tensors of a vision tower and of its projector, which Ollama keeps in the same file.
+_NOT_TEXT = ("v.", "mm.")
 
 
 class Kind(NamedTuple):
@@ -114,7 +116,8 @@ class _Parser:
             raise ModelError(f"{self._path} is GGUF {which}; use a little-endian file of version 3")
         self._require(max(tensor_count, entry_count) <= _MAX_ENTRIES, "it has too many entries")
         metadata = {self._string(): self._value(*self._unpack("I")) for _ in range(entry_count)}
-        listed = [self._tensor_entry() for _ in range(tensor_count)]
+        entries = [self._tensor_entry() for _ in range(tensor_count)]
+        listed = [entry for entry in entries if not entry[0].startswith(_NOT_TEXT)]
         alignment = metadata.get("general.alignment", 32)
         self._require(isinstance(alignment, int) and alignment > 0, "its alignment is wrong")
         start = self._at + -self._at % alignment

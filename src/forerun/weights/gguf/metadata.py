@@ -16,10 +16,13 @@ _KEYS = {
     "num_attention_heads": "attention.head_count",
     "num_key_value_heads": "attention.head_count_kv",
     "head_dim": "attention.key_length",
+    "final_logit_softcapping": "final_logit_softcapping",
+}
+# Where a file lacks one of these, its family's default applies.
+_OPTIONAL_KEYS = {
     "max_position_embeddings": "context_length",
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     "rope_theta": "rope.freq_base",
-    "final_logit_softcapping": "final_logit_softcapping",
 }
 _ROPE_KEYS = {
     "rope_type": "rope.scaling.type",
@@ -43,6 +46,9 @@ def model_config(header: Header) -> dict[str, Any]:
         )
     embedding = header.tensors.get("token_embd.weight")
     config: dict[str, Any] = {ours: own.get(theirs) for ours, theirs in _KEYS.items()}
+    config |= {ours: own[key] for ours, key in _OPTIONAL_KEYS.items() if own.get(key) is not None}
+    if not config["head_dim"] and (norm := header.tensors.get("blk.0.attn_q_norm.weight")):
+        config["head_dim"] = norm.shape[0]
     config |= {
         "model_type": _FAMILIES[architecture],
         "vocab_size": embedding and embedding.shape[0],
@@ -50,6 +56,7 @@ def model_config(header: Header) -> dict[str, Any]:
         "attention_bias": "blk.0.attn_output.bias" in header.tensors,
         "mlp_bias": "blk.0.ffn_down.bias" in header.tensors,
         "sliding_window": own.get("attention.sliding_window"),
+        "use_bidirectional_attention": own.get("attention.causal") is False,
         "rope_scaling": _rope(header, own),
     }
     hidden = check_integer("embedding_length", config["hidden_size"], 1)
@@ -63,8 +70,18 @@ def model_config(header: Header) -> dict[str, Any]:
         # The file does not record this. Only the largest model's is not the size of a head.
         largest = config["num_hidden_layers"] == _GEMMA_27B_LAYERS
         config["query_pre_attn_scalar"] = hidden / heads if largest else head_dim
-        config["rope_local_base_freq"] = own.get("rope.freq_base_swa", 1e4)
+        config["rope_local_base_freq"] = own.get(
+            "rope.freq_base_swa", own.get("rope.local.freq_base", 1e4)
+        )
+        config |= _window_pattern(own.get("attention.sliding_window_pattern"))
     return config
+
+
+def _window_pattern(given: object) -> dict[str, Any]:
+    """Either every how many layers one has no window, or for each layer whether it has one."""
+    if isinstance(given, list):
+        return {"layer_types": ["sliding_attention" if has else "full_attention" for has in given]}
+    return {} if given is None else {"sliding_window_pattern": given}
 
 
 def _rope(header: Header, own: dict[str, Any]) -> dict[str, Any]:
@@ -76,8 +93,11 @@ def _rope(header: Header, own: dict[str, Any]) -> dict[str, Any]:
         return values
 
     rope = {ours: own[theirs] for ours, theirs in _ROPE_KEYS.items() if theirs in own}
-    if rope.get("rope_type") == "none":
-        del rope["rope_type"]
+    # A factor without a type is linear, and the oldest files have another name for it.
+    if factor := rope.get("factor", own.get("rope.scale_linear")):
+        rope = {"rope_type": "linear", "factor": factor} | rope
+    if rope.get("rope_type") == "none" or (rope.get("rope_type") == "linear" and not factor):
+        rope = {}
     # Llama 3's scaling is recorded only as its divisors, which are the same for any context.
     if long := divisors("rope_factors_long") or divisors("rope_freqs"):
         rope |= {

@@ -1,5 +1,6 @@
 """A GGUF file's tokenizer, rebuilt in the form of tokenizer.json."""
 
+import re
 from typing import Any
 
 from forerun.errors import InputError
@@ -23,25 +24,29 @@ def _by_case(digits: int, ending: str) -> str:
     return "|".join([*words, rf"\p{{N}}{{1,{digits}}}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
 
 
+_LLAMA_3, _TEKKEN = ("llama-bpe", "llama3", "llama-v3", "falcon3"), ("tekken", "pixtral")
 # By the name in the file. None is GPT-2's, which the byte-level step has built in.
 _SPLITS = {
     **dict.fromkeys(("gpt-2", "smollm")),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "smaug-bpe", "dbrx"), _by_words(3)),
+    **dict.fromkeys((*_LLAMA_3, "smaug-bpe", "dbrx"), _by_words(3)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _by_words(1)),
-    "tekken": _by_case(1, ""),
+    **dict.fromkeys(_TEKKEN, _by_case(1, "")),
     "gpt-4o": _by_case(3, f"{_CONTRACTIONS}?"),
 }
-_WHOLE_WORDS_FIRST = ("llama-bpe", "llama3", "llama-v3", "smaug-bpe", "tekken")
-# A file lists at most a few of the tokens that end a turn.
-_END_SPELLINGS = (
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-)
+_BEGIN_WITH_BOS = (*_LLAMA_3, *_TEKKEN)
+_WHOLE_WORDS_FIRST = (*_BEGIN_WITH_BOS, "smaug-bpe")
+
+# A file lists at most a few of the tokens that end a turn, and often gives them a wrong type.
+# These spellings are never ordinary text.
+_ENDS = {
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|return|>", "<|call|>"),
+    *("<|endoftext|>", "<|end_of_text|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
+    *("<end_of_turn>", "<end_of_utterance>", "<turn|>", "<｜end▁of▁sentence｜>"),
+    *("<EOT>", "▁<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<eos>"),
+}
+# This one may be: it is a tag of HTML to Qwen, which has it as a normal token, and to Gemma.
+_END_OR_TAG = "</s>"
+_MARKER = re.compile(r"<\|\w+\|>|<start_of_turn>")
 
 
 class Vocabulary:
@@ -50,6 +55,9 @@ class Vocabulary:
         self._architecture = metadata.get("general.architecture")
         self._tokens: list[str] = self._list("tokens", str)
         self._types: list[int] = self._each_token("token_type", int, _NORMAL)
+        for id in self._ids(_NORMAL, _USER_DEFINED):
+            if _MARKER.fullmatch(self._tokens[id]) or self._is_spelt_as_an_end(id):
+                self._types[id] = _CONTROL
 
     def settings(self) -> dict[str, Any]:
         """As tokenizer_config.json has them."""
@@ -64,8 +72,12 @@ class Vocabulary:
         }
 
     def end_tokens(self) -> list[int]:
-        spelt = [id for id in self._ids(_CONTROL) if self._tokens[id] in _END_SPELLINGS]
-        return [id for id in (*map(self._id, ("eos", "eot", "eom")), *spelt) if id is not None]
+        count, named = len(self._tokens), [self._id(name) for name in ("eos", "eot", "eom")]
+        listed = self._list("eos_token_ids", int, [])  # by Ollama
+        spelt = [id for id in self._ids(_CONTROL) if self._is_spelt_as_an_end(id)]
+        if "<|return|>" in self._tokens:  # in that format, <|end|> ends only a part of the answer
+            spelt = [id for id in spelt if self._tokens[id] != "<|end|>"]
+        return [id for id in (*named, *listed, *spelt) if id is not None and 0 <= id < count]
 
     def definition(self) -> dict[str, Any]:
         kind = self._get("model")
@@ -73,10 +85,15 @@ class Vocabulary:
             raise _unsupported(f"the tokenizer {kind!r:.40}")
         parts = self._byte_level() if kind == "gpt2" else self._sentence_piece()
         parts["model"] |= {"type": "BPE", "vocab": self._by_spelling()}
-        begins = self._get("add_bos_token", kind == "llama" or self._get("pre") == "llama-bpe")
+        begins = self._get("add_bos_token", kind == "llama" or self._get("pre") in _BEGIN_WITH_BOS)
         bos = self._id("bos") if begins else None
         opening = None if bos is None else _opening_with(self._tokens[bos], bos)
         return parts | {"version": "1.0", "added_tokens": self._added(), "post_processor": opening}
+
+    def _is_spelt_as_an_end(self, id: int) -> bool:
+        if self._tokens[id] == _END_OR_TAG:
+            return self._types[id] != _NORMAL and self._architecture != "gemma3"
+        return self._tokens[id] in _ENDS
 
     def _get(self, key: str, default: Any = None) -> Any:
         return self._metadata.get(f"tokenizer.ggml.{key}", default)
@@ -160,7 +177,7 @@ class Vocabulary:
         unknown = self._id("unknown")
         encoding: list[dict[str, Any]] = [_replacing(" ", _SPACE)]
         decoding = [_replacing(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-        if self._get("add_space_prefix", True):
+        if self._get("add_space_prefix", self._architecture != "gemma3"):
             encoding.insert(0, {"type": "Prepend", "prepend": _SPACE})
             decoding.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         return {
