@@ -1,5 +1,7 @@
 #include "pool.h"
 
+#include <pthread.h>
+
 #include <chrono>
 
 #include "require.h"
@@ -31,12 +33,32 @@ int checked(int threads) {
   return threads;
 }
 
+std::atomic<int> forks{0};
+[[maybe_unused]] const int kCountingForks = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+
 }  // namespace
 
-Pool::Pool(int threads) : shares_(checked(threads)) {
+Pool::Pool(int threads) : shares_(checked(threads)) { start(); }
+
+Pool::~Pool() { stop(); }
+
+std::unique_lock<std::mutex> Pool::reserve() {
+  std::unique_lock lock(user_);
+  if (lacks_workers()) {
+    stop();
+    start();
+  }
+  return lock;
+}
+
+bool Pool::lacks_workers() const { return !workers_ || workers_->forks != forks; }
+
+void Pool::start() {
+  workers_ = std::make_unique<Workers>();
+  workers_->forks = forks;
   try {
-    for (int thread = 1; thread < threads; ++thread) {
-      workers_.emplace_back([this, thread] { serve(thread); });
+    for (int thread = 1; thread < threads(); ++thread) {
+      workers_->threads.emplace_back([this, thread] { serve(thread); });
     }
   } catch (...) {
     stop();
@@ -44,19 +66,20 @@ Pool::Pool(int threads) : shares_(checked(threads)) {
   }
 }
 
-Pool::~Pool() { stop(); }
-
 void Pool::stop() {
+  // Those of a parent process are leaked, since even their destructors would wait for ever.
+  if (lacks_workers()) return void(workers_.release());
   {
-    std::lock_guard lock(sleep_);
-    stopping_ = true;
+    std::lock_guard lock(workers_->sleep);
+    workers_->stopping = true;
   }
-  wake_.notify_all();
-  for (std::thread& worker : workers_) worker.join();
+  workers_->wake.notify_all();
+  for (std::thread& worker : workers_->threads) worker.join();
+  workers_.reset();
 }
 
 void Pool::dispatch(int tasks, const void* context, Call call) {
-  if (tasks <= 1 || workers_.empty()) {
+  if (tasks <= 1 || threads() == 1) {
     for (int task = 0; task < tasks; ++task) call(context, task, 0);
     return;
   }
@@ -67,9 +90,9 @@ void Pool::dispatch(int tasks, const void* context, Call call) {
     shares_[thread].end = int(int64_t(tasks) * (thread + 1) / threads());
   }
   state_ = ((state_ >> kJobShift) + 1) << kJobShift | kOpen;
-  if (sleepers_ > 0) {
-    std::lock_guard lock(sleep_);
-    wake_.notify_all();
+  if (workers_->sleepers > 0) {
+    std::lock_guard lock(workers_->sleep);
+    workers_->wake.notify_all();
   }
   work(0);
   state_ &= ~kOpen;
@@ -87,7 +110,7 @@ void Pool::work(int thread) {
 }
 
 void Pool::serve(int thread) {
-  for (uint64_t job = 0; !stopping_;) {
+  for (uint64_t job = 0; !workers_->stopping;) {
     await_job_after(job);
     uint64_t state = state_;
     while ((state & kOpen) && !state_.compare_exchange_weak(state, state + 1)) {
@@ -101,15 +124,15 @@ void Pool::serve(int thread) {
 }
 
 void Pool::await_job_after(uint64_t job) {
-  const auto ready = [&] { return state_ >> kJobShift != job || stopping_; };
+  const auto ready = [&] { return state_ >> kJobShift != job || workers_->stopping; };
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   for (int spins = 1; !ready(); ++spins) {
     relax(spins);
     if (spins % kSpinsPerYield == 0 && std::chrono::steady_clock::now() > deadline) {
-      std::unique_lock lock(sleep_);
-      ++sleepers_;
-      wake_.wait(lock, ready);
-      --sleepers_;
+      std::unique_lock lock(workers_->sleep);
+      ++workers_->sleepers;
+      workers_->wake.wait(lock, ready);
+      --workers_->sleepers;
     }
   }
 }

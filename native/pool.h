@@ -4,6 +4,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -20,8 +21,8 @@ class Pool {
 
   int threads() const { return int(shares_.size()); }
 
-  // Hold this while calling run().
-  std::unique_lock<std::mutex> reserve() { return std::unique_lock(user_); }
+  // Hold this while calling run(). In a forked process, it starts the threads anew.
+  std::unique_lock<std::mutex> reserve();
 
   // Calls body(task, thread) once for each task. The body must not throw.
   template <class Body>
@@ -38,23 +39,31 @@ class Pool {
     int end = 0;
   };
 
+  // What a fork spoils: the child has none of the threads, and their lock may be held for good.
+  struct alignas(128) Workers {
+    std::vector<std::thread> threads;
+    std::mutex sleep;
+    std::condition_variable wake;
+    std::atomic<int> sleepers{0};
+    std::atomic<bool> stopping{false};
+    int forks = 0;  // how many lay behind the process that started them
+  };
+
+  void start();
   void dispatch(int tasks, const void* context, Call call);
   void work(int thread);
   void serve(int thread);
   void await_job_after(uint64_t job);
   void stop();
+  bool lacks_workers() const;
 
   std::vector<Share> shares_;
-  std::vector<std::thread> workers_;
+  std::unique_ptr<Workers> workers_;
   const void* context_ = nullptr;
   Call call_ = nullptr;
   // The job's number, whether it can still be joined, and how many workers are inside it.
   alignas(128) std::atomic<uint64_t> state_{0};
-  alignas(128) std::atomic<int> sleepers_{0};
-  std::atomic<bool> stopping_{false};
-  std::mutex user_;
-  std::mutex sleep_;
-  std::condition_variable wake_;
+  alignas(128) std::mutex user_;
 };
 
 }  // namespace forerun

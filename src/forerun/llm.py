@@ -7,6 +7,7 @@ from typing import Literal, cast, overload
 from forerun.chat.messages import Message, Prompt, is_conversation, is_one_prompt
 from forerun.config import DEFAULT_MODEL, DraftChoice, parse_config
 from forerun.engine.blocking_driver import BlockingDriver
+from forerun.engine.request import Request
 from forerun.engine.results import Chunk, Completion
 from forerun.errors import InputError
 from forerun.runtime.runtime import load_runtime
@@ -26,7 +27,7 @@ class LLM:
         precision: The format of the weights. Natively "auto" is q8, or a GGUF file's own. On
             PyTorch it is fp32 on the CPU, and the checkpoint's type on a GPU.
         context: The most tokens of prompt and answer together. Default: the model's own limit.
-        threads: Default: the physical cores that this process may use.
+        threads: Default: the physical cores that this process may use, without efficiency cores.
         memory: A limit on weights and KV together, in bytes or as text such as "4GB".
         backend: "auto" is PyTorch if it sees a GPU or the model is not native.
         device: For PyTorch: "cpu", "mps", "cuda", or one GPU such as "cuda:1".
@@ -63,8 +64,7 @@ class LLM:
         )
         self._runtime = load_runtime(config)
         self._engine = self._runtime.engine()
-        self._driver = BlockingDriver(self._engine)
-        self._request = self._runtime.chat.request
+        self._driver = BlockingDriver(self._engine, self._runtime.survives_fork)
 
     @property
     def context(self) -> int:
@@ -122,3 +122,7 @@ class LLM:
     ) -> Generator[Chunk, None, None]:
         """Answers one prompt a token at a time. Closing the generator cancels the request."""
         return self._driver.run([self._request(prompt, params, raw)])
+
+    def _request(self, prompt: Prompt, params: SamplingParams | None, raw: bool) -> Request:
+        self._driver.check_usable()
+        return self._runtime.chat.request(prompt, params, raw)

@@ -1,26 +1,51 @@
 """The driver of the Python API and the command line."""
 
+import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 
 from forerun.engine.engine import Engine
 from forerun.engine.request import Request
 from forerun.engine.results import Chunk, Completion
-from forerun.errors import GenerationError
+from forerun.errors import ForerunError, GenerationError
 
 # While one long answer holds up the order, no more than so many are made beyond it.
 _MOST_AHEAD = 512
 
 
 class BlockingDriver:
-    """Steps an engine on the threads that wait for its tokens, one of them at a time."""
+    """Steps an engine on the threads that wait for its tokens, one of them at a time.
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    A forked process may go on with it, if the engine `survives_fork` and was between two steps.
+    """
+
+    def __init__(self, engine: Engine, survives_fork: bool = True) -> None:
+        self.engine, self._survives_fork = engine, survives_fork
         # Reentrant, since the garbage collector may close a stream at any moment.
         self._changed = threading.Condition(threading.RLock())
         self._busy = False
+        self._refusal: str | None = None
+        _drivers.add(self)
+
+    def check_usable(self) -> None:
+        if self._refusal:
+            raise ForerunError(self._refusal)
+
+    def after_fork(self) -> None:
+        """In the child, which has none of the other threads."""
+        self._changed = threading.Condition(threading.RLock())
+        if not self._survives_fork:
+            self._refusal = (
+                "this process was forked, and a model on a GPU does not survive that; start "
+                "processes with multiprocessing's spawn method, and make an LLM in each"
+            )
+        elif self._busy:
+            self._refusal = (
+                "this process was forked while its LLM was generating; make a new LLM in it, "
+                "or fork while the LLM is idle"
+            )
 
     def run(self, requests: list[Request]) -> Generator[Chunk, None, None]:
         """Runs the requests together, and yields the chunks of one after another.
@@ -62,6 +87,8 @@ class BlockingDriver:
             self._cancel(taken)
 
     def _cancel(self, requests: Iterable[Request]) -> None:
+        if self._refusal:
+            return
         self.engine.abort(*requests)
         # If another thread has the engine, its step retires them.
         self._if_free(self.engine.sweep)
@@ -69,6 +96,7 @@ class BlockingDriver:
     def _chunks(self, request: Request) -> Iterable[Chunk]:
         while True:
             while not request.events:
+                self.check_usable()
                 if not self._if_free(self.engine.step):
                     with self._changed:
                         self._changed.wait_for(lambda: request.events or not self._busy)
@@ -93,3 +121,14 @@ class BlockingDriver:
                 with self._changed:
                     self._busy = False
                     self._changed.notify_all()
+
+
+_drivers: weakref.WeakSet[BlockingDriver] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for driver in _drivers:
+        driver.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

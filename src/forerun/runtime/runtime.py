@@ -56,6 +56,11 @@ class Runtime:
                 "memory allows a context of %d tokens, not %d", self.target.context, loader.context
             )
 
+    @property
+    def survives_fork(self) -> bool:
+        drafters = (one.weights for one in self.drafters.loaders() if one.weights)
+        return all(one.survives_fork for one in (self.loader, *drafters))
+
     def engine(self, specs: DrafterSpecs | None = None, **options: Any) -> Engine:
         """With all the loaded drafters, or some. `options` are those of `Engine`.
 

@@ -66,6 +66,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
+        torch.cuda.empty_cache()  # PyTorch keeps what a dropped model had
         return int(_USABLE * torch.cuda.mem_get_info(device)[0])
     # An Apple GPU shares the system's memory, and commits it at once.
     return available_memory() // (2 if device.type == "mps" else 1)

@@ -47,7 +47,7 @@ def quietly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _refusing(name: str) -> Iterator[None]:
+def refusing(name: str) -> Iterator[None]:
     try:
         with quietly():
             yield
@@ -73,7 +73,7 @@ class ModelOutline:
 
     def __init__(self, name: str, given: dict[str, Any]) -> None:
         self.name, architecture = name, str(given.get("model_type"))
-        with _refusing(name):
+        with refusing(name):
             known = architecture in transformers.CONFIG_MAPPING
             kind = transformers.CONFIG_MAPPING[architecture] if known else None
             if (
@@ -126,7 +126,7 @@ def load(
     config = copy.deepcopy(outline.config)
     _fix_long_rope(config.get_text_config(), context)
     place: Any = {"": devices[0]} if len(devices) == 1 else "auto"
-    with _refusing(outline.name):
+    with refusing(outline.name):
         factory: Any = transformers.AutoModelForCausalLM
         network, report = factory.from_pretrained(
             folder.folder,

@@ -94,9 +94,11 @@ class PagedRunner:
         self._run = torch.compile(self._eager, dynamic=False, **options)
 
     def close(self) -> None:
+        """Gives the network its own attention back, and ends their references to each other."""
         for module in self._network.modules():
             module.forerun_runner = module.forerun_kv = None
         self._network.set_attn_implementation("eager")
+        del self._run
 
     def __call__(self, segments: Sequence[PagedSegment], hooked: bool = False) -> torch.Tensor:
         """A compiled graph would pass over hooks."""

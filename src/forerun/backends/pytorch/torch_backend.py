@@ -2,6 +2,7 @@
 
 import logging
 import os
+import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from forerun.backends.pytorch.chain_runner import ChainRunner
 from forerun.backends.pytorch.device_result import DeviceResult
 from forerun.backends.pytorch.device_states import DeviceStates
 from forerun.backends.pytorch.devices import GPU_CHUNK_TOKENS, agreement_tolerance, dtype_name
-from forerun.backends.pytorch.network import cannot_roll_back, quietly
+from forerun.backends.pytorch.network import cannot_roll_back, quietly, refusing
 from forerun.backends.pytorch.paged_runner import PagedRunner, copy_kv
 from forerun.backends.pytorch.products import choose_products
 from forerun.backends.pytorch.taps import Taps
@@ -59,6 +60,8 @@ class TorchBackend:
             if network.device.type == "cpu":
                 choose_products(network)
             self.runner = self._faithful_runner(name, pages * PAGE_SLOTS)
+        # Or the weights would stay until the next full collection.
+        weakref.finalize(self, self.runner.close).atexit = False
         states = DeviceStates(
             self._taps.layers, pages * PAGE_SLOTS, self._taps.width, network.device
         )
@@ -92,7 +95,8 @@ class TorchBackend:
         """The first that, given a prompt and then a tree, agrees with the model's ordinary pass."""
         network = self._network
         text = [token % self.vocabulary for token in (11, 97, 31, 5, 73)]
-        expected = network(torch.tensor([text], device=network.device)).logits[0, 3:].float()
+        with refusing(name):
+            expected = network(torch.tensor([text], device=network.device)).logits[0, 3:].float()
         if not expected.isfinite().all():
             raise ModelError(f"{name} gives logits that are not finite; try another --precision")
         tolerance = agreement_tolerance(network.dtype)

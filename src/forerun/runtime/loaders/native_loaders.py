@@ -16,6 +16,7 @@ from forerun.weights.packed_cache import load_packed
 
 class NativeLoader:
     on_gpu = False
+    survives_fork = True
 
     def __init__(self, model: Model, precision: Precision) -> None:
         spec = model.spec
@@ -69,6 +70,8 @@ class SharedKvLoader(NativeLoader):
 
 
 class NativeHeadLoader:
+    survives_fork = True
+
     def __init__(self, head: HeadCheckpoint, precision: Precision) -> None:
         self._head, self._layout = head, HeadLayout(head.spec, precision)
         self.name, self.identity, self.context = head.name, head.identity, head.spec.context

@@ -7,7 +7,7 @@ import torch
 
 from forerun import _native
 from forerun.backends.base import PAGE_SLOTS, Backend, HeadBackend, TargetBackend
-from forerun.backends.pytorch import devices, network
+from forerun.backends.pytorch import devices, forks, network
 from forerun.backends.pytorch.head_network import HeadNetwork
 from forerun.backends.pytorch.torch_backend import TorchBackend
 from forerun.backends.pytorch.torch_head import TorchHead
@@ -28,6 +28,7 @@ class TorchLoader:
         self.name, self.identity = model.name, model.checkpoint.identity
         self._outline = network.ModelOutline(model.name, model.config)
         first = devices.named_device(device)
+        forks.check_usable(first)
         self._dtype = devices.chosen_dtype(precision, first, self._outline.stored_dtype)
         self.precision_name = devices.dtype_name(self._dtype)
         self.vocabulary, self.context = self._outline.vocabulary, self._outline.context
@@ -35,6 +36,7 @@ class TorchLoader:
         self.weight_bytes = self._outline.parameters * self._dtype.itemsize
         self.page_bytes = self._outline.kv_values * PAGE_SLOTS * self._dtype.itemsize
         self.on_gpu = first.type == "cuda"
+        self.survives_fork = first.type == "cpu"
         self._devices = devices.enough_devices(first, self.weight_bytes)
 
     def free_memory(self) -> int:
@@ -43,7 +45,7 @@ class TorchLoader:
     def load(
         self, plan: MemoryPlan, pool: _native.Pool, target: Backend | None = None
     ) -> TargetBackend:
-        torch.set_num_threads(self._threads)
+        forks.start_using(self._devices[0], self._threads)
         asked = min(plan.asked_context or plan.context, self.context)
         loaded, context = self.load_network(asked), min(plan.context, self.context)
         if len(self._devices) == 1 and (
@@ -62,6 +64,8 @@ class TorchHeadLoader:
         self._head, self.name, self.identity = head, head.name, head.identity
         self.context = spec.context
         self._device = devices.named_device(device)
+        forks.check_usable(self._device)
+        self.survives_fork = self._device.type == "cpu"
         # Raw hidden states can overflow fp16.
         self._dtype = devices.chosen_dtype("auto", self._device, torch.bfloat16)
         self._dtype = torch.float32 if self._dtype == torch.float16 else self._dtype
@@ -77,6 +81,7 @@ class TorchHeadLoader:
     def load(
         self, plan: MemoryPlan, pool: _native.Pool, target: Backend | None = None
     ) -> HeadBackend:
+        forks.start_using(self._device)
         head, context, tensors = self._head, min(plan.context, self.context), {}
         weights = head.weights(head.spec)
         weights.check(self._layout)

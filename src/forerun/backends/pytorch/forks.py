@@ -1,0 +1,43 @@
+"""What is left of PyTorch in a process that was forked after a model had been loaded."""
+
+import logging
+import os
+
+import torch
+
+from forerun.errors import ForerunError
+
+# Types of device: those that have held a model, and those that did so before a fork.
+_used: set[str] = set()
+_inherited: set[str] = set()
+
+_log = logging.getLogger("forerun")
+
+
+def check_usable(device: torch.device) -> None:
+    if device.type != "cpu" and device.type in _inherited:
+        raise ForerunError(
+            f"this process was forked from one that used {device.type}, which does not survive a "
+            "fork; start processes with multiprocessing's spawn method"
+        )
+
+
+def start_using(device: torch.device, threads: int | None = None) -> None:
+    """Call it before a model is loaded."""
+    _used.add(device.type)
+    if threads and not _inherited:
+        torch.set_num_threads(threads)
+    elif threads and threads > 1:
+        _log.warning(
+            "PyTorch runs on one thread in a forked process; for more, start processes with "
+            "multiprocessing's spawn method"
+        )
+
+
+def _after_fork() -> None:
+    _inherited.update(_used)
+    if _inherited:  # OpenMP would wait for ever for the parent's threads
+        torch.set_num_threads(1)
+
+
+os.register_at_fork(after_in_child=_after_fork)
