@@ -178,6 +178,20 @@ def test_a_missing_file_is_named(model, name):
         LLM(model)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"vocab": {"a": 2**31}},
+        {"continuing_subword_prefix": "#####", "merges": [["a", "b"]]},  # the library panics
+    ],
+)
+def test_a_tokenizer_that_would_break_its_library(model, changes):
+    path = model / "tokenizer.json"
+    edit_json(path, model=json.loads(path.read_text())["model"] | changes)
+    with pytest.raises(ForerunError, match=r"tokenizer.json is truncated or damaged"):
+        LLM(model)
+
+
 def test_a_shard_index_cannot_point_elsewhere(tmp_path):
     make_checkpoint(tmp_path, shard="40KB")
     edit_json(tmp_path / "model.safetensors.index.json", weight_map={"a": "../b.safetensors"})

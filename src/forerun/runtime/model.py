@@ -14,6 +14,9 @@ from forerun.weights.checkpoint import CONFIG, GENERATION_CONFIG, TOKENIZER, Che
 from forerun.weights.folder import Folder
 from forerun.weights.gguf.gguf_checkpoint import GgufCheckpoint, names_gguf
 
+# Copying a tokenizer takes memory for every id up to its highest, used or not.
+_HIGHEST_ID = 1 << 22
+
 
 def open_checkpoint(name: str) -> Checkpoint:
     """A hub id, a folder or a GGUF file."""
@@ -63,7 +66,16 @@ class Model:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.checkpoint)
+        try:
+            tokenizer = Tokenizer(self.checkpoint)
+        except BaseException as error:
+            # A panic in the library's Rust is no Exception, and its class cannot be imported.
+            if type(error).__name__ != "PanicException":
+                raise
+            raise self.checkpoint.damaged(TOKENIZER, error) from None
+        if (highest := max(tokenizer.vocabulary.values(), default=0)) > _HIGHEST_ID:
+            raise self.checkpoint.damaged(TOKENIZER, f"it has a token with the id {highest}")
+        return tokenizer
 
     @cached_property
     def encoder(self) -> ChatEncoder:

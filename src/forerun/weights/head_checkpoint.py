@@ -66,9 +66,11 @@ class HeadCheckpoint:
 
     def _read_outputs(self) -> None:
         """`token_ids` has the target's id of each output, with the `frequent` ones put first."""
-        spec, ids = self.spec, np.arange(self.spec.outputs)
-        if spec.outputs != spec.vocabulary or "d2t" in self._reader:
-            ids = ids + self._reader.integers("d2t", spec.outputs)
+        spec = self.spec
+        shifted = spec.outputs != spec.vocabulary or "d2t" in self._reader
+        # Read first, so that a count which the file belies allocates nothing.
+        shifts = self._reader.integers("d2t", spec.outputs) if shifted else 0
+        ids = np.arange(spec.outputs) + shifts
         if ids.min() < 0 or ids.max() >= spec.vocabulary:
             raise self._misfit("has a d2t that leads outside the vocabulary")
         listed = self.checkpoint.json(FREQUENT).get("tokens", [])
