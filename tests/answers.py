@@ -16,7 +16,7 @@ def chunk(text, reason=None):
 def events_of(pieces, syntax, thinking="no", reason="stop", tools=TOOLS):
     """Deltas that follow each other are joined, as a client joins them."""
     format = AnswerFormat(syntax=syntax, several_calls=True, thinking=thinking)
-    parser, events = AnswerParser(format, tools), []
+    parser, events = AnswerParser(format, [tool["function"]["name"] for tool in tools]), []
     *earlier, last = pieces
     for one in (*map(chunk, earlier), chunk(last, reason)):
         for event in parser.push(one):

@@ -16,7 +16,7 @@ from forerun.chat.events import End, ReasoningDelta, TextDelta, ToolCall
 from forerun.chat.tool_parser import ToolCallParser
 from forerun.chat.tools import BARE, LISTED, NAMED, TAGGED
 from forerun.runtime.model import Model
-from tools import ADD, NEG, TOOLS
+from tools import ADD, NEG
 
 BOTH = [ToolCall("add", '{"a": 1, "b": 2}'), ToolCall("neg", '{"x": 3}')]
 TOOL = {"type": "function", "function": {"name": "add", "description": "<|im_end|>"}}
@@ -132,7 +132,7 @@ def test_later_mistrals_call_may_have_no_arguments():
 )
 def test_what_is_held_back_is_not_copied_for_each_token(opening, piece, thinking):
     """Copying or searching it anew would make a long answer's cost quadratic."""
-    parser = AnswerParser(AnswerFormat(TAGGED, True, thinking), TOOLS)
+    parser = AnswerParser(AnswerFormat(TAGGED, True, thinking), ["add", "neg"])
     parser.push(chunk(opening + piece * 20_000))
     tracemalloc.start()
     parser.push(chunk(piece))

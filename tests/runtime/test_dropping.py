@@ -25,7 +25,6 @@ def test_threads_files_and_mappings_return(roomy, tiny_sibling, tmp_path, no_col
     def held_after(times):
         for _ in range(times):
             LLM(roomy, draft=drafters, threads=3).generate("Hello", SHORT)
-        gc.collect(0)
         return process.num_threads(), process.num_fds(), process.memory_info()
 
     threads, files, memory = held_after(2)
@@ -43,5 +42,4 @@ def test_the_weights_go_with_the_last_open_stream(tiny, backend, no_collector):
     weights = weakref.ref(target.weights if backend == "native" else target._network)
     del llm, target
     assert len(list(stream)) == 4
-    gc.collect(0)
     assert weights() is None

@@ -14,13 +14,9 @@ from checkpoints import make_checkpoint
 from forerun import LLM, ForerunError
 from forerun.cli.app import run
 from forerun.runtime.model import Model
-from forerun.runtime.provenance import (
-    RECORD,
-    Provenance,
-    tokenizer_fingerprint,
-    weights_fingerprint,
-)
+from forerun.runtime.provenance import Provenance, tokenizer_fingerprint, weights_fingerprint
 from forerun.speculation.policy.acceptance_monitor import AcceptanceMonitor
+from forerun.weights.checkpoint import RECORD
 from heads import make_head
 from serving import ADMIN, CHAT, ROUTE, put, serving, state, user
 from waiting import until

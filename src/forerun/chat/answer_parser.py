@@ -1,20 +1,19 @@
 """From an answer's tokens to events."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
 from forerun.chat.answer_format import AnswerFormat
 from forerun.chat.events import End, Event, ReasoningDelta, TextDelta
 from forerun.chat.reasoning import ReasoningParser
 from forerun.chat.tool_parser import Part, ThoughtCalls, ToolCallParser
-from forerun.chat.tools import Tool
 from forerun.engine.results import Chunk
 
 
 class AnswerParser:
     """Splits one answer into reasoning, text and tool calls, as far as its format has them."""
 
-    def __init__(self, format: AnswerFormat, tools: Sequence[Tool]) -> None:
-        names = {tool["function"]["name"] for tool in tools}
+    def __init__(self, format: AnswerFormat, names: Collection[str]) -> None:
+        """`names` are those of the tools that were offered."""
         self._reasoning = ReasoningParser(format.thinking)
         self._calls = ToolCallParser(names, format.syntax) if names else None
         self._thought_calls = ThoughtCalls(names, format.syntax) if names else None

@@ -14,8 +14,7 @@ import tokenizers
 
 from forerun.chat import reasoning
 from forerun.chat.tools import NAMED, RESULT_CLOSER, RESULT_OPENER, TAGGED
-from forerun.errors import InputError
-from forerun.text.tokenizer import Tokenizer
+from forerun.text.tokenizer import Tokenizer, token_ids
 
 # Plain ASCII, which JSON, repr, trimming and changes of case all leave alone. "^" must come first.
 _DISGUISES = {character: f"^`{number}" for number, character in enumerate("^<>[]")}
@@ -25,7 +24,6 @@ _MODELS_OWN = {reasoning.OPEN, reasoning.CLOSE, *TAGGED.markers, *NAMED.markers}
 _MARKER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 _BARRED = re.compile(r"<[|｜].*>|<.*[|｜]>")
 _HTML = {"<code>", "</code>"}  # SmolLM3's template mentions them, but they are everyday text
-_LONG_TEXT = 10_000  # longer ones are tokenised in a way that lets other threads run
 
 
 def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
@@ -103,13 +101,7 @@ class ControlTokens:
     def encode(self, prompt: str) -> list[int]:
         """The tokens of what a template has made of disguised texts."""
         text = undisguised(self._controls.sub(lambda found: self._secrets[found[0]], prompt))
-        try:
-            if len(text) > _LONG_TEXT:
-                ids = self._core.encode_batch_fast([text], add_special_tokens=False)[0].ids
-            else:
-                ids = self._core.encode(text, add_special_tokens=False).ids
-        except Exception as error:  # such as a word outside a vocabulary that has no unknown token
-            raise InputError(f"the tokenizer of {self._name} cannot encode this: {error}") from None
+        ids = token_ids(self._core, text, False, self._name)
         return list(map(self._ids.get, ids, ids))
 
     def _disguised(self, text: str, kept: re.Pattern[str]) -> str:

@@ -40,11 +40,14 @@ def joined_parts(content: Any) -> str:
         return content
     if not is_list(content):
         raise refuse("the content", "text or a list of text parts", content)
-    for part in content:
-        is_text = isinstance(part, Mapping) and part.get("type") == "text"
-        if not is_text or not isinstance(part.get("text"), str):
-            raise refuse("a part of the content", '{"type": "text", "text": ...}', part)
-    return "\n".join(part["text"] for part in content)
+    return "\n".join(map(_text_of, content))
+
+
+def _text_of(part: Any) -> str:
+    match part:
+        case {"text": str(text)} | {"refusal": str(text)}:
+            return text
+    raise refuse("a part of the content", '{"type": "text", "text": ...}', part)
 
 
 def checked_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:

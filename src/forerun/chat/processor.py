@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 from forerun.chat import reasoning
 from forerun.chat.answer_parser import AnswerParser
 from forerun.chat.encoder import ChatEncoder
-from forerun.chat.messages import Prompt, is_conversation
+from forerun.chat.messages import Prompt, checked_messages, is_conversation
 from forerun.chat.prompt_tokens import PromptTokenizer
 from forerun.chat.query import Blame, CheckedQuery, Choice, Query
 from forerun.chat.structured_output import StructuredOutput
 from forerun.engine.request import Request
 from forerun.sampling.params import SamplingParams, with_defaults
 from forerun.text.stop_strings import Thought
-from forerun.utils.checks import refuse
+from forerun.utils.checks import check_text, refuse
 from forerun.utils.portable import Portable
 
 if TYPE_CHECKING:  # slow to import, and only grammars and the server need them
@@ -62,6 +62,7 @@ class ChatProcessor(Portable):
     def warm_up(self) -> None:
         """Builds what is otherwise built on first use, once for all workers."""
         self.tokenizer.warm_up()
+        self.encoder.warm_up()
         _ = self.structure.compiler
 
     def prepare(self, query: Query) -> list[Choice]:
@@ -81,7 +82,7 @@ class ChatProcessor(Portable):
     def as_turn(self, prompt: Prompt) -> Prompt:
         """Text becomes a user's message, if the model has a chat template."""
         chats = isinstance(prompt, str) and self.encoder.template
-        return [{"role": "user", "content": prompt}] if chats else prompt
+        return [{"role": "user", "content": check_text("the prompt", prompt)}] if chats else prompt
 
     def check(self, query: Query, blame: Blame = contextlib.nullcontext) -> CheckedQuery:
         """Renders the template, tokenizes, and writes the grammar."""
@@ -94,9 +95,7 @@ class ChatProcessor(Portable):
                 self.prompts.tokens(p, query.tools, variables, query.adds_bos) for p in prompts
             ]
             prediction = self.prompts.prediction(params.prediction or "")
-            begun = (
-                _begun(prompts[0]) if chats and variables.get("continue_final_message") else None
-            )
+            begun = _begun(prompts[0], variables) if chats else None
             thinking = None
             if chats and (query.splits_answer or params.stop):
                 thinking = self.structure.thinking(query, tokens[0], begun)
@@ -132,7 +131,6 @@ class ChatProcessor(Portable):
 
     def choices(self, query: CheckedQuery, grammar: "Grammar | None") -> list[Choice]:
         """Those for one prompt after another."""
-        tools = [{"function": {"name": name}} for name in query.tool_names]
         choices: list[Choice] = []
         for tokens in query.prompts:
             for number in range(query.n):
@@ -147,7 +145,7 @@ class ChatProcessor(Portable):
                     options=replace(query.options, choice=number, grammar=grammar),
                     leader=choices[-number].request if number else None,
                 )
-                choices.append(Choice(request, AnswerParser(query.format, tools)))
+                choices.append(Choice(request, AnswerParser(query.format, query.tool_names)))
         return choices
 
     def _check_ids(self, query: Query, blame: Blame) -> None:
@@ -159,8 +157,11 @@ class ChatProcessor(Portable):
             self.prompts.checked_ids("allowed_token_ids", query.options.allowed_tokens or ())
 
 
-def _begun(messages: Sequence[Any]) -> str:
-    return str(messages[-1].get("content") or "")
+def _begun(messages: Any, variables: Mapping[str, Any]) -> str | None:
+    """The answer so far, if it is to be continued."""
+    if variables.get("continue_final_message") is not True:
+        return None
+    return str(checked_messages(messages[-1:])[0]["content"])
 
 
 def _open_grammar(chat: ChatProcessor, text: str) -> "tuple[Mask, list[str]]":

@@ -1,6 +1,7 @@
 """The one loop: schedule, draft, one target pass, verify, commit."""
 
 import time
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -67,12 +68,13 @@ class Engine:
         self.counts = AcceptanceCounts()
         self._verifier, self._observer = verifier, observer
         self._draft_length = 0.0
+        engine = weakref.proxy(self)  # a cycle would keep the weights until a full collection
         self._scheduler = Scheduler(
             target.kv,
             target.chunk_tokens,
             max_running,
             object() if prefix_scope is None else prefix_scope,
-            lambda request: self.speculator.release(request.sequence),
+            lambda request: engine.speculator.release(request.sequence),
         )
 
     @property

@@ -1,6 +1,5 @@
 """A checkpoint's tokenizer."""
 
-import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -47,12 +46,12 @@ class Tokenizer(Portable):
         return max(map(len, self.vocabulary), default=1)
 
     def warm_up(self) -> None:
-        """Builds what is otherwise built on first use, which holds up every thread."""
-        _ = self.longest_token, self.controls, self._without_controls
+        """Builds what is otherwise built on first use."""
+        _ = self.longest_token, self.control_spellings
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Text that spells a control token becomes that token."""
-        ids = self._encode(self.core, check_text("the prompt", text), add_special_tokens)
+        ids = self._encode(check_text("the prompt", text), add_special_tokens)
         return ids[add_special_tokens and self._repeats_bos(ids) :]
 
     def offsets(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -65,10 +64,6 @@ class Tokenizer(Portable):
             reached = max(reached, end)
         return starts[add_special_tokens and self._repeats_bos(encoding.ids) :]
 
-    def encode_as_text(self, text: str) -> list[int]:
-        """Even the spelling of a control token stays text."""
-        return self._encode(self._without_controls, text, False)
-
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         return self.core.decode(list(ids), skip_special_tokens=not keep_special)
 
@@ -77,32 +72,27 @@ class Tokenizer(Portable):
         added = self.core.get_added_tokens_decoder()
         return {id: token.content for id, token in added.items() if token.special}
 
-    @cached_property
-    def controls(self) -> re.Pattern[str]:
-        """Matches the spelling of any control token."""
-        spellings = sorted(self.control_spellings.values(), key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
-
-    @cached_property
-    def _without_controls(self) -> tokenizers.Tokenizer:
-        copy = tokenizers.Tokenizer.from_str(self.core.to_str())
-        copy.encode_special_tokens = True
-        return copy
-
     def _repeats_bos(self, ids: Sequence[int]) -> bool:
         """Whether the text began with the token that the tokenizer puts before any text."""
         if len(ids) < 2 or ids[0] != ids[1]:
             return False
-        plain, marked = (self._encode(self.core, "a", add)[:1] for add in (False, True))
+        plain, marked = (self._encode("a", add)[:1] for add in (False, True))
         return marked == [ids[0]] != plain
 
-    def _encode(self, core: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            if len(text) > _LONG_TEXT:
-                return core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-            return core.encode(text, add_special_tokens=add_special_tokens).ids
-        except Exception as error:  # such as a word outside a vocabulary that has no unknown token
-            raise InputError(f"the tokenizer of {self.name} cannot encode this: {error}") from None
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return token_ids(self.core, text, add_special_tokens, self.name)
+
+
+def token_ids(
+    core: tokenizers.Tokenizer, text: str, add_special_tokens: bool, name: str
+) -> list[int]:
+    """`name` is the model's, for an error."""
+    try:
+        if len(text) > _LONG_TEXT:
+            return core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return core.encode(text, add_special_tokens=add_special_tokens).ids
+    except Exception as error:  # such as a word outside a vocabulary that has no unknown token
+        raise InputError(f"the tokenizer of {name} cannot encode this: {error}") from None
 
 
 def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:

@@ -21,12 +21,7 @@ from forerun.errors import ResourceError, TrainingError
 from forerun.runtime.drafters.drafter_set import check_drafters
 from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.model import Model
-from forerun.runtime.provenance import (
-    RECORD,
-    Provenance,
-    tokenizer_fingerprint,
-    weights_fingerprint,
-)
+from forerun.runtime.provenance import Provenance, tokenizer_fingerprint, weights_fingerprint
 from forerun.runtime.runtime import Runtime
 from forerun.training.data_generation import CHOICES, DataGenerator
 from forerun.training.dataset import Splits
@@ -39,6 +34,7 @@ from forerun.training.verdict import Verdict, compare
 from forerun.training.workspace import MODEL_FILES, Workspace
 from forerun.utils.machine import format_size
 from forerun.utils.progress import progress_bar
+from forerun.weights.checkpoint import RECORD
 from forerun.weights.folder import WEIGHTS
 
 MOST_DATA_BYTES = 32 << 30

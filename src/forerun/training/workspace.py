@@ -15,10 +15,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from forerun.errors import InputError, ResourceError
-from forerun.runtime.provenance import RECORD
 from forerun.utils.checks import check_number
 from forerun.utils.files import parse_json, read_text, replacing_path
 from forerun.utils.machine import format_size
+from forerun.weights.checkpoint import RECORD
 
 FORMAT_VERSION = 1
 # An entry of the recipe that runs of release 0.1.0 do not have.

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -13,13 +14,15 @@ from forerun.utils.machine import format_size
 
 # The largest tokenizer files are about 35 MB.
 MAX_TEXT_BYTES = 256 << 20
+_PIECE = 1 << 20
 # How .xlsx and .ods begin, and the older .xls.
 _OFFICE_FILES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 def read_stream(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> str:
     """Reads UTF-8, UTF-16 or UTF-32, with any kind of line ending."""
-    data = stream.read(limit + 1)
+    pieces = iter(lambda: stream.read(_PIECE), b"")  # one read would allocate the whole limit
+    data = b"".join(itertools.islice(pieces, limit // _PIECE + 1))
     if len(data) > limit:
         raise InputError(f"{name} is larger than the limit of {format_size(limit)}")
     try:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic
 from pydantic import BeforeValidator, Field
 
+from forerun.chat.messages import joined_parts
 from forerun.config import MAX_DRAFT_TOKENS
 from forerun.sampling.params import MAX_LOGPROBS
 from forerun.server.api_errors import invalid
@@ -19,15 +20,7 @@ _MAX_TOKEN_IDS = 1 << 19  # more than any vocabulary
 
 
 def _joined(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    texts = [
-        part.get("text", part.get("refusal")) if isinstance(part, dict) else None
-        for part in content
-    ]
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError('only parts such as {"type": "text", "text": "..."} are supported')
-    return "\n".join(map(str, texts))
+    return joined_parts(content) if isinstance(content, list) else content
 
 
 def _parsed(schema: Any) -> Any:
