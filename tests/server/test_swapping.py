@@ -99,7 +99,7 @@ def test_a_failed_load_leaves_the_old_drafter_serving(tiny, tiny_sibling, tmp_pa
             status, reply = put(server, draft)
             assert (status, reply["error"]["param"]) == (400, "draft")
             assert reason in reply["error"]["message"]
-        server.chat(max_tokens=30, ignore_eos=True)
+        server.chat(max_tokens=30, ignore_eos=True, seed=0)
         now = state(server)
         assert (now["draft"], now["swaps"], now["loading"]) == ([str(tiny_sibling)], 0, None)
         assert 0.2 < now["drafters"][0]["acceptance"] <= 1
