@@ -162,6 +162,7 @@ def test_smollm3_sees_its_tools_and_its_own_form_of_a_call():
         prompt = prompt_of(encoder, conversation(shape, str)[0], [look()])
         assert f"<tools>\n{look()}\n</tools>" in prompt
         assert f"assistant\n{call % 0}\n{call % 1}<|im_end|>" in prompt
+        assert prompt.count("<tool_response>\n") == prompt.count("\n</tool_response>") == 2
     overriding = [{"role": "system", "content": "Be brief. /system_override"}, user("Hi")]
     assert "Looks a word up" in prompt_of(encoder, overriding, [look()])
 

@@ -7,14 +7,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from forerun.chat.tools import (
-    RESULT_CLOSER,
-    RESULT_OPENER,
-    CallSyntax,
-    Tool,
-    instructions,
-    written_calls,
-)
+from forerun.chat.tools import CallSyntax, Tool, instructions, written_calls, written_result
 
 Turn: TypeAlias = dict[str, Any]
 Turns: TypeAlias = list[Turn]
@@ -54,9 +47,12 @@ def as_user(turns: Turns) -> Turns:
     return [{"role": "user", "content": turn["content"]} for turn in turns]
 
 
-def results_as_user(turns: Turns) -> Turns:
-    content = "\n".join(RESULT_OPENER + turn["content"] + RESULT_CLOSER for turn in turns)
-    return [{"role": "user", "content": content}]
+def results_as_user(syntax: CallSyntax | None) -> Repair:
+    def change(turns: Turns) -> Turns:
+        content = "\n".join(written_result(turn["content"], syntax) for turn in turns)
+        return [{"role": "user", "content": content}]
+
+    return change
 
 
 def after_empty(role: str) -> Repair:
@@ -164,7 +160,7 @@ def content_as_parts(turns: Turns) -> Turns:
 
 def alternating(turns: Turns, syntax: CallSyntax | None) -> Turns:
     """The form that any template takes: the user and the assistant in turn, with only text."""
-    turns = where("t+", results_as_user)(calls_as_text(syntax)(turns))
+    turns = where("t+", results_as_user(syntax))(calls_as_text(syntax)(turns))
     turns = where("[sx]+", as_user)([turn for turn in turns if turn["content"]] or turns)
     runs = itertools.groupby(turns, kind)
     return where("^a", after_empty("user"))([joined(list(run))[0] for _, run in runs])

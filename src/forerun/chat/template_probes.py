@@ -6,6 +6,7 @@ for one whose arguments are no object.
 """
 
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -16,7 +17,7 @@ from forerun.chat.tools import CallSyntax, Tool
 # What a template makes of a conversation and tools: nothing, if it refuses them or fails.
 Render: TypeAlias = Callable[[Turns, Sequence[Tool]], str]
 
-_ROLES = {letter: role for role, letter in repairs.KINDS.items()} | {"x": "narrator"}
+_ROLES = {letter: role for role, letter in repairs.KINDS.items()} | {"x": "narrator", "r": "tool"}
 _DESCRIPTION = "Zq9described"
 PROBE_TOOL: Tool = {
     "type": "function",
@@ -52,7 +53,7 @@ def example(shape: str) -> tuple[Turns, list[str], list[str]]:
             turn["content"] = texts[-1]
         if letter in "cmbo":
             turn["tool_calls"] = [call(letter != "o") for _ in range(2 if letter == "m" else 1)]
-        if letter == "t":
+        if turn["role"] == "tool":
             turn["tool_call_id"] = unanswered.pop(0) if unanswered else "call00000"
         turns.append(turn)
     return turns, texts, words
@@ -66,9 +67,10 @@ def takes(render: Render, shape: str, tools: Sequence[Tool]) -> bool:
         return False
     if not all(word in prompt for word in words + [_DESCRIPTION] * len(tools)):
         return False
-    if shape.lstrip("s").startswith("a"):  # Llama 3.1 takes any first message for the user's
-        first = shape.index("a")
-        if prompt == render([*turns[:first], *as_user([turns[first]]), *turns[first + 1 :]], tools):
+    # Llama 3.1 takes any first message for the user's, and SmolLM3 any result ("r").
+    if found := re.search("^s*a|r", shape):
+        at = found.end() - 1
+        if prompt == render([*turns[:at], *as_user([turns[at]]), *turns[at + 1 :]], tools):
             return False
     # Where a single system prompt goes is the template's choice: Nemo's is in the last turn.
     ordered = texts[1:] if shape.count("s") == 1 and shape.startswith("su") else texts
@@ -83,7 +85,7 @@ def _rules(syntax: CallSyntax | None, source: str) -> Iterator[tuple[str, Repair
         return turns if any(q + turn["role"] + q in source for q in "'\"") else as_user(turns)
 
     yield "uct uctauct", repairs.calls_as_text(syntax)
-    yield "uct", where("t+", repairs.results_as_user)
+    yield "ucr", where("t+", repairs.results_as_user(syntax))
     yield "uot", where("c", repairs.arguments_as_object)
     yield "umtt", where("c", repairs.one_call_each)
     yield "uxu", where("x", unknown_as_user)
@@ -91,8 +93,8 @@ def _rules(syntax: CallSyntax | None, source: str) -> Iterator[tuple[str, Repair
     yield "usu susu ussu", where("(?<=u)s+", as_user)
     yield "uasu suasu uassu", where("(?<=[acx])s+", as_user)
     yield "uctsu suctsu", where("(?<=t)s+", as_user)
-    yield "uat uata", where("(?<=a)t+", repairs.results_as_user)
-    yield "ut uta", where("(?<![act])t+", repairs.results_as_user)
+    yield "uat uata", where("(?<=a)t+", repairs.results_as_user(syntax))
+    yield "ut uta", where("(?<![act])t+", repairs.results_as_user(syntax))
     yield "su suau", repairs.system_into_user
     yield "s", where("^s+$", as_user)
     yield "uu uauu", where("uu+", joined)
@@ -121,7 +123,7 @@ def needed_repairs(
         return render(turns, tools)
 
     if syntax is None:  # whatever it would make of calls, we could not read them back
-        needed += [repairs.calls_as_text(None), where("t+", repairs.results_as_user)]
+        needed += [repairs.calls_as_text(None), where("t+", repairs.results_as_user(syntax))]
     # If even a question fails, as for want of a variable, the probes would show nothing.
     if takes(render, "u", tools):
         for shapes, repair in _rules(syntax, source):

@@ -79,6 +79,12 @@ def written_calls(functions: Sequence[Mapping[str, Any]], syntax: CallSyntax | N
     return "\n".join(f"{syntax.opener}\n{_call_json(c)}\n{syntax.closer}".strip() for c in calls)
 
 
+def written_result(text: str, syntax: CallSyntax | None) -> str:
+    """A model that has learnt tagged calls has seen results, too, on lines of their own."""
+    edge = "\n" * (syntax == TAGGED)
+    return f"{RESULT_OPENER}{edge}{text}{edge}{RESULT_CLOSER}"
+
+
 def instructions(tools: Sequence[Tool], syntax: CallSyntax | None) -> str:
     """The tools in words, for a template that does not show them."""
     return _INSTRUCTIONS.format(tools=_call_json(tools), example=written_calls([_EXAMPLE], syntax))
