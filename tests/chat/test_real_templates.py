@@ -158,10 +158,11 @@ def test_a_refusal_that_no_probe_foresaw_is_met_by_plain_turns():
 def test_smollm3_sees_its_tools_and_its_own_form_of_a_call():
     encoder = encoder_of("smollm3")
     call = '<tool_call>\n{"name": "look", "arguments": {"word": "word00%d"}}\n</tool_call>'
-    for shape in ("umtt", "sumtt"):
-        prompt = prompt_of(encoder, conversation(shape, str)[0], [look()])
+    for shape, thinks in (("umtt", True), ("sumtt", True), ("umtt", False)):
+        messages = conversation(shape, str)[0]
+        prompt = prompt_of(encoder, messages, [look()], {"enable_thinking": thinks})
         assert f"<tools>\n{look()}\n</tools>" in prompt
-        assert f"assistant\n{call % 0}\n{call % 1}<|im_end|>" in prompt
+        assert f"assistant\n<think>\n\n</think>\n{call % 0}\n{call % 1}<|im_end|>" in prompt
         assert prompt.count("<tool_response>\n") == prompt.count("\n</tool_response>") == 2
     overriding = [{"role": "system", "content": "Be brief. /system_override"}, user("Hi")]
     assert "Looks a word up" in prompt_of(encoder, overriding, [look()])

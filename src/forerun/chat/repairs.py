@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from forerun.chat.reasoning import CLOSE, OPEN
 from forerun.chat.tools import CallSyntax, Tool, instructions, written_calls, written_result
 
 Turn: TypeAlias = dict[str, Any]
@@ -14,6 +15,7 @@ Turns: TypeAlias = list[Turn]
 Repair: TypeAlias = Callable[[Turns], Turns]
 
 KINDS = {"system": "s", "user": "u", "assistant": "a", "tool": "t"}
+EMPTY_THOUGHT = f"{OPEN}\n\n{CLOSE}\n"
 _BETWEEN_TEXTS = "\n\n"
 _NOTE = secrets.token_hex(12)
 
@@ -92,6 +94,14 @@ def calls_as_text(syntax: CallSyntax | None) -> Repair:
         return [{**_without_calls(turn), "content": content}]
 
     return where("c", change)
+
+
+def after_empty_thought(turns: Turns) -> Turns:
+    """After a call with no thought before it, SmolLM3 thinks its answer and then rambles."""
+    [turn] = turns
+    if CLOSE in turn["content"]:
+        return turns
+    return [{**turn, "content": (EMPTY_THOUGHT + turn["content"]).removesuffix("\n")}]
 
 
 def one_call_each(turns: Turns) -> Turns:

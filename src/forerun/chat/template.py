@@ -123,7 +123,9 @@ class ChatTemplate(Portable):
             turns = repairs.with_short_ids(turns)
         if self._wants_parts:
             turns = repairs.content_as_parts(turns)
-        return repairs.notes_restored(self._run_as_given(turns, tools, variables), opener)
+        prompt = repairs.notes_restored(self._run_as_given(turns, tools, variables), opener)
+        # With thinking off, the template has put one there too.
+        return prompt.replace(2 * repairs.EMPTY_THOUGHT, repairs.EMPTY_THOUGHT)
 
     def _run_as_given(
         self, turns: Turns, tools: Sequence[Tool], variables: Mapping[str, Any]

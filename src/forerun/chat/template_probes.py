@@ -84,6 +84,8 @@ def _rules(syntax: CallSyntax | None, source: str) -> Iterator[tuple[str, Repair
         [turn] = turns
         return turns if any(q + turn["role"] + q in source for q in "'\"") else as_user(turns)
 
+    if repairs.EMPTY_THOUGHT.replace("\n", r"\n") in source:
+        yield "uct", where("c", repairs.after_empty_thought)
     yield "uct uctauct", repairs.calls_as_text(syntax)
     yield "ucr", where("t+", repairs.results_as_user(syntax))
     yield "uot", where("c", repairs.arguments_as_object)
