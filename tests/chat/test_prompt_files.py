@@ -97,3 +97,19 @@ def test_any_first_few_cover_the_categories():
     categories = {entry.category for entry in entries}
     assert {entry.category for entry in in_turn(entries)[: len(categories)]} == categories
     assert len(in_turn(entries)) == len(entries)
+
+
+@pytest.mark.parametrize("content", [None, ""])
+def test_calls_and_their_results_are_kept(tmp_path, content):
+    calls = [{"id": "a", "function": {"name": "f", "arguments": {"x": 1}}}]
+    asked = {"role": "assistant", "content": content, "tool_calls": calls}
+    result = {"role": "tool", "content": "2", "tool_call_id": "a"}
+    [(_, messages)] = read(tmp_path, json.dumps({"messages": [USER, asked, result]}))
+    assert messages == [USER, asked | {"content": ""}, result]
+
+
+def test_a_system_prompt_is_read_and_what_is_not_is_named(tmp_path, caplog):
+    record = {"system": "Be brief.", "prompt": "Hi", "messages": [USER], "tools": [{}]}
+    [(_, messages)] = read(tmp_path, json.dumps(record))
+    assert [message["content"] for message in messages] == ["Be brief.", "Hi"]
+    assert 'not read: "messages" beside a prompt, "tools"' in caplog.text

@@ -114,3 +114,14 @@ def test_a_workbook_is_refused_with_the_way_to_save_it(read, name):
         archive.writestr("content.xml", "<table/>")
     with pytest.raises(InputError, match=r"is a workbook.* as CSV"):
         read(saved.getvalue(), name)
+
+
+def test_a_value_that_is_also_a_columns_name_is_no_header(read):
+    prompts = [entry.prompt for entry in read('Prompts\nHi\nWhat is this?\n"text"\nBye')]
+    assert prompts == ["Hi", "What is this?", "text", "Bye"]
+    with pytest.raises(InputError, match="none of the columns 'No', 'Type', 'Message'"):
+        read("No,Type,Message\n1,,Hello there\n2,question,Why?\n3,chat,Write a poem")
+
+
+def test_the_rule_of_a_markdown_table_is_no_prompt(read):
+    assert fields(read("| id | prompt |\n|---|:--|\n| 1 | Hi |")) == [("1", "prompts", "Hi")]

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import math
 import re
 from collections import defaultdict
@@ -25,6 +26,9 @@ _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _FENCE = re.compile(r"```\w* *(?=\n)")
 _NO_CATEGORY = "prompts"
+_MESSAGE_FIELDS = ("role", "content", "tool_calls", "tool_call_id")
+
+_log = logging.getLogger("forerun")
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,12 @@ def read_prompts(path: Path) -> list[PromptEntry]:
         records = table.records()
     else:
         records = ((line.strip(), f"{path}, line {number}") for number, line in _lines(text))
-    entries = [_entry(record, place) for record, place in records]
+    entries, unread = [], set[str]()
+    for record, place in records:
+        entries.append(_entry(record, place))
+        unread.update(_unread(record))
+    if unread:
+        _log.warning("%s: not read: %s", path, ", ".join(sorted(unread)))
     if not entries:
         raise InputError(f"{path} holds no prompts; write one on each line")
     return entries
@@ -128,11 +137,22 @@ def _entry(record: Any, place: str) -> PromptEntry:
         category = _mended(fields.get("category"))
         id = _mended(fields.get("id", fields.get("question_id")))
         category = _NO_CATEGORY if category in (None, "") else whole_characters(str(category))
-        return PromptEntry(
+        entry = PromptEntry(
             _prompt(record), category, place, id if isinstance(id, str | int | float) else None
         )
+        system = _mended(fields.get("system", fields.get("system_prompt")))
+        return entry.with_system(system) if system and isinstance(system, str) else entry
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
+
+
+def _unread(record: Any) -> Iterator[str]:
+    """Fields that would have changed the answer."""
+    if isinstance(record, dict):
+        if record.get("tools"):
+            yield '"tools"'
+        if record.get("messages") and ("prompt" in record or record.get("turns")):
+            yield '"messages" beside a prompt'
 
 
 def _mended(value: Any) -> Any:
@@ -162,7 +182,7 @@ def _prompt(record: Any) -> str | Sequence[Message]:
 def _up_to_the_question(messages: Any) -> Sequence[Message]:
     """A data set's conversation ends with its answer, which is what the model is to write."""
     if isinstance(messages, list) and all(isinstance(message, dict) for message in messages):
-        messages = [{k: _mended(m[k]) for k in ("role", "content") if k in m} for m in messages]
+        messages = [{k: _mended(m[k]) for k in _MESSAGE_FIELDS if k in m} for m in messages]
     kept: list[Message] = [
         {**one, "role": one["role"].strip().lower()} for one in checked_messages(messages)
     ]

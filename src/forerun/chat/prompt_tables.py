@@ -24,6 +24,7 @@ _DELIMITERS = ",;\t|"
 # No text holds it, so each row is one cell.
 _WHOLE_ROWS = "\0"
 _DECLARATION = re.compile(r'"?sep=([,;:|\t])"?[,;\t ]*\n', re.IGNORECASE)
+_RULE = re.compile(":?-+:?")  # under the header of a Markdown table
 _ROWS_SEARCHED, _COLUMNS_LISTED = 30, 20
 
 _log = logging.getLogger("forerun")
@@ -137,6 +138,8 @@ class Table:
         for row in self._rows(delimiter):
             if row.line <= header.line or (width > 1 and row.cells == header.cells):
                 continue
+            if delimiter == "|" and all(map(_RULE.fullmatch, row.filled)):
+                continue
             if any(row.cells[width:]):
                 raise InputError(
                     f"{self._place(row.line)}: the row has {len(row.cells)} cells and the header "
@@ -186,11 +189,17 @@ class Table:
 
 
 def _possible_headers(top: Sequence[Row]) -> Iterator[Row]:
+    widest = 0  # of the rows right above
+    header: Row | None = None
     for above, row in zip([None, *top], top, strict=False):
-        # One known word right under a row as wide is a value, such as the category "question".
-        in_body = above and above.line == row.line - 1 and 1 < len(row.filled) <= len(above.filled)
+        widest = max(widest, len(above.filled)) if above and above.line == row.line - 1 else 0
+        # One known word under a row as wide is a value, such as the category "question". So is
+        # one further down a single column.
+        in_body = 1 < len(row.filled) <= widest or (
+            len(row.filled) == 1 and header not in (None, above)
+        )
         if "prompt" in row.fields and (len(row.fields) > 1 or not in_body):
-            yield row
+            yield (header := row)
 
 
 def _share_split(rows: Sequence[Row]) -> float:
