@@ -19,6 +19,7 @@ from serving import CHAT, COMPLETIONS, serving, user
 from tools import OK, TOOLS, as_schema
 
 SHORT = {"messages": user("Hello"), "max_tokens": 2, "seed": 1}
+UNIQUE = {"type": "json_schema", "schema": {"type": "array", "uniqueItems": True}, "strict": True}
 BRIEF = {"logit_bias": {ord(mark) - 33: 9 for mark in '"]},'}}  # a random model would ramble
 
 
@@ -120,6 +121,13 @@ def test_each_constraint_is_enforced_on_both_routes_with_or_without_guesses(
         ({"max_completion_tokens": 0}, "max_completion_tokens"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt"),
         (as_schema({"pattern": "("}), "response_format"),
+        ({"response_format": UNIQUE}, "response_format"),
+        ({"messages": [user("Hi")[0] | {"images": ["aGk="]}]}, "messages[0].images"),
+        ({"messages": user([{"type": "image_url", "text": ""}])}, "messages[0].content"),
+        (
+            {"messages": [*user("Hi"), {"role": "assistant", "function_call": {"name": "f"}}]},
+            "messages[1].function_call",
+        ),
     ],
 )
 def test_what_cannot_be_enforced_is_refused_by_name(server, fields, param):

@@ -1,7 +1,8 @@
 """Writes the grammars of answers and of tool calls, in llguidance's Lark syntax."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from forerun.chat import reasoning
@@ -29,9 +30,15 @@ class GrammarText(NamedTuple):
 
 
 class GrammarWriter:
-    """Writes one grammar, for an answer that keeps to a constraint or calls some tools."""
+    """Writes one grammar, for an answer that keeps to a constraint or calls some tools.
 
-    def __init__(self, format: AnswerFormat, constraint: Constraint) -> None:
+    `controls` are the spellings of the control tokens.
+    """
+
+    def __init__(
+        self, format: AnswerFormat, constraint: Constraint, controls: Collection[str]
+    ) -> None:
+        self._controls = controls
         self._format, self._constraint, self._syntax = format, constraint, format.syntax
         self._rules: dict[str, str] = {}
         self._others: list[dict[str, str]] = []
@@ -51,25 +58,33 @@ class GrammarWriter:
         for index, tool in enumerate(tools):
             rules[f"arguments{index}"] = self._arguments(tool["function"], free)
         lark = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
-        text = json.dumps({"grammars": [{"lark_grammar": lark}, *self._others]}, ensure_ascii=False)
-        _check_size(text)
+        _check_size(text := self._joined(lark))
+        # llguidance would force the control token itself where a forced text spells one.
+        if self._controls and re.search(
+            "|".join(map(re.escape, self._controls)), text.replace("\\", "")
+        ):
+            text = self._joined(f'%llguidance {{"no_forcing": true}}\n{lark}')
         return GrammarText(text, sorted(self._relaxed))
+
+    def _joined(self, lark: str) -> str:
+        return json.dumps({"grammars": [{"lark_grammar": lark}, *self._others]}, ensure_ascii=False)
 
     def _value(self) -> str:
         # llguidance is slow to import.
         from llguidance import regex_to_lark
-        from llguidance.gbnf_to_lark import any_to_lark
+
+        from forerun.chat.gbnf import as_lark
 
         wanted = self._constraint
         if wanted.schema is not None:
             return self._json(wanted.schema, wanted.strict)
         if wanted.regex is not None:
-            return f"/{regex_to_lark(wanted.regex, '')}/"
+            return f"/{regex_to_lark(wanted.regex, 'd')}/"
         if wanted.choices is not None:
             return " | ".join(json.dumps(choice, ensure_ascii=False) for choice in wanted.choices)
         _check_size(wanted.grammar or "")
         try:
-            self._others.append({"name": "own", "lark_grammar": any_to_lark(wanted.grammar or "")})
+            self._others.append({"name": "own", "lark_grammar": as_lark(wanted.grammar or "")})
         except Exception as error:  # its parser raises nothing narrower
             raise InputError(f"this is neither GBNF nor Lark ({one_line(error)})") from None
         return "@own"
@@ -93,7 +108,7 @@ class GrammarWriter:
         schema: dict[str, Any] = {"type": "object"}
         if strict or not free:
             schema |= function.get("parameters") or {"properties": {}}
-        if "properties" in schema:
+        if _declares_all(schema):
             schema.setdefault("additionalProperties", False)
         return self._json(schema, strict and not free)
 
@@ -141,6 +156,14 @@ class GrammarWriter:
             return f"{name} {id} {self._marker(syntax.before_arguments)} arguments{index}"
         opening = json.dumps(f'{{"name": {name}, "{syntax.arguments_key}": ')
         return f'{opening} arguments{index} "}}"'
+
+
+def _declares_all(schema: Mapping[str, Any]) -> bool:
+    """Whether its own `properties` are all that it names."""
+    names, required = schema.get("properties"), schema.get("required")
+    if not isinstance(names, dict) or schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
+        return False
+    return not isinstance(required, list) or all(str(name) in names for name in required)
 
 
 def _check_size(text: str) -> None:

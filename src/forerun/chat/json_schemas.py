@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from forerun.chat.schema_numbers import check_literal, fit_bounds
 from forerun.errors import InputError
 
 MAX_DEPTH = 2000  # of schemas within schemas, references included. Twice that overflows its stack
@@ -33,6 +34,7 @@ def fitted(schema: Mapping[str, Any], strict: bool) -> tuple[_Schema, set[str]]:
     relaxed: set[str] = set()
     for node in _nodes(root):
         _check_size(node)
+        check_literal([node.get("const"), node.get("enum")])
         for name in _ANNOTATIONS:
             node.pop(name, None)
         if node.get("uniqueItems") is False:
@@ -42,9 +44,10 @@ def fitted(schema: Mapping[str, Any], strict: bool) -> tuple[_Schema, set[str]]:
         _require_tag(node, root)
         relaxed.update(_relax(node, strict))
     if strict and relaxed:
+        keyword = min(relaxed)
+        fault = "looks around or refers back" if "pattern" in keyword else "is beyond 10^18"
         raise InputError(
-            f"a {min(relaxed)} looks around or refers back, which cannot be enforced; "
-            "rewrite it, or leave out strict"
+            f"a {keyword} {fault}, which cannot be enforced; rewrite it, or leave out strict"
         )
     return root, relaxed
 
@@ -123,6 +126,10 @@ def _require_tag(node: _Schema, root: _Schema) -> None:
 
 def _relax(node: _Schema, strict: bool) -> Iterator[str]:
     """Takes out what llguidance refuses even when it is told to be lenient."""
+    yield from fit_bounds(node)
+    if not strict and _needs_optional_properties(node):
+        del node["minProperties"]
+        yield "minProperties"
     if isinstance(pattern := node.get("pattern"), str) and _is_beyond_reach(pattern):
         del node["pattern"]
         yield "pattern"
@@ -138,10 +145,16 @@ def _relax(node: _Schema, strict: bool) -> Iterator[str]:
         yield "oneOf"
 
 
+def _needs_optional_properties(node: _Schema) -> bool:
+    least, required = node.get("minProperties"), _listed(node.get("required"))
+    named = len(_values(node, ("properties",)))
+    return isinstance(least, int) and max(len(required), 1) < least and len(required) < named
+
+
 def _string_fault(**keywords: str) -> str:
     from forerun.sampling.grammar_compiler import fault_of  # llguidance is slow to import
 
-    return fault_of(f"start: %json {json.dumps({'type': 'string', **keywords})}").partition("\n")[0]
+    return fault_of(f"start: %json {json.dumps({'type': 'string', **keywords})}")
 
 
 @functools.lru_cache(64)
@@ -150,9 +163,11 @@ def _knows_format(name: str) -> bool:
 
 
 def _is_beyond_reach(pattern: str) -> bool:
-    """Python takes it and llguidance does not: it looks around, refers back, or the like."""
-    if not _string_fault(pattern=pattern):
+    """It is valid, but llguidance does not take it: it looks around, refers back, or the like."""
+    if not (fault := _string_fault(pattern=pattern)):
         return False
+    if re.search("^error: (look-around|backreferences)", fault, re.MULTILINE):
+        return True
     try:
         re.compile(pattern)
     except (re.error, OverflowError, RecursionError):

@@ -1,6 +1,7 @@
 """The forms of a prompt, and the one form that a conversation is brought into."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -45,6 +46,8 @@ def joined_parts(content: Any) -> str:
 
 def _text_of(part: Any) -> str:
     match part:
+        case {"type": str(kind)} if re.search("image|audio|video|file", kind):
+            pass
         case {"text": str(text)} | {"refusal": str(text)}:
             return text
     raise refuse("a part of the content", '{"type": "text", "text": ...}', part)

@@ -80,7 +80,8 @@ class StructuredOutput(Portable):
                 if self.compiler is None:
                     raise InputError("grammars cannot be used with this model's tokenizer")
                 tools = query.tools if part == "tools" else ()
-                grammars.append((part, GrammarWriter(format, wanted).write(tools)))
+                writer = GrammarWriter(format, wanted, self._tokenizer.control_spellings.values())
+                grammars.append((part, writer.write(tools)))
         return grammars
 
     def spelling(self, token: int) -> bytes:

@@ -54,6 +54,10 @@ class Message(JsonObject):
     refusal: Any = None
     tool_call_id: str | None = None
     tool_calls: list[PastCall] = Field([], fail_fast=True)
+    # Only to be refused.
+    function_call: Any = Field(None, exclude=True)
+    images: Any = Field(None, exclude=True)
+    audio: Any = Field(None, exclude=True)
 
 
 class Function(JsonObject):
@@ -76,9 +80,9 @@ class NamedSchema(JsonObject):
 class ResponseFormat(JsonObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
-    definition: dict[str, Any] | None = Field(
-        default=None, alias="schema"
-    )  # llama.cpp's place for it
+    # llama.cpp and the Responses API have these two here.
+    definition: dict[str, Any] | None = Field(default=None, alias="schema")
+    strict: Any = None
 
 
 class StructuredOutputs(JsonObject):

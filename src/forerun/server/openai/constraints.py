@@ -42,7 +42,8 @@ def wanted_form(body: bodies.Body) -> tuple[str, dict[str, Any]]:
     for other, its in asked:
         if its != form:
             raise invalid(other, f"it cannot be enforced together with {field}; leave one out")
-    return field, form | {"strict": bool(format.json_schema and format.json_schema.strict is True)}
+    strict = format.strict is True or bool(format.json_schema and format.json_schema.strict is True)
+    return field, form | {"strict": strict}
 
 
 def _schema_of(format: bodies.ResponseFormat) -> dict[str, Any] | None:

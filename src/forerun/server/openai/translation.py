@@ -26,6 +26,7 @@ _ALIASES = {
     "max_completion_tokens": "max_tokens",
     "repeat_penalty": "repetition_penalty",
 }
+_UNREADABLE = {"function_call": "use tool_calls", "images": "send text", "audio": "send text"}
 _BUDGETS = ("thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens")
 _SWITCHES = ("reasoning_effort", "reasoning", "think", "thinking", "enable_thinking")
 
@@ -116,6 +117,9 @@ def as_turn(message: bodies.Message, index: int) -> dict[str, Any]:
     """As the chat layer expects it."""
     if message.content is None and message.role != "assistant":
         raise invalid(f"messages[{index}].content", "field required")
+    for name, fix in _UNREADABLE.items():
+        if getattr(message, name):
+            raise invalid(f"messages[{index}].{name}", f"it is not supported; {fix}")
     turn = message.model_dump(exclude_defaults=True, exclude={"tool_calls", "reasoning", "refusal"})
     refusal = message.refusal if isinstance(message.refusal, str) else ""
     turn |= {"role": message.role, "content": message.content or refusal}

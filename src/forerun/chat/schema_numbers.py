@@ -1,0 +1,57 @@
+"""Keeps the numbers of a JSON schema clear of what llguidance, which holds floats, gets wrong."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, TypeGuard
+
+from forerun.errors import InputError
+
+_LARGEST_BOUND = 10**18
+# With the direction in which each allows more.
+_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+_SLIVER = 1e-9  # of a narrow range, which is given up beside an excluded whole number
+
+
+def check_literal(value: Any) -> None:
+    """Refuses a const or enum value that would be written rounded."""
+    stack = [value]
+    while stack:
+        one = stack.pop()
+        stack += one.values() if isinstance(one, dict) else one if isinstance(one, list) else ()
+        if isinstance(one, int) and not (abs(one) < 2**63 and float(one) == one):
+            raise InputError(
+                f"the const or enum value {str(one)[:40]} has too many digits to be enforced; "
+                "make it a string"
+            )
+
+
+def fit_bounds(node: dict[str, Any]) -> Iterator[str]:
+    """Moves bounds inward where needed, and takes out and yields those that are too large."""
+    for name, outward in _BOUNDS.items():
+        if not _is_number(bound := node.get(name)):
+            continue
+        if abs(bound) > _LARGEST_BOUND:
+            del node[name]
+            yield name
+        elif float(bound) != bound and (float(bound) > bound) == (outward > 0):
+            node[name] = int(math.nextafter(bound, -outward * math.inf))
+    _exclude_whole_number(node, "exclusiveMinimum", "minimum", 1)
+    _exclude_whole_number(node, "exclusiveMaximum", "maximum", -1)
+
+
+def _exclude_whole_number(node: dict[str, Any], name: str, inclusive: str, inward: int) -> None:
+    """In a range that is narrower than 1, llguidance allows it if it has no decimal point."""
+    if not _is_number(bound := node.get(name)) or bound % 1:
+        return
+    others = (node.get(other) for other, outward in _BOUNDS.items() if outward == inward)
+    widths = [(other - bound) * inward for other in others if _is_number(other)]
+    if widths and 0 < min(widths) < 1:
+        step = max(10 ** math.floor(math.log10(min(widths) * _SLIVER)), 1e-14 * abs(bound))
+        moved, given = bound + inward * step, node.get(inclusive)
+        del node[name]
+        if not _is_number(given) or (moved - given) * inward > 0:
+            node[inclusive] = moved
+
+
+def _is_number(value: Any) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool)
