@@ -1,6 +1,6 @@
 """One request as speculation sees it, and one round's guesses for it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -25,6 +25,7 @@ class TokenSequence:
     prediction: Sequence[int] = ()
     draft_tokens: int | None = None  # a fixed length of its own
     cached: int = 0  # tokens of the prompt that the target did not have to read
+    scope: Hashable = None  # it shares caches only with sequences of the same
 
     @cached_property
     def last_message(self) -> int:

@@ -19,22 +19,11 @@ from forerun.config import (
 )
 from forerun.errors import ModelError, ResourceError
 from forerun.runtime.drafters.base import Candidate, DrafterLoader
-from forerun.runtime.drafters.eagle3_head import HeadLoader
+from forerun.runtime.drafters.kinds import KINDS
 from forerun.runtime.drafters.siblings import sibling_of
-from forerun.runtime.drafters.weightless import LookupLoader, PluginLoader
-from forerun.runtime.drafters.whole_model import DraftModelLoader, SelfLoader
 from forerun.runtime.loaders.base import MemoryPlan, ModelLoader, TargetLoader
 from forerun.runtime.model import open_checkpoint
 from forerun.speculation.draft import TARGET
-
-# The first that accepts a candidate loads it. Any checkpoint that no other knows is a draft model.
-KINDS: list[type[DrafterLoader]] = [
-    LookupLoader,
-    PluginLoader,
-    SelfLoader,
-    HeadLoader,
-    DraftModelLoader,
-]
 
 _log = logging.getLogger("forerun")
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from forerun.backends.base import Backend
@@ -49,7 +49,7 @@ class DraftRunner:
         self._width = target_vocabulary
         self._progress: dict[TokenSequence, _Progress] = {}
         self._kv = backend.kv
-        self._scope = object()  # it shares no prefixes with another runner of the same backend
+        self._own = object()  # it shares no prefixes with another runner of the same backend
         self._recent_views: deque[View] = deque(maxlen=_RECENT_VIEWS)
 
     def meet(self, sequence: TokenSequence) -> None:
@@ -58,7 +58,9 @@ class DraftRunner:
             return
 
         def reach(view: View) -> int:
-            known = self._kv.saved_length(self._key(sequence.tokens[:-1], view), self._scope)
+            known = self._kv.saved_length(
+                self._key(sequence.tokens[:-1], view), self._scope(sequence)
+            )
             past_gap = known >= (view.gap.start - view.start) * bool(view.gap) + SHORTEST_ENDING
             return known + view.skipped if past_gap or view == WHOLE else 0
 
@@ -76,7 +78,7 @@ class DraftRunner:
     def restart(self, sequence: TokenSequence, window: int) -> None:
         """From now on it sees the opening that it knows, and `window` more of the tokens so far."""
         self.release(sequence)
-        known = self._kv.saved_length(sequence.tokens[:-1], self._scope)
+        known = self._kv.saved_length(sequence.tokens[:-1], self._scope(sequence))
         self._open(
             sequence, View.window(len(sequence.tokens), window, known, sequence.last_message)
         )
@@ -144,7 +146,7 @@ class DraftRunner:
     def release(self, sequence: TokenSequence) -> None:
         if progress := self._progress.pop(sequence, None):
             self._kv.save_prefix(
-                sequence.id, self._key(sequence.tokens, progress.view), self._scope
+                sequence.id, self._key(sequence.tokens, progress.view), self._scope(sequence)
             )
             self._kv.release(sequence.id)
             if progress.view.skipped and progress.view not in self._recent_views:
@@ -155,7 +157,12 @@ class DraftRunner:
 
     def _open(self, sequence: TokenSequence, view: View) -> None:
         self._progress[sequence] = _Progress(view)
-        self._kv.reuse_prefix(sequence.id, self._key(sequence.tokens[:-1], view), self._scope)
+        self._kv.reuse_prefix(
+            sequence.id, self._key(sequence.tokens[:-1], view), self._scope(sequence)
+        )
+
+    def _scope(self, sequence: TokenSequence) -> Hashable:
+        return self._own, sequence.scope
 
     def _key(self, tokens: list[int], view: View) -> list[int]:
         """What the KV of each slot is known by in the prefix cache."""
