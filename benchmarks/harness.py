@@ -114,6 +114,12 @@ class Rig:
             0
         ].request
 
+    def prefill(self, prompt: list[int]) -> float:
+        """Reads all but its last token for the engines of the shared scope. Returns the seconds."""
+        opening = self.runtime.chat.request(prompt[:-1], SamplingParams(max_tokens=1))
+        race([(self.engine(self.runtime.speculator(()), self.shared), opening)])
+        return opening.stats.prefill_seconds
+
     def race(
         self,
         speculators: Sequence[Speculator],
@@ -124,8 +130,7 @@ class Rig:
         """Sharing spares the target, never a drafter, from reading the prompt for each of them."""
         self.forget_drafters_prefixes()
         if shared := self.shared if share_prompt else None:
-            opening = self.runtime.chat.request(prompt[:-1], SamplingParams(max_tokens=1))
-            race([(self.engine(self.runtime.speculator(()), shared), opening)])
+            self.prefill(prompt)
         requests = [self.request(prompt, params) for _ in speculators]
         engines = [self.engine(speculator, shared) for speculator in speculators]
         race(list(zip(engines, requests, strict=True)))
