@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import cache
 
 from forerun import LLM, SamplingParams, Stats
@@ -20,7 +21,7 @@ def loaded(threads: int) -> LLM:
 
 
 def answer(threads: int, prompt: str) -> Stats:
-    return loaded(threads).generate(prompt, PARAMS).stats
+    return loaded(threads).generate(prompt, replace(PARAMS, cache_salt=prompt)).stats
 
 
 def main() -> None:

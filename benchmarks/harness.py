@@ -21,6 +21,7 @@ from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.engine import Engine
 from forerun.engine.request import Request, RequestOptions
 from forerun.runtime.runtime import load_runtime
+from forerun.speculation.proposers.shared_lookup import SharedLookupProposer
 from forerun.speculation.speculator import Speculator
 from forerun.speculation.verifiers import coupled
 
@@ -69,7 +70,10 @@ def _await_health(address: str, process: subprocess.Popen[bytes]) -> None:
 
 
 class Rig:
-    """One loaded model that decodes under several speculators, taking turns pass by pass."""
+    """One loaded model that decodes under several speculators, taking turns pass by pass.
+
+    Drafters meet each request as if they had seen no other.
+    """
 
     def __init__(self, model: str | Path = DEFAULT_MODEL, **options: Any) -> None:
         """Takes the arguments of `LLM`."""
@@ -86,23 +90,28 @@ class Rig:
         messages = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
         return self.runtime.model.encoder.encode(messages if system else messages[1:])
 
-    def forget_drafters_prefixes(self) -> None:
-        for backend in self.runtime.drafters.backends().values():
-            if backend.kv is not self.target.kv:
-                backend.kv.forget_prefixes()
-
     @cached_property
     def _driver(self) -> BlockingDriver:
         return BlockingDriver(self.runtime.engine())
 
     def generate(self, prompts: Sequence[Prompt], params: SamplingParams) -> list[Completion]:
         """As `LLM` does."""
-        chunks = self._driver.run([self.runtime.chat.request(one, params) for one in prompts])
-        return [chunk.completion for chunk in chunks if chunk.completion]
+        requests = [self.runtime.chat.request(one, params) for one in prompts]
+        for request in requests:
+            request.sequence.isolate()
+        return [chunk.completion for chunk in self._driver.run(requests) if chunk.completion]
 
-    def speculator(self, draft: object, length: int | None = None) -> Speculator:
+    def speculator(
+        self, draft: object, length: int | None = None, shared_lookup: bool = True
+    ) -> Speculator:
         """From some of the loaded drafters, named as for `LLM`."""
-        return self.runtime.speculator(parse_drafters(draft), length)
+        speculator = self.runtime.speculator(parse_drafters(draft), length)
+        speculator.proposers = [
+            one
+            for one in speculator.proposers
+            if shared_lookup or not isinstance(one, SharedLookupProposer)
+        ]
+        return speculator
 
     def engine(self, speculator: Speculator, prefix_scope: Hashable = None) -> Engine:
         return Engine(self.target, speculator, coupled, prefix_scope=prefix_scope)
@@ -128,7 +137,6 @@ class Rig:
         share_prompt: bool = True,
     ) -> list[Request]:
         """Sharing spares the target, never a drafter, from reading the prompt for each of them."""
-        self.forget_drafters_prefixes()
         if shared := self.shared if share_prompt else None:
             self.prefill(prompt)
         requests = [self.request(prompt, params) for _ in speculators]

@@ -33,7 +33,6 @@ def main() -> None:
     params, supply = SamplingParams(max_tokens=128, ignore_eos=True), itertools.cycle(entries)
     levels = []
     for clients in options.clients:
-        rig.forget_drafters_prefixes()
         some = [rig.encode(str(e.prompt)) for e in itertools.islice(supply, max(clients, 4))]
         sides = [TimedEngine(e, [rig.request(p, params) for p in some], clients) for e in engines]
         interleave(sides)

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import resource
+import secrets
 import socket
 import threading
 import time
@@ -37,8 +38,14 @@ def _sampling(measure: Callable[[], float], pause: float) -> Iterator[list[float
             future.result()
 
 
+def _salted(call: Call) -> Call:
+    """So that no other request makes it cheaper."""
+    opening = b'{"cache_salt": "%s", ' % secrets.token_hex(8).encode()
+    return Call(call.path, call.body.replace(b"{", opening, 1))
+
+
 def _timed(server: CappedServer, call: Call) -> float:
-    outcome = server.ask(call)
+    outcome = server.ask(_salted(call))
     assert outcome.status == 200, outcome
     return outcome.seconds
 
@@ -47,7 +54,7 @@ def _timed(server: CappedServer, call: Call) -> float:
 def _stream(server: CappedServer) -> Iterator[list[float]]:
     """Yields the waits for the tokens of an answer that has begun."""
     with contextlib.closing(server.connect(120)) as connection:
-        connection.request("POST", *chat(max_tokens=8000, ignore_eos=True, stream=True))
+        connection.request("POST", *_salted(chat(max_tokens=8000, ignore_eos=True, stream=True)))
         response = connection.getresponse()
         response.readline()
 
@@ -77,7 +84,7 @@ def _watch(server: CappedServer, name: str, act: Callable[[], str]) -> None:
 def _send(server: CappedServer, calls: list[Call]) -> str:
     with ThreadPoolExecutor(len(calls)) as pool:
         futures: list[Future[Outcome]] = [
-            pool.submit(server.ask, call, _WATCH_SECONDS) for call in calls
+            pool.submit(server.ask, _salted(call), _WATCH_SECONDS) for call in calls
         ]
     last = max((future.result() for future in futures), key=lambda outcome: outcome.seconds)
     if last.status is None:

@@ -86,6 +86,7 @@ def python_share(rig: Rig, prompts: list[list[int]], temperature: float) -> None
     for prompt in prompts:
         params = SamplingParams(max_tokens=64, temperature=temperature, top_p=0.9, seed=0)
         request = rig.runtime.chat.request(prompt, params)
+        request.sequence.isolate()
         engine = rig.engine(speculator)
         engine.add_request(request)
         while not request.decoding and not request.ended:

@@ -81,7 +81,7 @@ def http_cost(prompts: Iterator[PromptEntry], options: argparse.Namespace) -> No
                 _ = (
                     remote.run([entry], params, 1)
                     if side == "server"
-                    else llm.generate(entry.prompt, params)
+                    else llm.generate(entry.prompt, replace(params, cache_salt=str(turn)))
                 )
                 seconds[side] = time.perf_counter() - started
             ratios.append(seconds["server"] / seconds["library"] - 1)

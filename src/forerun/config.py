@@ -55,6 +55,7 @@ class EngineConfig:
     model: str
     drafters: DrafterSpecs
     draft_tokens: int | None
+    shared_lookup: bool
     verify: VerifierName
     precision: PrecisionName
     context: int | None
@@ -71,6 +72,7 @@ def parse_config(
     *,
     draft: DraftChoice | Sequence[DraftChoice] | None = "auto",
     draft_tokens: int | Literal["auto"] = "auto",
+    shared_lookup: bool = True,
     verify: VerifierName = "coupled",
     precision: PrecisionName = "auto",
     context: int | None = None,
@@ -84,6 +86,8 @@ def parse_config(
     check_choice("precision", precision, get_args(PrecisionName))
     check_choice("verify", verify, get_args(VerifierName))
     check_choice("backend", backend, get_args(BackendName))
+    if not isinstance(shared_lookup, bool):
+        raise refuse("shared_lookup", "True or False", shared_lookup)
     length = None
     if draft_tokens != "auto":
         length = check_integer("draft_tokens", draft_tokens, 0, MAX_DRAFT_TOKENS)
@@ -94,6 +98,7 @@ def parse_config(
         ),
         drafters=parse_drafters(draft),
         draft_tokens=length,
+        shared_lookup=shared_lookup,
         verify=verify,
         precision=precision,
         context=None if context is None else check_integer("context", context, 2),

@@ -23,6 +23,7 @@ class LLM:
         draft: What guesses: "auto" (lookup, and the family's small model if one is known), "none",
             "lookup", "self", a model, a `Drafter`, or a list of these.
         draft_tokens: "auto" sizes each round's guesses by what pays. A number fixes a chain.
+        shared_lookup: Whether lookup also searches the latest answers to other requests.
         verify: "coupled" gives plain decoding's tokens, "rejection" only its distribution.
         precision: The format of the weights. Natively "auto" is q8, or a GGUF file's own. On
             PyTorch it is fp32 on the CPU, and the checkpoint's type on a GPU.
@@ -40,6 +41,7 @@ class LLM:
         *,
         draft: DraftChoice | Sequence[DraftChoice] | None = "auto",
         draft_tokens: int | Literal["auto"] = "auto",
+        shared_lookup: bool = True,
         verify: Literal["coupled", "rejection"] = "coupled",
         precision: Literal["auto", "q8", "q4", "bf16", "fp16", "fp32"] = "auto",
         context: int | None = None,
@@ -53,6 +55,7 @@ class LLM:
             model,
             draft=draft,
             draft_tokens=draft_tokens,
+            shared_lookup=shared_lookup,
             verify=verify,
             precision=precision,
             context=context,

@@ -24,15 +24,16 @@ def call(**function):
 
 @pytest.fixture
 def server():
-    state = SimpleNamespace(stream="", status=200)
+    state = SimpleNamespace(stream="", status=200, bodies=[], strict=False)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.reply(200, json.dumps({"data": [{"id": "m\x1b[2J"}]}))
 
         def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
-            self.reply(state.status, state.stream + "data: [DONE]\n\n")
+            state.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            refuses = state.strict and "cache_salt" in state.bodies[-1]
+            self.reply(400 if refuses else state.status, state.stream + "data: [DONE]\n\n")
 
         def reply(self, status, text):
             self.send_response_only(status)
@@ -76,6 +77,19 @@ def test_whatever_the_model_writes_counts_once(server, monkeypatch, delta):
     opening = event(role="assistant", content="", reasoning=None, tool_calls=None)
     [stats] = ask(server, idle, opening, event(**delta) * 2, idle, event(content="b")).stats
     assert (stats.completion_tokens, stats.prefill_seconds, stats.decode_seconds) == (3, 2, 2)
+
+
+def test_each_request_asks_for_caches_of_its_own(server):
+    assert run(["bench", "--against", server.url, "--limit=2", "--repeats=2"]) == 0
+    assert len({body["cache_salt"] for body in server.bodies}) == 4
+    assert [body["cache_prompt"] for body in server.bodies] == [False] * 4
+
+
+def test_a_server_that_refuses_that_is_measured_with_a_notice(server, capsys):
+    server.strict = True
+    assert run(["bench", "--against", server.url, "--limit=3"]) == 0
+    assert ["cache_salt" in body for body in server.bodies] == [True, False, False, False]
+    assert capsys.readouterr().err.count("may flatter it") == 1
 
 
 def test_the_servers_own_count_wins(server):

@@ -90,3 +90,25 @@ def test_a_cached_prefix_changes_no_bit(tiny, tiny_sibling, shared):
     assert answer.stats.cached_tokens == shared
     assert answer.logprobs == expected.logprobs
     assert_idle(llm.engine)
+
+
+def test_a_salt_parts_the_prefixes_of_both_models():
+    model = Scripted(hashed, mostly_right)
+
+    def reused(salt):
+        cached = model.run(spread(40), max_tokens=4, cache_salt=salt).stats.cached_tokens
+        return cached, rows_read(model.draft) < 40
+
+    assert [reused(salt) for salt in (None, "a", "b")] == [(0, False)] * 3
+    assert [reused(salt) for salt in (None, "a", "b")] == [(39, True)] * 3
+
+
+def test_a_scope_is_forgotten_with_its_last_page():
+    backend = ScriptedBackend(hashed, pages=100, most_idle=10)
+    model = Scripted(backend)
+    for salt in range(50):
+        for length in (2, 8):  # the second replaces the first's only page
+            model.run(spread(length), max_tokens=1, cache_salt=str(salt))
+    assert len(backend.kv._prefixes._trees) == 5
+    backend.kv.forget_prefixes()
+    assert backend.kv._prefixes._trees == {}

@@ -24,7 +24,7 @@ def test_the_sibling_runs_once_if_it_is_also_named(tmp_path, tiny, monkeypatch):
     small = str(make_checkpoint(tmp_path, num_hidden_layers=1))
     monkeypatch.setattr(drafter_set, "sibling_of", lambda model: small)
     loaded = Loaded(tiny, draft=["auto", small])
-    assert proposers(loaded) == ["grammar", "lookup", tmp_path.name]
+    assert proposers(loaded) == ["grammar", "lookup", "shared-lookup", tmp_path.name]
     assert list(loaded.runtime.pools()) == [tmp_path.name, "target"]
     assert loaded.generate("Hi", PARAMS).text == LLM(tiny).generate("Hi", PARAMS).text
 
@@ -32,7 +32,7 @@ def test_the_sibling_runs_once_if_it_is_also_named(tmp_path, tiny, monkeypatch):
 def test_a_sibling_whose_weights_fail_is_left_out(tmp_path, tiny, monkeypatch, caplog):
     (make_checkpoint(tmp_path) / "model.safetensors").write_bytes(b"torn")
     monkeypatch.setattr(drafter_set, "sibling_of", lambda model: str(tmp_path))
-    assert proposers(Loaded(tiny)) == ["grammar", "lookup", "recycling"]
+    assert proposers(Loaded(tiny)) == ["grammar", "lookup", "shared-lookup", "recycling"]
     assert "without a draft model" in caplog.text
 
 

@@ -73,6 +73,39 @@ def test_neutral_harmless_and_unknown_fields_change_nothing(server):
     assert ask(server, **quiet) == ask(server) == (200, None, ask(server)[2])
 
 
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+def test_a_salt_parts_the_prefix_cache_and_earlier_answers(server, path):
+    def gains(salt):
+        body = {"messages": user("Salt?")} if path == CHAT else {"prompt": "Pepper?"}
+        body |= {"max_tokens": 30, "seed": 5, "ignore_eos": True, "cache_salt": salt}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        reply = server.fetch(path, body | {"speculation": {"draft_tokens": 4, "origins": True}})
+        assert reply.headers["X-Forerun-Ignored"] is None
+        return re.search(r'"cached_tokens": ?(\d+)', reply.text)[1] != "0", "shared-" in reply.text
+
+    assert [gains(f"{path} sesame {number % 2}") for number in range(4)] == [
+        *[(False, False)] * 2,
+        *[(True, True)] * 2,
+    ]
+    assert ask(server, path, cache_salt="")[0] == 200
+    for salt in (7, "sesame" * 200):
+        status, _, body = ask(server, path, cache_salt=salt)
+        assert (status, body["error"]["param"]) == (400, "cache_salt")
+    assert "sesame" not in server.log + body["error"]["message"]
+
+
+def test_a_grammars_error_does_not_quote_a_guess_from_another_answer(server):
+    opening, asked = "one two three: ", {"speculation": {"draft_tokens": 8}, "max_tokens": 40}
+    server.complete(**asked, guided_choice=[f"{opening}QQQQQQ"])
+    # After the opening, the grammar wants an x, which is banned.
+    dead_end = {"guided_regex": f"{opening}x", "logit_bias": {ord("x") - 33: -100}}
+    before = server.metric("drafted_tokens_total", drafter="shared-lookup")
+    status, _, body = ask(server, COMPLETIONS, **asked, **dead_end)
+    assert server.metric("drafted_tokens_total", drafter="shared-lookup") > before
+    assert status == 400
+    assert "Q" not in body["error"]["message"] + server.log
+
+
 OK_TEXT = r'\{\s*"ok"\s*:\s*(true|false)\s*\}'
 GBNF = 'root ::= ("yes" | "no") " " digit+ "."\ndigit ::= [0-9]'
 LARK = 'start: ("yes" | "no") " " /[0-9]+/ "."'

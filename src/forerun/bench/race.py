@@ -11,10 +11,15 @@ from forerun.engine.request import Request
 class TimedEngine:
     """An engine, and clients that each send the next request as soon as they have an answer.
 
-    Its clock runs only while it steps, and the requests' statistics are set by that clock.
+    Its clock runs only while it steps, and the requests' statistics are set by that clock. Unless
+    it `remembers`, its drafters meet each request as if they had seen no other.
     """
 
-    def __init__(self, engine: Engine, requests: Sequence[Request], clients: int = 1) -> None:
+    def __init__(
+        self, engine: Engine, requests: Sequence[Request], clients: int = 1, remembers: bool = False
+    ) -> None:
+        for request in () if remembers else requests:
+            request.sequence.isolate()
         self.engine, self.requests = engine, requests
         self.seconds = 0.0
         self._clients = clients
@@ -61,6 +66,6 @@ def interleave(sides: Sequence[TimedEngine]) -> None:
             min(running, key=lambda side: side.progress).step()
 
 
-def race(runners: Sequence[tuple[Engine, Request]]) -> None:
+def race(runners: Sequence[tuple[Engine, Request]], remembers: bool = False) -> None:
     """Runs each request on its own engine."""
-    interleave([TimedEngine(engine, [request]) for engine, request in runners])
+    interleave([TimedEngine(engine, [one], remembers=remembers) for engine, one in runners])

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import secrets
 import time
 import urllib.error
 import urllib.request
@@ -19,18 +20,26 @@ from forerun.engine.results import Stats
 from forerun.errors import GenerationError
 from forerun.sampling.params import SamplingParams
 from forerun.utils.checks import refuse
+from forerun.utils.progress import say
 
 _LISTING_SECONDS, _SILENT_SECONDS = 20, 1800
 _LARGEST_EVENT, _LONGEST_EXCERPT = 16 << 20, 300
 
 
+class _BadRequest(GenerationError):
+    """The server did not accept a request's body."""
+
+
 class Remote:
-    """A client of one server. It asks for `model` if that is listed, or else for the first one."""
+    """A client of one server. It asks for `model` if that is listed, or else for the first one.
+
+    It asks the server to use nothing that it knows from other requests, unless that is refused.
+    """
 
     def __init__(self, url: str, model: str, key: str | None = None) -> None:
         if not url.startswith(("http://", "https://")):
             raise refuse("--against", "a URL such as http://127.0.0.1:8000", url)
-        self.name = url
+        self.name, self._isolates = url, True
         self._base = url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1") + "/v1"
         self._headers = {"Content-Type": "application/json"}
         self._headers |= {"Authorization": f"Bearer {key}"} if key else {}
@@ -43,11 +52,25 @@ class Remote:
     ) -> LoadResult:
         started = time.perf_counter()
         with ThreadPool(clients) as pool:  # its threads do not hold up Ctrl-C
-            done = list(pool.imap(lambda entry: self._ask(entry, params, fields), entries))
+            done = list(pool.imap(lambda entry: self._ask_afresh(entry, params, fields), entries))
         seconds = time.perf_counter() - started
         return LoadResult(
             self.name, seconds, [stats for stats, _ in done], [text for _, text in done]
         )
+
+    def _ask_afresh(
+        self, entry: PromptEntry, params: SamplingParams, fields: dict[str, Any]
+    ) -> tuple[Stats, dict[str, str]]:
+        if self._isolates:
+            # The first is for Forerun and vLLM, and the second for llama.cpp.
+            afresh = {"cache_salt": secrets.token_hex(16), "cache_prompt": False}
+            with contextlib.suppress(_BadRequest):
+                return self._ask(entry, params, afresh | fields)
+        answer = self._ask(entry, params, fields)
+        if self._isolates:
+            self._isolates = False
+            say(f"{self.name} refuses cache_salt or cache_prompt, so its caches may flatter it")
+        return answer
 
     def _ask(
         self, entry: PromptEntry, params: SamplingParams, fields: dict[str, Any]
@@ -97,15 +120,16 @@ class Remote:
                 yield reply
         except urllib.error.HTTPError as error:
             excerpt = error.read(_LONGEST_EXCERPT).decode(errors="replace")
-            raise self._failure(f"answered {path} with {error.code}: {excerpt}") from None
+            kind = _BadRequest if error.code in (400, 422) else GenerationError
+            raise self._failure(f"answered {path} with {error.code}: {excerpt}", kind) from None
         except (OSError, http.client.HTTPException) as error:
             reason = getattr(error, "reason", error)
             raise self._failure(f"cannot be reached ({reason}); is it running?") from None
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise self._failure(f"does not answer {path} as OpenAI's API does") from None
 
-    def _failure(self, what: str) -> GenerationError:
-        return GenerationError(f"the server at {self.name} {what}")
+    def _failure(self, what: str, kind: type[GenerationError] = GenerationError) -> GenerationError:
+        return kind(f"the server at {self.name} {what}")
 
 
 def _pieces(delta: dict[str, Any]) -> list[tuple[str, str]]:

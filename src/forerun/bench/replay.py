@@ -67,6 +67,7 @@ class _RecordedTarget:
     def play(self, speculator: Speculator, recording: Recording) -> Stats:
         self._answer = recording.answer
         request = recording.entry.request(self._chat, recording.params)
+        request.sequence.isolate()
         driver = BlockingDriver(Engine(self, speculator, self._verify))
         times = [self.clock() for _ in driver.run([request])]
         return replace(request.stats, decode_seconds=times[-1] - times[0])

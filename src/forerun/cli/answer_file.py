@@ -33,7 +33,8 @@ class Recipe:
 
     def __init__(self, target: TargetLoader, params: SamplingParams, raw: bool) -> None:
         given = {k: v for k, v in vars(params).items() if v != getattr(SamplingParams(), k)}
-        given.pop("prediction", None)
+        for name in ("prediction", "cache_salt"):  # they change only the speed
+            given.pop(name, None)
         self._target, self._options = target, [target.precision_name, raw, given]
         self.model_name = Path(target.identity).name
 

@@ -60,6 +60,10 @@ class ModelOptions:
         ),
     ] = None
     draft_tokens: Annotated[str, _drafting("auto|K", "K fixes a chain of K every round.")] = "auto"
+    shared_lookup: Annotated[
+        bool,
+        _drafting(None, "Look up in earlier answers too.", "--shared-lookup/--no-shared-lookup"),
+    ] = True
     verify: Annotated[
         str, _drafting("coupled|rejection", "The same tokens, or only the same distribution.")
     ] = "coupled"

@@ -82,7 +82,9 @@ class Request:
             end_tokens=ends,
             prediction=prediction,
             draft_tokens=options.draft_tokens,
+            scope=params.cache_salt,
         )
+        self.scope = params.cache_salt  # of the target's prefixes, even if the sequence is isolated
         self.max_length = min(len(prompt) + (params.max_tokens or context), context)
         self.client = Client()  # until an engine takes it
         self.computed = 0  # leading tokens whose KV the target has committed

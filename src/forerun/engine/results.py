@@ -63,7 +63,7 @@ class Chunk:
     """One token, and the text that became certain with it. The last one carries the completion.
 
     `origin` names the drafter that guessed the token, or is "target". `refused` is the text of the
-    likeliest guesses that the token overruled.
+    likeliest guesses that the token overruled, without any that came from another request's text.
     """
 
     text: str

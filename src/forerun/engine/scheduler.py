@@ -57,8 +57,8 @@ class Scheduler:
         request.computed = self._kv.length(request.sequence.id)
 
     def publish(self, request: Request) -> None:
-        """Offers what a request has computed to others."""
-        self._kv.save_prefix(request.sequence.id, request.sequence.tokens, self._scope)
+        """Offers what a request has computed to others of its scope."""
+        self._kv.save_prefix(request.sequence.id, request.sequence.tokens, self._scope_of(request))
 
     def retire(self) -> None:
         for request in [request for request in self.running if request.ended]:
@@ -114,8 +114,11 @@ class Scheduler:
 
     def _reuse(self, request: Request) -> None:
         tokens = request.sequence.tokens[: request.first_output]
-        self._kv.reuse_prefix(request.sequence.id, tokens, self._scope)
+        self._kv.reuse_prefix(request.sequence.id, tokens, self._scope_of(request))
         request.skip_to(self._kv.length(request.sequence.id))
+
+    def _scope_of(self, request: Request) -> Hashable:
+        return self._scope, request.scope
 
     def _reserve(self, request: Request) -> bool:
         length = len(request.sequence.tokens)

@@ -1,9 +1,7 @@
 """What one model keeps for each sequence, and how that follows the accepted path."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial
 
 from forerun.kv.hidden_states import HiddenStates, StateStore
 from forerun.kv.host_states import HostStates
@@ -25,7 +23,7 @@ class KvManager:
         self._copy_kv = copy
         self._pages: dict[SequenceId, list[int]] = {}
         self._lengths: dict[SequenceId, int] = {}
-        self._prefixes: dict[Hashable, PrefixCache] = defaultdict(partial(PrefixCache, pool))
+        self._prefixes = PrefixCache(pool)
         self.hidden = HiddenStates(pool, self._pages, states or HostStates(pool))
 
     def length(self, sequence: SequenceId) -> int:
@@ -63,16 +61,16 @@ class KvManager:
     def save_prefix(self, sequence: SequenceId, tokens: Sequence[int], scope: Hashable) -> None:
         """Offers its committed tokens, with which `tokens` begin, to later sequences of a scope."""
         if length := self.length(sequence):
-            self._prefixes[scope].keep(tokens[:length], self._pages[sequence])
+            self._prefixes.keep(scope, tokens[:length], self._pages[sequence])
 
     def saved_length(self, tokens: Sequence[int], scope: Hashable) -> int:
         """How many of the leading tokens could be reused."""
-        return self._prefixes[scope].known(tokens)
+        return self._prefixes.known(scope, tokens)
 
     def reuse_prefix(self, sequence: SequenceId, tokens: Sequence[int], scope: Hashable) -> None:
         """Commits as many of the leading tokens as have been saved, without computing them."""
-        pages, cache = self._pages.setdefault(sequence, []), self._prefixes[scope]
-        self._lengths[sequence] = cache.reuse(tokens, pages, self.length(sequence), self._copy)
+        pages, computed = self._pages.setdefault(sequence, []), self.length(sequence)
+        self._lengths[sequence] = self._prefixes.reuse(scope, tokens, pages, computed, self._copy)
 
     def forget_prefixes(self) -> None:
         self.pool.trim()

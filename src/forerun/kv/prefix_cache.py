@@ -1,6 +1,6 @@
 """Remembers which tokens' KV lies in which pages, so that a shared opening is computed once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeAlias
@@ -21,27 +21,37 @@ def common_length(ours: Sequence[int], theirs: Sequence[int]) -> int:
     return next(differing, min(len(ours), len(theirs)))
 
 
+def _forget_root(trees: dict[Hashable, _Branches], scope: Hashable, key: tuple[int, ...]) -> None:
+    del trees[scope][key]
+    if not trees[scope]:
+        del trees[scope]
+
+
 class PrefixCache:
-    """A tree of pages. Those that match in full are shared; one that matches in part is copied."""
+    """A tree of pages for each scope, which lasts as long as it has any.
+
+    Pages that match in full are shared; one that matches in part is copied.
+    """
 
     def __init__(self, pool: PagePool) -> None:
         self._pool = pool
         self._size = pool.slots_per_page
-        self._roots: _Branches = {}
+        self._trees: dict[Hashable, _Branches] = {}
 
-    def known(self, tokens: Sequence[int]) -> int:
+    def known(self, scope: Hashable, tokens: Sequence[int]) -> int:
         """How many of the leading tokens it has."""
-        return self._match(tokens)[1]
+        return self._match(scope, tokens)[1]
 
     def reuse(
         self,
+        scope: Hashable,
         tokens: Sequence[int],
         pages: list[int],
         computed: int,
         copy: Callable[[SlotPairs], None],
     ) -> int:
         """Brings the KV of the leading tokens into `pages`, and returns how many they now have."""
-        found, length = self._match(tokens)
+        found, length = self._match(scope, tokens)
         if length <= computed:
             return computed
         whole, rest = divmod(length, self._size)
@@ -57,9 +67,9 @@ class PrefixCache:
             self._pool.drop(source)
         return length
 
-    def keep(self, tokens: Sequence[int], pages: list[int]) -> None:
+    def keep(self, scope: Hashable, tokens: Sequence[int], pages: list[int]) -> None:
         """The tokens' KV lies in `pages` for good. A page that is known already is exchanged."""
-        branches = self._roots
+        branches = self._trees.get(scope, {})
         for index, start in enumerate(range(0, len(tokens), self._size)):
             key = tuple(tokens[start : start + self._size])
             if len(key) == self._size and key in branches:
@@ -70,12 +80,16 @@ class PrefixCache:
                 for shorter in [other for other in branches if key[: len(other)] == other]:
                     self._pool.forget(branches[shorter].page)
                 branches[key] = _Node(pages[index])
-                self._pool.keep(pages[index], partial(branches.pop, key))
+                if index:
+                    self._pool.keep(pages[index], partial(branches.pop, key))
+                else:
+                    self._trees[scope] = branches
+                    self._pool.keep(pages[0], partial(_forget_root, self._trees, scope, key))
             branches = branches[key].branches
 
-    def _match(self, tokens: Sequence[int]) -> tuple[list[int], int]:
+    def _match(self, scope: Hashable, tokens: Sequence[int]) -> tuple[list[int], int]:
         pages: list[int] = []
-        branches = self._roots
+        branches = self._trees.get(scope, {})
         for start in range(0, len(tokens), self._size):
             key = tuple(tokens[start : start + self._size])
             if len(key) < self._size or key not in branches:

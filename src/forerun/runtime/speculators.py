@@ -46,7 +46,7 @@ class SpeculatorFactory:
 
     def __init__(self, target: TargetBackend, config: EngineConfig, clock: Clock) -> None:
         self._target, self._clock = target, clock
-        self._draws = config.verify == "rejection"
+        self._draws, self._shared_lookup = config.verify == "rejection", config.shared_lookup
         self._seconds: WeakKeyDictionary[Backend, dict[int, float]] = WeakKeyDictionary()
 
     def build(
@@ -65,6 +65,7 @@ class SpeculatorFactory:
             draws=self._draws,
             has_lookup=any(one.is_lookup for one in loaders),
             has_whole_model=any(one.is_whole_model for one in loaders),
+            shared_lookup=self._shared_lookup,
         )
         # Any speculator uses what a request brings: its grammar, and its prediction.
         proposers: list[Proposer] = [GrammarProposer()]

@@ -11,6 +11,7 @@ MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_VARIABLES_LENGTH = 1 << 20
+MAX_SALT_LENGTH = 1024
 RANDOM_SEED = -1
 
 _NUMBERS = {
@@ -39,6 +40,7 @@ class SamplingParams:
     Logits pass through the bias, the penalties, temperature, top-k, top-p and min-p, in that order.
     `prediction` is text that the answer is likely to resemble; it changes only the speed.
     `chat_template_kwargs` are further variables for the chat template, such as enable_thinking.
+    Only requests with the same `cache_salt`, or with none, gain speed from each other's text.
     """
 
     max_tokens: int | None = None
@@ -56,6 +58,7 @@ class SamplingParams:
     ignore_eos: bool = False
     prediction: str | None = None
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    cache_salt: str | None = field(default=None, repr=False)  # a secret, which no log should get
 
     def __post_init__(self) -> None:
         for name, no_limit in (("max_tokens", None), ("top_k", 0)):
@@ -78,6 +81,8 @@ class SamplingParams:
             raise refuse("ignore_eos", "True or False", self.ignore_eos)
         if self.prediction is not None:
             check_text("prediction", self.prediction)
+        if self.cache_salt is not None:
+            _check_salt(self.cache_salt)
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
@@ -95,6 +100,11 @@ def model_defaults(generation_config: Mapping[str, Any]) -> SamplingParams:
 def with_defaults(params: SamplingParams, defaults: SamplingParams) -> SamplingParams:
     unset = [n for n in (*_SAMPLING_DEFAULTS, "repetition_penalty") if getattr(params, n) is None]
     return replace(params, **{name: getattr(defaults, name) for name in unset})
+
+
+def _check_salt(salt: str) -> None:
+    if not 0 < len(check_text("cache_salt", salt)) <= MAX_SALT_LENGTH:
+        raise refuse("cache_salt", f"1 to {MAX_SALT_LENGTH} characters long", len(salt))
 
 
 def _checked_bias(bias: Mapping[int, float] | None) -> dict[int, float]:

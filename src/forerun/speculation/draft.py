@@ -25,13 +25,17 @@ class TokenSequence:
     prediction: Sequence[int] = ()
     draft_tokens: int | None = None  # a fixed length of its own
     cached: int = 0  # tokens of the prompt that the target did not have to read
-    scope: Hashable = None  # it shares caches only with sequences of the same
+    scope: Hashable = None  # drafters use what they know of a sequence only for those of the same
 
     @cached_property
     def last_message(self) -> int:
         """Where it begins in the prompt. In a chat, an end token closes it and the one before."""
         ends = [i for i, t in enumerate(self.tokens[: self.prompt_length]) if t in self.end_tokens]
         return ends[-2] + 1 if len(ends) > 1 else 0
+
+    def isolate(self) -> None:
+        """For measurements: drafters meet it as if they had seen no other text. Call it first."""
+        self.scope = ("isolated", self.id)
 
 
 class Draft:
@@ -53,6 +57,8 @@ class Draft:
         self.children: list[dict[int, int]] = [{}]  # by token
         self.rows = {ROOT: 0}  # where each kept node lies in the target's tree
         self.predicted: set[int] = set()  # nodes that were copied from the caller's prediction
+        # Nodes that other requests' text had a part in. No reply may show one that was refused.
+        self.foreign: set[int] = set()
         self.drawn: dict[int, Draw] = {}  # for rejection sampling: a node's drawn successor
 
     def can_extend(self, node: int) -> bool:
@@ -126,9 +132,12 @@ class Draft:
         return child if child in self.rows else None
 
     def best_branch(self, node: int) -> list[int]:
-        """The likeliest run of kept tokens below a node."""
-        tokens = []
-        while kept := [child for child in self.children[node].values() if child in self.rows]:
+        """The likeliest run of kept tokens below a node that a reply may show.
+
+        It never passes a foreign node, since a guess that follows one can give it away.
+        """
+        tokens, shown = [], self.rows.keys() - self.foreign
+        while kept := [child for child in self.children[node].values() if child in shown]:
             node = max(kept, key=self.chances.__getitem__)
             tokens.append(self.tokens[node])
         return tokens

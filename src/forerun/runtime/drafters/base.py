@@ -31,6 +31,7 @@ class ProposerSetup(NamedTuple):
     draws: bool  # guesses are sampled, as rejection sampling needs
     has_lookup: bool  # among this speculator's drafters
     has_whole_model: bool  # likewise
+    shared_lookup: bool  # lookup also searches earlier answers
 
 
 class DrafterLoader(ABC):

@@ -6,6 +6,7 @@ from forerun.speculation.proposers.base import Proposer
 from forerun.speculation.proposers.lookup import LookupProposer
 from forerun.speculation.proposers.plugin import PluginProposer
 from forerun.speculation.proposers.recycling import RecyclingProposer
+from forerun.speculation.proposers.shared_lookup import SharedLookupProposer
 
 
 class LookupLoader(DrafterLoader):
@@ -16,10 +17,13 @@ class LookupLoader(DrafterLoader):
         return candidate.spec.kind is DrafterKind.LOOKUP
 
     def proposers(self, name: str, setup: ProposerSetup) -> list[Proposer]:
-        # Beside a whole model, recycling adds nothing.
-        if setup.has_whole_model:
-            return [LookupProposer()]
-        return [LookupProposer(), RecyclingProposer()]
+        own = LookupProposer()
+        proposers: list[Proposer] = [own]
+        if setup.shared_lookup:
+            proposers.append(SharedLookupProposer(own))
+        if not setup.has_whole_model:  # beside one, recycling adds nothing
+            proposers.append(RecyclingProposer())
+        return proposers
 
 
 class PluginLoader(DrafterLoader):

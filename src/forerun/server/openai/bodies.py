@@ -148,6 +148,7 @@ class Body(JsonObject):
     allowed_token_ids: _TokenIds = Field([])
     logit_bias: dict[str, Any] = Field({})
     prediction: Prediction | None = None
+    cache_salt: str | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs()
     json_schema: _Schema | None = None

@@ -64,7 +64,7 @@ FIELDS: Mapping[str, Rule] = {
     **_harmless("prompt_cache_key prompt_cache_options prompt_cache_retention"),
     # vLLM's.
     **_applied("top_k min_p repetition_penalty ignore_eos min_tokens allowed_token_ids"),
-    **_applied("stop_token_ids include_stop_str_in_output skip_special_tokens"),
+    **_applied("stop_token_ids include_stop_str_in_output skip_special_tokens cache_salt"),
     **_applied("structured_outputs guided_json guided_regex guided_choice guided_grammar"),
     **_applied("chat_template_kwargs continue_final_message thinking_token_budget"),
     **_applied("add_generation_prompt include_reasoning", True),
@@ -79,7 +79,7 @@ FIELDS: Mapping[str, Rule] = {
     **_named("use_beam_search watermarking repetition_detection logits_processors vllm_xargs"),
     **_named("length_penalty", 1),
     **_named("prompt_logprobs", ""),
-    **_named("logprob_token_ids return_token_ids return_tokens_as_token_ids cache_salt"),
+    **_named("logprob_token_ids return_token_ids return_tokens_as_token_ids"),
     **_named("return_token_offsets return_prompt_text return_weight_versions"),
     **_harmless("priority request_id session_id stream_interval guided_decoding_backend"),
     **_harmless("spaces_between_special_tokens truncation_side routed_experts_prompt_start"),

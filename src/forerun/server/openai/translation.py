@@ -41,6 +41,7 @@ def sampling_params(body: bodies.Body, defaults: SamplingParams, **others: Any) 
             values[name], fields[name] = getattr(body, alias), alias
     values |= others
     values["prediction"] = body.prediction and body.prediction.content
+    values["cache_salt"] = body.cache_salt or None
     values["logit_bias"] = {
         int(token) if token.isdecimal() and len(token) < 16 else token: bias
         for token, bias in body.logit_bias.items()

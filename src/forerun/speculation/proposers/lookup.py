@@ -166,6 +166,12 @@ class LookupProposer(Proposer):
                     node = self._add(draft, node, token, match, chance)
                     value *= chance
 
+    def longest_match(self, draft: Draft) -> int:
+        """Of the run that `chain` would add. One that is not indexed yet has none."""
+        index = self._indexes.get(draft.sequence)
+        matches = index.matches() if index and not index.unread else []
+        return matches[0].length if matches else 0
+
     def release(self, sequence: TokenSequence) -> None:
         self._indexes.pop(sequence, None)
 
