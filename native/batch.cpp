@@ -45,8 +45,14 @@ Batch::Batch(const std::vector<Segment>& segments, const Limits& limits) {
       depths[node] = parent < 0 ? 0 : depths[parent] + 1;
       if (node < segment.cached) continue;
 
-      Row row = {segment.tokens[node], segment.start + depths[node], segment.start + node, 0, {},
-                 segment.pages.data()};
+      Row row = {segment.tokens[node],
+                 segment.start + depths[node],
+                 segment.start + node,
+                 0,
+                 {},
+                 segment.pages.data(),
+                 segment.start,
+                 segment.start + nodes};
       require(row.position < limits.context, "a position is outside the context");
       // A node whose depth equals its index has every earlier node as an ancestor.
       int ancestor = node;

@@ -24,6 +24,7 @@ struct Row {
   int in_line;              // positions before this one are in the slot of the same number
   std::vector<int> branch;  // the slots of the others, this row's own last
   const int* pages;
+  int tree_start, tree_end;  // the slots of its segment's nodes
 };
 
 struct Limits {

@@ -56,6 +56,16 @@ void Model::forward(const Batch& batch, float* logits, const std::function<void(
   });
 }
 
+void Model::store_context(const Batch& batch, const float* states) {
+  const auto reservation = work_.pool.reserve();
+  work_.begin(batch, nullptr);
+  work_.pool.run(work_.rows, [&](int row, int) {
+    std::copy_n(states + size_t(row) * hidden(), hidden(), work_.normalised[row]);
+    work_.set_angles(row);
+  });
+  for (Layer& layer : layers_) layer.mixer->store_context();
+}
+
 void Model::move(const std::vector<int>& pages, const std::vector<int>& sources, int first) {
   const auto reservation = work_.pool.reserve();
   kv_.check_move(pages, sources, first);

@@ -44,6 +44,10 @@ class Model {
   void forward(const Batch& batch, float* logits, const std::function<void()>& between_layers,
                const Hidden& hidden = {});
 
+  // Writes every layer's keys and values of a block drafter's context. Each row has a state in
+  // place of its token, `hidden` floats apart, which all layers read as it is.
+  void store_context(const Batch& batch, const float* states);
+
   void move(const std::vector<int>& pages, const std::vector<int>& sources, int first);
 
  private:

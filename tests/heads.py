@@ -77,7 +77,7 @@ def make_head(folder, outputs=200, taps=(0, 1, 1), layer=None, seed=0, **options
             "verifier": {"name_or_path": None, "architectures": []},
         },
     }
-    return _write(folder, config | options, tensors)
+    return write_drafter(folder, config | options, tensors)
 
 
 def as_specforge(head, folder, named_taps=True):
@@ -91,7 +91,7 @@ def as_specforge(head, folder, named_taps=True):
         config["eagle_config"] = {TAPS: [tap - 1 for tap in given[TAPS]]}
     tensors = load_file(head / "model.safetensors")
     del tensors["embed_tokens.weight"]
-    return _write(
+    return write_drafter(
         folder, config, {k.replace("layers.0", "midlayer"): v for k, v in tensors.items()}
     )
 
@@ -102,7 +102,7 @@ def edit_tensors(folder, edit):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def _write(folder, config, tensors):
+def write_drafter(folder, config, tensors):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

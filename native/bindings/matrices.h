@@ -44,6 +44,15 @@ struct OwnedMatrix {
     return table;
   }
 
+  FloatTable rows(const std::vector<int>& outputs) const {
+    FloatTable table = new_table(outputs.size(), view.inputs);
+    for (size_t row = 0; row < outputs.size(); ++row) {
+      require(outputs[row] >= 0 && outputs[row] < view.outputs, "a row is outside the matrix");
+      unpack_row(view, outputs[row], &table(row, 0));
+    }
+    return table;
+  }
+
   FloatTable multiply(Array<const float, 2> values, const std::string& kernels, Pool* given) const {
     require(values.shape(1) == size_t(view.inputs), "the rows have the wrong length");
     require(values.shape(0) >= 1 && values.shape(0) <= kMaxRows, "there must be 1 to 4096 rows");

@@ -67,12 +67,14 @@ NB_MODULE(_native, module) {
       .def(nb::init<Format, int, int, Array<const uint8_t, 1>, std::optional<Vector>>(), "format"_a,
            "outputs"_a, "inputs"_a, "packed"_a.noconvert(), "bias"_a = nb::none())
       .def("unpack", &OwnedMatrix::unpack)
+      .def("rows", &OwnedMatrix::rows)
       .def("multiply", &OwnedMatrix::multiply, "rows"_a, "kernels"_a, "pool"_a = nb::none());
 
   nb::class_<OwnedMixer>(module, "Mixer");
   module.def("attention", attention, "matrices"_a, "norms"_a, "head_dim"_a, "score_scale"_a,
              "rope_frequencies"_a, "rope_magnitude"_a, "window"_a,
-             "norm_before_residual"_a = false);
+             "norm_before_residual"_a = false, "bidirectional"_a = false,
+             "shared_window"_a = false);
   nb::class_<OwnedFeedForward>(module, "FeedForward");
   module.def("gated_mlp", gated_mlp, "matrices"_a, "norms"_a, "gelu"_a);
 
@@ -84,6 +86,7 @@ NB_MODULE(_native, module) {
            "taps_final_norm"_a = true, nb::keep_alive<1, 11>())
       .def("forward", &OwnedModel::forward, "segments"_a, "taps"_a = std::vector<int>(),
            "states"_a = nb::none(), "scored"_a = std::vector<int>())
+      .def("store_context", &OwnedModel::store_context)
       .def("move", &OwnedModel::move);
 
   module.def("supported_kernels", kernel_names);

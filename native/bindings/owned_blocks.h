@@ -33,7 +33,7 @@ Norm norm_of(const Norms& norms, const char* role) {
 
 OwnedMixer attention(Matrices matrices, const Norms& norms, int head_dim, float score_scale,
                      const std::vector<float>& rope_frequencies, float rope_magnitude, int window,
-                     bool norm_before_residual) {
+                     bool norm_before_residual, bool bidirectional, bool shared_window) {
   AttentionWeights weights = {matrix_of(matrices, "query"),
                               matrix_of(matrices, "key"),
                               matrix_of(matrices, "value"),
@@ -47,7 +47,9 @@ OwnedMixer attention(Matrices matrices, const Norms& norms, int head_dim, float 
                               {rope_frequencies, rope_magnitude},
                               window,
                               norm_of(norms, "state_norm"),
-                              norm_before_residual};
+                              norm_before_residual,
+                              bidirectional,
+                              shared_window};
   return {std::move(weights), std::move(matrices)};
 }
 

@@ -52,17 +52,11 @@ class OwnedModel {
                                             const std::vector<int>& taps,
                                             std::optional<Array<const float, 2>> states,
                                             const std::vector<int>& scored) {
-    std::vector<Segment> segments;
-    for (auto& [tokens, parents, pages, start, cached, outputs] : fields) {
-      segments.push_back(
-          {std::move(tokens), std::move(parents), std::move(pages), start, cached, outputs});
-    }
+    const std::vector<Segment> segments = segments_of(std::move(fields));
     const Batch batch(segments, model_.limits());
     require(taps.size() <= kMaxTaps, "a pass has more than 64 taps");
     for (int tap : taps) require(tap >= 0 && tap <= model_.layers(), "a tap is outside the layers");
-    require(!states || (states->shape(0) == batch.rows.size() &&
-                        states->shape(1) == size_t(model_.hidden())),
-            "a head needs a state for each row");
+    require(!states || fits(*states, batch), "a head needs a state for each row");
     for (size_t i = 0; i < scored.size(); ++i) {
       require(
           scored[i] > (i ? scored[i - 1] : -1) && scored[i] < ceil_div(model_.outputs(), kGroup),
@@ -79,12 +73,33 @@ class OwnedModel {
     return {logits, tapped};
   }
 
+  void store_context(std::vector<SegmentFields> fields, Array<const float, 2> states) {
+    const std::vector<Segment> segments = segments_of(std::move(fields));
+    const Batch batch(segments, model_.limits());
+    require(fits(states, batch), "a context needs a state for each row");
+    const nb::gil_scoped_release release;
+    model_.store_context(batch, states.data());
+  }
+
   void move(const std::vector<int>& pages, const std::vector<int>& sources, int first) {
     const nb::gil_scoped_release release;
     model_.move(pages, sources, first);
   }
 
  private:
+  static std::vector<Segment> segments_of(std::vector<SegmentFields> fields) {
+    std::vector<Segment> segments;
+    for (auto& [tokens, parents, pages, start, cached, outputs] : fields) {
+      segments.push_back(
+          {std::move(tokens), std::move(parents), std::move(pages), start, cached, outputs});
+    }
+    return segments;
+  }
+
+  bool fits(const Array<const float, 2>& states, const Batch& batch) const {
+    return states.shape(0) == batch.rows.size() && states.shape(1) == size_t(model_.hidden());
+  }
+
   static std::vector<LayerWeights> weights_of(const std::vector<OwnedLayer>& layers) {
     std::vector<LayerWeights> weights;
     for (const auto& [mixer, feed_forward] : layers)

@@ -17,6 +17,9 @@ class Mixer {
   virtual Rows& mix() = 0;
   virtual void project() = 0;
 
+  // Records rows that are only to be seen, from the workspace's `normalised` as it stands.
+  virtual void store_context() = 0;
+
   // Copies slot sources[i] to slot first + i, in order. The caller has checked them.
   virtual void move(const std::vector<int>& pages, const std::vector<int>& sources, int first) = 0;
 };

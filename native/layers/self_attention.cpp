@@ -41,8 +41,17 @@ class SelfAttention : public Mixer {
     } else {
       work_.normalise(weights_.input_norm, {&weights_.query, &weights_.key, &weights_.value});
     }
-    project_qkv();
-    fill_cache();
+    project_qkv(true);
+    fill_cache(true);
+  }
+
+  void store_context() override {
+    require(weights_.state_norm.empty(), "a head has no context apart from its rows");
+    work_.inputs.reset(work_.rows, {&weights_.key, &weights_.value});
+    work_.pool.run(work_.rows,
+                   [&](int row, int) { work_.inputs.set_row(row, work_.normalised[row]); });
+    project_qkv(false);
+    fill_cache(false);
   }
 
   Rows& mix() override {
@@ -54,10 +63,7 @@ class SelfAttention : public Mixer {
       for (int i = 0; i < task.count; ++i) {
         const int number = (task.first + i) / group_;
         const int column = (task.kv_head * group_ + (task.first + i) % group_) * weights_.head_dim;
-        const Row& row = rows[number];
-        const int first = weights_.window ? larger(row.position + 1 - weights_.window, 0) : 0;
-        queries[i] = {queries_[number] + column, attended_[number] + column, first, row.in_line,
-                      int(row.branch.size()),    row.branch.data()};
+        queries[i] = query_of(rows[number], queries_[number] + column, attended_[number] + column);
       }
       work_.kernels.attend(cache_.head(task.kv_head, rows[task.first / group_].pages), queries,
                            task.count, reinterpret_cast<float*>(work_.scratch[thread].data()));
@@ -81,6 +87,13 @@ class SelfAttention : public Mixer {
     int kv_head, first, count;
   };
 
+  Query query_of(const Row& row, const float* values, float* out) const {
+    const int newest = weights_.shared_window ? row.tree_start : row.position;
+    const int first = weights_.window ? larger(newest + 1 - weights_.window, 0) : 0;
+    if (weights_.bidirectional) return {values, out, first, row.tree_end, 0, nullptr};
+    return {values, out, first, row.in_line, int(row.branch.size()), row.branch.data()};
+  }
+
   void join_states() {
     const int size = work_.hidden;
     work_.inputs.reset(work_.rows, {&weights_.query, &weights_.key, &weights_.value});
@@ -98,9 +111,9 @@ class SelfAttention : public Mixer {
     });
   }
 
-  void project_qkv() {
+  void project_qkv(bool with_queries) {
     const Inputs& inputs = work_.inputs;
-    const int query_end = output_groups(weights_.query);
+    const int query_end = with_queries ? output_groups(weights_.query) : 0;
     const int key_end = query_end + output_groups(weights_.key);
     work_.pool.run(key_end + output_groups(weights_.value), [&](int task, int) {
       if (task < query_end) {
@@ -125,12 +138,12 @@ class SelfAttention : public Mixer {
   }
 
   // Split by head, since neighbouring slots of one head share cache lines.
-  void fill_cache() {
-    const int size = weights_.head_dim;
+  void fill_cache(bool with_queries) {
+    const int size = weights_.head_dim, queries = with_queries ? group_ : 0;
     const std::vector<Row>& rows = work_.batch->rows;
     work_.pool.run(kv_heads_, [&](int kv_head, int) {
       for (int row = 0; row < work_.rows; ++row) {
-        for (int head = kv_head * group_; head < (kv_head + 1) * group_; ++head) {
+        for (int head = kv_head * group_; head < kv_head * group_ + queries; ++head) {
           finish_head(queries_[row] + head * size, weights_.query_norm, row, weights_.score_scale);
         }
         float* key = keys_[row] + kv_head * size;

@@ -21,6 +21,9 @@ struct AttentionWeights {
   // embedding's place in the residual: as it came, or after its norm.
   Norm state_norm = {};
   bool norm_before_residual = false;
+  // In a block drafter, a row may see all of its segment, and have the window of the first row.
+  bool bidirectional = false;
+  bool shared_window = false;
 };
 
 size_t page_bytes(const AttentionWeights& weights);

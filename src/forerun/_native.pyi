@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 _Floats: TypeAlias = NDArray[np.float32]
 _Bytes: TypeAlias = NDArray[np.uint8]
 _Ints: TypeAlias = Sequence[int]
+_Segments: TypeAlias = Sequence[tuple[_Ints, _Ints, _Ints, int, int, int]]
 
 LAYOUT_VERSION: int
 PAGE_SLOTS: int
@@ -36,6 +37,7 @@ class Matrix:
         self, format: Format, outputs: int, inputs: int, packed: _Bytes, bias: _Floats | None = None
     ) -> None: ...
     def unpack(self) -> _Floats: ...
+    def rows(self, outputs: _Ints, /) -> _Floats: ...
     def multiply(self, rows: _Floats, kernels: str, pool: Pool | None = None) -> _Floats: ...
 
 class Mixer: ...
@@ -50,6 +52,8 @@ def attention(
     rope_magnitude: float,
     window: int,
     norm_before_residual: bool = False,
+    bidirectional: bool = False,
+    shared_window: bool = False,
 ) -> Mixer: ...
 def gated_mlp(
     matrices: Mapping[str, Matrix], norms: Mapping[str, _Floats], gelu: bool
@@ -72,11 +76,12 @@ class Model:
     ) -> None: ...
     def forward(
         self,
-        segments: Sequence[tuple[_Ints, _Ints, _Ints, int, int, int]],
+        segments: _Segments,
         taps: _Ints = (),
         states: _Floats | None = None,
         scored: _Ints = (),
     ) -> tuple[_Floats, _Floats]: ...
+    def store_context(self, segments: _Segments, states: _Floats, /) -> None: ...
     def move(self, pages: _Ints, sources: _Ints, first: int, /) -> None: ...
 
 def supported_kernels() -> list[str]: ...

@@ -217,7 +217,7 @@ def spoiled(name, value):
         ({"taps": (0, 1, -1)}, None, TAPS),
         ({"layer": {"num_hidden_layers": 2}}, None, "more than one layer"),
         ({"layer": {"model_type": "gpt2"}}, None, "layer type 'gpt2'"),
-        ({"speculators_model_type": "dflash"}, None, "speculator 'dflash'"),
+        ({"speculators_model_type": "peagle"}, None, "speculator 'peagle'"),
         ({"norm_output": "yes"}, None, "true or false"),
         ({"transformer_layer_config": 3}, None, "an object"),
         ({}, lambda head: edit_json(head / "config.json", **{TAPS: [0, 1]}), "fc.weight has the"),

@@ -7,6 +7,7 @@ from forerun import _native
 from forerun.backends.pass_result import PassResult
 from forerun.backends.segments import Segment
 from forerun.kv.manager import KvManager
+from forerun.models.dflash import BlockSpec
 from forerun.models.eagle3 import HeadSpec
 from forerun.utils.arrays import Array, Floats
 
@@ -55,4 +56,26 @@ class HeadBackend(Backend, Protocol):
         """Each new node is read with the next row of `states`. Leaving them out is only for timing.
 
         It may pass over tokens that are rare, unless they are among the `nearby` ones.
+        """
+
+
+class BlockBackend(HeadBackend, Protocol):
+    """A loaded block drafter.
+
+    With `states`, `forward` only writes the KV of those, as context. Without, each segment is a
+    block, and the result is for `after`.
+    """
+
+    context_share: float  # of a block's time, what a row of context takes
+
+    @property
+    def spec(self) -> BlockSpec: ...
+
+    def after(
+        self, blocks: PassResult, rows: Sequence[int], previous: Sequence[int]
+    ) -> tuple[PassResult, list[float]]:
+        """Some rows of a pass, each given the token before the one that it guesses.
+
+        Returns their logits over the target's vocabulary, and the log-odds of acceptance by the
+        confidence head, which are 0 if there is none.
         """

@@ -28,6 +28,9 @@ class Attention:
     # An EAGLE-3 head reads a state beside each embedding, and keeps the state as its residual.
     reads_state: bool = False
     norm_before_residual: bool = False
+    # A block drafter's rows may see the later ones of their block, and share the first's window.
+    bidirectional: bool = False
+    shared_window: bool = False
 
     @property
     def norms(self) -> dict[str, int]:

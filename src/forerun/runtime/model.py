@@ -5,6 +5,7 @@ from functools import cached_property
 
 from forerun.chat.encoder import ChatEncoder
 from forerun.errors import InputError, ModelError, Unsupported
+from forerun.models.dflash import is_block_drafter
 from forerun.models.eagle3 import is_head
 from forerun.models.spec import ModelSpec, read_spec
 from forerun.sampling.params import SamplingParams, model_defaults
@@ -35,8 +36,9 @@ class Model:
         self.config = self.checkpoint.json(CONFIG, required=True)
         self.not_native: str | None = None
         where = "its header" if self.is_gguf else CONFIG
-        if is_head(self.config):
-            raise ModelError(f"{self.name} is a head, which can only draft; give it to --draft")
+        if (is_block := is_block_drafter(self.config)) or is_head(self.config):
+            kind = "a block drafter" if is_block else "a head"
+            raise ModelError(f"{self.name} is {kind}, which can only draft; give it to --draft")
         if self.config.get("quantization_config"):
             raise ModelError(
                 f"{self.name}: quantised checkpoints are not supported; use the original weights, "

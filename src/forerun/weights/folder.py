@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.errors import InputError, ModelError
+from forerun.models.dflash import is_block_drafter
 from forerun.models.eagle3 import is_head
 from forerun.models.spec import ModelSpec
 from forerun.utils.checks import whole_characters
@@ -107,7 +108,9 @@ class Folder:
         return None
 
     def _is_head(self) -> bool:
-        return is_head(self.json(CONFIG, required=True))
+        """Or a block drafter, which has no tokenizer either."""
+        config = self.json(CONFIG, required=True)
+        return is_head(config) or is_block_drafter(config)
 
     def _find(self, filename: str, required: bool = False) -> Path | None:
         path = self.folder / filename

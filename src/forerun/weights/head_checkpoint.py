@@ -1,5 +1,6 @@
 """A head's files, checked against the target that it is to draft for."""
 
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.errors import InputError, ModelError, Unsupported
-from forerun.models.eagle3 import TAPS_KEY, read_head_spec
+from forerun.models.eagle3 import TAPS_KEY, HeadSpec, read_head_spec
 from forerun.models.spec import ModelSpec
 from forerun.utils.arrays import Floats
 from forerun.utils.checks import is_integer
@@ -32,6 +33,19 @@ class HeadTarget(NamedTuple):
     layers: int
     hidden: int
     vocabulary: int
+
+
+def output_ids(
+    reader: SafetensorsReader, spec: HeadSpec, misfit: Callable[[str], ModelError]
+) -> NDArray[np.int64]:
+    """The token that each of a drafter's outputs scores."""
+    shifted = spec.outputs != spec.vocabulary or "d2t" in reader
+    # Read first, so that a count which the file belies allocates nothing.
+    shifts = reader.integers("d2t", spec.outputs) if shifted else 0
+    ids = np.arange(spec.outputs) + shifts
+    if ids.min() < 0 or ids.max() >= spec.vocabulary:
+        raise misfit("has a d2t that leads outside the vocabulary")
+    return ids
 
 
 class HeadCheckpoint:
@@ -67,12 +81,7 @@ class HeadCheckpoint:
     def _read_outputs(self) -> None:
         """`token_ids` has the target's id of each output, with the `frequent` ones put first."""
         spec = self.spec
-        shifted = spec.outputs != spec.vocabulary or "d2t" in self._reader
-        # Read first, so that a count which the file belies allocates nothing.
-        shifts = self._reader.integers("d2t", spec.outputs) if shifted else 0
-        ids = np.arange(spec.outputs) + shifts
-        if ids.min() < 0 or ids.max() >= spec.vocabulary:
-            raise self._misfit("has a d2t that leads outside the vocabulary")
+        ids = output_ids(self._reader, spec, self._misfit)
         listed = self.checkpoint.json(FREQUENT).get("tokens", [])
         if not isinstance(listed, list) or not all(map(is_integer, listed)):
             raise self.checkpoint.damaged(FREQUENT, "its tokens must be a list of ids")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from forerun import _native
 from forerun._native import Format
+from forerun.models.dflash import BlockSpec
 from forerun.models.eagle3 import HeadSpec
 from forerun.models.layers import Layer
 from forerun.models.spec import ModelSpec
@@ -98,3 +99,28 @@ class HeadLayout(Layout):
         self._add("head", (spec.outputs, spec.hidden), self.precision.tables)
         self.bytes_per_pass = self.size
         self._add("embedding", (spec.vocabulary, spec.hidden), self.precision.tables)
+
+
+class BlockLayout(Layout):
+    """Without the tables that the drafter borrows from its target."""
+
+    spec: BlockSpec
+
+    def __init__(self, spec: BlockSpec, precision: Precision) -> None:
+        super().__init__(spec, precision)
+
+    def _add_tables(self) -> None:
+        spec, tables = self.spec, self.precision.tables
+        if "head" not in spec.borrowed:
+            self._add("head", (spec.outputs, spec.hidden), tables)
+        self.bytes_per_pass = self.size
+        self._add("fuse", (spec.hidden, len(spec.taps) * spec.target_hidden), tables)
+        self._add("context_norm", (spec.hidden,))
+        if spec.markov_rank:
+            self._add("markov_in", (spec.vocabulary, spec.markov_rank), tables)
+            self._add("markov_out", (spec.outputs, spec.markov_rank), tables)
+        if spec.confidence_inputs:
+            self._add("confidence", (1, spec.confidence_inputs), Format.f32)
+            self._add("confidence.bias", (1,))
+        if "embedding" not in spec.borrowed:
+            self._add("embedding", (spec.vocabulary, spec.hidden), tables)

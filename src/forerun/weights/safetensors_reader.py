@@ -47,6 +47,20 @@ def head_tensor_names(spec: HeadSpec, prefix: str) -> dict[str, str]:
     return whole | {role: role for role in spec.tap_norms} | layer
 
 
+def block_tensor_names(spec: ModelSpec) -> dict[str, str]:
+    whole = {
+        "embedding": "embed_tokens",
+        "final_norm": "norm",
+        "head": "lm_head",
+        "fuse": "fc",
+        "context_norm": "hidden_norm",
+        "markov_in": "markov_head.markov_w1",
+        "markov_out": "markov_head.markov_w2",
+        "confidence": "confidence_head.proj",
+    }
+    return whole | {role: f"layers.{{}}.{module}" for role, module in layer_modules(spec).items()}
+
+
 class SafetensorsReader:
     def __init__(
         self, name: str, files: list[Path], spec: ModelSpec, names: dict[str, str] | None = None
@@ -60,6 +74,9 @@ class SafetensorsReader:
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
 
     def place(self, tensor: Tensor) -> Place:
         return locate(tensor, self._spec, self._names)

@@ -41,6 +41,8 @@ def locate(tensor: Tensor, spec: ModelSpec, names: Mapping[str, str]) -> Place:
     """
     if tensor.role in names:
         return Place(f"{names[tensor.role]}.weight", tensor.shape, 0)
+    if (owner := tensor.role.removesuffix(".bias")) in names:
+        return Place(f"{names[owner]}.bias", tensor.shape, 0)
     layer, role, *bias = tensor.role.split(".")
     name = f"{names[role].format(layer)}.{'bias' if bias else 'weight'}"
     matrices = spec.layers[int(layer)].matrices

@@ -94,8 +94,10 @@ class NativeBackend:
         states: Floats | None = None,
         scored: Sequence[int] = (),
     ) -> tuple[Floats, Floats]:
-        fields = [
+        return self.model.forward(self._fields(segments), taps, states, scored)
+
+    def _fields(self, segments: Sequence[Segment]) -> "_native._Segments":
+        return [
             (tree.tokens, tree.parents, pages, start, cached, outputs)
             for tree, pages, start, outputs, cached in paged(self.kv, segments)
         ]
-        return self.model.forward(fields, taps, states, scored)

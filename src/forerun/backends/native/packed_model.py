@@ -1,6 +1,7 @@
 """Builds the C++ model from a description and its packed weights."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,12 +26,15 @@ class PackedWeights:
 
     layout: Layout
     data: NDArray[np.uint8]
+    borrowed: Mapping[str, _native.Matrix] = field(default_factory=dict)  # from another model
 
     def vector(self, role: str) -> Floats:
         tensor = self.layout.tensors[role]
         return self.data[tensor.start : tensor.end].view(np.float32)
 
     def matrix(self, role: str) -> _native.Matrix:
+        if role in self.borrowed:
+            return self.borrowed[role]
         tensor = self.layout.tensors[role]
         assert tensor.format is not None
         outputs, inputs = tensor.shape
@@ -88,6 +92,8 @@ def _mixer(weights: PackedWeights, layer: int, mixer: Mixer, rope_context: int) 
                 rope_magnitude=mixer.rope.magnitude,
                 window=mixer.window,
                 norm_before_residual=mixer.norm_before_residual,
+                bidirectional=mixer.bidirectional,
+                shared_window=mixer.shared_window,
             )
 
 

@@ -1,6 +1,7 @@
 """The table of the kinds of drafter."""
 
 from forerun.runtime.drafters.base import DrafterLoader
+from forerun.runtime.drafters.block_drafter import BlockDrafterLoader
 from forerun.runtime.drafters.eagle3_head import HeadLoader
 from forerun.runtime.drafters.weightless import LookupLoader, PluginLoader
 from forerun.runtime.drafters.whole_model import DraftModelLoader, SelfLoader
@@ -10,6 +11,7 @@ KINDS: list[type[DrafterLoader]] = [
     LookupLoader,
     PluginLoader,
     SelfLoader,
+    BlockDrafterLoader,
     HeadLoader,
     DraftModelLoader,
 ]

@@ -1,0 +1,91 @@
+"""A block drafter on the CPU kernels."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import _native
+from forerun.backends.host_result import HostResult
+from forerun.backends.native.native_backend import KvMemory, NativeBackend
+from forerun.backends.native.packed_model import PackedWeights
+from forerun.backends.pass_result import PassResult
+from forerun.backends.segments import Segment
+from forerun.models.dflash import BlockSpec
+from forerun.utils.arrays import Array, Floats
+
+
+class NativeBlock(NativeBackend):
+    """A `BlockBackend` on the C++ kernels. `token_ids` has the token that each output scores."""
+
+    def __init__(
+        self,
+        spec: BlockSpec,
+        weights: PackedWeights,
+        pool: _native.Pool,
+        context: int,
+        memory: KvMemory,
+        token_ids: NDArray[np.int64],
+        target_vocabulary: int,
+    ) -> None:
+        self.spec = spec
+        super().__init__(weights, pool, context, memory)
+        self.vocabulary = target_vocabulary
+        self._embedded = target_vocabulary if "embedding" in spec.borrowed else spec.vocabulary
+        in_order = np.array_equal(token_ids, np.arange(spec.vocabulary))
+        self._token_ids = None if in_order else token_ids
+        self._matrices = {
+            role: weights.matrix(role)
+            for role in ("fuse", "markov_in", "markov_out", "confidence")
+            if role in weights.layout.tensors
+        }
+        keys = sum(math.prod(layer.matrices["key"]) for layer in spec.layers)
+        fuse = math.prod(weights.layout.tensors["fuse"].shape)
+        self.context_share = (fuse + 2 * keys) / spec.parameters_a_pass
+
+    def fuse(self, taps: Array) -> Floats:
+        rows = self._product("fuse", taps if isinstance(taps, np.ndarray) else taps.cpu().numpy())
+        sizes = np.sqrt(np.square(rows).mean(1, keepdims=True) + self.spec.norm_epsilon)
+        states: Floats = rows / sizes * self.weights.vector("context_norm")
+        return states
+
+    def forward(
+        self, segments: Sequence[Segment], states: Sequence[Floats] = (), nearby: Iterable[int] = ()
+    ) -> PassResult:
+        segments = [
+            one._replace(tree=one.tree._replace(tokens=_known(one.tree.tokens, self._embedded)))
+            for one in segments
+        ]
+        if states:
+            self.model.store_context(self._fields(segments), np.concatenate(states))
+            return HostResult(np.empty((0, self.vocabulary), np.float32))
+        logits, finals = self._run(segments, [len(self.spec.layers)])
+        wanted = [row >= one.rows - one.outputs for one in segments for row in range(one.rows)]
+        return HostResult(logits, finals[wanted])
+
+    def after(
+        self, blocks: PassResult, rows: Sequence[int], previous: Sequence[int]
+    ) -> tuple[PassResult, list[float]]:
+        spec, features = self.spec, blocks.states[rows]
+        # A borrowed output matrix has the target's padding.
+        logits = HostResult(blocks.logits[rows]).resized(spec.outputs).logits
+        if spec.markov_rank:
+            vectors = self._matrices["markov_in"].rows(_known(previous, spec.vocabulary))
+            logits += self._product("markov_out", vectors)
+            features = np.concatenate([features, vectors], 1)
+        confidences = np.zeros(len(rows), np.float32)
+        if spec.confidence_inputs:
+            confidences = self._product("confidence", features[:, : spec.confidence_inputs])[:, 0]
+        if self._token_ids is not None:
+            own, logits = logits, np.full((len(rows), spec.vocabulary), -np.inf, np.float32)
+            logits[:, self._token_ids] = own
+        return HostResult(logits).resized(self.vocabulary), np.nan_to_num(confidences).tolist()
+
+    def _product(self, role: str, rows: Floats) -> Floats:
+        return self._matrices[role].multiply(rows, self.kernels, self.pool)
+
+
+def _known(tokens: Sequence[int], vocabulary: int) -> list[int]:
+    """The target's padding may reach beyond the drafter's tables."""
+    return [token if token < vocabulary else 0 for token in tokens]

@@ -1,0 +1,190 @@
+"""DFlash and DSpark drafters, as the configs of z-lab, DeepSpec and speculators describe them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from enum import Enum
+from typing import Any
+
+from forerun.errors import Unsupported
+from forerun.models.config_reader import MAX_DIMENSION, ConfigReader
+from forerun.models.eagle3 import HeadSpec
+from forerun.models.layers import Attention
+from forerun.models.spec import ModelSpec, read_spec
+from forerun.utils.checks import check_integer, refuse
+
+_MOST_TAPS, _LARGEST_BLOCK = 16, 64
+# The layers are Qwen3's whatever the model_type, so a config's other keys have no effect on them.
+_LAYER_KEYS = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "hidden_act"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "attention_bias", "rms_norm_eps"),
+    *("max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters"),
+    *("layer_types", "sliding_window", "use_sliding_window", "max_window_layers"),
+)
+# Forks announce their changes in dflash_config, so any other key there is refused.
+_KNOWN_KEYS = (
+    *("block_size", "mask_token_id", "target_layer_ids", "num_target_layers", "markov_rank"),
+    *("markov_head_type", "enable_confidence_head", "confidence_head_with_markov"),
+)
+# Options that are not computed, with the value at which each does nothing.
+_NEUTRAL = {
+    "input_embedding_scale": 1,
+    "output_multiplier": 1,
+    "final_logit_softcapping": 0,
+    "partial_rotary_factor": 1,
+    "quantization_config": {},
+}
+
+
+class _Format(Enum):
+    """By the architecture or the speculator that a config names."""
+
+    Z_LAB = ("DFlashDraftModel",)
+    DEEPSPEC = ("Qwen3DSparkModel",)
+    SPECULATORS = ("dflash", "dspark")
+
+
+@dataclass(frozen=True)
+class BlockSpec(HeadSpec):
+    """The description of a block drafter: layers that see the target's hidden states as context.
+
+    A block is the newest token, called the anchor, and then masks. One pass guesses from them all.
+    """
+
+    block_size: int
+    mask_token: int
+    anchor_guesses: bool  # each row guesses the next token; or else each mask guesses its own
+    target_layers: int | None  # if the config says
+    markov_rank: int  # of the bias that a guess gets from the token before it; 0 is none
+    confidence_inputs: int  # a row's state, and perhaps that token's Markov vector; 0 is no head
+    borrowed: tuple[str, ...] = ()  # the roles of the target's tables that it uses
+
+    @property
+    def depth(self) -> int:
+        """The guesses in a block."""
+        return self.block_size - (not self.anchor_guesses)
+
+    @property
+    def reach(self) -> int:
+        """How far back any layer sees; 0 is all the way."""
+        windows = [layer.mixer.window for layer in self.layers]
+        return max(windows) if all(windows) else 0
+
+
+def is_block_drafter(config: Mapping[str, Any]) -> bool:
+    names = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
+    return "dflash" in names or "dspark" in names or "dflash_config" in config
+
+
+def read_block_spec(config: Mapping[str, Any]) -> BlockSpec:
+    """Raises Unsupported for what cannot be run, and InputError for what makes no sense."""
+    format = _format(config)
+    inner = _object(config, "transformer_layer_config") or config
+    settings = _settings(config, inner)
+    plain = read_spec(_layer_config(inner))
+    size = settings.size("block_size", highest=_LARGEST_BLOCK)
+    anchor_guesses = format is _Format.DEEPSPEC or settings.flag("sample_from_anchor")
+    if size < 2 and not anchor_guesses:
+        raise refuse("block_size", "2 or more", size)
+    sliding = ConfigReader(dict(inner)).listed_sliding()
+    if any(sliding or ()) and not any(layer.mixer.window for layer in plain.layers):
+        raise refuse("sliding_window", "a whole number, as some layers slide", None)
+    layers = tuple(
+        replace(layer, mixer=_attention(layer.mixer, format, settings, size))
+        for layer in plain.layers
+    )
+    rank = check_integer("markov_rank", settings.get("markov_rank", 0), 0, MAX_DIMENSION)
+    if rank and (kind := settings.get("markov_head_type", "vanilla")) != "vanilla":
+        raise Unsupported(f"the markov_head_type {kind!r:.40}")
+    confidence_inputs = plain.hidden + rank * settings.flag("confidence_head_with_markov")
+    values = {field.name: getattr(plain, field.name) for field in fields(ModelSpec)}
+    return BlockSpec(
+        **values | {"layers": layers},
+        outputs=settings.size("draft_vocab_size", plain.vocabulary),
+        taps=_taps(settings, format),
+        target_hidden=settings.size("target_hidden_size", plain.hidden),
+        tap_norms=(),
+        norm_output=True,
+        block_size=size,
+        mask_token=check_integer(
+            "mask_token_id", settings.get("mask_token_id"), 0, plain.vocabulary - 1
+        ),
+        anchor_guesses=anchor_guesses,
+        target_layers=settings.get("num_target_layers") and settings.size("num_target_layers"),
+        markov_rank=rank,
+        confidence_inputs=confidence_inputs * settings.flag("enable_confidence_head"),
+    )
+
+
+def _format(config: Mapping[str, Any]) -> _Format:
+    name, kind = config.get("speculators_model_type"), "speculator"
+    if name is None:
+        name, kind = config.get("architectures"), "architecture"
+        name = name[0] if isinstance(name, list) and name else name
+    for format in _Format:
+        if name in format.value:
+            return format
+    raise Unsupported(f"the {kind} {name!r:.60}")
+
+
+def _object(config: Mapping[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(value := config.get(key) or {}, dict):
+        raise refuse(key, "an object", value)
+    return value
+
+
+def _settings(config: Mapping[str, Any], inner: Mapping[str, Any]) -> ConfigReader:
+    """The drafter's own, which z-lab may nest, over speculators' defaults for DSpark."""
+    nested, defaults = _object(config, "dflash_config"), dict[str, Any]()
+    if config.get("speculators_model_type") == "dspark":
+        flags = ("sample_from_anchor", "enable_confidence_head", "confidence_head_with_markov")
+        defaults = {**dict.fromkeys(flags, True), "markov_rank": 256}
+    for key, value in nested.items():
+        if value and key not in _KNOWN_KEYS and key not in _NEUTRAL:
+            raise Unsupported(f"dflash_config's {key!r:.40}")
+    for part in (config, inner, nested, _rope(inner)):
+        for key, neutral in _NEUTRAL.items():
+            if part.get(key) not in (None, neutral):
+                raise Unsupported(key)
+    return ConfigReader({**defaults, **config, **nested})
+
+
+def _rope(inner: Mapping[str, Any]) -> dict[str, Any]:
+    """One serves all layers. Of those that are given by type, speculators takes the sliding one."""
+    given = _object(inner, "rope_parameters")
+    return _object(given, "sliding_attention") or given
+
+
+def _layer_config(inner: Mapping[str, Any]) -> dict[str, Any]:
+    config = {key: inner[key] for key in _LAYER_KEYS if key in inner}
+    if inner.get("model_type", "qwen3") != "qwen3":  # only Qwen3 has a default of its own
+        config.setdefault("head_dim", None)
+    return config | {"model_type": "qwen3", "rope_parameters": _rope(inner)}
+
+
+def _attention(mixer: Attention, format: _Format, settings: ConfigReader, size: int) -> Attention:
+    if format is _Format.SPECULATORS:
+        # Every row sees `window` tokens of context, which do not count the anchor.
+        return replace(
+            mixer,
+            window=mixer.window and mixer.window + 1,
+            shared_window=True,
+            bidirectional=not mixer.window or settings.flag("sliding_window_non_causal"),
+        )
+    if mixer.window and format is _Format.DEEPSPEC:
+        raise Unsupported("sliding_attention in DeepSpec's format")
+    if 0 < mixer.window < size:
+        raise Unsupported("a sliding_window that is shorter than the block")
+    stated = settings.get("is_causal") is not None
+    return replace(
+        mixer, bidirectional=not (settings.flag("is_causal") if stated else mixer.window)
+    )
+
+
+def _taps(settings: ConfigReader, format: _Format) -> tuple[int, ...]:
+    """The authors name a tap by the layer that it comes out of, and speculators by the next."""
+    key, shift = "target_layer_ids", 1
+    if format is _Format.SPECULATORS:
+        key, shift = "aux_hidden_state_layer_ids", 0
+    if not isinstance(taps := settings.get(key), list) or not 0 < len(taps) <= _MOST_TAPS:
+        raise refuse(key, f"a list of 1 to {_MOST_TAPS} layers", taps)
+    return tuple(check_integer(f"a layer in {key}", tap, -shift) + shift for tap in taps)

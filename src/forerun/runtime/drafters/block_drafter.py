@@ -1,0 +1,50 @@
+"""DFlash and DSpark as drafters."""
+
+from typing import cast
+
+from forerun._native import Format
+from forerun.backends.base import BlockBackend
+from forerun.errors import InputError
+from forerun.models.dflash import is_block_drafter
+from forerun.runtime.drafters.base import Candidate, DrafterLoader, ProposerSetup
+from forerun.runtime.loaders.block_loader import NativeBlockLoader
+from forerun.speculation.proposers.base import Proposer
+from forerun.speculation.proposers.block_proposer import BlockProposer
+from forerun.speculation.runners.block_runner import BlockRunner
+from forerun.weights.block_checkpoint import BlockCheckpoint
+from forerun.weights.checkpoint import CONFIG
+from forerun.weights.folder import Folder
+from forerun.weights.head_checkpoint import HeadTarget
+from forerun.weights.layout import Precision
+
+# As for a head. The Markov matrices are small beside the output matrix, so they keep more bits.
+_FINER = tuple((role, Format.q8) for role in ("fuse", "markov_in", "markov_out"))
+_BLOCK_PRECISION = Precision("q4", Format.q4, Format.q4, _FINER)
+
+
+class BlockDrafterLoader(DrafterLoader):
+    reads_hidden_states = True
+
+    @staticmethod
+    def accepts(candidate: Candidate) -> bool:
+        folder = candidate.checkpoint
+        return isinstance(folder, Folder) and is_block_drafter(folder.json(CONFIG, required=True))
+
+    def __init__(self, candidate: Candidate) -> None:
+        super().__init__(candidate)
+        folder, target = candidate.checkpoint, candidate.target
+        assert isinstance(folder, Folder)
+        if candidate.config.draft_device not in (None, "cpu"):
+            raise InputError("a block drafter runs on the CPU; leave out --draft-device")
+        model, sizes = target.model, (target.layers, target.hidden, target.vocabulary)
+        files = BlockCheckpoint(
+            folder,
+            HeadTarget(model.checkpoint, None, *sizes),
+            lambda: max(model.tokenizer.vocabulary.values()) + 1,
+        )
+        self.weights = NativeBlockLoader(files, target, _BLOCK_PRECISION)
+
+    def proposers(self, name: str, setup: ProposerSetup) -> list[Proposer]:
+        backend, hidden = cast(BlockBackend, self.backend), setup.target.kv.hidden
+        runner = BlockRunner(backend, hidden, setup.costs(backend), setup.clock)
+        return [BlockProposer(name, runner)]

@@ -1,0 +1,63 @@
+"""The loader of a block drafter, which is native whatever its target runs on."""
+
+from typing import cast
+
+import numpy as np
+
+from forerun import _native
+from forerun.backends.base import Backend, TargetBackend
+from forerun.backends.native.native_backend import KvMemory, NativeBackend
+from forerun.backends.native.native_block import NativeBlock
+from forerun.backends.native.packed_model import PackedWeights, page_bytes
+from forerun.errors import ModelError
+from forerun.runtime.loaders.base import MemoryPlan, TargetLoader, tapped_page_bytes
+from forerun.runtime.loaders.native_loaders import NativeLoader
+from forerun.utils.machine import Memory, available_memory
+from forerun.weights.block_checkpoint import BlockCheckpoint
+from forerun.weights.layout import BlockLayout, Precision
+from forerun.weights.packed_cache import load_packed
+from forerun.weights.packing import NOT_FINITE
+
+
+class NativeBlockLoader:
+    """A native target lends its packed tables. Those of any other are copied."""
+
+    survives_fork = True
+
+    def __init__(self, files: BlockCheckpoint, target: TargetLoader, precision: Precision) -> None:
+        spec = files.spec
+        self._files, self._layout = files, BlockLayout(spec, precision)
+        self.name, self.identity, self.context = files.name, files.identity, spec.context
+        self._target_name = target.name
+        table_bytes = _native.packed_bytes(precision.tables, target.vocabulary, target.hidden)
+        copies = 0 if isinstance(target, NativeLoader) else len(spec.borrowed)
+        self.weight_bytes = self._layout.size + copies * table_bytes
+        self.page_bytes = page_bytes(spec) + tapped_page_bytes(spec)
+
+    def free_memory(self) -> int:
+        return available_memory()
+
+    def load(
+        self, plan: MemoryPlan, pool: _native.Pool, target: Backend | None = None
+    ) -> NativeBlock:
+        files, spec, lender = self._files, self._files.spec, cast(TargetBackend, target)
+        borrowed = {role: self._table(lender, role, pool) for role in spec.borrowed}
+        weights = PackedWeights(self._layout, load_packed(files, self._layout, pool), borrowed)
+        context = min(plan.context, self.context)
+        memory = KvMemory(spec, plan.pages, plan.idle_pages)
+        return NativeBlock(spec, weights, pool, context, memory, files.token_ids, lender.vocabulary)
+
+    def _table(self, target: TargetBackend, role: str, pool: _native.Pool) -> _native.Matrix:
+        if isinstance(target, NativeBackend):
+            return target.weights.matrix(role)
+        values, format = np.ascontiguousarray(target.table(role)), self._layout.precision.tables
+        outputs, inputs = values.shape
+        if inputs != self._files.spec.hidden:
+            raise ModelError(
+                f"{self.name} cannot borrow the {role} of {self._target_name}, which is {inputs} "
+                "wide; use the model that it was made for, or another --draft"
+            )
+        packed = Memory(_native.packed_bytes(format, outputs, inputs)).bytes
+        if not _native.pack(format, outputs, 0, values, packed, pool):
+            raise ModelError(f"the {role} of {self._target_name} {NOT_FINITE}; check its files")
+        return _native.Matrix(format, outputs, inputs, packed)
