@@ -27,6 +27,7 @@ from forerun.speculation.verifiers import coupled
 
 TASKS = ("conversation", "translation", "summarization", "qa", "maths", "rag")
 _START_SECONDS = 180
+_WITHOUT_THINKING = SamplingParams(chat_template_kwargs={"enable_thinking": False})
 
 
 def spec_bench(path: Path, per_task: int) -> list[tuple[str, str]]:
@@ -87,8 +88,10 @@ class Rig:
         return self.target
 
     def encode(self, prompt: str, system: str = "") -> list[int]:
+        """A model that can think is asked not to."""
         messages = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
-        return self.runtime.model.encoder.encode(messages if system else messages[1:])
+        chat = messages if system else messages[1:]
+        return self.runtime.chat.request(chat, _WITHOUT_THINKING).sequence.tokens
 
     @cached_property
     def _driver(self) -> BlockingDriver:

@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 
 from forerun import SamplingParams
 from forerun.bench.probes import read_bandwidth
-from forerun.runtime.drafters.siblings import SIBLINGS
+from forerun.runtime.drafters.small_models import GENERAL
 from forerun.runtime.model import Model
 from forerun.weights.checkpoint import CONFIG, TOKENIZER
 from forerun.weights.folder import Folder
@@ -28,7 +28,7 @@ from shapes import LLAMA_3_8B
 def write(folder: Path) -> None:
     folder.mkdir()
     (folder / CONFIG).write_text(json.dumps(LLAMA_3_8B))
-    shutil.copy(Folder(SIBLINGS[0].chat).folder / TOKENIZER, folder)
+    shutil.copy(Folder(GENERAL.chat).folder / TOKENIZER, folder)
     spec, shards = Model.open(folder).spec, {}
     noise = np.random.default_rng(0).normal(0, 0.02, 10_000_019).astype(ml_dtypes.bfloat16)
     for number, tensor in enumerate(Layout(spec, PRECISIONS["q4"]).distinct_tensors):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from forerun.backends.native.packed_model import page_bytes
 from forerun.config import DEFAULT_MODEL
-from forerun.runtime.drafters.siblings import SIBLINGS
+from forerun.runtime.drafters.small_models import GENERAL
 from forerun.runtime.model import Model
 
 MB = 1 << 20
@@ -35,7 +35,7 @@ def start(cache: str, *arguments: str) -> tuple[float, bytes, int]:
 
 
 def main() -> None:
-    names = (DEFAULT_MODEL, SIBLINGS[0].chat)
+    names = (DEFAULT_MODEL, GENERAL.chat)
     kv_per_page = sum(page_bytes(Model.open(name).spec) for name in names)
     with tempfile.TemporaryDirectory() as cache:
         seconds, _, peak = start(cache, "--max-tokens=1")

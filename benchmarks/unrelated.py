@@ -49,12 +49,10 @@ def main() -> None:
     speculators = [rig.speculator("auto", shared_lookup=False), rig.speculator("auto")]
     [shared] = [one for one in speculators[1].proposers if isinstance(one, SharedLookupProposer)]
     engines = [rig.engine(one, rig.shared) for one in speculators]
-    params = SamplingParams(
-        max_tokens=options.tokens, temperature=0, chat_template_kwargs={"enable_thinking": False}
-    )
+    params = SamplingParams(max_tokens=options.tokens, temperature=0)
     seconds, identical = [], True
     for text in asked:
-        prompt = chat.request(text, params).sequence.tokens
+        prompt = rig.encode(text)
         rig.prefill(prompt)
         off, on = requests = [rig.request(prompt, params) for _ in engines]
         on.sequence.isolate()

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from checkpoints import make_checkpoint
+from dialects import DIALECTS, make_speaker
 from forerun.utils.machine import may_have_gpu
 
 # Test files run side by side, and PyTorch's idle threads would spin against each other.
@@ -74,3 +75,9 @@ def roomy(tmp_path_factory):
 def tiny_sibling(tmp_path_factory):
     """The tiny model with disturbed weights: it guesses right about half of the time."""
     return make_checkpoint(tmp_path_factory.mktemp("sibling"), noise=0.01)
+
+
+@pytest.fixture(scope="session")
+def speakers(tmp_path_factory):
+    """A checkpoint for each kind of tokenizer."""
+    return {name: make_speaker(tmp_path_factory.mktemp("speaker"), name) for name in DIALECTS}

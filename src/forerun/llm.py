@@ -20,7 +20,7 @@ class LLM:
 
     Args:
         model: A Hugging Face hub id, a folder, or a GGUF file, as a path or as "repo:file".
-        draft: What guesses: "auto" (lookup, and the family's small model if one is known), "none",
+        draft: What guesses: "auto" (lookup, and the drafter that should gain most), "none",
             "lookup", "self", a model, a `Drafter`, or a list of these.
         draft_tokens: "auto" sizes each round's guesses by what pays. A number fixes a chain.
         shared_lookup: Whether lookup also searches the latest answers to other requests.

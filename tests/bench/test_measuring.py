@@ -8,7 +8,6 @@ from html.parser import HTMLParser
 
 import pytest
 
-from checkpoints import SMALL
 from forerun import SamplingParams, Stats
 from forerun.bench import comparison
 from forerun.bench.comparison import Pair, summarise
@@ -170,7 +169,7 @@ def test_bench_runs_when_memory_holds_only_one_request(command):
         (["bench", "--report=/no/such/folder/r.html"], "cannot write the report"),
         (["bench", "--limit=0"], "limit"),
         (["check", "--draft=none"], "nothing to check"),
-        (["check", "--draft", SMALL], "not compatible: .*another tokenizer"),
+        (["check", "--draft=/no/such/drafter"], "not compatible: .*neither a folder"),
     ],
 )
 def test_refusals(command, arguments, reason):
@@ -179,8 +178,11 @@ def test_refusals(command, arguments, reason):
     assert re.search(reason, err)
 
 
-def test_check_ranks_drafters_and_names_those_that_do_not_fit(command, tiny, tiny_sibling):
-    drafts = [f"--draft={name}" for name in (tiny, SMALL, tiny_sibling, "lookup", "self")]
+def test_check_ranks_drafters_and_names_those_that_do_not_fit(
+    command, tiny, tiny_sibling, speakers
+):
+    misfit = str(speakers["words"])
+    drafts = [f"--draft={name}" for name in (tiny, misfit, tiny_sibling, "lookup", "self")]
     status, out, _ = command("check", *drafts, "--json")
     results = json.loads(out)
     acceptance = {one["draft"]: one["acceptance"] for one in results["drafters"]}
@@ -188,7 +190,7 @@ def test_check_ranks_drafters_and_names_those_that_do_not_fit(command, tiny, tin
     assert 1 > acceptance["self"] > 0.5
     speedups = [one["speedup"] for one in results["drafters"]]
     assert speedups == sorted(speedups, reverse=True)
-    assert (status, list(results["incompatible"])) == (1, [SMALL])
+    assert (status, list(results["incompatible"])) == (1, [misfit])
     assert re.search(r"GB/s.*compute-bound.*K=auto.*Speculation", command("check")[1], re.S)
 
 

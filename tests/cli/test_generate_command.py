@@ -92,7 +92,7 @@ def test_a_prompt_on_standard_input(generate, monkeypatch, encoding):
         (["a", "--memory=1K"], "memory limit"),
         (["a", "--colour"], "--colour"),
         (["a", "-m", "/no/such\x1b[2J\nfolder"], "neither a folder nor"),
-        (["a", "--draft", SMALL], "another tokenizer"),
+        (["a", "--draft", "/no/such/drafter"], "neither a folder nor"),
     ],
 )
 def test_bad_input_is_one_line(generate, arguments, reason):

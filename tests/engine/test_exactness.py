@@ -17,7 +17,7 @@ from checkpoints import (
     random_tokens,
     watch_commits,
 )
-from forerun import LLM, ForerunError, SamplingParams
+from forerun import LLM, SamplingParams
 from loaded import Loaded
 from outcomes import any_params, outcome
 
@@ -131,14 +131,15 @@ def test_vocabularies_that_differ_by_padding(tmp_path, verify, target_size, draf
     assert max(sampled.token_ids) < target_size
 
 
-def test_a_drafter_with_two_ids_swapped_is_refused(tiny, tmp_path):
+def test_a_drafter_with_two_ids_swapped_guesses_text(tiny, tmp_path):
     draft = shutil.copytree(tiny, tmp_path / "draft")
     tokenizer = json.loads((draft / "tokenizer.json").read_text())
     ids = tokenizer["model"]["vocab"]
     ids["a"], ids["b"] = ids["b"], ids["a"]
     (draft / "tokenizer.json").write_text(json.dumps(tokenizer))
-    with pytest.raises(ForerunError, match=r"another tokenizer.*'a' is 65 in one and 64"):
-        LLM(tiny, draft=draft)
+    params = SamplingParams(max_tokens=20, ignore_eos=True)
+    answer = LLM(tiny, draft=draft, draft_tokens=3).generate("a bad cab", params)
+    assert outcome(answer) == outcome(LLM(tiny, draft="none").generate("a bad cab", params))
 
 
 @pytest.mark.parametrize("length", range(27, 32))

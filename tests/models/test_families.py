@@ -7,12 +7,10 @@ import shutil
 import numpy as np
 import pytest
 
-from checkpoints import backend_for, edit_json, logits_of, make_checkpoint, random_tokens
+from checkpoints import backend_for, logits_of, make_checkpoint, random_tokens
 from families import F16_KV_ERROR, FAMILIES, LONGROPE
 from forerun import LLM, Drafter, Proposal, SamplingParams
 from forerun.models.spec import read_spec
-from forerun.runtime.drafters.siblings import sibling_of
-from forerun.runtime.model import Model
 from loaded import Loaded
 from references import reference, reference_logits, relative_error
 
@@ -154,32 +152,3 @@ def test_a_drafter_may_differ_in_padding_and_markers(tiny, tmp_path):
     for target, draft in ((tiny, folder), (folder, tiny)):
         answer = LLM(target, draft=draft, draft_tokens=3).generate(TOKENS, SEEDED)
         assert answer.logprobs == LLM(target, draft="none").generate(TOKENS, SEEDED).logprobs
-
-
-@pytest.mark.parametrize(
-    ("family", "sizes", "expected"),
-    [
-        ("llama", (49152, 960, 2560, 32, 15), "HuggingFaceTB/SmolLM2-135M-Instruct"),
-        ("llama", (49152, 576, 1536, 30, 9), None),
-        ("llama", (128256, 4096, 14336, 32, 32), "meta-llama/Llama-3.2-1B-Instruct"),
-        ("smollm3", (128256, 2048, 11008, 36, 16), "meta-llama/Llama-3.2-1B-Instruct"),
-        ("qwen2", (152064, 3584, 18944, 28, 28), "Qwen/Qwen2.5-0.5B-Instruct"),
-        ("qwen3", (151936, 4096, 12288, 36, 32), "Qwen/Qwen3-0.6B"),
-        ("gemma3_text", (262208, 2560, 10240, 34, 8), "google/gemma-3-270m-it"),
-        ("mistral", (32768, 4096, 14336, 32, 32), None),
-    ],
-)
-def test_a_sibling_is_chosen_by_shape(tiny, tmp_path, family, sizes, expected):
-    folder = shutil.copytree(tiny, tmp_path / "model")
-    keys = (
-        "vocab_size",
-        "hidden_size",
-        "intermediate_size",
-        "num_hidden_layers",
-        "num_attention_heads",
-    )
-    shape = dict(zip(keys, sizes, strict=True))
-    edit_json(
-        folder / "config.json", model_type=family, head_dim=None, num_key_value_heads=None, **shape
-    )
-    assert sibling_of(Model.open(folder)) == expected

@@ -6,7 +6,6 @@ import re
 import runpy
 from pathlib import Path
 
-from checkpoints import make_checkpoint
 from forerun import LLM, SamplingParams
 from forerun.cli.app import run
 from forerun.config import DrafterKind, parse_drafters
@@ -14,26 +13,6 @@ from forerun.runtime.drafters import drafter_set
 from loaded import Loaded
 
 PARAMS = SamplingParams(max_tokens=20, ignore_eos=True)
-
-
-def proposers(loaded):
-    return [proposer.name for proposer in loaded.engine.speculator.proposers]
-
-
-def test_the_sibling_runs_once_if_it_is_also_named(tmp_path, tiny, monkeypatch):
-    small = str(make_checkpoint(tmp_path, num_hidden_layers=1))
-    monkeypatch.setattr(drafter_set, "sibling_of", lambda model: small)
-    loaded = Loaded(tiny, draft=["auto", small])
-    assert proposers(loaded) == ["grammar", "lookup", "shared-lookup", tmp_path.name]
-    assert list(loaded.runtime.pools()) == [tmp_path.name, "target"]
-    assert loaded.generate("Hi", PARAMS).text == LLM(tiny).generate("Hi", PARAMS).text
-
-
-def test_a_sibling_whose_weights_fail_is_left_out(tmp_path, tiny, monkeypatch, caplog):
-    (make_checkpoint(tmp_path) / "model.safetensors").write_bytes(b"torn")
-    monkeypatch.setattr(drafter_set, "sibling_of", lambda model: str(tmp_path))
-    assert proposers(Loaded(tiny)) == ["grammar", "lookup", "shared-lookup", "recycling"]
-    assert "without a draft model" in caplog.text
 
 
 def test_a_path_is_never_a_keyword():

@@ -15,6 +15,7 @@ import pytest
 from checkpoints import SMALL, assert_idle, edit_json, make_checkpoint, random_tokens
 from forerun import LLM, ForerunError, SamplingParams, _native
 from forerun.runtime.drafters import drafter_set as drafters
+from forerun.runtime.drafters.offers import Offer
 from forerun.utils import machine
 from forerun.weights import packed_cache as cache_module
 from loaded import Loaded
@@ -230,9 +231,9 @@ def test_a_limit_that_fits_only_the_target(tiny, tiny_sibling, monkeypatch, capl
         LLM(tiny, memory="100KB")
     with pytest.raises(ForerunError, match=r"memory limit.*--draft none"):
         LLM(tiny, draft=tiny_sibling, memory="400KB")
-    monkeypatch.setattr(drafters, "sibling_of", lambda _: str(tiny_sibling))
+    monkeypatch.setattr(drafters, "offers_for", lambda _: [Offer(str(tiny_sibling), "", 2)])
     assert answer(tiny, memory="400KB") == answer(tiny, draft="none")
-    assert "without a draft model" in caplog.text
+    assert f"going on without {tiny_sibling}" in caplog.text
 
 
 def test_memory_shortens_a_context_that_was_not_asked_for(model, caplog):

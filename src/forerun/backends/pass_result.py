@@ -102,6 +102,13 @@ class PassResult(Protocol):
         """Of one token in each row and of the `count` likeliest, by the logits as they are."""
 
 
+def softmax(ranking: Ranking) -> dict[int, float]:
+    """The chances of its tokens, as if there were no others. None at all unless they are finite."""
+    weights = {token: math.exp(score - ranking[0][1]) for token, score in ranking}
+    total = sum(weights.values())
+    return {token: weight / total for token, weight in weights.items()} if total < math.inf else {}
+
+
 def check_finite(best_logit: float) -> float:
     if not math.isfinite(best_logit):
         raise GenerationError(

@@ -49,8 +49,8 @@ def forecast(
 
     cost = _cost_function(table, target.kv_share)
     drafters = []
-    for done, spec in enumerate(runtime.config.drafters):
-        show_progress(0.8 + 0.2 * done / len(runtime.config.drafters))
+    for done, spec in enumerate(runtime.drafters.contestants):
+        show_progress(0.8 + 0.2 * done / len(runtime.drafters.contestants))
         drafters.append(_judge(runtime, spec, recordings, cost))
     drafters.sort(key=lambda drafter: drafter["speedup"], reverse=True)
     return {

@@ -31,7 +31,7 @@ def check(
     prompts: PromptFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say in about a minute whether speculation will pay here. Several --draft are ranked."""
+    """Say in about a minute whether speculation will pay here, and rank the drafters."""
     entries, params = workload(prompts, sampling, _DEFAULT_TOKENS)
     config = model.config()
     if not config.drafters or config.draft_tokens == 0:
@@ -42,7 +42,7 @@ def check(
     if not usable:
         raise ModelError(f"not compatible: {'; '.join(refused.values())}")
     config = dataclasses.replace(config, drafters=usable, verify="coupled")
-    runtime = load_for(target, config, entries, params)
+    runtime = load_for(target, config, entries, params, all_offers=True)
     with progress_bar("measuring", 1) as show_progress:
         results = describe(runtime, params) | forecast(runtime, entries, params, show_progress)
     incompatible = {spec.name: reason for spec, reason in refused.items()}

@@ -30,9 +30,10 @@ def load_for(
     config: EngineConfig,
     entries: Sequence[PromptEntry],
     params: SamplingParams,
+    all_offers: bool = False,
 ) -> Runtime:
     """A prompt that cannot run is refused now, not after an hour of measuring."""
-    runtime = Runtime(target, config)
+    runtime = Runtime(target, config, all_offers=all_offers)
     for entry in entries:
         entry.request(runtime.chat, params)
     return runtime

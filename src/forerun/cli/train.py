@@ -86,6 +86,8 @@ def _report(outcome: "TrainingResult", folder: str) -> None:
         )
     if verdict.better:
         print(printable(f"It is faster. Use it with --draft lookup --draft {shlex.quote(folder)}"))
+        if outcome.enlisted:
+            print("On this machine, --draft auto now counts it among its candidates.")
     else:
         print(
             "It is not better than what you had, so keep that. More --minutes, or --prompts like "

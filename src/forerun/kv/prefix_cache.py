@@ -16,7 +16,7 @@ class _Node:
     branches: _Branches = field(default_factory=dict)
 
 
-def common_length(ours: Sequence[int], theirs: Sequence[int]) -> int:
+def common_length(ours: Sequence[object], theirs: Sequence[object]) -> int:
     differing = (i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
     return next(differing, min(len(ours), len(theirs)))
 

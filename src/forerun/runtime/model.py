@@ -1,5 +1,6 @@
 """Everything about a model but its weights."""
 
+import itertools
 import os
 from functools import cached_property
 
@@ -9,7 +10,10 @@ from forerun.models.dflash import is_block_drafter
 from forerun.models.eagle3 import is_head
 from forerun.models.spec import ModelSpec, read_spec
 from forerun.sampling.params import SamplingParams, model_defaults
+from forerun.text.byte_codec import ByteCodec
 from forerun.text.tokenizer import Tokenizer
+from forerun.text.transcoder import Dialect, Transcoder
+from forerun.text.turn_markers import TurnMarkers
 from forerun.utils.checks import is_integer
 from forerun.weights.checkpoint import CONFIG, GENERATION_CONFIG, TOKENIZER, Checkpoint
 from forerun.weights.folder import Folder
@@ -96,21 +100,31 @@ class Model:
             ends += given if isinstance(given, list) else [given]
         return frozenset(token for token in ends if token is not None and is_integer(token))
 
-    def check_can_draft_for(self, target: "Model") -> None:
+    def transcoder_for(self, target: "Model") -> Transcoder | None:
+        """What this model needs to draft for another. None if they share their tokens."""
+        return None if self._has_tokens_of(target) else Transcoder(target.dialect, self.dialect)
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        codec, encoder = ByteCodec(self.tokenizer), self.encoder
+        start = itertools.takewhile(codec.controls.__contains__, self.tokenizer.encode("a"))
+        turns = TurnMarkers(codec, encoder.encode if encoder.template else None, list(start))
+        return Dialect(codec, turns, self.end_tokens())
+
+    def _has_tokens_of(self, target: "Model") -> bool:
         """Padding and markers may differ: they are rare, and a wrong guess is only refused."""
         same_kind = not self.is_gguf and not target.is_gguf
         if same_kind and self.checkpoint.text(TOKENIZER, required=True) == target.checkpoint.text(
             TOKENIZER
         ):
-            return
-        ours, theirs = self.tokenizer.vocabulary, target.tokenizer.vocabulary
-        markers = self.tokenizer.added_ids | target.tokenizer.added_ids
-        if differing := [
-            entry for entry in ours.items() ^ theirs.items() if entry[1] not in markers
-        ]:
-            token, _ = min(differing, key=lambda entry: entry[::-1])
-            raise ModelError(
-                f"{self.name} has another tokenizer than {target.name} ({token!r} is "
-                f"{ours.get(token, 'missing')} in one and {theirs.get(token, 'missing')} in the "
-                "other); draft with a model of the same family, or use --draft none"
-            )
+            return True
+        ours, theirs = self.tokenizer, target.tokenizer
+        # The first test spares reading two vocabularies that plainly differ.
+        sample = range(
+            0, min(ours.core.get_vocab_size(False), theirs.core.get_vocab_size(False)), 97
+        )
+        markers = ours.added_ids | theirs.added_ids
+        return all(
+            id in markers or ours.core.id_to_token(id) == theirs.core.id_to_token(id)
+            for id in sample
+        ) and all(id in markers for _, id in ours.vocabulary.items() ^ theirs.vocabulary.items())

@@ -29,15 +29,22 @@ def load_runtime(config: EngineConfig) -> "Runtime":
 
 
 class Runtime:
-    """A loaded target, its drafters and its chat layer. Speculation is timed by `clock`."""
+    """A loaded target, its drafters and its chat layer. Speculation is timed by `clock`.
+
+    With `all_offers`, it loads every drafter that `auto` could take, so that they can be compared.
+    """
 
     def __init__(
-        self, loader: TargetLoader, config: EngineConfig, clock: Clock = time.perf_counter
+        self,
+        loader: TargetLoader,
+        config: EngineConfig,
+        clock: Clock = time.perf_counter,
+        all_offers: bool = False,
     ) -> None:
         chosen_kernels()
         self.loader, self.model, self.config = loader, loader.model, config
         self._pool, self._clock = _native.Pool(config.threads), clock
-        self.drafters = DrafterSet(config.drafters, loader, config)
+        self.drafters = DrafterSet(config.drafters, loader, config, all_offers)
         planner = partial(plan_memory, loader, config=config)
         self._plan = self.drafters.plan_memory(planner, self._pool)
         self.chat = ChatProcessor(

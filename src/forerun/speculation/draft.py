@@ -88,6 +88,10 @@ class Draft:
             node = self.parents[node]
         return tokens[::-1]
 
+    def chances_below(self, node: int) -> dict[int, float]:
+        """Those of its children, by token."""
+        return {token: self.chances[child] for token, child in self.children[node].items()}
+
     def scorer(self, node: int) -> Scorer:
         """For the logits after a node, as if the path to it had been accepted."""
         return lambda width: self.sequence.sampler.scoring(width, self.path(node))

@@ -12,6 +12,7 @@ from forerun.errors import ModelError
 from forerun.kv.prefix_cache import common_length
 from forerun.runtime.model import Model
 from forerun.training.dataset import Dataset, Example
+from forerun.training.translated_examples import translated
 from forerun.weights.checkpoint import (
     CHAT_TEMPLATE,
     CONFIG,
@@ -47,7 +48,7 @@ class Student:
     def __init__(self, model: Model, target: Model) -> None:
         if not isinstance(model.checkpoint, Folder):
             raise ModelError(f"{model.name} is quantised; distil its safetensors checkpoint")
-        model.check_can_draft_for(target)
+        self._transcoder = model.transcoder_for(target)
         self._model, self._folder = model, model.checkpoint
         self._outline = network.ModelOutline(model.name, model.config)
         self.weights = self._outline.parameters
@@ -68,6 +69,7 @@ class Student:
         return torch.optim.AdamW(tuned, rate, (0.9, 0.98), weight_decay=0, fused=True)
 
     def loss(self, examples: Sequence[Example]) -> torch.Tensor:
+        examples = self._in_own_tokens(examples)
         scores = self._logits(examples).log_softmax(1)
         choices = torch.cat([example.choices for example in examples]).long().to(scores.device)
         chances = torch.cat([example.chances for example in examples]).to(scores.device)
@@ -75,6 +77,7 @@ class Student:
         return -(scores.gather(1, choices.clamp(max=scores.shape[1] - 1)) * chances).sum(1).mean()
 
     def hits(self, examples: Sequence[Example]) -> torch.Tensor:
+        examples = self._in_own_tokens(examples)
         firsts = torch.cat([example.choices[:, 0] for example in examples])
         right = self._logits(examples).argmax(1).cpu() == firsts
         return right[torch.cat([example.guessed for example in examples])]
@@ -87,6 +90,12 @@ class Student:
     def tensors(self) -> Mapping[str, torch.Tensor]:
         # A tied matrix is listed once, under the name that transformers expects.
         return {name: weights.bfloat16() for name, weights in self.network.named_parameters()}
+
+    def _in_own_tokens(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """The data stay in the target's tokens, so that any student can learn from them."""
+        if self._transcoder:
+            examples = [translated(example, self._transcoder) for example in examples]
+        return [_ending(example, self._outline.context) for example in examples]
 
     def _logits(self, examples: Sequence[Example]) -> torch.Tensor:
         """The examples lie in one row, behind a single copy of the opening that they share."""
@@ -111,3 +120,16 @@ class Student:
         ).last_hidden_state[0]
         logits: torch.Tensor = self.network.get_output_embeddings()(states[torch.cat(labelled)])
         return logits
+
+
+def _ending(example: Example, context: int) -> Example:
+    """As much of it as fits in the student's context."""
+    cut = max(len(example.tokens) - context, 0)
+    kept = example.positions >= cut
+    return example._replace(
+        tokens=example.tokens[cut:],
+        prompt_length=example.prompt_length - cut,
+        positions=example.positions[kept] - cut,
+        choices=example.choices[kept],
+        chances=example.chances[kept],
+    )

@@ -23,6 +23,7 @@ from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.model import Model
 from forerun.runtime.provenance import Provenance, tokenizer_fingerprint, weights_fingerprint
 from forerun.runtime.runtime import Runtime
+from forerun.runtime.trained_drafters import Trained, enlist
 from forerun.training.data_generation import CHOICES, DataGenerator
 from forerun.training.dataset import Splits
 from forerun.training.distillation import Student
@@ -71,6 +72,7 @@ class TrainingResult(NamedTuple):
     acceptance_at_first: float
     acceptance: float
     verdict: Verdict
+    enlisted: bool  # `--draft auto` knows of it
 
 
 def _token_bytes(learner: Learner) -> int:
@@ -119,8 +121,14 @@ class TrainingRun:
             del learner
             gc.collect()
             verdict = self._compare(data)
+            enlisted = verdict.better and self._enlist(verdict)
             workspace.finish()
-        return TrainingResult(at_first, best, verdict)
+        return TrainingResult(at_first, best, verdict, enlisted)
+
+    def _enlist(self, verdict: Verdict) -> bool:
+        speedup = verdict.speedup(verdict.after)
+        lead = speedup / verdict.speedup(verdict.before)
+        return enlist(Trained(str(self._job.output.resolve()), speedup, verdict.rival, lead))
 
     def _learner(self, runtime: Runtime) -> Learner:
         if self._job.student:

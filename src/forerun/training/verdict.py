@@ -25,6 +25,7 @@ class Verdict(NamedTuple):
     plain: Stats
     before: Stats
     after: Stats
+    rival: str = ""  # the model or head that the user had, if there was just one
 
     @property
     def better(self) -> bool:
@@ -56,4 +57,6 @@ def compare(
         rounds.append([request.stats for request in requests])
         longest = max(longest, left - seconds_left())
     had = " + ".join(runtime.drafters.labels(sides[0]))
-    return Verdict(had, len(rounds), *map(total, zip(*rounds, strict=True)))
+    rivals = [one.spec.name for one in runtime.drafters.loaders(sides[0]) if one.weights]
+    plain, before, after = map(total, zip(*rounds, strict=True))
+    return Verdict(had, len(rounds), plain, before, after, rivals[0] if len(rivals) == 1 else "")

@@ -37,6 +37,13 @@ def fetch(repo: str, filename: str) -> Path | None:
     return Path(cached) if isinstance(cached, str) else download(repo, filename)
 
 
+def has(repo: str, filename: str) -> bool:
+    """Whether the file is in the hub's cache."""
+    from huggingface_hub import try_to_load_from_cache
+
+    return isinstance(try_to_load_from_cache(repo, filename), str)
+
+
 def download(repo: str, filename: str, revision: str | None = None) -> Path | None:
     """None if the repository has no such file."""
     from huggingface_hub import errors, try_to_load_from_cache

@@ -1,9 +1,9 @@
 """From `--draft` values to the drafters that a target runs with."""
 
-import contextlib
 import logging
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 from forerun import _native
 from forerun.backends.base import Backend
@@ -20,10 +20,12 @@ from forerun.config import (
 from forerun.errors import ModelError, ResourceError
 from forerun.runtime.drafters.base import Candidate, DrafterLoader
 from forerun.runtime.drafters.kinds import KINDS
-from forerun.runtime.drafters.siblings import sibling_of
+from forerun.runtime.drafters.offers import Offer, announcement, offers_for
 from forerun.runtime.loaders.base import MemoryPlan, ModelLoader, TargetLoader
 from forerun.runtime.model import open_checkpoint
 from forerun.speculation.draft import TARGET
+
+_Planner: TypeAlias = Callable[[Sequence[ModelLoader]], MemoryPlan]
 
 _log = logging.getLogger("forerun")
 
@@ -43,36 +45,49 @@ def check_drafters(target: TargetLoader, config: EngineConfig) -> None:
 
 
 class DrafterSet:
-    """The drafters of one target. Making it resolves them, and reads no weights.
+    """The drafters of one target. Making it resolves those that were named, and reads no weights.
 
-    The sibling that `auto` adds is optional: if it fails at any step, the rest go on without it.
+    What `auto` adds to lookup is optional: if an offer fails at any step, the next one is taken.
+    With `all_offers` the others are loaded too, and `contestants` names each.
     """
 
-    def __init__(self, specs: DrafterSpecs, target: TargetLoader, config: EngineConfig) -> None:
-        self.specs = () if config.draft_tokens == 0 else specs
-        self._target = target
+    def __init__(
+        self,
+        specs: DrafterSpecs,
+        target: TargetLoader,
+        config: EngineConfig,
+        all_offers: bool = False,
+    ) -> None:
+        self.specs = self.contestants = () if config.draft_tokens == 0 else specs
+        self._target, self._config, self._all_offers = target, config, all_offers
         self._distinct: dict[Hashable, DrafterLoader] = {}
         self._of_spec = {spec: [self._once(resolve(spec, target, config))] for spec in self.specs}
-        self._optional: DrafterLoader | None = None
-        if AUTO in self.specs and (name := sibling_of(target.model)):
-            with _going_on_without():
-                sibling = resolve(DrafterSpec(DrafterKind.CHECKPOINT, name), target, config)
-                if named := self._distinct.get(_key(sibling)):
-                    self._of_spec[AUTO].append(named)
-                else:
-                    self._optional = sibling
 
-    def plan_memory(
-        self, planner: Callable[[Sequence[ModelLoader]], MemoryPlan], pool: _native.Pool
-    ) -> MemoryPlan:
-        """For all at once. The optional one is loaded now, as it gets no share if that fails."""
-        required = [one.weights for one in self.loaders() if one.weights]
-        plan = planner(required)
-        if (sibling := self._optional) and sibling.weights:
-            with _going_on_without():
-                shared = planner([*required, sibling.weights])
-                sibling.backend, plan = sibling.weights.load(shared, pool), shared
-                self._of_spec[AUTO].append(self._once(sibling))
+    def plan_memory(self, planner: _Planner, pool: _native.Pool) -> MemoryPlan:
+        """For all at once. An offer is loaded now, as it gets no share if that fails."""
+        plan = planner(self._weights())
+        if AUTO not in self.specs:
+            return plan
+        offers, [lookup] = offers_for(self._target), self._of_spec[AUTO]
+        taken: dict[DrafterSpec, list[DrafterLoader]] = {}
+        for place, offer in enumerate(offers, 1):
+            try:
+                drafter, plan = self._take(offer, offers[place:], planner, pool)
+            except (ModelError, ResourceError) as error:
+                _log.warning("going on without %s: %s", offer.name, error)
+                continue
+            if not taken:
+                self._of_spec[AUTO].append(drafter)
+            taken[DrafterSpec(DrafterKind.AUTO, offer.name)] = [lookup, drafter]
+            self._of_spec |= taken
+            if not self._all_offers:
+                break
+        if not offers and self.specs == (AUTO,):
+            _log.info("drafting with lookup alone: no draft model is small enough to pay here")
+        if taken and self._all_offers:
+            self._of_spec[LOOKUP] = [lookup]
+            others = (spec for spec in self.specs if spec not in (AUTO, LOOKUP))
+            self.contestants = (*taken, LOOKUP, *others)
         return plan
 
     def load(self, plan: MemoryPlan, pool: _native.Pool, target: Backend) -> None:
@@ -84,7 +99,7 @@ class DrafterSet:
 
     def loaders(self, specs: DrafterSpecs | None = None) -> list[DrafterLoader]:
         """Of all its specs, or of some. One that goes by two names comes once."""
-        chosen = self.specs if specs is None else specs
+        chosen = self._of_spec if specs is None else specs
         return list(dict.fromkeys(one for spec in chosen for one in self._of_spec.get(spec, ())))
 
     def backends(self) -> dict[str, Backend]:
@@ -105,17 +120,27 @@ class DrafterSet:
         unresolved = ((LOOKUP if spec == AUTO else spec).name for spec in specs)
         return [one or other for one, other in zip(found, unresolved, strict=True)] or [NO_DRAFTER]
 
+    def _weights(self) -> list[ModelLoader]:
+        return [one.weights for one in self.loaders() if one.weights]
+
+    def _take(
+        self, offer: Offer, others: list[Offer], planner: _Planner, pool: _native.Pool
+    ) -> tuple[DrafterLoader, MemoryPlan]:
+        spec = DrafterSpec(DrafterKind.CHECKPOINT, offer.name)
+        drafter = resolve(spec, self._target, self._config)
+        if named := self._distinct.get(_key(drafter)):
+            return named, planner(self._weights())
+        assert drafter.weights
+        plan = planner([*self._weights(), drafter.weights])
+        # A program that uses the library sees only warnings.
+        level = logging.WARNING if offer.download() else logging.INFO
+        _log.log(level, "%s", announcement(offer, others))
+        drafter.backend = drafter.weights.load(plan, pool)
+        return self._once(drafter), plan
+
     def _once(self, drafter: DrafterLoader) -> DrafterLoader:
         return self._distinct.setdefault(_key(drafter), drafter)
 
 
 def _key(drafter: DrafterLoader) -> Hashable:
     return type(drafter), drafter.weights.identity if drafter.weights else drafter.spec
-
-
-@contextlib.contextmanager
-def _going_on_without() -> Iterator[None]:
-    try:
-        yield
-    except (ModelError, ResourceError) as error:
-        _log.warning("going on without a draft model: %s", error)

@@ -13,7 +13,9 @@ from forerun.runtime.placement import on_torch
 from forerun.runtime.provenance import checked_provenance
 from forerun.speculation.proposers.base import Proposer
 from forerun.speculation.proposers.draft_model import DraftModelProposer
+from forerun.speculation.proposers.foreign_model import ForeignModelProposer
 from forerun.speculation.runners.draft_runner import DraftRunner, SelfRunner
+from forerun.text.transcoder import Transcoder
 from forerun.weights.layout import PRECISIONS
 
 # Replayed on the 135M drafter, q8 gained less than it cost, and a q4 output matrix saved less time
@@ -25,12 +27,22 @@ _FOUR_BITS = (Format.q4, Format.q4_1, Format.q4_k)
 class _WholeModelLoader(DrafterLoader):
     is_whole_model = True
     runner: ClassVar[type[DraftRunner]] = DraftRunner
+    transcoder: Transcoder | None = None  # if its tokenizer is not the target's
 
     def proposers(self, name: str, setup: ProposerSetup) -> list[Proposer]:
         assert self.backend
-        costs = setup.costs(self.backend)
-        runner = self.runner(self.backend, setup.target.vocabulary, costs, setup.clock)
-        return [DraftModelProposer(name, runner, setup.draws, self.trained_acceptance)]
+        width, trained = setup.target.vocabulary, self.trained_acceptance
+        runner = self.runner(
+            self.backend,
+            self.backend.vocabulary if self.transcoder else width,
+            setup.costs(self.backend),
+            setup.clock,
+        )
+        if self.transcoder:
+            return [
+                ForeignModelProposer(name, runner, self.transcoder, width, setup.draws, trained)
+            ]
+        return [DraftModelProposer(name, runner, setup.draws, trained)]
 
 
 class DraftModelLoader(_WholeModelLoader):
@@ -46,7 +58,7 @@ class DraftModelLoader(_WholeModelLoader):
         if checkpoint.identity == target.identity and isinstance(target, NativeLoader):
             self.weights = SharedWeightsLoader(target)
             return
-        model.check_can_draft_for(target.model)
+        self.transcoder = model.transcoder_for(target.model)
         self.weights = _place(model, target, config)
         self.provenance = checked_provenance(checkpoint, target.model)
 

@@ -42,6 +42,7 @@ class TargetLoader(ModelLoader, Protocol):
 
     model: Model
     precision_name: str
+    parameters: int
     vocabulary: int
     layers: int
     hidden: int

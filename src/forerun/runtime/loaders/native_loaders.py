@@ -23,6 +23,7 @@ class NativeLoader:
         self.model, self.name, self.identity = model, model.name, model.checkpoint.identity
         self.precision, self.precision_name = precision, precision.name
         self.vocabulary, self.context = spec.vocabulary, spec.context
+        self.parameters = spec.parameters_a_pass
         self.layers, self.hidden = len(spec.layers), spec.hidden
         self._layout = Layout(spec, precision)
         self.weight_bytes, self.page_bytes = self._layout.size, page_bytes(spec)

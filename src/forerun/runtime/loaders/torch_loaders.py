@@ -33,7 +33,8 @@ class TorchLoader:
         self.precision_name = devices.dtype_name(self._dtype)
         self.vocabulary, self.context = self._outline.vocabulary, self._outline.context
         self.layers, self.hidden = self._outline.layers, self._outline.hidden
-        self.weight_bytes = self._outline.parameters * self._dtype.itemsize
+        self.parameters = self._outline.parameters
+        self.weight_bytes = self.parameters * self._dtype.itemsize
         self.page_bytes = self._outline.kv_values * PAGE_SLOTS * self._dtype.itemsize
         self.on_gpu = first.type == "cuda"
         self.survives_fork = first.type == "cpu"

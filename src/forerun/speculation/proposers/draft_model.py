@@ -1,13 +1,12 @@
 """Grows drafts with a small model: which nodes to read next, and what to make of its logits."""
 
 import contextlib
-import math
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from forerun.backends.pass_result import ByRow, Draw, Lottery, PassResult, Ranking, Scorer
+from forerun.backends.pass_result import ByRow, Draw, Lottery, PassResult, Ranking, Scorer, softmax
 from forerun.errors import GenerationError
 from forerun.speculation.draft import ROOT, Draft, Outcome, TokenSequence
 from forerun.speculation.policy.acceptance_monitor import AcceptanceMonitor
@@ -42,7 +41,7 @@ def _calibrator(constant: float, slope: float) -> Calibrator:
 
 
 def _best_chance(draft: Draft, node: int) -> float:
-    return max((draft.chances[child] for child in draft.children[node].values()), default=0)
+    return max(draft.chances_below(node).values(), default=0)
 
 
 _CATCH_UP_CHUNKS = 4  # in a round, for all the requests that fix their own length
@@ -110,10 +109,14 @@ class DraftModelProposer(Proposer):
         )
         profit = gain - controller.price * step_seconds / len(drafts)
         undrawn = [draft for draft in drafts if not draft.drawn]
-        primed = [d for d in undrawn if profit > 0 and prime(self.runner, d, controller, profit)]
+        primed = [
+            draft
+            for draft in (undrawn if profit > 0 else ())
+            if prime(self.runner, self._own(draft), controller, profit)
+        ]
         if primed:
             self._probes.pays()
-            ready = [draft for draft in primed if self.runner.begin(draft, _MOST_NODES_READ)]
+            ready = [d for d in primed if self.runner.begin(self._own(d), _MOST_NODES_READ)]
             self._grow(ready, drafts, controller)
         elif undrawn:
             self._probe(undrawn[0], controller)
@@ -135,11 +138,25 @@ class DraftModelProposer(Proposer):
     def close(self) -> None:
         self.runner.close()
 
+    def _own(self, draft: Draft) -> Draft:
+        """The draft that the runner works on."""
+        return draft
+
+    def _can_read(self, draft: Draft, node: int) -> bool:
+        return self.runner.can_read(draft, node)
+
+    def _has_read(self, draft: Draft, node: int) -> bool:
+        return self.runner.has_read(draft, node)
+
+    def _values(self, draft: Draft, values: Sequence[float]) -> Sequence[float]:
+        """For each node, the chance that the guesses from reading it are reached."""
+        return values
+
     def _caught_up(self, drafts: Sequence[Draft]) -> Iterator[Draft]:
         """A request that fixes its own length may not hold up the others with a long prompt."""
         runner, chunks = self.runner, _CATCH_UP_CHUNKS
         for draft in drafts:
-            sequence, size = draft.sequence, runner.backend.chunk_tokens
+            sequence, size = self._own(draft).sequence, runner.backend.chunk_tokens
             if sequence.draft_tokens is not None:
                 runner.meet(sequence)
                 while chunks and runner.backlog(sequence) > size:
@@ -178,20 +195,21 @@ class DraftModelProposer(Proposer):
             self._node_seconds.append(seconds)
 
     def _probe(self, draft: Draft, controller: Controller) -> None:
+        own = self._own(draft)
         resuming = prefill_seconds(
-            self.runner.costs, min(self.runner.backlog(draft.sequence), SMALLEST_WINDOW)
+            self.runner.costs, min(self.runner.backlog(own.sequence), SMALLEST_WINDOW)
         )
         step_seconds = self._step_seconds([draft], 1)
         if self._probes.allows(controller.plain_seconds, step_seconds, resuming):
-            prime_for_probe(self.runner, draft.sequence)
-            if self.runner.begin(draft, _MOST_NODES_READ):
+            prime_for_probe(self.runner, own.sequence)
+            if self.runner.begin(own, _MOST_NODES_READ):
                 self._step({draft: [ROOT]})
 
     def _is_drawn(self, draft: Draft) -> bool:
         return self._draws and not draft.sequence.sampler.greedy
 
     def _step_seconds(self, drafts: Sequence[Draft], rows: int) -> float:
-        kv_tokens = sum(self.runner.visible(draft.sequence) for draft in drafts)
+        kv_tokens = sum(self.runner.visible(self._own(draft).sequence) for draft in drafts)
         return self.runner.costs.seconds(rows, kv_tokens) + rows * median(self._node_seconds)
 
     def _worth_reading(
@@ -203,18 +221,19 @@ class DraftModelProposer(Proposer):
         wanted, total = {}, 0.0
         for draft in ready:
             gains = self._gains(draft, selection, controller)
+            sequence = self._own(draft).sequence
             nodes: set[int] = set()
             for node in sorted(gains, key=gains.__getitem__, reverse=True):
                 unread = self._unread_ancestry(draft, node) - nodes
                 affordable = gains[node] > row_price * len(unread) * bool(nodes)
-                if affordable and len(nodes | unread) <= self.runner.room(draft.sequence):
+                if affordable and len(nodes | unread) <= self.runner.room(sequence):
                     nodes |= unread
             if nodes:
                 wanted[draft] = sorted(nodes)
                 total += sum(gains.get(node, 0) for node in nodes)
             if ROOT in nodes:
                 # Catching up is a cost only while another drafter could carry on without it.
-                behind = (self.runner.backlog(draft.sequence) - 1) * _best_chance(draft, ROOT) ** 4
+                behind = (self.runner.backlog(sequence) - 1) * _best_chance(draft, ROOT) ** 4
                 total -= controller.price * prefill_seconds(self.runner.costs, behind)
         rows = sum(map(len, wanted.values()))
         pays = rows and total > controller.price * self._step_seconds(list(wanted), rows)
@@ -224,14 +243,12 @@ class DraftModelProposer(Proposer):
         self, draft: Draft, selection: Selection, controller: Controller
     ) -> dict[int, float]:
         """The expected profit from reading each node that might be worth it."""
-        values, threshold = selection.values[draft], selection.plan.threshold
+        values, threshold = self._values(draft, selection.values[draft]), selection.plan.threshold
         drawn = self._is_drawn(draft)
         nodes = [
             node
             for node in ([ROOT, *draft.drawn_nodes()][-1:] if drawn else range(len(values)))
-            if values[node] > threshold
-            and draft.can_extend(node)
-            and self.runner.can_read(draft, node)
+            if values[node] > threshold and draft.can_extend(node) and self._can_read(draft, node)
         ]
         reach = [values[node] * self._reliability.level for node in nodes]
         if drawn:  # whatever is drawn gets a row
@@ -254,7 +271,7 @@ class DraftModelProposer(Proposer):
 
     def _unread_ancestry(self, draft: Draft, node: int) -> set[int]:
         nodes = set()
-        while node >= ROOT and not self.runner.has_read(draft, node):
+        while node >= ROOT and not self._has_read(draft, node):
             nodes.add(node)
             node = draft.parents[node]
         return nodes
@@ -266,7 +283,8 @@ class DraftModelProposer(Proposer):
                 if self._is_drawn(draft):
                     self._draw_below(draft, node, guesses.draw(row))
                 else:
-                    self._rank_below(draft, node, guesses.ranking(row))
+                    confidences, earlier = softmax(guesses.ranking(row)), draft.chances_below(node)
+                    self._estimator.note(self._guess_below(draft, node, confidences, earlier))
             except GenerationError:  # its logits are not finite
                 self._estimator.note([])
 
@@ -277,20 +295,26 @@ class DraftModelProposer(Proposer):
         self._estimator.note([chance])
         draft.add(node, token, self.name, chance * self._reliability.level)
 
-    def _rank_below(self, draft: Draft, node: int, ranked: Ranking) -> None:
-        """Adds the model's best guesses, and gives a second opinion on those already there."""
+    def _guess_below(
+        self,
+        draft: Draft,
+        node: int,
+        confidences: Mapping[int, float],
+        earlier: Mapping[int, float],
+    ) -> list[float]:
+        """Adds the model's best guesses, which come first, and returns their chances.
+
+        It also gives a second opinion on the `earlier` guesses of other drafters.
+        """
         sampler, reliability = draft.sequence.sampler, self._reliability.level
-        weights = {token: math.exp(score - ranked[0][1]) for token, score in ranked}
-        total = sum(weights.values())
-        own = [token for token, _ in ranked[:_GUESSES]]
-        earlier = {token: draft.chances[child] for token, child in draft.children[node].items()}
+        own = list(confidences)[:_GUESSES]
         calibrator = self.greedy_calibrator if sampler.greedy else self.sampled_calibrator
         chances = {}
-        for token in dict.fromkeys([*own, *earlier]):
+        for token in dict.fromkeys([*own, *draft.children[node]]):
             before = earlier.get(token, 0)
             features = (
                 1,
-                log_odds(weights.get(token, 0) / total),
+                log_odds(confidences.get(token, 0)),
                 token in earlier,
                 log_odds(before) if token in earlier else 0,
                 sum(earlier.values()) - before,
@@ -299,9 +323,7 @@ class DraftModelProposer(Proposer):
                 draft, node, token, calibrator, features, own=token in own
             )
         scale = 1 / max(sum(chances.values()), 1)
-        self._estimator.note([chances[token] * scale for token in own])
         for token, chance in chances.items():
-            child = draft.add(node, token, self.name)
-            draft.chances[child] = reliability * chance * scale + (1 - reliability) * earlier.get(
-                token, 0
-            )
+            child, before = draft.add(node, token, self.name), earlier.get(token, 0)
+            draft.chances[child] = reliability * chance * scale + (1 - reliability) * before
+        return [chances[token] * scale for token in own]

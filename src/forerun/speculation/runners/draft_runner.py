@@ -143,6 +143,11 @@ class DraftRunner:
         self._kv.commit(sequence.id, [*range(index_of[ROOT] + 1), *guesses])
         progress.forget_tree()
 
+    def forget_tree(self, sequence: TokenSequence) -> None:
+        """Keeps nothing of a round, not even its root."""
+        if progress := self._progress.get(sequence):
+            progress.forget_tree()
+
     def release(self, sequence: TokenSequence) -> None:
         if progress := self._progress.pop(sequence, None):
             self._kv.save_prefix(

@@ -1,0 +1,97 @@
+"""The drafters that exist for a target, ranked by expected gain. Nothing is downloaded for that."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from forerun.runtime.drafters.small_models import GENERAL, SMALL_MODELS, SmallModel
+from forerun.runtime.loaders.base import TargetLoader
+from forerun.runtime.loaders.native_loaders import NativeLoader
+from forerun.runtime.trained_drafters import trained_for
+from forerun.utils.machine import format_size
+from forerun.weights import hub
+from forerun.weights.folder import WEIGHTS
+
+# A drafter that is not this much smaller, or that gains less than this, costs about what it saves.
+_LEAST_RATIO, _LEAST_GAIN = 2.4, 1.05
+# How often a first guess is right, as measured with the general model on SmolLM2-1.7B and, rounded
+# down for other languages, on SmolLM3. What a larger sibling adds is an assumption.
+_SIBLING_ACCEPTANCE, _GAIN_A_DOUBLING, _STRANGER_ACCEPTANCE = 0.72, 0.025, 0.6
+_STRANGER_STEPS = 1.15  # for each of the target's tokens
+# Of a pass, for each guess: between what AVX2 and VNNI take.
+_ROW_COST = 0.08
+# A layer's fixed cost, in the bytes that could be streamed meanwhile.
+_LAYER_BYTES, _LAYER_BYTES_ON_GPU = 2e6, 100e6
+_NATIVE_BYTES_A_WEIGHT = 0.67  # q4, with an output matrix at q8
+
+
+class Offer(NamedTuple):
+    """A drafter that `--draft auto` could add to lookup."""
+
+    name: str  # as `--draft` takes it
+    reason: str
+    gain: float  # expected, over plain decoding
+    size: float = 0  # of the weights, if they come from the hub
+
+    def download(self) -> str:
+        """Its size, if it is still to be made."""
+        return format_size(self.size) if self.size and not hub.has(self.name, WEIGHTS) else ""
+
+
+def offers_for(target: TargetLoader) -> list[Offer]:
+    """Best first."""
+    offers = {offer.name: offer for offer in _published(target)}
+    for trained in trained_for(target.model):
+        # It was raced on its own prompts, so only its lead carries over to the others' estimates.
+        rival = offers.get(trained.rival)
+        gain = rival.gain * trained.lead if rival else trained.speedup
+        offers[trained.folder] = Offer(trained.folder, "it was trained for this model", gain)
+    worthwhile = (offer for offer in offers.values() if offer.gain >= _LEAST_GAIN)
+    return sorted(worthwhile, key=lambda offer: offer.gain, reverse=True)
+
+
+def announcement(chosen: Offer, others: list[Offer]) -> str:
+    size = chosen.download()
+    download = f" (a download of {size})" if size else ""
+    rivals = "".join(f", {Path(one.name).name} {one.gain:.1f}" for one in others[:1])
+    return (
+        f"drafting with {chosen.name}{download}: {chosen.reason}, and should gain about "
+        f"{chosen.gain:.1f} times{rivals}"
+    )
+
+
+def chain_gain(acceptance: float, step_cost: float) -> float:
+    """Of the best fixed chain. The cost is a share of the target's pass."""
+    return max(
+        (1 - acceptance ** (length + 1)) / (1 - acceptance) / (1 + length * (step_cost + _ROW_COST))
+        for length in range(1, 9)
+    )
+
+
+def _published(target: TargetLoader) -> Iterator[Offer]:
+    model = target.model
+    for small in SMALL_MODELS:
+        if target.parameters < _LEAST_RATIO * small.parameters:
+            continue
+        if small.is_sibling_of(model):
+            doublings = math.log2(small.parameters / GENERAL.parameters)
+            acceptance = _SIBLING_ACCEPTANCE + _GAIN_A_DOUBLING * doublings
+            reason, steps = "it is the small model of this family", 1.0
+        elif small is GENERAL:
+            acceptance, steps = _STRANGER_ACCEPTANCE, _STRANGER_STEPS
+            reason = "it is a general small model, whose steps are cheap"
+        else:
+            continue
+        gain = chain_gain(acceptance, steps * _step_cost(small, target))
+        yield Offer(small.name_for(model), reason, gain, 2 * small.parameters)
+
+
+def _step_cost(small: SmallModel, target: TargetLoader) -> float:
+    layer = _LAYER_BYTES_ON_GPU if target.on_gpu else _LAYER_BYTES
+    each = _NATIVE_BYTES_A_WEIGHT
+    if not isinstance(target, NativeLoader):
+        each = target.weight_bytes / target.parameters
+    return (each * small.parameters + layer * small.layers) / (
+        target.weight_bytes + layer * target.layers
+    )
