@@ -297,7 +297,6 @@ def test_the_controller_nearly_matches_the_best_length(cycling, tmp_path, cost, 
         seconds(timed(cycling, folder, cost, draft_tokens=k), [cycle(60)], 200)
         for k in (0, 2, 4, 8, "auto")
     )
-    print("SPEED", plain / auto, plain / min(fixed))
     assert auto < 1.05 * min(fixed) < plain / 1.5
 
 
@@ -311,17 +310,13 @@ def test_a_useless_one_is_paused(cycling, tmp_path, cost, batch, prompt, tokens,
     prompts = [cycle(prompt, first) for first in range(batch)]
     plain = seconds(timed(cycling, "none", cost), prompts, tokens)
     llm = timed(cycling, folder, cost, share)
-    speed = plain / seconds(llm, prompts, tokens)
-    print("PAUSE", speed, len(llm.blocks))
-    assert speed > 0.97
+    assert plain / seconds(llm, prompts, tokens) > 0.97
 
 
-def test_a_paused_one_is_taken_up_again_when_it_guesses_right(cycling, tmp_path):
+def test_one_that_was_wrong_at_first_is_used_when_it_guesses_right(cycling, tmp_path):
     """It is wrong for as long as the last period of the text is not the cycle's."""
     llm = timed(cycling, copying_drafter("z-lab", cycling).write(tmp_path), flat_to_eight)
     answer = llm.generate([7] * 40, SamplingParams(max_tokens=400))
-    wrong = [one for one in llm.blocks[:20] if one.tree.tokens[0] in range(8, 7 + PERIOD)]
-    print("RESUME", answer.stats, [one.tree.tokens[0] for one in llm.blocks[:20]])
     assert tokens_a_pass(answer) > 2
 
 
@@ -338,14 +333,15 @@ def test_it_leaves_to_lookup_what_lookup_knows(cycling, tmp_path):
 def test_it_joins_a_running_engine_and_leaves_it(cycling, tmp_path):
     folder = copying_drafter("z-lab", cycling).write(tmp_path)
     llm = LLM(cycling, draft="none", draft_tokens=4)
+    runtime, engine = llm._runtime, llm._driver.engine
     chunks = llm.stream(cycle(40), SamplingParams(max_tokens=200))
     next(chunks)
-    llm.runtime.swap(llm.runtime.load_drafters(parse_drafters([folder])), llm.engine)
+    runtime.swap(runtime.load_drafters(parse_drafters([folder])), engine)
     answer = list(chunks)[-1].completion
     assert answer.token_ids == cycle(200, 40)
     assert answer.stats.accepted_tokens > 120
-    llm.runtime.swap(llm.runtime.load_drafters(()), llm.engine)
-    assert llm.target.kv.hidden.taps == ()
+    runtime.swap(runtime.load_drafters(()), engine)
+    assert runtime.target.kv.hidden.taps == ()
 
 
 def test_check_judges_it_and_names_a_misfit(cycling, tmp_path, capsys):

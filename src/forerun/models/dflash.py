@@ -96,9 +96,9 @@ def read_block_spec(config: Mapping[str, Any]) -> BlockSpec:
     if rank and (kind := settings.get("markov_head_type", "vanilla")) != "vanilla":
         raise Unsupported(f"the markov_head_type {kind!r:.40}")
     confidence_inputs = plain.hidden + rank * settings.flag("confidence_head_with_markov")
-    values = {field.name: getattr(plain, field.name) for field in fields(ModelSpec)}
+    plain = replace(plain, layers=layers)
     return BlockSpec(
-        **values | {"layers": layers},
+        **{field.name: getattr(plain, field.name) for field in fields(ModelSpec)},
         outputs=settings.size("draft_vocab_size", plain.vocabulary),
         taps=_taps(settings, format),
         target_hidden=settings.size("target_hidden_size", plain.hidden),

@@ -35,7 +35,7 @@ class NativeBlock(NativeBackend):
         self._embedded = target_vocabulary if "embedding" in spec.borrowed else spec.vocabulary
         in_order = np.array_equal(token_ids, np.arange(spec.vocabulary))
         self._token_ids = None if in_order else token_ids
-        self._matrices = {
+        self._matrices: dict[str, _native.Matrix] = {
             role: weights.matrix(role)
             for role in ("fuse", "markov_in", "markov_out", "confidence")
             if role in weights.layout.tensors

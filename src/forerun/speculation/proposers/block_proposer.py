@@ -37,6 +37,8 @@ _TIMINGS = 15
 _CATCH_UP_CHUNKS = 16  # in a round, for all the requests that fix their own length
 # Below this reliability, a probe that was right is followed by another at once.
 _PROVEN = 0.9
+# And it guesses only so deep: a whole block of wrong rows would cost a short answer 3%.
+_DEPTH_IN_DOUBT = 8
 
 
 def _calibrator(greedy: bool, first: bool, has_confidence: bool) -> Calibrator:
@@ -181,7 +183,8 @@ class BlockProposer(Proposer):
         level = {draft: {ROOT: 1.0} for draft in blocks.rows}  # with their values
         tips = dict.fromkeys(blocks.rows, ROOT)  # of the first choices
         chances: dict[Draft, list[list[float]]] = {draft: [] for draft in blocks.rows}
-        while any(level.values()):
+        deepest = self.runner.backend.spec.depth
+        for _ in range(deepest if self._reliability.level > _PROVEN else _DEPTH_IN_DOUBT):
             wanted = {
                 draft: sorted(values, key=values.__getitem__, reverse=True)[:_WIDTH]
                 for draft, values in level.items()
