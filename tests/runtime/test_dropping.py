@@ -1,6 +1,7 @@
 """What an LLM holds is given back when it is dropped."""
 
 import gc
+import sys
 import weakref
 
 import psutil
@@ -43,3 +44,14 @@ def test_the_weights_go_with_the_last_open_stream(tiny, backend, no_collector):
     del llm, target
     assert len(list(stream)) == 4
     assert weights() is None
+
+
+def test_an_open_stream_in_a_cycle_is_collected_quietly(tiny, monkeypatch):
+    faults = []
+    monkeypatch.setattr(sys, "unraisablehook", faults.append)
+    cycle = [LLM(tiny).stream("Hello", SamplingParams(max_tokens=99, ignore_eos=True))]
+    cycle.append(cycle)
+    next(cycle[0])
+    del cycle
+    gc.collect()
+    assert faults == []

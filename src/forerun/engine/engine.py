@@ -1,7 +1,6 @@
 """The one loop: schedule, draft, one target pass, verify, commit."""
 
 import time
-import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -68,13 +67,12 @@ class Engine:
         self.counts = AcceptanceCounts()
         self._verifier, self._observer = verifier, observer
         self._draft_length = 0.0
-        engine = weakref.proxy(self)  # a cycle would keep the weights until a full collection
         self._scheduler = Scheduler(
             target.kv,
             target.chunk_tokens,
             max_running,
             object() if prefix_scope is None else prefix_scope,
-            lambda request: engine.speculator.release(request.sequence),
+            speculator.release,
         )
 
     @property
@@ -110,7 +108,7 @@ class Engine:
 
     def replace_speculator(self, speculator: Speculator) -> None:
         self.speculator.close()
-        self.speculator = speculator
+        self.speculator, self._scheduler.on_release = speculator, speculator.release
 
     def step(self) -> None:
         plan = self._scheduler.schedule()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from forerun.engine.admission import Admission, places_of, victim_of
 from forerun.engine.request import Client, Request
 from forerun.kv.manager import KvManager
+from forerun.speculation.draft import TokenSequence
 
 # The requests in a batch, unless an engine is told otherwise.
 MAX_RUNNING, MAX_RUNNING_ON_GPU = 32, 128
@@ -27,14 +28,14 @@ class Scheduler:
         chunk_tokens: int,
         max_running: int,
         prefix_scope: Hashable,
-        on_release: Callable[[Request], None],
+        on_release: Callable[[TokenSequence], None],
     ) -> None:
         self.queue = Admission(kv, max_running)
         self.running: list[Request] = []
         self.preemptions = 0
         self._kv, self._scope = kv, prefix_scope
         self._chunk_tokens = chunk_tokens
-        self._on_release = on_release
+        self.on_release = on_release
 
     def schedule(self) -> dict[Request, int]:
         """How many of its uncomputed tokens each request computes now."""
@@ -128,5 +129,5 @@ class Scheduler:
         self.publish(request)
         request.computed = 0
         self._kv.release(request.sequence.id)
-        self._on_release(request)
+        self.on_release(request.sequence)
         self.running.remove(request)
