@@ -98,7 +98,8 @@ def test_the_next_is_taken_after_one_that_is_gated_missing_or_unfit(
     loaded = Loaded(tiny)
     assert models_of(loaded) == [tiny_sibling.name]
     reasons = ["is gated", "neither a folder", "do not spell"]
-    assert all(reason in line for reason, line in zip(reasons, caplog.messages, strict=True))
+    notices = [line for line in caplog.messages if line.startswith("going on without")]
+    assert all(reason in line for reason, line in zip(reasons, notices, strict=True))
     assert loaded.generate("Hi", PARAMS).text == LLM(tiny, draft="none").generate("Hi", PARAMS).text
 
 

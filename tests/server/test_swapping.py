@@ -128,8 +128,8 @@ def test_the_server_warns_once_when_acceptance_falls(tiny, tiny_sibling, tmp_pat
     unfit = recorded(make_head(tmp_path / "unfit"), tiny)
     with serving(tiny, "--draft", fit, "--draft-tokens", 1, "--admin-key", "root") as server:
         for name, degraded in (("fit", 0), ("unfit", 1)):
-            for _ in range(2):
-                server.chat(max_tokens=200, ignore_eos=True)
+            for seed in range(2):
+                server.chat(max_tokens=200, ignore_eos=True, seed=seed)
             assert server.metric("drafter_degraded", drafter=name) == degraded
             assert server.metric("drafter_trained_acceptance_ratio", drafter=name) == 0.6
             assert (server.metric("drafter_acceptance_ratio", drafter=name) < 0.3) == degraded

@@ -1,5 +1,6 @@
 """The index of earlier answers, against a search through all of them."""
 
+import gc
 import random
 import tracemalloc
 
@@ -70,7 +71,7 @@ def test_a_long_answer_is_indexed_a_little_at_a_time_and_only_its_end_is_kept():
 
 
 def test_memory_is_as_stated_and_does_not_grow_with_answers_or_scopes():
-    luck = random.Random(0)
+    luck, own_code = random.Random(0), tracemalloc.Filter(True, "*answer_index.py")
     tracemalloc.start()
     try:
         _full_size = AnswerIndex()
@@ -80,7 +81,9 @@ def test_memory_is_as_stated_and_does_not_grow_with_answers_or_scopes():
             index.add(f"{number:1000}", luck.choices(range(50_000), k=20), 5)
             index.read(100)
             if number in (20, 399):
-                sizes.append(tracemalloc.get_traced_memory()[0])
+                gc.collect()  # it empties the interpreter's free lists
+                ours = tracemalloc.take_snapshot().filter_traces([own_code])
+                sizes.append(sum(trace.size for trace in ours.traces))
     finally:
         tracemalloc.stop()
     assert sizes[1] - sizes[0] < 380  # less than a byte for each answer

@@ -82,8 +82,6 @@ class DrafterSet:
             self._of_spec |= taken
             if not self._all_offers:
                 break
-        if not offers and self.specs == (AUTO,):
-            _log.info("drafting with lookup alone: no draft model is small enough to pay here")
         if taken and self._all_offers:
             self._of_spec[LOOKUP] = [lookup]
             others = (spec for spec in self.specs if spec not in (AUTO, LOOKUP))
