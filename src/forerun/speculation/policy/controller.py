@@ -14,6 +14,8 @@ from forerun.speculation.policy.costs import CostModel
 
 # The rate follows about the last ten rounds.
 _RATE_STEP = 0.1
+# After a copied passage it has to fall sooner, or time would stay too dear for any drafting.
+_FALLEN, _FALLING_STEP = 0.5, 0.4
 # A step in the cost, such as a tile's edge, is spread over this many further rows.
 _LOOKAHEAD = 3
 # Once a row costs this share of a plain token, even looking for guesses loses more than it finds.
@@ -83,8 +85,9 @@ class Controller:
         tokens = 1 + sum(values) / self.requests
         drafting = draft_seconds / self.plain_seconds
         time = 1 + rows_seconds / self.plain_seconds + drafting
-        self._recent_tokens += _RATE_STEP * (tokens - self._recent_tokens)
-        self._recent_time += _RATE_STEP * (time - self._recent_time)
+        step = _FALLING_STEP if tokens / time < _FALLEN * self.speedup else _RATE_STEP
+        self._recent_tokens += step * (tokens - self._recent_tokens)
+        self._recent_time += step * (time - self._recent_time)
         self._recent_drafting += _RATE_STEP * (drafting - self._recent_drafting)
 
 
