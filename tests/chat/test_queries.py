@@ -16,6 +16,8 @@ from forerun.config import parse_config
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.runtime.runtime import load_runtime
+from forerun.speculation.draft import Draft
+from forerun.speculation.proposers.lookup import LookupProposer
 from parrot import load_parrot
 from tools import NEG, OK, TOOLS
 
@@ -78,3 +80,14 @@ def test_a_tokenizer_with_more_tokens_than_the_model_takes_a_schema(roomy, tmp_p
     [(request, _)] = runtime.chat.prepare(query)
     *_, last = BlockingDriver(runtime.engine()).run([request])
     assert json.loads(last.completion.text).keys() == {"ok"}
+
+
+def test_lookup_follows_a_file_into_a_json_string(roomy):
+    chat, text = load_runtime(parse_config(roomy)).chat, 'a = "bc"\nde = 1\n\tfg\n' + "hij\nklm\n"
+    messages = [{"role": "user", "content": "Copy it."}, {"role": "tool", "content": text}]
+    prompt = chat.prepare(Query(prompts=[messages], params=ASKED, tools=TOOLS))[0].request.sequence
+    answer = chat.tokenizer.encode(json.dumps(text))
+    prompt.tokens += answer[:3]
+    LookupProposer().chain([draft := Draft(prompt, 99, 99)])
+    assert draft.tokens[1:] == answer[3:]
+    assert not chat.request(messages, ASKED).sequence.escaped

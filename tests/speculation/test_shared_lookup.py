@@ -1,5 +1,6 @@
 """What one request gains from another's answer, and what it can never learn of it."""
 
+import itertools
 import random
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.cli.app import run
 from forerun.engine.request import RequestOptions
+from forerun.speculation.answer_index import AnswerIndex
 from forerun.speculation.proposers import recycling
 from forerun.speculation.proposers.lookup import LookupProposer
 from forerun.speculation.proposers.recycling import RecyclingProposer
@@ -206,3 +208,23 @@ def test_a_bad_salt_is_refused(salt):
 
 def test_a_salt_is_not_printed():
     assert "sesame" not in repr(SamplingParams(cache_salt="sesame"))
+
+
+def test_an_earlier_answer_is_followed_past_a_replaced_token():
+    model = speaker([OPENING + "m" + SECRET, OPENING + "n" + SECRET])
+    model.run([0], max_tokens=23)
+    chunks = model.chunks([1], max_tokens=23)
+    assert guessed(chunks[13:15]) == 2  # no ending of two tokens matches there
+
+
+def test_a_followed_answer_is_dropped_when_another_scope_takes_its_place():
+    own, shared = lookups()
+    shared.index = AnswerIndex(64)
+    model = speaker([OPENING * 2, OPENING + "z" * 9], k=4, proposers=[own, shared])
+    model.run([0], max_tokens=24)
+    chunks = model.driver.run([model.request([1], max_tokens=21)])
+    assert guessed(itertools.islice(chunks, 8)) > 0
+    shared.index.add("another", ids(SECRET * 6), 0)
+    before = model.engine.counts.drafted_by[SHARED]
+    assert len(list(chunks)) == 13
+    assert model.engine.counts.drafted_by[SHARED] == before

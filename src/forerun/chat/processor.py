@@ -1,6 +1,7 @@
 """The chat layer's entrance: every way in gets its requests here."""
 
 import contextlib
+import json
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
@@ -27,6 +28,8 @@ if TYPE_CHECKING:  # slow to import, and only grammars and the server need them
 
 # The processor time that compiling may take: so much, and more in proportion to the grammar.
 COMPILE_SECONDS, COMPILE_SECONDS_A_MB = 0.5, 10
+
+_ESCAPED_MESSAGES, _MOST_ESCAPED = 8, 1 << 14
 
 _log = logging.getLogger("forerun")
 
@@ -95,6 +98,8 @@ class ChatProcessor(Portable):
                 self.prompts.tokens(p, query.tools, variables, query.adds_bos) for p in prompts
             ]
             prediction = self.prompts.prediction(params.prediction or "")
+            writes_json = chats and (query.tools or query.constraint.schema is not None)
+            escaped = self.prompts.prediction(_escaped(prompts[0]) if writes_json else "")
             begun = _begun(prompts[0], variables) if chats else None
             thinking = None
             if chats and (query.splits_answer or params.stop):
@@ -107,6 +112,7 @@ class ChatProcessor(Portable):
             prompts=tokens,
             continues=not chats or bool(begun),
             prediction=prediction,
+            escaped=escaped,
             params=replace(params, prediction=None, chat_template_kwargs={}),
             n=query.n,
             options=options,
@@ -142,6 +148,7 @@ class ChatProcessor(Portable):
                     context=self.context,
                     continues_prompt=query.continues,
                     prediction=query.prediction,
+                    escaped=query.escaped,
                     options=replace(query.options, choice=number, grammar=grammar),
                     leader=choices[-number].request if number else None,
                 )
@@ -155,6 +162,14 @@ class ChatProcessor(Portable):
             self.prompts.checked_ids("stop_token_ids", query.options.stop_tokens)
         with blame("allowed_token_ids"):
             self.prompts.checked_ids("allowed_token_ids", query.options.allowed_tokens or ())
+
+
+def _escaped(messages: Any) -> str:
+    """For lookup, which would lose a file that is copied into a call at every line's end."""
+    latest = checked_messages(messages[-_ESCAPED_MESSAGES:])
+    texts = (one["content"][:_MOST_ESCAPED] for one in latest if one["role"] in ("user", "tool"))
+    quoted = (json.dumps(text, ensure_ascii=False) for text in texts)
+    return " ".join(text for text in quoted if "\\" in text)[-_MOST_ESCAPED:]
 
 
 def _begun(messages: Any, variables: Mapping[str, Any]) -> str | None:

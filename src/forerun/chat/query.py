@@ -43,6 +43,7 @@ class CheckedQuery:
     prompts: Sequence[list[int]]
     continues: bool  # the answer goes on from the prompt's text
     prediction: list[int]
+    escaped: list[int]
     params: SamplingParams
     n: int
     options: RequestOptions

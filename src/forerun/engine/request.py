@@ -69,6 +69,7 @@ class Request:
         context: int,
         continues_prompt: bool,
         prediction: Sequence[int] = (),
+        escaped: Sequence[int] = (),
         options: RequestOptions = DEFAULT_OPTIONS,
         leader: "Request | None" = None,
     ) -> None:
@@ -81,6 +82,7 @@ class Request:
             sampler=Sampler(params, prompt, options.choice, rules),
             end_tokens=ends,
             prediction=prediction,
+            escaped=escaped,
             draft_tokens=options.draft_tokens,
             scope=params.cache_salt,
         )

@@ -11,7 +11,8 @@ LONGEST_MATCH = 48
 # With 108 bytes for each, 14 MB: some hundreds of an agent's answers.
 CAPACITY = 1 << 17
 # So many tokens of a prompt are kept before its answer. They are matched, and never guessed.
-LEAD_IN = 8
+# That reaches past a template's markers, to where a question differs from a tool's result.
+LEAD_IN = 24
 _BOUNDARY = -1
 
 
@@ -113,6 +114,11 @@ class AnswerIndex:
                 if place not in lengths and self._scopes[place % self._capacity] == tag:
                     lengths[place] = self._match_length(place, tokens)
         return lengths
+
+    def holds(self, scope: Hashable, place: int) -> bool:
+        """Whether one of the scope's answers is still at that place."""
+        inside = self._oldest <= place < self._end
+        return inside and self._scopes[place % self._capacity] == self._tag(scope)
 
     def token(self, place: int) -> int:
         return self._tokens[place % self._capacity]

@@ -23,6 +23,7 @@ class TokenSequence:
     sampler: Sampler
     end_tokens: frozenset[int]
     prediction: Sequence[int] = ()
+    escaped: Sequence[int] = ()  # the latest messages, as a JSON string would spell them
     draft_tokens: int | None = None  # a fixed length of its own
     cached: int = 0  # tokens of the prompt that the target did not have to read
     scope: Hashable = None  # drafters use what they know of a sequence only for those of the same

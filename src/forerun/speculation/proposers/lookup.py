@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from forerun.speculation.cursor import NEARBY, Cursor
 from forerun.speculation.draft import ROOT, Draft, TokenSequence
 from forerun.speculation.policy.calibration import Calibrator, PendingEstimates
 from forerun.speculation.policy.controller import Controller
@@ -18,9 +19,6 @@ _LONGEST_MATCH = 48
 _RUNS = 3
 # A caller's prediction starts with the credit of a match this long.
 _PREDICTION_MATCH = 6
-# A match this long that breaks is picked up again nearby, as an edit would leave it.
-_FOLLOWED_MATCH = 4
-_NEARBY = 12
 _BOUNDARY = -1
 # Of prompts and predictions, in a round. More could hold up every request for seconds.
 _INDEXED_A_ROUND = 16384
@@ -36,17 +34,16 @@ class Match(NamedTuple):
 
 
 class _Index:
-    """An n-gram index over the prediction, a boundary, and then the sequence."""
+    """An n-gram index over the prediction, the escaped messages and the sequence."""
 
     def __init__(self, sequence: TokenSequence) -> None:
         self.corpus: list[int] = []
         self._places: dict[tuple[int, ...], list[int]] = {}
-        self._offset = len(sequence.prediction) + 1
-        self._text = sequence
-        # The place of the next token in the passage being followed, and the length of that match.
-        self._cursor, self._matched = (0, _PREDICTION_MATCH) if sequence.prediction else (-1, 0)
-        self._lost_for = 0
-        self.unread = [*sequence.prediction, _BOUNDARY, *sequence.tokens[: sequence.prompt_length]]
+        before = [*sequence.prediction, _BOUNDARY]
+        before += [*sequence.escaped, _BOUNDARY] if sequence.escaped else ()
+        self._offset, self._text = len(before), sequence
+        self._cursor = Cursor(0, _PREDICTION_MATCH) if sequence.prediction else Cursor()
+        self.unread = before + sequence.tokens[: sequence.prompt_length]
 
     def read(self, most: int) -> int:
         """Indexes up to so many more tokens of the opening, and returns how many."""
@@ -57,27 +54,27 @@ class _Index:
 
     def matches(self) -> list[Match]:
         """The longest match for each different next token, best first."""
+        cursor = self._cursor
         for token in self._text.tokens[len(self.corpus) - self._offset :]:
-            self._advance_cursor(token)
+            if cursor.place >= 0:
+                cursor.advance(token, self.corpus[cursor.place : cursor.place + NEARBY])
             self._append(token)
         lengths = self._candidates()
         votes = Counter(self.corpus[place] for place in lengths)
-        resumed = (
-            self._cursor if self._cursor in lengths and self._matched < _FOLLOWED_MATCH else -1
-        )
+        resumed = cursor.place if cursor.resumed else -1
         best: dict[int, Match] = {}
         # Of equal matches, the one that was being followed wins, and then the commonest token.
         for place in sorted(
             lengths,
-            key=lambda p: (lengths[p] + (p == self._cursor), votes[self.corpus[p]], p),
+            key=lambda p: (lengths[p] + (p == cursor.place), votes[self.corpus[p]], p),
             reverse=True,
         ):
             token = self.corpus[place]
             share = votes[token] / (len(lengths) + 1)
             best.setdefault(token, Match(lengths[place], place, share, place == resumed))
         found = list(best.values())
-        if found and found[0].length >= max(_FOLLOWED_MATCH, self._matched + 1):
-            self._cursor, self._matched, self._lost_for = found[0].place, found[0].length, 0
+        if found:
+            cursor.offer(found[0].place, found[0].length)
         return found
 
     def run(self, place: int, length: int) -> list[int]:
@@ -96,27 +93,12 @@ class _Index:
                 del places[:-_PLACES]
         corpus.append(token)
 
-    def _advance_cursor(self, token: int) -> None:
-        if self._cursor < 0:
-            return
-        nearby = self.corpus[self._cursor : self._cursor + _NEARBY]
-        if nearby[:1] == [token]:
-            self._cursor, self._matched, self._lost_for = self._cursor + 1, self._matched + 1, 0
-            return
-        self._matched, self._lost_for = 0, self._lost_for + 1
-        if self._lost_for > _NEARBY:
-            self._cursor = -1
-        elif token in nearby:  # something was left out
-            self._cursor, self._matched = self._cursor + nearby.index(token) + 1, 1
-        elif self._lost_for == 1:  # something is being replaced
-            self._cursor += 1
-
     def _candidates(self) -> dict[int, int]:
         corpus = self.corpus
         places = {p for size in _ENDINGS for p in self._places.get(tuple(corpus[-size:]), ())}
         lengths = {place: self._match_length(place) for place in places}
-        if 0 <= self._cursor < len(corpus) and corpus[self._cursor] != _BOUNDARY:
-            lengths[self._cursor] = max(self._matched, lengths.get(self._cursor, 0))
+        if 0 <= (place := self._cursor.place) < len(corpus) and corpus[place] != _BOUNDARY:
+            lengths[place] = max(self._cursor.matched, lengths.get(place, 0))
         return lengths
 
     def _match_length(self, place: int) -> int:
