@@ -33,6 +33,16 @@ EDITS = [
 ]
 
 
+# Text that a small English model cannot guess.
+FOREIGN = [
+    ("chinese", "请解释一下潮汐是怎样形成的。"),
+    ("chinese", "写一篇关于秋天的短文。"),
+    ("japanese", "おいしいお茶のいれ方を教えてください。"),
+    ("russian", "Расскажи, почему небо голубое."),
+]
+BUILT_IN = {"edits": EDITS, "foreign": FOREIGN}
+
+
 def drafts_of(mode: str) -> list[str]:
     return ["lookup"] if mode == "unrecycled" else mode.partition("@")[0].split("+")
 
@@ -46,8 +56,8 @@ def speculator_for(rig: Rig, mode: str) -> Speculator:
 
 
 def prompts_of(name: str, per_task: int) -> list[tuple[str, str]]:
-    if name == "edits":
-        return EDITS
+    if name in BUILT_IN:
+        return BUILT_IN[name]
     if "question_id" in Path(name).read_text(encoding="utf-8"):
         return spec_bench(Path(name), per_task)
     return [(entry.category, str(entry.prompt)) for entry in read_prompts(Path(name))[:per_task]]
@@ -55,7 +65,9 @@ def prompts_of(name: str, per_task: int) -> list[tuple[str, str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("questions", help="Spec-Bench's question.jsonl, a prompt file, or `edits`")
+    parser.add_argument(
+        "questions", help="Spec-Bench's question.jsonl, a prompt file, `edits` or `foreign`"
+    )
     parser.add_argument(
         "modes", nargs="+", help="drafts joined by +, with @K for a chain; or unrecycled"
     )
