@@ -15,13 +15,15 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from checkpoints import edit_json, make_checkpoint, random_tokens
-from forerun import LLM, SamplingParams
+from dialects import byte_level, make_speaker
+from forerun import LLM, SamplingParams, Stats
 from forerun.backends.pytorch.head_network import HeadNetwork
 from forerun.bench.replay import Recording, agreement
 from forerun.chat.prompt_files import PromptEntry
 from forerun.cli.app import run
 from forerun.models.eagle3 import read_head_spec
 from forerun.training import head_learner as head_module
+from forerun.training import run as training_run
 from forerun.training.data_generation import DataGenerator
 from forerun.training.dataset import Example, Splits
 from forerun.training.distillation import Student
@@ -29,6 +31,7 @@ from forerun.training.head_learner import HeadLearner
 from forerun.training.head_start import first_weights
 from forerun.training.questions import asked
 from forerun.training.unrolling import Rows, unrolled
+from forerun.training.verdict import Verdict
 from forerun.training.workspace import Workspace
 from forerun.weights.layout import PRECISIONS, HeadLayout
 from heads import LAYER, SLIDING, TAPS, watch
@@ -63,7 +66,11 @@ def rounds_for_seconds(monkeypatch):
 
 
 @pytest.fixture
-def train(target, tmp_path, capsys, rounds_for_seconds):
+def train(target, tmp_path, capsys, rounds_for_seconds, monkeypatch):
+    monkeypatch.setenv(
+        "FORERUN_CACHE", str(tmp_path / "cache")
+    )  # or later tests' auto would find it
+
     def call(*flags, minutes=0.5, model=target):
         rounds_for_seconds.count = 0
         common = ["-m", model, "--output", tmp_path / "out", "--minutes", minutes, "--threads", 1]
@@ -170,6 +177,31 @@ def test_distilling_makes_an_ordinary_checkpoint_that_agrees_more(target, train,
     answer = LLM(target, draft=tmp_path / "out", draft_tokens=3).generate("Hi", LONG)
     assert outcome(answer) == outcome(LLM(target, draft="none").generate("Hi", LONG))
     assert answer.stats.accepted_tokens
+
+
+def test_a_student_with_another_tokenizer_learns(speakers, train, prompts, tmp_path):
+    def says_fox(model):  # whatever it reads
+        model.model.embed_tokens.weight[:, 0] = 30
+        model.lm_head.weight[byte_level()[0].token_to_id("Ġfox"), 0] = 5
+
+    target = make_speaker(tmp_path / "target", "bytes", edit=says_fox)
+    flags = ("--kind=distill", "--draft", speakers["pieces"], "--prompts", prompts)
+    status, _, log = train(*flags, minutes=1, model=target)
+    assert status == 0, log
+    assert acceptances(log)[-1] > acceptances(log)[0] + 20
+    answer = LLM(target, draft=tmp_path / "out", draft_tokens=3).generate("Hi", LONG)
+    assert outcome(answer) == outcome(LLM(target, draft="none").generate("Hi", LONG))
+
+
+@pytest.mark.parametrize("wins", [True, False])
+def test_auto_takes_a_drafter_that_has_won_its_race(target, train, cache, monkeypatch, wins):
+    plain, before, after = (
+        Stats(prompt_tokens=1, decode_seconds=s) for s in (9, 6, 5 if wins else 6)
+    )
+    monkeypatch.setattr(training_run, "compare", lambda *_: Verdict("x", 1, plain, before, after))
+    status, out, _ = train(minutes=0.05)
+    assert (status, "--draft auto" in out) == (0, wins)
+    assert list(Loaded(target).runtime.drafters.backends()) == ["out"] * wins
 
 
 def example(tokens, first):

@@ -2,16 +2,17 @@
 
 import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from forerun.backends.pytorch import network
+from forerun.backends.pytorch import devices, network
 from forerun.errors import ModelError
 from forerun.kv.prefix_cache import common_length
 from forerun.runtime.model import Model
 from forerun.training.dataset import Dataset, Example
+from forerun.training.rounding import round_for_q4
 from forerun.training.translated_examples import translated
 from forerun.weights.checkpoint import (
     CHAT_TEMPLATE,
@@ -70,7 +71,8 @@ class Student:
 
     def loss(self, examples: Sequence[Example]) -> torch.Tensor:
         examples = self._in_own_tokens(examples)
-        scores = self._logits(examples).log_softmax(1)
+        with devices.mixed_precision(self.network.device):
+            scores = self._logits(examples).float().log_softmax(1)
         choices = torch.cat([example.choices for example in examples]).long().to(scores.device)
         chances = torch.cat([example.chances for example in examples]).to(scores.device)
         chances = chances * (choices < scores.shape[1]) / chances.sum(1, keepdim=True)
@@ -79,8 +81,16 @@ class Student:
     def hits(self, examples: Sequence[Example]) -> torch.Tensor:
         examples = self._in_own_tokens(examples)
         firsts = torch.cat([example.choices[:, 0] for example in examples])
-        right = self._logits(examples).argmax(1).cpu() == firsts
+        with devices.mixed_precision(self.network.device):
+            right = self._logits(examples).argmax(1).cpu() == firsts
         return right[torch.cat([example.guessed for example in examples])]
+
+    def round(
+        self, tensors: Mapping[str, torch.Tensor], batches: Iterable[Sequence[Example]]
+    ) -> None:
+        """Takes those weights, and rounds them to q4 as suits the examples."""
+        self.network.load_state_dict(tensors, strict=False)  # a tied matrix is listed once
+        round_for_q4(self.network.get_decoder(), lambda: [self.hits(batch) for batch in batches])
 
     def texts(self) -> Mapping[str, str]:
         config = {key: value for key, value in self._model.config.items() if key != "torch_dtype"}

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import hashlib
+import itertools
 import json
 import logging
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from forerun.engine.scheduler import MAX_RUNNING
 from forerun.errors import ResourceError, TrainingError
 from forerun.runtime.drafters.drafter_set import check_drafters
 from forerun.runtime.loaders.base import TargetLoader
+from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.runtime.model import Model
 from forerun.runtime.provenance import Provenance, tokenizer_fingerprint, weights_fingerprint
 from forerun.runtime.runtime import Runtime
@@ -41,6 +43,9 @@ from forerun.weights.folder import WEIGHTS
 MOST_DATA_BYTES = 32 << 30
 
 _VERDICT_SHARE, _MOST_VERDICT_SECONDS = 0.05, 120
+_ROUNDING_SHARE, _MOST_ROUNDING_SECONDS = 0.025, 120
+# Rounding reads a batch for so many of the run's seconds.
+_SECONDS_A_BATCH, _MOST_BATCHES = 120, 64
 # Weights, gradients and two moments in memory. On disk, an old and a new copy of the weights and
 # moments, and of the drafter itself.
 _MEMORY_A_WEIGHT, _DISK_A_WEIGHT = 16, 28
@@ -201,9 +206,17 @@ class TrainingRun:
                 workspace.write_text(job.output / name, text)
 
         deadline = job.seconds - min(_VERDICT_SHARE * job.seconds, _MOST_VERDICT_SECONDS)
+        # Only the native backend runs a draft model at q4.
+        rounds = isinstance(job.target, NativeLoader) and job.student
+        deadline -= min(_ROUNDING_SHARE * job.seconds, _MOST_ROUNDING_SECONDS) if rounds else 0
         try:
             trainer = Trainer(learner, data, workspace, self._device, publish)
             trainer.run(deadline, lambda: show(workspace.seconds))
+            if rounds and isinstance(learner, Student):
+                count = min(max(int(job.seconds / _SECONDS_A_BATCH), 1), _MOST_BATCHES)
+                batches = itertools.islice(trainer.shuffled(), count)
+                learner.round(workspace.read_tensors(job.output / WEIGHTS), batches)
+                publish(trainer.best)
         except torch.OutOfMemoryError:
             raise ResourceError(
                 f"{self._device} ran out of memory; free some, and run the same command again"

@@ -64,7 +64,7 @@ class Trainer:
         """`deadline` is on the workspace's clock."""
         workspace, most_epochs = self._workspace, self._learner.most_epochs
         saved_progress, saved_at, saving_seconds = self.progress, workspace.seconds, 0.0
-        batches, labels = self._shuffled(), sum(self._data.training.labels)
+        batches, labels = self.shuffled(), sum(self._data.training.labels)
         while self.progress < 1:
             started, batch = workspace.seconds, next(batches)
             self._step(batch)
@@ -82,7 +82,7 @@ class Trainer:
                 saved_progress, saved_at = self.progress, workspace.seconds
                 saving_seconds = saved_at - now
 
-    def _shuffled(self) -> Iterator[list[Example]]:
+    def shuffled(self) -> Iterator[list[Example]]:
         dataset, shuffler = self._data.training, random.Random(self._epochs)
         while True:
             order = shuffler.sample(range(len(dataset)), len(dataset))

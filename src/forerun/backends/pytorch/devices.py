@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from forerun import _native
 from forerun.errors import InputError
 from forerun.utils.machine import available_memory
 
@@ -53,6 +54,14 @@ def predates_ampere(device: torch.device) -> bool:
     """Such GPUs, like the T4 and V100, only emulate bf16."""
     nvidia = device.type == "cuda" and not torch.version.hip
     return nvidia and torch.cuda.get_device_capability(device) < (8, 0)
+
+
+def mixed_precision(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Products in bf16, if there is a matrix unit for it. Emulated, it is slower than fp32."""
+    on_cpu = device.type == "cpu" and "amx" in _native.supported_kernels()
+    if on_cpu or (device.type == "cuda" and not predates_ampere(device)):
+        return torch.autocast(device.type, torch.bfloat16)
+    return contextlib.nullcontext()
 
 
 def agreement_tolerance(dtype: torch.dtype) -> float:
