@@ -180,11 +180,11 @@ def test_distilling_makes_an_ordinary_checkpoint_that_agrees_more(target, train,
 
 
 def test_a_student_with_another_tokenizer_learns(speakers, train, prompts, tmp_path):
-    def says_fox(model):  # whatever it reads
+    def says_dog(model):  # whatever it reads
         model.model.embed_tokens.weight[:, 0] = 30
-        model.lm_head.weight[byte_level()[0].token_to_id("Ġfox"), 0] = 5
+        model.lm_head.weight[byte_level()[0].token_to_id("Ġdog"), 0] = 5
 
-    target = make_speaker(tmp_path / "target", "bytes", edit=says_fox)
+    target = make_speaker(tmp_path / "target", "bytes", edit=says_dog)
     flags = ("--kind=distill", "--draft", speakers["pieces"], "--prompts", prompts)
     status, _, log = train(*flags, minutes=1, model=target)
     assert status == 0, log
