@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from forerun import _native
 from forerun.errors import InputError
 from forerun.utils.machine import available_memory
 
@@ -57,8 +56,8 @@ def predates_ampere(device: torch.device) -> bool:
 
 
 def mixed_precision(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Products in bf16, if there is a matrix unit for it. Emulated, it is slower than fp32."""
-    on_cpu = device.type == "cpu" and "amx" in _native.supported_kernels()
+    """Products in bf16, if there are instructions for it. Emulated, it is slower than fp32."""
+    on_cpu = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()  # AMX implies it
     if on_cpu or (device.type == "cuda" and not predates_ampere(device)):
         return torch.autocast(device.type, torch.bfloat16)
     return contextlib.nullcontext()
