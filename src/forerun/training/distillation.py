@@ -24,8 +24,9 @@ from forerun.weights.checkpoint import (
 )
 from forerun.weights.folder import Folder
 
-# Of the weights' root mean square, which differs tenfold between families.
-_LEARNING_RATE = 1.2e-3
+# Of the weights' root mean square, which differs tenfold between families. At three times this,
+# SmolLM2-135M learnt a fifth less, and at nine times, nothing.
+_LEARNING_RATE = 4e-4
 _COPIED = (
     GENERATION_CONFIG,
     TOKENIZER,
