@@ -123,7 +123,7 @@ def test_a_head_learns_and_drafts_exactly(train, tmp_path, monkeypatch):
     record = json.loads((head / "forerun.json").read_text())
     assert (record["format_version"], round(100 * record["acceptance"], 1)) == (
         1,
-        max(acceptances(log)[1:]),
+        max(acceptances(log)),
     )
     prompts = [f"Unseen {number}" for number in range(6)]
     llm = Loaded(target, draft=head, draft_tokens=1)
@@ -177,6 +177,28 @@ def test_distilling_makes_an_ordinary_checkpoint_that_agrees_more(target, train,
     answer = LLM(target, draft=tmp_path / "out", draft_tokens=3).generate("Hi", LONG)
     assert outcome(answer) == outcome(LLM(target, draft="none").generate("Hi", LONG))
     assert answer.stats.accepted_tokens
+
+
+@pytest.mark.parametrize("whose", ["own", "another's"])
+def test_a_student_learns_from_the_targets_own_answers_without_decoding(
+    target, tiny, train, prompts, tmp_path, monkeypatch, whose
+):
+    small = make_checkpoint(tmp_path / "small", noise=0.03, tie_word_embeddings=False)
+    answers, author = tmp_path / "answers.jsonl", target if whose == "own" else tiny
+    flags = ["-m", author, "--input", prompts, "--output", answers, "--system", "Be brief"]
+    assert run(["generate", *map(str, flags), "--max-tokens=150", "--temperature=0"]) == 0
+    tokens = sum(len(json.loads(line)["token_ids"]) for line in answers.read_text().splitlines())
+    minutes = 2 if whose == "own" else 0.2
+    monkeypatch.setattr(training_run, "_tokens_a_second", lambda _: 200 if whose == "own" else 9999)
+    status, _, log = train(
+        "--kind=distill", "--draft", small, "--prompts", answers, minutes=minutes
+    )
+    assert status == 0, log
+    assert ("made" in log, f"learning from {tokens} tokens" in log) == (
+        whose != "own",
+        whose == "own",
+    )
+    assert whose != "own" or acceptances(log)[-1] > acceptances(log)[0] + 2
 
 
 def test_a_student_with_another_tokenizer_learns(speakers, train, prompts, tmp_path):

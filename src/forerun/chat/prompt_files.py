@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from forerun.chat.messages import Message, checked_messages
 from forerun.chat.processor import ChatProcessor
@@ -17,7 +17,7 @@ from forerun.chat.prompt_tables import Table
 from forerun.engine.request import Request
 from forerun.errors import InputError
 from forerun.sampling.params import SamplingParams
-from forerun.utils.checks import check_text, refuse, whole_characters
+from forerun.utils.checks import check_text, is_integer, refuse, whole_characters
 from forerun.utils.files import parse_json, read_text
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -31,6 +31,13 @@ _MESSAGE_FIELDS = ("role", "content", "tool_calls", "tool_call_id")
 _log = logging.getLogger("forerun")
 
 
+class Answer(NamedTuple):
+    """What `generate --output` has recorded beside a prompt."""
+
+    model_fingerprint: str
+    token_ids: Sequence[int]
+
+
 @dataclass(frozen=True)
 class PromptEntry:
     """One prompt of a file."""
@@ -39,6 +46,7 @@ class PromptEntry:
     category: str
     place: str  # for messages, such as "prompts.txt, line 3"
     id: str | float | None = None
+    answer: Answer | None = None
 
     @property
     def messages(self) -> Sequence[Message]:
@@ -137,13 +145,19 @@ def _entry(record: Any, place: str) -> PromptEntry:
         category = _mended(fields.get("category"))
         id = _mended(fields.get("id", fields.get("question_id")))
         category = _NO_CATEGORY if category in (None, "") else whole_characters(str(category))
-        entry = PromptEntry(
-            _prompt(record), category, place, id if isinstance(id, str | int | float) else None
-        )
+        id = id if isinstance(id, str | int | float) else None
+        entry = PromptEntry(_prompt(record), category, place, id, _answer(record))
         system = _mended(fields.get("system", fields.get("system_prompt")))
         return entry.with_system(system) if system and isinstance(system, str) else entry
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
+
+
+def _answer(record: Any) -> Answer | None:
+    match record:
+        case {"model_fingerprint": str(model), "token_ids": list(ids)} if all(map(is_integer, ids)):
+            return Answer(model, ids)
+    return None
 
 
 def _unread(record: Any) -> Iterator[str]:
@@ -163,6 +177,8 @@ def _mended(value: Any) -> Any:
 
 def _prompt(record: Any) -> str | Sequence[Message]:
     match record:
+        case {"prompt": messages} if _is_conversation(messages):
+            return _up_to_the_question(messages)
         case str() | {"prompt": _} | {"turns": [_, *_]}:
             if isinstance(record, dict):
                 record = record["prompt"] if "prompt" in record else record["turns"][0]

@@ -59,7 +59,7 @@ def train(
         target=target,
         config=config,
         student=student,
-        fingerprint=" ".join(model_fingerprint(one) for one in (target.model, student) if one),
+        fingerprints=[model_fingerprint(one) for one in (target.model, student) if one],
         entries=entries,
         output=output.expanduser(),
         seconds=60 * minutes,

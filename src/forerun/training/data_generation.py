@@ -1,6 +1,7 @@
 """Has the engine answer questions in full batches, and keeps what a drafter can learn from."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -155,3 +156,34 @@ class DataGenerator:
 def _answers(sequence: TokenSequence, notes: _Notes) -> bool:
     """An answer's first token is never guessed, so it takes two to be of use."""
     return not notes.question.then and len(sequence.tokens) >= sequence.prompt_length + 2
+
+
+def take_answers(
+    questions: Iterator[Question], data: Splits, may_go_on: Callable[[], bool]
+) -> tuple[int, Iterator[Question]]:
+    """Keeps the leading questions' own answers. Returns their tokens, and the other questions.
+
+    Each token is its own label, so the target does not run. A student learnt as much from those
+    as from the target's 16 best.
+    """
+    done, tokens = {*data.training.numbers, *data.held_out.numbers}, 0
+    while (question := next(questions)).answer and (question.number in done or may_go_on()):
+        tokens += len(question.answer)
+        if question.number not in done:
+            dataset = data.held_out if question.held_out else data.training
+            dataset.add(question.number, _as_given(question))
+    return tokens, itertools.chain([question], questions)
+
+
+def _as_given(question: Question) -> Example:
+    start, answer = len(question.tokens), torch.tensor(question.answer)
+    padding = 0, CHOICES - 1
+    return Example(
+        tokens=torch.cat([torch.tensor(question.tokens), answer]),
+        prompt_length=torch.tensor(start),
+        positions=torch.arange(len(answer)) + start - 1,
+        choices=torch.nn.functional.pad(answer[:, None].int(), padding),
+        chances=torch.nn.functional.pad(torch.ones(len(answer), 1), padding),
+        taps=torch.zeros((0, 0), dtype=torch.bfloat16),
+        finals=torch.zeros((0, 0), dtype=torch.bfloat16),
+    )

@@ -46,14 +46,18 @@ class Question(NamedTuple):
     tokens: Sequence[int]
     params: SamplingParams
     then: "Question | None" = None
+    answer: Sequence[int] = ()  # the target's, if the user has it already
 
 
 def _is_held_out(index: int) -> bool:
     return index % _HOLD_OUT_EVERY == 0 and index < _HOLD_OUT_EVERY * _MOST_HELD_OUT
 
 
-def asked(runtime: Runtime, entries: Sequence[PromptEntry]) -> Iterator[Question]:
-    """Each prompt once, greedily, and then those that are not held out again and again, sampled."""
+def asked(runtime: Runtime, entries: Sequence[PromptEntry], author: str = "") -> Iterator[Question]:
+    """Each prompt once, greedily, and then those that are not held out again and again, sampled.
+
+    Those come first that the model with the fingerprint `author` has answered already.
+    """
     # No run gets through more, and tokenising them would take its time.
     some = random.Random(0).sample(entries, min(len(entries), 100_000))
     limit = min(MOST_TOKENS - ANSWER_TOKENS, runtime.target.context - 3)
@@ -67,11 +71,23 @@ def asked(runtime: Runtime, entries: Sequence[PromptEntry]) -> Iterator[Question
     if too_long := sum(not 0 < len(one) <= limit for one in tokens):
         _log.warning("leaving out %d prompts of more than %d tokens", too_long, limit)
 
+    answers = {
+        prompt: ids
+        for prompt, entry in zip(tokens, some, strict=True)
+        if entry.answer and entry.answer.model_fingerprint == author
+        if len(ids := entry.answer.token_ids[: MOST_TOKENS - len(prompt)]) > 1
+        if 0 <= min(ids) <= max(ids) < runtime.target.vocabulary
+    }
+    firsts = [
+        Question(index, _is_held_out(index), prompt, _ANSWER, answer=answers.get(prompt, ()))
+        for index, prompt in enumerate(prompts)
+    ]
+
     def questions() -> Iterator[Question]:
-        for number, (index, prompt) in enumerate(itertools.cycle(enumerate(prompts))):
-            if number == index:
-                yield Question(number, _is_held_out(index), prompt, _ANSWER)
-            elif not _is_held_out(index):
+        yield from sorted(firsts, key=lambda question: not question.answer)
+        again = enumerate(itertools.cycle(enumerate(prompts)), len(prompts))
+        for number, (index, prompt) in again:
+            if not _is_held_out(index):
                 yield Question(number, False, prompt, replace(_VARIED, seed=number))
 
     return questions()

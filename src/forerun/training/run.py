@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -26,12 +26,12 @@ from forerun.runtime.model import Model
 from forerun.runtime.provenance import Provenance, tokenizer_fingerprint, weights_fingerprint
 from forerun.runtime.runtime import Runtime
 from forerun.runtime.trained_drafters import Trained, enlist
-from forerun.training.data_generation import CHOICES, DataGenerator
+from forerun.training.data_generation import CHOICES, DataGenerator, take_answers
 from forerun.training.dataset import Splits
 from forerun.training.distillation import Student
 from forerun.training.head_learner import HeadLearner
 from forerun.training.learner import Learner
-from forerun.training.questions import asked, invented
+from forerun.training.questions import Question, asked, invented
 from forerun.training.trainer import Trainer, has_begun
 from forerun.training.verdict import Verdict, compare
 from forerun.training.workspace import MODEL_FILES, Workspace
@@ -51,6 +51,9 @@ _SECONDS_A_BATCH, _MOST_BATCHES = 120, 64
 _MEMORY_A_WEIGHT, _DISK_A_WEIGHT = 16, 28
 # Prompts are read faster than answers are written, and a machine's speed drifts.
 _RATE_MARGIN = 1.5
+# An answer that the user has saves its own rows and its prompt's. Copying such answers may take
+# this share of the time for data.
+_ROWS_A_LABEL, _COPYING_SHARE = 1.5, 0.1
 _REPORTS = 5
 # If so many tokens give no answer to learn from, none will.
 _PATIENCE_LABELS = 100_000
@@ -66,7 +69,8 @@ class TrainingJob:
     target: TargetLoader
     config: EngineConfig  # its drafters are what the user had
     student: Model | None
-    fingerprint: str  # of both models, with their configs, tokenizers and templates
+    # Of the target and any student, with their configs, tokenizers and templates.
+    fingerprints: Sequence[str]
     entries: Sequence[PromptEntry]
     output: Path
     seconds: float
@@ -84,6 +88,12 @@ def _token_bytes(learner: Learner) -> int:
     return learner.state_bytes + 8 * (CHOICES + 2)
 
 
+def _tokens_a_second(runtime: Runtime) -> float:
+    """In a full batch."""
+    rows = min(MAX_RUNNING, runtime.target.context - 1)
+    return rows / pass_seconds(runtime.target, [rows], 1, repeats=3)[rows]
+
+
 class TrainingRun:
     """The stages of a job: make data, train, and compare."""
 
@@ -96,7 +106,7 @@ class TrainingRun:
             "--model": self._weights,
             "--draft": weights_fingerprint(job.student.checkpoint) if job.student else "",
             "--prompts": hashlib.sha256(prompts).hexdigest(),
-            MODEL_FILES: job.fingerprint,
+            MODEL_FILES: " ".join(job.fingerprints),
         }
         self._workspace = Workspace(job.output, recipe, job.started)
         self._device = devices.named_device(job.config.device)
@@ -108,16 +118,20 @@ class TrainingRun:
         check_drafters(job.target, job.config)
         runtime = Runtime(job.target, alone)
         learner = self._learner(runtime)
-        questions = asked(runtime, job.entries) if job.entries else invented(runtime)
+        # A head needs the target's states, which no answer has.
+        author = job.fingerprints[0] if job.student else ""
+        questions = asked(runtime, job.entries, author) if job.entries else invented(runtime)
         self._check_memory(learner)
         with workspace.claimed(), progress_bar("training", job.seconds) as show:
             if workspace.resumed:
                 _log.info("resuming after %.1f min", workspace.seconds / 60)
             data = Splits(workspace)
-            room = self._plan_disk(runtime, learner, data)
+            rate = _tokens_a_second(runtime)
+            room = self._plan_disk(rate, learner, data)
             if not has_begun(workspace):
+                deadline, questions = self._use_answers(questions, data, learner, room, rate)
                 generator = DataGenerator(runtime, questions, data, learner.taps)
-                self._make_data(generator, data, learner, room, show)
+                self._make_data(generator, data, learner, room, deadline, show)
                 del generator
                 data = Splits(workspace)  # in the order in which a resumed run will find them
             del runtime, questions
@@ -148,10 +162,8 @@ class TrainingRun:
                 "which is more than is free or allowed; use a smaller model, or a GPU"
             )
 
-    def _plan_disk(self, runtime: Runtime, learner: Learner, data: Splits) -> int:
+    def _plan_disk(self, rate: float, learner: Learner, data: Splits) -> int:
         """Returns the bytes that the data may take."""
-        rows = min(MAX_RUNNING, runtime.target.context - 1)
-        rate = rows / pass_seconds(runtime.target, [rows], 1, repeats=3)[rows]
         tokens = _RATE_MARGIN * rate * learner.data_share * self._job.seconds
         room = min(int(tokens * _token_bytes(learner)), MOST_DATA_BYTES)
         room = data.bytes if has_begun(self._workspace) else max(room, data.bytes)
@@ -163,17 +175,30 @@ class TrainingRun:
         self._workspace.check_room(need)
         return room
 
+    def _use_answers(
+        self, questions: Iterator[Question], data: Splits, learner: Learner, room: int, rate: float
+    ) -> tuple[float, Iterator[Question]]:
+        """Returns until when more data are to be made, and the questions for that."""
+        starting = learner.start_operations / devices.operations_a_second(self._device)
+        deadline = learner.data_share * max(self._job.seconds - starting, 1)
+        until = self._workspace.seconds + _COPYING_SHARE * deadline
+        tokens, questions = take_answers(
+            questions, data, lambda: self._workspace.seconds < until and data.bytes < room
+        )
+        if tokens:
+            _log.info("learning from %d tokens of the model's answers in --prompts", tokens)
+        return max(deadline - _ROWS_A_LABEL * tokens / rate, 1e-3), questions
+
     def _make_data(
         self,
         generator: DataGenerator,
         data: Splits,
         learner: Learner,
         room: int,
+        deadline: float,
         show: Callable[[float], None],
     ) -> None:
         workspace, reports, saved, rounds = self._workspace, 0, data.bytes, 0
-        starting = learner.start_operations / devices.operations_a_second(self._device)
-        deadline = learner.data_share * max(self._job.seconds - starting, 1)
 
         def has_room() -> bool:
             return data.bytes + generator.tokens_under_way * _token_bytes(learner) < room

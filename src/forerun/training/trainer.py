@@ -59,6 +59,7 @@ class Trainer:
         else:
             self.at_first = self.best = self._acceptance()
             _log.info("before training, held-out acceptance is %.1f%%", 100 * self.best)
+            publish(self.best)  # training may never beat it
 
     def run(self, deadline: float, show_progress: Callable[[], None]) -> None:
         """`deadline` is on the workspace's clock."""
@@ -127,7 +128,7 @@ class Trainer:
             "%.1f min: %.1f epochs, loss %.3f, held-out acceptance %.1f%%",
             *(self._workspace.seconds / 60, self._epochs, self._loss, 100 * acceptance),
         )
-        if acceptance >= self.best or not has_begun(self._workspace):
+        if acceptance >= self.best:
             self.best = acceptance
             self._publish(acceptance)
         state = {f"weights.{name}": weights for name, weights in self._tuned.items()}
