@@ -22,6 +22,8 @@ from forerun.bench.replay import Recording, agreement
 from forerun.chat.prompt_files import PromptEntry
 from forerun.cli.app import run
 from forerun.models.eagle3 import read_head_spec
+from forerun.runtime.trained_drafters import Trained, enlist
+from forerun.training import distillation
 from forerun.training import head_learner as head_module
 from forerun.training import run as training_run
 from forerun.training.data_generation import DataGenerator
@@ -179,29 +181,33 @@ def test_distilling_makes_an_ordinary_checkpoint_that_agrees_more(target, train,
     assert answer.stats.accepted_tokens
 
 
-@pytest.mark.parametrize("whose", ["own", "another's"])
-def test_a_student_learns_from_the_targets_own_answers_without_decoding(
+@pytest.mark.parametrize("whose", ["own", "another's", "raw"])
+def test_a_student_learns_from_the_targets_own_answers(
     target, tiny, train, prompts, tmp_path, monkeypatch, whose
 ):
     small = make_checkpoint(tmp_path / "small", noise=0.03, tie_word_embeddings=False)
-    answers, author = tmp_path / "answers.jsonl", target if whose == "own" else tiny
-    flags = ["-m", author, "--input", prompts, "--output", answers, "--system", "Be brief"]
-    assert run(["generate", *map(str, flags), "--max-tokens=150", "--temperature=0"]) == 0
-    tokens = sum(len(json.loads(line)["token_ids"]) for line in answers.read_text().splitlines())
-    minutes = 2 if whose == "own" else 0.2
-    monkeypatch.setattr(training_run, "_tokens_a_second", lambda _: 200 if whose == "own" else 9999)
-    status, _, log = train(
-        "--kind=distill", "--draft", small, "--prompts", answers, minutes=minutes
-    )
+    answers, author = tmp_path / "answers.jsonl", tiny if whose == "another's" else target
+    flags = ["-m", author, "--input", prompts, "--output", answers, "--temperature=0"]
+    flags += [
+        "--raw" if whose == "raw" else "--system=Be brief",
+        "--max-tokens=150",
+        "--logit-bias=257=-99",
+    ]
+    assert run(["generate", *map(str, flags)]) == 0
+    monkeypatch.setattr(training_run, "_tokens_a_second", lambda _: 300)
+    flags = "--kind=distill", "--draft", small, "--prompts", answers
+    status, _, log = train(*flags, minutes=2 if whose == "own" else 0.05)
     assert status == 0, log
-    assert ("made" in log, f"learning from {tokens} tokens" in log) == (
-        whose != "own",
-        whose == "own",
-    )
-    assert whose != "own" or acceptances(log)[-1] > acceptances(log)[0] + 2
+    if whose == "own":
+        assert "learning from 75 of 75 answers" in log  # the other five are held out
+        assert acceptances(log)[-1] > acceptances(log)[0] + 2
+    else:
+        assert "80 answers count only as prompts" in log
 
 
-def test_a_student_with_another_tokenizer_learns(speakers, train, prompts, tmp_path):
+def test_a_student_with_another_tokenizer_learns(speakers, train, prompts, tmp_path, monkeypatch):
+    monkeypatch.setattr(distillation, "_LEARNING_RATE", 1.2e-3)  # it starts from random weights
+
     def says_dog(model):  # whatever it reads
         model.model.embed_tokens.weight[:, 0] = 30
         model.lm_head.weight[byte_level()[0].token_to_id("Ġdog"), 0] = 5
@@ -218,9 +224,11 @@ def test_a_student_with_another_tokenizer_learns(speakers, train, prompts, tmp_p
 @pytest.mark.parametrize("wins", [True, False])
 def test_auto_takes_a_drafter_that_has_won_its_race(target, train, cache, monkeypatch, wins):
     plain, before, after = (
-        Stats(prompt_tokens=1, decode_seconds=s) for s in (9, 6, 5 if wins else 6)
+        Stats(prompt_tokens=1, completion_tokens=9, target_passes=4, decode_seconds=s)
+        for s in (9, 6, 5 if wins else 6)
     )
     monkeypatch.setattr(training_run, "compare", lambda *_: Verdict("x", 1, plain, before, after))
+    enlist(Trained(str((cache.parent / "out").resolve()), 9, "", 9))  # of an earlier run
     status, out, _ = train(minutes=0.05)
     assert (status, "--draft auto" in out) == (0, wins)
     assert list(Loaded(target).runtime.drafters.backends()) == ["out"] * wins
@@ -301,8 +309,11 @@ def test_long_prompts_are_taken_on_a_few_at_a_time(roomy, tmp_path):
 def test_it_says_so_when_the_result_is_not_better(train, monkeypatch):
     from forerun.training.verdict import Verdict
 
-    for before, after, better in ((1.5, 1.4, False), (0.8, 0.9, False), (1.2, 1.4, True)):
-        plain, *sides = (SimpleNamespace(decode_seconds=1 / x) for x in (1, before, after))
+    cases = (1.5, 1.4, 2, False), (0.8, 0.9, 2, False), (1.2, 1.4, 2, True), (1.2, 1.4, 1, False)
+    for before, after, made, better in cases:
+        plain, *sides = (
+            SimpleNamespace(decode_seconds=1 / x, tokens_per_pass=made) for x in (1, before, after)
+        )
         assert Verdict("", 1, plain, *sides).better == better
     monkeypatch.setattr(Verdict, "better", False)
     assert "not better than what you had" in train(minutes=0.1)[1]

@@ -35,6 +35,7 @@ class Answer(NamedTuple):
     """What `generate --output` has recorded beside a prompt."""
 
     model_fingerprint: str
+    prompt_tokens: int
     token_ids: Sequence[int]
 
 
@@ -155,8 +156,12 @@ def _entry(record: Any, place: str) -> PromptEntry:
 
 def _answer(record: Any) -> Answer | None:
     match record:
-        case {"model_fingerprint": str(model), "token_ids": list(ids)} if all(map(is_integer, ids)):
-            return Answer(model, ids)
+        case {
+            "model_fingerprint": str(model),
+            "stats": {"prompt_tokens": int(length)},
+            "token_ids": list(ids),
+        } if all(map(is_integer, ids)):
+            return Answer(model, length, ids)
     return None
 
 

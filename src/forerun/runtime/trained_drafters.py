@@ -33,7 +33,7 @@ class Trained(NamedTuple):
 
 def enlist(trained: Trained) -> bool:
     """False if the list cannot be written."""
-    path = _folder() / f"{hashlib.sha256(os.fsencode(trained.folder)).hexdigest()[:16]}.json"
+    path = _entry(trained.folder)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing_path(path) as partial:
@@ -44,14 +44,27 @@ def enlist(trained: Trained) -> bool:
     return True
 
 
+def withdraw(folder: str) -> None:
+    with contextlib.suppress(OSError):
+        _entry(folder).unlink()
+
+
+def _entry(folder: str) -> Path:
+    return _folder() / f"{hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]}.json"
+
+
 def trained_for(target: Model) -> Iterator[Trained]:
     """Oldest first, without those that are gone, damaged or for another model."""
     weights = ""
     for path in sorted(_folder().glob("*.json"), key=_written):
-        with contextlib.suppress(ForerunError):
+        try:
             trained = _read(path)
-            if not trained or not os.path.isdir(trained.folder):
-                continue
+        except ForerunError as error:
+            _log.warning("passing over a trained drafter: %s; delete %s", error, path)
+            continue
+        if not trained or not os.path.isdir(trained.folder):
+            continue
+        with contextlib.suppress(ForerunError):  # it is for another tokenizer
             if record := checked_provenance(Folder(trained.folder), target):
                 weights = weights or weights_fingerprint(target.checkpoint)
                 if record.target_weights == weights:

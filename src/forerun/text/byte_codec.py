@@ -30,7 +30,8 @@ class ByteCodec:
         if not isinstance(core.model, tokenizers.models.BPE | tokenizers.models.Unigram):
             raise ModelError(
                 f"the tokens of {tokenizer.name} ({type(core.model).__name__}) do not spell their "
-                "text, so it needs a drafter with the very same tokenizer, or --draft lookup"
+                "text, so it pairs only with a model of the very same tokenizer; use such a "
+                "drafter, or --draft lookup"
             )
         self._name, self.controls = tokenizer.name, tokenizer.control_spellings
         steps = tokenizers.Tokenizer(tokenizers.models.BPE())

@@ -1,6 +1,7 @@
 """Has the engine answer questions in full batches, and keeps what a drafter can learn from."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -22,6 +23,8 @@ from forerun.utils.arrays import Array
 CHOICES = 16
 # Tokens. A full batch of long prompts would take more memory than the training does.
 _MOST_UNDER_WAY = 16384
+
+_log = logging.getLogger("forerun")
 
 
 @dataclass
@@ -166,12 +169,17 @@ def take_answers(
     Each token is its own label, so the target does not run. A student learnt as much from those
     as from the target's 16 best.
     """
-    done, tokens = {*data.training.numbers, *data.held_out.numbers}, 0
-    while (question := next(questions)).answer and (question.number in done or may_go_on()):
-        tokens += len(question.answer)
+    done, taken, given, tokens = set(data.training.numbers), 0, 0, 0
+    while (question := next(questions)).answer:
+        given += 1
         if question.number not in done:
-            dataset = data.held_out if question.held_out else data.training
-            dataset.add(question.number, _as_given(question))
+            if not may_go_on():
+                continue
+            data.training.add(question.number, _as_given(question))
+        taken, tokens = taken + 1, tokens + len(question.answer)
+    if given:
+        more = "; more --minutes would use more" * (taken < given)
+        _log.info("learning from %d of %d answers in --prompts%s", taken, given, more)
     return tokens, itertools.chain([question], questions)
 
 

@@ -74,13 +74,19 @@ def asked(runtime: Runtime, entries: Sequence[PromptEntry], author: str = "") ->
     answers = {
         prompt: ids
         for prompt, entry in zip(tokens, some, strict=True)
-        if entry.answer and entry.answer.model_fingerprint == author
-        if len(ids := entry.answer.token_ids[: MOST_TOKENS - len(prompt)]) > 1
-        if 0 <= min(ids) <= max(ids) < runtime.target.vocabulary
+        if (ids := _answer(entry, prompt, author, runtime.target.vocabulary))
     }
+    if author and (others := sum(bool(entry.answer) for entry in some) - len(answers)):
+        _log.warning(
+            "%d answers count only as prompts: they repeat a prompt, are too short, or were made "
+            "with other files of the model, or with another template",
+            others,
+        )
+    # A held-out prompt is answered anew, since the user's answer may have been sampled.
     firsts = [
-        Question(index, _is_held_out(index), prompt, _ANSWER, answer=answers.get(prompt, ()))
+        Question(index, held, prompt, _ANSWER, answer=() if held else answers.get(prompt, ()))
         for index, prompt in enumerate(prompts)
+        for held in [_is_held_out(index)]
     ]
 
     def questions() -> Iterator[Question]:
@@ -91,6 +97,16 @@ def asked(runtime: Runtime, entries: Sequence[PromptEntry], author: str = "") ->
                 yield Question(number, False, prompt, replace(_VARIED, seed=number))
 
     return questions()
+
+
+def _answer(
+    entry: PromptEntry, prompt: Sequence[int], author: str, vocabulary: int
+) -> Sequence[int]:
+    """Empty unless the target gave it to this very prompt."""
+    if not entry.answer or entry.answer[:2] != (author, len(prompt)):
+        return ()
+    ids = entry.answer.token_ids[: MOST_TOKENS - len(prompt)]
+    return ids if len(ids) > 1 and 0 <= min(ids) <= max(ids) < vocabulary else ()
 
 
 def _tokens(runtime: Runtime, entry: PromptEntry) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,7 +25,7 @@ from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.runtime.model import Model
 from forerun.runtime.provenance import Provenance, tokenizer_fingerprint, weights_fingerprint
 from forerun.runtime.runtime import Runtime
-from forerun.runtime.trained_drafters import Trained, enlist
+from forerun.runtime.trained_drafters import Trained, enlist, withdraw
 from forerun.training.data_generation import CHOICES, DataGenerator, take_answers
 from forerun.training.dataset import Splits
 from forerun.training.distillation import Student
@@ -52,7 +52,7 @@ _MEMORY_A_WEIGHT, _DISK_A_WEIGHT = 16, 28
 # Prompts are read faster than answers are written, and a machine's speed drifts.
 _RATE_MARGIN = 1.5
 # An answer that the user has saves its own rows and its prompt's. Copying such answers may take
-# this share of the time for data.
+# this share of the time for data, and the held-out prompts get at least as much again.
 _ROWS_A_LABEL, _COPYING_SHARE = 1.5, 0.1
 _REPORTS = 5
 # If so many tokens give no answer to learn from, none will.
@@ -100,7 +100,8 @@ class TrainingRun:
     def __init__(self, job: TrainingJob) -> None:
         self._job = job
         self._weights = weights_fingerprint(job.target.model.checkpoint)
-        prompts = json.dumps([entry.prompt for entry in job.entries]).encode()
+        answers = [entry.answer for entry in job.entries if entry.answer and job.student]
+        prompts = json.dumps([entry.prompt for entry in job.entries] + list[Any](answers)).encode()
         recipe = {
             "--kind": job.kind,
             "--model": self._weights,
@@ -123,6 +124,7 @@ class TrainingRun:
         questions = asked(runtime, job.entries, author) if job.entries else invented(runtime)
         self._check_memory(learner)
         with workspace.claimed(), progress_bar("training", job.seconds) as show:
+            withdraw(str(job.output.resolve()))  # what won there before is gone
             if workspace.resumed:
                 _log.info("resuming after %.1f min", workspace.seconds / 60)
             data = Splits(workspace)
@@ -185,9 +187,9 @@ class TrainingRun:
         tokens, questions = take_answers(
             questions, data, lambda: self._workspace.seconds < until and data.bytes < room
         )
-        if tokens:
-            _log.info("learning from %d tokens of the model's answers in --prompts", tokens)
-        return max(deadline - _ROWS_A_LABEL * tokens / rate, 1e-3), questions
+        return max(
+            deadline - _ROWS_A_LABEL * tokens / rate, 2 * _COPYING_SHARE * deadline
+        ), questions
 
     def _make_data(
         self,

@@ -29,7 +29,10 @@ class Verdict(NamedTuple):
 
     @property
     def better(self) -> bool:
-        return self.speedup(self.after) > _BETTER * max(self.speedup(self.before), 1)
+        guesses_right = self.after.tokens_per_pass > _BETTER  # or any gain is the machine's noise
+        return guesses_right and self.speedup(self.after) > _BETTER * max(
+            self.speedup(self.before), 1
+        )
 
     def speedup(self, side: Stats) -> float:
         return self.plain.decode_seconds / side.decode_seconds if side.decode_seconds else 1.0
