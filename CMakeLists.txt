@@ -34,15 +34,24 @@ add_library(core STATIC
   native/ggml.cpp
   native/kernels/scalar.cpp
   native/kv_cache.cpp
+  native/layers/delta_net.cpp
+  native/layers/experts.cpp
   native/layers/gated_mlp.cpp
+  native/layers/indexer.cpp
   native/layers/layer.cpp
+  native/layers/layer_embedding.cpp
+  native/layers/ngram_embedding.cpp
+  native/layers/router.cpp
   native/layers/self_attention.cpp
+  native/layers/short_convolution.cpp
+  native/layers/streams.cpp
   native/layers/workspace.cpp
   native/model.cpp
   native/pack.cpp
   native/pool.cpp
   native/ranking.cpp
-  native/self_check.cpp)
+  native/self_check.cpp
+  native/state.cpp)
 set_target_properties(core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_compile_options(core PUBLIC -Wall -Wextra)
 target_link_libraries(core PUBLIC Threads::Threads)

@@ -24,8 +24,8 @@ from forerun.speculation.speculator import Speculator
 from forerun.weights.checkpoint import CONFIG, TOKENIZER
 from forerun.weights.folder import WEIGHTS
 from forerun.weights.layout import PRECISIONS, HeadLayout
-from forerun.weights.safetensors_reader import SPECULATORS_PREFIX, head_tensor_names
-from forerun.weights.tensor_reader import locate
+from forerun.weights.places import Locator
+from forerun.weights.transformers_names import SPECULATORS_PREFIX, head_tensor_names
 from shapes import LLAMA_3_8B
 
 FULL_SIZE = LLAMA_3_8B | {"rope_theta": 500000.0, "dtype": "bfloat16"}
@@ -61,7 +61,7 @@ def write_head(folder: Path, shape: Mapping[str, Any], device: str) -> None:
     names, tensors = head_tensor_names(spec, SPECULATORS_PREFIX), {}
     for tensor in HeadLayout(spec, PRECISIONS["bf16"]).distinct_tensors:
         values = torch.randn(tensor.shape, device=device) * 0.02 + (len(tensor.shape) == 1)
-        tensors[locate(tensor, spec, names).name] = values.bfloat16().cpu()
+        tensors[Locator(spec, names).place(tensor).name] = values.bfloat16().cpu()
     save_file(tensors | {"d2t": torch.zeros(outputs, dtype=torch.int64)}, folder / WEIGHTS)
 
 

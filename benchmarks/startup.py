@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from forerun.backends.native.packed_model import page_bytes
+from forerun.backends.native.footprint import page_bytes
 from forerun.config import DEFAULT_MODEL
 from forerun.runtime.drafters.small_models import GENERAL
 from forerun.runtime.model import Model

@@ -16,7 +16,7 @@ void check(const Segment& segment, const Limits& limits) {
   require(segment.outputs >= 0 && segment.outputs <= nodes - segment.cached,
           "logits are wanted for rows that are not computed");
   require(segment.start >= 0 && segment.start < limits.context, "start is outside the context");
-  require(size_t(segment.start + nodes) <= segment.pages.size() * kPageSlots,
+  require(size_t(segment.start + nodes * !limits.reads_only) <= segment.pages.size() * kPageSlots,
           "the pages do not hold the tree");
   check_pages(segment.pages, limits.pages);
   for (int node = 0; node < nodes; ++node) {
@@ -33,7 +33,7 @@ void check_pages(const std::vector<int>& pages, int available) {
   for (int page : pages) require(page >= 0 && page < available, "a page id is outside the cache");
 }
 
-Batch::Batch(const std::vector<Segment>& segments, const Limits& limits) {
+Batch::Batch(const std::vector<Segment>& segments, const Limits& limits) : segments(segments) {
   require(!segments.empty(), "a pass needs at least one tree");
   for (const Segment& segment : segments) {
     check(segment, limits);
@@ -46,13 +46,15 @@ Batch::Batch(const std::vector<Segment>& segments, const Limits& limits) {
       if (node < segment.cached) continue;
 
       Row row = {segment.tokens[node],
-                 segment.start + depths[node],
+                 segment.start + depths[node] * !limits.reads_only,
                  segment.start + node,
                  0,
                  {},
                  segment.pages.data(),
                  segment.start,
-                 segment.start + nodes};
+                 segment.start + nodes * !limits.reads_only,
+                 segment.parents.data(),
+                 segment.state};
       require(row.position < limits.context, "a position is outside the context");
       // A node whose depth equals its index has every earlier node as an ancestor.
       int ancestor = node;

@@ -7,14 +7,17 @@ namespace forerun {
 
 constexpr int kMaxRows = 4096;
 
+class State;
+
 // A tree of tokens that continues one sequence. Node i lives in slot start + i.
 struct Segment {
   std::vector<int> tokens;
   std::vector<int> parents;  // an earlier node, or -1 to follow the sequence directly
   std::vector<int> pages;
-  int start;    // tokens of the sequence that are already cached, in line
-  int cached;   // leading nodes that an earlier pass computed
-  int outputs;  // trailing nodes whose logits are wanted
+  int start;               // tokens of the sequence that are already cached, in line
+  int cached;              // leading nodes that an earlier pass computed
+  int outputs;             // trailing nodes whose logits are wanted
+  State* state = nullptr;  // if the model keeps one for each sequence
 };
 
 struct Row {
@@ -25,12 +28,20 @@ struct Row {
   std::vector<int> branch;  // the slots of the others, this row's own last
   const int* pages;
   int tree_start, tree_end;  // the slots of its segment's nodes
+  const int* parents;        // of those nodes
+  State* state;
+
+  int node() const { return slot - tree_start; }
+  // Of a position up to its own.
+  int slot_of(int earlier) const { return earlier < in_line ? earlier : branch[earlier - in_line]; }
 };
 
 struct Limits {
   int vocabulary;
   int context;
   int pages;
+  // A model that only reads another's KV has no slots. Each row stands where the tree begins.
+  bool reads_only = false;
 };
 
 void check_pages(const std::vector<int>& pages, int available);
@@ -39,6 +50,10 @@ void check_pages(const std::vector<int>& pages, int available);
 struct Batch {
   Batch(const std::vector<Segment>& segments, const Limits& limits);
 
+  // Of the first node of a segment that the pass computes.
+  int first_row(int segment) const { return segment ? segment_ends[segment - 1] : 0; }
+
+  const std::vector<Segment>& segments;
   std::vector<Row> rows;
   std::vector<int> segment_ends;  // one past each segment's last row
   std::vector<int> output_rows;

@@ -1,6 +1,7 @@
 // Working memory for a pass. It grows to the largest pass seen, and is then reused.
 #pragma once
 
+#include <algorithm>
 #include <initializer_list>
 #include <vector>
 
@@ -12,6 +13,10 @@ struct alignas(64) CacheLine {
   float values[kLanes];
 };
 
+inline float* floats_of(std::vector<CacheLine>& lines) {
+  return reinterpret_cast<float*>(lines.data());
+}
+
 // Rows of floats, aligned to cache lines. Columns beyond `width` stay zero if nobody writes them.
 class Rows {
  public:
@@ -21,7 +26,7 @@ class Rows {
   void reserve(int rows) {
     if (lines_.size() < rows * stride_ / kLanes) lines_.resize(rows * stride_ / kLanes);
   }
-  float* operator[](int row) { return reinterpret_cast<float*>(lines_.data()) + row * stride_; }
+  float* operator[](int row) { return floats_of(lines_) + row * stride_; }
   size_t stride() const { return stride_; }
 
  private:
@@ -29,41 +34,54 @@ class Rows {
   std::vector<CacheLine> lines_;
 };
 
+using Readers = std::initializer_list<const Matrix*>;
+
 // The activations that some matrices are about to read, prepared once for each format among them.
+// There may be several sets of rows, one for each expert.
 class Inputs {
  public:
   explicit Inputs(const Kernels& kernels) : kernels_(kernels) {}
 
-  void reset(int rows, std::initializer_list<const Matrix*> readers) {
-    for (Prepared& prepared : prepared_) prepared.rows = 0;
+  // A reader may be absent, with no outputs.
+  void reset(int rows, Readers readers) { reset(&rows, 1, readers); }
+  void reset(const int* rows, int sets, Readers readers) {
+    formats_.clear();
     for (const Matrix* matrix : readers) {
+      const int format = int(matrix->format);
+      if (!matrix->outputs || std::count(formats_.begin(), formats_.end(), format)) continue;
+      formats_.push_back(format);
       groups_ = ceil_div(matrix->inputs, kGroup);
-      std::vector<CacheLine>& lines = storage_[int(matrix->format)];
-      const size_t needed =
-          size_t(rows + kMaxTileRows) * groups_ * kMaxPreparedGroupBytes / sizeof(CacheLine);
-      if (lines.size() < needed) lines.resize(needed);
-      prepared_[int(matrix->format)] = {matrix->format, rows, groups_,
-                                        reinterpret_cast<uint8_t*>(lines.data())};
+      const size_t row_lines = groups_ * kMaxPreparedGroupBytes / sizeof(CacheLine);
+      size_t needed = 0;
+      for (int set = 0; set < sets; ++set) needed += (rows[set] + kMaxTileRows) * row_lines;
+      if (storage_[format].size() < needed) storage_[format].resize(needed);
+      CacheLine* next = storage_[format].data();
+      prepared_[format].clear();
+      for (int set = 0; set < sets; next += (rows[set++] + kMaxTileRows) * row_lines) {
+        prepared_[format].push_back(
+            {matrix->format, rows[set], groups_, reinterpret_cast<uint8_t*>(next)});
+      }
     }
   }
 
-  void set_groups(int row, const float* values, int first, int count) const {
-    for (const Prepared& prepared : prepared_) {
-      if (prepared.rows) kernels_.prepare(prepared, row, values, first, count);
-    }
+  void set_groups(int row, const float* values, int first, int count, int set = 0) const {
+    for (int format : formats_) kernels_.prepare(prepared_[format][set], row, values, first, count);
   }
-  void set_row(int row, const float* values) const { set_groups(row, values, 0, groups_); }
+  void set_row(int row, const float* values, int set = 0) const {
+    set_groups(row, values, 0, groups_, set);
+  }
 
   // Computes outputs group * kGroup onward, kGroup of them, for every row.
-  void multiply(const Matrix& matrix, int group, float* out, size_t stride,
-                bool accumulate = false) const {
-    kernels_.multiply(matrix, group, prepared_[int(matrix.format)], out, stride, accumulate);
+  void multiply(const Matrix& matrix, int group, float* out, size_t stride, bool accumulate = false,
+                int set = 0) const {
+    kernels_.multiply(matrix, group, prepared_[int(matrix.format)][set], out, stride, accumulate);
   }
 
  private:
   const Kernels& kernels_;
   int groups_ = 0;
-  Prepared prepared_[kFormats] = {};
+  std::vector<int> formats_;
+  std::vector<Prepared> prepared_[kFormats];
   std::vector<CacheLine> storage_[kFormats];
 };
 

@@ -3,27 +3,60 @@
 // Functions here are static for the reason that layout.h gives.
 #pragma once
 
+#include <cstdint>
 #include <type_traits>
 
 namespace forerun {
 
-enum class Format { q8, q4, bf16, f16, f32, q4_1, q5, q5_1, q4_k, q5_k, q6_k };
-constexpr int kFormats = 11;
+enum class Format {
+  q8,
+  q4,
+  bf16,
+  f16,
+  f32,
+  q4_1,
+  q5,
+  q5_1,
+  q4_k,
+  q5_k,
+  q6_k,
+  iq4_nl,
+  iq4_xs,
+  mxfp4
+};
+constexpr int kFormats = 14;
 
 // A quantised weight is scale * (level - zero_level) + offset. Each group of inputs has:
 enum class Scaling {
   none,
   plain,          // a scale
+  power,          // a scale that is a power of two, as a float's exponent
   offset,         // a scale and an offset
-  nested_offset,  // both, each a small integer times a factor that kNest groups share
+  nested,         // a scale that is a small integer times a factor that kNest groups share
+  nested_offset,  // such a scale and such an offset
   nested_halves,  // such a scale for each of its halves
 };
 constexpr int kNest = 8;
+
+// In some formats, the stored bits choose a level from a table. It is repeated to fill a vector.
+struct alignas(64) Levels {
+  constexpr Levels(const int8_t (&values)[16], int zero) {
+    for (int i = 0; i < 64; ++i) bytes[i] = uint8_t(values[i % 16] + zero);
+  }
+
+  uint8_t bytes[64] = {};
+};
+
+constexpr Levels kIq4Levels = {
+    {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}, 128};
+// Twice the values of four-bit floats.
+constexpr Levels kFp4Levels = {{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}, 16};
 
 struct Traits {
   const char* name;
   int bits;
   Scaling scaling;
+  int table_bits = 0;  // of the levels in its table, if it has one
 };
 
 constexpr Traits kTraits[kFormats] = {
@@ -32,7 +65,8 @@ constexpr Traits kTraits[kFormats] = {
     {"f32", 32, Scaling::none},          {"q4_1", 4, Scaling::offset},
     {"q5", 5, Scaling::plain},           {"q5_1", 5, Scaling::offset},
     {"q4_k", 4, Scaling::nested_offset}, {"q5_k", 5, Scaling::nested_offset},
-    {"q6_k", 6, Scaling::nested_halves},
+    {"q6_k", 6, Scaling::nested_halves}, {"iq4_nl", 4, Scaling::plain, 8},
+    {"iq4_xs", 4, Scaling::nested, 8},   {"mxfp4", 4, Scaling::power, 5},
 };
 
 static constexpr int bits(Format format) { return kTraits[int(format)].bits; }
@@ -44,11 +78,28 @@ static constexpr bool has_offsets(Format format) {
 static constexpr int scales_per_group(Format format) {
   return scaling(format) == Scaling::nested_halves ? 2 : 1;
 }
-static constexpr bool is_nested(Format format) {
-  return scaling(format) == Scaling::nested_offset || scaling(format) == Scaling::nested_halves;
+static constexpr bool is_nested(Format format) { return scaling(format) >= Scaling::nested; }
+static constexpr bool has_table(Format format) { return kTraits[int(format)].table_bits > 0; }
+static constexpr const Levels& table_of(Format format) {
+  return format == Format::mxfp4 ? kFp4Levels : kIq4Levels;
+}
+static constexpr int level_bits(Format format) {
+  return has_table(format) ? kTraits[int(format)].table_bits : bits(format);
 }
 static constexpr int zero_level(Format format) {
-  return has_offsets(format) ? 0 : 1 << (bits(format) - 1);
+  return has_offsets(format) ? 0 : 1 << (level_bits(format) - 1);
+}
+
+// What each group has of its own: so many f16 numbers, or else so many bytes.
+static constexpr int group_halves(Format format) {
+  return scaling(format) == Scaling::plain ? 1 : scaling(format) == Scaling::offset ? 2 : 0;
+}
+static constexpr int group_factors(Format format) {
+  if (is_nested(format)) return scales_per_group(format) + has_offsets(format);
+  return scaling(format) == Scaling::power;
+}
+static constexpr int nest_halves(Format format) {
+  return is_nested(format) ? 1 + has_offsets(format) : 0;
 }
 
 // Calls `body` with the format as a type that converts to a constant.

@@ -3,10 +3,12 @@
 namespace forerun {
 namespace {
 
-constexpr uint16_t kSignBit = 0x8000;
+constexpr uint16_t kSignBit = 0x8000, kNan = 0x7e00;
 
 int block_bytes(Format format) {
   const int level_bytes = kGroup * bits(format) / 8;
+  if (format == Format::mxfp4) return level_bytes + 1;
+  if (format == Format::iq4_xs) return kNest * level_bytes + 8;
   if (!is_nested(format)) return level_bytes + (has_offsets(format) ? 4 : 2);
   return kNest * level_bytes + (has_offsets(format) ? 16 : 18);
 }
@@ -59,6 +61,29 @@ Group from_q6_k(const uint8_t* block, int index) {
   return group;
 }
 
+void read_nibbles(const uint8_t* bytes, Group& group) {
+  for (int i = 0; i < kGroup; ++i) group.levels[i] = bytes[i % 16] >> (i / 16 * 4) & 15;
+}
+
+// An exponent, and nibbles. Our levels are doubled. What is left of 2^-126 then becomes zero.
+Group from_mxfp4(const uint8_t* block) {
+  Group group = {};
+  group.factors[0] = int8_t(larger(block[0] - 1, 0));
+  if (block[0] > 127 + 15) group.halves[0] = kNan;  // as large as no other format holds
+  read_nibbles(block + 1, group);
+  return group;
+}
+
+// An f16, the upper two and the lower four bits of eight scales, and nibbles.
+Group from_iq4_xs(const uint8_t* block, int index) {
+  Group group = {};
+  std::memcpy(group.halves, block, 2);
+  const int upper = read_unaligned<uint16_t>(block + 2) >> (2 * index) & 3;
+  group.factors[0] = int8_t((upper << 4 | (block[4 + index / 2] >> (index % 2 * 4) & 15)) - 32);
+  read_nibbles(block + 8 + index * kGroup / 2, group);
+  return group;
+}
+
 }  // namespace
 
 size_t ggml_row_bytes(Format format, int inputs) {
@@ -66,9 +91,11 @@ size_t ggml_row_bytes(Format format, int inputs) {
 }
 
 Group ggml_group(Format format, const uint8_t* row, int group) {
-  if (!is_nested(format))
-    return from_small_block(format, row + size_t(group) * block_bytes(format));
-  const uint8_t* block = row + size_t(group / kNest) * block_bytes(format);
+  const int index = is_nested(format) ? group / kNest : group;
+  const uint8_t* block = row + size_t(index) * block_bytes(format);
+  if (format == Format::mxfp4) return from_mxfp4(block);
+  if (format == Format::iq4_xs) return from_iq4_xs(block, group % kNest);
+  if (!is_nested(format)) return from_small_block(format, block);
   return has_offsets(format) ? from_q4_or_q5_k(format, block, group % kNest)
                              : from_q6_k(block, group % kNest);
 }

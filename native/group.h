@@ -6,9 +6,9 @@
 namespace forerun {
 
 struct Group {
-  uint8_t levels[kGroup];
-  uint16_t halves[2];  // f16: for the scale, and for the offset
-  int8_t factors[2];   // nested formats only: for the scale, and for the offset or second scale
+  uint8_t levels[kGroup];  // or places in the format's table
+  uint16_t halves[2];      // f16: for the scale, and for the offset
+  int8_t factors[2];       // for the scale, and for the offset or second scale; or an exponent
 
   bool is_finite() const {
     return (halves[0] & 0x7c00) != 0x7c00 && (halves[1] & 0x7c00) != 0x7c00;
@@ -16,12 +16,14 @@ struct Group {
 
   void to_floats(Format format, int count, float* weights) const {
     const auto factor = [&](int half, int number) {
+      if (scaling(format) == Scaling::power) return power_of_two(uint8_t(factors[0]));
       return half_to_float(halves[half]) * (is_nested(format) ? float(factors[number]) : 1);
     };
     const float scales[2] = {factor(0, 0), factor(0, scales_per_group(format) - 1)};
     const float offset = has_offsets(format) ? factor(1, 1) : 0;
     for (int i = 0; i < count; ++i) {
-      weights[i] = scales[i / (kGroup / 2)] * float(levels[i] - zero_level(format)) + offset;
+      const int level = has_table(format) ? table_of(format).bytes[levels[i]] : levels[i];
+      weights[i] = scales[i / (kGroup / 2)] * float(level - zero_level(format)) + offset;
     }
   }
 };

@@ -1,7 +1,7 @@
 // The single-threaded kernels, one table for each instruction set.
 //
 // No result depends on which rows are computed together. Every table computes the same bits as the
-// scalar one, except that AVX2 rounds the inputs of q8 weights its own way, and has its own twin.
+// scalar one, except that AVX2 rounds the inputs of 8-bit levels its own way, and has its own twin.
 #pragma once
 
 #include "layout.h"
@@ -46,6 +46,8 @@ struct Query {
   int in_line;
   int branch_length;
   const int* branch;
+  float sink;                       // a score that takes its share of the softmax, and has no value
+  const uint8_t* unseen = nullptr;  // for each position, whether it is passed over
 };
 
 // Queries that share one reading of the cache. Their scores stay in L2 up to 4,000 tokens or so.
@@ -54,6 +56,20 @@ constexpr int kMaxQueries = 16;
 static constexpr size_t attention_scratch_floats(int slots, int head_dim) {
   return size_t(kMaxQueries) * (padded(slots) + kLanes + 2 * padded(head_dim));
 }
+
+// What a gate does to the value beside it.
+struct Activation {
+  enum class Kind { silu, gelu, sigmoid, clamped };
+
+  Kind kind;
+  float limit = 0, slope = 0;  // of gpt-oss's clamped SiLU
+};
+
+// One token's effect on one head of a Gated DeltaNet.
+struct DeltaStep {
+  const float *query, *key, *value;
+  float decay, rate;
+};
 
 struct Kernels {
   const char* name;
@@ -67,12 +83,19 @@ struct Kernels {
 
   // Buffers are zero-padded to padded(size).
   void (*rms_norm)(const float* values, const float* weights, int size, float epsilon, float* out);
-  void (*swiglu)(float* gate, const float* up, int size);
-  void (*geglu)(float* gate, const float* up, int size);
+  void (*activate)(const Activation& activation, float* gate, const float* up, int size);
+  void (*soft_cap)(float* logits, int size, float cap);
   void (*rotate)(float* head, const float* cos, const float* sin, int pairs, float scale);
 
   void (*store)(const HeadCache& cache, int slot, const float* key, const float* value);
   void (*attend)(const HeadCache& cache, const Query* queries, int count, float* scratch);
+  // The sum of the positive products of one f16 key with some queries. `size` fills whole vectors.
+  float (*index_score)(const float* queries, int count, int size, const uint16_t* key);
+
+  // Takes a strip of a head's state, [key_dim][kGroup] from `column` on, one token further. The two
+  // strips may be the same. `out`, if given, gets the strip's share of the token's result.
+  void (*delta_step)(const DeltaStep& step, int key_dim, int column, const float* from, float* to,
+                     float* out);
 
   // Reads memory and does next to nothing with it, to measure bandwidth.
   uint32_t (*read)(const uint8_t* data, size_t bytes, int streams, bool prefetch);

@@ -40,7 +40,8 @@ void KvCache::move(const std::vector<int>& pages, const std::vector<int>& source
 KvMemory::KvMemory(uint8_t* memory, size_t bytes, size_t page_bytes)
     : next_(reinterpret_cast<uint16_t*>(memory)),
       page_stride_(page_bytes / sizeof(uint16_t)),
-      pages_(int(std::min<size_t>(bytes / page_bytes, INT32_MAX))) {
+      pages_(int(std::min<size_t>(bytes / std::max<size_t>(page_bytes, 1), INT32_MAX))) {
+  require(page_bytes > 0, "a model needs a layer that keeps all of its KV");
   require(pages_ > 0, "the KV memory is smaller than one page");
   require(uintptr_t(memory) % alignof(uint16_t) == 0, "the KV memory is misaligned");
 }

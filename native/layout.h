@@ -45,11 +45,8 @@ static constexpr int larger(int a, int b) { return a > b ? a : b; }
 static constexpr int block_lines(Format format) { return bits(format) < 8 ? 4 : bits(format); }
 static constexpr int high_lines(Format format) { return bits(format) < 8 ? bits(format) - 4 : 0; }
 
-// For each lane: an f16 scale, and perhaps an f16 offset; or two int8 factors.
 static constexpr int scale_bytes(Format format) {
-  return scaling(format) == Scaling::none
-             ? 0
-             : kHalvesBytes * (1 + (scaling(format) == Scaling::offset));
+  return group_halves(format) * kHalvesBytes + group_factors(format) * kLanes;
 }
 
 static constexpr int extra_bytes(Format format) {
@@ -57,9 +54,7 @@ static constexpr int extra_bytes(Format format) {
 }
 
 // For each lane of kNest blocks, an f16 for the scales, and perhaps one for the offsets.
-static constexpr int nest_bytes(Format format) {
-  return is_nested(format) ? kHalvesBytes * (1 + has_offsets(format)) : 0;
-}
+static constexpr int nest_bytes(Format format) { return nest_halves(format) * kHalvesBytes; }
 
 // One block's bytes in one plane.
 static constexpr size_t share_bytes(Format format) {
@@ -77,8 +72,9 @@ static constexpr size_t plane_bytes(Format format, int outputs, int inputs) {
 
 static constexpr size_t packed_bytes(Format format, int outputs, int inputs) {
   const size_t blocks = blocks_in(outputs, inputs);
-  return kPlanes * plane_bytes(format, outputs, inputs) + blocks * extra_bytes(format) +
-         blocks / kNest * nest_bytes(format);
+  const size_t bytes = kPlanes * plane_bytes(format, outputs, inputs) +
+                       blocks * extra_bytes(format) + blocks / kNest * nest_bytes(format);
+  return (bytes + kLineBytes - 1) / kLineBytes * kLineBytes;
 }
 
 // A view of packed weights; whoever made it keeps the memory alive.
@@ -88,7 +84,14 @@ struct Matrix {
   int inputs;
   const uint8_t* data;
   const float* bias;  // padded(outputs) values, or null
+  int count = 1;      // of a stack: so many such matrices, and biases, lie one after another
 };
+
+static inline Matrix one_of(const Matrix& stack, int index) {
+  return {stack.format, stack.outputs, stack.inputs,
+          stack.data + index * packed_bytes(stack.format, stack.outputs, stack.inputs),
+          stack.bias ? stack.bias + size_t(index) * padded(stack.outputs) : nullptr};
+}
 
 struct Block {
   const uint8_t* lines;  // in the first plane

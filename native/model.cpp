@@ -1,9 +1,9 @@
 #include "model.h"
 
 #include <algorithm>
+#include <set>
 
 #include "pack.h"
-#include "require.h"
 
 namespace forerun {
 namespace {
@@ -11,48 +11,146 @@ namespace {
 // Keeps sums of slots and positions far from overflow.
 constexpr int kMaxContext = 1 << 24;
 
+int stream_count(const Weights& weights) {
+  return weights.final_gate.up.outputs / weights.head.inputs;
+}
+
 }  // namespace
 
 Model::Model(Weights weights, int context, uint8_t* kv_memory, size_t kv_bytes,
              const Kernels& kernels, Pool& pool)
     : weights_(std::move(weights)),
       context_(context),
-      kv_(kv_memory, kv_bytes, page_bytes(weights_.layers)),
-      work_(weights_.embedding.inputs, weights_.epsilon, kernels, pool) {
+      kv_(KvMemory(kv_memory, kv_bytes, page_bytes(weights_.layers))),
+      pages_(kv_->pages()),
+      work_(weights_.head.inputs, stream_count(weights_), weights_.epsilon, kernels, pool) {
   require(context > 0 && context <= kMaxContext, "the context must be from 1 to 16777216");
-  require(weights_.head.inputs == hidden() && int(weights_.final_norm.size()) == hidden(),
+  build();
+  for (const Stateful* keeper : keepers_) shapes_.push_back(keeper->state_shape());
+  if (shapes_ == std::vector<StateShape>(shapes_.size())) shapes_.clear();
+}
+
+Model::Model(Weights weights, const Model& lender, const Kernels& kernels, Pool& pool)
+    : weights_(std::move(weights)),
+      context_(lender.context_),
+      pages_(lender.pages_),
+      places_(lender.places_),
+      shapes_(lender.shapes_),
+      work_(weights_.head.inputs, stream_count(weights_), weights_.epsilon, kernels, pool) {
+  build();
+}
+
+void Model::build() {
+  const Intake& intake = weights_.intake;
+  require(work_.fits_input(weights_.final_norm) &&
+              (intake.matrix.outputs ? sized(intake.matrix, hidden(), 2 * state_width())
+                                     : state_width() == hidden()),
           "the output weights do not match the embedding");
-  for (const LayerWeights& layer : weights_.layers) layers_.emplace_back(layer, work_, kv_);
+  require(absent_or_sized(intake.embedding_norm, state_width()) &&
+              absent_or_sized(intake.state_norm, state_width()),
+          "a drafter's first norms have the wrong size");
+  if (intake.matrix.outputs) {
+    halves_ = &work_.buffer("halves", state_width());
+    taken_in_ = &work_.buffer("taken in", 2 * state_width());
+  }
+  if (weights_.layer_embeddings.table.outputs) {
+    layer_embeddings_.emplace(weights_.layer_embeddings, weights_.embedding.outputs, work_);
+  }
+  require(!weights_.layers.empty(), "a model needs a layer");
+  if (weights_.final_gate.up.outputs) {
+    require(kv_ && !intake.matrix.outputs, "a drafter cannot have streams");
+    final_gate_.emplace(weights_.final_gate, work_);
+  }
+  keepers_.resize(weights_.layers.size());
+  for (const LayerWeights& weights : weights_.layers) {
+    const Site site = {work_, kv_ ? &*kv_ : nullptr, places_, layers()};
+    const Layer& layer = layers_.emplace_back(weights, site, int(keepers_.size()));
+    keepers_[site.layer] = layer.mixer.get();
+    if (layer.ngrams) keepers_.push_back(layer.ngrams.get());
+    if (layer.mixer->remembers() || layer.ngrams) last_to_remember_ = site.layer;
+  }
+}
+
+void Model::settle(State& state, int back) {
+  const auto reservation = work_.pool.reserve();
+  require(kv_ && state.shapes() == shapes_, "the state is another model's");
+  state.rewind(back);
+  for (size_t index = 0; index < shapes_.size(); ++index) {
+    keepers_[index]->settle(state.layer(int(index)));
+  }
+}
+
+void Model::check_states(const Batch& batch) const {
+  std::set<const State*> seen;
+  for (const Segment& segment : batch.segments) {
+    const State* state = segment.state;
+    require(shapes_.empty() ? !state : state && state->shapes() == shapes_,
+            "a sequence's state is missing, or another model's");
+    require(!state || (state->length() == segment.start && seen.insert(state).second),
+            "a state is not that of its sequence");
+  }
 }
 
 void Model::forward(const Batch& batch, float* logits, const std::function<void()>& between_layers,
                     const Hidden& hidden) {
   const auto reservation = work_.pool.reserve();
+  check_states(batch);
+  const bool writes_states = kv_ && !shapes_.empty();
+  for (const Segment& segment : batch.segments) {
+    if (writes_states) segment.state->begin(segment.parents, segment.cached);
+  }
   work_.begin(batch, hidden.states);
-  embed();
+  weights_.intake.matrix.outputs ? take_in() : embed();
+  if (layer_embeddings_) layer_embeddings_->compute();
+
+  const bool all_rows =
+      !hidden.states && std::count(hidden.taps.begin(), hidden.taps.end(), layers());
+  if (run_layers(between_layers, hidden, all_rows)) {
+    prepare_head();
+    tap(hidden, layers(), weights_.taps_final_norm ? work_.normalised : work_.residual);
+    if (size_t(work_.rows) > batch.output_rows.size()) {
+      work_.keep_output_rows(nullptr);
+      prepare_head();
+    }
+    if (work_.rows) score(logits, hidden.scored);
+  }
+  for (const Segment& segment : batch.segments) {
+    if (writes_states) segment.state->finish(segment.parents);
+  }
+}
+
+bool Model::run_layers(const std::function<void()>& between_layers, const Hidden& hidden,
+                       bool all_rows) {
+  int last_needed = last_to_remember_;
+  for (int tap : hidden.taps) last_needed = larger(last_needed, smaller(tap, layers() - 1));
   for (int index = 0; index < layers(); ++index) {
     Mixer& mixer = *layers_[index].mixer;
-    const bool last = index == layers() - 1;
-    for (int row = 0; row < work_.rows; ++row) tap(hidden, index, row, work_.residual[row]);
-    mixer.store();
+    tap(hidden, index, work_.residual);
+    layers_[index].store();
     work_.states = nullptr;  // the first layer has taken them in
-    if (last && batch.output_rows.empty()) return;
+    if (index >= last_needed && !all_rows && work_.batch->output_rows.empty()) return false;
     Rows& mixed = mixer.mix();
-    if (last) work_.keep_output_rows(mixed);
-    mixer.project();
-    layers_[index].feed_forward->forward();
+    if (index == layers() - 1 && !all_rows) work_.keep_output_rows(&mixed);
+    layers_[index].finish();
     between_layers();
   }
+  return true;
+}
+
+void Model::prepare_head() {
+  if (final_gate_) final_gate_->read();
   work_.normalise(weights_.final_norm, {&weights_.head});
-  Rows& finals = weights_.taps_final_norm ? work_.normalised : work_.residual;
-  for (int row = 0; row < work_.rows; ++row) {
-    tap(hidden, layers(), batch.output_rows[row], finals[row]);
-  }
-  const std::vector<int>& scored = hidden.scored;
+}
+
+void Model::score(float* logits, const std::vector<int>& scored) {
+  const size_t stride = padded(outputs());
   const int groups = scored.empty() ? output_groups(weights_.head) : int(scored.size());
   work_.pool.run(groups, [&](int task, int) {
     const int group = scored.empty() ? task : scored[task];
-    work_.inputs.multiply(weights_.head, group, logits, padded(outputs()));
+    work_.inputs.multiply(weights_.head, group, logits, stride);
+    for (int row = 0; row < work_.rows && weights_.logit_cap; ++row) {
+      work_.kernels.soft_cap(logits + row * stride + group * kGroup, kGroup, weights_.logit_cap);
+    }
   });
 }
 
@@ -68,25 +166,53 @@ void Model::store_context(const Batch& batch, const float* states) {
 
 void Model::move(const std::vector<int>& pages, const std::vector<int>& sources, int first) {
   const auto reservation = work_.pool.reserve();
-  kv_.check_move(pages, sources, first);
+  require(bool(kv_), "this model has no KV of its own");
+  kv_->check_move(pages, sources, first);
   for (Layer& layer : layers_) layer.mixer->move(pages, sources, first);
+}
+
+void Model::look_up(int row, float* values) {
+  std::fill_n(values, padded(state_width()), 0.0f);
+  unpack_row(weights_.embedding, work_.batch->rows[row].token, values);
+  for (int i = 0; i < state_width(); ++i) values[i] *= weights_.embedding_scale;
+  work_.set_angles(row);
 }
 
 void Model::embed() {
   work_.pool.run(work_.rows, [&](int row, int) {
-    float* values = work_.residual[row];
-    std::fill_n(values, padded(hidden()), 0.0f);
-    unpack_row(weights_.embedding, work_.batch->rows[row].token, values);
-    for (int i = 0; i < hidden(); ++i) values[i] *= weights_.embedding_scale;
-    work_.set_angles(row);
+    look_up(row, work_.residual[row]);
+    for (int first = 0; first < work_.stream_width(); first += hidden()) {
+      std::copy_n(work_.residual[row], hidden(), work_.streams_of(row) + first);
+    }
   });
 }
 
-void Model::tap(const Hidden& hidden, int layer, int row, const float* values) const {
+void Model::take_in() {
+  require(work_.states, "a head needs a state for each row");
+  const Intake& intake = weights_.intake;
+  const int size = state_width();
+  work_.inputs.reset(work_.rows, {&intake.matrix});
+  work_.pool.run(work_.rows, [&](int row, int) {
+    float *half = (*halves_)[row], *both = (*taken_in_)[row];
+    const auto put = [&](const Norm& norm, float* out) {
+      norm.empty() ? void(std::copy_n(half, size, out)) : work_.apply_norm(norm, half, out);
+    };
+    look_up(row, half);
+    put(intake.embedding_norm, both);
+    std::copy_n(work_.states + size_t(row) * size, size, half);
+    put(intake.state_norm, both + size);
+    work_.inputs.set_row(row, both);
+  });
+  work_.project({{intake.matrix, work_.residual}});
+  work_.states = nullptr;
+}
+
+void Model::tap(const Hidden& hidden, int layer, Rows& values) const {
   for (size_t tap = 0; tap < hidden.taps.size(); ++tap) {
-    if (hidden.taps[tap] != layer) continue;
-    const size_t place = row * hidden.taps.size() + tap;
-    std::copy_n(values, work_.hidden, hidden.tapped + place * padded(work_.hidden));
+    for (int row = 0; row < work_.rows && hidden.taps[tap] == layer; ++row) {
+      const size_t place = work_.origin(row) * hidden.taps.size() + tap;
+      std::copy_n(values[row], work_.hidden, hidden.tapped + place * padded(work_.hidden));
+    }
   }
 }
 

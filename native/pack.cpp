@@ -16,14 +16,14 @@ const uint8_t* half_at(Format format, const Block& block, int lane, int number) 
   return (is_nested(format) ? block.nest : block.extras) + number * kHalvesBytes + lane * 2;
 }
 
-// At q4 the largest weight takes level -8, whatever its sign, so that all sixteen levels are used.
+// Under 8 bits the largest weight takes the lowest level, whatever its sign, so that all are used.
 Group quantised(Format format, const float* weights) {
   const float magnitude = largest_magnitude(weights);
   const bool positive = std::find(weights, weights + kGroup, magnitude) != weights + kGroup;
-  const float scale =
-      format == Format::q8 ? magnitude / 127 : (positive ? magnitude : -magnitude) / -8;
-  const float inverse = std::fabs(scale) > 1e-30f ? 1 / scale : 0;
   const int zero = zero_level(format);
+  const float scale =
+      format == Format::q8 ? magnitude / 127 : (positive ? magnitude : -magnitude) / float(-zero);
+  const float inverse = std::fabs(scale) > 1e-30f ? 1 / scale : 0;
   Group group = {};
   group.halves[0] = float_to_half(scale);
   for (int i = 0; i < kGroup; ++i) {
@@ -50,10 +50,11 @@ bool store_group(Format format, const Group& group, int lane, const Block& block
   for (int line = 0; line < high_lines(format); ++line) {
     put(high_line_of(format, block, 0) + line * kLineBytes + lane * 4, highs + line, 4);
   }
-  for (int number = 0; number < 2; ++number) {
-    if (number <= has_offsets(format))
-      put(half_at(format, block, lane, number), group.halves + number, 2);
-    if (is_nested(format)) put(block.extras + number * kLanes + lane, group.factors + number, 1);
+  for (int number = 0; number < larger(group_halves(format), nest_halves(format)); ++number) {
+    put(half_at(format, block, lane, number), group.halves + number, 2);
+  }
+  for (int number = 0; number < group_factors(format); ++number) {
+    put(block.extras + number * kLanes + lane, group.factors + number, 1);
   }
   return group.is_finite();
 }
@@ -71,10 +72,11 @@ Group load_group(Format format, int lane, const Block& block) {
     }
     std::memcpy(group.levels + quad * 4, &levels, 4);
   }
-  for (int number = 0; number < 2; ++number) {
-    if (number <= has_offsets(format))
-      std::memcpy(group.halves + number, half_at(format, block, lane, number), 2);
-    if (is_nested(format)) group.factors[number] = int8_t(block.extras[number * kLanes + lane]);
+  for (int number = 0; number < larger(group_halves(format), nest_halves(format)); ++number) {
+    std::memcpy(group.halves + number, half_at(format, block, lane, number), 2);
+  }
+  for (int number = 0; number < group_factors(format); ++number) {
+    group.factors[number] = int8_t(block.extras[number * kLanes + lane]);
   }
   return group;
 }

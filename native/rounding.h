@@ -35,6 +35,9 @@ static inline uint16_t float_to_half(float value) {
 
 static inline float bf16_to_float(uint16_t value) { return bits_as<float>(uint32_t(value) << 16); }
 
+// The float that has this exponent field.
+static inline float power_of_two(uint8_t field) { return bits_as<float>(uint32_t(field) << 23); }
+
 // For finite values.
 static inline uint16_t float_to_bf16(float value) {
   const uint32_t bits = bits_as<uint32_t>(value);

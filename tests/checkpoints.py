@@ -34,6 +34,23 @@ def write_byte_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
+def _spread(name, family):
+    """The mean and the deviation of a tensor's values."""
+    if family.startswith("gemma4") and "q_norm" in name:  # nothing else scales its scores
+        return 0.25, 0.05
+    if (
+        family.startswith(("qwen3_5", "qwen3_next", "qwen4"))
+        and "norm" in name
+        and "linear" not in name
+    ):
+        return 0, 0.2
+    if "norm" in name or "ln_" in name or name.endswith(("scale", "scalar", "sinks")):
+        return 1, 0.2
+    if name.endswith(("A_log", "dt_bias")):
+        return -1.5, 1
+    return 0, 0.5 if name.endswith(("conv1d.weight", "conv.conv.weight")) else 0.12
+
+
 def make_checkpoint(
     folder, family="llama", *, noise=0.0, dtype="bfloat16", shard="1GB", edit=None, **changes
 ):
@@ -56,10 +73,10 @@ def make_checkpoint(
     torch.manual_seed(0)
     with torch.no_grad():
         for name, weights in model.named_parameters():
-            if "norm" in name or "ln_" in name:
-                weights.normal_(1, 0.2)
-            else:
-                weights.normal_(0, 0.12)
+            weights.normal_(*_spread(name, family))
+        for name, values in model.named_buffers():
+            if name.endswith(("layer_scalar", "expert_bias")):
+                values.copy_(values.normal_(*_spread(name, family)).bfloat16())
         for weights in model.parameters():
             weights.add_(noise * torch.randn_like(weights))
             weights.copy_(weights.bfloat16())

@@ -1,3 +1,5 @@
+import copy
+import functools
 import gc
 import os
 
@@ -6,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from checkpoints import make_checkpoint
 from dialects import DIALECTS, make_speaker
+from families import ALL_FAMILIES
 from forerun.utils.machine import may_have_gpu
 
 # Test files run side by side, and PyTorch's idle threads would spin against each other.
@@ -63,6 +66,18 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def checkpoint_of(tmp_path_factory):
+    """Makes a family's checkpoint when it is first wanted. Tests share it."""
+
+    @functools.cache
+    def make(name):
+        folder, config = tmp_path_factory.mktemp("family"), copy.deepcopy(ALL_FAMILIES[name])
+        return make_checkpoint(folder, name.partition("+")[0], **config)
+
+    return make
 
 
 @pytest.fixture(scope="session")

@@ -68,6 +68,15 @@ def sentencepiece(legacy):
     return tokenizer, "</s>", _INSTRUCT
 
 
+def gemma_pieces():
+    """SentencePiece with no space put before a text."""
+    tokenizer, end, template = sentencepiece(legacy=True)
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer, end, template
+
+
 def word_pieces():
     """Its tokens do not say where the spaces were."""
     ids = {"[UNK]": 0, "[SEP]": 1, "a": 2, "##a": 3}
@@ -83,7 +92,7 @@ DIALECTS = {
 
 
 def make_speaker(folder, dialect, **changes):
-    tokenizer, end, template = DIALECTS[dialect]()
+    tokenizer, end, template = (DIALECTS | {"gemma pieces": gemma_pieces})[dialect]()
     sizes = {"vocab_size": tokenizer.get_vocab_size(), "max_position_embeddings": 512}
     ends = {"bos_token_id": None, "eos_token_id": tokenizer.token_to_id(end)}
     make_checkpoint(folder, **sizes | ends | changes)

@@ -7,19 +7,38 @@ import numpy as np
 from safetensors.torch import load_file
 
 Type = gguf.GGMLQuantizationType
-KINDS = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
+KINDS = [
+    *("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"),
+    *("IQ4_NL", "IQ4_XS", "MXFP4"),
+]
+CONVERTED = [
+    *("Q2_K", "Q3_K", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
+    *("TQ1_0", "TQ2_0", "NVFP4"),
+]
 
 
 def stored_as(kind, weights):
-    """The package cannot round to K types, so they get random blocks with small scales."""
-    if not kind.endswith("_K"):
+    """The package cannot round to K and IQ types, so they get random blocks with small scales."""
+    if not kind.endswith("_K") and not kind.startswith(("IQ", "NV")):
         return gguf.quants.quantize(weights, Type[kind])
-    size = gguf.GGML_QUANT_SIZES[Type[kind]][1]
+    count, size = gguf.GGML_QUANT_SIZES[Type[kind]]
     random = np.random.default_rng(abs(int(weights.sum() * 1000)))
-    blocks = random.integers(0, 256, (weights.size // 256, size), np.uint8)
-    scales = {"Q4_K": [2e-4, 15e-4], "Q5_K": [1e-4, 15e-4], "Q6_K": [4e-5]}[kind]
-    scales = (random.uniform(0.5, 1.5, (len(blocks), 1)) * scales).astype(np.float16).view(np.uint8)
-    blocks[:, slice(-2, None) if kind == "Q6_K" else slice(4)] = scales
+    blocks = random.integers(0, 256, (weights.size // count, size), np.uint8)
+    if kind == "NVFP4":
+        blocks[:, :4] &= 0x1F
+    elif kind == "IQ1_M":  # its scale is spread over the top bits of four words
+        blocks[:, -1] = blocks[:, -1] & 0x0F | 0x20
+    else:
+        known = {
+            "Q4_K": [2e-4, 15e-4],
+            "Q5_K": [1e-4, 15e-4],
+            "Q2_K": [1e-2, 1e-2],
+            "IQ4_NL": [2e-3],
+        }
+        scales = random.uniform(0.5, 1.5, (len(blocks), 1)) * known.get(kind, [4e-5])
+        scales = scales.astype(np.float16).view(np.uint8)
+        at_the_end = kind in ("Q2_K", "Q3_K", "Q6_K")
+        blocks[:, slice(-scales.shape[1], None) if at_the_end else slice(scales.shape[1])] = scales
     return blocks.reshape(len(weights), -1)
 
 

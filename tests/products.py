@@ -39,7 +39,7 @@ def assert_products_match(matrix, format, values, weights, bias=0):
 
 
 def rounded_inputs(values, format, kernels):
-    if format == "q8" and twin_of(kernels) == "avx2-twin":
+    if format in ("q8", "iq4_nl", "iq4_xs") and twin_of(kernels) == "avx2-twin":
         # The identity shows how they were rounded; a test of its own bounds that.
         return (
             packed("q8", 127 * np.eye(values.shape[1], dtype=np.float32)).multiply(values, kernels)

@@ -13,11 +13,15 @@ from forerun.text.tokenizer import Tokenizer
 from forerun.weights import hub
 
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+# Models write these, and no template mentions them.
+_UNMENTIONED = {"<|constrain|>", "<|tool_call_start|>", "<|tool_call_end|>"}
 NAMED_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 FAMILIES = [
     *("gemma3", "mistral", "mistral_v2", "mistral_v3", "mistral_medium_3_5", "like_nemo"),
     *("llama3", "llama3_1", "llama3_2", "smollm2", "smollm3", "qwen2_5", "qwen3"),
     *("phi3", "phi3_5", "phi4", "phi4_mini", "deepseek_r1_distill", "deepseek_r1_distill_v2"),
+    *("qwen3_6", "qwen3_coder", "gemma4", "gptoss", "lfm2", "lfm2_2_5", "granite"),
 ]
 
 # No package or open repository that the tests use has Nemo's template, so this has its habits:
@@ -48,7 +52,7 @@ LIKE_NEMO = """
 {%- endfor %}
 """
 
-_SPECIAL = re.compile(r"<\|[\w/]+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]")
+_SPECIAL = re.compile(r"<\|[\w/\"]+\|?>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]")
 # DeepSeek's and Qwen's tokenizers do not flag these as special.
 _PLAIN = re.compile(r"<｜[\w▁]+｜>|</?(?:think|tool_call|tool_response)>")
 
@@ -58,6 +62,8 @@ def source_of(family):
         return LIKE_NEMO
     if family == "smollm3":
         return hub.fetch(SMOLLM3, "chat_template.jinja").read_text()
+    if family == "granite":
+        return json.loads(hub.fetch(GRANITE, "tokenizer_config.json").read_text())["chat_template"]
     trl = importlib.metadata.distribution("trl")  # importing it would need its dependencies
     return trl.locate_file(f"trl/chat_templates/{family}.jinja").read_text()
 
@@ -84,7 +90,9 @@ def encoder_with(template, core=None):
         core = Core(models.BPE({char: id for id, char in enumerate(alphabet)}, []))
         core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         core.decoder = decoders.ByteLevel()
-        core.add_special_tokens(sorted({*_SPECIAL.findall(template), *NAMED_TOKENS.values()}))
+        core.add_special_tokens(
+            sorted({*_SPECIAL.findall(template), *_UNMENTIONED, *NAMED_TOKENS.values()})
+        )
         core.add_tokens(sorted(set(_PLAIN.findall(template))))
     files = Files(core, template)
     return ChatEncoder(Tokenizer(files), files)

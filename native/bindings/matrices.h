@@ -15,24 +15,35 @@
 namespace forerun {
 namespace {
 
+// Only a table of n-grams has more than a dimension's worth.
+int table_rows(int64_t rows) {
+  require(rows >= 1 && rows <= 1 << 30, "a matrix has 1 to 1073741824 rows");
+  return int(rows);
+}
+
 Matrix checked_matrix(Format format, int64_t outputs, int64_t inputs, const uint8_t* data,
-                      size_t size) {
-  const Matrix matrix = {format, dimension(outputs), dimension(inputs), data, nullptr};
+                      size_t size, int count = 1) {
+  const Matrix matrix = {format,  table_rows(outputs), dimension(inputs), data,
+                         nullptr, dimension(count)};
   require(!is_nested(format) || inputs % (kNest * kGroup) == 0, "the rows must be whole blocks");
-  require(size == packed_bytes(format, matrix.outputs, matrix.inputs),
+  require(size % count == 0 && size / count == packed_bytes(format, matrix.outputs, matrix.inputs),
           "the packed data has the wrong size");
   return matrix;
 }
 
-// A Matrix that keeps its memory alive.
+// A Matrix that keeps its memory alive. Of a stack, its methods see only the first.
 struct OwnedMatrix {
   OwnedMatrix(Format format, int outputs, int inputs, Array<const uint8_t, 1> packed,
-              std::optional<Vector> bias_values)
-      : view(checked_matrix(format, outputs, inputs, packed.data(), packed.size())), data(packed) {
-    if (!bias_values) return;
-    require(bias_values->size() == size_t(outputs), "the bias needs one value for each output");
-    bias = std::make_shared<std::vector<float>>(copied(*bias_values));
-    bias->resize(padded(outputs));
+              std::optional<Vector> biases, int count)
+      : view(checked_matrix(format, outputs, inputs, packed.data(), packed.size(), count)),
+        data(packed) {
+    if (!biases) return;
+    require(biases->size() == size_t(count) * outputs, "the bias needs one value for each output");
+    bias = std::make_shared<std::vector<float>>(size_t(count) * padded(outputs));
+    for (size_t index = 0; index < size_t(count); ++index) {
+      std::copy_n(biases->data() + index * outputs, outputs,
+                  bias->data() + index * padded(outputs));
+    }
     view.bias = bias->data();
   }
 
@@ -90,7 +101,7 @@ int checked_count(const Matrix& matrix, int first, size_t rows) {
 
 bool pack_rows(Format format, int outputs, int first, Array<const float, 2> rows,
                Array<uint8_t, 1> packed, Pool& pool) {
-  require(is_float(format) || format == Format::q8 || format == Format::q4,
+  require(is_float(format) || (scaling(format) == Scaling::plain && !has_table(format)),
           "floats cannot be rounded to this format");
   const Matrix matrix =
       checked_matrix(format, outputs, rows.shape(1), packed.data(), packed.size());

@@ -64,38 +64,82 @@ NB_MODULE(_native, module) {
   nb::class_<Pool>(module, "Pool").def(nb::init<int>()).def_prop_ro("threads", &Pool::threads);
 
   nb::class_<OwnedMatrix>(module, "Matrix")
-      .def(nb::init<Format, int, int, Array<const uint8_t, 1>, std::optional<Vector>>(), "format"_a,
-           "outputs"_a, "inputs"_a, "packed"_a.noconvert(), "bias"_a = nb::none())
+      .def(nb::init<Format, int, int, Array<const uint8_t, 1>, std::optional<Vector>, int>(),
+           "format"_a, "outputs"_a, "inputs"_a, "packed"_a.noconvert(), "bias"_a = nb::none(),
+           "count"_a = 1)
       .def("unpack", &OwnedMatrix::unpack)
       .def("rows", &OwnedMatrix::rows)
       .def("multiply", &OwnedMatrix::multiply, "rows"_a, "kernels"_a, "pool"_a = nb::none());
 
+  nb::enum_<Activation::Kind>(module, "ActivationKind")
+      .value("silu", Activation::Kind::silu)
+      .value("gelu", Activation::Kind::gelu)
+      .value("clamped", Activation::Kind::clamped);
+  nb::class_<Activation>(module, "Activation")
+      .def(nb::init<Activation::Kind, float, float>(), "kind"_a, "limit"_a = 0, "slope"_a = 0);
+
   nb::class_<OwnedMixer>(module, "Mixer");
-  module.def("attention", attention, "matrices"_a, "norms"_a, "head_dim"_a, "score_scale"_a,
-             "rope_frequencies"_a, "rope_magnitude"_a, "window"_a,
-             "norm_before_residual"_a = false, "bidirectional"_a = false,
-             "shared_window"_a = false);
+  module.def("attention", attention, "matrices"_a, "vectors"_a, "head_dim"_a, "score_scale"_a,
+             "rope_frequencies"_a, "rope_magnitude"_a, "window"_a, "norm_before_residual"_a = false,
+             "bidirectional"_a = false, "shared_window"_a = false, "branch_scale"_a = 1,
+             "gated"_a = false, "norms_values"_a = false, "kv_layer"_a = -1,
+             "keeps_only_window"_a = false, "index_block"_a = 0, "index_chosen"_a = 0);
+  module.def("delta_net", delta_net, "matrices"_a, "vectors"_a, "key_heads"_a, "tiled"_a,
+             "sigmoid_gate"_a = false);
+  module.def("short_convolution", short_convolution, "matrices"_a, "vectors"_a);
   nb::class_<OwnedFeedForward>(module, "FeedForward");
-  module.def("gated_mlp", gated_mlp, "matrices"_a, "norms"_a, "gelu"_a);
+  module.def("gated_mlp", gated_mlp, "matrices"_a, "vectors"_a, "activation"_a,
+             "branch_scale"_a = 1);
+  module.def("experts", experts, "matrices"_a, "vectors"_a, "activation"_a, "branch_scale"_a,
+             "chosen"_a, "sigmoid"_a, "normalised"_a, "scale"_a);
+  module.def("layer_embedding", layer_embedding, "matrices"_a, "vectors"_a, "first"_a, "total"_a);
+  nb::class_<OwnedGate>(module, "StreamGate");
+  module.def("stream_gate", stream_gate, "matrices"_a, "vectors"_a);
+  nb::class_<OwnedNgrams>(module, "NgramEmbedding");
+  module.def("ngram_embedding", ngram_embedding, "matrices"_a, "vectors"_a, "multipliers"_a,
+             "sizes"_a, "boundary"_a);
+
+  nb::class_<OwnedWeights>(module, "Weights")
+      .def(nb::init<const Matrices&, const Vectors&, const std::vector<OwnedLayer>&, float, float,
+                    bool, float, const std::optional<OwnedStreams>&>(),
+           "matrices"_a, "vectors"_a, "layers"_a, "epsilon"_a, "embedding_scale"_a,
+           "taps_final_norm"_a = true, "logit_cap"_a = 0, "streams"_a = nb::none());
+
+  nb::class_<State>(module, "State")
+      .def_prop_ro("length", &State::length)
+      .def_prop_ro("recent", &State::recent)
+      .def("commit", &State::commit);
 
   nb::class_<OwnedModel>(module, "Model")
-      .def(nb::init<const OwnedMatrix&, const std::vector<OwnedLayer>&, Vector, const OwnedMatrix&,
-                    float, float, int, Array<uint8_t, 1>, const std::string&, Pool&, bool>(),
-           "embedding"_a, "layers"_a, "final_norm"_a, "head"_a, "epsilon"_a, "embedding_scale"_a,
-           "context"_a, "kv_memory"_a.noconvert(), "kernels"_a, "pool"_a,
-           "taps_final_norm"_a = true, nb::keep_alive<1, 11>())
+      .def(nb::init<const OwnedWeights&, int, Array<uint8_t, 1>, const std::string&, Pool&>(),
+           "weights"_a, "context"_a, "kv_memory"_a.noconvert(), "kernels"_a, "pool"_a,
+           nb::keep_alive<1, 6>())
+      .def(nb::init<const OwnedWeights&, const OwnedModel&, const std::string&, Pool&>(),
+           "weights"_a, "lender"_a, "kernels"_a, "pool"_a, nb::keep_alive<1, 5>())
+      .def("new_state", &OwnedModel::new_state)
+      .def("settle", &OwnedModel::settle)
+      .def("checkpoint", &OwnedModel::checkpoint)
       .def("forward", &OwnedModel::forward, "segments"_a, "taps"_a = std::vector<int>(),
-           "states"_a = nb::none(), "scored"_a = std::vector<int>())
+           "states"_a = nb::none(), "scored"_a = std::vector<int>(), "sequences"_a = nb::tuple())
       .def("store_context", &OwnedModel::store_context)
       .def("move", &OwnedModel::move);
 
   module.def("supported_kernels", kernel_names);
   module.def("packed_bytes", [](Format format, int outputs, int inputs) {
-    return packed_bytes(format, dimension(outputs), dimension(inputs));
+    return packed_bytes(format, table_rows(outputs), dimension(inputs));
   });
   module.def("kv_page_bytes", [](int kv_heads, int head_dim) {
     return KvCache::page_bytes(dimension(kv_heads), dimension(head_dim));
   });
+  module.def(
+      "state_bytes",
+      [](int trail_width, int trail_rows, size_t matrix_floats, int kv_heads, int head_dim,
+         int window) {
+        return StateShape{trail_width, trail_rows, matrix_floats, kv_heads, head_dim, window}
+            .bytes();
+      },
+      "trail_width"_a = 0, "trail_rows"_a = 0, "matrix_floats"_a = 0, "kv_heads"_a = 0,
+      "head_dim"_a = 0, "window"_a = 0);
   module.def("pack", pack_rows, "format"_a, "outputs"_a, "first"_a, "rows"_a,
              "packed"_a.noconvert(), "pool"_a);
   module.def("pack_ggml", pack_ggml_rows, "format"_a, "outputs"_a, "first"_a, "rows"_a.noconvert(),

@@ -12,7 +12,11 @@ namespace {
 
 constexpr size_t kMaxTaps = 64;
 
-using OwnedLayer = std::pair<OwnedMixer, OwnedFeedForward>;
+using OwnedLayer = std::tuple<OwnedMixer, std::vector<OwnedFeedForward>, float>;
+// For each layer its gates and n-grams, and then the last gate.
+using OwnedStreams =
+    std::pair<std::vector<std::pair<std::vector<OwnedGate>, std::optional<OwnedNgrams>>>,
+              OwnedGate>;
 using SegmentFields =
     std::tuple<std::vector<int>, std::vector<int>, std::vector<int>, int, int, int>;
 
@@ -32,27 +36,88 @@ class SignalCheck {
   Clock::time_point next_ = Clock::now() + kInterval;
 };
 
+// All of a model's weights. `matrices` and `vectors` have those that belong to no layer.
+struct OwnedWeights {
+  OwnedWeights(const Matrices& matrices, const Vectors& vectors,
+               const std::vector<OwnedLayer>& layers, float epsilon, float embedding_scale,
+               bool taps_final_norm, float logit_cap, const std::optional<OwnedStreams>& streams)
+      : matrices(matrices), layers(layers), streams(streams) {
+    const Roles roles = {matrices, vectors};
+    view = {roles.matrix("embedding"),
+            {},
+            roles.values("final_norm"),
+            roles.matrix("head"),
+            epsilon,
+            embedding_scale,
+            taps_final_norm,
+            logit_cap,
+            {roles.optional("layer_table"), roles.optional("layer_table_projection"),
+             roles.values("layer_table_norm")},
+            {roles.optional("intake"), roles.values("intake_embedding_norm"),
+             roles.values("intake_state_norm")}};
+    for (const auto& [mixer, feed_forwards, scale] : layers) {
+      LayerWeights& layer = view.layers.emplace_back(LayerWeights{mixer.weights, {}, scale});
+      for (const OwnedFeedForward& block : feed_forwards)
+        layer.feed_forwards.push_back(block.weights);
+    }
+    if (streams) add_streams(*streams);
+  }
+
+  void add_streams(const OwnedStreams& given) {
+    require(given.first.size() == view.layers.size(), "each layer needs its gates");
+    view.final_gate = given.second.weights;
+    for (size_t index = 0; index < view.layers.size(); ++index) {
+      const auto& [gates, ngrams] = given.first[index];
+      for (const OwnedGate& gate : gates) view.layers[index].gates.push_back(gate.weights);
+      if (ngrams) view.layers[index].ngrams = ngrams->weights;
+    }
+  }
+
+  Weights view;
+  Matrices matrices;
+  std::vector<OwnedLayer> layers;
+  std::optional<OwnedStreams> streams;
+};
+
 // A Model that keeps its weights and KV memory alive.
 class OwnedModel {
  public:
-  OwnedModel(const OwnedMatrix& embedding, const std::vector<OwnedLayer>& layers, Vector final_norm,
-             const OwnedMatrix& head, float epsilon, float embedding_scale, int context,
-             Array<uint8_t, 1> kv_memory, const std::string& kernels, Pool& pool,
-             bool taps_final_norm)
-      : embedding_(embedding),
-        head_(head),
-        layers_(layers),
+  OwnedModel(const OwnedWeights& weights, int context, Array<uint8_t, 1> kv_memory,
+             const std::string& kernels, Pool& pool)
+      : weights_(weights),
         kv_memory_(kv_memory),
-        model_({embedding_.view, weights_of(layers_), copied(final_norm), head_.view, epsilon,
-                embedding_scale, taps_final_norm},
-               context, kv_memory.data(), kv_memory.size(), kernels_named(kernels), pool) {}
+        model_(weights.view, context, kv_memory.data(), kv_memory.size(), kernels_named(kernels),
+               pool) {}
+
+  OwnedModel(const OwnedWeights& weights, const OwnedModel& lender, const std::string& kernels,
+             Pool& pool)
+      : weights_(weights),
+        kv_memory_(lender.kv_memory_),
+        model_(weights.view, lender.model_, kernels_named(kernels), pool) {}
+
+  State new_state() const { return State(model_.state_shapes()); }
+
+  State checkpoint(const State& state, int back) {
+    const nb::gil_scoped_release release;
+    State copy = state;
+    model_.settle(copy, back);
+    return copy;
+  }
+
+  void settle(State& state) {
+    const nb::gil_scoped_release release;
+    model_.settle(state, 0);
+  }
 
   // The logits, and a row of hidden states for each row of the pass and each tap.
   std::pair<FloatTable, FloatTable> forward(std::vector<SegmentFields> fields,
                                             const std::vector<int>& taps,
                                             std::optional<Array<const float, 2>> states,
-                                            const std::vector<int>& scored) {
-    const std::vector<Segment> segments = segments_of(std::move(fields));
+                                            const std::vector<int>& scored,
+                                            const std::vector<State*>& sequences) {
+    std::vector<Segment> segments = segments_of(std::move(fields));
+    require(sequences.size() <= segments.size(), "there are more states than segments");
+    for (size_t i = 0; i < sequences.size(); ++i) segments[i].state = sequences[i];
     const Batch batch(segments, model_.limits());
     require(taps.size() <= kMaxTaps, "a pass has more than 64 taps");
     for (int tap : taps) require(tap >= 0 && tap <= model_.layers(), "a tap is outside the layers");
@@ -76,7 +141,8 @@ class OwnedModel {
   void store_context(std::vector<SegmentFields> fields, Array<const float, 2> states) {
     const std::vector<Segment> segments = segments_of(std::move(fields));
     const Batch batch(segments, model_.limits());
-    require(fits(states, batch), "a context needs a state for each row");
+    require(fits(states, batch) && model_.state_width() == model_.hidden(),
+            "a context needs a state for each row");
     const nb::gil_scoped_release release;
     model_.store_context(batch, states.data());
   }
@@ -97,18 +163,10 @@ class OwnedModel {
   }
 
   bool fits(const Array<const float, 2>& states, const Batch& batch) const {
-    return states.shape(0) == batch.rows.size() && states.shape(1) == size_t(model_.hidden());
+    return states.shape(0) == batch.rows.size() && states.shape(1) == size_t(model_.state_width());
   }
 
-  static std::vector<LayerWeights> weights_of(const std::vector<OwnedLayer>& layers) {
-    std::vector<LayerWeights> weights;
-    for (const auto& [mixer, feed_forward] : layers)
-      weights.push_back({mixer.weights, feed_forward.weights});
-    return weights;
-  }
-
-  OwnedMatrix embedding_, head_;
-  std::vector<OwnedLayer> layers_;
+  OwnedWeights weights_;
   Array<uint8_t, 1> kv_memory_;
   Model model_;
 };

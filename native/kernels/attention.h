@@ -151,10 +151,13 @@ float softmax(const Query& query, int from, float* __restrict scores) {
   const int rounded = ceil_div(length, kLanes) * kLanes;
   for (int i = length; i < rounded; ++i) scores[i] = -__builtin_inff();
   for (int i = from; i < query.first; ++i) scores[i] = -__builtin_inff();
+  if (const uint8_t* __restrict unseen = query.unseen) {
+    for (int i = from; i < length; ++i) scores[i] = unseen[i] ? -__builtin_inff() : scores[i];
+  }
 
   // Floats order as these integers do, and compilers vectorise only the integer maximum.
   const auto ordered = [](int32_t bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
-  int32_t highest = INT32_MIN;
+  int32_t highest = ordered(bits_as<int32_t>(query.sink));
   for (int i = from; i < rounded; ++i)
     highest = larger(highest, ordered(bits_as<int32_t>(scores[i])));
   const float peak = bits_as<float>(ordered(highest));
@@ -162,7 +165,7 @@ float softmax(const Query& query, int from, float* __restrict scores) {
   for (int i = from; i < rounded; ++i) scores[i] = exponential(scores[i] - peak);
   Floats sums = splat(0);
   for (int i = from; i < rounded; i += kLanes) sums = add(sums, load(scores + i));
-  return sum_lanes(sums);
+  return sum_lanes(sums) + exponential(query.sink - peak);
 }
 
 void attend(const HeadCache& cache, const Query* queries, int count, float* scratch) {
@@ -218,6 +221,18 @@ void attend(const HeadCache& cache, const Query* queries, int count, float* scra
     const float inverse = 1 / totals[i];
     for (int d = 0; d < cache.head_dim; ++d) query.out[d] = sums[i * width + d] * inverse;
   }
+}
+
+float index_score(const float* queries, int count, int size, const uint16_t* key) {
+  float total = 0;
+  for (const float* query = queries; query < queries + count * size; query += size) {
+    Floats sums = splat(0);
+    for (int i = 0; i < size; i += kLanes)
+      sums = mul_add(load(query + i), load_halves(key + i), sums);
+    const float sum = sum_lanes(sums);
+    total += sum > 0 ? sum : 0;  // never NaN, which could not be ranked
+  }
+  return total;
 }
 
 }  // namespace

@@ -41,16 +41,35 @@ void rms_norm(const float* __restrict values, const float* __restrict weights, i
   for (int i = 0; i < size; ++i) out[i] = values[i] * scale * weights[i];
 }
 
-void swiglu(float* __restrict gate, const float* __restrict up, int size) {
-  for (int i = 0; i < size; ++i) gate[i] = gate[i] / (1 + exponential(-gate[i])) * up[i];
+void activate(const Activation& activation, float* __restrict gate, const float* __restrict up,
+              int size) {
+  const float limit = activation.limit, slope = activation.slope;
+  switch (activation.kind) {
+    case Activation::Kind::silu:
+      for (int i = 0; i < size; ++i) gate[i] = gate[i] / (1 + exponential(-gate[i])) * up[i];
+      return;
+    case Activation::Kind::gelu:  // its tanh form, since (1 + tanh u) / 2 = 1 / (1 + e^-2u)
+      for (int i = 0; i < size; ++i) {
+        const float x = gate[i], twice = 1.59576912f * (x + 0.044715f * x * x * x);
+        gate[i] = x / (1 + exponential(-twice)) * up[i];
+      }
+      return;
+    case Activation::Kind::sigmoid:
+      for (int i = 0; i < size; ++i) gate[i] = up[i] / (1 + exponential(-gate[i]));
+      return;
+    case Activation::Kind::clamped:
+      for (int i = 0; i < size; ++i) {
+        const float x = gate[i] > limit ? limit : gate[i];
+        const float y = up[i] > limit ? limit : (up[i] < -limit ? -limit : up[i]);
+        gate[i] = x / (1 + exponential(-slope * x)) * (y + 1);
+      }
+  }
 }
 
-// With GELU's tanh form, since (1 + tanh u) / 2 = 1 / (1 + e^-2u).
-void geglu(float* __restrict gate, const float* __restrict up, int size) {
-  for (int i = 0; i < size; ++i) {
-    const float x = gate[i], twice = 1.59576912f * (x + 0.044715f * x * x * x);
-    gate[i] = x / (1 + exponential(-twice)) * up[i];
-  }
+// cap * tanh(logit / cap)
+void soft_cap(float* __restrict logits, int size, float cap) {
+  const float twice = 2 / cap;
+  for (int i = 0; i < size; ++i) logits[i] = cap * (1 - 2 / (1 + exponential(twice * logits[i])));
 }
 
 void rotate(float* __restrict head, const float* __restrict cos, const float* __restrict sin,

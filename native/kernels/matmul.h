@@ -56,6 +56,7 @@ struct QuantisedTile {
 
   // A block's first scales are number 0. Its offsets, or its second half's scales, are number 1.
   static FORERUN_INLINE Floats factors(const Block& block, int number) {
+    if (scaling(kFormat) == Scaling::power) return load_powers(block.extras);
     if (!is_nested(kFormat)) return load_halves(block.extras + number * kHalvesBytes);
     return mul(load_halves(block.nest + has_offsets(kFormat) * number * kHalvesBytes),
                load_int8(block.extras + number * kLanes));
@@ -129,11 +130,13 @@ struct FloatTile {
   }
 };
 
-template <class Q8Input, class Body>
+// `WideInput` is the form of the inputs of 8-bit levels.
+template <template <Format> class WideInput, class Body>
 FORERUN_INLINE void with_tile(Format format, Body body) {
   with_format(format, [&](auto constant) {
     constexpr Format kFormat = decltype(constant)::value;
-    using Input = std::conditional_t<kFormat == Format::q8, Q8Input, ByteGroup<kFormat>>;
+    using Input =
+        std::conditional_t<level_bits(kFormat) == 8, WideInput<kFormat>, ByteGroup<kFormat>>;
     body(std::conditional_t<is_float(kFormat), FloatTile<kFormat>, QuantisedTile<Input>>());
   });
 }
@@ -154,9 +157,9 @@ typename Tile::Input* first_group(const Prepared& prepared, int row, int height)
          size_t(row - place) * prepared.groups + place;
 }
 
-template <class Q8Input>
+template <template <Format> class WideInput>
 void prepare(const Prepared& into, int row, const float* values, int first, int count) {
-  with_tile<Q8Input>(into.format, [&](auto tile) {
+  with_tile<WideInput>(into.format, [&](auto tile) {
     using Tile = decltype(tile);
     const int height = tile_height(into.rows, Tile::kMaxRows);
     typename Tile::Input* inputs = first_group<Tile>(into, row, height);
@@ -196,10 +199,10 @@ FORERUN_INLINE void multiply_rows(int rows, const TileJob& job,
   if constexpr (kRows > 1) multiply_rows<Tile, kRows - 1>(rows, job, inputs);
 }
 
-template <class Q8Input>
+template <template <Format> class WideInput>
 void multiply_panel(const Matrix& matrix, int panel, const Prepared& inputs, float* out,
                     size_t stride, bool accumulate) {
-  with_tile<Q8Input>(matrix.format, [&](auto tile) {
+  with_tile<WideInput>(matrix.format, [&](auto tile) {
     using Tile = decltype(tile);
     const int height = tile_height(inputs.rows, Tile::kMaxRows);
     const int tiles = ceil_div(inputs.rows, Tile::kMaxRows);
@@ -223,12 +226,12 @@ void multiply_panel(const Matrix& matrix, int panel, const Prepared& inputs, flo
   });
 }
 
-template <class Q8Input>
+template <template <Format> class WideInput>
 void multiply(const Matrix& matrix, int group, const Prepared& inputs, float* out, size_t stride,
               bool accumulate) {
   for (int side = 0; side < kPanelsPerGroup; ++side) {
-    multiply_panel<Q8Input>(matrix, group * kPanelsPerGroup + side, inputs, out, stride,
-                            accumulate);
+    multiply_panel<WideInput>(matrix, group * kPanelsPerGroup + side, inputs, out, stride,
+                              accumulate);
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention.h"
+#include "delta_rule.h"
 #include "elementwise.h"
 #include "matmul.h"
 
@@ -10,12 +11,13 @@ namespace {
 
 constexpr Kernels kernel_table(const char* name, decltype(Kernels::prepare) prepare,
                                decltype(Kernels::multiply) multiply) {
-  return {name, prepare, multiply, rms_norm, swiglu, geglu, rotate, store_slot, attend, read};
+  return {name,   prepare,    multiply, rms_norm,    activate,   soft_cap,
+          rotate, store_slot, attend,   index_score, delta_step, read};
 }
 
-template <class Q8Input = ByteGroup<Format::q8>>
+template <template <Format> class WideInput = ByteGroup>
 constexpr Kernels kernel_table(const char* name) {
-  return kernel_table(name, prepare<Q8Input>, multiply<Q8Input>);
+  return kernel_table(name, prepare<WideInput>, multiply<WideInput>);
 }
 
 }  // namespace

@@ -10,10 +10,27 @@ namespace forerun {
 struct GatedMlpWeights {
   Matrix gate, up, down;
   Norm input_norm;
-  Norm output_norm;  // before the result joins the residual
-  bool gelu;         // or else SiLU
+  Joining joining;
+  Activation activation;
 };
 
-std::unique_ptr<FeedForward> build(const GatedMlpWeights& weights, Workspace& work);
+class GatedMlp : public FeedForward {
+ public:
+  GatedMlp(const GatedMlpWeights& weights, Workspace& work);
+
+  void forward() override;
+
+  // From the workspace's `inputs` to its `inner_inputs`, which `down` reads.
+  void widen();
+
+ private:
+  const GatedMlpWeights weights_;
+  Workspace& work_;
+  Rows &gate_, &up_;
+};
+
+inline std::unique_ptr<FeedForward> build(const GatedMlpWeights& weights, Workspace& work) {
+  return std::make_unique<GatedMlp>(weights, work);
+}
 
 }  // namespace forerun

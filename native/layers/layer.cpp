@@ -1,7 +1,5 @@
 #include "layer.h"
 
-#include "../require.h"
-
 namespace forerun {
 
 size_t page_bytes(const std::vector<LayerWeights>& layers) {
@@ -13,9 +11,45 @@ size_t page_bytes(const std::vector<LayerWeights>& layers) {
   return bytes;
 }
 
-Layer::Layer(const LayerWeights& weights, Workspace& work, KvMemory& kv)
-    : mixer(std::visit([&](const auto& kind) { return build(kind, work, kv); }, weights.mixer)),
-      feed_forward(
-          std::visit([&](const auto& kind) { return build(kind, work); }, weights.feed_forward)) {}
+Layer::Layer(const LayerWeights& weights, const Site& site, int spare_state)
+    : mixer(std::visit([&](const auto& kind) { return build(kind, site); }, weights.mixer)),
+      work_(&site.work),
+      scale_(weights.scale) {
+  for (const FeedForwardWeights& block : weights.feed_forwards) {
+    feed_forwards_.push_back(
+        std::visit([&](const auto& kind) { return build(kind, site.work); }, block));
+  }
+  require(weights.gates.size() == (work_->stream_count ? 1 + feed_forwards_.size() : 0),
+          "each block needs a gate, if there are streams");
+  for (const StreamGateWeights& gate : weights.gates) {
+    require(gate.inject.outputs, "a block's gate must write to the streams");
+    gates_.emplace_back(gate, *work_);
+  }
+  if (weights.ngrams)
+    ngrams = std::make_unique<NgramEmbedding>(*weights.ngrams, *work_, spare_state);
+}
+
+void Layer::store() {
+  if (ngrams) ngrams->add_to_streams();
+  if (!gates_.empty()) gates_[0].read();
+  mixer->store();
+}
+
+void Layer::finish() {
+  mixer->project();
+  for (size_t block = 0; block < feed_forwards_.size(); ++block) {
+    if (!gates_.empty()) {
+      gates_[block].write();
+      gates_[block + 1].read();
+    }
+    feed_forwards_[block]->forward();
+  }
+  if (!gates_.empty()) gates_.back().write();
+  if (scale_ == 1) return;
+  work_->pool.run(work_->rows, [&](int row, int) {
+    float* residual = work_->residual[row];
+    for (int i = 0; i < work_->hidden; ++i) residual[i] *= scale_;
+  });
+}
 
 }  // namespace forerun

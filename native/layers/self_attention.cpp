@@ -1,37 +1,61 @@
 #include "self_attention.h"
 
 #include <algorithm>
-
-#include "../require.h"
+#include <cmath>
+#include <optional>
 
 namespace forerun {
 namespace {
 
-constexpr int kMaxHeadDim = 4096;
-
-int kv_heads_of(const AttentionWeights& weights) {
+int heads_in(const Matrix& matrix, const AttentionWeights& weights) {
   require(weights.head_dim >= 2 && weights.head_dim <= kMaxHeadDim, "a head has 2 to 4096 values");
-  const int heads = weights.query.outputs / weights.head_dim;
-  const int kv_heads = weights.key.outputs / weights.head_dim;
-  require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0,
-          "query heads must be a multiple of KV heads");
-  return kv_heads;
+  return matrix.outputs / weights.head_dim;
+}
+
+// Takes room for a layer's KV, or finds the KV that it reads.
+KvPlace place_for(const AttentionWeights& weights, const Site& site) {
+  if (weights.kv_layer >= 0) {
+    require(size_t(weights.kv_layer) < site.places.size(), "a layer reads KV that does not exist");
+    const KvPlace& place = site.places[weights.kv_layer];
+    require(place.share.head_dim == weights.head_dim &&
+                (!place.window || (weights.window > 0 && weights.window <= place.window)),
+            "a layer reads KV of another shape");
+    return place;
+  }
+  const int kv_heads = heads_in(weights.key, weights);
+  require(site.kv && kv_heads > 0, "a layer has no KV");
+  KvPlace place = {{nullptr, 0, kv_heads, weights.head_dim}, weights.window, site.layer};
+  if (!weights.keeps_only_window) place = {site.kv->take(kv_heads, weights.head_dim)};
+  site.places.resize(site.layer + 1);
+  return site.places.back() = place;
 }
 
 class SelfAttention : public Mixer {
  public:
-  SelfAttention(const AttentionWeights& weights, Workspace& work, KvMemory& kv)
+  SelfAttention(const AttentionWeights& weights, const Site& site, const KvPlace& place)
       : weights_(weights),
-        work_(work),
-        kv_heads_(kv_heads_of(weights)),
-        group_(weights.query.outputs / weights.key.outputs),
-        cache_(kv.take(kv_heads_, weights.head_dim)),
-        rotation_(work.rotation(weights.rope)),
-        queries_(work.buffer("queries", weights.query.outputs)),
-        keys_(work.buffer("keys", weights.key.outputs)),
-        values_(work.buffer("values", weights.key.outputs)),
-        attended_(work.buffer("attended", weights.query.outputs)),
-        joined_(work.buffer("joined", weights.state_norm.empty() ? 0 : 2 * work.hidden)) {}
+        work_(site.work),
+        place_(place),
+        reads_only_(!site.kv),
+        kv_heads_(place.share.kv_heads),
+        group_(weights.output.inputs / weights.head_dim / kv_heads_),
+        query_stride_(weights.head_dim * (1 + weights.gated)),
+        value_norm_(weights.norms_values ? weights.head_dim : 0, 1),
+        rotation_(work_.rotation(weights.rope)),
+        queries_(work_.buffer("queries", weights.query.outputs)),
+        keys_(work_.buffer("keys", weights.key.outputs)),
+        values_(work_.buffer("values", weights.key.outputs)),
+        attended_(work_.buffer("attended", weights.output.inputs)),
+        joined_(work_.buffer("joined", weights.state_norm.empty() ? 0 : 2 * work_.hidden)) {
+    if (weights.indexer.key.outputs) indexer_.emplace(weights.indexer, site, rotation_);
+  }
+
+  bool remembers() const override { return weights_.kv_layer < 0; }
+
+  StateShape state_shape() const override {
+    if (!remembers() || !place_.window) return {};
+    return {0, 0, 0, kv_heads_, weights_.head_dim, place_.window};
+  }
 
   void store() override {
     require(weights_.state_norm.empty() == !work_.states,
@@ -39,46 +63,59 @@ class SelfAttention : public Mixer {
     if (work_.states) {
       join_states();
     } else {
-      work_.normalise(weights_.input_norm, {&weights_.query, &weights_.key, &weights_.value});
+      work_.normalise(weights_.input_norm, {&weights_.query, &weights_.key, &weights_.value,
+                                            &weights_.indexer.query, &weights_.indexer.key});
     }
-    project_qkv(true);
+    work_.project({{weights_.query, queries_}, {weights_.key, keys_}, {weights_.value, values_}});
     fill_cache(true);
+    if (indexer_) indexer_->store();
   }
 
   void store_context() override {
-    require(weights_.state_norm.empty(), "a head has no context apart from its rows");
-    work_.inputs.reset(work_.rows, {&weights_.key, &weights_.value});
-    work_.pool.run(work_.rows,
-                   [&](int row, int) { work_.inputs.set_row(row, work_.normalised[row]); });
-    project_qkv(false);
+    require(weights_.state_norm.empty() && remembers() && !place_.window,
+            "this attention has no context apart from its rows");
+    work_.prepare(work_.normalised, {&weights_.key, &weights_.value});
+    work_.project({{weights_.key, keys_}, {weights_.value, values_}});
     fill_cache(false);
   }
 
   Rows& mix() override {
+    if (indexer_) indexer_->choose();
     plan_tasks();
+    const int size = weights_.head_dim;
     const std::vector<Row>& rows = work_.batch->rows;
     work_.pool.run(int(tasks_.size()), [&](int index, int thread) {
       const Task& task = tasks_[index];
       Query queries[kMaxQueries];
+      float* gates[kMaxQueries];
       for (int i = 0; i < task.count; ++i) {
         const int number = (task.first + i) / group_;
-        const int column = (task.kv_head * group_ + (task.first + i) % group_) * weights_.head_dim;
-        queries[i] = query_of(rows[number], queries_[number] + column, attended_[number] + column);
+        const int head = task.kv_head * group_ + (task.first + i) % group_;
+        queries[i] = query_of(number, head);
+        gates[i] = queries_[number] + head * query_stride_ + size;
       }
-      work_.kernels.attend(cache_.head(task.kv_head, rows[task.first / group_].pages), queries,
-                           task.count, reinterpret_cast<float*>(work_.scratch[thread].data()));
+      if (!rows[task.first / group_].tree_end) {  // there is no KV to read yet
+        for (int i = 0; i < task.count; ++i) std::fill_n(queries[i].out, size, 0.0f);
+        return;
+      }
+      work_.kernels.attend(cache_of(rows[task.first / group_], task.kv_head), queries, task.count,
+                           floats_of(work_.scratch[thread]));
+      for (int i = 0; i < task.count && weights_.gated; ++i) {
+        work_.kernels.activate({Activation::Kind::sigmoid}, gates[i], queries[i].out, size);
+        std::copy_n(gates[i], size, queries[i].out);
+      }
     });
     return attended_;
   }
 
   void project() override {
-    work_.inputs.reset(work_.rows, {&weights_.output});
-    work_.pool.run(work_.rows, [&](int row, int) { work_.inputs.set_row(row, attended_[row]); });
-    work_.add_to_residual(weights_.output, work_.inputs, weights_.output_norm);
+    work_.prepare(attended_, {&weights_.output});
+    work_.add_to_residual(weights_.output, work_.inputs, weights_.joining);
   }
 
   void move(const std::vector<int>& pages, const std::vector<int>& sources, int first) override {
-    cache_.move(pages, sources, first);
+    if (remembers() && !place_.window) place_.share.move(pages, sources, first);
+    if (indexer_) indexer_->cache.move(pages, sources, first);
   }
 
  private:
@@ -87,11 +124,28 @@ class SelfAttention : public Mixer {
     int kv_head, first, count;
   };
 
-  Query query_of(const Row& row, const float* values, float* out) const {
+  HeadCache cache_of(const Row& row, int kv_head) const {
+    if (!place_.window) return place_.share.head(kv_head, row.pages);
+    WindowPages& window = row.state->layer(place_.layer).window;
+    return window.cache().head(kv_head, window.pages());
+  }
+
+  Query query_of(int number, int head) const {
+    const Row& row = work_.batch->rows[number];
     const int newest = weights_.shared_window ? row.tree_start : row.position;
-    const int first = weights_.window ? larger(newest + 1 - weights_.window, 0) : 0;
-    if (weights_.bidirectional) return {values, out, first, row.tree_end, 0, nullptr};
-    return {values, out, first, row.in_line, int(row.branch.size()), row.branch.data()};
+    Query query = {queries_[number] + head * query_stride_,
+                   attended_[number] + head * weights_.head_dim,
+                   weights_.window ? larger(newest + 1 - weights_.window, 0) : 0,
+                   row.tree_end,
+                   0,
+                   nullptr,
+                   weights_.sinks.empty() ? -INFINITY : weights_.sinks[head]};
+    if (weights_.bidirectional || reads_only_) return query;
+    query.in_line = row.in_line;
+    query.branch_length = int(row.branch.size());
+    query.branch = row.branch.data();
+    if (indexer_) query.unseen = indexer_->unseen(number);
+    return query;
   }
 
   void join_states() {
@@ -100,7 +154,7 @@ class SelfAttention : public Mixer {
     work_.pool.run(work_.rows, [&](int row, int) {
       float *residual = work_.residual[row], *normalised = work_.normalised[row];
       const auto join = [&](const Norm& norm, int place) {
-        work_.kernels.rms_norm(residual, norm.data(), size, work_.epsilon, normalised);
+        work_.apply_norm(norm, residual, normalised);
         std::copy_n(normalised, size, joined_[row] + place);
       };
       join(weights_.input_norm, 0);
@@ -111,28 +165,9 @@ class SelfAttention : public Mixer {
     });
   }
 
-  void project_qkv(bool with_queries) {
-    const Inputs& inputs = work_.inputs;
-    const int query_end = with_queries ? output_groups(weights_.query) : 0;
-    const int key_end = query_end + output_groups(weights_.key);
-    work_.pool.run(key_end + output_groups(weights_.value), [&](int task, int) {
-      if (task < query_end) {
-        inputs.multiply(weights_.query, task, queries_[0], queries_.stride());
-      } else if (task < key_end) {
-        inputs.multiply(weights_.key, task - query_end, keys_[0], keys_.stride());
-      } else {
-        inputs.multiply(weights_.value, task - key_end, values_[0], values_.stride());
-      }
-    });
-  }
-
   void finish_head(float* head, const Norm& norm, int row, float scale) {
     const int size = weights_.head_dim, pairs = int(weights_.rope.frequencies.size());
-    if (!norm.empty()) {
-      float alone[kMaxHeadDim];
-      std::fill(std::copy_n(head, size, alone), alone + padded(size), 0.0f);
-      work_.kernels.rms_norm(alone, norm.data(), size, work_.epsilon, head);
-    }
+    if (!norm.empty()) work_.norm_head(norm, head, work_.epsilon);
     work_.kernels.rotate(head, rotation_.cos[row], rotation_.sin[row], pairs, scale);
     for (int i = 2 * pairs; i < size; ++i) head[i] *= scale;
   }
@@ -144,12 +179,15 @@ class SelfAttention : public Mixer {
     work_.pool.run(kv_heads_, [&](int kv_head, int) {
       for (int row = 0; row < work_.rows; ++row) {
         for (int head = kv_head * group_; head < kv_head * group_ + queries; ++head) {
-          finish_head(queries_[row] + head * size, weights_.query_norm, row, weights_.score_scale);
+          finish_head(queries_[row] + head * query_stride_, weights_.query_norm, row,
+                      weights_.score_scale);
         }
-        float* key = keys_[row] + kv_head * size;
+        if (!remembers()) continue;
+        float *key = keys_[row] + kv_head * size, *value = values_[row] + kv_head * size;
+        if (!weights_.value.outputs) std::copy_n(key, size, value);
+        if (!value_norm_.empty()) work_.norm_head(value_norm_, value, work_.epsilon);
         finish_head(key, weights_.key_norm, row, 1);
-        work_.kernels.store(cache_.head(kv_head, rows[row].pages), rows[row].slot, key,
-                            values_[row] + kv_head * size);
+        work_.kernels.store(cache_of(rows[row], kv_head), rows[row].slot, key, value);
       }
     });
   }
@@ -166,42 +204,57 @@ class SelfAttention : public Mixer {
         }
       }
     }
-    const size_t floats = attention_scratch_floats(work_.batch->most_slots, weights_.head_dim);
-    for (std::vector<CacheLine>& scratch : work_.scratch) {
-      if (scratch.size() < floats / kLanes) scratch.resize(floats / kLanes);
-    }
+    work_.reserve_scratch(attention_scratch_floats(work_.batch->most_slots, weights_.head_dim));
   }
 
   const AttentionWeights weights_;
   Workspace& work_;
+  const KvPlace place_;
+  const bool reads_only_;
   const int kv_heads_, group_;  // a group is the query heads that share a KV head
-  const KvCache cache_;
+  const int query_stride_;
+  const Norm value_norm_;
   Rotation& rotation_;
   Rows &queries_, &keys_, &values_, &attended_, &joined_;
+  std::optional<Indexer> indexer_;
   std::vector<Task> tasks_;
 };
 
 }  // namespace
 
 size_t page_bytes(const AttentionWeights& weights) {
-  return KvCache::page_bytes(kv_heads_of(weights), weights.head_dim);
+  const int kv_heads = heads_in(weights.key, weights);
+  if (weights.keeps_only_window) return 0;
+  return KvCache::page_bytes(kv_heads, weights.head_dim) +
+         KvCache::page_bytes(1, weights.indexer.key.outputs);
 }
 
-std::unique_ptr<Mixer> build(const AttentionWeights& weights, Workspace& work, KvMemory& kv) {
-  const int size = weights.head_dim, keys = kv_heads_of(weights) * size;
-  const int hidden = work.hidden, queries = weights.query.outputs / size * size;
+std::unique_ptr<Mixer> build(const AttentionWeights& weights, const Site& site) {
+  const int size = weights.head_dim, hidden = site.work.hidden;
+  const int heads = heads_in(weights.query, weights) / (1 + weights.gated);
+  const int least_window = site.kv ? weights.keeps_only_window : 2 * (weights.window != 0);
+  require(weights.window >= least_window, "a layer's window is out of range");
+  const KvPlace place = place_for(weights, site);
+  require(heads > 0 && heads % place.share.kv_heads == 0,
+          "query heads must be a multiple of KV heads");
+  const int keys = place.share.kv_heads * size;
   const int inputs = weights.state_norm.empty() ? hidden : 2 * hidden;
-  require(sized(weights.query, queries, inputs) && sized(weights.key, keys, inputs) &&
-              sized(weights.value, keys, inputs) && sized(weights.output, hidden, queries),
+  const bool has_keys = weights.kv_layer < 0, has_values = weights.value.outputs;
+  require(sized(weights.query, heads * size * (1 + weights.gated), inputs) &&
+              (has_keys ? sized(weights.key, keys, inputs) : !weights.key.outputs) &&
+              (!has_values || (has_keys && sized(weights.value, keys, inputs))) &&
+              sized(weights.output, hidden, heads * size),
           "a layer's attention weights have the wrong shape");
-  require(int(weights.input_norm.size()) == hidden && absent_or_sized(weights.query_norm, size) &&
+  require(site.work.fits_input(weights.input_norm) && absent_or_sized(weights.query_norm, size) &&
               absent_or_sized(weights.key_norm, size) &&
-              absent_or_sized(weights.output_norm, hidden) &&
-              absent_or_sized(weights.state_norm, hidden),
+              absent_or_sized(weights.joining.norm, hidden) &&
+              absent_or_sized(weights.state_norm, hidden) && absent_or_sized(weights.sinks, heads),
           "a layer's norms have the wrong size");
+  require(
+      !weights.indexer.key.outputs || (has_keys && !weights.window && weights.state_norm.empty()),
+      "only full attention can have an indexer");
   require(2 * weights.rope.frequencies.size() <= size_t(size), "RoPE is wider than a head");
-  require(weights.window >= 0, "a layer's window is out of range");
-  return std::make_unique<SelfAttention>(weights, work, kv);
+  return std::make_unique<SelfAttention>(weights, site, place);
 }
 
 }  // namespace forerun

@@ -3,8 +3,7 @@
 
 #include <memory>
 
-#include "../kv_cache.h"
-#include "blocks.h"
+#include "indexer.h"
 
 namespace forerun {
 
@@ -12,7 +11,7 @@ struct AttentionWeights {
   Matrix query, key, value, output;
   Norm input_norm;
   Norm query_norm, key_norm;  // of each head, before RoPE
-  Norm output_norm;           // before the result joins the residual
+  Joining joining;
   int head_dim;
   float score_scale;
   Rope rope;
@@ -24,9 +23,17 @@ struct AttentionWeights {
   // In a block drafter, a row may see all of its segment, and have the window of the first row.
   bool bidirectional = false;
   bool shared_window = false;
+  bool gated = false;  // each query is followed by as many gates, whose sigmoids scale its result
+  Values sinks = {};   // a score for each head
+  // In Gemma 4, `value` may be absent: it is then the keys, before their norm.
+  bool norms_values = false;
+  // The layer whose KV it reads, in place of having keys and values.
+  int kv_layer = -1;
+  bool keeps_only_window = false;
+  IndexerWeights indexer = {};
 };
 
 size_t page_bytes(const AttentionWeights& weights);
-std::unique_ptr<Mixer> build(const AttentionWeights& weights, Workspace& work, KvMemory& kv);
+std::unique_ptr<Mixer> build(const AttentionWeights& weights, const Site& site);
 
 }  // namespace forerun

@@ -5,8 +5,18 @@
 
 namespace forerun {
 
-Workspace::Workspace(int hidden, float epsilon, const Kernels& kernels, Pool& pool)
+void Rope::angles(int position, float* cos, float* sin) const {
+  for (size_t pair = 0; pair < frequencies.size(); ++pair) {
+    const float angle = float(position) * frequencies[pair];
+    cos[pair] = std::cos(angle) * magnitude;
+    sin[pair] = std::sin(angle) * magnitude;
+  }
+}
+
+Workspace::Workspace(int hidden, int stream_count, float epsilon, const Kernels& kernels,
+                     Pool& pool)
     : hidden(hidden),
+      stream_count(stream_count),
       epsilon(epsilon),
       kernels(kernels),
       pool(pool),
@@ -15,10 +25,13 @@ Workspace::Workspace(int hidden, float epsilon, const Kernels& kernels, Pool& po
       branch(buffer("branch", hidden)),
       inputs(kernels),
       inner_inputs(kernels),
-      scratch(pool.threads()) {}
+      expert_inputs(kernels),
+      inner_expert_inputs(kernels),
+      scratch(pool.threads()),
+      streams_(buffer("streams", stream_width())) {}
 
-Rows& Workspace::buffer(const std::string& name, int width) {
-  return buffers_.try_emplace({name, width}, width).first->second;
+Rows& Workspace::buffer(const std::string& name, int width, int for_each_row) {
+  return buffers_.try_emplace({name, width, for_each_row}, width).first->second;
 }
 
 Rotation& Workspace::rotation(const Rope& rope) {
@@ -35,7 +48,8 @@ void Workspace::begin(const Batch& new_batch, const float* new_states) {
   batch = &new_batch;
   states = new_states;
   rows = int(batch->rows.size());
-  for (auto& named : buffers_) named.second.reserve(rows);
+  narrowed_ = false;
+  for (auto& [key, buffer] : buffers_) buffer.reserve(rows * std::get<2>(key));
   for (Rotation& rotation : rotations_) {
     rotation.cos.reserve(rows);
     rotation.sin.reserve(rows);
@@ -43,43 +57,75 @@ void Workspace::begin(const Batch& new_batch, const float* new_states) {
 }
 
 void Workspace::set_angles(int row) {
-  for (auto& [rope, cos, sin] : rotations_) {
-    for (size_t pair = 0; pair < rope.frequencies.size(); ++pair) {
-      const float angle = float(batch->rows[row].position) * rope.frequencies[pair];
-      cos[row][pair] = std::cos(angle) * rope.magnitude;
-      sin[row][pair] = std::sin(angle) * rope.magnitude;
-    }
-  }
+  for (auto& [rope, cos, sin] : rotations_)
+    rope.angles(batch->rows[row].position, cos[row], sin[row]);
 }
 
-void Workspace::normalise(const Norm& weights, std::initializer_list<const Matrix*> readers) {
+void Workspace::normalise(const Norm& weights, Readers readers) {
+  if (stream_count) return prepare(normalised, readers);
   inputs.reset(rows, readers);
   pool.run(rows, [&](int row, int) {
-    kernels.rms_norm(residual[row], weights.data(), hidden, epsilon, normalised[row]);
+    apply_norm(weights, residual[row], normalised[row]);
     inputs.set_row(row, normalised[row]);
   });
 }
 
-void Workspace::add_to_residual(const Matrix& matrix, const Inputs& from, const Norm& norm) {
-  Rows& out = norm.empty() ? residual : branch;
-  pool.run(output_groups(matrix), [&](int group, int) {
-    from.multiply(matrix, group, out[0], out.stride(), norm.empty());
-  });
-  if (norm.empty()) return;
-  pool.run(rows, [&](int row, int) {
-    kernels.rms_norm(branch[row], norm.data(), hidden, epsilon, normalised[row]);
-    for (int i = 0; i < hidden; ++i) residual[row][i] += normalised[row][i];
+void Workspace::prepare(Rows& from, Readers readers) {
+  inputs.reset(rows, readers);
+  pool.run(rows, [&](int row, int) { inputs.set_row(row, from[row]); });
+}
+
+void Workspace::project(std::initializer_list<Projection> projections) {
+  int groups = 0;
+  for (const Projection& one : projections) groups += output_groups(one.matrix);
+  pool.run(groups, [&](int group, int) {
+    const Projection* one = projections.begin();
+    while (group >= output_groups(one->matrix)) group -= output_groups(one++->matrix);
+    inputs.multiply(one->matrix, group, one->out[0], one->out.stride());
   });
 }
 
-void Workspace::keep_output_rows(Rows& mixed) {
+void Workspace::add_to_residual(const Matrix& matrix, const Inputs& from, const Joining& joining) {
+  const bool direct = joining.norm.empty() && joining.scale == 1;
+  Rows& out = direct ? residual : branch;
+  pool.run(output_groups(matrix),
+           [&](int group, int) { from.multiply(matrix, group, out[0], out.stride(), direct); });
+  if (!direct) pool.run(rows, [&](int row, int) { join(row, joining); });
+}
+
+void Workspace::join(int row, const Joining& joining) {
+  if (!joining.norm.empty()) apply_norm(joining.norm, branch[row], normalised[row]);
+  const float* result = joining.norm.empty() ? branch[row] : normalised[row];
+  add_scaled(result, joining.scale, hidden, residual[row]);
+}
+
+void Workspace::norm_head(const Norm& norm, float* head, float its_epsilon) const {
+  const int size = int(norm.size());
+  float alone[kMaxHeadDim];
+  std::fill(std::copy_n(head, size, alone), alone + padded(size), 0.0f);
+  kernels.rms_norm(alone, norm.data(), size, its_epsilon, head);
+}
+
+void Workspace::norm_streams(const Norm& norm, const float* values, float* out) const {
+  for (int first = 0; first < stream_width(); first += hidden) {
+    kernels.rms_norm(values + first, &norm[first], hidden, epsilon, out + first);
+  }
+}
+
+void Workspace::keep_output_rows(Rows* mixed) {
   rows = 0;
+  narrowed_ = true;
   for (int row : batch->output_rows) {
-    if (row != rows) {
-      std::copy_n(residual[row], residual.stride(), residual[rows]);
-      std::copy_n(mixed[row], mixed.stride(), mixed[rows]);
+    for (Rows* buffer : {&residual, mixed}) {
+      if (buffer && row != rows) std::copy_n((*buffer)[row], buffer->stride(), (*buffer)[rows]);
     }
     ++rows;
+  }
+}
+
+void Workspace::reserve_scratch(size_t floats) {
+  for (std::vector<CacheLine>& lines : scratch) {
+    if (lines.size() * kLanes < floats) lines.resize(floats / kLanes + 1);
   }
 }
 

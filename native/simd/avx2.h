@@ -64,19 +64,20 @@ FORERUN_INLINE void sum_up_to_six_bits(const Block& block, const ByteGroup<kForm
 
 // Five instructions for 64 products. Moving the weights' signs to a ByteGroup takes eight, and ran
 // at 0.64 of this speed on Zen 3.
-template <int kPart, int kRows>
-FORERUN_INLINE void dot(const Block& block, const SteppedGroup* inputs, Floats (&dots)[kRows]) {
+template <int kPart, int kRows, Format kFormat>
+FORERUN_INLINE void dot(const Block& block, const SteppedGroup<kFormat>* inputs,
+                        Floats (&dots)[kRows]) {
   __m256i sums[kRows][2];
   FORERUN_UNROLL
   for (int quad = 0; quad < kQuads; quad += 2) {
     const auto levels_of = [&](int which, int half) {
-      return pinned(load_half<Format::q8>(block, which, half));
+      return pinned(load_half<kFormat>(block, which, half));
     };
     const __m256i levels[2][2] = {{levels_of(quad, 0), levels_of(quad + 1, 0)},
                                   {levels_of(quad, 1), levels_of(quad + 1, 1)}};
     FORERUN_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const SteppedGroup& input = inputs[row];
+      const SteppedGroup<kFormat>& input = inputs[row];
       const __m256i first = _mm256_set1_epi32(input.quad(quad));
       __m256i fours[2] = {_mm256_maddubs_epi16(levels[0][0], first),
                           pinned(_mm256_maddubs_epi16(levels[1][0], first))};
@@ -101,7 +102,7 @@ template <int kPart, int kRows, Format kFormat>
 FORERUN_INLINE void dot(const Block& block, const ByteGroup<kFormat>* inputs,
                         Floats (&dots)[kRows]) {
   __m256i sums[kRows][2];
-  if constexpr (bits(kFormat) == 4) {
+  if constexpr (level_bits(kFormat) == 4) {
     sum_nibbles(block, inputs, sums);
   } else {
     sum_up_to_six_bits<kPart>(block, inputs, sums);

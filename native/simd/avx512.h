@@ -47,7 +47,20 @@ FORERUN_INLINE Floats load_int8(const uint8_t* from) {
   return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read_unaligned<__m128i>(from)));
 }
 
+FORERUN_INLINE Floats load_powers(const uint8_t* exponents) {
+  const __m512i fields = _mm512_cvtepi8_epi32(read_unaligned<__m128i>(exponents));
+  return _mm512_castsi512_ps(_mm512_srli_epi32(_mm512_slli_epi32(fields, 24), 1));
+}
+
 using Words = uint32_t __attribute__((vector_size(64)));
+
+template <>
+struct LookUp<64> {
+  static FORERUN_INLINE Words apply(const Levels& table, Words places) {
+    return bits_as<Words>(
+        _mm512_shuffle_epi8(_mm512_loadu_si512(table.bytes), bits_as<__m512i>(places)));
+  }
+};
 
 // GCC gives the broadcast an instruction of its own. On Emerald Rapids, 16 rows in cache took 0.8
 // to 0.9 of the time with it folded in.
@@ -56,7 +69,7 @@ FORERUN_INLINE __m512i add_products(__m512i sums, __m512i levels, const Input& i
 #if defined(__clang__) || defined(FORERUN_EMULATE)
   return _mm512_dpbusd_epi32(sums, levels, _mm512_set1_epi32(input.quad(quad)));
 #else
-  const auto& bytes = *reinterpret_cast<const int8_t(*)[4]>(input.levels + quad * 4);
+  const auto& bytes = *reinterpret_cast<const int8_t (*)[4]>(input.levels + quad * 4);
   asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(levels), "m"(bytes));
   return sums;
 #endif

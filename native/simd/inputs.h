@@ -64,6 +64,10 @@ constexpr int quad_at(Format format, int part, int step) {
   return step / 2 + step % 2 * 4;
 }
 
+// Each instruction set has one, by its vectors' size. `apply` replaces each byte with its level.
+template <size_t kBytes>
+struct LookUp;
+
 // The stored levels of one quad of inputs. `Lanes` is uint32_t or a vector of them.
 template <Format kFormat, class Lanes>
 FORERUN_INLINE Lanes load_levels(const Block& block, int quad, int first_lane) {
@@ -77,6 +81,7 @@ FORERUN_INLINE Lanes load_levels(const Block& block, int quad, int first_lane) {
     levels |= (shift < 4 ? high << (4 - shift) : high >> (shift - 4)) &
               ((1u << bits(kFormat)) - 16) * kEachByte;
   }
+  if constexpr (has_table(kFormat)) return LookUp<sizeof(Lanes)>::apply(table_of(kFormat), levels);
   return levels;
 }
 

@@ -76,12 +76,26 @@ FORERUN_INLINE Floats load_int8(const uint8_t* from) {
     return vcvtq_f32_s32(vmovl_s16(i % 2 ? vget_high_s16(eight) : vget_low_s16(eight)));
   });
 }
+FORERUN_INLINE Floats load_powers(const uint8_t* exponents) {
+  return each_quarter([&](int i) {
+    const uint16x8_t eight = vmovl_u8(vld1_u8(exponents + i / 2 * 8));
+    const uint32x4_t fields = vmovl_u16(i % 2 ? vget_high_u16(eight) : vget_low_u16(eight));
+    return vreinterpretq_f32_u32(vshlq_n_u32(fields, 23));
+  });
+}
+
+template <>
+struct LookUp<16> {
+  static FORERUN_INLINE Words apply(const Levels& table, Words places) {
+    return bits_as<Words>(vqtbl1q_u8(vld1q_u8(table.bytes), bits_as<uint8x16_t>(places)));
+  }
+};
 
 // sdot takes signed weights. Narrow levels pass as they are; whole bytes shed their zero level.
 template <int kPart, int kRows, Format kFormat>
 FORERUN_INLINE void dot(const Block& block, const ByteGroup<kFormat>* inputs,
                         Floats (&dots)[kRows]) {
-  constexpr bool kWhole = bits(kFormat) == 8;
+  constexpr bool kWhole = level_bits(kFormat) == 8;
   int32x4_t sums[kRows][4];
   FORERUN_UNROLL
   for (int i = 0; i < kRows * 4; ++i) {

@@ -63,6 +63,21 @@ inline Floats load_int8(const uint8_t* from) {
   return each_lane([&](int i) { return float(int8_t(from[i])); });
 }
 
+inline Floats load_powers(const uint8_t* exponents) {
+  return each_lane([&](int i) { return power_of_two(exponents[i]); });
+}
+
+template <>
+struct LookUp<4> {
+  static uint32_t apply(const Levels& table, uint32_t places) {
+    uint32_t levels = 0;
+    for (int shift = 0; shift < 32; shift += 8) {
+      levels |= uint32_t(table.bytes[places >> shift & 15]) << shift;
+    }
+    return levels;
+  }
+};
+
 // The exact integer product of one part of a block's weights with each row's inputs.
 template <int kPart, int kRows, class Input>
 inline void dot(const Block& block, const Input* inputs, Floats (&dots)[kRows]) {

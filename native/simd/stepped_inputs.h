@@ -1,4 +1,5 @@
-// Activations for q8 weights on AVX2, whose products of bytes overflow unless the inputs are tame.
+// Activations for 8-bit levels on AVX2, whose products of bytes overflow unless the inputs are
+// tame.
 #pragma once
 
 #include "inputs.h"
@@ -12,8 +13,9 @@ namespace {
 // which applies the step for free.
 //
 // An outlier thus coarsens three neighbours, where in a ByteGroup it coarsens 31.
+template <Format kFormat>
 struct SteppedGroup {
-  static constexpr Format kWeights = Format::q8;
+  static constexpr Format kWeights = kFormat;
   static constexpr int kSets = kGroup / 4;
   // Eight sums of at most 255 * 128 times this fit in 32 bits.
   static constexpr int kLargestStep = 4096;
@@ -65,7 +67,7 @@ struct SteppedGroup {
       levels[i] = int8_t(level);
       sum += uint32_t(level) * uint32_t(round_to_int(step_of[i]));
     }
-    first_sum = int32_t(-zero_level(Format::q8) * sum);
+    first_sum = int32_t(-zero_level(kFormat) * sum);
   }
 
   FORERUN_INLINE int32_t start(int) const { return first_sum; }

@@ -73,7 +73,22 @@ FORERUN_INLINE Floats load_int8(const uint8_t* from) {
   return {eight(from), eight(from + 8)};
 }
 
+FORERUN_INLINE Floats load_powers(const uint8_t* exponents) {
+  const auto eight = [](const uint8_t* bytes) {
+    const __m128i fields = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes));
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu8_epi32(fields), 23));
+  };
+  return {eight(exponents), eight(exponents + 8)};
+}
+
 using Words = uint32_t __attribute__((vector_size(32)));
+
+template <>
+struct LookUp<32> {
+  static FORERUN_INLINE Words apply(const Levels& table, Words places) {
+    return Words(_mm256_shuffle_epi8(load_bytes(table.bytes), __m256i(places)));
+  }
+};
 
 template <Format kFormat>
 FORERUN_INLINE __m256i load_half(const Block& block, int quad, int half) {

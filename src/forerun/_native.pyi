@@ -1,12 +1,14 @@
 import enum
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 _Floats: TypeAlias = NDArray[np.float32]
 _Bytes: TypeAlias = NDArray[np.uint8]
+_Matrices: TypeAlias = Mapping[str, Matrix]
+_Vectors: TypeAlias = Mapping[str, _Floats]
 _Ints: TypeAlias = Sequence[int]
 _Segments: TypeAlias = Sequence[tuple[_Ints, _Ints, _Ints, int, int, int]]
 
@@ -26,6 +28,9 @@ class Format(enum.Enum):
     q4_k = 8
     q5_k = 9
     q6_k = 10
+    iq4_nl = 11
+    iq4_xs = 12
+    mxfp4 = 13
 
 class Pool:
     def __init__(self, threads: int, /) -> None: ...
@@ -34,18 +39,32 @@ class Pool:
 
 class Matrix:
     def __init__(
-        self, format: Format, outputs: int, inputs: int, packed: _Bytes, bias: _Floats | None = None
+        self,
+        format: Format,
+        outputs: int,
+        inputs: int,
+        packed: _Bytes,
+        bias: _Floats | None = None,
+        count: int = 1,
     ) -> None: ...
     def unpack(self) -> _Floats: ...
     def rows(self, outputs: _Ints, /) -> _Floats: ...
     def multiply(self, rows: _Floats, kernels: str, pool: Pool | None = None) -> _Floats: ...
 
+class ActivationKind(enum.Enum):
+    silu = 0
+    gelu = 1
+    clamped = 3
+
+class Activation:
+    def __init__(self, kind: ActivationKind, limit: float = 0, slope: float = 0) -> None: ...
+
 class Mixer: ...
 class FeedForward: ...
 
 def attention(
-    matrices: Mapping[str, Matrix],
-    norms: Mapping[str, _Floats],
+    matrices: _Matrices,
+    vectors: _Vectors,
     head_dim: int,
     score_scale: float,
     rope_frequencies: Sequence[float],
@@ -54,32 +73,84 @@ def attention(
     norm_before_residual: bool = False,
     bidirectional: bool = False,
     shared_window: bool = False,
+    branch_scale: float = 1,
+    gated: bool = False,
+    norms_values: bool = False,
+    kv_layer: int = -1,
+    keeps_only_window: bool = False,
+    index_block: int = 0,
+    index_chosen: int = 0,
 ) -> Mixer: ...
+def delta_net(
+    matrices: _Matrices, vectors: _Vectors, key_heads: int, tiled: bool, sigmoid_gate: bool = False
+) -> Mixer: ...
+def short_convolution(matrices: _Matrices, vectors: _Vectors) -> Mixer: ...
 def gated_mlp(
-    matrices: Mapping[str, Matrix], norms: Mapping[str, _Floats], gelu: bool
+    matrices: _Matrices, vectors: _Vectors, activation: Activation, branch_scale: float = 1
+) -> FeedForward: ...
+def experts(
+    matrices: _Matrices,
+    vectors: _Vectors,
+    activation: Activation,
+    branch_scale: float,
+    chosen: int,
+    sigmoid: bool,
+    normalised: bool,
+    scale: float,
+) -> FeedForward: ...
+def layer_embedding(
+    matrices: _Matrices, vectors: _Vectors, first: int, total: int
 ) -> FeedForward: ...
 
-class Model:
+class StreamGate: ...
+class NgramEmbedding: ...
+
+def stream_gate(matrices: _Matrices, vectors: _Vectors) -> StreamGate: ...
+def ngram_embedding(
+    matrices: _Matrices, vectors: _Vectors, multipliers: _Ints, sizes: _Ints, boundary: int
+) -> NgramEmbedding: ...
+
+_Streams: TypeAlias = tuple[
+    Sequence[tuple[Sequence[StreamGate], NgramEmbedding | None]], StreamGate
+]
+
+class Weights:
     def __init__(
         self,
-        embedding: Matrix,
-        layers: Sequence[tuple[Mixer, FeedForward]],
-        final_norm: _Floats,
-        head: Matrix,
+        matrices: _Matrices,
+        vectors: _Vectors,
+        layers: Sequence[tuple[Mixer, Sequence[FeedForward], float]],
         epsilon: float,
         embedding_scale: float,
-        context: int,
-        kv_memory: _Bytes,
-        kernels: str,
-        pool: Pool,
         taps_final_norm: bool = True,
+        logit_cap: float = 0,
+        streams: _Streams | None = None,
     ) -> None: ...
+
+class State:
+    @property
+    def length(self) -> int: ...
+    @property
+    def recent(self) -> int: ...
+    def commit(self, path: _Ints, /) -> None: ...
+
+class Model:
+    @overload
+    def __init__(
+        self, weights: Weights, context: int, kv_memory: _Bytes, kernels: str, pool: Pool
+    ) -> None: ...
+    @overload
+    def __init__(self, weights: Weights, lender: Model, kernels: str, pool: Pool) -> None: ...
+    def new_state(self) -> State: ...
+    def settle(self, state: State, /) -> None: ...
+    def checkpoint(self, state: State, back: int, /) -> State: ...
     def forward(
         self,
         segments: _Segments,
         taps: _Ints = (),
         states: _Floats | None = None,
         scored: _Ints = (),
+        sequences: Sequence[State] = (),
     ) -> tuple[_Floats, _Floats]: ...
     def store_context(self, segments: _Segments, states: _Floats, /) -> None: ...
     def move(self, pages: _Ints, sources: _Ints, first: int, /) -> None: ...
@@ -87,6 +158,14 @@ class Model:
 def supported_kernels() -> list[str]: ...
 def packed_bytes(format: Format, outputs: int, inputs: int, /) -> int: ...
 def kv_page_bytes(kv_heads: int, head_dim: int, /) -> int: ...
+def state_bytes(
+    trail_width: int = 0,
+    trail_rows: int = 0,
+    matrix_floats: int = 0,
+    kv_heads: int = 0,
+    head_dim: int = 0,
+    window: int = 0,
+) -> int: ...
 def pack(
     format: Format, outputs: int, first: int, rows: _Floats, packed: _Bytes, pool: Pool
 ) -> bool: ...

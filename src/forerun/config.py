@@ -26,6 +26,7 @@ class DrafterKind(enum.Enum):
     AUTO = enum.auto()
     LOOKUP = enum.auto()
     SELF = enum.auto()
+    MTP = enum.auto()
     CHECKPOINT = enum.auto()  # a draft model or a head: its files say which
     PLUGIN = enum.auto()
 
@@ -44,6 +45,7 @@ DrafterSpecs: TypeAlias = tuple[DrafterSpec, ...]  # none of them is plain decod
 AUTO = DrafterSpec(DrafterKind.AUTO, "auto")
 LOOKUP = DrafterSpec(DrafterKind.LOOKUP, "lookup")
 SELF = DrafterSpec(DrafterKind.SELF, "self")
+MTP = DrafterSpec(DrafterKind.MTP, "mtp")
 NO_DRAFTER = "none"
 _KEYWORDS = {spec.name: spec for spec in (AUTO, LOOKUP, SELF)}
 
@@ -128,9 +130,11 @@ def _parse_drafter(choice: object) -> DrafterSpec | None:
     if isinstance(choice, Drafter):
         return DrafterSpec(DrafterKind.PLUGIN, type(choice).__name__, choice)
     if not isinstance(choice, str | os.PathLike):
-        raise refuse("draft", "auto, none, lookup, self, a model or a Drafter", choice)
+        raise refuse("draft", "auto, none, lookup, self, mtp, a model or a Drafter", choice)
     if isinstance(choice, str) and choice in (NO_DRAFTER, *_KEYWORDS):
         return _KEYWORDS.get(choice)
+    if choice == MTP.name and not os.path.exists(MTP.name):  # a folder of that name comes first
+        return MTP
     return DrafterSpec(DrafterKind.CHECKPOINT, check_text("the drafter", os.fspath(choice)))
 
 

@@ -6,10 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from checkpoints import FORMATS, SMALL, backend_for, logits_of, random_tokens, read
+from families import ALL_FAMILIES
 from forerun import _native
 from forerun.backends.segments import Segment, TokenTree
 
-pytestmark = pytest.mark.parametrize("precision", FORMATS)
+each_precision = pytest.mark.parametrize("precision", FORMATS)
 
 
 @st.composite
@@ -42,6 +43,7 @@ def alone(backend, prefix, tree, node):
     return logits
 
 
+@each_precision
 def test_chunks_and_threads(tiny, precision):
     tokens = random_tokens(150)
     expected = logits_of(backend_for(tiny, precision, threads=1), tokens, chunk=1)
@@ -51,12 +53,44 @@ def test_chunks_and_threads(tiny, precision):
         )
 
 
+sequences = st.lists(st.tuples(st.integers(0, 70), trees()), min_size=1, max_size=3)
+
+
+@each_precision
 @pytest.mark.parametrize("kernels", _native.supported_kernels())
 @settings(max_examples=12)
-@given(st.lists(st.tuples(st.integers(0, 70), trees()), min_size=1, max_size=3))
+@given(sequences)
 def test_trees_beside_other_sequences(tiny, monkeypatch, precision, kernels, sequences):
     monkeypatch.setenv("FORERUN_KERNELS", kernels)
-    backend = backend_for(tiny, precision)
+    assert_rows_are_as_alone(backend_for(tiny, precision), sequences)
+
+
+@each_precision
+@settings(max_examples=25)
+@given(st.integers(0, 70), trees())
+def test_a_tree_grown_over_passes_and_a_branch_moved_into_line(tiny, precision, length, tree):
+    assert_grows_and_commits(backend_for(tiny, precision), length, tree)
+
+
+@pytest.mark.parametrize("family", ALL_FAMILIES)
+def test_every_family(checkpoint_of, monkeypatch, family):
+    @settings(max_examples=8)
+    @given(
+        st.sampled_from(FORMATS),
+        st.sampled_from(_native.supported_kernels()),
+        st.integers(1, 3),
+        sequences,
+    )
+    def check(precision, kernels, threads, sequences):
+        monkeypatch.setenv("FORERUN_KERNELS", kernels)
+        backend = backend_for(checkpoint_of(family), precision, threads, pages=256)
+        assert_rows_are_as_alone(backend, sequences)
+        assert_grows_and_commits(backend, *sequences[0])
+
+    check()
+
+
+def assert_rows_are_as_alone(backend, sequences):
     sequences = [(random_tokens(length, length), tree) for length, tree in sequences]
     result = backend.forward(
         [Segment(primed(backend, prefix, 24), tree, len(tree.tokens)) for prefix, tree in sequences]
@@ -66,10 +100,8 @@ def test_trees_beside_other_sequences(tiny, monkeypatch, precision, kernels, seq
         assert np.array_equal(result.logits[row], alone(backend, prefix, tree, node))
 
 
-@settings(max_examples=25)
-@given(st.integers(0, 70), trees())
-def test_a_tree_grown_over_passes_and_a_branch_moved_into_line(tiny, precision, length, tree):
-    backend, prefix = backend_for(tiny, precision), random_tokens(length)
+def assert_grows_and_commits(backend, length, tree):
+    prefix = random_tokens(length)
     sequence, last = primed(backend, prefix, 25), len(tree.tokens) - 1
     for node in range(last + 1):
         grown = TokenTree(tree.tokens[: node + 1], tree.parents[: node + 1])
@@ -82,6 +114,7 @@ def test_a_tree_grown_over_passes_and_a_branch_moved_into_line(tiny, precision, 
     assert np.array_equal(result.logits[0], alone(backend, prefix, longer, last + 1))
 
 
+@each_precision
 def test_the_135m_model(precision):
     tokens = random_tokens(40)
     expected = logits_of(backend_for(SMALL, precision, threads=1), tokens, chunk=1)

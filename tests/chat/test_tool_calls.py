@@ -57,7 +57,7 @@ CASES = [
 
 
 def split(pieces):
-    stream = ToolCallParser({"add", "neg"})
+    stream = ToolCallParser({"add": {}, "neg": {}})
     parts = [part for piece in pieces for part in stream.push(piece)] + stream.finish()
     text = "".join(part for part in parts if isinstance(part, str))
     return text, [part for part in parts if isinstance(part, ToolCall)]
@@ -132,7 +132,7 @@ def test_later_mistrals_call_may_have_no_arguments():
 )
 def test_what_is_held_back_is_not_copied_for_each_token(opening, piece, thinking):
     """Copying or searching it anew would make a long answer's cost quadratic."""
-    parser = AnswerParser(AnswerFormat(TAGGED, True, thinking), ["add", "neg"])
+    parser = AnswerParser(AnswerFormat(TAGGED, True, thinking), {"add": {}, "neg": {}})
     parser.push(chunk(opening + piece * 20_000))
     tracemalloc.start()
     parser.push(chunk(piece))

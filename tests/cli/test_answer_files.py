@@ -49,6 +49,20 @@ def test_answers_come_in_the_order_of_their_prompts(generate, files, tiny):
     assert texts(files[1]) == [(i, PROMPTS[i], answer.text) for i, answer in enumerate(expected)]
 
 
+@pytest.mark.parametrize("named", [True, False])
+def test_a_file_that_was_begun_on_pytorch_goes_on_there(generate, files, checkpoint_of, named):
+    files[0].write_text("One\nTwo")
+    model = "-m", checkpoint_of("mixtral"), "--max-tokens=3"
+    assert "native" in generate(*model)[1]
+    files[1].unlink()
+    generate(*model, "--backend=torch")
+    whole, first = texts(files[1]), records(files[1])[0]
+    line = {key: value for key, value in first.items() if named or key != "backend"}
+    files[1].write_text(json.dumps(line) + "\n")
+    status, err = generate(*model)
+    assert (status, "1 of 2" in err, "native" in err, texts(files[1])) == (0, True, False, whole)
+
+
 @pytest.mark.parametrize("extra", [0, 1, 50, -1])
 def test_a_file_that_was_cut_anywhere_is_completed(generate, files, extra):
     generate()

@@ -7,7 +7,7 @@ import struct
 import pytest
 
 from checkpoints import TEMPLATE, make_checkpoint
-from families import FAMILIES, LLAMA3_ROPE, LONGROPE, YARN
+from families import FAMILIES, LATER_FAMILIES, LLAMA3_ROPE, LONGROPE, YARN
 from file_fuzzing import change_bytes, change_tree, fuzz, odd_value
 from forerun.runtime.model import Model
 from forerun.runtime.provenance import Provenance, tokenizer_fingerprint
@@ -140,3 +140,12 @@ def test_a_changed_model_in_another_role(tiny, sharded, tmp_path, role):
         return {"model": model, "backend": "torch"}
 
     fuzz(8, write)
+
+
+@pytest.mark.parametrize(("pattern", "cases"), [("config.json", 150), ("*.safetensors", 40)])
+def test_a_changed_model_of_a_later_family(checkpoint_of, tmp_path, pattern, cases):
+    def write(rng):
+        source = checkpoint_of(rng.choice(list(LATER_FAMILIES)))
+        return {"model": changed_copy(rng, source, tmp_path / "model", pattern)}
+
+    fuzz(cases, write)

@@ -1,17 +1,16 @@
 """A GGUF file that was changed at random runs, or is refused with a ForerunError."""
 
 import copy
-import struct
 
 import pytest
 
 from checkpoints import make_checkpoint
 from families import FAMILIES
 from file_fuzzing import change_bytes, change_tree, fuzz
-from forerun.weights.gguf.header import KINDS, read_header
+from forerun.weights.gguf.header import read_header
 from gguf_files import write_gguf
+from gguf_headers import header_bytes, tensor_table
 
-NUMBER_OF = {kind: number for number, kind in KINDS.items()}
 # Keys that these files lack, but that are read.
 OWN = {
     "rope.freq_base": None,
@@ -51,50 +50,11 @@ def files(tmp_path_factory):
     return [(read_header(path), path.read_bytes()) for path in paths]
 
 
-def encoded(value):
-    """Its type's number and its bytes. What GGUF cannot hold becomes an empty list."""
-    match value:
-        case bool():
-            return 7, bytes([value])
-        case int():
-            return (11, struct.pack("<q", value)) if value < 0 else (10, unsigned(value))
-        case float():
-            return 12, struct.pack("<d", value)
-        case str():
-            data = value.encode(errors="surrogatepass")
-            return 8, unsigned(len(data)) + data
-    items = [encoded(item) for item in value] if isinstance(value, list) else []
-    kind = items[0][0] if items else 0
-    kept = [data for its, data in items if its == kind]
-    return 9, struct.pack("<IQ", kind, len(kept)) + b"".join(kept)
-
-
-def unsigned(value, size=8):
-    return (value % 256**size if isinstance(value, int) else 0).to_bytes(size, "little")
-
-
-def header_bytes(metadata, tensors):
-    metadata = {key: encoded(value) for key, value in metadata.items() if value is not None}
-    parts = [b"GGUF", struct.pack("<IQQ", 3, len(tensors), len(metadata))]
-    for key, (kind, data) in metadata.items():
-        parts += [encoded(key)[1], unsigned(kind, 4), data]
-    for name, entry in tensors.items():
-        *sizes, kind, offset = entry if isinstance(entry, list) and len(entry) > 1 else [0, 0]
-        parts += [encoded(name)[1], unsigned(len(sizes), 4), *map(unsigned, sizes)]
-        parts += [unsigned(kind, 4), unsigned(offset)]
-    data = b"".join(parts)
-    return data + bytes(-len(data) % 32)
-
-
 @pytest.mark.parametrize("part", ["metadata", "tensors", "header bytes", "any bytes"])
 def test_a_changed_file(files, tmp_path, part):
     def write(rng):
         (metadata, stored), data = rng.choice(files)
-        metadata, start = copy.deepcopy(metadata), min(one.offset for one in stored.values())
-        tensors = {
-            name: [*one.shape[::-1], NUMBER_OF[one.kind], one.offset - start]
-            for name, one in stored.items()
-        }
+        metadata, (start, tensors) = copy.deepcopy(metadata), tensor_table(stored)
         extras = {f"{metadata['general.architecture']}.{key}": v for key, v in OWN.items()}
         for _ in range(rng.randint(1, 3)):
             if part == "metadata":

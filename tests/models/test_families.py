@@ -1,6 +1,5 @@
 """Each native family against transformers, and with speculation on and off."""
 
-import copy
 import json
 import shutil
 
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 
 from checkpoints import backend_for, logits_of, make_checkpoint, random_tokens
-from families import F16_KV_ERROR, FAMILIES, LONGROPE
+from families import ALL_FAMILIES, F16_KV_ERROR, LONGROPE
 from forerun import LLM, Drafter, Proposal, SamplingParams
 from forerun.models.spec import read_spec
 from loaded import Loaded
@@ -18,21 +17,13 @@ TOKENS = random_tokens(100)
 SEEDED = SamplingParams(max_tokens=90, temperature=1, seed=1, logprobs=1, ignore_eos=True)
 
 
-@pytest.fixture(scope="module")
-def checkpoints(tmp_path_factory):
-    return {
-        name: make_checkpoint(tmp_path_factory.mktemp(name), name, **copy.deepcopy(config))
-        for name, config in FAMILIES.items()
-    }
-
-
 def error_of(folder, expected):
     return relative_error(logits_of(backend_for(folder, "bf16"), TOKENS), expected)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_logits_agree_with_transformers(checkpoints, family):
-    folder = checkpoints[family]
+@pytest.mark.parametrize("family", ALL_FAMILIES)
+def test_logits_agree_with_transformers(checkpoint_of, family):
+    folder = checkpoint_of(family)
     assert error_of(folder, reference_logits(reference(folder), TOKENS)) < F16_KV_ERROR
 
 
@@ -53,9 +44,9 @@ class Branching(Drafter):
         )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_speculation_changes_nothing_even_past_a_window(checkpoints, tiny, family):
-    folder = checkpoints[family]
+@pytest.mark.parametrize("family", ALL_FAMILIES)
+def test_speculation_changes_nothing_even_past_a_window(checkpoint_of, tiny, family):
+    folder = checkpoint_of(family)
     plain = LLM(folder, draft="none").generate(TOKENS[:6], SEEDED)
     for draft in ("self", tiny):
         answer = LLM(folder, draft=draft, draft_tokens=4).generate(TOKENS[:6], SEEDED)
@@ -69,9 +60,9 @@ def test_speculation_changes_nothing_even_past_a_window(checkpoints, tiny, famil
     assert answer.stats.tokens_per_pass > 3
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_row_does_not_depend_on_its_chunk(checkpoints, family):
-    backend = backend_for(checkpoints[family])
+@pytest.mark.parametrize("family", ALL_FAMILIES)
+def test_a_row_does_not_depend_on_its_chunk(checkpoint_of, family):
+    backend = backend_for(checkpoint_of(family))
     whole = logits_of(backend, TOKENS)
     assert all(np.array_equal(logits_of(backend, TOKENS, chunk), whole) for chunk in (1, 7, 33))
 
@@ -112,15 +103,15 @@ def test_a_row_does_not_depend_on_its_chunk(checkpoints, family):
         ("smollm3", {}),
     ],
 )
-def test_older_and_sparser_configs_mean_the_same(checkpoints, family, older):
-    config = json.loads((checkpoints[family] / "config.json").read_text())
+def test_older_and_sparser_configs_mean_the_same(checkpoint_of, family, older):
+    config = json.loads((checkpoint_of(family) / "config.json").read_text())
     newer_keys = ("rope_parameters", "layer_types", "no_rope_layers")
     sparse = {key: value for key, value in config.items() if key not in newer_keys}
     assert read_spec(sparse | older) == read_spec(config)
 
 
-def test_a_short_context_gets_phi3s_short_factors(checkpoints):
-    folder = checkpoints["phi3"]
+def test_a_short_context_gets_phi3s_short_factors(checkpoint_of):
+    folder = checkpoint_of("phi3")
     expected = reference_logits(reference(folder), TOKENS[:60])
     errors = [
         relative_error(
@@ -132,10 +123,10 @@ def test_a_short_context_gets_phi3s_short_factors(checkpoints):
     assert errors[0] < F16_KV_ERROR < 0.05 < errors[1]
 
 
-def test_the_text_model_within_a_gemma_that_sees_images(checkpoints, tmp_path):
+def test_the_text_model_within_a_gemma_that_sees_images(checkpoint_of, tmp_path):
     from safetensors.torch import load_file, save_file
 
-    folder = shutil.copytree(checkpoints["gemma3_text"], tmp_path / "model")
+    folder = shutil.copytree(checkpoint_of("gemma3_text"), tmp_path / "model")
     expected = reference_logits(reference(folder), TOKENS)
     tensors = {f"language_model.{k}": v for k, v in load_file(folder / "model.safetensors").items()}
     save_file(tensors, tmp_path / "new")

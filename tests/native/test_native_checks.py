@@ -7,17 +7,17 @@ from hypothesis import strategies as st
 
 from checkpoints import backend_for
 from forerun import _native
-from forerun.backends.native.packed_model import build_model
+from forerun.backends.native.packed_model import native_weights
 
 Q8 = _native.Format.q8
+SILU = _native.Activation(_native.ActivationKind.silu)
 
 
 @pytest.fixture(scope="module")
 def built(tiny):
     backend = backend_for(tiny, pages=16)
-    return build_model(
-        backend.weights, 256, 256, backend.memory.bytes, backend.kernels, backend.pool
-    )
+    weights = native_weights(backend.weights, 256)
+    return _native.Model(weights, 256, backend.memory.bytes, backend.kernels, backend.pool)
 
 
 def segment(tokens=(1, 2), parents=(-1, 0), pages=(0,), start=0, outputs=1, cached=0):
@@ -82,19 +82,16 @@ def layer(head_dim=4, frequencies=(1, 1), window=0, wide=8, **norms):
     square = dict.fromkeys(("query", "key", "value", "output", "up", "down"), matrix(8, 8))
     return (
         _native.attention(square, norms, head_dim, 1, frequencies, 1, window),
-        _native.gated_mlp(square | {"gate": matrix(wide, 8)}, norms, gelu=False),
+        [_native.gated_mlp(square | {"gate": matrix(wide, 8)}, norms, SILU)],
+        1,
     )
 
 
-def model(**changes):
-    norm, square = np.ones(8, np.float32), matrix(8, 8)
+def model(layers=None, head=None, **changes):
+    tables = {"embedding": matrix(8, 8), "head": head or matrix(8, 8)}
+    layers = [layer()] if layers is None else layers
     fields = {
-        "embedding": square,
-        "layers": [layer()],
-        "final_norm": norm,
-        "head": square,
-        "embedding_scale": 1,
-        "epsilon": 1e-5,
+        "weights": _native.Weights(tables, {"final_norm": np.ones(8, np.float32)}, layers, 1e-5, 1),
         "context": 8,
         "kv_memory": np.zeros(_native.kv_page_bytes(2, 4), np.uint8),
         "kernels": "scalar",
@@ -127,7 +124,7 @@ def pack(outputs, first, rows, size):
         (lambda: model(layers=[layer(wide=9)]), "MLP weights"),
         (lambda: model(layers=[layer(window=-1)]), "out of range"),
         (lambda: model(layers=[layer(key_norm=np.ones(3, np.float32))]), "wrong size"),
-        (lambda: _native.gated_mlp({}, {}, gelu=False), "lacks a matrix"),
+        (lambda: _native.gated_mlp({}, {}, SILU), "lacks a matrix"),
         (lambda: _native.dequantise(Q8, np.zeros((1, 33), np.uint8)), "whole blocks"),
         (lambda: _native.Matrix(_native.Format.q4_k, 8, 32, np.zeros(9, np.uint8)), "whole blocks"),
         (lambda: model(kv_memory=np.zeros(64, np.uint8)), "smaller than one page"),

@@ -26,14 +26,52 @@ class RandomModel {
     const auto sometimes = [&](int size) { return gemma_like ? norm(size) : Norm(); };
     weights = {matrix(kVocabulary), {}, norm(kHidden), matrix(kVocabulary), 1e-5f, 2};
     const Rope rope = {norm(24), 1.1f};
+    using Kind = Activation::Kind;
     for (int layer = 0; layer < 2; ++layer) {
-      weights.layers.push_back(
-          {AttentionWeights{matrix(kHidden), matrix(kHeadDim), matrix(kHeadDim), matrix(kHidden),
-                            norm(kHidden), sometimes(kHeadDim), sometimes(kHeadDim),
-                            sometimes(kHidden), kHeadDim, 0.125f, rope, gemma_like ? 7 : 0},
-           GatedMlpWeights{matrix(kHidden), matrix(kHidden), matrix(kHidden), norm(kHidden),
-                           sometimes(kHidden), gemma_like}});
+      AttentionWeights attention = {matrix(kHidden),
+                                    matrix(kHeadDim),
+                                    matrix(kHeadDim),
+                                    matrix(kHidden),
+                                    norm(kHidden),
+                                    sometimes(kHeadDim),
+                                    sometimes(kHeadDim),
+                                    {sometimes(kHidden)},
+                                    kHeadDim,
+                                    0.125f,
+                                    rope,
+                                    gemma_like ? 7 : 0};
+      attention.sinks = sometimes(kHidden / kHeadDim);
+      const GatedMlpWeights mlp = {matrix(kHidden),      matrix(kHidden),
+                                   matrix(kHidden),      norm(kHidden),
+                                   {sometimes(kHidden)}, {gemma_like ? Kind::gelu : Kind::silu}};
+      weights.layers.push_back({attention, {mlp}});
     }
+    // The kernels of the other kinds of block do not depend on the format.
+    if (format != Format::q8) return;
+    AttentionWeights gated = std::get<AttentionWeights>(weights.layers[0].mixer);
+    gated.query = matrix(2 * kHidden);
+    gated.gated = true;
+    const DeltaNetWeights delta_net = {matrix(16),
+                                       matrix(16),
+                                       matrix(96),
+                                       matrix(96),
+                                       matrix(2),
+                                       matrix(2),
+                                       matrix(kHidden, 96),
+                                       norm(kHidden),
+                                       norm(48),
+                                       floats(128 * 4, 0, 1),
+                                       norm(2),
+                                       floats(2, -0.2f, 0.1f),
+                                       1,
+                                       false};
+    const ExpertWeights experts = {matrix(1),        matrix(kGroup),
+                                   matrix(kGroup),   matrix(kHidden, kGroup),
+                                   {1, false, true}, {Kind::clamped, 0.5f, 1.7f},
+                                   norm(kHidden),    {}};
+    weights.layers.push_back({delta_net, {experts}});
+    weights.layers.push_back({gated, {}});
+    weights.logit_cap = 3;
   }
 
   Weights weights;
@@ -62,6 +100,10 @@ class RandomModel {
     std::vector<uint8_t> bytes(outputs * ggml_row_bytes(format_, inputs));
     for (uint8_t& byte : bytes) byte = uint8_t(random_());
     const size_t size = ggml_row_bytes(format_, is_nested(format_) ? kNest * kGroup : kGroup);
+    if (format_ == Format::mxfp4) {
+      for (size_t at = 0; at < bytes.size(); at += size) bytes[at] = 116 + bytes[at] % 6;
+      return bytes;
+    }
     for (size_t at = format_ == Format::q6_k ? size - 2 : 0; at < bytes.size(); at += size) {
       for (int half = 0; half <= has_offsets(format_); ++half) {
         bytes[at + 2 * half + 1] &= is_nested(format_) ? 0x83 : 0x97;
@@ -80,15 +122,20 @@ std::vector<float> logits_of(const Weights& weights, const Kernels& kernels, Poo
                              const std::vector<int>& chunks) {
   std::vector<uint8_t> kv(2 * page_bytes(weights.layers));
   Model model(weights, kTokens, kv.data(), kv.size(), kernels, pool);
+  State state(model.state_shapes());
+  State* const own = model.state_shapes().empty() ? nullptr : &state;
   std::vector<float> logits(kTokens * padded(kVocabulary));
   for (int start = 0, turn = 0, count; start < kTokens; start += count) {
     count = smaller(chunks[turn++ % chunks.size()], kTokens - start);
-    std::vector<Segment> segments = {{{}, {}, {1, 0}, start, 0, count}};
+    std::vector<Segment> segments = {{{}, {}, {1, 0}, start, 0, count, own}};
+    std::vector<int> path;
     for (int i = 0; i < count; ++i) {
       segments[0].tokens.push_back((start + i) * 7 % kVocabulary);
       segments[0].parents.push_back(i - 1);
+      path.push_back(i);
     }
     model.forward(Batch(segments, model.limits()), &logits[start * padded(kVocabulary)], [] {});
+    if (own) own->commit(path);
   }
   return logits;
 }

@@ -92,7 +92,7 @@ def failing(error):
 
 
 def test_an_interrupted_write_leaves_nothing(tiny, cache, monkeypatch):
-    monkeypatch.setattr(cache_module, "_header", failing(KeyboardInterrupt()))
+    monkeypatch.setattr(cache_module, "_checksum", failing(KeyboardInterrupt()))
     with pytest.raises(KeyboardInterrupt):
         LLM(tiny)
     assert list(cache.glob("*.packed*")) == []
@@ -114,7 +114,7 @@ READ_ONLY = filelock.FileLock, "acquire", failing(OSError(errno.EROFS, "Read-onl
     ("fault", "reason"),
     [
         (READ_ONLY, "Read-only"),
-        ((cache_module, "_header", failing(OSError(errno.ENOSPC, "No space"))), "No space"),
+        ((cache_module, "_checksum", failing(OSError(errno.ENOSPC, "No space"))), "No space"),
         ((shutil, "disk_usage", lambda _: SimpleNamespace(free=1000)), "KB is needed"),
         (None, "File exists"),
     ],

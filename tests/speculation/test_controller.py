@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from forerun.speculation.policy.calibration import Calibrator, Reliability, log_odds
 from forerun.speculation.policy.controller import Controller, GainEstimator, ProbeSchedule
-from forerun.speculation.policy.costs import CostCurve
+from forerun.speculation.policy.costs import CostCurve, Sparsity
 from scripted import Table
 
 
@@ -101,6 +101,21 @@ def test_the_cost_curve_is_learnt_through_noise_and_follows_a_slowdown(knee_rows
             curve.observe(rows, 0, true(rows) * noise.lognormvariate(0, 0.05) * hiccup)
         for rows in (1, 2, 4, 8, 12):
             assert curve.seconds(rows) == pytest.approx(true(rows), rel=0.15)
+
+
+@pytest.mark.parametrize("novelty", [0.4, 1.0])
+def test_what_more_experts_cost_is_learnt_and_carries_to_sizes_never_seen(novelty):
+    """8 of 128 experts, which are most of what a row reads."""
+
+    def true(rows):
+        touched = 128 * (1 - (1 - 8 / 128) ** rows)
+        return 0.05 * (0.4 + 0.6 * (8 + novelty * (touched - 8)) / 8)
+
+    curve, noise = CostCurve(0.05, sparsity=Sparsity(8 / 128, 0.6 * 120 / 8)), random.Random(0)
+    for rows in [256, *(noise.choice([1, 2, 3]) for _ in range(200))]:
+        curve.observe(rows, 0, max(true(rows), 0.004 * rows) * noise.lognormvariate(0, 0.05))
+    for rows in (1, 2, 8, 16):
+        assert curve.seconds(rows) == pytest.approx(true(rows), rel=0.12)
 
 
 def test_a_long_spell_of_plain_passes_leaves_the_cost_of_rows_alone():

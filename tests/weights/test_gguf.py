@@ -1,6 +1,7 @@
 """GGUF files: weights against the gguf package, logits against transformers, and bad files."""
 
 import copy
+import re
 
 import gguf
 import numpy as np
@@ -13,8 +14,17 @@ from families import F16_KV_ERROR, FAMILIES
 from forerun import LLM, ForerunError, SamplingParams, _native
 from forerun.runtime.model import Model
 from forerun.weights import hub
-from gguf_files import KINDS, Type, add_tokenizer, finish, settings_changed, stored_as, write_gguf
-from products import KERNELS, POOL, assert_products_match, normal
+from gguf_files import (
+    CONVERTED,
+    KINDS,
+    Type,
+    add_tokenizer,
+    finish,
+    settings_changed,
+    stored_as,
+    write_gguf,
+)
+from products import KERNELS, POOL, assert_products_match, group_maxima, normal
 from references import reference, reference_logits, relative_error
 
 TOKENS = random_tokens(100)
@@ -72,6 +82,17 @@ def test_weights_are_exactly_the_gguf_packages(wide, tmp_path, kind):
         assert np.array_equal(
             model.checkpoint.weights(model.spec).rows(tensor, 0, len(expected)), expected
         )
+
+
+@pytest.mark.parametrize("kind", CONVERTED)
+def test_a_type_without_a_kernel_is_rounded_anew_with_a_notice(wide, tmp_path, caplog, kind):
+    path = write_gguf(wide, tmp_path / "model.gguf", lambda name: kind if "ffn" in name else "Q8_0")
+    [theirs] = (t for t in gguf.GGUFReader(path).tensors if t.name == "blk.1.ffn_down.weight")
+    expected = gguf.dequantize(theirs.data, theirs.tensor_type)
+    found = backend_for(path, "own").weights.matrix("1.down").unpack()
+    # One level, and sixteen times the rounding of a scale to f16, which may be subnormal.
+    assert (np.abs(found - expected) <= group_maxima(expected) * (2**-4 + 2**-11) + 2**-21).all()
+    assert re.search(f"no kernel reads {kind}, .* to q[58], and take .*B in place of", caplog.text)
 
 
 @pytest.mark.parametrize("kind", KINDS[3:])
@@ -196,7 +217,7 @@ def setting(key, value):
     ("edit", "reason"),
     [
         (setting("general.architecture", "mamba"), "'mamba' is not supported.*safetensors"),
-        (setting("llama.expert_count", 8), "with experts"),
+        (setting("llama.expert_count", 8), "ffn_gate_inp.weight is missing"),
         (setting("tokenizer.ggml.model", "bert"), "tokenizer 'bert' is not supported"),
         (setting("tokenizer.ggml.pre", "novel"), "'novel', is not supported"),
         (setting("tokenizer.ggml.merges", ["no such"]), "damaged .its tokenizer"),
@@ -207,8 +228,8 @@ def setting(key, value):
         (setting("llama.attention.head_count", "four"), "head_count"),
         (setting("llama.rope.scaling.type", "twisted"), "twisted.*safetensors"),
         (
-            lambda w: w.add_tensor("x", np.zeros((1, 110), np.uint8), raw_dtype=Type.Q3_K),
-            "Q3_K.*Q4_K_M",
+            lambda w: w.add_tensor("x", np.zeros((1, 292), np.uint8), raw_dtype=Type.Q8_K),
+            "of the type 15.*Q4_K_M",
         ),
         (lambda w: w.tensors[0]["output.weight"].tensor.fill(np.nan), "output.weight holds NaN"),
     ],

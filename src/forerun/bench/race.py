@@ -36,7 +36,7 @@ class TimedEngine:
 
     @property
     def most_pages(self) -> int:
-        pages, guesses = self.engine.target.kv.pool, self.engine.speculator.most_guesses
+        pages, guesses = self.engine.target.kv, self.engine.speculator.most_guesses
         needs = sorted(pages.pages_for(r.max_length + guesses(r.sequence)) for r in self.requests)
         return sum(needs[-min(self._clients, self.engine.max_running) :])
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from forerun.chat import reasoning
 from forerun.chat.tools import TAGGED, CallSyntax
+from forerun.text.channels import Channels
 
 
 @dataclass(frozen=True)
@@ -16,3 +17,4 @@ class AnswerFormat:
     thinking: reasoning.Thinking = "no"
     # Markers that are tokens of their own, which no text in a grammar can stand for.
     marker_ids: Mapping[str, int] = field(default_factory=dict)
+    channels: Channels | None = None

@@ -1,9 +1,8 @@
 """From an answer's tokens to events."""
 
-from collections.abc import Collection
-
 from forerun.chat.answer_format import AnswerFormat
 from forerun.chat.events import End, Event, ReasoningDelta, TextDelta
+from forerun.chat.notations import Texts
 from forerun.chat.reasoning import ReasoningParser
 from forerun.chat.tool_parser import Part, ThoughtCalls, ToolCallParser
 from forerun.engine.results import Chunk
@@ -12,8 +11,8 @@ from forerun.engine.results import Chunk
 class AnswerParser:
     """Splits one answer into reasoning, text and tool calls, as far as its format has them."""
 
-    def __init__(self, format: AnswerFormat, names: Collection[str]) -> None:
-        """`names` are those of the tools that were offered."""
+    def __init__(self, format: AnswerFormat, names: Texts) -> None:
+        """`names` has the tools that were offered."""
         self._reasoning = ReasoningParser(format.thinking)
         self._calls = ToolCallParser(names, format.syntax) if names else None
         self._thought_calls = ThoughtCalls(names, format.syntax) if names else None

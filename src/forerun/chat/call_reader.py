@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from forerun.chat.events import ToolCall
+from forerun.chat.notations import OPENINGS, READERS, Texts
 from forerun.chat.tools import CallSyntax, to_json
 from forerun.utils.checks import whole_characters
 
@@ -14,13 +15,13 @@ _SPACE = re.compile(r"\s*")
 _BETWEEN = re.compile(r"[\s;,]*")
 
 
-def read_calls(
-    body: str, syntax: CallSyntax, names: Collection[str], cut: bool
-) -> list[ToolCall] | None:
+def read_calls(body: str, syntax: CallSyntax, names: Texts, cut: bool) -> list[ToolCall] | None:
     """None if it is no calls of these tools. If it was cut off, the calls that are whole."""
     calls = []
     try:
         items = _named(body, syntax, cut) if syntax.before_arguments else _objects(body, syntax)
+        if not syntax.is_json:
+            items = READERS[syntax.notation](body, names)
         for item in items:
             if item["name"] not in names:
                 return None
@@ -87,6 +88,8 @@ def _opens_a_call(body: str, syntax: CallSyntax, names: Collection[str]) -> bool
     """Tells half a call from prose that mentions a marker, and from an answer in JSON."""
     if syntax.before_arguments:
         openings = [name + m for name in names for m in (syntax.before_id, syntax.before_arguments)]
+    elif not syntax.is_json:
+        openings = [OPENINGS[syntax.notation]]
     elif syntax.opener:
         openings = ["{", "["]
     else:

@@ -9,8 +9,10 @@ from forerun.chat import reasoning
 from forerun.chat.answer_format import AnswerFormat
 from forerun.chat.constraint import Constraint
 from forerun.chat.json_schemas import fitted
-from forerun.chat.tools import BARE, NAMED, TAGGED, Tool
+from forerun.chat.parameter_grammars import Lark, ParameterGrammar
+from forerun.chat.tools import BARE, GEMMA, HARMONY, NAMED, PYTHON, TAGGED, XML, Tool
 from forerun.errors import InputError
+from forerun.text import channels
 from forerun.utils.bugs import one_line
 from forerun.utils.machine import format_size
 
@@ -20,6 +22,11 @@ MAX_GRAMMAR_BYTES = 2 << 20  # without descriptions and other annotations
 # Free white space would let a model pad for ever, and without line breaks it writes worse JSON.
 _LAYOUT = {"whitespace_pattern": r"( |\n {0,24})"}
 _ANY_TEXT = "/(?s:.+)/"
+_AROUND_ARGUMENTS = {
+    "xml": ("<function=NAME>\n", "</function>"),
+    "gemma": ("call:NAME{", "}"),
+    "python": ("NAME(", ")"),
+}
 
 
 class GrammarText(NamedTuple):
@@ -40,7 +47,12 @@ class GrammarWriter:
     ) -> None:
         self._controls = controls
         self._format, self._constraint, self._syntax = format, constraint, format.syntax
+        self._style = format.channels.style if format.channels else None
+        own = format.channels.markers if format.channels else {}
+        self._ids = {**format.marker_ids, **{marker: id for id, marker in own.items()}}
         self._rules: dict[str, str] = {}
+        self._names: dict[str, str] = {}  # of the rules for parts, by their text
+        self._size = 0
         self._others: list[dict[str, str]] = []
         self._relaxed: set[str] = set()
 
@@ -51,14 +63,18 @@ class GrammarWriter:
             rules["value"] = self._free_text() if free else self._value()
         if tools:
             rules["calls"] = self._calls(after_text=free)
-        answers = " | ".join(name for name in ("value", "calls") if name in rules)
+        answers = " | ".join(
+            self._answer() if name == "value" else name
+            for name in ("value", "calls")
+            if name in rules
+        )
         rules["start"] = f"{self._thought()} ({answers})"
         if tools:
             rules["call"] = " | ".join(self._call(index, tool) for index, tool in enumerate(tools))
         for index, tool in enumerate(tools):
             rules[f"arguments{index}"] = self._arguments(tool["function"], free)
         lark = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
-        _check_size(text := self._joined(lark))
+        _check_size(len(text := self._joined(lark)))
         # llguidance would force the control token itself where a forced text spells one.
         if self._controls and re.search(
             "|".join(map(re.escape, self._controls)), text.replace("\\", "")
@@ -82,7 +98,7 @@ class GrammarWriter:
             return f"/{regex_to_lark(wanted.regex, 'd')}/"
         if wanted.choices is not None:
             return " | ".join(json.dumps(choice, ensure_ascii=False) for choice in wanted.choices)
-        _check_size(wanted.grammar or "")
+        _check_size(len(wanted.grammar or ""))
         try:
             self._others.append({"name": "own", "lark_grammar": as_lark(wanted.grammar or "")})
         except Exception as error:  # its parser raises nothing narrower
@@ -110,47 +126,103 @@ class GrammarWriter:
             schema |= function.get("parameters") or {"properties": {}}
         if _declares_all(schema):
             schema.setdefault("additionalProperties", False)
-        return self._json(schema, strict and not free)
+        strict = strict and not free
+        if self._syntax.is_json:
+            return self._json(schema, strict)
+        schema, relaxed = fitted(schema, strict)
+        lark = Lark(self._rule, lambda part: self._json(part, strict), self._marker, self._up_to)
+        grammar = ParameterGrammar(self._syntax.notation, schema, lark)
+        text = grammar.write()
+        if strict and grammar.relaxed:
+            raise InputError(
+                f"{min(grammar.relaxed)} cannot be enforced in the form in which this model writes "
+                "calls; take it out, or leave out strict"
+            )
+        self._relaxed |= relaxed | grammar.relaxed
+        return text
+
+    def _rule(self, text: str, options: str = "") -> str:
+        name = self._names.setdefault(text, f"part{len(self._names)}")
+        self._rules[name + options] = text
+        self._size += len(text)
+        _check_size(self._size)  # parts may repeat a definition, and so grow with the square
+        return name
 
     def _marker(self, text: str) -> str:
-        ids = self._format.marker_ids
-        return f"<[{ids[text]}]>" if text in ids else json.dumps(text)
+        return f"<[{self._ids[text]}]>" if text in self._ids else json.dumps(text)
 
-    def _up_to(self, marker: str, rule: str) -> str:
+    def _up_to(self, marker: str) -> str:
         """Any text, and then a marker."""
-        if marker in self._format.marker_ids:
+        if marker in self._ids:
             return f"{_ANY_TEXT}? {self._marker(marker)}"
-        self._rules[f"{rule}[lazy]"] = f"/(?s:.*)/ {json.dumps(marker)}"
-        return rule
+        return self._rule(f"/(?s:.*)/ {json.dumps(marker)}", "[lazy]")
 
     def _thought(self) -> str:
         if self._format.thinking == "no":
             return ""
-        rest = self._up_to(reasoning.CLOSE, "thought") + r" /\n\n?/?"
+        if self._style == "harmony":
+            opening, rest = self._header("analysis"), self._end_of_message()
+        elif self._style == "gemma":
+            opening, rest = self._marker(channels.GEMMA_OPEN), self._up_to(channels.GEMMA_CLOSE)
+        else:
+            opening = self._marker(reasoning.OPEN)
+            rest = self._up_to(reasoning.CLOSE) + r" /\n\n?/?"
+        return rest if self._format.thinking == "does" else f"({opening} {rest})?"
+
+    def _answer(self) -> str:
+        has_header = self._format.channels and not self._format.channels.in_text
         return (
-            rest if self._format.thinking == "does" else f"({self._marker(reasoning.OPEN)} {rest})?"
+            f"{self._header('final')} value" if self._style == "harmony" and has_header else "value"
         )
+
+    def _header(self, channel: str) -> str:
+        """Of a message in harmony, with or without its type."""
+        kind = f'(" " {self._marker(channels.CONSTRAIN)}? "json")?'
+        opening, closing = map(self._marker, (channels.CHANNEL, channels.MESSAGE))
+        return f"{opening} {json.dumps(channel)} {kind} {closing}"
+
+    def _end_of_message(self) -> str:
+        return f'{self._up_to(channels.END)} {self._marker(channels.START)} "assistant"'
 
     def _calls(self, after_text: bool) -> str:
         syntax = self._syntax
         if syntax == BARE:  # its templates take back only one call
             return "call"
+        if syntax == HARMONY:  # a call ends the answer
+            preamble = f"({self._header('commentary')} {self._end_of_message()})? "
+            return preamble * after_text + "call"
 
         def more(further: str) -> str:
             return f"({further}){{0,{MOST_CALLS - 1}}}" if self._format.several_calls else ""
 
         opener, closer = self._marker(syntax.opener), self._marker(syntax.closer)
-        first = self._up_to(syntax.opener, "preamble") if after_text else opener
+        first = self._up_to(syntax.opener) if after_text else opener
         listed = " ".join([r'"[" "\n"? call', more(r"/,[ \n]?/ call"), r'"\n"? "]"'])
         if syntax == NAMED:
             return f"{first} call {more(f'{opener} call')}"
+        if syntax == PYTHON:
+            return f'{first} "[" call ' + more('", " call') + f' "]" {closer}'
+        if syntax == GEMMA:
+            return f"{first} call {closer} {more(f'{opener} call {closer}')}"
+        block = rf'"\n"? call "\n"? {closer}'
+        if syntax == XML:
+            return f"{first} {block} " + more(rf'"\n" {opener} {block}')
         if syntax != TAGGED:
             return f'{first} " "? {listed}'
-        block = rf'"\n"? call "\n"? {closer}'
         return f"{first} ({listed} {closer} | {block} " + more(rf'"\n" {opener} {block}') + ")"
 
     def _call(self, index: int, tool: Tool) -> str:
         name, syntax = json.dumps(tool["function"]["name"]), self._syntax
+        if syntax == HARMONY:  # its recipient comes before the channel, or after it
+            to = f" to=functions.{tool['function']['name']}"
+            headers = (
+                f"{json.dumps(to)} {self._header('commentary')} | {self._header(f'commentary{to}')}"
+            )
+            return f"({headers}) arguments{index}"
+        if not syntax.is_json:
+            before, after = _AROUND_ARGUMENTS[syntax.notation]
+            before = json.dumps(before.replace("NAME", tool["function"]["name"]))
+            return f"{before} arguments{index} {json.dumps(after)}"
         if syntax == NAMED:
             id = f"({self._marker(syntax.before_id)} /[a-zA-Z0-9]{{9}}/)?"
             return f"{name} {id} {self._marker(syntax.before_arguments)} arguments{index}"
@@ -166,9 +238,9 @@ def _declares_all(schema: Mapping[str, Any]) -> bool:
     return not isinstance(required, list) or all(str(name) in names for name in required)
 
 
-def _check_size(text: str) -> None:
-    if len(text) > MAX_GRAMMAR_BYTES:
+def _check_size(size: int) -> None:
+    if size > MAX_GRAMMAR_BYTES:
         raise InputError(
-            f"the grammar takes {format_size(len(text))}, and the limit is "
+            f"the grammar takes {format_size(size)}, and the limit is "
             f"{format_size(MAX_GRAMMAR_BYTES)}; simplify it"
         )

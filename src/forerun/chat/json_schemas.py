@@ -19,8 +19,8 @@ _ONE_OR_LIST = (
     *("allOf", "anyOf", "oneOf"),
 )
 _BY_NAME = ("properties", "patternProperties")
-_DEFINITIONS = ("$defs", "definitions")
-_ANNOTATIONS = ("title", "description", "default", "examples", "$comment")
+DEFINITIONS = ("$defs", "definitions")
+ANNOTATIONS = ("title", "description", "default", "examples", "$comment")
 
 _Schema = dict[str, Any]
 
@@ -35,7 +35,7 @@ def fitted(schema: Mapping[str, Any], strict: bool) -> tuple[_Schema, set[str]]:
     for node in _nodes(root):
         _check_size(node)
         check_literal([node.get("const"), node.get("enum")])
-        for name in _ANNOTATIONS:
+        for name in ANNOTATIONS:
             node.pop(name, None)
         if node.get("uniqueItems") is False:
             del node["uniqueItems"]
@@ -68,9 +68,9 @@ def _nodes(root: _Schema) -> Iterator[_Schema]:
             )
         yield node
         inner = [one for name in _ONE_OR_LIST for one in _listed(node.get(name))]
-        inner += [*_values(node, _BY_NAME), _referent(node, root)]
+        inner += [*_values(node, _BY_NAME), referent(node, root)]
         stack += [(one, depth + 1) for one in reversed(inner) if isinstance(one, dict)]
-        defined += [(one, 1) for one in _values(node, _DEFINITIONS) if isinstance(one, dict)]
+        defined += [(one, 1) for one in _values(node, DEFINITIONS) if isinstance(one, dict)]
 
 
 def _listed(value: Any) -> list[Any]:
@@ -81,7 +81,7 @@ def _values(node: _Schema, names: tuple[str, ...]) -> list[Any]:
     return [one for name in names if isinstance(by := node.get(name), dict) for one in by.values()]
 
 
-def _referent(node: Any, root: _Schema) -> Any:
+def referent(node: Any, root: _Schema) -> Any:
     """What a reference within the document points to, or None."""
     reference = node.get("$ref") if isinstance(node, dict) else None
     if not isinstance(reference, str) or not reference.startswith("#/"):
@@ -116,7 +116,7 @@ def _require_tag(node: _Schema, root: _Schema) -> None:
             "anyOf" not in node
         ):
             for branch in branches:
-                match object_ := _referent(branch, root) or branch:
+                match object_ := referent(branch, root) or branch:
                     case {"properties": dict(properties)} if tag in properties:
                         if tag not in (required := _listed(object_.get("required"))):
                             object_["required"] = [*required, tag]

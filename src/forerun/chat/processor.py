@@ -12,9 +12,11 @@ from forerun.chat import reasoning
 from forerun.chat.answer_parser import AnswerParser
 from forerun.chat.encoder import ChatEncoder
 from forerun.chat.messages import Prompt, checked_messages, is_conversation
+from forerun.chat.parameter_schemas import text_parameters
 from forerun.chat.prompt_tokens import PromptTokenizer
 from forerun.chat.query import Blame, CheckedQuery, Choice, Query
 from forerun.chat.structured_output import StructuredOutput
+from forerun.chat.tools import XML
 from forerun.engine.request import Request
 from forerun.sampling.params import SamplingParams, with_defaults
 from forerun.text.stop_strings import Thought
@@ -104,7 +106,10 @@ class ChatProcessor(Portable):
             thinking = None
             if chats and (query.splits_answer or params.stop):
                 thinking = self.structure.thinking(query, tokens[0], begun)
-            format = self.structure.format(query, thinking)
+            channels = self.structure.channels(query, begun is not None) if chats else None
+            format = replace(self.structure.format(query, thinking), channels=channels)
+        if query.tools or not options.shows_controls:
+            options = replace(options, channels=channels)
         if thinking in ("may", "does"):
             thought = Thought(reasoning.OPEN, reasoning.CLOSE, begun=thinking == "does")
             options = replace(options, thought=thought)
@@ -117,7 +122,12 @@ class ChatProcessor(Portable):
             n=query.n,
             options=options,
             format=format,
-            tool_names=[tool["function"]["name"] for tool in query.tools],
+            tool_names={
+                tool["function"]["name"]: text_parameters(tool["function"])
+                if format.syntax == XML
+                else {}
+                for tool in query.tools
+            },
             grammars=self.structure.grammars(query, format, blame),
         )
 

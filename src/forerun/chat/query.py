@@ -10,6 +10,7 @@ from forerun.chat.answer_parser import AnswerParser
 from forerun.chat.constraint import Constraint
 from forerun.chat.grammar_writer import GrammarText
 from forerun.chat.messages import Prompt
+from forerun.chat.notations import Texts
 from forerun.chat.tools import Tool
 from forerun.engine.request import DEFAULT_OPTIONS, Request, RequestOptions
 from forerun.sampling.params import SamplingParams
@@ -48,7 +49,7 @@ class CheckedQuery:
     n: int
     options: RequestOptions
     format: AnswerFormat
-    tool_names: Sequence[str]
+    tool_names: Texts
     # The last is to be enforced. Any before it is a part of that, and only shows whose fault it is.
     grammars: Sequence[tuple[QueryPart, GrammarText]]
 

@@ -3,9 +3,13 @@
 from typing import Literal, TypeAlias
 
 from forerun.chat.trailing_space import TrailingSpace
+from forerun.text import channels
 from forerun.text.markers import possible_start
 
-OPEN, CLOSE = "<think>", "</think>"
+OPEN, CLOSE = channels.OPEN, channels.CLOSE
+_NO_ANALYSIS = (
+    f"{channels.CHANNEL}analysis{channels.MESSAGE}{channels.END}{channels.START}assistant"
+)
 
 # Where the prompt leaves the model: free to think, thinking already, or done with that.
 Thinking: TypeAlias = Literal["may", "does", "no"]
@@ -13,14 +17,18 @@ Thinking: TypeAlias = Literal["may", "does", "no"]
 
 def thinking_after(prompt_ending: str) -> Thinking:
     ending = prompt_ending.rstrip()
-    return "does" if ending.endswith(OPEN) else "no" if ending.endswith(CLOSE) else "may"
+    if ending.endswith((OPEN, f"{channels.GEMMA_OPEN}thought")):
+        return "does"
+    return "no" if ending.endswith((CLOSE, channels.GEMMA_CLOSE, _NO_ANALYSIS)) else "may"
 
 
-def closed(prompt: str, opens_itself: bool) -> str:
+def closed(prompt: str, opens_itself: bool, style: channels.Style | None = None) -> str:
     """The prompt with the answer's thought over. `opens_itself`: the model would begin one."""
     state = thinking_after(prompt)
     if state == "does":
-        return f"{prompt.rstrip()}\n\n{CLOSE}\n\n"
+        return prompt + channels.GEMMA_CLOSE if style else f"{prompt.rstrip()}\n\n{CLOSE}\n\n"
+    if state == "may" and style == "harmony":
+        return prompt + _NO_ANALYSIS
     return f"{prompt}{OPEN}\n\n{CLOSE}\n\n" if state == "may" and opens_itself else prompt
 
 

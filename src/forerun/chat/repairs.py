@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import re
 import secrets
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -18,6 +19,7 @@ KINDS = {"system": "s", "user": "u", "assistant": "a", "tool": "t"}
 EMPTY_THOUGHT = f"{OPEN}\n\n{CLOSE}\n"
 _BETWEEN_TEXTS = "\n\n"
 _NOTE = secrets.token_hex(12)
+_NOTE_ID_BYTES = 16
 
 
 def kind(turn: Turn) -> str:
@@ -104,6 +106,24 @@ def after_empty_thought(turns: Turns) -> Turns:
     return [{**turn, "content": (EMPTY_THOUGHT + turn["content"]).removesuffix("\n")}]
 
 
+def thoughts_apart(turns: Turns) -> Turns:
+    """A template of channels wants a thought in a field of its own, and knows no tags."""
+
+    def change(turn: Turn) -> Turn:
+        thought, content = turn.get("reasoning_content"), turn["content"]
+        begun_by_prompt = not thought and f"\n{CLOSE}" in content and OPEN not in content
+        if content.lstrip().startswith(OPEN) or begun_by_prompt:
+            thought, _, content = content.lstrip().removeprefix(OPEN).partition(CLOSE)
+            thought, content = thought.strip(), content.lstrip()
+        if not thought:
+            return {**turn, "content": content}
+        # gpt-oss's template refuses it beside a call's text.
+        names = ["reasoning_content", *["thinking"] * (not content)]
+        return {**turn, "content": content, **dict.fromkeys(names, thought)}
+
+    return [change(turn) if turn["role"] == "assistant" else turn for turn in turns]
+
+
 def one_call_each(turns: Turns) -> Turns:
     [turn] = turns
     first, *others = turn["tool_calls"]
@@ -127,16 +147,24 @@ def text_as_note(turns: Turns) -> Turns:
     if not turn["content"]:
         return turns
     first, *others = turn["tool_calls"]
-    name = _NOTE + turn["content"].encode().hex() + _NOTE + first["function"]["name"]
+    name = (
+        _NOTE
+        + uuid.uuid4().hex
+        + turn["content"].encode().hex()
+        + _NOTE
+        + first["function"]["name"]
+    )
     return [{**turn, "content": "", "tool_calls": [_with_function(first, name=name), *others]}]
 
 
 def notes_restored(rendered: str, opener: str) -> str:
     """Moves each note to where the model wrote it: just before the calls' opening marker."""
     pieces = rendered.split(_NOTE)
-    for index in range(1, len(pieces), 2):
+    # Gemma 4 repeats a call's name in its result.
+    firsts = {pieces[index]: index for index in reversed(range(1, len(pieces), 2))}
+    for note, index in firsts.items():
         before, marker, after = pieces[index - 1].rpartition(opener)
-        pieces[index - 1] = before + bytes.fromhex(pieces[index]).decode() + marker + after
+        pieces[index - 1] = before + bytes.fromhex(note)[_NOTE_ID_BYTES:].decode() + marker + after
     return "".join(pieces[::2])
 
 

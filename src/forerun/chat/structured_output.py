@@ -11,6 +11,7 @@ from forerun.chat.encoder import ChatEncoder
 from forerun.chat.grammar_writer import GrammarText, GrammarWriter
 from forerun.chat.query import Blame, Query, QueryPart
 from forerun.errors import InputError, ModelError
+from forerun.text.channels import MARKERS, Channels
 from forerun.utils.portable import Portable
 
 if TYPE_CHECKING:
@@ -44,12 +45,20 @@ class StructuredOutput(Portable):
     ) -> reasoning.Thinking | None:
         """None if the model never thinks. `begun` is the answer so far, if that is continued."""
         template = self._encoder.template_for(query.tools)
-        if not template.thinks and self._tokenizer.core.token_to_id(reasoning.CLOSE) is None:
+        has_closer = self._tokenizer.core.token_to_id(reasoning.CLOSE) is not None
+        if not (template.thinks or template.channel_style or has_closer):
             return None
         if begun and begun.strip():
             is_open = begun.lstrip().startswith(reasoning.OPEN) and reasoning.CLOSE not in begun
             return "does" if is_open else "no"
         return reasoning.thinking_after(self._tokenizer.decode(prompt[-16:], True))
+
+    def channels(self, query: Query, continues: bool) -> Channels | None:
+        if not (style := self._encoder.template_for(query.tools).channel_style):
+            return None
+        found = {marker: self._tokenizer.core.token_to_id(marker) for marker in MARKERS[style]}
+        ids = {id: marker for marker, id in found.items() if id is not None}
+        return Channels(style, ids, continues) if len(ids) == len(found) else None
 
     def format(self, query: Query, thinking: reasoning.Thinking | None) -> AnswerFormat:
         if not query.splits_answer:

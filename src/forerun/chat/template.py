@@ -14,6 +14,7 @@ from forerun.chat.template_probes import PROBE_TOOL, example, needed_repairs, ta
 from forerun.chat.template_sandbox import SandboxedTemplate, one_line
 from forerun.chat.tools import LISTED, TAGGED, CallSyntax, Tool, syntax_of
 from forerun.errors import ForerunError, InputError, ModelError
+from forerun.text.channels import Style, style_of
 from forerun.utils.portable import Portable
 from forerun.weights.checkpoint import CHAT_TEMPLATE, Checkpoint
 
@@ -46,6 +47,10 @@ class ChatTemplate(Portable):
     def thinks(self) -> bool:
         return reasoning.OPEN in self.source or reasoning.CLOSE in self.source
 
+    @cached_property
+    def channel_style(self) -> Style | None:
+        return style_of(self.source)
+
     def warm_up(self) -> None:
         """Compiles and probes. A bad template is reported when it is used."""
         with contextlib.suppress(ForerunError), self._failing_clearly():
@@ -67,6 +72,8 @@ class ChatTemplate(Portable):
     ) -> str:
         """For what `checked_messages` has returned."""
         with self._failing_clearly():
+            if self.channel_style:
+                turns = repairs.thoughts_apart(turns)
             thinking = variables.get(_SWITCH)
             if isinstance(thinking, bool) and self._switch:
                 variables = {self._switch: _SWITCHES[self._switch][thinking], **variables}
@@ -74,7 +81,9 @@ class ChatTemplate(Portable):
                 return self._left_open(turns, tools, variables)
             prompt = self._fitted(turns, tools, variables)
             if thinking is False and variables.get("add_generation_prompt", True):
-                return reasoning.closed(prompt, self.thinks and not self._switch)
+                return reasoning.closed(
+                    prompt, self.thinks and not self._switch, self.channel_style
+                )
             return prompt
 
     def _left_open(self, turns: Turns, tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:

@@ -106,7 +106,7 @@ def _rules(syntax: CallSyntax | None, source: str) -> Iterator[tuple[str, Repair
     yield "a sa ct sct", where("^s*[ac](?!.*u)", after_empty("user"))
     yield "sua suct", repairs.system_into_last_user
     yield "uacta", where("a+c", joined)
-    has_opener = syntax and syntax.opener
+    has_opener = syntax and syntax.opener and syntax.notation != "harmony"
     yield "ubt ubtau", where("c", repairs.text_as_note if has_opener else repairs.text_before_calls)
     yield "uaau", where("aa+", joined)
     yield "uctu", where("(?<=t)u", after_empty("assistant"))

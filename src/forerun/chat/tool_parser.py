@@ -1,11 +1,11 @@
 """Finds tool calls in an answer as it arrives. Each character is looked at about once."""
 
 import re
-from collections.abc import Collection
 from typing import TypeAlias
 
 from forerun.chat.call_reader import read_calls
 from forerun.chat.events import ToolCall
+from forerun.chat.notations import Texts
 from forerun.chat.tools import TAGGED, CallSyntax
 from forerun.chat.trailing_space import TrailingSpace
 from forerun.text.markers import possible_start
@@ -13,14 +13,15 @@ from forerun.text.markers import possible_start
 Part: TypeAlias = str | ToolCall
 
 _IN_A_STRING = re.compile(r'"|\\.?', re.DOTALL)
+_LOOK_BACK = 64
 
 
 class ToolCallParser:
     """Splits an answer into text and calls. What is no call of a known tool stays text."""
 
-    def __init__(self, names: Collection[str], syntax: CallSyntax = TAGGED) -> None:
+    def __init__(self, names: Texts, syntax: CallSyntax = TAGGED) -> None:
         self._names, self._syntax = names, syntax
-        self._outside_strings = re.compile(f'"|{re.escape(syntax.closer)}')
+        self._outside_strings = re.compile('"|' * syntax.is_json + re.escape(syntax.closer))
         self._space = TrailingSpace()
         self._held = ""  # it may be the start of a marker, or of an escape
         self._block: list[str] | None = None  # what has followed an opener
@@ -70,7 +71,7 @@ class ToolCallParser:
             if sign is None:
                 break
             at = sign.end()
-            if sign[0] == closer:
+            if sign[0] == closer and self._may_close(block, text[start : sign.start()]):
                 found += self._end_block("".join(block) + text[start : sign.start()], closer, False)
                 return at
             if sign[0] == "\\":
@@ -79,6 +80,14 @@ class ToolCallParser:
         rest = text[start : len(text) - len(self._held)]
         block.append(rest if self._in_string else self._certain(rest, closer))
         return len(text)
+
+    def _may_close(self, block: list[str], latest: str) -> bool:
+        """XML has no quotes, so there the tag counts only after the end of a function."""
+        if self._syntax.notation != "xml":
+            return True
+        return (
+            "".join([*block[-_LOOK_BACK:], latest[-_LOOK_BACK:]]).rstrip().endswith("</function>")
+        )
 
     def _certain(self, text: str, marker: str) -> str:
         end = possible_start(text, [marker])
@@ -100,7 +109,7 @@ class ThoughtCalls:
     So from the first call on, the thought is held until it is known how it ends.
     """
 
-    def __init__(self, names: Collection[str], syntax: CallSyntax) -> None:
+    def __init__(self, names: Texts, syntax: CallSyntax) -> None:
         self._parser = ToolCallParser(names, syntax)
         self._thought: list[str] = []
         self._shown = 0

@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+from forerun.chat.notations import GEMMA_QUOTE, WRITERS
 from forerun.errors import InputError
+from forerun.text import channels
 
 # As OpenAI's API and chat templates have it: {"type": "function", "function": {"name": ...}}.
 Tool: TypeAlias = Mapping[str, Any]
@@ -19,18 +21,29 @@ class CallSyntax(NamedTuple):
     # A call is a JSON object or, with these, its name, perhaps an id, and its arguments.
     before_id: str = ""
     before_arguments: str = ""
+    notation: Literal["json", "harmony", "xml", "gemma", "python"] = "json"
 
     @property
     def markers(self) -> list[str]:
-        return [m for m in (self.opener, self.closer, self.before_id, self.before_arguments) if m]
+        listed = self.opener, self.closer, self.before_id, self.before_arguments
+        return [marker for marker in (*listed, GEMMA_QUOTE * (self.notation == "gemma")) if marker]
+
+    @property
+    def is_json(self) -> bool:
+        return self.notation in ("json", "harmony")
 
 
-TAGGED = CallSyntax("<tool_call>", "</tool_call>")  # Qwen, SmolLM and Hermes
+TAGGED = CallSyntax(channels.CALL_OPEN, channels.CALL_CLOSE)  # Qwen, SmolLM and Hermes
 BARE = CallSyntax("", arguments_key="parameters")  # Llama 3
 LISTED = CallSyntax("[TOOL_CALLS]")  # Mistral
 NAMED = CallSyntax(
     "[TOOL_CALLS]", before_id="[CALL_ID]", before_arguments="[ARGS]"
 )  # later Mistral
+GRANITE = CallSyntax("<|tool_call|>")
+XML = TAGGED._replace(notation="xml")  # Qwen3-Coder, and Qwen from 3.5 on
+HARMONY = TAGGED._replace(notation="harmony")  # gpt-oss, once its channels have been respelt
+GEMMA = CallSyntax("<|tool_call>", "<tool_call|>", notation="gemma")
+PYTHON = CallSyntax("<|tool_call_start|>", "<|tool_call_end|>", notation="python")  # LFM2
 
 RESULT_OPENER, RESULT_CLOSER = "<tool_response>", "</tool_response>"
 
@@ -51,8 +64,14 @@ def to_json(value: object) -> str:
 def syntax_of(template: str) -> CallSyntax | None:
     if LISTED.opener in template:
         return NAMED if NAMED.before_arguments in template else LISTED
-    if TAGGED.opener in template and "<function=" not in template:
-        return TAGGED
+    if TAGGED.opener in template:
+        return XML if "<function=" in template else TAGGED
+    if channels.style_of(template) == "harmony":
+        return HARMONY
+    if "List of tools: " in template:  # the earlier ones never spell a call
+        return PYTHON
+    if spelt := next((one for one in (GEMMA, GRANITE, PYTHON) if one.opener in template), None):
+        return spelt
     return BARE if "ipython" in template and '"parameters": ' in template else None
 
 
@@ -69,7 +88,10 @@ def written_calls(functions: Sequence[Mapping[str, Any]], syntax: CallSyntax | N
     calls = [{"name": one["name"], key: one["arguments"]} for one in functions]
     if syntax is None:
         return f"{TAGGED.opener}{_call_json(calls)}{TAGGED.closer}"
-    if syntax == LISTED:
+    if not syntax.is_json:
+        _call_json(calls)
+        return WRITERS[syntax.notation](functions, syntax.opener, syntax.closer)
+    if syntax in (LISTED, GRANITE):
         return syntax.opener + _call_json(calls)
     if syntax == NAMED:
         return "".join(
@@ -81,7 +103,7 @@ def written_calls(functions: Sequence[Mapping[str, Any]], syntax: CallSyntax | N
 
 def written_result(text: str, syntax: CallSyntax | None) -> str:
     """A model that has learnt tagged calls has seen results, too, on lines of their own."""
-    edge = "\n" * (syntax == TAGGED)
+    edge = "\n" * (syntax in (TAGGED, XML))
     return f"{RESULT_OPENER}{edge}{text}{edge}{RESULT_CLOSER}"
 
 

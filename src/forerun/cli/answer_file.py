@@ -17,6 +17,7 @@ from forerun.cli.model_fingerprint import model_fingerprint
 from forerun.engine.results import Completion
 from forerun.errors import InputError
 from forerun.runtime.loaders.base import TargetLoader
+from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.sampling.params import SamplingParams
 from forerun.utils.progress import say
 
@@ -37,6 +38,7 @@ class Recipe:
             given.pop(name, None)
         self._target, self._options = target, [target.precision_name, raw, given]
         self.model_name = Path(target.identity).name
+        self.backend = "native" if isinstance(target, NativeLoader) else "torch"
 
     @cached_property
     def model_fingerprint(self) -> str:
@@ -56,6 +58,7 @@ def answer_line(
     record["prompt"] = entry.prompt
     record |= {"error": str(outcome)} if isinstance(outcome, Exception) else as_json(outcome)
     record |= {"model": recipe.model_name, "model_fingerprint": recipe.model_fingerprint}
+    record["backend"] = recipe.backend
     record["fingerprint"] = recipe.fingerprint(entry, recipe.model_name)
     return json.dumps(record).encode() + b"\n"
 
@@ -102,6 +105,13 @@ def resume(stream: BinaryIO, path: Path, entries: Sequence[PromptEntry], recipe:
     if by_name:
         say(f"{path} knows the model of {by_name} answers only by its name, {recipe.model_name}")
     return done
+
+
+def first_record(path: Path) -> dict[str, Any]:
+    """Empty if there is none that can be read."""
+    with contextlib.suppress(OSError), path.open("rb") as lines:
+        return _parsed(next(filter(bytes.strip, lines), b""))
+    return {}
 
 
 def _parsed(line: bytes) -> dict[str, Any]:

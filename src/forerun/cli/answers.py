@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from forerun.chat.prompt_files import PromptEntry
-from forerun.cli.answer_file import Recipe, answer_line, appending, resume
+from forerun.cli.answer_file import Recipe, answer_line, appending, first_record, resume
 from forerun.config import EngineConfig
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.errors import GenerationError
-from forerun.runtime.placement import place_target
+from forerun.runtime.loaders.base import TargetLoader
+from forerun.runtime.loaders.native_loaders import NativeLoader
+from forerun.runtime.placement import on_torch, place_target
 from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 from forerun.utils.progress import progress_bar, say
 
 _PROGRESS_SECONDS = 30
+_FIRST_NATIVE = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "phi3", "smollm3")
 
 
 def answer_all(
@@ -27,7 +30,7 @@ def answer_all(
     params: SamplingParams,
     raw: bool,
 ) -> None:
-    target = place_target(config)
+    target = _place(config, output)
     recipe = Recipe(target, params, raw)
     with appending(output) as stream:
         done = resume(stream, output, entries, recipe) if output and output.is_file() else 0
@@ -58,6 +61,21 @@ def answer_all(
     )
     if failures:
         raise GenerationError(f'{failures} prompts failed; see "error" in their lines')
+
+
+def _place(config: EngineConfig, output: Path | None) -> TargetLoader:
+    """A file that was begun on PyTorch goes on there, though its model may now be native."""
+    target = place_target(config)
+    first = first_record(output) if output and output.is_file() else {}
+    model, is_native = target.model, isinstance(target, NativeLoader)
+    may_have = config.backend == "auto" and not (model.is_gguf or model.is_quantised)
+    if not (first and is_native and may_have):
+        return target
+    # A line that does not name its backend is from before the later families were native.
+    unnamed = "native" if model.spec.family.name in _FIRST_NATIVE else "torch"
+    if first.get("backend", unnamed) != "torch" or config.precision in ("q8", "q4"):
+        return target
+    return on_torch(model, config.precision, config.device, config, f"going on with {output}")
 
 
 @contextlib.contextmanager

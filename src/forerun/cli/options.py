@@ -56,7 +56,7 @@ class ModelOptions:
     draft: Annotated[
         list[str] | None,
         _drafting(
-            "auto|none|lookup|self|MODEL|HEAD", "What guesses. Repeatable; the default is auto."
+            "auto|none|lookup|self|mtp|MODEL|HEAD", "What guesses. Repeatable; the default is auto."
         ),
     ] = None
     draft_tokens: Annotated[str, _drafting("auto|K", "K fixes a chain of K every round.")] = "auto"

@@ -70,7 +70,7 @@ class Admission:
     ) -> list[Request] | None:
         """None if there is no room even so. A client gives way only while it stays level."""
         pool, staying, victims = self._kv.pool, list(running), []
-        lacking = pool.pages_for(len(request.sequence.tokens)) - pool.free
+        lacking = self._kv.pages_for(len(request.sequence.tokens)) - pool.free
         # A page for each running request, or the newcomer would soon be pushed out again.
         while len(staying) >= self._max_running or lacking + len(staying) > 0:
             if max(places_of(staying).values(), default=0) < own_places + 2:

@@ -156,7 +156,7 @@ class Engine:
         result.wait()
         costs.observe(*pass_size(self.target.kv, segments), clock() - started)
         logprobs = _answer_logprobs(shares, paths, result)
-        prefilled = [share.request for share in shares if not share.request.decoding]
+        prefilled = {share.request for share in shares if not share.request.decoding}
         outcomes = []
         for share in shares:
             request, draft = share.request, share.draft
@@ -172,8 +172,9 @@ class Engine:
         self.speculator.commit(outcomes, result)
         if self._observer:
             self._observer(outcomes, result)
-        for request in prefilled:
-            self._scheduler.publish(request)
+        for request, *_ in shares:
+            if request in prefilled or self.target.kv.is_due(request.sequence.id):
+                self._scheduler.publish(request)
 
     def _follow(
         self, share: _Share, draft: Draft, path: TruePath, logprobs: ByRow[Logprobs]

@@ -13,6 +13,7 @@ from forerun.engine.results import Chunk, Completion, FinishReason, Stats, Token
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Restrictions, Sampler
 from forerun.speculation.draft import TARGET, Draft, TokenSequence
+from forerun.text.channels import Channels
 from forerun.text.detokenizer import Detokenizer
 from forerun.text.stop_strings import StopStrings, Thought
 from forerun.text.tokenizer import Tokenizer
@@ -33,6 +34,7 @@ class RequestOptions:
     stop_tokens: frozenset[int] = frozenset()  # further end tokens, which `ignore_eos` leaves
     min_tokens: int = 0  # no end token or stop string comes before so many
     thought: Thought | None = None  # that stop strings pass over
+    channels: Channels | None = None  # that are respelt as tags
     keeps_stop: bool = False  # the text ends with its stop string, not before it
     shows_controls: bool = False  # the text spells control tokens
     keeps_logprobs: bool = True  # for the completion, and not only in each chunk
@@ -107,6 +109,7 @@ class Request:
             prompt if continues_prompt else (),
             StopStrings(params.stop, options.thought, options.keeps_stop) if params.stop else None,
             options.shows_controls,
+            options.channels,
         )
         self._pieces: list[str] = []
         self.alternatives = params.logprobs  # None if it wants no logprobs
@@ -179,7 +182,7 @@ class Request:
         piece = "" if is_end else self._stream.push(token, may_stop)
         last = is_end or self._stream.stopped or len(self.sequence.tokens) >= self.max_length
         if last:
-            piece += self._stream.finish()
+            piece += self._stream.finish(cut=not is_end)
         self._pieces.append(piece)
         reason: FinishReason = "stop" if is_end or self._stream.stopped else "length"
         completion = self._completion(reason) if last else None

@@ -2,8 +2,8 @@
 
 So they follow an accepted path and a cached prefix, and a reader can take them as late as it likes.
 A tap is a place where they are taken. Tap t is the input of layer t, as transformers numbers
-`hidden_states`. The tap after the last layer is what the output matrix reads, and is there only for
-rows that gave logits.
+`hidden_states`. The tap after the last layer is what the output matrix reads. Only the native
+backend has it for rows that gave no logits.
 """
 
 from collections import Counter, defaultdict

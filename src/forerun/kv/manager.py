@@ -34,6 +34,10 @@ class KvManager:
         """For the backend's own passes."""
         return self._pages.get(sequence, ())
 
+    def pages_for(self, slots: int) -> int:
+        """What a sequence of that length takes from the pool."""
+        return self.pool.pages_for(slots)
+
     def own_pages(self, sequence: SequenceId) -> int:
         """How many would be free if it were released."""
         return sum(not self.pool.is_shared(page) for page in self.pages(sequence))
@@ -62,6 +66,10 @@ class KvManager:
         """Offers its committed tokens, with which `tokens` begin, to later sequences of a scope."""
         if length := self.length(sequence):
             self._prefixes.keep(scope, tokens[:length], self._pages[sequence])
+
+    def is_due(self, sequence: SequenceId) -> bool:
+        """Whether something would be lost if its prefix were not saved before the next pass."""
+        return False
 
     def saved_length(self, tokens: Sequence[int], scope: Hashable) -> int:
         """How many of the leading tokens could be reused."""

@@ -46,6 +46,9 @@ class PagePool:
     def is_shared(self, page: int) -> bool:
         return self._holders[page] > 1
 
+    def is_kept(self, page: int) -> bool:
+        return page in self._kept
+
     def pages_for(self, slots: int) -> int:
         return -(-slots // self.slots_per_page)
 

@@ -42,6 +42,11 @@ class PrefixCache:
         """How many of the leading tokens it has."""
         return self._match(scope, tokens)[1]
 
+    def whole_pages(self, scope: Hashable, tokens: Sequence[int]) -> list[int]:
+        """Those that hold the leading tokens, as far as they are full of them."""
+        pages, length = self._match(scope, tokens)
+        return pages[: length // self._size]
+
     def reuse(
         self,
         scope: Hashable,

@@ -1,5 +1,6 @@
 """Checked access to the keys of a transformers config."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from forerun.errors import Unsupported
@@ -7,8 +8,9 @@ from forerun.models.rope import Rope, read_rope
 from forerun.utils.checks import check_integer, check_number, refuse
 
 MAX_DIMENSION = 1 << 24
-_MAX_LAYERS = 1024
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+MAX_LAYERS = 1024
+FULL, SLIDING = "full_attention", "sliding_attention"
+_LAYER_KEYS = ("head_dim", "num_key_value_heads", "intermediate_size")
 
 
 class ConfigReader:
@@ -19,7 +21,7 @@ class ConfigReader:
 
     @property
     def layers(self) -> range:
-        return range(self.size("num_hidden_layers", highest=_MAX_LAYERS))
+        return range(self.size("num_hidden_layers", highest=MAX_LAYERS))
 
     def get(self, key: str, default: Any = None) -> Any:
         return default if self._config.get(key) is None else self._config[key]
@@ -30,17 +32,49 @@ class ConfigReader:
     def number(self, key: str, default: float, lowest: float, highest: float) -> float:
         return check_number(key, self.get(key, default), lowest, highest)
 
+    def count(self, key: str, highest: int = MAX_DIMENSION) -> int:
+        return check_integer(key, self.get(key, 0), 0, highest)
+
     def flag(self, key: str) -> bool:
         if not isinstance(value := self.get(key, False), bool):
             raise refuse(key, "true or false", value)
         return value
 
-    def listed_sliding(self) -> list[bool] | None:
-        """Whether each layer has a window, if the config lists its layers' types."""
+    def indexes(self, key: str) -> list[int] | None:
+        if not isinstance(values := self.get(key), list | None):
+            raise refuse(key, "a list of layers", values)
+        return values and [check_integer(f"a layer in {key}", one, 0) for one in values]
+
+    def changed(self, changes: Mapping[str, Any]) -> "ConfigReader":
+        return ConfigReader({**self._config, **changes})
+
+    def of_each_layer(self) -> list["ConfigReader"]:
+        """With the sizes that `per_layer_config` gives some layers."""
+        given = self.get("per_layer_config", {})
+        if not isinstance(given, dict) or not all(
+            key.isdecimal() and len(key) < 9 and isinstance(one, dict) for key, one in given.items()
+        ):
+            raise refuse("per_layer_config", "an object of objects, by layer", given)
+        if others := [key for one in given.values() for key in one if key not in _LAYER_KEYS]:
+            raise Unsupported(f"{others[0]!r:.40} in per_layer_config")
+        by_layer = {int(key): one for key, one in given.items()}
+        return [self.changed(by_layer.get(layer, {})) for layer in self.layers]
+
+    def layers_of_type(self, kind: str) -> list[bool] | None:
+        """Whether each layer is of that type and not full attention, if the config lists them."""
         listed = self._each_layer("layer_types")
-        if others := [kind for kind in listed or () if kind not in (_FULL, _SLIDING)]:
+        if others := [one for one in listed or () if one not in (FULL, kind)]:
             raise Unsupported(f"the layer type {others[0]!r:.40}")
-        return listed and [kind == _SLIDING for kind in listed]
+        return listed and [one == kind for one in listed]
+
+    def listed_sliding(self) -> list[bool] | None:
+        return self.layers_of_type(SLIDING)
+
+    def require_full_attention(self, others: list[bool]) -> list[bool]:
+        """Pages of KV are what the prefix cache and the memory's budget count in."""
+        if all(others):
+            raise Unsupported("a model with no layer of full attention")
+        return others
 
     def turning(self) -> list[bool]:
         """Whether each layer has RoPE. Despite its name, no_rope_layers is 1 where it does."""
@@ -51,12 +85,12 @@ class ConfigReader:
     def rope(self, slides: bool, head_dim: int) -> Rope:
         config = self._config
         given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        by_kind = isinstance(given, dict) and (_FULL in given or _SLIDING in given)
+        by_kind = isinstance(given, dict) and (FULL in given or SLIDING in given)
         if slides and "rope_local_base_freq" in config:
             config = config | {"rope_theta": config["rope_local_base_freq"]}
             given = given if by_kind else {}
         if by_kind:
-            given = given.get(_SLIDING if slides else _FULL) or {}
+            given = given.get(SLIDING if slides else FULL) or {}
         return read_rope(config, given, head_dim)
 
     def _each_layer(self, key: str) -> list[Any] | None:

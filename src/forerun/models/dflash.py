@@ -66,7 +66,7 @@ class BlockSpec(HeadSpec):
     @property
     def reach(self) -> int:
         """How far back any layer sees; 0 is all the way."""
-        windows = [layer.mixer.window for layer in self.layers]
+        windows = [mixer.window for mixer in self.attentions]
         return max(windows) if all(windows) else 0
 
 
@@ -86,11 +86,11 @@ def read_block_spec(config: Mapping[str, Any]) -> BlockSpec:
     if size < 2 and not anchor_guesses:
         raise refuse("block_size", "2 or more", size)
     sliding = ConfigReader(dict(inner)).listed_sliding()
-    if any(sliding or ()) and not any(layer.mixer.window for layer in plain.layers):
+    if any(sliding or ()) and not any(mixer.window for mixer in plain.attentions):
         raise refuse("sliding_window", "a whole number, as some layers slide", None)
     layers = tuple(
-        replace(layer, mixer=_attention(layer.mixer, format, settings, size))
-        for layer in plain.layers
+        replace(layer, mixer=_attention(mixer, format, settings, size))
+        for layer, mixer in zip(plain.layers, plain.attentions, strict=True)
     )
     rank = check_integer("markov_rank", settings.get("markov_rank", 0), 0, MAX_DIMENSION)
     if rank and (kind := settings.get("markov_head_type", "vanilla")) != "vanilla":

@@ -6,7 +6,6 @@ from typing import Any
 
 from forerun.errors import Unsupported
 from forerun.models.config_reader import MAX_DIMENSION
-from forerun.models.layers import Attention
 from forerun.models.spec import ModelSpec, read_spec
 from forerun.utils.checks import check_integer, refuse
 
@@ -25,11 +24,6 @@ class HeadSpec(ModelSpec):
     target_hidden: int
     tap_norms: tuple[str, ...]  # roles: none, one over all the taps, or one for each
     norm_output: bool  # whether a step hands on its state after the final norm
-
-    @property
-    def attention(self) -> Attention:
-        """Of its one layer."""
-        return self.layers[0].mixer
 
 
 def is_head(config: Mapping[str, Any]) -> bool:
@@ -73,7 +67,7 @@ def read_head_spec(config: Mapping[str, Any], target_layers: int) -> HeadSpec:
         raise Unsupported("fc_norm together with norm_before_fc")
     [layer] = plain.layers
     mixer = replace(
-        layer.mixer, reads_state=True, norm_before_residual=flag("norm_before_residual")
+        plain.attention, reads_state=True, norm_before_residual=flag("norm_before_residual")
     )
     if inner.get("layer_types") == ["sliding_attention"]:  # whatever the family
         window = check_integer("sliding_window", inner.get("sliding_window", 0), 1, MAX_DIMENSION)

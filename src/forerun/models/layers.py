@@ -3,13 +3,32 @@
 Each block lists its tensors by role, which is all that the layout and the readers of files need.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, TypeAlias
 
 from forerun.models.rope import Rope
+from forerun.models.streams import NgramEmbedding, StreamGate
 
-Activation: TypeAlias = Literal["silu", "gelu"]
+Activation: TypeAlias = Literal["silu", "gelu", "clamped"]
+# A matrix has outputs and inputs. Before those, a stack of experts has their number.
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
+
+
+def _optional(**sizes: int) -> Shapes:
+    """Vectors, of which those without a size are left out."""
+    return {role: (int(size),) for role, size in sizes.items() if size}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Indexer:
+    """Chooses the blocks of earlier tokens that a token attends to."""
+
+    heads: int
+    head_dim: int
+    block: int  # tokens
+    chosen: int  # blocks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,32 +44,105 @@ class Attention:
     window: int  # the positions that a token sees, its own included; 0 is all
     head_norms: bool  # of each query and key, before RoPE
     output_norm: bool  # before the result joins the residual
+    keeps_only_window: bool = False  # in each sequence's state, and not in the pages
+    gated: bool = False  # each query is followed by gates for its result
+    sinks: bool = False
+    norms_values: bool = False
+    keys_as_values: bool = False
+    kv_layer: int | None = None  # the layer whose KV it reads, if it has none
     # An EAGLE-3 head reads a state beside each embedding, and keeps the state as its residual.
     reads_state: bool = False
     norm_before_residual: bool = False
     # A block drafter's rows may see the later ones of their block, and share the first's window.
     bidirectional: bool = False
     shared_window: bool = False
+    indexer: Indexer | None = None
 
     @property
-    def norms(self) -> dict[str, int]:
-        return (
-            {"attention_norm": self.hidden}
-            | dict.fromkeys(["query_norm", "key_norm"] * self.head_norms, self.head_dim)
-            | dict.fromkeys(["attention_out_norm"] * self.output_norm, self.hidden)
-            | dict.fromkeys(["state_norm"] * self.reads_state, self.hidden)
+    def index_dim(self) -> int:
+        return self.indexer.head_dim if self.indexer else 0
+
+    @property
+    def vectors(self) -> Shapes:
+        return _optional(
+            attention_norm=self.hidden,
+            query_norm=self.head_dim * self.head_norms,
+            key_norm=self.head_dim * self.head_norms * (self.kv_layer is None),
+            attention_out_norm=self.hidden * self.output_norm,
+            state_norm=self.hidden * self.reads_state,
+            sinks=self.heads * self.sinks,
+            index_query_norm=self.index_dim,
+            index_key_norm=self.index_dim,
         )
 
     @property
-    def matrices(self) -> dict[str, tuple[int, int]]:
+    def matrices(self) -> Shapes:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         inputs = 2 * self.hidden if self.reads_state else self.hidden
+        own = ["key"] if self.keys_as_values else ["key", "value"]
+        index = {"index_query": self.indexer.heads, "index_key": 1} if self.indexer else {}
         return {
-            "query": (queries, inputs),
-            "key": (keys, inputs),
-            "value": (keys, inputs),
+            "query": (queries * (1 + self.gated), inputs),
+            **dict.fromkeys(own if self.kv_layer is None else [], (keys, inputs)),
+            **{role: (heads * self.index_dim, inputs) for role, heads in index.items()},
             "output": (self.hidden, queries),
         }
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet:
+    """The Gated DeltaNet, which keeps a matrix for each value head in place of KV."""
+
+    hidden: int
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    taps: int  # of its convolution
+    tiled: bool  # value head j has key head j % key_heads, where otherwise neighbours share one
+    sigmoid_gate: bool = False  # or else SiLU
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def vectors(self) -> Shapes:
+        return {
+            "attention_norm": (self.hidden,),
+            "delta_gain": (self.value_dim,),  # of the norm of each head's result
+            "delta_taps": (self.channels, self.taps),
+            "decay_bias": (self.value_heads,),
+            "decay_scale": (self.value_heads,),  # negative
+        }
+
+    @property
+    def matrices(self) -> Shapes:
+        keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
+        return {
+            **dict.fromkeys(("delta_query", "delta_key"), (keys, self.hidden)),
+            **dict.fromkeys(("delta_value", "delta_gate"), (values, self.hidden)),
+            **dict.fromkeys(("delta_rate", "delta_decay"), (self.value_heads, self.hidden)),
+            "delta_output": (self.hidden, values),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShortConvolution:
+    """A gated convolution over the last few tokens."""
+
+    hidden: int
+    taps: int
+    biased: bool
+
+    @property
+    def vectors(self) -> Shapes:
+        own = _optional(attention_norm=self.hidden, conv_bias=self.hidden * self.biased)
+        return own | {"conv_taps": (self.hidden, self.taps)}
+
+    @property
+    def matrices(self) -> Shapes:
+        return {"conv_input": (3 * self.hidden, self.hidden), "conv_output": (self.hidden,) * 2}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,17 +155,84 @@ class GatedMlp:
     output_norm: bool
 
     @property
-    def norms(self) -> dict[str, int]:
-        return dict.fromkeys(["mlp_norm", *["mlp_out_norm"] * self.output_norm], self.hidden)
+    def vectors(self) -> Shapes:
+        return _optional(mlp_norm=self.hidden, mlp_out_norm=self.hidden * self.output_norm)
 
     @property
-    def matrices(self) -> dict[str, tuple[int, int]]:
+    def matrices(self) -> Shapes:
         widening = self.intermediate, self.hidden
         return {"gate": widening, "up": widening, "down": (self.hidden, self.intermediate)}
 
 
-Mixer: TypeAlias = Attention
-FeedForward: TypeAlias = GatedMlp
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    """A mixture of gated MLPs, of which a router chooses a few for each token."""
+
+    hidden: int
+    intermediate: int
+    count: int
+    chosen: int
+    activation: Activation
+    limit: float = 0  # of the clamped activation, like `slope`
+    slope: float = 0
+    sigmoid: bool = False  # or else a softmax gives the weights
+    normalised: bool = True  # those of the chosen add up to one
+    scale: float = 1
+    choice_bias: bool = False
+    shared: int = 0  # the width of an MLP that every token takes
+    shared_gate: bool = False
+    # As in Gemma 4, each part has norms before and after it, and each expert a scale.
+    own_norms: bool = False
+    four_bit: bool = False  # the checkpoint holds them as MXFP4
+
+    @property
+    def vectors(self) -> Shapes:
+        norms = ("router", "experts", "experts_out", "shared_out", "mlp_out") * self.own_norms
+        return _optional(
+            mlp_norm=self.hidden,
+            **{f"{part}_norm": self.hidden for part in norms},
+            choice_bias=self.count * self.choice_bias,
+            expert_scales=self.count * self.own_norms,
+        )
+
+    @property
+    def matrices(self) -> Shapes:
+        def mlp(width: int) -> Shapes:
+            widening = width, self.hidden
+            return {"gate": widening, "up": widening, "down": widening[::-1]}
+
+        return {
+            **(mlp(self.shared) if self.shared else {}),
+            **({"shared_gate": (1, self.hidden)} if self.shared_gate else {}),
+            "router": (self.count, self.hidden),
+            **{
+                f"expert_{role}": (self.count, *one) for role, one in mlp(self.intermediate).items()
+            },
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerEmbedding:
+    """Where a layer takes in its part of a token's second embedding."""
+
+    hidden: int
+    size: int
+
+    @property
+    def vectors(self) -> Shapes:
+        return {"layer_out_norm": (self.hidden,)}
+
+    @property
+    def matrices(self) -> Shapes:
+        return {
+            "layer_gate": (self.size, self.hidden),
+            "layer_projection": (self.hidden, self.size),
+        }
+
+
+Mixer: TypeAlias = Attention | DeltaNet | ShortConvolution
+FeedForward: TypeAlias = GatedMlp | Experts
+Block: TypeAlias = Mixer | FeedForward | LayerEmbedding | StreamGate | NgramEmbedding
 
 
 @dataclass(frozen=True)
@@ -81,13 +240,31 @@ class Layer:
     mixer: Mixer
     feed_forward: FeedForward
     biased: tuple[str, ...]  # the roles of the matrices that have a bias
+    embedding: LayerEmbedding | None = None
+    scaled: bool = False  # a number multiplies the whole residual at its end
+    gates: tuple[
+        StreamGate, ...
+    ] = ()  # for the mixer and the feed-forward, in place of their norms
+    ngrams: NgramEmbedding | None = None
 
     @property
-    def norms(self) -> dict[str, int]:
-        """Sizes, by role."""
-        return self.mixer.norms | self.feed_forward.norms
+    def blocks(self) -> list[Block]:
+        each = self.ngrams, *self.gates[:1], self.mixer, *self.gates[1:], self.feed_forward
+        return [block for block in (*each, self.embedding) if block]
 
     @cached_property
-    def matrices(self) -> dict[str, tuple[int, int]]:
-        """Outputs and inputs, by role."""
-        return self.mixer.matrices | self.feed_forward.matrices
+    def vectors(self) -> Shapes:
+        own = {role: shape for block in self.blocks for role, shape in block.vectors.items()}
+        if self.gates:
+            del own["attention_norm"], own["mlp_norm"]
+        return own | _optional(layer_scale=self.scaled)
+
+    @cached_property
+    def matrices(self) -> Shapes:
+        return {role: shape for block in self.blocks for role, shape in block.matrices.items()}
+
+    @property
+    def parameters_a_token(self) -> int:
+        chosen = self.feed_forward.chosen if isinstance(self.feed_forward, Experts) else 1
+        shapes = self.matrices.values()
+        return sum(math.prod(shape[-2:]) * (chosen if len(shape) > 2 else 1) for shape in shapes)

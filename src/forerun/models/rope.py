@@ -41,7 +41,9 @@ def read_rope(config: Mapping[str, Any], given: object, head_dim: int) -> Rope:
     def number(key: str, default: Any = None) -> float:
         return check_number(key, settings.get(key, default), 1e-3, 1e15)
 
-    turning = int(head_dim * number("partial_rotary_factor", 1))
+    kind = given.get("rope_type", given.get("type", "default"))
+    portion = number("partial_rotary_factor", 1)
+    turning = head_dim if kind == "proportional" else int(head_dim * portion)
     if turning % 2 or not 0 < turning <= head_dim:
         raise refuse("head_dim times partial_rotary_factor", "even, and within a head", turning)
     theta, context = number("rope_theta", 10000), number("max_position_embeddings", 2048)
@@ -58,13 +60,15 @@ def read_rope(config: Mapping[str, Any], given: object, head_dim: int) -> Rope:
             raise refuse(key, f"a list of {len(frequencies)} numbers", divisors)
         return tuple((frequencies / [check_number(key, x, 1e-3, 1e15) for x in divisors]).tolist())
 
-    kind = given.get("rope_type", given.get("type", "default"))
     # Early Phi-3 configs have other names for longrope.
     match "longrope" if "long_factor" in given else kind:
         case "default" | "dynamic":  # the second differs only beyond the model's context
             return slowed(0, 1)
         case "linear":
             return slowed(1, number("factor"))
+        case "proportional":  # pairs span the whole head, but the slow ones stand still
+            frequencies[int(portion * head_dim // 2) :] = 0
+            return slowed(1, number("factor", 1))
         case "llama3":
             low, high = number("low_freq_factor"), number("high_freq_factor")
             if high <= low:

@@ -18,6 +18,8 @@ _SERVER_HEADROOM = 1536 << 20
 _SHORTEST_CONTEXT = 256
 # Without a memory limit, the prefix cache stops at whichever of these it reaches first.
 _CACHED_TOKENS, _CACHED_BYTES = 16384, 2 << 30
+# Checkpoints of states count toward those bytes, but for the few that one chat needs.
+_CACHED_STATES, _FEWEST_STATES = 64, 3
 
 
 def batch_size(target: TargetLoader, config: EngineConfig) -> int:
@@ -37,9 +39,10 @@ def plan_memory(
     budget = min(memory or free, free)
     weights = sum(loader.weight_bytes for loader in loaders)
     page = sum(loader.page_bytes for loader in loaders)
+    state = max(loader.state_pages for loader in loaders)
 
     def pages_for(tokens: int) -> int:
-        return -(-tokens // PAGE_SLOTS)
+        return -(-tokens // PAGE_SLOTS) + state
 
     least = context or min(target.context, _SHORTEST_CONTEXT)
     if (needed := weights + pages_for(least) * page) > budget:
@@ -50,12 +53,14 @@ def plan_memory(
             "more, or try --precision q4, a shorter --context or --draft none"
         )
     context = context or target.context
-    pages = min((budget - weights) // page, batch_size(target, config) * pages_for(context))
+    each = pages_for(context) + _FEWEST_STATES * state
+    pages = min((budget - weights) // page, batch_size(target, config) * each)
     if config.max_running and not target.on_gpu:
         spare = (free - _SERVER_HEADROOM - weights) // page
         pages = min(pages, max(spare, pages_for(context)))
-    idle = None if memory else min(pages_for(_CACHED_TOKENS), _CACHED_BYTES // page)
-    return MemoryPlan(min(context, pages * PAGE_SLOTS), pages, idle, context)
+    cached = pages_for(_CACHED_TOKENS) + _CACHED_STATES * state
+    idle = None if memory else min(cached, _CACHED_BYTES // page + _FEWEST_STATES * state)
+    return MemoryPlan(min(context, (pages - state) * PAGE_SLOTS), pages, idle, context)
 
 
 def plan_beside(
@@ -69,7 +74,8 @@ def plan_beside(
         room = min(room, config.memory - target.weight_bytes - its.pages * target.page_bytes)
     weights = sum(loader.weight_bytes for loader in loaders)
     pages = min((room - weights) // max(sum(loader.page_bytes for loader in loaders), 1), its.pages)
-    if pages * PAGE_SLOTS < min(its.context, _SHORTEST_CONTEXT):
+    state = max(loader.state_pages for loader in loaders)
+    if (pages - state) * PAGE_SLOTS < min(its.context, _SHORTEST_CONTEXT):
         raise ResourceError(
             f"{' with '.join(loader.name for loader in loaders)} needs {format_size(weights)} and "
             f"room for KV, but {format_size(max(room, 0))} is left beside the model; free some "

@@ -3,12 +3,14 @@
 import itertools
 import os
 from functools import cached_property
+from typing import Any
 
 from forerun.chat.encoder import ChatEncoder
 from forerun.errors import InputError, ModelError, Unsupported
 from forerun.models.dflash import is_block_drafter
 from forerun.models.eagle3 import is_head
-from forerun.models.spec import ModelSpec, read_spec
+from forerun.models.own_drafters import is_assistant
+from forerun.models.spec import ModelSpec, read_spec, text_config
 from forerun.sampling.params import SamplingParams, model_defaults
 from forerun.text.byte_codec import ByteCodec
 from forerun.text.tokenizer import Tokenizer
@@ -28,6 +30,31 @@ def open_checkpoint(name: str) -> Checkpoint:
     return GgufCheckpoint(name) if names_gguf(name) else Folder(name)
 
 
+def _drafter_kind(checkpoint: Checkpoint, config: dict[str, Any]) -> str | None:
+    if isinstance(checkpoint, GgufCheckpoint) and checkpoint.is_only_mtp:
+        return "a layer for multi-token prediction"
+    if is_assistant(config):
+        return "an assistant"
+    return "a block drafter" if is_block_drafter(config) else "a head" if is_head(config) else None
+
+
+def _is_readable(method: object, config: dict[str, Any]) -> bool:
+    match method:
+        case {"transform_config": transforms} if transforms:  # rotations, to be undone as it runs
+            return False
+        case {"weight_block_size": list(sides)} if not all(
+            is_integer(side) and side.bit_count() == 1 for side in sides
+        ):
+            return False
+        case {"quant_method": "fp8" | "fbgemm_fp8"}:
+            return True
+        case {"quant_method": "compressed-tensors", "format": "float-quantized"}:
+            return True
+        case {"quant_method": "mxfp4"}:
+            return config.get("model_type") == "gpt_oss"
+    return False
+
+
 class Model:
     """A checkpoint's config, description and tokenizer.
 
@@ -40,13 +67,14 @@ class Model:
         self.config = self.checkpoint.json(CONFIG, required=True)
         self.not_native: str | None = None
         where = "its header" if self.is_gguf else CONFIG
-        if (is_block := is_block_drafter(self.config)) or is_head(self.config):
-            kind = "a block drafter" if is_block else "a head"
+        if kind := _drafter_kind(checkpoint, self.config):
             raise ModelError(f"{self.name} is {kind}, which can only draft; give it to --draft")
-        if self.config.get("quantization_config"):
+        method = self.config.get("quantization_config")
+        self.is_quantised = bool(method)
+        if method and not _is_readable(method, self.config):
             raise ModelError(
-                f"{self.name}: quantised checkpoints are not supported; use the original weights, "
-                "or a GGUF file"
+                f"{self.name}: of quantised checkpoints, only FP8 and gpt-oss's MXFP4 are "
+                "supported; use the original weights, or a GGUF file"
             )
         try:
             self._spec = read_spec(self.config)
@@ -64,6 +92,7 @@ class Model:
     def spec(self) -> ModelSpec:
         if self.not_native:
             fix = "use its safetensors checkpoint" if self.is_gguf else "use --backend torch"
+            fix = "use its original weights" if self.is_quantised else fix
             raise ModelError(
                 f"{self.name}: {self.not_native} is not supported by the native backend; "
                 f"{fix}, with forerun[torch] installed"
@@ -95,7 +124,7 @@ class Model:
 
     def end_tokens(self) -> frozenset[int]:
         ends = [self.tokenizer.end_token]
-        for config in (self.config, self._generation):
+        for config in (self.config, text_config(self.config), self._generation):
             given = config.get("eos_token_id")
             ends += given if isinstance(given, list) else [given]
         return frozenset(token for token in ends if token is not None and is_integer(token))

@@ -25,10 +25,10 @@ def place_target(config: EngineConfig) -> TargetLoader:
         raise InputError(f"{torch_only} needs PyTorch; leave out it or --backend native")
     if torch_only:
         return on_torch(model, precision, config.device, config, torch_only)
-    if not native_only and config.backend == "auto":
+    if not native_only and not model.is_quantised and config.backend == "auto":
         if model.not_native:
             return on_torch(model, precision, config.device, config, model.not_native)
-        if config.device is None and SELF not in config.drafters and _sees_a_gpu():
+        if config.device is None and _suits_torch(model, config) and _sees_a_gpu():
             return on_torch(model, precision, None, config, "a GPU")
     if precision == "auto":
         return NativeLoader(model, model.checkpoint.own_precision(model.spec) or PRECISIONS["q8"])
@@ -41,6 +41,12 @@ def _needs_torch(config: EngineConfig) -> str | None:
     if config.precision in ("fp32", "fp16"):
         return f"--precision {config.precision}"
     return None if config.device in (None, "cpu") else f"--device {config.device}"
+
+
+def _suits_torch(model: Model, config: EngineConfig) -> bool:
+    """PyTorch cannot undo a guess in a recurrent state."""
+    recurrent = len(model.spec.attentions) < len(model.spec.layers)
+    return not recurrent and SELF not in config.drafters
 
 
 def has_torch() -> bool:

@@ -3,10 +3,12 @@
 from weakref import WeakKeyDictionary
 
 from forerun.backends.base import Backend, TargetBackend
+from forerun.backends.native.native_backend import NativeBackend
 from forerun.backends.segments import Segment, TokenTree
 from forerun.config import DrafterSpecs, EngineConfig
 from forerun.runtime.drafters.base import ProposerSetup
 from forerun.runtime.drafters.drafter_set import DrafterSet
+from forerun.runtime.loaders.native_loaders import sparsity_of
 from forerun.speculation.policy.controller import Controller
 from forerun.speculation.policy.costs import CostCurve, CostModel, PaddedCosts
 from forerun.speculation.proposers.base import Clock, Proposer
@@ -81,4 +83,5 @@ class SpeculatorFactory:
             self._seconds[backend] = warm_up(backend, self._clock)
         if backend.padded_sizes:
             return PaddedCosts(self._seconds[backend], backend.kv_share)
-        return CostCurve(self._seconds[backend][1], backend.kv_share)
+        layout = backend.weights.layout if isinstance(backend, NativeBackend) else None
+        return CostCurve(self._seconds[backend][1], backend.kv_share, sparsity_of(layout))

@@ -17,8 +17,8 @@ from forerun.training.head_start import first_weights, start_operations, token_c
 from forerun.training.unrolling import Rows, unrolled
 from forerun.weights.checkpoint import CONFIG, FREQUENT
 from forerun.weights.layout import PRECISIONS, HeadLayout
-from forerun.weights.safetensors_reader import SPECULATORS_PREFIX, head_tensor_names
-from forerun.weights.tensor_reader import locate
+from forerun.weights.places import Locator
+from forerun.weights.transformers_names import SPECULATORS_PREFIX, head_tensor_names
 
 _HEAD_DIM, _WIDENING, _WINDOW = 64, 2, 1024
 # So high that most of a head's pairs never turn, which copying needs.
@@ -131,7 +131,7 @@ class HeadLearner:
         roles["fuse"] = roles["fuse"].detach() @ self._bases.taps.T
         names = head_tensor_names(spec, SPECULATORS_PREFIX)
         tensors = {
-            locate(tensor, spec, names).name: roles[role].bfloat16()
+            Locator(spec, names).place(tensor).name: roles[role].bfloat16()
             for role, tensor in self._layout.tensors.items()
         }
         if spec.outputs < spec.vocabulary:

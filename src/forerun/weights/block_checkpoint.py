@@ -11,7 +11,8 @@ from forerun.weights.checkpoint import CONFIG
 from forerun.weights.folder import Folder
 from forerun.weights.head_checkpoint import HeadTarget, output_ids
 from forerun.weights.layout import PRECISIONS, BlockLayout
-from forerun.weights.safetensors_reader import SafetensorsReader, block_tensor_names
+from forerun.weights.safetensors_reader import SafetensorsReader
+from forerun.weights.transformers_names import block_tensor_names
 
 # Tables are padded to a round size. Qwen2.5's largest has 399 rows beyond its tokenizer.
 _MOST_PADDING = 1024
@@ -38,9 +39,13 @@ class BlockCheckpoint:
         self._reader = SafetensorsReader(self.name, folder.weight_files(), spec, names)
         # A cut output matrix is always the drafter's own.
         lendable = ("embedding", "head") if spec.outputs == spec.vocabulary else ("embedding",)
-        borrowed = tuple(role for role in lendable if f"{names[role]}.weight" not in self._reader)
+        borrowed = tuple(
+            role for role in lendable if f"{names[role][0].name}.weight" not in self._reader
+        )
         if borrowed and spec.hidden != target.hidden:
-            raise self._misfit(f"has no {names[borrowed[0]]}, and is not as wide as the target's")
+            raise self._misfit(
+                f"has no {names[borrowed[0]][0].name}, and is not as wide as the target's"
+            )
         if "embedding" in borrowed and spec.mask_token >= target.vocabulary:
             raise self._misfit(f"has the mask_token_id {spec.mask_token}, which the target lacks")
         self.spec = replace(spec, borrowed=borrowed)

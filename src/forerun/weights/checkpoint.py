@@ -3,6 +3,9 @@
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from forerun.errors import ModelError
 from forerun.models.spec import ModelSpec
 from forerun.weights.layout import Precision
@@ -49,3 +52,13 @@ class Checkpoint(Packable, Protocol):
 
 def damaged(path: Path, reason: object) -> ModelError:
     return ModelError(f"{path} is truncated or damaged ({reason}); delete it and download it again")
+
+
+def read_bytes(path: Path, offset: int, size: int) -> NDArray[np.uint8]:
+    try:
+        data = np.fromfile(path, np.uint8, size, offset=offset)
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) < size:
+        raise damaged(path, "it has shrunk since it was opened")
+    return data

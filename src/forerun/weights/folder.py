@@ -8,6 +8,7 @@ from typing import Any
 from forerun.errors import InputError, ModelError
 from forerun.models.dflash import is_block_drafter
 from forerun.models.eagle3 import is_head
+from forerun.models.own_drafters import is_assistant
 from forerun.models.spec import ModelSpec
 from forerun.utils.checks import whole_characters
 from forerun.utils.files import parse_json, read_text
@@ -108,9 +109,9 @@ class Folder:
         return None
 
     def _is_head(self) -> bool:
-        """Or a block drafter, which has no tokenizer either."""
+        """Or another drafter that needs no tokenizer."""
         config = self.json(CONFIG, required=True)
-        return is_head(config) or is_block_drafter(config)
+        return is_head(config) or is_block_drafter(config) or is_assistant(config)
 
     def _find(self, filename: str, required: bool = False) -> Path | None:
         path = self.folder / filename

@@ -16,13 +16,13 @@ from forerun.utils.checks import is_integer
 from forerun.weights.checkpoint import CONFIG, FREQUENT, Checkpoint
 from forerun.weights.folder import Folder
 from forerun.weights.layout import Layout, Tensor
-from forerun.weights.safetensors_reader import (
+from forerun.weights.safetensors_reader import SafetensorsReader
+from forerun.weights.tensor_reader import TensorReader
+from forerun.weights.transformers_names import (
     SPECFORGE_PREFIX,
     SPECULATORS_PREFIX,
-    SafetensorsReader,
     head_tensor_names,
 )
-from forerun.weights.tensor_reader import TensorReader
 
 
 class HeadTarget(NamedTuple):
@@ -139,6 +139,9 @@ class _HeadReader:
 
     def blocks(self, tensor: Tensor, start: int, end: int) -> None:
         return None
+
+    def holds(self, tensor: Tensor) -> bool:
+        return self._holder(tensor).holds(tensor)
 
     def fault(self, tensor: Tensor, problem: str) -> ModelError:
         return self._holder(tensor).fault(tensor, problem)

@@ -1,15 +1,26 @@
 """Where each tensor of a model lies in its one block of packed weights."""
 
+import math
 from dataclasses import dataclass
 
 from forerun import _native
 from forerun._native import Format
 from forerun.models.dflash import BlockSpec
 from forerun.models.eagle3 import HeadSpec
-from forerun.models.layers import Layer
+from forerun.models.layers import Experts, Layer
+from forerun.models.own_drafters import AssistantSpec, MtpSpec
 from forerun.models.spec import ModelSpec
 
 _ALIGNMENT = 64
+# They are small, and an error in them decides much.
+_UNROUNDED = (
+    "router",
+    "shared_gate",
+    "delta_rate",
+    "delta_decay",
+    "attention_mix_inject",
+    "mlp_mix_inject",
+)
 
 
 @dataclass(frozen=True)
@@ -35,9 +46,14 @@ class Tensor:
 
     role: str
     shape: tuple[int, ...]
-    format: Format | None  # None: a vector of float32
+    format: Format | None  # None: plain float32
     start: int
     end: int
+
+    @property
+    def count(self) -> int:
+        """Of the matrices in it, which is more than one for experts."""
+        return math.prod(self.shape[:-2])
 
 
 class Layout:
@@ -48,38 +64,67 @@ class Layout:
         self.precision = precision
         self.tensors: dict[str, Tensor] = {}
         self.size = 0
+        self.expert_bytes = 0
         self._exceptions = dict(precision.exceptions)
 
         for number, layer in enumerate(spec.layers):
             self._add_layer(number, layer)
-        self._add("final_norm", (spec.hidden,))
+        gate = spec.final_gate
+        for role, shape in (gate.vectors if gate else {"final_norm": (spec.hidden,)}).items():
+            self._add(role, shape)
+        for role, shape in (gate.matrices if gate else {}).items():
+            self._add(role, shape, precision.tables)
         self._add_tables()
 
     @property
     def distinct_tensors(self) -> list[Tensor]:
         return list(dict.fromkeys(self.tensors.values()))
 
+    def _end_of_pass(self) -> None:
+        """What follows is not streamed."""
+        experts = self.spec.experts
+        unread = (
+            self.expert_bytes * (experts.count - experts.chosen) // experts.count if experts else 0
+        )
+        self.bytes_per_pass = self.size - unread  # for one row
+
     def _add_tables(self) -> None:
         spec, precision = self.spec, self.precision
         table = (spec.vocabulary, spec.hidden)
         self._add("embedding" if spec.tied_embedding else "head", table, precision.tables)
-        self.bytes_per_pass = self.size
+        if part := spec.layers[0].embedding:
+            width = len(spec.layers) * part.size
+            self._add("layer_table_norm", (part.size,))
+            self._add("layer_table_projection", (width, spec.hidden), precision.tables)
+        self._end_of_pass()
+        if part:
+            self._add("layer_table", (spec.vocabulary, width), precision.tables)
+        for number, layer in enumerate(spec.layers):
+            if layer.ngrams:
+                self._add(f"{number}.ngram_table", layer.ngrams.table, precision.layers)
         if spec.tied_embedding:
             self.tensors["head"] = self.tensors["embedding"]
         else:
             self._add("embedding", table, precision.tables)
 
     def _add_layer(self, number: int, layer: Layer) -> None:
-        for role in dict.fromkeys([*self.spec.family.norms, *layer.norms]):
-            self._add(f"{number}.{role}", (layer.norms[role],))
+        for role in dict.fromkeys([*self.spec.family.norms, *layer.vectors]):
+            if role in layer.vectors:
+                self._add(f"{number}.{role}", layer.vectors[role])
+        four_bit = isinstance(layer.feed_forward, Experts) and layer.feed_forward.four_bit
         for role, shape in layer.matrices.items():
-            self._add(f"{number}.{role}", shape, self.precision.layers)
+            format = Format.bf16 if role in _UNROUNDED else self.precision.layers
+            start, stacked = self.size, len(shape) > 2
+            self._add(f"{number}.{role}", shape, Format.mxfp4 if stacked and four_bit else format)
+            self.expert_bytes += (self.size - start) * stacked
             if role in layer.biased:
-                self._add(f"{number}.{role}.bias", shape[:1])
+                self._add(f"{number}.{role}.bias", shape[:-1])
 
     def _add(self, role: str, shape: tuple[int, ...], format: Format | None = None) -> None:
         format = self._exceptions.get(role, format)
-        size = 4 * shape[0] if format is None else _native.packed_bytes(format, *shape)
+        size = 4 * math.prod(shape)
+        if format is not None:
+            size = math.prod(shape[:-2]) * _native.packed_bytes(format, *shape[-2:])
         self.tensors[role] = Tensor(role, shape, format, self.size, self.size + size)
         self.size += size + -size % _ALIGNMENT
 
@@ -97,7 +142,7 @@ class HeadLayout(Layout):
             self._add(role, (width // len(spec.tap_norms),))
         self._add("fuse", (spec.hidden, width), self.precision.tables)
         self._add("head", (spec.outputs, spec.hidden), self.precision.tables)
-        self.bytes_per_pass = self.size
+        self._end_of_pass()
         self._add("embedding", (spec.vocabulary, spec.hidden), self.precision.tables)
 
 
@@ -113,7 +158,7 @@ class BlockLayout(Layout):
         spec, tables = self.spec, self.precision.tables
         if "head" not in spec.borrowed:
             self._add("head", (spec.outputs, spec.hidden), tables)
-        self.bytes_per_pass = self.size
+        self._end_of_pass()
         self._add("fuse", (spec.hidden, len(spec.taps) * spec.target_hidden), tables)
         self._add("context_norm", (spec.hidden,))
         if spec.markov_rank:
@@ -124,3 +169,30 @@ class BlockLayout(Layout):
             self._add("confidence.bias", (1,))
         if "embedding" not in spec.borrowed:
             self._add("embedding", (spec.vocabulary, spec.hidden), tables)
+
+
+class OwnDrafterLayout(Layout):
+    """Without the tables that the drafter borrows from its target."""
+
+    spec: MtpSpec | AssistantSpec
+
+    def __init__(self, spec: MtpSpec | AssistantSpec, precision: Precision) -> None:
+        super().__init__(spec, precision)
+
+    def _add_tables(self) -> None:
+        spec, precision = self.spec, self.precision
+        self._add("intake", (spec.hidden, 2 * spec.target_hidden), precision.layers)
+        if isinstance(spec, MtpSpec):
+            self._add("intake_embedding_norm", (spec.hidden,))
+            self._add("intake_state_norm", (spec.hidden,))
+        else:
+            self._add("next_state", (spec.target_hidden, spec.hidden), precision.layers)
+            self._add("head", (spec.outputs, spec.hidden), precision.tables)
+        self._end_of_pass()
+
+
+def layout_of(spec: ModelSpec, precision: Precision) -> Layout:
+    """Of a whole model, or of its own drafter."""
+    if isinstance(spec, MtpSpec | AssistantSpec):
+        return OwnDrafterLayout(spec, precision)
+    return Layout(spec, precision)

@@ -5,10 +5,12 @@ import errno
 import glob
 import hashlib
 import logging
+import mmap
 import os
 import re
 import shutil
 import struct
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -28,8 +30,11 @@ from forerun.weights.packing import pack
 FORMAT_VERSION = 1
 
 _MAGIC = b"forerun\0"
-# Magic, format version, fingerprint of what was packed, checksum of the bytes that follow.
-_HEADER = struct.Struct("<8sI32s16s4036x")
+# Magic, format version, fingerprint of what was packed, checksum of the bytes that follow, and for
+# a file that is mapped, the time in seconds that it bears as long as nobody has changed it.
+_HEADER = struct.Struct("<8sI32s16sQ4028x")
+# To copy and checksum more than this takes several seconds at each start, and twice the memory.
+_MAPPED_FROM = 8 << 30
 # Small enough to be checksummed while still in the processor's cache.
 _PIECE = 4 << 20
 # Smaller models pack before anyone wonders what is going on.
@@ -43,37 +48,41 @@ def cache_folder() -> Path:
 
 
 def load_packed(checkpoint: Packable, layout: Layout, pool: _native.Pool) -> NDArray[np.uint8]:
-    """The weights are read, not mapped: only anonymous memory reliably gets huge pages."""
     files = checkpoint.weight_files()
     fingerprint = _fingerprint(checkpoint, files, layout)
-    path = _cache_path(checkpoint, layout)
-    weights = Memory(layout.size).bytes
-    if _read(path, fingerprint, weights, pool.threads):
-        return weights
+    path, maps = _cache_path(checkpoint, layout), layout.size >= _MAPPED_FROM
 
+    def stored() -> NDArray[np.uint8] | None:
+        return _open(path, fingerprint, layout.size, maps, pool.threads)
+
+    if (weights := stored()) is not None:
+        return weights
     reader = checkpoint.weights(layout.spec)
     reader.check(layout)
-    label, packed = f"packing {checkpoint.name} to {layout.precision.name}", False
+    label = f"packing {checkpoint.name} to {layout.precision.name}"
+
+    def packed() -> NDArray[np.uint8]:
+        memory = Memory(layout.size).bytes
+        pack(reader, layout, memory, pool, label)
+        return memory
+
     try:
         with exclusive(path):
             # Another process may have packed it while this one waited.
-            if _read(path, fingerprint, weights, pool.threads):
+            if (weights := stored()) is not None:
                 return weights
             _make_room(path, layout.size)
             if layout.size > _SLOW_TO_PACK:
                 _log.info("%s, once (%s in %s)", label, format_size(layout.size), path.parent)
-            pack(reader, layout, weights, pool, label)
-            packed = True
-            _write(path, fingerprint, weights)
+            weights = packed()
+            _write(path, fingerprint, weights, maps)
     except OSError as error:
         _log.warning(
             "%s in memory, at every start, since %s cannot be written (%s); free some disk, or "
             "set FORERUN_CACHE to another folder",
             *(label, path.parent, error.strerror or error),
         )
-    if not packed:
-        pack(reader, layout, weights, pool, label)
-    return weights
+    return packed() if weights is None else weights
 
 
 def file_label(identity: str) -> str:
@@ -103,43 +112,57 @@ def _fingerprint(checkpoint: Packable, files: list[Path], layout: Layout) -> byt
     return hashlib.sha256(ascii(facts).encode()).digest()
 
 
-def _header(fingerprint: bytes, piece_digests: list[bytes]) -> bytes:
-    checksum = xxhash.xxh3_128_digest(b"".join(piece_digests))
-    return _HEADER.pack(_MAGIC, FORMAT_VERSION, fingerprint, checksum)
+def _checksum(weights: NDArray[np.uint8], threads: int, fill_from: int | None = None) -> bytes:
+    """With a file's descriptor, each piece is first read from there."""
+
+    def digest(start: int) -> bytes:
+        piece = weights[start : start + _PIECE].data
+        if fill_from is not None:
+            os.preadv(fill_from, [piece], _HEADER.size + start)
+        return xxhash.xxh3_128_digest(piece)
+
+    with ThreadPoolExecutor(threads) as readers:
+        return xxhash.xxh3_128_digest(b"".join(readers.map(digest, range(0, len(weights), _PIECE))))
 
 
-def _read(path: Path, fingerprint: bytes, weights: NDArray[np.uint8], threads: int) -> bool:
+def _open(
+    path: Path, fingerprint: bytes, size: int, maps: bool, threads: int
+) -> NDArray[np.uint8] | None:
+    """A small file is read, not mapped: only anonymous memory reliably gets huge pages."""
     try:
         with path.open("rb") as stream:
-            header = stream.read(_HEADER.size)
-            if os.fstat(stream.fileno()).st_size != _HEADER.size + len(weights):
-                return False
-            if _HEADER.unpack(header)[:3] != (_MAGIC, FORMAT_VERSION, fingerprint):
-                return False
-
-            def read_piece(start: int) -> bytes:
-                piece = weights[start : start + _PIECE].data
-                os.preadv(stream.fileno(), [piece], _HEADER.size + start)
-                return xxhash.xxh3_128_digest(piece)
-
-            with ThreadPoolExecutor(threads) as readers:
-                digests = list(readers.map(read_piece, range(0, len(weights), _PIECE)))
+            status, header = os.fstat(stream.fileno()), stream.read(_HEADER.size)
+            if status.st_size != _HEADER.size + size:
+                return None
+            *identity, checksum, stamp = _HEADER.unpack(header)
+            if identity != [_MAGIC, FORMAT_VERSION, fingerprint]:
+                return None
+            if not maps:
+                weights = Memory(size).bytes
+                return weights if _checksum(weights, threads, stream.fileno()) == checksum else None
+            flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+            mapping = mmap.mmap(stream.fileno(), 0, flags, mmap.PROT_READ)
     except OSError:
-        return False
-    return header == _header(fingerprint, digests)
+        return None
+    weights = np.frombuffer(mapping, np.uint8, offset=_HEADER.size)
+    untouched = status.st_mtime_ns == stamp * 10**9
+    return weights if untouched or _checksum(weights, threads) == checksum else None
 
 
-def _write(path: Path, fingerprint: bytes, weights: NDArray[np.uint8]) -> None:
-    # No fsync: what a power cut tears fails its checksum and is packed again.
+def _write(path: Path, fingerprint: bytes, weights: NDArray[np.uint8], maps: bool) -> None:
+    # An even second, which any file system can store, and so long past that a write will change it.
+    stamp = (int(time.time()) // 2 * 2 - 2) * maps
     with replacing(path) as stream:
-        stream.seek(_HEADER.size)
-        digests = []
+        stream.write(
+            _HEADER.pack(_MAGIC, FORMAT_VERSION, fingerprint, _checksum(weights, 1), stamp)
+        )
         for start in range(0, len(weights), _PIECE):
-            piece = weights[start : start + _PIECE].data
-            digests.append(xxhash.xxh3_128_digest(piece))
-            stream.write(piece)
-        stream.seek(0)
-        stream.write(_header(fingerprint, digests))
+            stream.write(weights[start : start + _PIECE].data)
+        # Otherwise no fsync: what a power cut tears fails its checksum and is packed again.
+        if maps:
+            stream.flush()
+            os.fsync(stream.fileno())
+            os.utime(stream.fileno(), (stamp, stamp))
 
 
 @contextlib.contextmanager

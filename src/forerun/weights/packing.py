@@ -32,18 +32,18 @@ def _pack_tensor(
         values = reader.rows(tensor, 0, tensor.shape[0])
         if not np.isfinite(values).all():
             raise reader.fault(tensor, NOT_FINITE)
-        into[tensor.start : tensor.end] = values.view(np.uint8)
+        into[tensor.start : tensor.end] = values.ravel().view(np.uint8)
         return
-    outputs, inputs = tensor.shape
+    outputs, inputs = tensor.shape[-2:]
     step = max(_WEIGHTS_PER_SLICE // inputs // _native.GROUP, 1) * _native.GROUP
-    packed = into[tensor.start : tensor.end]
-    for first in range(0, outputs, step):
-        end = min(first + step, outputs)
-        if (blocks := reader.blocks(tensor, first, end)) is not None:
-            finite = _native.pack_ggml(tensor.format, outputs, first, blocks, packed, pool)
-        else:
-            rows = reader.rows(tensor, first, end)
-            finite = _native.pack(tensor.format, outputs, first, rows, packed, pool)
-        if not finite:
-            raise reader.fault(tensor, NOT_FINITE)
-        yield tensor.start + len(packed) * end // outputs
+    for index, packed in enumerate(into[tensor.start : tensor.end].reshape(tensor.count, -1)):
+        for first in range(0, outputs, step):
+            start, end = (index * outputs + row for row in (first, min(first + step, outputs)))
+            if (blocks := reader.blocks(tensor, start, end)) is not None:
+                finite = _native.pack_ggml(tensor.format, outputs, first, blocks, packed, pool)
+            else:
+                rows = reader.rows(tensor, start, end)
+                finite = _native.pack(tensor.format, outputs, first, rows, packed, pool)
+            if not finite:
+                raise reader.fault(tensor, NOT_FINITE)
+            yield tensor.start + len(packed) * end // outputs

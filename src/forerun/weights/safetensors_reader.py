@@ -1,76 +1,43 @@
-"""Tensors from safetensors files, a few rows at a time."""
+"""A layout's tensors from safetensors files, be they floats, FP8 or MXFP4."""
 
-import contextlib
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
+from forerun import _native
+from forerun._native import GROUP, Format
 from forerun.errors import ModelError
 from forerun.models.eagle3 import HeadSpec
 from forerun.models.spec import ModelSpec
+from forerun.models.streams import NgramEmbedding
 from forerun.utils.arrays import Floats
-from forerun.weights.checkpoint import damaged
 from forerun.weights.layout import Layout, Tensor
-from forerun.weights.tensor_reader import Place, locate
+from forerun.weights.places import Locator, Names, Place
+from forerun.weights.safetensors_files import Stored, join_shards, list_tensors
+from forerun.weights.transformers_names import FOUR_BIT, model_tensor_names
 
-SPECULATORS_PREFIX, SPECFORGE_PREFIX = "layers.0", "midlayer"
-
-_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+_FLOAT_TYPES, _FP8_TYPES = ("BF16", "F16", "F32", "F64"), ("F8_E4M3", "F8_E5M2")
 # Where a checkpoint that also sees images keeps its text model.
-_TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.")
-
-
-def layer_modules(spec: ModelSpec) -> dict[str, str]:
-    modules = {role: f"self_attn.{role[0]}_proj" for role in ("query", "key", "value", "output")}
-    modules |= {role: f"mlp.{role}_proj" for role in ("gate", "up", "down")}
-    if spec.family.fused:
-        modules |= dict.fromkeys(("query", "key", "value"), "self_attn.qkv_proj")
-        modules |= dict.fromkeys(("gate", "up"), "mlp.gate_up_proj")
-    return {**modules, **spec.family.norms}
-
-
-def model_tensor_names(spec: ModelSpec) -> dict[str, str]:
-    modules = layer_modules(spec)
-    whole = {"embedding": "model.embed_tokens", "final_norm": "model.norm", "head": "lm_head"}
-    return whole | {role: f"model.layers.{{}}.{module}" for role, module in modules.items()}
-
-
-def head_tensor_names(spec: HeadSpec, prefix: str) -> dict[str, str]:
-    whole = {"embedding": "embed_tokens", "final_norm": "norm", "head": "lm_head", "fuse": "fc"}
-    modules = layer_modules(spec) | {"state_norm": "hidden_norm"}
-    layer = {role: f"{prefix}.{module}" for role, module in modules.items()}
-    return whole | {role: role for role in spec.tap_norms} | layer
-
-
-def block_tensor_names(spec: ModelSpec) -> dict[str, str]:
-    whole = {
-        "embedding": "embed_tokens",
-        "final_norm": "norm",
-        "head": "lm_head",
-        "fuse": "fc",
-        "context_norm": "hidden_norm",
-        "markov_in": "markov_head.markov_w1",
-        "markov_out": "markov_head.markov_w2",
-        "confidence": "confidence_head.proj",
-    }
-    return whole | {role: f"layers.{{}}.{module}" for role, module in layer_modules(spec).items()}
+_TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.|^model\.(?=mtp\.)")
 
 
 class SafetensorsReader:
     def __init__(
-        self, name: str, files: list[Path], spec: ModelSpec, names: dict[str, str] | None = None
+        self, name: str, files: list[Path], spec: ModelSpec, names: Names | None = None
     ) -> None:
-        self._name, self._spec, self._names = name, spec, names or model_tensor_names(spec)
-        self._stored: dict[str, tuple[Path, str]] = {}
-        for path in files:
-            with open_tensors(path) as tensors:
-                for key in tensors.keys():  # noqa: SIM118  (it is no mapping)
-                    self._stored[_TEXT_PREFIX.sub(r"\1", key)] = path, key
+        self._name, self._spec = name, spec
+        self._stored = join_shards(
+            {
+                _TEXT_PREFIX.sub(r"\1", key): stored
+                for path in files
+                for key, stored in list_tensors(path).items()
+            }
+        )
+        self._locator = Locator(spec, names or model_tensor_names(spec), self._stored)
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
@@ -79,68 +46,145 @@ class SafetensorsReader:
         return iter(self._stored)
 
     def place(self, tensor: Tensor) -> Place:
-        return locate(tensor, self._spec, self._names)
+        return self._locator.place(tensor)
+
+    def holds(self, tensor: Tensor) -> bool:
+        return self.place(tensor).name in self._stored
 
     def check(self, layout: Layout) -> None:
         self.check_tensors(layout.distinct_tensors)
-        for name in self._stored:
+        for name in () if isinstance(layout.spec, HeadSpec) else self._stored:
             if name.startswith(f"model.layers.{len(layout.spec.layers)}."):
                 raise self._fault(name, "lies beyond the config's last layer")
+        for number, layer in enumerate(layout.spec.layers):
+            if layer.ngrams:
+                self._check_hash(f"model.layers.{number}.ple.ple_embedding", layer.ngrams)
 
     def check_tensors(self, tensors: Iterable[Tensor]) -> None:
-        for name, shape, _ in map(self.place, tensors):
-            self._check(name, shape, _FLOAT_TYPES)
+        for tensor in tensors:
+            for name, place in self._locator.places(tensor).items():
+                if name.endswith(FOUR_BIT):
+                    shape = (*place.shape[:-1], place.shape[-1] // GROUP)
+                    self._check(Place(name, (*shape, GROUP // 2)), ("U8",))
+                    self._check(Place(_exponents_of(name), shape), ("U8",))
+                elif tensor.format is None or place.transposed:
+                    self._check(place, _FLOAT_TYPES)
+                elif self._check(place, _FLOAT_TYPES + _FP8_TYPES).type in _FP8_TYPES:
+                    self._fp8_scales(place)
 
     def integers(self, name: str, count: int) -> NDArray[np.int64]:
-        self._check(name, (count,), ("I64", "I32"))
-        with self._slice(name) as stored:
-            return np.array(stored[:], np.int64)
+        return self._check(Place(name, (count,)), ("I64", "I32")).whole().astype(np.int64).ravel()
 
     def rows(self, tensor: Tensor, start: int, end: int) -> Floats:
-        # It teaches numpy, and so safetensors, bfloat16. Importing it takes a second.
-        import ml_dtypes  # noqa: F401
+        if tensor.format is None:
+            return self._vector(tensor)
+        place, rows = self._stored_rows(tensor, start, end)
+        if place.name.endswith(FOUR_BIT):
+            return _native.dequantise(Format.mxfp4, self._four_bit_rows(place, rows))
+        stored = self._stored[place.name]
+        if place.transposed:
+            height, width = place.shape[-2:]
+            first = int(rows[0]) // width * height
+            values = stored.read(first, first + height, width).T[rows % width]
+        else:
+            values = _some_rows(stored, rows, place.shape[-1])
+        floats = np.ascontiguousarray(values, np.float32)
+        return self._scaled(floats, place, rows) if stored.type in _FP8_TYPES else floats
 
-        name, _, first = self.place(tensor)
-        with self._slice(name) as stored:
-            rows = np.ascontiguousarray(stored[first + start : first + end], np.float32)
-        return rows + np.float32(self._spec.family.norm_offset) if "norm" in tensor.role else rows
-
-    def blocks(self, tensor: Tensor, start: int, end: int) -> None:
-        return None
+    def blocks(self, tensor: Tensor, start: int, end: int) -> NDArray[np.uint8] | None:
+        if tensor.format != Format.mxfp4:
+            return None
+        return self._four_bit_rows(*self._stored_rows(tensor, start, end))
 
     def fault(self, tensor: Tensor, problem: str) -> ModelError:
         return self._fault(self.place(tensor).name, problem)
 
-    def _check(self, name: str, shape: tuple[int, ...], types: tuple[str, ...]) -> None:
+    def _check_hash(self, module: str, ngrams: NgramEmbedding) -> None:
+        constants = {
+            f"{module}.layer_multipliers": ngrams.multipliers,
+            f"{module}.ngram_heads_vocab_sizes": ngrams.sizes,
+            f"{module}.ngram_heads_offsets": (0, *itertools.accumulate(ngrams.sizes[:-1])),
+        }
+        for name, implied in constants.items():
+            if name in self and tuple(self.integers(name, len(implied)).tolist()) != implied:
+                raise self._fault(name, "is not what the config implies")
+
+    def _vector(self, tensor: Tensor) -> Floats:
+        values = self._locator.vector(
+            tensor, lambda name: self._stored[name].whole().astype(np.float32)
+        )
+        if tensor.role.endswith("decay_scale"):
+            with np.errstate(over="ignore"):  # packing refuses what is not finite
+                return -np.exp(values)
+        return (
+            values + np.float32(self._spec.family.norm_offset) if "norm" in tensor.role else values
+        )
+
+    def _stored_rows(self, tensor: Tensor, start: int, end: int) -> tuple[Place, NDArray[np.int64]]:
+        expert, first = divmod(start, tensor.shape[-2])
+        place = self._locator.place(tensor, expert)
+        return place, place.rows(np.arange(first, first + end - start))
+
+    def _four_bit_rows(self, place: Place, rows: NDArray[np.int64]) -> NDArray[np.uint8]:
+        """As GGUF has them: an exponent, then values 0 to 15 in the low halves of 16 bytes."""
+        groups = place.shape[-1] // GROUP
+        pairs = _some_rows(self._stored[place.name], rows, groups * GROUP // 2).reshape(-1, 2, 8)
+        low, high = pairs[:, 0], pairs[:, 1]
+        blocks = np.empty((len(pairs), 1 + GROUP // 2), np.uint8)
+        blocks[:, 0] = _some_rows(self._stored[_exponents_of(place.name)], rows, groups).ravel()
+        blocks[:, 1::2], blocks[:, 2::2] = low & 15 | high << 4, low >> 4 | high & 0xF0
+        return blocks.reshape(len(rows), -1)
+
+    def _fp8_scales(self, place: Place) -> tuple[Stored, tuple[int, ...]]:
+        """One for each matrix, row or block. Returns them, and their shape for one matrix."""
+        names = [place.name + ending for ending in ("_scale_inv", "_scale")]
+        name = next((one for one in names if one in self._stored), names[0])
         if name not in self._stored:
             raise self._fault(name, "is missing")
-        with self._slice(name) as tensor:
-            found, dtype = tuple(tensor.get_shape()), tensor.get_dtype()
-        if found != shape:
-            raise self._fault(name, f"has the shape {found}, where the config implies {shape}")
-        if dtype not in types:
-            raise self._fault(name, f"holds {dtype}, not one of {', '.join(types)}")
+        *stack, outputs, inputs = place.shape
+        own = (*self._stored[name].shape[len(stack) :], 1, 1)[:2]
+        if not all(map(_block_size, (outputs, inputs), own)):
+            raise self._fault(name, f"does not divide a matrix of {outputs} by {inputs}")
+        return self._check(Place(name, (*stack, *own)), (*_FLOAT_TYPES, "F8_E8M0")), own
+
+    def _scaled(self, values: Floats, place: Place, rows: NDArray[np.int64]) -> Floats:
+        (outputs, inputs), (stored, (height, width)) = place.shape[-2:], self._fp8_scales(place)
+        matrix, own = np.divmod(rows, outputs)
+        scales = _some_rows(stored, matrix * height + own // _block_size(outputs, height), width)
+        with np.errstate(over="ignore", invalid="ignore"):
+            values *= scales.astype(np.float32).repeat(_block_size(inputs, width), 1)[:, :inputs]
+        return values
+
+    def _check(self, place: Place, types: tuple[str, ...]) -> Stored:
+        if (stored := self._stored.get(place.name)) is None:
+            raise self._fault(place.name, "is missing")
+        if not place.fits(stored.shape):
+            raise self._fault(
+                place.name, f"has the shape {stored.shape}, where the config implies {place.shape}"
+            )
+        if stored.type not in types:
+            raise self._fault(place.name, f"holds {stored.type}, not one of {', '.join(types)}")
+        return stored
 
     def _fault(self, name: str, problem: str) -> ModelError:
         return ModelError(
-            f"{self._name}: the tensor {name} {problem}; use a complete, unquantised "
-            "checkpoint with its own config"
+            f"{self._name}: the tensor {name} {problem}; use a complete checkpoint with its own "
+            "config"
         )
 
-    @contextlib.contextmanager
-    def _slice(self, name: str) -> Iterator[Any]:
-        # The file is mapped anew each time, or all that was read would stay resident.
-        path, key = self._stored[name]
-        with open_tensors(path) as tensors:
-            yield tensors.get_slice(key)
+
+def _exponents_of(name: str) -> str:
+    return name.removesuffix(FOUR_BIT) + "_scales"
 
 
-@contextlib.contextmanager
-def open_tensors(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "numpy") as tensors:
-            yield tensors
-    except SafetensorError as error:
-        raise damaged(path, error) from None
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error}") from None
+def _some_rows(stored: Stored, rows: NDArray[np.int64], width: int) -> NDArray[np.uint8]:
+    """They ascend."""
+    lowest, highest = int(rows[0]), int(rows[-1])
+    found = stored.read(lowest, highest + 1, width)
+    return found if np.array_equal(rows, np.arange(lowest, highest + 1)) else found[rows - lowest]
+
+
+def _block_size(size: int, scales: int) -> int:
+    """The power of two that parts a side among so many scales, or 0 if none does."""
+    sizes = (1 << power for power in range(size.bit_length() + 1))
+    return next((block for block in sizes if -(-size // block) == scales), 0)

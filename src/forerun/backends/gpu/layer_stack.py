@@ -16,6 +16,8 @@ from forerun.kv.pages import SlotPairs
 from forerun.models.rope import Rope
 from forerun.models.spec import ModelSpec
 
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
+
 
 class _Layer(NamedTuple):
     attention_norm: Tensor
@@ -28,9 +30,7 @@ class _Layer(NamedTuple):
 
 
 def check_supported(spec: ModelSpec) -> None:
-    blocks = [block for layer in spec.layers for block in (layer.mixer, layer.feed_forward)]
-    silu = all(layer.feed_forward.activation == "silu" for layer in spec.layers)
-    if spec.family.fused or not silu or any(block.output_norm for block in blocks):
+    if spec.family.name not in _FAMILIES:
         raise Unsupported(f"the architecture {spec.family.name!r}")
 
 
@@ -64,8 +64,8 @@ class LayerStack:
                 roles[f"{number}.attention_norm"],
                 matrix(number, "query", "key", "value"),
                 AttentionWeights(
-                    layer.mixer,
-                    rotation(layer.mixer.rope),
+                    mixer,
+                    rotation(mixer.rope),
                     roles.get(f"{number}.query_norm"),
                     roles.get(f"{number}.key_norm"),
                     spec.norm_epsilon,
@@ -75,9 +75,9 @@ class LayerStack:
                 matrix(number, "gate", "up"),
                 matrix(number, "down"),
             )
-            for number, layer in enumerate(spec.layers)
+            for number, mixer in enumerate(spec.attentions)
         ]
-        width = spec.layers[0].mixer.kv_heads * spec.head_dim
+        width = spec.attention.kv_heads * spec.head_dim
         self._cache = like.new_empty((len(spec.layers), 2, slots, width))
         self.slot_bytes = self._cache[:, :, 0].numel() * like.element_size()
         self._copies: list[tuple[int, int]] = []

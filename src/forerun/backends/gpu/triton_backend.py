@@ -23,8 +23,8 @@ from forerun.kv.pages import PagePool
 from forerun.models.spec import ModelSpec
 from forerun.utils.arrays import Floats
 from forerun.weights.layout import PRECISIONS, Layout
-from forerun.weights.safetensors_reader import model_tensor_names
-from forerun.weights.tensor_reader import locate
+from forerun.weights.places import Locator
+from forerun.weights.transformers_names import model_tensor_names
 
 
 class TritonBackend:
@@ -41,7 +41,7 @@ class TritonBackend:
         self.description = f"Triton {dtype_name(network.dtype)} on {network.device}"
         names, slots = model_tensor_names(spec), pool.total * PAGE_SLOTS
         self._roles = roles = {
-            role: network.get_parameter(locate(tensor, spec, names).name)
+            role: network.get_parameter(Locator(spec, names).place(tensor).name)
             for role, tensor in Layout(spec, PRECISIONS["bf16"]).tensors.items()
         }
         self.bytes_per_pass = sum(one.nbytes for role, one in roles.items() if role != "embedding")
@@ -49,7 +49,7 @@ class TritonBackend:
         self.kv_share = self._stack.slot_bytes / self.bytes_per_pass
         self._states = DeviceStates(len(spec.layers), slots, spec.hidden, self._device, copy_slots)
         self.kv = KvManager(pool, self._stack.copy_later, self._states)
-        self._graphs = Graphs(tile_rows(spec.layers[0].mixer), self._device)
+        self._graphs = Graphs(tile_rows(spec.attention), self._device)
         with on_device(self._device):
             self._graphs.capture(self._body)
 

@@ -7,15 +7,20 @@ from functools import partial
 from forerun import _native
 from forerun.backends.base import CHUNK_TOKENS
 from forerun.backends.host_result import HostResult
-from forerun.backends.native.packed_model import PackedWeights, build_model, page_bytes
+from forerun.backends.native.footprint import page_bytes, state_pages
+from forerun.backends.native.packed_model import PackedWeights, native_weights
 from forerun.backends.pass_result import PassResult
 from forerun.backends.segments import Segment, keep_states, paged
 from forerun.kv.manager import KvManager
 from forerun.kv.pages import PagePool, SlotPairs
+from forerun.kv.stateful_manager import StatefulKvManager
 from forerun.models.spec import ModelSpec
 from forerun.utils.arrays import Floats
 from forerun.utils.checks import check_choice
 from forerun.utils.machine import Memory
+
+# Of a prompt's chunk, each expert should get about so many rows, within a limit on the chunk.
+_ROWS_AN_EXPERT, _LARGEST_CHUNK = 32, 256
 
 
 def chosen_kernels() -> str:
@@ -44,6 +49,20 @@ def _copy_slots(model: _native.Model, pairs: SlotPairs) -> None:
         model.move([target // size, source // size], [size + source % size], target % size)
 
 
+def _new_kv(spec: ModelSpec, model: _native.Model, pages: PagePool) -> KvManager:
+    copy = partial(_copy_slots, model)
+    if size := state_pages(spec):
+        return StatefulKvManager(pages, copy, model, size)
+    return KvManager(pages, copy)
+
+
+def _chunk_tokens(spec: ModelSpec) -> int:
+    if not (experts := spec.experts):
+        return CHUNK_TOKENS
+    chunks = _ROWS_AN_EXPERT * experts.count // experts.chosen // CHUNK_TOKENS
+    return min(max(chunks, 1) * CHUNK_TOKENS, _LARGEST_CHUNK)
+
+
 class NativeBackend:
     """A model on the C++ kernels. With `borrowed`, it works in another backend's KV."""
 
@@ -66,15 +85,13 @@ class NativeBackend:
         self.context = context
         self.kernels = chosen_kernels()
         self.description = f"native {layout.precision.name} on {self.kernels}"
-        self.chunk_tokens = CHUNK_TOKENS
+        self.chunk_tokens = _chunk_tokens(layout.spec)
         self.bytes_per_pass = layout.bytes_per_pass
 
         self.memory = memory
         self.kv_share = page_bytes(layout.spec) / _native.PAGE_SLOTS / layout.bytes_per_pass
-        self.model = build_model(
-            weights, context, rope_context or context, memory.bytes, self.kernels, pool
-        )
-        self.kv = borrowed or KvManager(memory.pages, partial(_copy_slots, self.model))
+        self.model = self._build(native_weights(weights, rope_context or context))
+        self.kv = borrowed or _new_kv(layout.spec, self.model, memory.pages)
         self._keeps_states = borrowed is None
 
     def forward(self, segments: Sequence[Segment]) -> PassResult:
@@ -87,6 +104,9 @@ class NativeBackend:
     def table(self, role: str) -> Floats:
         return self.weights.matrix(role).unpack()
 
+    def _build(self, weights: _native.Weights) -> _native.Model:
+        return _native.Model(weights, self.context, self.memory.bytes, self.kernels, self.pool)
+
     def _run(
         self,
         segments: Sequence[Segment],
@@ -94,7 +114,13 @@ class NativeBackend:
         states: Floats | None = None,
         scored: Sequence[int] = (),
     ) -> tuple[Floats, Floats]:
-        return self.model.forward(self._fields(segments), taps, states, scored)
+        kv = self.kv
+        own = (
+            [kv.state(one.sequence) for one in segments]
+            if isinstance(kv, StatefulKvManager)
+            else []
+        )
+        return self.model.forward(self._fields(segments), taps, states, scored, own)
 
     def _fields(self, segments: Sequence[Segment]) -> "_native._Segments":
         return [

@@ -8,16 +8,24 @@ from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.models.eagle3 import HeadSpec
-from forerun.models.layers import Attention, FeedForward, GatedMlp, Mixer
-from forerun.models.spec import ModelSpec
+from forerun.models.layers import (
+    Attention,
+    Block,
+    DeltaNet,
+    Experts,
+    FeedForward,
+    GatedMlp,
+    Layer,
+    Mixer,
+    ShortConvolution,
+)
+from forerun.models.streams import NgramEmbedding, StreamGate
 from forerun.utils.arrays import Floats
 from forerun.weights.layout import Layout
 
-
-def page_bytes(spec: ModelSpec) -> int:
-    """Of one KV page, through all layers."""
-    mixers = (layer.mixer for layer in spec.layers)
-    return sum(_native.kv_page_bytes(mixer.kv_heads, mixer.head_dim) for mixer in mixers)
+# The roles outside the layers that a pass reads.
+_MATRICES = ("embedding", "head", "layer_table", "layer_table_projection", "intake")
+_VECTORS = ("final_norm", "layer_table_norm", "intake_embedding_norm", "intake_state_norm")
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +36,9 @@ class PackedWeights:
     data: NDArray[np.uint8]
     borrowed: Mapping[str, _native.Matrix] = field(default_factory=dict)  # from another model
 
+    def __contains__(self, role: str) -> bool:
+        return role in self.layout.tensors or role in self.borrowed
+
     def vector(self, role: str) -> Floats:
         tensor = self.layout.tensors[role]
         return self.data[tensor.start : tensor.end].view(np.float32)
@@ -37,55 +48,81 @@ class PackedWeights:
             return self.borrowed[role]
         tensor = self.layout.tensors[role]
         assert tensor.format is not None
-        outputs, inputs = tensor.shape
-        bias = self.vector(f"{role}.bias") if f"{role}.bias" in self.layout.tensors else None
+        *_, outputs, inputs = tensor.shape
+        bias = self.vector(f"{role}.bias") if f"{role}.bias" in self else None
         packed = self.data[tensor.start : tensor.end]
-        return _native.Matrix(tensor.format, outputs, inputs, packed, bias)
+        return _native.Matrix(tensor.format, outputs, inputs, packed, bias, tensor.count)
 
     def block(
-        self, layer: int, block: Mixer | FeedForward
+        self, layer: int, block: Block
     ) -> tuple[dict[str, _native.Matrix], dict[str, Floats]]:
+        own = self.layout.spec.layers[layer].vectors
         return (
             {role: self.matrix(f"{layer}.{role}") for role in block.matrices},
-            {role: self.vector(f"{layer}.{role}") for role in block.norms},
+            {role: self.vector(f"{layer}.{role}") for role in block.vectors if role in own},
         )
 
 
-def build_model(
-    weights: PackedWeights,
-    context: int,
-    rope_context: int,
-    kv_memory: NDArray[np.uint8],
-    kernels: str,
-    pool: _native.Pool,
-) -> _native.Model:
+def native_weights(weights: PackedWeights, rope_context: int) -> _native.Weights:
     spec = weights.layout.spec
-    return _native.Model(
-        embedding=weights.matrix("embedding"),
-        layers=[
-            (
-                _mixer(weights, number, layer.mixer, rope_context),
-                _feed_forward(weights, number, layer.feed_forward),
-            )
-            for number, layer in enumerate(spec.layers)
-        ],
-        final_norm=weights.vector("final_norm"),
-        head=weights.matrix("head"),
+    vectors = {role: weights.vector(role) for role in _VECTORS if role in weights}
+    if not spec.final_gate:
+        vectors["final_norm"] = vectors["final_norm"] * np.float32(spec.scales.logits)
+    return _native.Weights(
+        {role: weights.matrix(role) for role in _MATRICES if role in weights},
+        vectors,
+        [_layer(weights, number, layer, rope_context) for number, layer in enumerate(spec.layers)],
         epsilon=spec.norm_epsilon,
-        embedding_scale=spec.embedding_scale,
-        context=context,
-        kv_memory=kv_memory,
-        kernels=kernels,
-        pool=pool,
+        embedding_scale=spec.scales.embedding,
         taps_final_norm=not isinstance(spec, HeadSpec) or spec.norm_output,
+        logit_cap=spec.scales.logit_cap,
+        streams=_streams(weights),
     )
 
 
+def _streams(weights: PackedWeights) -> "_native._Streams | None":
+    spec = weights.layout.spec
+    if not spec.final_gate:
+        return None
+
+    def gate(prefix: str, one: StreamGate) -> _native.StreamGate:
+        return _native.stream_gate(
+            {role.rpartition("_")[2]: weights.matrix(prefix + role) for role in one.matrices},
+            {"norm": weights.vector(f"{prefix}{one.name}_norm")},
+        )
+
+    def ngrams(layer: int, one: NgramEmbedding) -> _native.NgramEmbedding:
+        matrices, vectors = weights.block(layer, one)
+        matrices["ngram_table"] = weights.matrix(f"{layer}.ngram_table")
+        return _native.ngram_embedding(matrices, vectors, one.multipliers, one.sizes, one.boundary)
+
+    layers = [
+        (
+            [gate(f"{number}.", one) for one in layer.gates],
+            ngrams(number, layer.ngrams) if layer.ngrams else None,
+        )
+        for number, layer in enumerate(spec.layers)
+    ]
+    return layers, gate("", spec.final_gate)
+
+
+def _layer(
+    weights: PackedWeights, number: int, layer: Layer, rope_context: int
+) -> tuple[_native.Mixer, list[_native.FeedForward], float]:
+    blocks = [_feed_forward(weights, number, layer.feed_forward)]
+    if part := layer.embedding:
+        first, total = number * part.size, len(weights.layout.spec.layers) * part.size
+        blocks.append(_native.layer_embedding(*weights.block(number, part), first, total))
+    scale = float(weights.vector(f"{number}.layer_scale")[0]) if layer.scaled else 1
+    return _mixer(weights, number, layer.mixer, rope_context), blocks, scale
+
+
 def _mixer(weights: PackedWeights, layer: int, mixer: Mixer, rope_context: int) -> _native.Mixer:
+    tensors = weights.block(layer, mixer)
     match mixer:
         case Attention():
             return _native.attention(
-                *weights.block(layer, mixer),
+                *tensors,
                 head_dim=mixer.head_dim,
                 score_scale=mixer.score_scale,
                 rope_frequencies=mixer.rope.for_context(rope_context),
@@ -94,10 +131,36 @@ def _mixer(weights: PackedWeights, layer: int, mixer: Mixer, rope_context: int) 
                 norm_before_residual=mixer.norm_before_residual,
                 bidirectional=mixer.bidirectional,
                 shared_window=mixer.shared_window,
+                branch_scale=weights.layout.spec.scales.branch,
+                gated=mixer.gated,
+                norms_values=mixer.norms_values,
+                kv_layer=-1 if mixer.kv_layer is None else mixer.kv_layer,
+                keeps_only_window=mixer.keeps_only_window,
+                index_block=mixer.indexer.block if mixer.indexer else 0,
+                index_chosen=mixer.indexer.chosen if mixer.indexer else 0,
             )
+        case DeltaNet():
+            return _native.delta_net(*tensors, mixer.key_heads, mixer.tiled, mixer.sigmoid_gate)
+        case ShortConvolution():
+            return _native.short_convolution(*tensors)
 
 
 def _feed_forward(weights: PackedWeights, layer: int, block: FeedForward) -> _native.FeedForward:
+    matrices, vectors = weights.block(layer, block)
+    kind, branch = _native.ActivationKind[block.activation], weights.layout.spec.scales.branch
     match block:
         case GatedMlp():
-            return _native.gated_mlp(*weights.block(layer, block), gelu=block.activation == "gelu")
+            return _native.gated_mlp(matrices, vectors, _native.Activation(kind), branch)
+        case Experts():
+            if block.own_norms:
+                vectors["router_norm"] = vectors["router_norm"] * np.float32(block.hidden**-0.5)
+            return _native.experts(
+                matrices,
+                vectors,
+                _native.Activation(kind, block.limit, block.slope),
+                branch,
+                block.chosen,
+                block.sigmoid,
+                block.normalised,
+                block.scale,
+            )

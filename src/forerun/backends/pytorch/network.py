@@ -11,7 +11,7 @@ import transformers
 
 from forerun.errors import ModelError, ResourceError
 from forerun.weights.folder import Folder
-from forerun.weights.safetensors_reader import open_tensors
+from forerun.weights.safetensors_files import open_tensors
 
 _ORDINARY_LAYERS = ("full_attention", "sliding_attention", "attention")
 # Through these a config could name code to fetch, or weights that are pickled.

@@ -10,7 +10,7 @@ from forerun.models.layers import Activation
 
 
 class Gemma3(Llama):
-    name = "gemma3_text"
+    name, wrapper = "gemma3_text", "gemma3"
     defaults: ClassVar[Mapping[str, Any]] = {
         "vocab_size": 262208,
         "hidden_size": 2304,

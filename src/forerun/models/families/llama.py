@@ -1,64 +1,127 @@
 """Llama, and so SmolLM2. Every other family states how it differs from this one."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
 
 from forerun.errors import Unsupported
 from forerun.models.config_reader import ConfigReader
-from forerun.models.layers import Activation, Attention, FeedForward, GatedMlp, Layer, Mixer
+from forerun.models.layers import (
+    Activation,
+    Attention,
+    Experts,
+    FeedForward,
+    GatedMlp,
+    Layer,
+    Mixer,
+)
 from forerun.models.rope import Rope
 from forerun.utils.checks import refuse
 
-_MAX_HEAD_DIM = 4096
+MAX_HEAD_DIM, MAX_TAPS = 4096, 16
+_MAX_EXPERTS, _MAX_CHOSEN = 4096, 64
+
+
+class Scales(NamedTuple):
+    """What multiplies a model's embedding, each block's result, and its logits."""
+
+    embedding: float = 1
+    branch: float = 1
+    logits: float = 1
+    logit_cap: float = 0  # if they are squeezed toward one
+
+
+def expert_modules(prefix: str, *names: str) -> dict[str, tuple[str, ...]]:
+    """Each expert's gate, up and down by these names, or else all of them in two stacks."""
+    stacks = "gate_up_proj", "gate_up_proj", "down_proj"
+    return {
+        f"expert_{role}": (f"{prefix}.{{expert}}.{name}", f"{prefix}.{stack}")
+        for role, name, stack in zip(("gate", "up", "down"), names, stacks, strict=True)
+    }
 
 
 class Llama:
     name = "llama"  # transformers' model_type
+    wrapper = ""  # that of a model which has this one as its text_config
     defaults: ClassVar[Mapping[str, Any]] = {}  # for keys that a config leaves out
     # The module of each norm. Packed weights keep this order.
     norms: ClassVar[Mapping[str, str]] = {
         "attention_norm": "input_layernorm",
         "mlp_norm": "post_attention_layernorm",
     }
-    fused = False  # a checkpoint has query, key and value in one tensor, and gate and up
+    # Those of other roles, where they are not Llama's. Several are alternatives.
+    modules: ClassVar[Mapping[str, str | tuple[str, ...]]] = {}
+    final_norm = "model.norm"
+    epsilon_key = "rms_norm_eps"
     norm_offset = 0.0  # added to a checkpoint's norm weights
     scales_embedding = False
+    # Keys for features that it is run without.
+    lacks: tuple[str, ...] = (
+        "final_logit_softcapping",
+        "attn_logit_softcapping",
+        "use_bidirectional_attention",
+    )
 
     def layers(self, config: ConfigReader) -> tuple[Layer, ...]:
-        feed_forward, biased = self.feed_forward(config), self.biased(config)
-        return tuple(Layer(mixer, feed_forward, biased) for mixer in self.mixers(config))
+        biased = self.biased(config)
+        return tuple(
+            Layer(mixer, self.feed_forward(config, layer), biased)
+            for layer, mixer in enumerate(self.mixers(config))
+        )
 
-    def mixers(self, config: ConfigReader) -> list[Mixer]:
-        hidden = config.size("hidden_size")
-        heads = config.size("num_attention_heads", highest=_MAX_HEAD_DIM)
-        kv_heads = config.size("num_key_value_heads", heads)
-        head_dim = config.size("head_dim", hidden // heads, _MAX_HEAD_DIM)
-        if heads % kv_heads:
-            raise refuse("num_key_value_heads", f"a divisor of the {heads} heads", kv_heads)
+    def scales(self, config: ConfigReader) -> Scales:
+        return Scales(config.size("hidden_size") ** 0.5 if self.scales_embedding else 1)
+
+    def own_drafter(self, config: ConfigReader) -> Layer | None:
+        """The layer for multi-token prediction, which a checkpoint may have."""
+        return None
+
+    def mixers(self, config: ConfigReader) -> Sequence[Mixer]:
         windowed = config.get("sliding_window")
         sliding = self.sliding(config) if windowed else [False for _ in config.layers]
-        ropes = {slides: config.rope(slides, head_dim) for slides in set(sliding)}
+        kinds = {slides: self.attention(config, slides) for slides in set(sliding)}
         return [
-            Attention(
-                hidden=hidden,
-                heads=heads,
-                kv_heads=kv_heads,
-                head_dim=head_dim,
-                score_scale=config.number("query_pre_attn_scalar", head_dim, 1e-3, 1e9) ** -0.5,
-                rope=ropes[slides] if turns else Rope(),
-                window=config.size("sliding_window") if slides else 0,
-                head_norms="query_norm" in self.norms,
-                output_norm="attention_out_norm" in self.norms,
-            )
+            kinds[slides] if turns else replace(kinds[slides], rope=Rope())
             for slides, turns in zip(sliding, config.turning(), strict=True)
         ]
 
-    def feed_forward(self, config: ConfigReader) -> FeedForward:
+    def attention(self, config: ConfigReader, slides: bool) -> Attention:
+        hidden = config.size("hidden_size")
+        heads = config.size("num_attention_heads", highest=MAX_HEAD_DIM)
+        kv_heads = config.size("num_key_value_heads", heads)
+        head_dim = config.size("head_dim", hidden // heads, MAX_HEAD_DIM)
+        if heads % kv_heads:
+            raise refuse("num_key_value_heads", f"a divisor of the {heads} heads", kv_heads)
+        return Attention(
+            hidden=hidden,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            score_scale=config.number("query_pre_attn_scalar", head_dim, 1e-3, 1e9) ** -0.5,
+            rope=config.rope(slides, head_dim),
+            window=config.size("sliding_window") if slides else 0,
+            head_norms="query_norm" in self.norms,
+            output_norm="attention_out_norm" in self.norms,
+        )
+
+    def feed_forward(self, config: ConfigReader, layer: int) -> FeedForward:
         return GatedMlp(
             activation=self.activation(config),
             hidden=config.size("hidden_size"),
             intermediate=config.size("intermediate_size"),
             output_norm="mlp_out_norm" in self.norms,
+        )
+
+    def experts(
+        self, config: ConfigReader, width_key: str, chosen_key: str = "num_experts_per_tok"
+    ) -> Experts:
+        count = config.size("num_local_experts", config.get("num_experts"), _MAX_EXPERTS)
+        return Experts(
+            hidden=config.size("hidden_size"),
+            intermediate=config.size(width_key),
+            count=count,
+            chosen=config.size(chosen_key, highest=min(count, _MAX_CHOSEN)),
+            activation=self.activation(config),
         )
 
     def activation(self, config: ConfigReader) -> Activation:

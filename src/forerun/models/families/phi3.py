@@ -14,7 +14,10 @@ class Phi3(Llama):
         "original_max_position_embeddings": 4096,
         "rms_norm_eps": 1e-5,
     }
-    fused = True
+    modules: ClassVar[Mapping[str, str | tuple[str, ...]]] = {
+        **dict.fromkeys(("query", "key", "value"), "self_attn.qkv_proj"),
+        **dict.fromkeys(("gate", "up"), "mlp.gate_up_proj"),
+    }
 
     def sliding(self, config: ConfigReader) -> list[bool]:
         return [True for _ in config.layers]

@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
+from forerun import _native
 from forerun.backends.base import Backend, TargetBackend
 from forerun.config import DrafterSpec, EngineConfig
-from forerun.runtime.loaders.base import ModelLoader, TargetLoader
+from forerun.runtime.loaders.base import MemoryPlan, ModelLoader, TargetLoader
 from forerun.runtime.provenance import Provenance
 from forerun.speculation.policy.costs import CostModel
 from forerun.speculation.proposers.base import Clock, Proposer
@@ -52,6 +53,11 @@ class DrafterLoader(ABC):
     @abstractmethod
     def accepts(candidate: Candidate) -> bool:
         """Whether the candidate is of this kind."""
+
+    def prepare(self, plan: MemoryPlan, pool: _native.Pool) -> None:
+        """Does, before the target is loaded, whatever part of loading can fail."""
+        if self.weights:
+            self.backend = self.weights.load(plan, pool)
 
     @abstractmethod
     def proposers(self, name: str, setup: ProposerSetup) -> list[Proposer]:

@@ -10,6 +10,7 @@ from forerun.backends.base import Backend
 from forerun.config import (
     AUTO,
     LOOKUP,
+    MTP,
     NO_DRAFTER,
     SELF,
     DrafterKind,
@@ -109,7 +110,7 @@ class DrafterSet:
             return drafter.spec.name
         identity = drafter.weights.identity
         others = {one.weights.identity for one in self.loaders() if one.weights} - {identity}
-        taken = {TARGET, LOOKUP.name, SELF.name, *(Path(other).name for other in others)}
+        taken = {TARGET, LOOKUP.name, SELF.name, MTP.name, *(Path(other).name for other in others)}
         return identity if Path(identity).name in taken else Path(identity).name
 
     def labels(self, specs: DrafterSpecs) -> list[str]:
@@ -124,7 +125,7 @@ class DrafterSet:
     def _take(
         self, offer: Offer, others: list[Offer], planner: _Planner, pool: _native.Pool
     ) -> tuple[DrafterLoader, MemoryPlan]:
-        spec = DrafterSpec(DrafterKind.CHECKPOINT, offer.name)
+        spec = DrafterSpec(offer.kind, offer.name)
         drafter = resolve(spec, self._target, self._config)
         if named := self._distinct.get(_key(drafter)):
             return named, planner(self._weights())
@@ -133,7 +134,7 @@ class DrafterSet:
         # A program that uses the library sees only warnings.
         level = logging.WARNING if offer.download() else logging.INFO
         _log.log(level, "%s", announcement(offer, others))
-        drafter.backend = drafter.weights.load(plan, pool)
+        drafter.prepare(plan, pool)
         return self._once(drafter), plan
 
     def _once(self, drafter: DrafterLoader) -> DrafterLoader:

@@ -3,6 +3,7 @@
 from forerun.runtime.drafters.base import DrafterLoader
 from forerun.runtime.drafters.block_drafter import BlockDrafterLoader
 from forerun.runtime.drafters.eagle3_head import HeadLoader
+from forerun.runtime.drafters.own_drafter import OwnDrafter
 from forerun.runtime.drafters.weightless import LookupLoader, PluginLoader
 from forerun.runtime.drafters.whole_model import DraftModelLoader, SelfLoader
 
@@ -11,6 +12,7 @@ KINDS: list[type[DrafterLoader]] = [
     LookupLoader,
     PluginLoader,
     SelfLoader,
+    OwnDrafter,
     BlockDrafterLoader,
     HeadLoader,
     DraftModelLoader,

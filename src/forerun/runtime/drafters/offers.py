@@ -5,13 +5,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from forerun.runtime.drafters.small_models import GENERAL, SMALL_MODELS, SmallModel
+from forerun.config import MTP, DrafterKind
+from forerun.models.own_drafters import mtp_spec
+from forerun.runtime.drafters.own_drafter import OWN_ACCEPTANCE, has_mtp
+from forerun.runtime.drafters.small_models import GENERAL, SMALL_MODELS, SmallModel, assistant_of
 from forerun.runtime.loaders.base import TargetLoader
-from forerun.runtime.loaders.native_loaders import NativeLoader
+from forerun.runtime.loaders.native_loaders import NativeLoader, sparsity_of
 from forerun.runtime.trained_drafters import trained_for
+from forerun.speculation.policy.costs import DENSE, NOVELTY, Sparsity
 from forerun.utils.machine import format_size
 from forerun.weights import hub
 from forerun.weights.folder import WEIGHTS
+from forerun.weights.layout import OwnDrafterLayout
 
 # A drafter that is not this much smaller, or that gains less than this, costs about what it saves.
 _LEAST_RATIO, _LEAST_GAIN = 2.4, 1.05
@@ -33,6 +38,7 @@ class Offer(NamedTuple):
     reason: str
     gain: float  # expected, over plain decoding
     size: float = 0  # of the weights, if they come from the hub
+    kind: DrafterKind = DrafterKind.CHECKPOINT
 
     def download(self) -> str:
         """Its size, if it is still to be made."""
@@ -42,6 +48,8 @@ class Offer(NamedTuple):
 def offers_for(target: TargetLoader) -> list[Offer]:
     """Best first."""
     offers = {offer.name: offer for offer in _published(target)}
+    if isinstance(target, NativeLoader):
+        offers |= {offer.name: offer for offer in _own(target)}
     for trained in trained_for(target.model):
         # It was raced on its own prompts, so only its lead carries over to the others' estimates.
         rival = offers.get(trained.rival)
@@ -61,12 +69,38 @@ def announcement(chosen: Offer, others: list[Offer]) -> str:
     )
 
 
-def chain_gain(acceptance: float, step_cost: float) -> float:
+def chain_gain(acceptance: float, step_cost: float, sparsity: Sparsity = DENSE) -> float:
     """Of the best fixed chain. The cost is a share of the target's pass."""
+
+    def cost(length: int) -> float:
+        rows = max(length * _ROW_COST, NOVELTY * float(sparsity.growth(length + 1)))
+        return 1 + length * step_cost + rows
+
     return max(
-        (1 - acceptance ** (length + 1)) / (1 - acceptance) / (1 + length * (step_cost + _ROW_COST))
-        for length in range(1, 9)
+        (1 - acceptance ** (length + 1)) / (1 - acceptance) / cost(length) for length in range(1, 9)
     )
+
+
+def _own(target: NativeLoader) -> Iterator[Offer]:
+    spec, layout = target.model.spec, target.layout
+
+    def gain(step_bytes: float, layers: int) -> float:
+        step = (step_bytes + _LAYER_BYTES * layers) / _pass_bytes(target)
+        return chain_gain(OWN_ACCEPTANCE, step, sparsity_of(layout))
+
+    if (mtp := mtp_spec(spec)) and has_mtp(target.model.checkpoint, mtp):
+        head = layout.tensors["head"]
+        step = OwnDrafterLayout(mtp, target.precision).bytes_per_pass + head.end - head.start
+        yield Offer(MTP.name, "it is the model's own", gain(step, 1), kind=MTP.kind)
+    if target.model.encoder.template and (assistant := assistant_of(spec)):
+        name, parameters = assistant
+        yield Offer(name, "it was made for this model", gain(parameters, 4), 2 * parameters)
+
+
+def _pass_bytes(target: TargetLoader) -> float:
+    """With what the layers' fixed costs come to."""
+    read = target.layout.bytes_per_pass if isinstance(target, NativeLoader) else target.weight_bytes
+    return read + (_LAYER_BYTES_ON_GPU if target.on_gpu else _LAYER_BYTES) * target.layers
 
 
 def _published(target: TargetLoader) -> Iterator[Offer]:
@@ -83,7 +117,8 @@ def _published(target: TargetLoader) -> Iterator[Offer]:
             reason = "it is a general small model, whose steps are cheap"
         else:
             continue
-        gain = chain_gain(acceptance, steps * _step_cost(small, target))
+        layout = target.layout if isinstance(target, NativeLoader) else None
+        gain = chain_gain(acceptance, steps * _step_cost(small, target), sparsity_of(layout))
         yield Offer(small.name_for(model), reason, gain, 2 * small.parameters)
 
 
@@ -92,6 +127,4 @@ def _step_cost(small: SmallModel, target: TargetLoader) -> float:
     each = _NATIVE_BYTES_A_WEIGHT
     if not isinstance(target, NativeLoader):
         each = target.weight_bytes / target.parameters
-    return (each * small.parameters + layer * small.layers) / (
-        target.weight_bytes + layer * target.layers
-    )
+    return (each * small.parameters + layer * small.layers) / _pass_bytes(target)

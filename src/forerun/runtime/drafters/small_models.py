@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from forerun.models.spec import ModelSpec
 from forerun.runtime.model import Model
 
 
@@ -48,7 +49,14 @@ SMALL_MODELS = [
     SmallModel(
         ("qwen2",), (151936, 152064), 494e6, 24, "Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen2.5-0.5B"
     ),
-    SmallModel(("qwen3",), (151936,), 596e6, 28, "Qwen/Qwen3-0.6B", "Qwen/Qwen3-0.6B-Base"),
+    SmallModel(
+        ("qwen3", "qwen3_moe", "qwen3_next"),
+        (151936,),
+        596e6,
+        28,
+        "Qwen/Qwen3-0.6B",
+        "Qwen/Qwen3-0.6B-Base",
+    ),
     SmallModel(
         ("gemma3_text",),
         (262144, 262208),
@@ -58,3 +66,19 @@ SMALL_MODELS = [
         "google/gemma-3-270m",
     ),
 ]
+
+# Gemma 4's assistants and their parameters, by the width and the layers of the model.
+_ASSISTANTS = {
+    (1536, 35): ("E2B", 78e6),
+    (2560, 42): ("E4B", 79e6),
+    (3840, 48): ("12B", 420e6),
+    (2816, 30): ("26B-A4B", 420e6),
+    (5376, 60): ("31B", 470e6),
+}
+
+
+def assistant_of(target: ModelSpec) -> tuple[str, float] | None:
+    found = _ASSISTANTS.get((target.hidden, len(target.layers)))
+    if not found or not target.family.name.startswith("gemma4"):
+        return None
+    return f"google/gemma-4-{found[0]}-it-assistant", found[1]

@@ -21,7 +21,7 @@ from forerun.weights.layout import PRECISIONS
 # Replayed on the 135M drafter, q8 gained less than it cost, and a q4 output matrix saved less time
 # than it lost in acceptance.
 _DRAFT_PRECISION = PRECISIONS["q4"]
-_FOUR_BITS = (Format.q4, Format.q4_1, Format.q4_k)
+_FOUR_BITS = (Format.q4, Format.q4_1, Format.q4_k, Format.iq4_nl, Format.iq4_xs, Format.mxfp4)
 
 
 class _WholeModelLoader(DrafterLoader):

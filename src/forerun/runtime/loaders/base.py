@@ -28,6 +28,7 @@ class ModelLoader(Protocol):
     context: int
     weight_bytes: int  # nothing for one that uses the target's
     page_bytes: int  # likewise
+    state_pages: int  # what a sequence takes besides those of its tokens
     survives_fork: bool  # a GPU does not
 
     def free_memory(self) -> int:

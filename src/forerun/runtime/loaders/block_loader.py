@@ -6,9 +6,10 @@ import numpy as np
 
 from forerun import _native
 from forerun.backends.base import Backend, TargetBackend
+from forerun.backends.native.footprint import page_bytes
 from forerun.backends.native.native_backend import KvMemory, NativeBackend
 from forerun.backends.native.native_block import NativeBlock
-from forerun.backends.native.packed_model import PackedWeights, page_bytes
+from forerun.backends.native.packed_model import PackedWeights
 from forerun.errors import ModelError
 from forerun.runtime.loaders.base import MemoryPlan, TargetLoader, tapped_page_bytes
 from forerun.runtime.loaders.native_loaders import NativeLoader
@@ -23,6 +24,7 @@ class NativeBlockLoader:
     """A native target lends its packed tables. Those of any other are copied."""
 
     survives_fork = True
+    state_pages = 0
 
     def __init__(self, files: BlockCheckpoint, target: TargetLoader, precision: Precision) -> None:
         spec = files.spec

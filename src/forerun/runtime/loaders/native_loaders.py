@@ -2,16 +2,25 @@
 
 from forerun import _native
 from forerun.backends.base import Backend
+from forerun.backends.native.footprint import page_bytes, state_pages
 from forerun.backends.native.native_backend import KvMemory, NativeBackend
 from forerun.backends.native.native_head import NativeHead
-from forerun.backends.native.packed_model import PackedWeights, page_bytes
+from forerun.backends.native.packed_model import PackedWeights
 from forerun.kv.manager import KvManager
 from forerun.runtime.loaders.base import MemoryPlan, tapped_page_bytes
 from forerun.runtime.model import Model
+from forerun.speculation.policy.costs import DENSE, Sparsity
 from forerun.utils.machine import available_memory
 from forerun.weights.head_checkpoint import HeadCheckpoint
 from forerun.weights.layout import HeadLayout, Layout, Precision
 from forerun.weights.packed_cache import load_packed
+
+
+def sparsity_of(layout: Layout | None) -> Sparsity:
+    if not layout or not (experts := layout.spec.experts):
+        return DENSE
+    chosen = experts.chosen / experts.count
+    return Sparsity(chosen, (1 - chosen) * layout.expert_bytes / layout.bytes_per_pass)
 
 
 class NativeLoader:
@@ -25,8 +34,9 @@ class NativeLoader:
         self.vocabulary, self.context = spec.vocabulary, spec.context
         self.parameters = spec.parameters_a_pass
         self.layers, self.hidden = len(spec.layers), spec.hidden
-        self._layout = Layout(spec, precision)
-        self.weight_bytes, self.page_bytes = self._layout.size, page_bytes(spec)
+        self.layout = Layout(spec, precision)
+        self.weight_bytes, self.page_bytes = self.layout.size, page_bytes(spec)
+        self.state_pages = state_pages(spec)
 
     def free_memory(self) -> int:
         return available_memory()
@@ -40,7 +50,7 @@ class NativeLoader:
         return NativeBackend(self._weights(pool, target), pool, context, memory, asked, borrowed)
 
     def _weights(self, pool: _native.Pool, target: Backend | None) -> PackedWeights:
-        return PackedWeights(self._layout, load_packed(self.model.checkpoint, self._layout, pool))
+        return PackedWeights(self.layout, load_packed(self.model.checkpoint, self.layout, pool))
 
     def _kv(self, plan: MemoryPlan, target: Backend | None) -> tuple[KvMemory, KvManager | None]:
         return KvMemory(self.model.spec, plan.pages, plan.idle_pages), None
@@ -72,6 +82,7 @@ class SharedKvLoader(NativeLoader):
 
 class NativeHeadLoader:
     survives_fork = True
+    state_pages = 0
 
     def __init__(self, head: HeadCheckpoint, precision: Precision) -> None:
         self._head, self._layout = head, HeadLayout(head.spec, precision)

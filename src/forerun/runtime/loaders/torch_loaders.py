@@ -11,6 +11,7 @@ from forerun.backends.pytorch import devices, forks, network
 from forerun.backends.pytorch.head_network import HeadNetwork
 from forerun.backends.pytorch.torch_backend import TorchBackend
 from forerun.backends.pytorch.torch_head import TorchHead
+from forerun.errors import ModelError
 from forerun.kv.pages import PagePool
 from forerun.runtime.loaders.base import MemoryPlan, tapped_page_bytes
 from forerun.runtime.loaders.triton_loaders import triton_head, triton_model
@@ -22,8 +23,15 @@ from forerun.weights.packing import NOT_FINITE
 
 
 class TorchLoader:
+    state_pages = 0
+
     def __init__(self, model: Model, precision: str, device: str | None, threads: int) -> None:
         assert isinstance(model.checkpoint, Folder)
+        if model.is_quantised:
+            raise ModelError(
+                f"{model.name} is quantised, which only the native backend reads; leave out the "
+                "options that ask for PyTorch, or use the original weights"
+            )
         self.model, self._folder, self._threads = model, model.checkpoint, threads
         self.name, self.identity = model.name, model.checkpoint.identity
         self._outline = network.ModelOutline(model.name, model.config)
@@ -60,6 +68,8 @@ class TorchLoader:
 
 
 class TorchHeadLoader:
+    state_pages = 0
+
     def __init__(self, head: HeadCheckpoint, device: str | None) -> None:
         spec = head.spec
         self._head, self.name, self.identity = head, head.name, head.identity

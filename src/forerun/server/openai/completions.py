@@ -28,7 +28,10 @@ def parse_chat(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedB
     _check(body, 1, served)
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", 'needs "logprobs": true')
-    variables, unmet = template_variables(body)
+    template = chat.encoder.template
+    variables, unmet = template_variables(
+        body, bool(template and template.channel_style == "harmony")
+    )
     params = sampling_params(
         body,
         chat.defaults,

@@ -28,6 +28,7 @@ _ALIASES = {
 }
 _UNREADABLE = {"function_call": "use tool_calls", "images": "send text", "audio": "send text"}
 _BUDGETS = ("thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens")
+_EFFORTS = ("low", "medium", "high")
 _SWITCHES = ("reasoning_effort", "reasoning", "think", "thinking", "enable_thinking")
 
 
@@ -76,8 +77,8 @@ def request_options(body: bodies.Body, scores_prompt: bool = False) -> RequestOp
     )
 
 
-def template_variables(body: bodies.ChatBody) -> tuple[Any, list[str]]:
-    """Also returns the fields that ask for an amount of thinking, which is only on or off."""
+def template_variables(body: bodies.ChatBody, has_efforts: bool) -> tuple[Any, list[str]]:
+    """Also returns the fields that ask for an amount of thinking which the model cannot be told."""
     variables: dict[str, Any] = {}
     ignored = []
     for name in (*_SWITCHES, *_BUDGETS):
@@ -85,6 +86,9 @@ def template_variables(body: bodies.ChatBody) -> tuple[Any, list[str]]:
             thinks, asks_more = _budget(value) if name in _BUDGETS else _switch(value)
             if thinks is not None:
                 variables["enable_thinking"] = thinks and variables.get("enable_thinking", True)
+            effort = value.get("effort") if isinstance(value, dict) and len(value) == 1 else value
+            if has_efforts and name in _SWITCHES and effort in _EFFORTS:
+                variables["reasoning_effort"], asks_more = effort, False
             ignored += [name] * asks_more
     if body.continue_final_message:
         if body.add_generation_prompt:

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 # How sharply a pass turns from memory-bound to compute-bound. Fitted on Zen 2.
 _KNEE = 3
+# Of the experts that rows would add if they chose at random, the share expected at first.
+NOVELTY = 0.7
 # Sizes up to this each learn their own deviation from the curve, such as a tile's edge.
 _SIZES = 64
 
@@ -39,18 +41,35 @@ class CostModel(Protocol):
     def observe(self, rows: int, kv_tokens: int, seconds: float) -> None: ...
 
 
+class Sparsity(NamedTuple):
+    """How a mixture of experts reads more of its weights for more rows."""
+
+    chosen: float  # the share of the experts that one row takes
+    unread: float  # the bytes of the others, over those that one row reads
+
+    def growth(self, rows: NDArray[np.int64] | int) -> Any:
+        """The bytes beyond one row's, over those, if all rows chose at random."""
+        return self.unread * (1 - (1 - self.chosen) ** (rows - 1))
+
+
+DENSE = Sparsity(1, 0)
+
+
 class CostCurve:
     """A `CostModel` for a backend that computes just the rows that it is given.
 
     A pass takes the longer of streaming the weights and computing its rows, blended at the knee.
     A Kalman filter tracks those two times, so a pass of any size says something about all sizes.
-    `kv_share` is one cached token's bytes over the weights' bytes.
+    With experts it also tracks how much of the `sparsity`'s growth comes true, since neighbouring
+    tokens choose alike. `kv_share` is one cached token's bytes over the weights' bytes.
     """
 
-    def __init__(self, one_row_seconds: float, kv_share: float = 0.0) -> None:
-        self._kv_share = kv_share
-        self._logs = np.log([one_row_seconds, one_row_seconds / 4])
-        self._covariance = np.diag([0.2**2, 1.0])
+    def __init__(
+        self, one_row_seconds: float, kv_share: float = 0.0, sparsity: Sparsity = DENSE
+    ) -> None:
+        self._kv_share, self._sparsity = kv_share, sparsity
+        self._logs = np.log([one_row_seconds, one_row_seconds / 4, NOVELTY])
+        self._covariance = np.diag([0.2**2, 1.0, 0.3**2])
         self._last_rows = 0
         self._deviations = np.zeros(_SIZES + 2)
 
@@ -59,20 +78,28 @@ class CostCurve:
 
     def table(self, fewest: int, count: int, kv_tokens: int) -> NDArray[np.float64]:
         rows = np.arange(fewest, fewest + count)
-        streaming, row = np.exp(self._logs)
+        one_row, row, novelty = np.exp(self._logs)
+        streaming = one_row
+        if self._sparsity.unread:
+            streaming *= 1 + novelty * self._sparsity.growth(rows)
         weights = (streaming**_KNEE + (row * rows) ** _KNEE) ** (1 / _KNEE)
-        seconds = weights + streaming * self._kv_share * kv_tokens
+        seconds = weights + one_row * self._kv_share * kv_tokens
         deviations = self._deviations[np.minimum(rows, _SIZES + 1)]
         return np.maximum.accumulate(seconds * np.exp(deviations))
 
     def observe(self, rows: int, kv_tokens: int, seconds: float) -> None:
         surprise = math.log(max(seconds, 1e-9) / self.seconds(rows, kv_tokens))
-        compute_share = 1 / (1 + math.exp(_KNEE * (self._logs[0] - self._logs[1])) / rows**_KNEE)
-        slopes = np.array([1 - compute_share, compute_share])
-        self._covariance += _COMMON_DRIFT
-        # While one of the two goes unobserved, doubt about it must not grow without end.
-        if self._covariance.trace() < _MOST_DOUBT:
-            self._covariance += _OWN_DRIFT * np.eye(2)
+        one_row, row, novelty = np.exp(self._logs).tolist()
+        more = novelty * self._sparsity.growth(rows)
+        streaming_share = 1 / (1 + (row * rows / (one_row * (1 + more))) ** _KNEE)
+        slopes = np.array(
+            [streaming_share, 1 - streaming_share, streaming_share * more / (1 + more)]
+        )
+        self._covariance[:2, :2] += _COMMON_DRIFT
+        # While one of them goes unobserved, doubt about it must not grow without end.
+        if self._covariance[:2, :2].trace() < _MOST_DOUBT:
+            self._covariance[:2, :2] += _OWN_DRIFT * np.eye(2)
+        self._covariance[2, 2] += _OWN_DRIFT * (self._covariance[2, 2] < _MOST_DOUBT)
         pull = self._covariance @ slopes
         variance = float(slopes @ pull) + _NOISE
         limit = _OUTLIER * math.sqrt(variance)

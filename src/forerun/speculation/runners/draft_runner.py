@@ -142,6 +142,7 @@ class DraftRunner:
         guesses = [index_of[node] for node in path if node != ROOT and node in index_of]
         self._kv.commit(sequence.id, [*range(index_of[ROOT] + 1), *guesses])
         progress.forget_tree()
+        self._save_if_due(sequence)
 
     def forget_tree(self, sequence: TokenSequence) -> None:
         """Keeps nothing of a round, not even its root."""
@@ -150,9 +151,7 @@ class DraftRunner:
 
     def release(self, sequence: TokenSequence) -> None:
         if progress := self._progress.pop(sequence, None):
-            self._kv.save_prefix(
-                sequence.id, self._key(sequence.tokens, progress.view), self._scope(sequence)
-            )
+            self._save(sequence, progress.view)
             self._kv.release(sequence.id)
             if progress.view.skipped and progress.view not in self._recent_views:
                 self._recent_views.append(progress.view)
@@ -209,6 +208,14 @@ class DraftRunner:
     def _read_backlog(self, sequence: TokenSequence, tokens: Sequence[int]) -> None:
         self._read_chunk(sequence, Segment(sequence.id, TokenTree.chain(self._known(tokens)), 0))
         self._kv.commit(sequence.id, range(len(tokens)))
+        self._save_if_due(sequence)
+
+    def _save_if_due(self, sequence: TokenSequence) -> None:
+        if self._kv.is_due(sequence.id):
+            self._save(sequence, self._progress[sequence].view)
+
+    def _save(self, sequence: TokenSequence, view: View) -> None:
+        self._kv.save_prefix(sequence.id, self._key(sequence.tokens, view), self._scope(sequence))
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
         """The target may pick one of its padding ids, which mean nothing to either model."""

@@ -22,7 +22,7 @@ from forerun.weights.gguf.gguf_reader import GgufReader
 from forerun.weights.gguf.header import Header, read_header
 from forerun.weights.gguf.metadata import model_config, sampling_config
 from forerun.weights.gguf.vocabulary import Vocabulary
-from forerun.weights.layout import Precision
+from forerun.weights.layout import Precision, layout_of
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 _HUB_FILE = re.compile(r"(\w[\w .+=-]*/)*\w[\w .+=-]*\.gguf", re.IGNORECASE)
@@ -61,6 +61,12 @@ class GgufCheckpoint:
                 raise ModelError(f"there is no file {path}; check the name, and get every part")
         self._header = self._joined([read_header(path) for path in self._files])
 
+    @property
+    def is_only_mtp(self) -> bool:
+        """Whether it holds a model's layer for multi-token prediction without the model."""
+        names = self._header.tensors
+        return "blk.0.attn_norm.weight" not in names and any(".nextn." in name for name in names)
+
     def text(self, filename: str, required: bool = False) -> str | None:
         return json.dumps(self.json(filename)) if filename == TOKENIZER else None
 
@@ -88,7 +94,10 @@ class GgufCheckpoint:
         return GgufReader(self.name, self._header.tensors, spec)
 
     def own_precision(self, spec: ModelSpec) -> Precision:
-        return self.weights(spec).precision()
+        reader = self.weights(spec)
+        precision = reader.precision()
+        reader.announce_conversions(layout_of(spec, precision))
+        return precision
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:

@@ -34,6 +34,7 @@ class Kind(NamedTuple):
     format: Format
     block_weights: int
     block_bytes: int
+    converted: bool = False  # no kernel reads it, so it is rounded anew to that format
 
 
 KINDS = {
@@ -48,22 +49,22 @@ KINDS = {
     12: Kind("Q4_K", Format.q4_k, 256, 144),
     13: Kind("Q5_K", Format.q5_k, 256, 176),
     14: Kind("Q6_K", Format.q6_k, 256, 210),
-}
-_OTHER_KINDS = {
-    10: "Q2_K",
-    11: "Q3_K",
-    16: "IQ2_XXS",
-    17: "IQ2_XS",
-    18: "IQ3_XXS",
-    19: "IQ1_S",
-    20: "IQ4_NL",
-    21: "IQ3_S",
-    22: "IQ2_S",
-    23: "IQ4_XS",
-    29: "IQ1_M",
-    34: "TQ1_0",
-    35: "TQ2_0",
-    39: "MXFP4",
+    20: Kind("IQ4_NL", Format.iq4_nl, 32, 18),
+    23: Kind("IQ4_XS", Format.iq4_xs, 256, 136),
+    39: Kind("MXFP4", Format.mxfp4, 32, 17),
+    # Rounding to five bits errs by far less than these have erred already.
+    10: Kind("Q2_K", Format.q5, 256, 84, True),
+    11: Kind("Q3_K", Format.q5, 256, 110, True),
+    16: Kind("IQ2_XXS", Format.q5, 256, 66, True),
+    17: Kind("IQ2_XS", Format.q5, 256, 74, True),
+    18: Kind("IQ3_XXS", Format.q5, 256, 98, True),
+    19: Kind("IQ1_S", Format.q5, 256, 50, True),
+    21: Kind("IQ3_S", Format.q5, 256, 110, True),
+    22: Kind("IQ2_S", Format.q5, 256, 82, True),
+    29: Kind("IQ1_M", Format.q5, 256, 56, True),
+    34: Kind("TQ1_0", Format.q8, 256, 54, True),
+    35: Kind("TQ2_0", Format.q8, 256, 66, True),
+    40: Kind("NVFP4", Format.q8, 64, 36, True),
 }
 
 
@@ -166,9 +167,8 @@ class _Parser:
 
     def _stored(self, name: str, offset: int, shape: Any, number: Any) -> Stored:
         if number not in KINDS:
-            kind = _OTHER_KINDS.get(number, number)
             raise ModelError(
-                f"{self._path}: the tensor {name} is of the type {kind}, "
+                f"{self._path}: the tensor {name} is of the type {number}, "
                 "which is not supported; use a file such as Q4_K_M, Q5_K_M, Q6_K or Q8_0"
             )
         tensor = Stored(self._path, offset, shape, KINDS[number])

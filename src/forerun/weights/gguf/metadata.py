@@ -4,11 +4,24 @@ from typing import Any
 
 from forerun.errors import InputError
 from forerun.utils.checks import check_integer, refuse
-from forerun.weights.gguf.gguf_reader import read_bytes, to_floats
+from forerun.weights.gguf.family_keys import family_keys
+from forerun.weights.gguf.gguf_reader import read_floats
 from forerun.weights.gguf.header import Header
 
-_FAMILIES = {name: name for name in ("llama", "qwen2", "qwen3", "phi3", "smollm3")}
-_FAMILIES["gemma3"] = "gemma3_text"
+_FAMILIES = {
+    **{name: name for name in ("llama", "qwen2", "qwen3", "phi3", "smollm3", "lfm2", "granite")},
+    "granitemoe": "granitemoe",
+    "qwen3moe": "qwen3_moe",
+    "qwen3next": "qwen3_next",
+    "qwen35": "qwen3_5_text",
+    "qwen35moe": "qwen3_5_moe_text",
+    "qwen4exp": "qwen4_exp_text",
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4-assistant": "gemma4_text",
+    "gpt-oss": "gpt_oss",
+    "lfm2moe": "lfm2_moe",
+}
 _KEYS = {
     "hidden_size": "embedding_length",
     "intermediate_size": "feed_forward_length",
@@ -23,6 +36,10 @@ _OPTIONAL_KEYS = {
     "max_position_embeddings": "context_length",
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     "rope_theta": "rope.freq_base",
+    "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
 }
 _ROPE_KEYS = {
     "rope_type": "rope.scaling.type",
@@ -32,16 +49,14 @@ _ROPE_KEYS = {
     "beta_slow": "rope.scaling.yarn_beta_slow",
 }
 _SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-_GEMMA_27B_LAYERS = 62
 
 
 def model_config(header: Header) -> dict[str, Any]:
     architecture = str(header.metadata.get("general.architecture"))
     own = {key.removeprefix(f"{architecture}."): value for key, value in header.metadata.items()}
-    if architecture not in _FAMILIES or own.get("expert_count"):
-        experts = " with experts" if own.get("expert_count") else ""
+    if architecture not in _FAMILIES:
         raise InputError(
-            f"the architecture {architecture!r:.60}{experts} is not supported in GGUF, where "
+            f"the architecture {architecture!r:.60} is not supported in GGUF, where "
             f"{', '.join(_FAMILIES)} are; try its safetensors checkpoint, with forerun[torch]"
         )
     embedding = header.tensors.get("token_embd.weight")
@@ -53,7 +68,7 @@ def model_config(header: Header) -> dict[str, Any]:
         "model_type": _FAMILIES[architecture],
         "vocab_size": embedding and embedding.shape[0],
         "tie_word_embeddings": "output.weight" not in header.tensors,
-        "attention_bias": "blk.0.attn_output.bias" in header.tensors,
+        "attention_bias": any(name.endswith("attn_output.bias") for name in header.tensors),
         "mlp_bias": "blk.0.ffn_down.bias" in header.tensors,
         "sliding_window": own.get("attention.sliding_window"),
         "use_bidirectional_attention": own.get("attention.causal") is False,
@@ -63,25 +78,18 @@ def model_config(header: Header) -> dict[str, Any]:
     heads = check_integer("attention.head_count", config["num_attention_heads"], 1)
     head_dim = check_integer("the size of a head", config["head_dim"] or hidden // heads, 1)
     turning = check_integer("rope.dimension_count", own.get("rope.dimension_count", head_dim), 1)
-    if turning != head_dim and architecture in ("llama", "smollm3"):
+    if turning != head_dim and architecture in ("llama", "smollm3", "granite", "granitemoe"):
         raise refuse("rope.dimension_count", f"{head_dim}, the size of a head", turning)
     config["partial_rotary_factor"] = (turning + 0.5) / head_dim  # it is rounded down
-    if architecture == "gemma3":
-        # The file does not record this. Only the largest model's is not the size of a head.
-        largest = config["num_hidden_layers"] == _GEMMA_27B_LAYERS
-        config["query_pre_attn_scalar"] = hidden / heads if largest else head_dim
-        config["rope_local_base_freq"] = own.get(
-            "rope.freq_base_swa", own.get("rope.local.freq_base", 1e4)
-        )
-        config |= _window_pattern(own.get("attention.sliding_window_pattern"))
+    config |= family_keys(architecture, own, header.tensors, config)
+    if architecture == "gemma4-assistant":
+        return {
+            "model_type": "gemma4_assistant",
+            "backbone_hidden_size": own.get("embedding_length_out"),
+            "tie_word_embeddings": config["tie_word_embeddings"],
+            "text_config": config,
+        }
     return config
-
-
-def _window_pattern(given: object) -> dict[str, Any]:
-    """Either every how many layers one has no window, or for each layer whether it has one."""
-    if isinstance(given, list):
-        return {"layer_types": ["sliding_attention" if has else "full_attention" for has in given]}
-    return {} if given is None else {"sliding_window_pattern": given}
 
 
 def _rope(header: Header, own: dict[str, Any]) -> dict[str, Any]:
@@ -89,7 +97,7 @@ def _rope(header: Header, own: dict[str, Any]) -> dict[str, Any]:
         stored = header.tensors.get(f"{name}.weight")
         if stored is None or len(stored.shape) > 1 or stored.shape[0] > 4096:
             return None
-        values: list[float] = to_floats(stored, read_bytes(stored, 0, 1))[0].tolist()
+        values: list[float] = read_floats(stored).tolist()
         return values
 
     rope = {ours: own[theirs] for ours, theirs in _ROPE_KEYS.items() if theirs in own}

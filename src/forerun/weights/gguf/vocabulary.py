@@ -14,9 +14,9 @@ _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
-def _by_words(digits: int) -> str:
-    numbers, signs = rf"\p{{N}}{{1,{digits}}}", r" ?[^\s\p{L}\p{N}]+[\r\n]*"
-    return "|".join([_CONTRACTIONS, _LEAD + r"\p{L}+", numbers, signs, _SPACES])
+def _by_words(digits: int, letters: str = r"\p{L}") -> str:
+    numbers, signs = rf"\p{{N}}{{1,{digits}}}", rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return "|".join([_CONTRACTIONS, f"{_LEAD}[{letters}]+", numbers, signs, _SPACES])
 
 
 def _by_case(digits: int, ending: str) -> str:
@@ -24,13 +24,15 @@ def _by_case(digits: int, ending: str) -> str:
     return "|".join([*words, rf"\p{{N}}{{1,{digits}}}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
 
 
-_LLAMA_3, _TEKKEN = ("llama-bpe", "llama3", "llama-v3", "falcon3"), ("tekken", "pixtral")
+_LLAMA_3, _TEKKEN = ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"), ("tekken", "pixtral")
+_DIGITS_FIRST = ("smollm", "refact")
 # By the name in the file. None is GPT-2's, which the byte-level step has built in.
 _SPLITS = {
-    **dict.fromkeys(("gpt-2", "smollm")),
+    **dict.fromkeys(("gpt-2", *_DIGITS_FIRST)),
     **dict.fromkeys((*_LLAMA_3, "smaug-bpe", "dbrx"), _by_words(3)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _by_words(1)),
     **dict.fromkeys(_TEKKEN, _by_case(1, "")),
+    "qwen35": _by_words(1, r"\p{L}\p{M}"),
     "gpt-4o": _by_case(3, f"{_CONTRACTIONS}?"),
 }
 _BEGIN_WITH_BOS = (*_LLAMA_3, *_TEKKEN)
@@ -41,7 +43,13 @@ _WHOLE_WORDS_FIRST = (*_BEGIN_WITH_BOS, "smaug-bpe")
 _ENDS = {
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|return|>", "<|call|>"),
     *("<|endoftext|>", "<|end_of_text|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
-    *("<end_of_turn>", "<end_of_utterance>", "<turn|>", "<｜end▁of▁sentence｜>"),
+    *(
+        "<end_of_turn>",
+        "<end_of_utterance>",
+        "<turn|>",
+        "<|tool_response>",
+        "<｜end▁of▁sentence｜>",
+    ),
     *("<EOT>", "▁<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<eos>"),
 }
 # This one may be: it is a tag of HTML to Qwen, which has it as a normal token, and to Gemma.
@@ -53,6 +61,7 @@ class Vocabulary:
     def __init__(self, metadata: dict[str, Any]) -> None:
         self._metadata = metadata
         self._architecture = metadata.get("general.architecture")
+        self._is_gemma = self._architecture in ("gemma3", "gemma4")
         self._tokens: list[str] = self._list("tokens", str)
         self._types: list[int] = self._each_token("token_type", int, _NORMAL)
         for id in self._ids(_NORMAL, _USER_DEFINED):
@@ -81,18 +90,18 @@ class Vocabulary:
 
     def definition(self) -> dict[str, Any]:
         kind = self._get("model")
-        if kind not in ("gpt2", "llama"):
+        if kind not in ("gpt2", "llama", "gemma4"):
             raise _unsupported(f"the tokenizer {kind!r:.40}")
         parts = self._byte_level() if kind == "gpt2" else self._sentence_piece()
         parts["model"] |= {"type": "BPE", "vocab": self._by_spelling()}
-        begins = self._get("add_bos_token", kind == "llama" or self._get("pre") in _BEGIN_WITH_BOS)
+        begins = self._get("add_bos_token", kind != "gpt2" or self._get("pre") in _BEGIN_WITH_BOS)
         bos = self._id("bos") if begins else None
         opening = None if bos is None else _opening_with(self._tokens[bos], bos)
         return parts | {"version": "1.0", "added_tokens": self._added(), "post_processor": opening}
 
     def _is_spelt_as_an_end(self, id: int) -> bool:
         if self._tokens[id] == _END_OR_TAG:
-            return self._types[id] != _NORMAL and self._architecture != "gemma3"
+            return self._types[id] != _NORMAL and not self._is_gemma
         return self._tokens[id] in _ENDS
 
     def _get(self, key: str, default: Any = None) -> Any:
@@ -148,7 +157,7 @@ class Vocabulary:
         if pattern:
             split = {"pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
             steps.insert(0, {"type": "Split", **split})
-        elif name == "smollm":
+        elif name in _DIGITS_FIRST:
             steps.insert(0, {"type": "Digits", "individual_digits": True})
         return {
             "normalizer": {"type": "NFC"} if "qwen" in name else None,
@@ -163,33 +172,41 @@ class Vocabulary:
     def _sentence_piece(self) -> dict[str, Any]:
         # Gemma's runs of spaces are stored as such, and the order of its ids is that of its merges.
         self._tokens = [_SPACE * len(t) if t and not t.strip(" ") else t for t in self._tokens]
-        scores = self._each_token("scores", float, 0.0)
-        ids = self._by_spelling()
-        ranked = sorted(ids.values())
-        if self._architecture != "gemma3":
-            ranked.sort(key=scores.__getitem__, reverse=True)
-        merges = [
-            [token[:cut], token[cut:]]
-            for token in map(self._tokens.__getitem__, ranked)
-            for cut in range(1, min(len(token), 64))
-            if token[:cut] in ids and token[cut:] in ids
-        ]
         unknown = self._id("unknown")
         encoding: list[dict[str, Any]] = [_replacing(" ", _SPACE)]
         decoding = [_replacing(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-        if self._get("add_space_prefix", self._architecture != "gemma3"):
+        if self._get("add_space_prefix", not self._is_gemma):
             encoding.insert(0, {"type": "Prepend", "prepend": _SPACE})
             decoding.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         return {
             "normalizer": {"type": "Sequence", "normalizers": encoding},
             "decoder": {"type": "Sequence", "decoders": decoding},
             "model": {
-                "merges": merges,
+                "merges": self._listed_merges()
+                if self._get("model") == "gemma4"
+                else self._merges(),
                 "byte_fallback": True,
                 "fuse_unk": True,
                 "unk_token": None if unknown is None else self._tokens[unknown],
             },
         }
+
+    def _listed_merges(self) -> list[list[str]]:
+        return [merge.split(" ", 1) for merge in self._list("merges", str)]
+
+    def _merges(self) -> list[list[str]]:
+        """Every way to make a token of two, best token first."""
+        scores = self._each_token("scores", float, 0.0)
+        ids = self._by_spelling()
+        ranked = sorted(ids.values())
+        if not self._is_gemma:
+            ranked.sort(key=scores.__getitem__, reverse=True)
+        return [
+            [token[:cut], token[cut:]]
+            for token in map(self._tokens.__getitem__, ranked)
+            for cut in range(1, min(len(token), 64))
+            if token[:cut] in ids and token[cut:] in ids
+        ]
 
 
 def _replacing(old: str, new: str) -> dict[str, Any]:

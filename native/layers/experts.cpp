@@ -1,0 +1,172 @@
+#include "experts.h"
+
+#include <cmath>
+
+namespace forerun {
+namespace {
+
+constexpr int kMaxChosen = 64;
+
+// A visit is one row's to one expert. Each has its own result, and a row adds up its results by
+// ascending expert, so the other rows leave no trace.
+class Experts : public FeedForward {
+ public:
+  Experts(const ExpertWeights& weights, Workspace& work)
+      : weights_(weights),
+        work_(work),
+        chosen_(weights.routing.chosen),
+        scores_(work.buffer("scores", weights.router.outputs)),
+        shared_scores_(work.buffer("shared scores", weights.shared_gate.outputs)),
+        shared_results_(work.buffer("shared results", weights.shared ? work.hidden : 0)),
+        gate_(work.buffer("expert gate", weights.gate.outputs, chosen_)),
+        up_(work.buffer("expert up", weights.gate.outputs, chosen_)),
+        results_(work.buffer("expert results", work.hidden, chosen_)) {
+    if (weights.shared) shared_.emplace(*weights.shared, work);
+  }
+
+  void forward() override {
+    const ExpertWeights& w = weights_;
+    if (shared_) {
+      work_.normalise(w.input_norm, {&w.shared->gate, &w.shared->up, &w.shared_gate, &w.router});
+      shared_->widen();
+    }
+    if (!shared_ || !w.router_norm.empty()) {
+      work_.normalise(w.router_norm.empty() ? w.input_norm : w.router_norm, {&w.router});
+    }
+    work_.project({{w.router, scores_}, {w.shared_gate, shared_scores_}});
+    choices_.resize(size_t(work_.rows) * chosen_);
+    work_.pool.run(work_.rows, [&](int row, int) {
+      route(w.routing, scores_[row], w.router.outputs, &choices_[row * chosen_]);
+      if (!w.experts_norm.empty()) {
+        work_.apply_norm(w.experts_norm, work_.residual[row], work_.normalised[row]);
+      }
+    });
+    group_visits();
+    widen();
+    narrow();
+    work_.pool.run(work_.rows, [&](int row, int) { add_up(row); });
+  }
+
+ private:
+  struct Visit {
+    int set;    // its expert's place among those in use
+    int place;  // its own among that expert's visits
+  };
+
+  void group_visits() {
+    set_of_.assign(weights_.router.outputs, 0);
+    for (const Choice& choice : choices_) ++set_of_[choice.expert];
+    experts_.clear();
+    firsts_.clear();
+    for (int expert = 0, first = 0; expert < weights_.router.outputs; ++expert) {
+      if (!set_of_[expert]) continue;
+      firsts_.push_back(first);
+      first += set_of_[expert];
+      set_of_[expert] = int(experts_.size());
+      experts_.push_back(expert);
+    }
+    counts_.assign(experts_.size(), 0);
+    visits_.clear();
+    for (const Choice& choice : choices_) {
+      const int set = set_of_[choice.expert];
+      visits_.push_back({set, counts_[set]++});
+    }
+  }
+
+  void widen() {
+    const int sets = int(experts_.size()), groups = output_groups(weights_.gate);
+    Inputs &inputs = work_.expert_inputs, &inner = work_.inner_expert_inputs;
+    inputs.reset(counts_.data(), sets, {&weights_.gate, &weights_.up});
+    inner.reset(counts_.data(), sets, {&weights_.down});
+    work_.pool.run(int(visits_.size()), [&](int index, int) {
+      inputs.set_row(visits_[index].place, work_.normalised[index / chosen_], visits_[index].set);
+    });
+    work_.pool.run(sets * groups, [&](int task, int) {
+      const int set = task / groups, group = task % groups, first = firsts_[set];
+      inputs.multiply(one_of(weights_.gate, experts_[set]), group, gate_[first], gate_.stride(),
+                      false, set);
+      inputs.multiply(one_of(weights_.up, experts_[set]), group, up_[first], up_.stride(), false,
+                      set);
+      for (int place = 0; place < counts_[set]; ++place) {
+        float* gate = gate_[first + place];
+        work_.kernels.activate(weights_.activation, gate + group * kGroup,
+                               up_[first + place] + group * kGroup, kGroup);
+        inner.set_groups(place, gate, group, 1, set);
+      }
+    });
+  }
+
+  void narrow() {
+    const int sets = int(experts_.size()), groups = output_groups(weights_.down);
+    work_.pool.run((sets + bool(shared_)) * groups, [&](int task, int) {
+      const int set = task / groups, group = task % groups;
+      if (set == sets) {
+        work_.inner_inputs.multiply(weights_.shared->down, group, shared_results_[0],
+                                    shared_results_.stride());
+      } else {
+        work_.inner_expert_inputs.multiply(one_of(weights_.down, experts_[set]), group,
+                                           results_[firsts_[set]], results_.stride(), false, set);
+      }
+    });
+  }
+
+  void add_up(int row) {
+    const int hidden = work_.hidden;
+    float *sum = work_.branch[row], *spare = work_.normalised[row];
+    std::fill_n(sum, hidden, 0.0f);
+    for (int index = row * chosen_; index < (row + 1) * chosen_; ++index) {
+      const auto [set, place] = visits_[index];
+      add_scaled(results_[firsts_[set] + place], choices_[index].weight, hidden, sum);
+    }
+    if (!weights_.experts_output_norm.empty()) {
+      work_.apply_norm(weights_.experts_output_norm, sum, spare);
+      std::copy_n(spare, hidden, sum);
+    }
+    if (shared_) {
+      const Norm& norm = weights_.shared->joining.norm;
+      if (!norm.empty()) work_.apply_norm(norm, shared_results_[row], spare);
+      const float share =
+          weights_.shared_gate.outputs ? 1 / (1 + std::exp(-shared_scores_[row][0])) : 1;
+      add_scaled(norm.empty() ? shared_results_[row] : spare, share, hidden, sum);
+    }
+    work_.join(row, weights_.joining);
+  }
+
+  const ExpertWeights weights_;
+  Workspace& work_;
+  const int chosen_;
+  std::optional<GatedMlp> shared_;
+  Rows &scores_, &shared_scores_, &shared_results_;
+  Rows &gate_, &up_, &results_;  // by visit, expert after expert
+
+  std::vector<Choice> choices_;                 // row after row
+  std::vector<Visit> visits_;                   // likewise
+  std::vector<int> set_of_;                     // by expert
+  std::vector<int> experts_, counts_, firsts_;  // by set
+};
+
+}  // namespace
+
+std::unique_ptr<FeedForward> build(const ExpertWeights& weights, Workspace& work) {
+  const int hidden = work.hidden, wide = weights.gate.outputs, experts = weights.router.outputs;
+  const Routing& routing = weights.routing;
+  require(routing.chosen >= 1 && routing.chosen <= smaller(experts, kMaxChosen),
+          "a row takes 1 to 64 of the experts");
+  require(sized(weights.router, experts, hidden) && sized(weights.gate, wide, hidden, experts) &&
+              sized(weights.up, wide, hidden, experts) &&
+              sized(weights.down, hidden, wide, experts),
+          "a layer's experts have the wrong shape");
+  require(!weights.shared_gate.outputs || (sized(weights.shared_gate, 1, hidden) &&
+                                           weights.shared && weights.router_norm.empty()),
+          "a shared expert's gate does not fit");
+  require(work.fits_input(weights.input_norm) && absent_or_sized(weights.joining.norm, hidden) &&
+              absent_or_sized(weights.router_norm, hidden) &&
+              absent_or_sized(weights.experts_norm, hidden) &&
+              absent_or_sized(weights.experts_output_norm, hidden) &&
+              absent_or_sized(routing.choice_bias, experts) &&
+              absent_or_sized(routing.expert_scales, experts),
+          "a layer's norms have the wrong size");
+  return std::make_unique<Experts>(weights, work);
+}
+
+}  // namespace forerun

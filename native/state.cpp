@@ -1,0 +1,122 @@
+#include "state.h"
+
+#include <tuple>
+
+#include "require.h"
+
+namespace forerun {
+namespace {
+
+// Room for so many rows is kept from pass to pass. A prompt's is given back.
+constexpr int kUsualRows = 16;
+
+void resize(std::vector<float>& values, size_t size, int width) {
+  values.resize(size);
+  if (values.capacity() > 2 * std::max(size, size_t(kUsualRows) * width)) values.shrink_to_fit();
+}
+
+}  // namespace
+
+bool StateShape::operator==(const StateShape& other) const {
+  const auto fields = [](const StateShape& of) {
+    return std::tie(of.trail_width, of.trail_rows, of.matrix_floats, of.kv_heads, of.head_dim,
+                    of.window);
+  };
+  return fields(*this) == fields(other);
+}
+
+size_t StateShape::bytes() const {
+  const size_t floats = size_t(trail_rows + kUsualRows) * trail_width + matrix_floats;
+  // A chunk of a prompt takes two pages, and each end of the window lies within one.
+  const size_t pages = ceil_div(window, kPageSlots) + 3;
+  return floats * sizeof(float) + pages * KvCache::page_bytes(kv_heads, head_dim);
+}
+
+void Trail::hold_tree(int nodes) { resize(tree_, size_t(nodes) * width_, width_); }
+
+void Trail::commit(const std::vector<int>& path) {
+  for (int node : path) line_.insert(line_.end(), row(node), row(node) + width_);
+  hold_tree(0);
+}
+
+void Trail::settle() {
+  line_.erase(line_.begin(), line_.end() - size_t(rows_) * width_);
+  resize(line_, line_.size(), width_);
+}
+
+size_t WindowPages::page_lines() const {
+  return KvCache::page_bytes(shape_.kv_heads, shape_.head_dim) / sizeof(CacheLine);
+}
+
+void WindowPages::slide(int start, int end) {
+  if (!shape_.window) return;
+  const size_t oldest = larger(start + 1 - shape_.window, 0) / kPageSlots;
+  while (oldest_ < oldest) spare_.push_back(table_[oldest_++]);
+  const int lacking = ceil_div(end, kPageSlots) - int(table_.size());
+  const int held = int(memory_.size() / page_lines()), more = lacking - int(spare_.size());
+  if (more > 0) {
+    // Doubling would overshoot the window, and growing by a page would copy too often.
+    const int room =
+        larger(held + more, smaller(2 * held, ceil_div(shape_.window, kPageSlots) + 3));
+    if (memory_.capacity() < (held + more) * page_lines()) memory_.reserve(room * page_lines());
+    memory_.resize((held + more) * page_lines());
+    for (int page = held; page < held + more; ++page) spare_.push_back(page);
+  }
+  for (int i = 0; i < lacking; ++i) {
+    table_.push_back(spare_.back());
+    spare_.pop_back();
+  }
+}
+
+void WindowPages::commit(int start, const std::vector<int>& path) {
+  if (!shape_.window) return;
+  std::vector<int> sources = path;
+  for (int& source : sources) source += start;
+  cache().move(table_, sources, start);
+}
+
+KvCache WindowPages::cache() {
+  return {reinterpret_cast<uint16_t*>(memory_.data()),
+          page_lines() * sizeof(CacheLine) / sizeof(uint16_t), shape_.kv_heads, shape_.head_dim};
+}
+
+void State::begin(const std::vector<int>& parents, int cached) {
+  require(size_t(cached) <= parents_.size() &&
+              std::equal(parents.begin(), parents.begin() + cached, parents_.begin()),
+          "the cached nodes are not those of the last pass");
+  parents_.resize(cached);
+  recent_ = 0;
+  for (LayerState& layer : layers_) {
+    layer.trail.hold_tree(int(parents.size()));
+    layer.window.slide(length_, length_ + int(parents.size()));
+  }
+}
+
+void State::commit(const std::vector<int>& path) {
+  int parent = -1;
+  for (int node : path) {
+    require(node >= 0 && size_t(node) < parents_.size() && parents_[node] == parent,
+            "only a path through the last pass can be committed");
+    parent = node;
+  }
+  for (LayerState& layer : layers_) {
+    layer.trail.commit(path);
+    layer.window.commit(length_, path);
+  }
+  parents_.clear();
+  length_ += int(path.size());
+  recent_ += int(path.size());
+}
+
+void State::rewind(int tokens) {
+  require(tokens >= 0 && tokens <= recent_, "a state can only go back to its last pass");
+  for (LayerState& layer : layers_) {
+    layer.trail.hold_tree(0);
+    layer.trail.rewind(tokens);
+  }
+  parents_.clear();
+  length_ -= tokens;
+  recent_ = 0;
+}
+
+}  // namespace forerun

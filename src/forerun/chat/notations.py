@@ -1,0 +1,199 @@
+"""Reads and writes the calls of families that do not use JSON for them.
+
+A reader yields each call as JSON would have it, and raises ValueError where they stop making sense.
+"""
+
+import ast
+import contextlib
+import json
+import re
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+GEMMA_QUOTE = '<|"|>'
+
+Call: TypeAlias = Mapping[str, Any]
+# For each tool, its parameters that take text, and those of them that also take null.
+Texts: TypeAlias = Mapping[str, Mapping[str, bool]]
+
+_DECODER = json.JSONDecoder(strict=False)
+_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
+_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?")
+_FUNCTION_END = re.compile(r"\s*</function>\s*")
+# A value may mention the closing tag, so it ends only at one before which something else begins.
+_PARAMETER_END = re.compile(r"\n?</parameter>(?=\s*(<parameter=|</function>))")
+_GEMMA_CALL = re.compile(r"\s*call:([^\s{]+)\s*")
+_GEMMA_PART = re.compile(
+    r'<\|"\|>(?P<text>.*?)(?:<\|"\|>|(?P<open>\Z))|"(?:[^"\\]|\\.)*+"?'
+    r'|(?<=[{,])(?P<key>[^{},"<]+?)(?=:\s*(?:[-<"{\[\d]|true|false|null|True|False|None))'
+    r"|[A-Z]\w+|.",
+    re.DOTALL,
+)
+_PYTHON_START = re.compile(r"\s*\[?")
+_PYTHON_CALL = re.compile(r"\s*([\w.-]+)\(")
+_PYTHON_KEY = re.compile(r"\s*([^\s=,()]+)\s*=")
+_PYTHON_END = re.compile(r"\s*\)[\s,]*\]?\s*")
+_PYTHON_PART = re.compile(r"""(?:"(?:[^"\\]|\\.)*+"?)|'(?:[^'\\]|\\.)*+'?|[][(){},]""", re.DOTALL)
+_CONSTANTS = {
+    "true": True,
+    "false": False,
+    "null": None,
+    "True": True,
+    "False": False,
+    "None": None,
+}
+
+
+def read_xml(body: str, texts: Texts) -> Iterator[Call]:
+    """Nothing in it says whether 42 is a number or a text, so the tool's schema has to."""
+    at = 0
+    while function := _FUNCTION.match(body, at):
+        name, at, arguments = function[1].strip(), function.end(), {}
+        while (parameter := _PARAMETER.match(body, at)) and (
+            end := _PARAMETER_END.search(body, parameter.end())
+        ):
+            key, value, at = parameter[1].strip(), body[parameter.end() : end.start()], end.end()
+            nullable = texts.get(name, {}).get(key)
+            is_text = nullable is not None and not (nullable and value in ("null", "None"))
+            arguments[key] = value if is_text else _guessed(value)
+        if not (end := _FUNCTION_END.match(body, at)):
+            break
+        yield {"name": name, "arguments": arguments}
+        if (at := end.end()) == len(body):
+            return
+    raise ValueError
+
+
+def _guessed(value: str) -> Any:
+    try:
+        found = _DECODER.decode(value)
+        json.dumps(found, allow_nan=False)
+    except ValueError:
+        return _CONSTANTS.get(value.strip(), value)
+    return found
+
+
+def read_gemma(body: str, texts: Texts) -> Iterator[Call]:
+    """It is JSON with bare keys, and with a token of its own around texts."""
+    if not (call := _GEMMA_CALL.match(body)):
+        raise ValueError
+
+    def as_json(part: re.Match[str]) -> str:
+        if part["text"] is not None:
+            return '"' if part["open"] is not None else json.dumps(part["text"])
+        if part["key"]:
+            return json.dumps(part["key"].strip())
+        return json.dumps(_CONSTANTS[part[0]]) if part[0] in _CONSTANTS else part[0]
+
+    yield {
+        "name": call[1],
+        "arguments": _DECODER.decode(_GEMMA_PART.sub(as_json, body[call.end() :])),
+    }
+
+
+def read_python(body: str, texts: Texts) -> Iterator[Call]:
+    """A list of calls with keywords. Names such as `from` and `get-it` are no Python, but occur."""
+    at = _PYTHON_START.match(body).end()  # type: ignore[union-attr]  # it matches anywhere
+    while name := _PYTHON_CALL.match(body, at):
+        at, arguments = name.end(), {}
+        while key := _PYTHON_KEY.match(body, at):
+            at = _end_of_value(body, key.end())
+            arguments[key[1]] = _read_value(body[key.end() : at].strip())
+            at += body[at] == ","
+        if not (end := _PYTHON_END.match(body, at)):
+            break
+        yield {"name": name[1], "arguments": arguments}
+        if (at := end.end()) == len(body):
+            return
+    raise ValueError
+
+
+def _end_of_value(body: str, start: int) -> int:
+    depth = 0
+    for part in _PYTHON_PART.finditer(body, start):
+        if not depth and part[0] in (",", ")"):
+            return part.start()
+        depth += (part[0] in ("(", "[", "{")) - (part[0] in (")", "]", "}"))
+    raise ValueError
+
+
+def _read_value(source: str) -> Any:
+    """As JSON, which a grammar has it write, or else as a literal. It is parsed, and never run."""
+    with contextlib.suppress(ValueError):
+        return _DECODER.decode(source)
+    # Models write line breaks into texts as they are.
+    source = _PYTHON_PART.sub(lambda part: part[0].replace("\n", "\\n"), source)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return _python_value(ast.parse(source, mode="eval").body)
+    except (SyntaxError, MemoryError):
+        raise ValueError from None
+
+
+def _python_value(node: ast.expr | None) -> Any:
+    match node:
+        case ast.Name(name) if name in _CONSTANTS:
+            return _CONSTANTS[name]
+        case ast.List(items) | ast.Tuple(items):
+            return list(map(_python_value, items))
+        case ast.Dict(keys, values):
+            return dict(zip(map(_python_value, keys), map(_python_value, values), strict=True))
+        case ast.Constant() | ast.UnaryOp():
+            return ast.literal_eval(node)
+    raise ValueError
+
+
+def _to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _items(call: Call) -> Collection[tuple[str, Any]]:
+    given = call["arguments"]
+    return given.items() if isinstance(given, Mapping) else [("arguments", given)]
+
+
+def _write_xml(calls: Sequence[Call], opener: str, closer: str) -> str:
+    def block(call: Call) -> str:
+        texts = ((key, one if isinstance(one, str) else _to_json(one)) for key, one in _items(call))
+        parameters = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts)
+        return f"{opener}\n<function={call['name']}>\n{parameters}</function>\n{closer}"
+
+    return "\n".join(map(block, calls))
+
+
+def gemma_value(value: Any) -> str:
+    if isinstance(value, str):
+        return GEMMA_QUOTE + value + GEMMA_QUOTE
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{gemma_value(value[key])}" for key in sorted(value)) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(gemma_value, value))}]"
+    return _to_json(value)
+
+
+def _write_gemma(calls: Sequence[Call], opener: str, closer: str) -> str:
+    return "".join(
+        f"{opener}call:{call['name']}{gemma_value(dict(_items(call)))}{closer}" for call in calls
+    )
+
+
+def _write_python(calls: Sequence[Call], opener: str, closer: str) -> str:
+    def written(call: Call) -> str:
+        return f"{call['name']}({', '.join(f'{k}={_to_json(v)}' for k, v in _items(call))})"
+
+    return f"{opener}[{', '.join(map(written, calls))}]{closer}"
+
+
+READERS: dict[str, Callable[[str, Texts], Iterator[Call]]] = {
+    "xml": read_xml,
+    "gemma": read_gemma,
+    "python": read_python,
+}
+WRITERS: dict[str, Callable[[Sequence[Call], str, str], str]] = {
+    "xml": _write_xml,
+    "gemma": _write_gemma,
+    "python": _write_python,
+}
+# What a call begins with, without its white space.
+OPENINGS = {"xml": "<function=", "gemma": "call:", "python": "["}

@@ -1,0 +1,22 @@
+"""Runs a head that reads the target's KV, and so has none to keep in step."""
+
+from forerun.speculation.draft import Draft, TokenSequence
+from forerun.speculation.runners.draft_runner import SelfRunner
+from forerun.speculation.runners.head_runner import HeadRunner
+
+
+class AssistantRunner(SelfRunner, HeadRunner):
+    """The root comes with the target's last state, and each guess with its parent's."""
+
+    def restart(self, sequence: TokenSequence, window: int) -> None:
+        pass
+
+    def begin(self, draft: Draft, nodes: int) -> bool:
+        length = self._kv.length(draft.sequence.id)
+        self._states[draft.sequence] = {}
+        has_state = self._hidden.known_from(draft.sequence.id, length) < length
+        return has_state and super().begin(draft, nodes)
+
+    def release(self, sequence: TokenSequence) -> None:
+        super().release(sequence)
+        self._states.pop(sequence, None)
