@@ -1,31 +1,48 @@
 """Plain decoding beside the memory's speed, and what a pass costs by its rows."""
 
 import argparse
+import contextlib
+import random
 import statistics
+from pathlib import Path
 
+import llama_cpp
 from forerun import SamplingParams
 from forerun.bench.probes import pass_seconds, read_bandwidth
 from forerun.config import DEFAULT_MODEL
 from harness import Rig
+
+_PROMPT_TOKENS, _MOST_READ = 32, 2 << 30
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--precision", default="auto")
+    parser.add_argument("--llama", help="what comes before `llama-server`, to run it in turns")
     options = parser.parse_args()
 
     rig = Rig(options.model, precision=options.precision, draft="none")
     target, params = rig.native, SamplingParams(max_tokens=16, ignore_eos=True)
-    speeds, bandwidths = [], []
-    for _ in range(5):
-        stats = rig.generate(["Explain how tides work."], params)[0].stats
-        kv_share = target.kv_share * (stats.prompt_tokens + stats.completion_tokens / 2)
-        speeds.append(stats.tokens_per_second * target.bytes_per_pass * (1 + kv_share))
-        bandwidths.append(read_bandwidth(target.weights.data, target.pool))
-    streamed, peak = statistics.mean(speeds), statistics.mean(bandwidths)
-    print(f"{target.description}, {target.pool.threads} threads")
+    speeds, theirs, bandwidths = [], [], []
+    with contextlib.ExitStack() as stack:
+        peer = options.llama and stack.enter_context(
+            llama_cpp.server(options.llama, Path(options.model), "")
+        )
+        for seed in range(5):
+            # Other tokens each time, which choose other experts.
+            prompt = random.Random(seed).choices(range(250), k=_PROMPT_TOKENS)
+            speeds.append(rig.generate([prompt], params)[0].stats.tokens_per_second)
+            bandwidths.append(read_bandwidth(target.weights.data[:_MOST_READ], target.pool))
+            theirs += [peer(prompt, 16).tokens_per_second] if peer else []
+    speed, peak = statistics.mean(speeds), statistics.mean(bandwidths)
+    streamed = speed * target.bytes_per_pass * (1 + target.kv_share * (_PROMPT_TOKENS + 8))
+    print(f"{target.description}, {target.pool.threads} threads, {speed:.1f} tokens/s")
     print(f"streamed {streamed / 1e9:.1f} of {peak / 1e9:.1f} GB/s: {streamed / peak:.0%}")
+    if theirs:
+        print(
+            f"{speed / statistics.mean(theirs):.2f} times llama.cpp's {statistics.mean(theirs):.1f}"
+        )
     costs = pass_seconds(target, [1, 2, 3, 4, 6, 8, 16], context=256, repeats=9)
     for rows, cost in costs.items():
         print(f"pass of {rows}: {cost * 1000:.0f} ms, {cost / costs[1]:.2f} of one row")
