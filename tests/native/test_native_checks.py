@@ -113,7 +113,7 @@ def pack(outputs, first, rows, size):
     [
         (lambda: _native.Matrix(Q8, 8, 8, np.zeros(10, np.uint8)), "wrong size"),
         (lambda: matrix(8, 8, bias=np.zeros(7, np.float32)), "bias"),
-        (lambda: matrix(0, 8), "dimension"),
+        (lambda: matrix(0, 8), "a matrix has 1 to"),
         (lambda: matrix(8, 8).multiply(np.zeros((1, 9), np.float32), "scalar"), "wrong length"),
         (lambda: pack(8, 0, 8, 10), "wrong size"),
         (lambda: pack(8, 32, 8, _native.packed_bytes(Q8, 8, 8)), "within the matrix"),

@@ -31,6 +31,8 @@ _HEALTH_SECONDS, _ASKING_SECONDS = 2, 5
 _SPARE_PLACES = 32
 # On a CPU, a pass is compute-bound by then, so another replica is the only way to go faster.
 _REQUESTS_A_REPLICA = 4
+# Ray's defaults wait for about a minute, but a replica with packed weights starts in seconds.
+_GROWTH = {"look_back_period_s": 12, "upscale_delay_s": 5}
 
 
 @contextlib.contextmanager
@@ -38,7 +40,7 @@ def deployed(config: EngineConfig, options: ServerConfig) -> Iterator["Replicate
     assert options.replicas
     logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
     fewest, most = options.replicas
-    scaling = {"min_replicas": fewest, "max_replicas": most}
+    scaling = {"min_replicas": fewest, "max_replicas": most, **_GROWTH}
     scaling["target_ongoing_requests"] = _REQUESTS_A_REPLICA
     wanted, name = DrafterVersion(0, config.drafters), f"forerun-{secrets.token_hex(4)}"
     registry = ray.remote(num_cpus=0)(DrafterRegistry).remote(wanted)
