@@ -1,4 +1,4 @@
-"""Saves llama.cpp's logits: a GGUF file, a list of tokens in JSON, and where to."""
+"""Saves llama.cpp's logits: a GGUF file, in JSON the tokens and metadata, and where to."""
 
 import json
 import sys
@@ -8,7 +8,9 @@ if __name__ == "__main__":
 
     from llama_cpp import Llama
 
-    path, tokens, output = sys.argv[1:]
-    model = Llama(path, n_ctx=256, logits_all=True, verbose=False)
+    path, tokens, metadata, output = sys.argv[1:]
+    model = Llama(
+        path, n_ctx=256, logits_all=True, verbose=False, kv_overrides=json.loads(metadata)
+    )
     model.eval(json.loads(tokens))
     np.save(output, model.scores[: model.n_tokens])

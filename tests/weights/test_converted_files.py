@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 
 from checkpoints import FORMATS, backend_for, edit_json, logits_of, make_checkpoint, random_tokens
 from dialects import ACCENTS, CODE, PROSE, UNSEEN, make_speaker
-from families import F16_KV_ERROR, LATER_FAMILIES
+from families import F16_KV_ERROR, LATER_FAMILIES, YARN
 from file_fuzzing import change_tree, fuzz
 from forerun import LLM, SamplingParams
 from forerun.runtime.model import Model
@@ -53,6 +54,8 @@ def root(tmp_path_factory):
     for name in NAMES:
         family, config = name.partition("+")[0], copy.deepcopy(LATER_FAMILIES[name])
         config |= UNRECORDED.get(name, {})
+        if "linear_key_head_dim" in config:  # llama.cpp has one size for both
+            config["linear_key_head_dim"] = config["linear_value_head_dim"]
         if "gemma" in name:
             config |= {"vocab_size": 386, "vocab_size_per_layer_input": 386}
             make_speaker(root / name, "gemma pieces", family=family, **config)
@@ -61,8 +64,8 @@ def root(tmp_path_factory):
                 root / name, family, vocab_size=260, **config
             )  # it adds a token for Qwen
         if name.startswith(("qwen3_5", "qwen3_next")):
-            Mtp(root / name).save(root / name)
-    Assistant(root / "gemma4_text").save(root / "assistant")
+            Mtp(root / name).bfloat16().float().save(root / name)
+    Assistant(root / "gemma4_text").bfloat16().float().save(root / "assistant")
     # It knows this family only as it is published, with the parts that see images.
     edit_json(root / "gemma4_unified_text/config.json", architectures=["Gemma4ForCausalLM"])
     for path in (root / "gemma4_text").glob("token*"):
@@ -102,9 +105,17 @@ def test_logits_agree_with_transformers(root, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_logits_agree_with_llama_cpp(root, tmp_path, name):
     path, script = root / f"{name}.gguf", Path(__file__).parents[1] / "run_with_llama_cpp.py"
-    subprocess.run([RUNTIME, script, path, json.dumps(TOKENS), tmp_path / "out.npy"], check=True)
+    ours, family = logits(path, "own"), read_header(path).metadata["general.architecture"]
+    # It refuses a tokenizer that has no merges.
+    untokenized = {"tokenizer.ggml.model": "none", f"{family}.vocab_size": ours.shape[1]}
+    arguments = [path, json.dumps(TOKENS), json.dumps(untokenized), tmp_path / "out.npy"]
+    subprocess.run([RUNTIME, script, *arguments], check=True)
+    if name == "gpt_oss":  # it rounds the ends of YaRN's ramp, which the model's config forbids
+        folder = shutil.copytree(root / name, tmp_path / name)
+        edit_json(folder / "config.json", rope_parameters=YARN)
+        ours = logits(folder, "bf16")
     # Each of the two rounds its KV.
-    assert relative_error(logits(path, "own"), np.load(tmp_path / "out.npy")) < 2 * F16_KV_ERROR
+    assert relative_error(ours, np.load(tmp_path / "out.npy")) < 2 * F16_KV_ERROR
 
 
 @pytest.mark.parametrize("precision", FORMATS)
