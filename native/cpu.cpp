@@ -49,13 +49,16 @@ bool amx_works() {
 void add_vector_kernels(std::vector<const Kernels*>& supported) {
   // These also check that the operating system saves the registers. Every AVX2 processor has F16C.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
-  if (kEmulated || (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                    __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))) {
+  const bool wide =
+      kEmulated || (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                    __builtin_cpu_supports("avx512vl"));
+  if (wide && (kEmulated || __builtin_cpu_supports("avx512vnni"))) {
 #if defined(FORERUN_AMX)
     if (amx_works()) supported.push_back(&kAmxKernels);
 #endif
     supported.push_back(&kAvx512Kernels);
   }
+  if (wide) supported.push_back(&kAvx512BwKernels);
 #if defined(FORERUN_AVX_VNNI)
   unsigned features = 0, unused;
   __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
@@ -66,7 +69,12 @@ void add_vector_kernels(std::vector<const Kernels*>& supported) {
 }
 #elif defined(FORERUN_ARM) && defined(__linux__)
 void add_vector_kernels(std::vector<const Kernels*>& supported) {
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) supported.push_back(&kNeonKernels);
+  if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) return;
+#if defined(FORERUN_I8MM)
+  constexpr unsigned long kI8mm = 1 << 13;  // older headers lack the name
+  if (getauxval(AT_HWCAP2) & kI8mm) supported.push_back(&kI8mmKernels);
+#endif
+  supported.push_back(&kNeonKernels);
 }
 #elif defined(FORERUN_ARM) && defined(__APPLE__)
 // Every Mac with an Arm processor has the dot products.

@@ -1,7 +1,8 @@
 // The single-threaded kernels, one table for each instruction set.
 //
 // No result depends on which rows are computed together. Every table computes the same bits as the
-// scalar one, except that AVX2 rounds the inputs of 8-bit levels its own way, and has its own twin.
+// scalar one, except that AVX2 and AVX-512BW round the inputs of 8-bit levels their own way, and
+// have their own twin.
 #pragma once
 
 #include "layout.h"
@@ -105,8 +106,10 @@ extern const Kernels kScalarKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx2TwinKernels;
 extern const Kernels kAvxVnniKernels;
+extern const Kernels kAvx512BwKernels;
 extern const Kernels kAvx512Kernels;
 extern const Kernels kAmxKernels;
 extern const Kernels kNeonKernels;
+extern const Kernels kI8mmKernels;
 
 }  // namespace forerun

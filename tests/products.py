@@ -9,7 +9,7 @@ POOL = _native.Pool(2)
 
 
 def twin_of(kernels):
-    return "avx2-twin" if kernels.startswith("avx2") else "scalar"
+    return "avx2-twin" if kernels.startswith(("avx2", "avx512bw")) else "scalar"
 
 
 def packed(format, weights, bias=None):

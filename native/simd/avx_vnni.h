@@ -13,8 +13,8 @@ FORERUN_INLINE void dot(const Block& block, const ByteGroup<kFormat>* inputs,
   FORERUN_UNROLL
   for (int step = 0; step < kQuadsPerPart<kFormat>; ++step) {
     const int quad = quad_at(kFormat, kPart, step);
-    const __m256i levels[2] = {load_half<kFormat>(block, quad, 0),
-                               load_half<kFormat>(block, quad, 1)};
+    const __m256i levels[2] = {load_register<kFormat>(block, quad, 0),
+                               load_register<kFormat>(block, quad, 1)};
     FORERUN_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const __m256i input = _mm256_set1_epi32(inputs[row].quad(quad));

@@ -1,5 +1,5 @@
-// Activations for 8-bit levels on AVX2, whose products of bytes overflow unless the inputs are
-// tame.
+// Activations for 8-bit levels without VNNI, where products of bytes overflow unless the inputs
+// are tame.
 #pragma once
 
 #include "inputs.h"

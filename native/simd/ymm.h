@@ -91,7 +91,7 @@ struct LookUp<32> {
 };
 
 template <Format kFormat>
-FORERUN_INLINE __m256i load_half(const Block& block, int quad, int half) {
+FORERUN_INLINE __m256i load_register(const Block& block, int quad, int half) {
   return __m256i(load_levels<kFormat, Words>(block, quad, half * 8));
 }
 

@@ -182,8 +182,9 @@ int main(int count, char** names) {
   for (int format = 0; format < kFormats; ++format) {
     RandomModel model(Format(format), format % 2, pool);
     for (int index = 1; index < count; ++index) {
+      const std::string name = names[index];
       const Kernels& scalar =
-          names[index] == std::string("avx2") ? kAvx2TwinKernels : kScalarKernels;
+          name == "avx2" || name == "avx512bw" ? kAvx2TwinKernels : kScalarKernels;
       const std::vector<float> twin = logits_of(model.weights, scalar, pool, {kTokens});
       const float sum = std::accumulate(twin.begin(), twin.end(), 0.0f);
       require(std::isfinite(sum) && sum != 0, "the logits would be equal for no good reason");
