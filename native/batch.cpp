@@ -68,6 +68,7 @@ Batch::Batch(const std::vector<Segment>& segments, const Limits& limits) : segme
     }
     segment_ends.push_back(int(rows.size()));
     most_slots = larger(most_slots, segment.start + nodes);
+    most_nodes = larger(most_nodes, nodes);
   }
 }
 

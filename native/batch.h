@@ -57,7 +57,7 @@ struct Batch {
   std::vector<Row> rows;
   std::vector<int> segment_ends;  // one past each segment's last row
   std::vector<int> output_rows;
-  int most_slots = 0;
+  int most_slots = 0, most_nodes = 0;
 };
 
 }  // namespace forerun

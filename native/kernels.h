@@ -21,21 +21,39 @@ struct Prepared {
   uint8_t* data;  // room for (rows + kMaxTileRows) * groups prepared groups
 };
 
+// One head's keys in one page are a piece, and so are its values.
+static constexpr size_t piece_bytes(int head_dim, bool quantised) {
+  return padded(head_dim) * kPageSlots / kGroup * (quantised ? kGroup + sizeof(float) : 2 * kGroup);
+}
+
 // One KV head of one layer of one sequence.
 struct HeadCache {
-  uint16_t* base;  // this head's keys in page 0
+  uint8_t* base;  // this head's keys in page 0
   size_t page_stride;
   const int* pages;
   int head_dim;
+  bool quantised;
 };
 
-static inline uint16_t* keys_at(const HeadCache& cache, int slot) {
-  return cache.base + cache.pages[slot / kPageSlots] * cache.page_stride + slot % kPageSlots;
+static inline uint8_t* key_piece(const HeadCache& cache, int slot) {
+  return cache.base + cache.pages[slot / kPageSlots] * cache.page_stride;
+}
+static inline uint8_t* value_piece(const HeadCache& cache, int slot) {
+  return key_piece(cache, slot) + piece_bytes(cache.head_dim, cache.quantised);
 }
 
-static inline uint16_t* values_at(const HeadCache& cache, int slot) {
-  return cache.base + cache.pages[slot / kPageSlots] * cache.page_stride +
-         (kPageSlots + slot % kPageSlots) * padded(cache.head_dim);
+// A slot's first number. `Number` is uint16_t, or uint8_t in a quantised cache.
+template <class Number = uint16_t>
+static inline Number* keys_at(const HeadCache& cache, int slot) {
+  return reinterpret_cast<Number*>(key_piece(cache, slot)) + slot % kPageSlots;
+}
+template <class Number = uint16_t>
+static inline Number* values_at(const HeadCache& cache, int slot) {
+  return reinterpret_cast<Number*>(value_piece(cache, slot)) +
+         slot % kPageSlots * padded(cache.head_dim);
+}
+static inline float* scales_at(const HeadCache& cache, uint8_t* piece, int slot) {
+  return reinterpret_cast<float*>(piece + kPageSlots * padded(cache.head_dim)) + slot % kPageSlots;
 }
 
 // One head of one row. It attends to slots 0 to in_line - 1, and then to the `branch` slots, which
@@ -51,11 +69,19 @@ struct Query {
   const uint8_t* unseen = nullptr;  // for each position, whether it is passed over
 };
 
-// Queries that share one reading of the cache. Their scores stay in L2 up to 4,000 tokens or so.
+// Queries that share one reading of the cache.
 constexpr int kMaxQueries = 16;
 
-static constexpr size_t attention_scratch_floats(int slots, int head_dim) {
-  return size_t(kMaxQueries) * (padded(slots) + kLanes + 2 * padded(head_dim));
+// Attention takes the positions in fixed blocks, each with a softmax of its own, so that threads
+// can share a long context. A query's partial result for a block has the weighted sum of the
+// values, and after that the highest score and the sum of the weights.
+constexpr int kBlockPositions = 256;
+
+static constexpr size_t partial_floats(int head_dim) { return padded(head_dim) + kLanes; }
+
+// For trees of up to so many nodes.
+static constexpr size_t attention_scratch_floats(int nodes, int head_dim) {
+  return size_t(kMaxQueries) * (padded(kBlockPositions + nodes) + kLanes + padded(head_dim));
 }
 
 // What a gate does to the value beside it.
@@ -89,7 +115,11 @@ struct Kernels {
   void (*rotate)(float* head, const float* cos, const float* sin, int pairs, float scale);
 
   void (*store)(const HeadCache& cache, int slot, const float* key, const float* value);
-  void (*attend)(const HeadCache& cache, const Query* queries, int count, float* scratch);
+  // Writes partial results as [block][query]. A block that a query does not see leaves no trace.
+  void (*attend)(const HeadCache& cache, const Query* queries, int count, int first_block,
+                 int blocks, float* partials, float* scratch);
+  // Makes a query's result from its partial ones, which lie `stride` floats apart.
+  void (*merge)(const Query& query, int head_dim, const float* partials, int blocks, size_t stride);
   // The sum of the positive products of one f16 key with some queries. `size` fills whole vectors.
   float (*index_score)(const float* queries, int count, int size, const uint16_t* key);
 

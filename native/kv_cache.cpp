@@ -8,47 +8,58 @@
 namespace forerun {
 namespace {
 
-size_t halves_per_head(int head_dim) { return size_t(2) * kPageSlots * padded(head_dim); }
+template <class Number>
+void copy_column(const Number* from, Number* to, int count) {
+  for (int i = 0; i < count; ++i) to[i * kPageSlots] = from[i * kPageSlots];
+}
+
+template <class Number>
+void copy_slot(const HeadCache& cache, int from, int to) {
+  copy_column(keys_at<Number>(cache, from), keys_at<Number>(cache, to), cache.head_dim);
+  std::memmove(values_at<Number>(cache, to), values_at<Number>(cache, from),
+               cache.head_dim * sizeof(Number));
+  if (!cache.quantised) return;
+  for (const auto piece : {key_piece, value_piece}) {
+    copy_column(scales_at(cache, piece(cache, from), from), scales_at(cache, piece(cache, to), to),
+                ceil_div(cache.head_dim, kGroup));
+  }
+}
 
 }  // namespace
 
-size_t KvCache::page_bytes(int kv_heads, int head_dim) {
-  return halves_per_head(head_dim) * kv_heads * sizeof(uint16_t);
+size_t KvCache::page_bytes(int kv_heads, int head_dim, bool quantised) {
+  return 2 * piece_bytes(head_dim, quantised) * kv_heads;
 }
 
 HeadCache KvCache::head(int kv_head, const int* pages) const {
-  return {base + kv_head * halves_per_head(head_dim), page_stride, pages, head_dim};
+  return {base + page_bytes(kv_head, head_dim, quantised), page_stride, pages, head_dim, quantised};
 }
 
 void KvCache::move(const std::vector<int>& pages, const std::vector<int>& sources,
                    int first) const {
+  const auto copy = quantised ? copy_slot<uint8_t> : copy_slot<uint16_t>;
   for (int kv_head = 0; kv_head < kv_heads; ++kv_head) {
     const HeadCache cache = head(kv_head, pages.data());
     int slot = first;
     for (int source : sources) {
-      if (source != slot) {
-        const uint16_t* from = keys_at(cache, source);
-        uint16_t* to = keys_at(cache, slot);
-        for (int d = 0; d < head_dim; ++d) to[d * kPageSlots] = from[d * kPageSlots];
-        std::memmove(values_at(cache, slot), values_at(cache, source), head_dim * sizeof *to);
-      }
+      if (source != slot) copy(cache, source, slot);
       ++slot;
     }
   }
 }
 
 KvMemory::KvMemory(uint8_t* memory, size_t bytes, size_t page_bytes)
-    : next_(reinterpret_cast<uint16_t*>(memory)),
-      page_stride_(page_bytes / sizeof(uint16_t)),
+    : next_(memory),
+      page_stride_(page_bytes),
       pages_(int(std::min<size_t>(bytes / std::max<size_t>(page_bytes, 1), INT32_MAX))) {
   require(page_bytes > 0, "a model needs a layer that keeps all of its KV");
   require(pages_ > 0, "the KV memory is smaller than one page");
-  require(uintptr_t(memory) % alignof(uint16_t) == 0, "the KV memory is misaligned");
+  require(uintptr_t(memory) % alignof(float) == 0, "the KV memory is misaligned");
 }
 
-KvCache KvMemory::take(int kv_heads, int head_dim) {
-  const KvCache cache = {next_, page_stride_, kv_heads, head_dim};
-  next_ += halves_per_head(head_dim) * kv_heads;
+KvCache KvMemory::take(int kv_heads, int head_dim, bool quantised) {
+  const KvCache cache = {next_, page_stride_, kv_heads, head_dim, quantised};
+  next_ += KvCache::page_bytes(kv_heads, head_dim, quantised);
   return cache;
 }
 

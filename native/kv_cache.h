@@ -9,16 +9,17 @@ namespace forerun {
 
 // One layer's share of every page.
 struct KvCache {
-  static size_t page_bytes(int kv_heads, int head_dim);
+  static size_t page_bytes(int kv_heads, int head_dim, bool quantised = false);
 
   HeadCache head(int kv_head, const int* pages) const;
 
   // Copies slot sources[i] to slot first + i, in order.
   void move(const std::vector<int>& pages, const std::vector<int>& sources, int first) const;
 
-  uint16_t* base;  // in page 0
+  uint8_t* base;  // in page 0
   size_t page_stride;
   int kv_heads, head_dim;
+  bool quantised = false;
 };
 
 class KvMemory {
@@ -28,12 +29,12 @@ class KvMemory {
   int pages() const { return pages_; }
 
   // The next layer's share.
-  KvCache take(int kv_heads, int head_dim);
+  KvCache take(int kv_heads, int head_dim, bool quantised = false);
 
   void check_move(const std::vector<int>& pages, const std::vector<int>& sources, int first) const;
 
  private:
-  uint16_t* next_;
+  uint8_t* next_;
   size_t page_stride_;
   int pages_;
 };

@@ -34,7 +34,8 @@ constexpr int kPlanes = 4;
 constexpr int kHalvesBytes = kLanes * 2;
 
 // A KV page holds, for each layer and KV head, f16 keys as [dimension][slot] and then f16 values
-// as [slot][dimension]. The dimension is padded to a multiple of kGroup.
+// as [slot][dimension]. The dimension is padded to a multiple of kGroup. In a quantised page they
+// are signed bytes, each followed by float scales as [group of dimensions][slot].
 constexpr int kPageSlots = 32;
 
 static constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "pack.h"
+#include "ranking.h"
 
 namespace forerun {
 namespace {
@@ -11,8 +12,21 @@ namespace {
 // Keeps sums of slots and positions far from overflow.
 constexpr int kMaxContext = 1 << 24;
 
+// Groups of logits that each row puts on the shortlist.
+constexpr int kShortlisted = 8;
+
 int stream_count(const Weights& weights) {
   return weights.final_gate.up.outputs / weights.head.inputs;
+}
+
+// Of a group, by halves, which compilers vectorise.
+float highest(const float* group) {
+  float some[kLanes];
+  for (int i = 0; i < kLanes; ++i) some[i] = std::max(group[i], group[i + kLanes]);
+  for (int width = kLanes / 2; width > 0; width /= 2) {
+    for (int i = 0; i < width; ++i) some[i] = std::max(some[i], some[i + width]);
+  }
+  return some[0];
 }
 
 }  // namespace
@@ -55,6 +69,10 @@ void Model::build() {
   }
   if (weights_.layer_embeddings.table.outputs) {
     layer_embeddings_.emplace(weights_.layer_embeddings, weights_.embedding.outputs, work_);
+  }
+  if (weights_.rough_head.outputs) {
+    require(sized(weights_.rough_head, outputs(), hidden()), "the rough head has another shape");
+    peaks_ = &work_.buffer("peaks", output_groups(weights_.head));
   }
   require(!weights_.layers.empty(), "a model needs a layer");
   if (weights_.final_gate.up.outputs) {
@@ -139,19 +157,43 @@ bool Model::run_layers(const std::function<void()>& between_layers, const Hidden
 
 void Model::prepare_head() {
   if (final_gate_) final_gate_->read();
-  work_.normalise(weights_.final_norm, {&weights_.head});
+  work_.normalise(weights_.final_norm, {&weights_.head, &weights_.rough_head});
 }
 
 void Model::score(float* logits, const std::vector<int>& scored) {
+  const bool shortlists = peaks_ && scored.empty();
+  if (shortlists) score_roughly(logits);
+  const std::vector<int>& groups = shortlists ? shortlist_ : scored;
+  work_.pool.run(groups.empty() ? output_groups(weights_.head) : int(groups.size()),
+                 [&](int task, int) {
+                   score_group(weights_.head, groups.empty() ? task : groups[task], logits);
+                 });
+}
+
+void Model::score_group(const Matrix& head, int group, float* logits) {
   const size_t stride = padded(outputs());
-  const int groups = scored.empty() ? output_groups(weights_.head) : int(scored.size());
-  work_.pool.run(groups, [&](int task, int) {
-    const int group = scored.empty() ? task : scored[task];
-    work_.inputs.multiply(weights_.head, group, logits, stride);
-    for (int row = 0; row < work_.rows && weights_.logit_cap; ++row) {
-      work_.kernels.soft_cap(logits + row * stride + group * kGroup, kGroup, weights_.logit_cap);
+  work_.inputs.multiply(head, group, logits, stride);
+  for (int row = 0; row < work_.rows && weights_.logit_cap; ++row) {
+    work_.kernels.soft_cap(logits + row * stride + group * kGroup, kGroup, weights_.logit_cap);
+  }
+}
+
+void Model::score_roughly(float* logits) {
+  const int groups = output_groups(weights_.head);
+  work_.pool.run(groups, [&](int group, int) {
+    score_group(weights_.rough_head, group, logits);
+    for (int row = 0; row < work_.rows; ++row) {
+      (*peaks_)[row][group] = highest(logits + size_t(row) * padded(outputs()) + group * kGroup);
     }
   });
+  shortlist_.clear();
+  for (int row = 0; row < work_.rows; ++row) {
+    for (const Ranked& best : top_k((*peaks_)[row], groups, kShortlisted, std::nullopt)) {
+      shortlist_.push_back(best.token);
+    }
+  }
+  std::sort(shortlist_.begin(), shortlist_.end());
+  shortlist_.erase(std::unique(shortlist_.begin(), shortlist_.end()), shortlist_.end());
 }
 
 void Model::store_context(const Batch& batch, const float* states) {

@@ -26,6 +26,8 @@ struct Weights {
   LayerEmbeddingTables layer_embeddings = {};
   Intake intake = {};
   StreamGateWeights final_gate = {};  // if there are streams, in place of the final norm
+  // A drafter's smaller copy of `head`. It gives all logits, and `head` then only the highest.
+  Matrix rough_head = {};
 };
 
 // What a pass takes and gives for the sake of a head.
@@ -79,6 +81,8 @@ class Model {
   bool run_layers(const std::function<void()>& between_layers, const Hidden& hidden, bool all_rows);
   void prepare_head();
   void score(float* logits, const std::vector<int>& scored);
+  void score_group(const Matrix& head, int group, float* logits);
+  void score_roughly(float* logits);
   void tap(const Hidden& hidden, int layer, Rows& values) const;
 
   const Weights weights_;
@@ -89,6 +93,8 @@ class Model {
   std::vector<StateShape> shapes_;
   Workspace work_;
   Rows *halves_ = nullptr, *taken_in_ = nullptr;  // if there is an intake
+  Rows* peaks_ = nullptr;                         // of each group of rough logits
+  std::vector<int> shortlist_;                    // of groups
   std::optional<LayerEmbeddings> layer_embeddings_;
   std::optional<StreamGate> final_gate_;
   std::vector<Layer> layers_;

@@ -79,6 +79,7 @@ void Pool::stop() {
 }
 
 void Pool::dispatch(int tasks, const void* context, Call call) {
+  if (task_counts) task_counts->push_back(tasks);
   if (tasks <= 1 || threads() == 1) {
     for (int task = 0; task < tasks; ++task) call(context, task, 0);
     return;

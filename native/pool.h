@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -31,6 +32,8 @@ class Pool {
       (*static_cast<const Body*>(context))(task, thread);
     });
   }
+
+  std::optional<std::vector<int>> task_counts;  // if there is one, each job adds its own
 
  private:
   using Call = void (*)(const void*, int, int);

@@ -76,8 +76,8 @@ void WindowPages::commit(int start, const std::vector<int>& path) {
 }
 
 KvCache WindowPages::cache() {
-  return {reinterpret_cast<uint16_t*>(memory_.data()),
-          page_lines() * sizeof(CacheLine) / sizeof(uint16_t), shape_.kv_heads, shape_.head_dim};
+  return {reinterpret_cast<uint8_t*>(memory_.data()), page_lines() * sizeof(CacheLine),
+          shape_.kv_heads, shape_.head_dim};
 }
 
 void State::begin(const std::vector<int>& parents, int cached) {

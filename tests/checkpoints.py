@@ -91,11 +91,11 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def backend_for(name, precision="q8", threads=2, pages=64):
+def backend_for(name, precision="q8", threads=2, pages=64, context=None, quantises_kv=False):
     model = Model.open(name)
-    loader = NativeLoader(
-        model, PRECISIONS.get(precision) or model.checkpoint.own_precision(model.spec)
-    )
+    formats = PRECISIONS.get(precision) or model.checkpoint.own_precision(model.spec)
+    loader = NativeLoader(model, formats, quantises_kv)
+    loader.context = context or loader.context
     return loader.load(MemoryPlan(loader.context, pages), _native.Pool(threads))
 
 

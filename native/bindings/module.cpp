@@ -40,6 +40,13 @@ std::vector<std::pair<int, double>> best_tokens(Vector scores, int k, std::optio
   return best;
 }
 
+// The tasks of each step that `action` gives the pool. No other thread may use it meanwhile.
+std::vector<int> count_tasks(Pool& pool, const nb::callable& action) {
+  pool.task_counts.emplace();
+  action();
+  return *std::exchange(pool.task_counts, std::nullopt);
+}
+
 std::vector<std::string> kernel_names() {
   std::vector<std::string> names;
   for (const Kernels* kernels : supported_kernels()) names.emplace_back(kernels->name);
@@ -61,7 +68,10 @@ NB_MODULE(_native, module) {
   nb::enum_<Format> formats(module, "Format");
   for (int index = 0; index < kFormats; ++index) formats.value(kTraits[index].name, Format(index));
 
-  nb::class_<Pool>(module, "Pool").def(nb::init<int>()).def_prop_ro("threads", &Pool::threads);
+  nb::class_<Pool>(module, "Pool")
+      .def(nb::init<int>())
+      .def_prop_ro("threads", &Pool::threads)
+      .def("count_tasks", count_tasks);
 
   nb::class_<OwnedMatrix>(module, "Matrix")
       .def(nb::init<Format, int, int, Array<const uint8_t, 1>, std::optional<Vector>, int>(),
@@ -83,7 +93,8 @@ NB_MODULE(_native, module) {
              "rope_frequencies"_a, "rope_magnitude"_a, "window"_a, "norm_before_residual"_a = false,
              "bidirectional"_a = false, "shared_window"_a = false, "branch_scale"_a = 1,
              "gated"_a = false, "norms_values"_a = false, "kv_layer"_a = -1,
-             "keeps_only_window"_a = false, "index_block"_a = 0, "index_chosen"_a = 0);
+             "keeps_only_window"_a = false, "index_block"_a = 0, "index_chosen"_a = 0,
+             "quantises_kv"_a = false);
   module.def("delta_net", delta_net, "matrices"_a, "vectors"_a, "key_heads"_a, "tiled"_a,
              "sigmoid_gate"_a = false);
   module.def("short_convolution", short_convolution, "matrices"_a, "vectors"_a);
@@ -128,9 +139,12 @@ NB_MODULE(_native, module) {
   module.def("packed_bytes", [](Format format, int outputs, int inputs) {
     return packed_bytes(format, table_rows(outputs), dimension(inputs));
   });
-  module.def("kv_page_bytes", [](int kv_heads, int head_dim) {
-    return KvCache::page_bytes(dimension(kv_heads), dimension(head_dim));
-  });
+  module.def(
+      "kv_page_bytes",
+      [](int kv_heads, int head_dim, bool quantised) {
+        return KvCache::page_bytes(dimension(kv_heads), dimension(head_dim), quantised);
+      },
+      "kv_heads"_a, "head_dim"_a, "quantised"_a = false);
   module.def(
       "state_bytes",
       [](int trail_width, int trail_rows, size_t matrix_floats, int kv_heads, int head_dim,

@@ -60,6 +60,7 @@ struct OwnedWeights {
       for (const OwnedFeedForward& block : feed_forwards)
         layer.feed_forwards.push_back(block.weights);
     }
+    view.rough_head = roles.optional("rough_head");
     if (streams) add_streams(*streams);
   }
 

@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "delta_rule.h"
 #include "elementwise.h"
+#include "kv_store.h"
 #include "matmul.h"
 
 namespace forerun {
@@ -11,8 +12,8 @@ namespace {
 
 constexpr Kernels kernel_table(const char* name, decltype(Kernels::prepare) prepare,
                                decltype(Kernels::multiply) multiply) {
-  return {name,   prepare,    multiply, rms_norm,    activate,   soft_cap,
-          rotate, store_slot, attend,   index_score, delta_step, read};
+  return {name,       prepare, multiply, rms_norm,    activate,   soft_cap, rotate,
+          store_slot, attend,  merge,    index_score, delta_step, read};
 }
 
 template <template <Format> class WideInput = ByteGroup>

@@ -25,7 +25,8 @@ KvPlace place_for(const AttentionWeights& weights, const Site& site) {
   const int kv_heads = heads_in(weights.key, weights);
   require(site.kv && kv_heads > 0, "a layer has no KV");
   KvPlace place = {{nullptr, 0, kv_heads, weights.head_dim}, weights.window, site.layer};
-  if (!weights.keeps_only_window) place = {site.kv->take(kv_heads, weights.head_dim)};
+  if (!weights.keeps_only_window)
+    place = {site.kv->take(kv_heads, weights.head_dim, weights.quantises_kv)};
   site.places.resize(site.layer + 1);
   return site.places.back() = place;
 }
@@ -82,35 +83,19 @@ class SelfAttention : public Mixer {
   Rows& mix() override {
     if (indexer_) indexer_->choose();
     plan_tasks();
-    const int size = weights_.head_dim;
-    const std::vector<Row>& rows = work_.batch->rows;
-    work_.pool.run(int(tasks_.size()), [&](int index, int thread) {
-      const Task& task = tasks_[index];
-      Query queries[kMaxQueries];
-      float* gates[kMaxQueries];
-      for (int i = 0; i < task.count; ++i) {
-        const int number = (task.first + i) / group_;
-        const int head = task.kv_head * group_ + (task.first + i) % group_;
-        queries[i] = query_of(number, head);
-        gates[i] = queries_[number] + head * query_stride_ + size;
-      }
-      if (!rows[task.first / group_].tree_end) {  // there is no KV to read yet
-        for (int i = 0; i < task.count; ++i) std::fill_n(queries[i].out, size, 0.0f);
-        return;
-      }
-      work_.kernels.attend(cache_of(rows[task.first / group_], task.kv_head), queries, task.count,
-                           floats_of(work_.scratch[thread]));
-      for (int i = 0; i < task.count && weights_.gated; ++i) {
-        work_.kernels.activate({Activation::Kind::sigmoid}, gates[i], queries[i].out, size);
-        std::copy_n(gates[i], size, queries[i].out);
-      }
+    work_.inner_inputs.reset(work_.rows, {&weights_.output});
+    AttentionPlan& plan = work_.attention;
+    work_.pool.run(int(plan.tasks.size()), [&](int index, int thread) {
+      attend(plan.tasks[index], floats_of(work_.scratch[thread]));
     });
     return attended_;
   }
 
   void project() override {
-    work_.prepare(attended_, {&weights_.output});
-    work_.add_to_residual(weights_.output, work_.inputs, weights_.joining);
+    const bool prepared = prepares_heads() && size_t(work_.rows) == work_.batch->rows.size();
+    if (!prepared) work_.prepare(attended_, {&weights_.output});
+    work_.add_to_residual(weights_.output, prepared ? work_.inner_inputs : work_.inputs,
+                          weights_.joining);
   }
 
   void move(const std::vector<int>& pages, const std::vector<int>& sources, int first) override {
@@ -119,10 +104,50 @@ class SelfAttention : public Mixer {
   }
 
  private:
-  // Queries first to first + count - 1 of a KV head, numbered row by row.
-  struct Task {
-    int kv_head, first, count;
-  };
+  // If no group of the output's inputs spans two heads, they need no step of their own.
+  bool prepares_heads() const { return weights_.head_dim % kGroup == 0; }
+
+  size_t scratch_floats() const {
+    return attention_scratch_floats(work_.batch->most_nodes, weights_.head_dim);
+  }
+
+  void attend(const AttentionPlan::Task& task, float* scratch) {
+    AttentionPlan::Tile& tile = work_.attention.tiles[task.tile];
+    const auto row_of = [&](int i) { return (tile.first + i) / group_; };
+    const auto head_of = [&](int i) { return tile.kv_head * group_ + (tile.first + i) % group_; };
+    Query queries[kMaxQueries];
+    for (int i = 0; i < tile.count; ++i) queries[i] = query_of(row_of(i), head_of(i));
+
+    const int size = weights_.head_dim;
+    const size_t partial = partial_floats(size), stride = tile.count * partial;
+    const bool alone = task.blocks == tile.blocks;
+    float* partials = alone ? scratch + scratch_floats() : work_.attention.shared_partials(tile);
+    if (task.blocks) {
+      work_.kernels.attend(cache_of(work_.batch->rows[row_of(0)], tile.kv_head), queries,
+                           tile.count, tile.first_block + task.first_block, task.blocks,
+                           partials + task.first_block * stride, scratch);
+    }
+    if (!alone && !AttentionPlan::finish_task(tile)) return;
+    for (int i = 0; i < tile.count; ++i) {
+      if (tile.blocks) {
+        work_.kernels.merge(queries[i], size, partials + i * partial, tile.blocks, stride);
+      } else {  // there is no KV to read yet
+        std::fill_n(queries[i].out, size, 0.0f);
+      }
+      finish_result(row_of(i), head_of(i));
+    }
+  }
+
+  void finish_result(int row, int head) {
+    const int size = weights_.head_dim, groups = size / kGroup;
+    if (weights_.gated) {
+      float *gates = queries_[row] + head * query_stride_ + size,
+            *out = attended_[row] + head * size;
+      work_.kernels.activate({Activation::Kind::sigmoid}, gates, out, size);
+      std::copy_n(gates, size, out);
+    }
+    if (prepares_heads()) work_.inner_inputs.set_groups(row, attended_[row], head * groups, groups);
+  }
 
   HeadCache cache_of(const Row& row, int kv_head) const {
     if (!place_.window) return place_.share.head(kv_head, row.pages);
@@ -172,39 +197,63 @@ class SelfAttention : public Mixer {
     for (int i = 2 * pairs; i < size; ++i) head[i] *= scale;
   }
 
-  // Split by head, since neighbouring slots of one head share cache lines.
+  // Keys are split by head, and not finer than a page, since its slots share cache lines.
   void fill_cache(bool with_queries) {
-    const int size = weights_.head_dim, queries = with_queries ? group_ : 0;
-    const std::vector<Row>& rows = work_.batch->rows;
-    work_.pool.run(kv_heads_, [&](int kv_head, int) {
-      for (int row = 0; row < work_.rows; ++row) {
-        for (int head = kv_head * group_; head < kv_head * group_ + queries; ++head) {
+    const int strips = ceil_div(work_.rows, kPageSlots);
+    const int stores = remembers() ? kv_heads_ * strips : 0;
+    work_.pool.run(stores + with_queries * work_.rows, [&](int task, int) {
+      if (const int row = task - stores; row >= 0) {
+        for (int head = 0; head < kv_heads_ * group_; ++head) {
           finish_head(queries_[row] + head * query_stride_, weights_.query_norm, row,
                       weights_.score_scale);
         }
-        if (!remembers()) continue;
-        float *key = keys_[row] + kv_head * size, *value = values_[row] + kv_head * size;
-        if (!weights_.value.outputs) std::copy_n(key, size, value);
-        if (!value_norm_.empty()) work_.norm_head(value_norm_, value, work_.epsilon);
-        finish_head(key, weights_.key_norm, row, 1);
-        work_.kernels.store(cache_of(rows[row], kv_head), rows[row].slot, key, value);
+        return;
+      }
+      const int first = task % strips * kPageSlots;
+      for (int row = first; row < smaller(first + kPageSlots, work_.rows); ++row) {
+        store_head(row, task / strips);
       }
     });
   }
 
+  void store_head(int number, int kv_head) {
+    const int size = weights_.head_dim;
+    const Row& row = work_.batch->rows[number];
+    float *key = keys_[number] + kv_head * size, *value = values_[number] + kv_head * size;
+    if (!weights_.value.outputs) std::copy_n(key, size, value);
+    if (!value_norm_.empty()) work_.norm_head(value_norm_, value, work_.epsilon);
+    finish_head(key, weights_.key_norm, number, 1);
+    work_.kernels.store(cache_of(row, kv_head), row.slot, key, value);
+  }
+
+  AttentionPlan::Tile tile_of(int first, int count) const {
+    int oldest = INT32_MAX, end = 0;
+    for (int row = first / group_; row <= (first + count - 1) / group_; ++row) {
+      const Query query = query_of(row, 0);
+      oldest = smaller(oldest, query.first);
+      end = larger(end, query.in_line + query.branch_length);
+    }
+    const int first_block = oldest / kBlockPositions;
+    return {0, first, count, first_block, ceil_div(end, kBlockPositions) - first_block};
+  }
+
   void plan_tasks() {
-    tasks_.clear();
-    for (int kv_head = 0; kv_head < kv_heads_; ++kv_head) {
-      int first = 0;
-      for (int end : work_.batch->segment_ends) {
-        for (int tasks = ceil_div(end * group_ - first, kMaxQueries); tasks > 0; --tasks) {
-          const int count = ceil_div(end * group_ - first, tasks);
-          tasks_.push_back({kv_head, first, count});
-          first += count;
-        }
+    std::vector<AttentionPlan::Tile>& tiles = work_.attention.tiles;
+    tiles.clear();
+    int first = 0;
+    for (int end : work_.batch->segment_ends) {
+      for (int left = ceil_div(end * group_ - first, kMaxQueries); left > 0; --left) {
+        tiles.push_back(tile_of(first, ceil_div(end * group_ - first, left)));
+        first += tiles.back().count;
       }
     }
-    work_.reserve_scratch(attention_scratch_floats(work_.batch->most_slots, weights_.head_dim));
+    const int each = int(tiles.size());
+    for (int index = each; index < kv_heads_ * each; ++index) {
+      tiles.push_back(tiles[index % each]);
+      tiles.back().kv_head = index / each;
+    }
+    work_.attention.divide(work_.pool.threads(), weights_.head_dim);
+    work_.reserve_scratch(scratch_floats() + work_.attention.unshared_floats);
   }
 
   const AttentionWeights weights_;
@@ -217,7 +266,6 @@ class SelfAttention : public Mixer {
   Rotation& rotation_;
   Rows &queries_, &keys_, &values_, &attended_, &joined_;
   std::optional<Indexer> indexer_;
-  std::vector<Task> tasks_;
 };
 
 }  // namespace
@@ -225,7 +273,7 @@ class SelfAttention : public Mixer {
 size_t page_bytes(const AttentionWeights& weights) {
   const int kv_heads = heads_in(weights.key, weights);
   if (weights.keeps_only_window) return 0;
-  return KvCache::page_bytes(kv_heads, weights.head_dim) +
+  return KvCache::page_bytes(kv_heads, weights.head_dim, weights.quantises_kv) +
          KvCache::page_bytes(1, weights.indexer.key.outputs);
 }
 

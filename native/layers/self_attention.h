@@ -31,6 +31,7 @@ struct AttentionWeights {
   int kv_layer = -1;
   bool keeps_only_window = false;
   IndexerWeights indexer = {};
+  bool quantises_kv = false;  // in the pages; a window stays f16
 };
 
 size_t page_bytes(const AttentionWeights& weights);

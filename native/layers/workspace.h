@@ -9,6 +9,7 @@
 #include "../batch.h"
 #include "../buffers.h"
 #include "../pool.h"
+#include "attention_plan.h"
 
 namespace forerun {
 
@@ -106,6 +107,7 @@ class Workspace {
   Inputs expert_inputs, inner_expert_inputs;
   std::vector<std::vector<CacheLine>> scratch;  // one for each thread
   std::vector<std::vector<uint8_t>> unseen;     // an indexer's choice for each row
+  AttentionPlan attention;
 
  private:
   Rows& streams_;

@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias, overload
 
 import numpy as np
@@ -36,6 +36,7 @@ class Pool:
     def __init__(self, threads: int, /) -> None: ...
     @property
     def threads(self) -> int: ...
+    def count_tasks(self, action: Callable[[], object], /) -> list[int]: ...
 
 class Matrix:
     def __init__(
@@ -80,6 +81,7 @@ def attention(
     keeps_only_window: bool = False,
     index_block: int = 0,
     index_chosen: int = 0,
+    quantises_kv: bool = False,
 ) -> Mixer: ...
 def delta_net(
     matrices: _Matrices, vectors: _Vectors, key_heads: int, tiled: bool, sigmoid_gate: bool = False
@@ -157,7 +159,7 @@ class Model:
 
 def supported_kernels() -> list[str]: ...
 def packed_bytes(format: Format, outputs: int, inputs: int, /) -> int: ...
-def kv_page_bytes(kv_heads: int, head_dim: int, /) -> int: ...
+def kv_page_bytes(kv_heads: int, head_dim: int, quantised: bool = False) -> int: ...
 def state_bytes(
     trail_width: int = 0,
     trail_rows: int = 0,

@@ -15,6 +15,7 @@ from forerun.utils.machine import parse_size, physical_cores
 DraftChoice: TypeAlias = str | os.PathLike[str] | Drafter
 VerifierName: TypeAlias = Literal["coupled", "rejection"]
 PrecisionName: TypeAlias = Literal["auto", "q8", "q4", "bf16", "fp16", "fp32"]
+KvPrecisionName: TypeAlias = Literal["auto", "q8"]
 BackendName: TypeAlias = Literal["auto", "native", "torch"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -60,6 +61,7 @@ class EngineConfig:
     shared_lookup: bool
     verify: VerifierName
     precision: PrecisionName
+    kv_precision: KvPrecisionName
     context: int | None
     threads: int
     memory: int | None
@@ -77,6 +79,7 @@ def parse_config(
     shared_lookup: bool = True,
     verify: VerifierName = "coupled",
     precision: PrecisionName = "auto",
+    kv_precision: KvPrecisionName = "auto",
     context: int | None = None,
     threads: int | None = None,
     memory: int | str | None = None,
@@ -86,6 +89,7 @@ def parse_config(
 ) -> EngineConfig:
     """Takes the options as `LLM` documents them. It opens no file."""
     check_choice("precision", precision, get_args(PrecisionName))
+    check_choice("kv_precision", kv_precision, get_args(KvPrecisionName))
     check_choice("verify", verify, get_args(VerifierName))
     check_choice("backend", backend, get_args(BackendName))
     if not isinstance(shared_lookup, bool):
@@ -103,6 +107,7 @@ def parse_config(
         shared_lookup=shared_lookup,
         verify=verify,
         precision=precision,
+        kv_precision=kv_precision,
         context=None if context is None else check_integer("context", context, 2),
         threads=check_integer("threads", threads, 1, _MAX_THREADS),
         memory=None if memory is None else parse_size("memory", memory),

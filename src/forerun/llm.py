@@ -27,6 +27,8 @@ class LLM:
         verify: "coupled" gives plain decoding's tokens, "rejection" only its distribution.
         precision: The format of the weights. Natively "auto" is q8, or a GGUF file's own. On
             PyTorch it is fp32 on the CPU, and the checkpoint's type on a GPU.
+        kv_precision: "q8" keeps the KV cache in 56% of the memory, on the native backend. It
+            changes the tokens a little, with speculation or without.
         context: The most tokens of prompt and answer together. Default: the model's own limit.
         threads: Default: the physical cores that this process may use, without efficiency cores.
         memory: A limit on weights and KV together, in bytes or as text such as "4GB".
@@ -44,6 +46,7 @@ class LLM:
         shared_lookup: bool = True,
         verify: Literal["coupled", "rejection"] = "coupled",
         precision: Literal["auto", "q8", "q4", "bf16", "fp16", "fp32"] = "auto",
+        kv_precision: Literal["auto", "q8"] = "auto",
         context: int | None = None,
         threads: int | None = None,
         memory: int | str | None = None,
@@ -58,6 +61,7 @@ class LLM:
             shared_lookup=shared_lookup,
             verify=verify,
             precision=precision,
+            kv_precision=kv_precision,
             context=context,
             threads=threads,
             memory=memory,

@@ -79,13 +79,39 @@ def test_every_family(checkpoint_of, monkeypatch, family):
         st.sampled_from(FORMATS),
         st.sampled_from(_native.supported_kernels()),
         st.integers(1, 3),
+        st.booleans(),
         sequences,
     )
-    def check(precision, kernels, threads, sequences):
+    def check(precision, kernels, threads, quantises_kv, sequences):
         monkeypatch.setenv("FORERUN_KERNELS", kernels)
-        backend = backend_for(checkpoint_of(family), precision, threads, pages=256)
+        backend = backend_for(
+            checkpoint_of(family), precision, threads, 256, quantises_kv=quantises_kv
+        )
         assert_rows_are_as_alone(backend, sequences)
         assert_grows_and_commits(backend, *sequences[0])
+
+    check()
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt_oss"])
+@pytest.mark.parametrize("quantises_kv", [False, True])
+def test_trees_and_chunks_across_the_edges_of_attentions_blocks(
+    checkpoint_of, family, quantises_kv
+):
+    backends = [
+        backend_for(checkpoint_of(family), "q8", threads, 256, 1024, quantises_kv)
+        for threads in (1, 2, 16)
+    ]
+    tokens = random_tokens(800)
+    expected = logits_of(backends[0], tokens, chunk=64)
+    for backend, chunk in zip(backends, (800, 7, 3), strict=True):
+        assert np.array_equal(logits_of(backend, tokens, chunk), expected)
+
+    @settings(max_examples=4)
+    @given(st.sampled_from(backends), st.sampled_from([244, 250, 255, 256, 509]), trees())
+    def check(backend, length, tree):
+        assert_rows_are_as_alone(backend, [(length, tree)])
+        assert_grows_and_commits(backend, length, tree)
 
     check()
 

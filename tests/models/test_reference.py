@@ -36,6 +36,28 @@ def test_tiny_models(tmp_path, variant):
     assert relative_error(logits_of(backend_for(tmp_path, "q8"), tokens), expected) < 0.04
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"), [("llama", {}), ("mistral", {"sliding_window": 300})]
+)
+def test_a_context_of_several_blocks(tmp_path, family, changes):
+    make_checkpoint(tmp_path, family, max_position_embeddings=1024, **changes)
+    tokens = random_tokens(900)
+    expected = reference_logits(reference(tmp_path), tokens)
+    assert relative_error(logits_of(backend_for(tmp_path, "bf16"), tokens, 50), expected) < 1e-3
+
+
+@pytest.mark.parametrize("head_dim", [10, 32, 80])
+def test_quantised_kv(tmp_path, head_dim):
+    make_checkpoint(tmp_path, head_dim=head_dim)
+    tokens, backend = random_tokens(100), backend_for(tmp_path, "bf16", quantises_kv=True)
+    error = relative_error(
+        logits_of(backend, tokens), reference_logits(reference(tmp_path), tokens)
+    )
+    # Each rounding is off by about 0.6%, and a logit lies behind four of them.
+    assert 1e-3 < error < 0.024
+    assert 16 * backend.memory.bytes.size == 9 * backend_for(tmp_path).memory.bytes.size
+
+
 def test_q4_is_the_reference_on_the_same_rounded_weights(tiny):
     backend, model = backend_for(tiny, "q4"), reference(tiny)
     weights = Model.open(tiny).checkpoint.weights(backend.weights.layout.spec)

@@ -40,6 +40,7 @@ class RandomModel {
                                     0.125f,
                                     rope,
                                     gemma_like ? 7 : 0};
+      attention.quantises_kv = layer;
       attention.sinks = sometimes(kHidden / kHeadDim);
       const GatedMlpWeights mlp = {matrix(kHidden),      matrix(kHidden),
                                    matrix(kHidden),      norm(kHidden),

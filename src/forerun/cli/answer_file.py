@@ -37,6 +37,8 @@ class Recipe:
         for name in ("prediction", "cache_salt"):  # they change only the speed
             given.pop(name, None)
         self._target, self._options = target, [target.precision_name, raw, given]
+        if isinstance(target, NativeLoader) and target.quantises_kv:
+            self._options.append("q8 KV")
         self.model_name = Path(target.identity).name
         self.backend = "native" if isinstance(target, NativeLoader) else "torch"
 

@@ -45,6 +45,7 @@ class ModelOptions:
     precision: Annotated[
         str, _model("auto|q8|q4|bf16", "Weight format; on PyTorch bf16, fp16 or fp32.")
     ] = "auto"
+    kv_precision: Annotated[str, _model("auto|q8", "q8 nearly halves the KV cache.")] = "auto"
     context: Annotated[int | None, _model("N", "Most tokens of prompt and answer.")] = None
     threads: Annotated[int | None, _model("N", "Default: the physical cores.")] = None
     memory: Annotated[str | None, _model("SIZE", "Limit on weights and KV, such as 4GB.")] = None

@@ -45,6 +45,7 @@ class Attention:
     head_norms: bool  # of each query and key, before RoPE
     output_norm: bool  # before the result joins the residual
     keeps_only_window: bool = False  # in each sequence's state, and not in the pages
+    quantises_kv: bool = False  # to 8 bits, in the pages
     gated: bool = False  # each query is followed by gates for its result
     sinks: bool = False
     norms_values: bool = False

@@ -58,6 +58,15 @@ class ModelSpec:
         in_layers = sum(layer.parameters_a_token for layer in self.layers)
         return in_layers + self.vocabulary * self.hidden
 
+    def with_quantised_kv(self) -> "ModelSpec":
+        layers = (
+            replace(one, mixer=replace(one.mixer, quantises_kv=True))
+            if isinstance(one.mixer, Attention)
+            else one
+            for one in self.layers
+        )
+        return replace(self, layers=tuple(layers))
+
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
     """That of the text model, if this one also sees images."""

@@ -15,6 +15,8 @@ def place_target(config: EngineConfig) -> TargetLoader:
     """Opens its files, but reads no weights."""
     model, precision = Model.open(config.model), config.precision
     native_only = "GGUF" if model.is_gguf else precision if precision in ("q8", "q4") else None
+    if quantises_kv := config.kv_precision == "q8":
+        native_only = native_only or "--kv-precision q8"
     torch_only = _needs_torch(config)
     if native_only and torch_only:
         raise InputError(
@@ -30,9 +32,8 @@ def place_target(config: EngineConfig) -> TargetLoader:
             return on_torch(model, precision, config.device, config, model.not_native)
         if config.device is None and _suits_torch(model, config) and _sees_a_gpu():
             return on_torch(model, precision, None, config, "a GPU")
-    if precision == "auto":
-        return NativeLoader(model, model.checkpoint.own_precision(model.spec) or PRECISIONS["q8"])
-    return NativeLoader(model, PRECISIONS[precision])
+    own = model.checkpoint.own_precision(model.spec) if precision == "auto" else None
+    return NativeLoader(model, own or PRECISIONS.get(precision, PRECISIONS["q8"]), quantises_kv)
 
 
 def _needs_torch(config: EngineConfig) -> str | None:

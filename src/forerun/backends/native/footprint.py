@@ -9,8 +9,8 @@ from forerun.models.streams import NgramEmbedding
 def page_bytes(spec: ModelSpec) -> int:
     """Of one KV page, through all layers."""
     paged = (one for one in spec.attentions if one.kv_layer is None and not one.keeps_only_window)
-    heads = [(mixer.kv_heads, mixer.head_dim) for mixer in paged]
-    heads += [(1, mixer.index_dim) for mixer in spec.attentions if mixer.indexer]
+    heads = [(mixer.kv_heads, mixer.head_dim, mixer.quantises_kv) for mixer in paged]
+    heads += [(1, mixer.index_dim, False) for mixer in spec.attentions if mixer.indexer]
     return sum(_native.kv_page_bytes(*one) for one in heads)
 
 

@@ -84,7 +84,8 @@ class NativeBackend:
         self.vocabulary = layout.spec.vocabulary
         self.context = context
         self.kernels = chosen_kernels()
-        self.description = f"native {layout.precision.name} on {self.kernels}"
+        kv = " with q8 KV" if layout.spec.attention.quantises_kv else ""
+        self.description = f"native {layout.precision.name}{kv} on {self.kernels}"
         self.chunk_tokens = _chunk_tokens(layout.spec)
         self.bytes_per_pass = layout.bytes_per_pass
 

@@ -24,7 +24,7 @@ from forerun.utils.arrays import Floats
 from forerun.weights.layout import Layout
 
 # The roles outside the layers that a pass reads.
-_MATRICES = ("embedding", "head", "layer_table", "layer_table_projection", "intake")
+_MATRICES = ("embedding", "head", "rough_head", "layer_table", "layer_table_projection", "intake")
 _VECTORS = ("final_norm", "layer_table_norm", "intake_embedding_norm", "intake_state_norm")
 
 
@@ -34,7 +34,7 @@ class PackedWeights:
 
     layout: Layout
     data: NDArray[np.uint8]
-    borrowed: Mapping[str, _native.Matrix] = field(default_factory=dict)  # from another model
+    borrowed: Mapping[str, _native.Matrix] = field(default_factory=dict)  # not in the block
 
     def __contains__(self, role: str) -> bool:
         return role in self.layout.tensors or role in self.borrowed
@@ -138,6 +138,7 @@ def _mixer(weights: PackedWeights, layer: int, mixer: Mixer, rope_context: int) 
                 keeps_only_window=mixer.keeps_only_window,
                 index_block=mixer.indexer.block if mixer.indexer else 0,
                 index_chosen=mixer.indexer.chosen if mixer.indexer else 0,
+                quantises_kv=mixer.quantises_kv,
             )
         case DeltaNet():
             return _native.delta_net(*tensors, mixer.key_heads, mixer.tiled, mixer.sigmoid_gate)

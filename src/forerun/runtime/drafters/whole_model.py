@@ -7,7 +7,12 @@ from forerun.config import DrafterKind, EngineConfig
 from forerun.errors import InputError
 from forerun.runtime.drafters.base import Candidate, DrafterLoader, ProposerSetup
 from forerun.runtime.loaders.base import ModelLoader, TargetLoader
-from forerun.runtime.loaders.native_loaders import NativeLoader, SharedKvLoader, SharedWeightsLoader
+from forerun.runtime.loaders.native_loaders import (
+    NativeDraftLoader,
+    NativeLoader,
+    SharedKvLoader,
+    SharedWeightsLoader,
+)
 from forerun.runtime.model import Model
 from forerun.runtime.placement import on_torch
 from forerun.runtime.provenance import checked_provenance
@@ -91,4 +96,4 @@ def _place(model: Model, target: TargetLoader, config: EngineConfig) -> ModelLoa
         return on_torch(model, precision, device or config.device, config, "this drafter")
     elif device not in (None, "cpu") or (model.not_native and config.backend == "auto"):
         return on_torch(model, "auto", device, config, model.not_native or "--draft-device")
-    return NativeLoader(model, model.checkpoint.own_precision(model.spec) or _DRAFT_PRECISION)
+    return NativeDraftLoader(model, model.checkpoint.own_precision(model.spec) or _DRAFT_PRECISION)

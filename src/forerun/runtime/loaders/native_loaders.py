@@ -6,6 +6,7 @@ from forerun.backends.native.footprint import page_bytes, state_pages
 from forerun.backends.native.native_backend import KvMemory, NativeBackend
 from forerun.backends.native.native_head import NativeHead
 from forerun.backends.native.packed_model import PackedWeights
+from forerun.backends.native.shortlist import rough_head_bytes, with_rough_head
 from forerun.kv.manager import KvManager
 from forerun.runtime.loaders.base import MemoryPlan, tapped_page_bytes
 from forerun.runtime.model import Model
@@ -27,8 +28,9 @@ class NativeLoader:
     on_gpu = False
     survives_fork = True
 
-    def __init__(self, model: Model, precision: Precision) -> None:
-        spec = model.spec
+    def __init__(self, model: Model, precision: Precision, quantises_kv: bool = False) -> None:
+        spec = model.spec.with_quantised_kv() if quantises_kv else model.spec
+        self.quantises_kv = quantises_kv
         self.model, self.name, self.identity = model, model.name, model.checkpoint.identity
         self.precision, self.precision_name = precision, precision.name
         self.vocabulary, self.context = spec.vocabulary, spec.context
@@ -53,14 +55,25 @@ class NativeLoader:
         return PackedWeights(self.layout, load_packed(self.model.checkpoint, self.layout, pool))
 
     def _kv(self, plan: MemoryPlan, target: Backend | None) -> tuple[KvMemory, KvManager | None]:
-        return KvMemory(self.model.spec, plan.pages, plan.idle_pages), None
+        return KvMemory(self.layout.spec, plan.pages, plan.idle_pages), None
+
+
+class NativeDraftLoader(NativeLoader):
+    """A draft model, of whose logits only the highest need be accurate."""
+
+    def __init__(self, model: Model, precision: Precision) -> None:
+        super().__init__(model, precision)
+        self.weight_bytes += rough_head_bytes(self.layout)
+
+    def _weights(self, pool: _native.Pool, target: Backend | None) -> PackedWeights:
+        return with_rough_head(super()._weights(pool, target), pool)
 
 
 class SharedWeightsLoader(NativeLoader):
     """The target once more, on the target's weights, with KV of its own."""
 
     def __init__(self, target: NativeLoader) -> None:
-        super().__init__(target.model, target.precision)
+        super().__init__(target.model, target.precision, target.quantises_kv)
         self.weight_bytes = 0
 
     def _weights(self, pool: _native.Pool, target: Backend | None) -> PackedWeights:
@@ -72,7 +85,7 @@ class SharedKvLoader(NativeLoader):
     """The target at another precision, working in the target's KV."""
 
     def __init__(self, target: NativeLoader, precision: Precision) -> None:
-        super().__init__(target.model, precision)
+        super().__init__(target.model, precision, target.quantises_kv)
         self.page_bytes = 0
 
     def _kv(self, plan: MemoryPlan, target: Backend | None) -> tuple[KvMemory, KvManager | None]:
