@@ -9,7 +9,7 @@ namespace forerun {
 namespace {
 
 // The sum is not a pointer, since it may lie past the end of the matrix.
-template <int kCacheLevel = 1>
+template <int kCacheLevel = kPrefetchLevel>
 FORERUN_INLINE void fetch(const uint8_t* base, size_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 4 - kCacheLevel);
 }

@@ -10,7 +10,7 @@ namespace forerun {
 namespace {
 
 // These follow from there being 32 registers. None has been tuned on an Arm processor.
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 2048, kPrefetchLevel = 1;
 constexpr int kFloatRows = 3;
 constexpr int kAttentionRows = 6;
 constexpr int kWideAttentionRows = 2;

@@ -6,7 +6,7 @@
 namespace forerun {
 namespace {
 
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 2048, kPrefetchLevel = 1;
 constexpr int kQ8Rows = 4;
 constexpr int kNarrowRows = 4;
 constexpr int kFloatRows = 4;

@@ -8,9 +8,9 @@
 namespace forerun {
 namespace {
 
-// Enough to hide memory's latency at 40 GB/s. On Emerald Rapids, 2 to 32 KiB, into the first or the
-// second cache, gave nothing better for 2 to 12 rows.
-constexpr int kPrefetchBytes = 4096;
+// On Zen 4, a pass of 1 to 8 rows took 0.7 to 0.85 of the time that it took with 4 KiB into the
+// first cache. On Emerald Rapids, 2 to 32 KiB into either cache were all alike.
+constexpr int kPrefetchBytes = 16384, kPrefetchLevel = 2;
 
 // Each row of a tile holds two of the 32 registers.
 constexpr int kQ8Rows = 12;
