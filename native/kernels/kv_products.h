@@ -40,7 +40,7 @@ class Lookahead {
   }
 
   FORERUN_INLINE void fetch_at(unsigned step) const {
-    fetch(streams_[step % kStreams], (offset_ + step * pace_) / kFraction);
+    fetch<1>(streams_[step % kStreams], (offset_ + step * pace_) / kFraction);
   }
   FORERUN_INLINE void advance(int steps) { offset_ += steps * pace_; }
 
