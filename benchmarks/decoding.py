@@ -20,6 +20,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--llama", help="what comes before `llama-server`, to run it in turns")
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
 
     rig = Rig(options.model, precision=options.precision, draft="none")
@@ -29,7 +30,7 @@ def main() -> None:
         peer = options.llama and stack.enter_context(
             llama_cpp.server(options.llama, Path(options.model), "")
         )
-        for seed in range(5):
+        for seed in range(options.rounds):
             # Other tokens each time, which choose other experts.
             prompt = random.Random(seed).choices(range(250), k=_PROMPT_TOKENS)
             speeds.append(rig.generate([prompt], params)[0].stats.tokens_per_second)

@@ -78,8 +78,10 @@ class Experts : public FeedForward {
     Inputs &inputs = work_.expert_inputs, &inner = work_.inner_expert_inputs;
     inputs.reset(counts_.data(), sets, {&weights_.gate, &weights_.up});
     inner.reset(counts_.data(), sets, {&weights_.down});
-    work_.pool.run(int(visits_.size()), [&](int index, int) {
-      inputs.set_row(visits_[index].place, work_.normalised[index / chosen_], visits_[index].set);
+    work_.pool.run(work_.rows, [&](int row, int) {
+      for (int index = row * chosen_; index < (row + 1) * chosen_; ++index) {
+        inputs.set_row(visits_[index].place, work_.normalised[row], visits_[index].set);
+      }
     });
     work_.pool.run(sets * groups, [&](int task, int) {
       const int set = task / groups, group = task % groups, first = firsts_[set];
