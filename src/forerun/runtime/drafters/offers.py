@@ -73,7 +73,7 @@ def chain_gain(acceptance: float, step_cost: float, sparsity: Sparsity = DENSE) 
     """Of the best fixed chain. The cost is a share of the target's pass."""
 
     def cost(length: int) -> float:
-        rows = max(length * _ROW_COST, NOVELTY * float(sparsity.growth(length + 1)))
+        rows = max(length * _ROW_COST, NOVELTY * sparsity.growth(length + 1))
         return 1 + length * step_cost + rows
 
     return max(

@@ -4,11 +4,11 @@ Time has a price in tokens: the rate at which they have lately been made. The lo
 highest if each round maximises its expected tokens less the price of its time.
 """
 
+import bisect
 import itertools
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from forerun.speculation.policy.costs import CostModel
 
@@ -56,7 +56,7 @@ class Controller:
         self.plain_seconds = self.costs.seconds(requests, kv_tokens)
         self.price = self.speedup * requests / self.plain_seconds
         seconds = self.costs.table(rows, most_guesses + _LOOKAHEAD + 1, kv_tokens)
-        self._row_prices = ((seconds - seconds[0]) * self.price).tolist()
+        self._row_prices = [(one - seconds[0]) * self.price for one in seconds]
 
     def row_price(self, guesses: int) -> float:
         """The price of one more row, beyond this many guesses."""
@@ -98,23 +98,27 @@ class GainEstimator:
     _TYPICAL = ((0.98, 0.01), (0.92, 0.04), (0.75, 0.12), (0.55, 0.2), (0.4, 0.2), (0.25, 0.15))
 
     def __init__(self) -> None:
-        self._chances = np.zeros((self._STEPS, self._GUESSES))
-        self._chances[:, :2] = self._TYPICAL * (self._STEPS // len(self._TYPICAL))
-        self._next = 0
+        self._steps: deque[Sequence[float]] = deque(maxlen=self._STEPS)
+        self._steps += self._TYPICAL * (self._STEPS // len(self._TYPICAL))
+        self._sorted: list[float] = []  # all their chances, unless a step has been noted since
 
     @property
     def first_choice(self) -> float:
-        return float(self._chances[:, 0].mean())
+        return sum(chances[0] for chances in self._steps if chances) / self._STEPS
 
     def note(self, chances: Sequence[float]) -> None:
-        self._chances[self._next % self._STEPS] = [*chances, *[0] * self._GUESSES][: self._GUESSES]
-        self._next += 1
+        self._steps.append(chances[: self._GUESSES])
+        self._sorted = []
 
     def gains(self, values: Sequence[float], threshold: float) -> list[float]:
         """The expected profit from guessing below nodes of these values."""
-        surplus = np.outer(values, self._chances) - threshold
-        gains: list[float] = (np.maximum(surplus, 0).sum(1) / self._STEPS).tolist()
-        return gains
+        chances = self._sorted = self._sorted or sorted(itertools.chain(*self._steps))
+
+        def gain(value: float) -> float:
+            paying = chances[bisect.bisect(chances, threshold / value) :] if value > 0 else []
+            return (value * sum(paying) - threshold * len(paying)) / self._STEPS
+
+        return [gain(value) for value in values]
 
 
 class ProbeSchedule:

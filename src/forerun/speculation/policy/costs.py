@@ -1,11 +1,13 @@
-"""What a pass costs on this machine, kept current from the passes that are run anyway."""
+"""What a pass costs on this machine, kept current from the passes that are run anyway.
 
+It is all in plain floats: after a pass has emptied the caches, numpy takes five times as long.
+"""
+
+import bisect
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import NamedTuple, Protocol
 
 # How sharply a pass turns from memory-bound to compute-bound. Fitted on Zen 2.
 _KNEE = 3
@@ -35,7 +37,7 @@ class CostModel(Protocol):
 
     def seconds(self, rows: int, kv_tokens: int = 0) -> float: ...
 
-    def table(self, fewest: int, count: int, kv_tokens: int) -> NDArray[np.float64]:
+    def table(self, fewest: int, count: int, kv_tokens: int) -> Sequence[float]:
         """Seconds for `count` sizes from `fewest` rows up. More rows never cost less."""
 
     def observe(self, rows: int, kv_tokens: int, seconds: float) -> None: ...
@@ -47,7 +49,7 @@ class Sparsity(NamedTuple):
     chosen: float  # the share of the experts that one row takes
     unread: float  # the bytes of the others, over those that one row reads
 
-    def growth(self, rows: NDArray[np.int64] | int) -> Any:
+    def growth(self, rows: int) -> float:
         """The bytes beyond one row's, over those, if all rows chose at random."""
         return self.unread * (1 - (1 - self.chosen) ** (rows - 1))
 
@@ -68,50 +70,58 @@ class CostCurve:
         self, one_row_seconds: float, kv_share: float = 0.0, sparsity: Sparsity = DENSE
     ) -> None:
         self._kv_share, self._sparsity = kv_share, sparsity
-        self._logs = np.log([one_row_seconds, one_row_seconds / 4, NOVELTY])
-        self._covariance = np.diag([0.2**2, 1.0, 0.3**2])
+        self._one_row, self._row, self._novelty = one_row_seconds, one_row_seconds / 4, NOVELTY
+        self._covariance = [[0.2**2, 0, 0], [0, 1.0, 0], [0, 0, 0.3**2]]  # of their logarithms
         self._last_rows = 0
-        self._deviations = np.zeros(_SIZES + 2)
+        self._deviations = [0.0] * (_SIZES + 2)
 
     def seconds(self, rows: int, kv_tokens: int = 0) -> float:
-        return float(self.table(rows, 1, kv_tokens)[0])
+        streaming = self._one_row * (1 + self._novelty * self._sparsity.growth(rows))
+        weights: float = (streaming**_KNEE + (self._row * rows) ** _KNEE) ** (1 / _KNEE)
+        seconds = weights + self._one_row * self._kv_share * kv_tokens
+        return seconds * math.exp(self._deviations[min(rows, _SIZES + 1)])
 
-    def table(self, fewest: int, count: int, kv_tokens: int) -> NDArray[np.float64]:
-        rows = np.arange(fewest, fewest + count)
-        one_row, row, novelty = np.exp(self._logs)
-        streaming = one_row
-        if self._sparsity.unread:
-            streaming *= 1 + novelty * self._sparsity.growth(rows)
-        weights = (streaming**_KNEE + (row * rows) ** _KNEE) ** (1 / _KNEE)
-        seconds = weights + one_row * self._kv_share * kv_tokens
-        deviations = self._deviations[np.minimum(rows, _SIZES + 1)]
-        return np.maximum.accumulate(seconds * np.exp(deviations))
+    def table(self, fewest: int, count: int, kv_tokens: int) -> list[float]:
+        each = (self.seconds(rows, kv_tokens) for rows in range(fewest, fewest + count))
+        return list(accumulate(each, max))
 
     def observe(self, rows: int, kv_tokens: int, seconds: float) -> None:
         surprise = math.log(max(seconds, 1e-9) / self.seconds(rows, kv_tokens))
-        one_row, row, novelty = np.exp(self._logs).tolist()
-        more = novelty * self._sparsity.growth(rows)
-        streaming_share = 1 / (1 + (row * rows / (one_row * (1 + more))) ** _KNEE)
-        slopes = np.array(
-            [streaming_share, 1 - streaming_share, streaming_share * more / (1 + more)]
-        )
-        self._covariance[:2, :2] += _COMMON_DRIFT
-        # While one of them goes unobserved, doubt about it must not grow without end.
-        if self._covariance[:2, :2].trace() < _MOST_DOUBT:
-            self._covariance[:2, :2] += _OWN_DRIFT * np.eye(2)
-        self._covariance[2, 2] += _OWN_DRIFT * (self._covariance[2, 2] < _MOST_DOUBT)
-        pull = self._covariance @ slopes
-        variance = float(slopes @ pull) + _NOISE
+        more = self._novelty * self._sparsity.growth(rows)
+        streaming_share = 1 / (1 + (self._row * rows / (self._one_row * (1 + more))) ** _KNEE)
+        slopes = streaming_share, 1 - streaming_share, streaming_share * more / (1 + more)
+        self._drift()
+        pull = [_dot(line, slopes) for line in self._covariance]
+        variance = _dot(slopes, pull) + _NOISE
         limit = _OUTLIER * math.sqrt(variance)
         surprise = min(max(surprise, -limit), limit)
-        self._logs += pull * (surprise / variance)
-        self._covariance -= np.outer(pull, pull / variance)
-        self._deviations *= _DEVIATION_MEMORY
+        self._one_row *= math.exp(pull[0] * surprise / variance)
+        self._row *= math.exp(pull[1] * surprise / variance)
+        self._novelty *= math.exp(pull[2] * surprise / variance)
+        for line, own in zip(self._covariance, pull, strict=True):
+            for column, other in enumerate(pull):
+                line[column] -= own * other / variance
+        self._deviations = [one * _DEVIATION_MEMORY for one in self._deviations]
         # A surprise at an unchanged size is the machine's drift, and says nothing of the size.
         changed, self._last_rows = rows != self._last_rows, rows
         if changed and rows <= _SIZES:
             rate = _DEVIATION_RATE * min(_UNEVEN_ROWS / rows, 1) ** 2
             self._deviations[rows] += rate * surprise * _NOISE / variance
+
+    def _drift(self) -> None:
+        one_row, row, novelty = self._covariance
+        for line in (one_row, row):
+            line[0] += _COMMON_DRIFT
+            line[1] += _COMMON_DRIFT
+        # While one of them goes unobserved, doubt about it must not grow without end.
+        if one_row[0] + row[1] < _MOST_DOUBT:
+            one_row[0] += _OWN_DRIFT
+            row[1] += _OWN_DRIFT
+        novelty[2] += _OWN_DRIFT * (novelty[2] < _MOST_DOUBT)
+
+
+def _dot(a: Sequence[float], b: Sequence[float]) -> float:
+    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
 
 
 class PaddedCosts:
@@ -126,15 +136,12 @@ class PaddedCosts:
         self._token_seconds = self._seconds[0] * kv_share
 
     def seconds(self, rows: int, kv_tokens: int = 0) -> float:
-        return float(self.table(rows, 1, kv_tokens)[0])
+        index = min(bisect.bisect_left(self._sizes, rows), len(self._sizes) - 1)
+        weights = max(self._seconds[: index + 1]) * max(rows / self._sizes[-1], 1)
+        return weights + _HOST_ROW_SECONDS * rows + self._token_seconds * kv_tokens
 
-    def table(self, fewest: int, count: int, kv_tokens: int) -> NDArray[np.float64]:
-        rows = np.arange(fewest, fewest + count)
-        indexes = np.minimum(np.searchsorted(self._sizes, rows), len(self._sizes) - 1)
-        beyond = np.maximum(rows / self._sizes[-1], 1)
-        weights = np.maximum.accumulate(self._seconds)[indexes] * beyond
-        seconds: NDArray[np.float64] = weights + _HOST_ROW_SECONDS * rows
-        return seconds + self._token_seconds * kv_tokens
+    def table(self, fewest: int, count: int, kv_tokens: int) -> list[float]:
+        return [self.seconds(rows, kv_tokens) for rows in range(fewest, fewest + count)]
 
     def observe(self, rows: int, kv_tokens: int, seconds: float) -> None:
         surprise = seconds / self.seconds(rows, kv_tokens)
