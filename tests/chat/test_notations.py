@@ -266,6 +266,19 @@ def test_granites_calls_follow_its_marker():
     assert allows("granite", written, must_call=True)
 
 
+def test_granite_3_1_misspells_its_marker():
+    written = '<tool_call>[{"name": "put-it", "arguments": {"text": "a"}}]'
+    assert answered("granite", written)[1] == [call_of({"text": "a"}), End("tool_calls")]
+    assert answered("granite", "A <tool_call> tag")[1] == [
+        TextDelta("A <tool_call> tag"),
+        End("stop"),
+    ]
+    strict = {"strict_tools": frozenset(["put-it"])}
+    assert allows("granite", written, **strict)
+    assert allows("granite", "Some text", **strict)
+    assert not allows("granite", written.replace('"a"', "[]"), **strict)
+
+
 @pytest.mark.parametrize("family", CALLS)
 @settings(max_examples=40)
 @given(arguments, st.data())

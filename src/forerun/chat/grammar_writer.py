@@ -197,6 +197,8 @@ class GrammarWriter:
 
         opener, closer = self._marker(syntax.opener), self._marker(syntax.closer)
         first = self._up_to(syntax.opener) if after_text else opener
+        if after_text and syntax.misspelt_opener:
+            first = f"({first} | {self._up_to(syntax.misspelt_opener)})"
         listed = " ".join([r'"[" "\n"? call', more(r"/,[ \n]?/ call"), r'"\n"? "]"'])
         if syntax == NAMED:
             return f"{first} call {more(f'{opener} call')}"

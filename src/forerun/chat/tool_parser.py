@@ -25,6 +25,7 @@ class ToolCallParser:
         self._space = TrailingSpace()
         self._held = ""  # it may be the start of a marker, or of an escape
         self._block: list[str] | None = None  # what has followed an opener
+        self._opener = ""  # as it was written
         self._in_string = self._spoke = False
         self.called = False
 
@@ -50,16 +51,16 @@ class ToolCallParser:
         return [part for part in found if part]
 
     def _read_text(self, text: str, at: int, found: list[Part]) -> int:
-        opener = self._syntax.opener
-        if opener:
-            start = text.find(opener, at)
-        else:
-            start = text.find("{") if not self._spoke and text.lstrip().startswith("{") else -1
-        if start >= 0:
-            found.append(self._space.hold(text[at:start]))
+        openers = self._syntax.openers
+        starts = {opener: start for opener in openers if (start := text.find(opener, at)) >= 0}
+        if not openers and not self._spoke and text.lstrip().startswith("{"):
+            starts = {"": text.find("{")}
+        if starts:
+            self._opener = min(starts, key=starts.__getitem__)
+            found.append(self._space.hold(text[at : starts[self._opener]]))
             self._block = []
-            return start + len(opener)
-        found.append(self._space.hold(self._certain(text[at:], opener)))
+            return starts[self._opener] + len(self._opener)
+        found.append(self._space.hold(self._certain(text[at:], *openers)))
         self._spoke |= bool(found[-1])
         return len(text)
 
@@ -89,8 +90,8 @@ class ToolCallParser:
             "".join([*block[-_LOOK_BACK:], latest[-_LOOK_BACK:]]).rstrip().endswith("</function>")
         )
 
-    def _certain(self, text: str, marker: str) -> str:
-        end = possible_start(text, [marker])
+    def _certain(self, text: str, *markers: str) -> str:
+        end = possible_start(text, markers)
         self._held = text[end:]
         return text[:end]
 
@@ -98,7 +99,7 @@ class ToolCallParser:
         calls = read_calls(body, self._syntax, self._names, cut)
         self._block, space = None, self._space.take()
         if calls is None:
-            return [space + self._syntax.opener + body + ending]
+            return [space + self._opener + body + ending]
         self.called = True
         return [*calls]
 

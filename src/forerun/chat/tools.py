@@ -22,10 +22,15 @@ class CallSyntax(NamedTuple):
     before_id: str = ""
     before_arguments: str = ""
     notation: Literal["json", "harmony", "xml", "gemma", "python"] = "json"
+    misspelt_opener: str = ""  # what models write for it, whatever their template tells them
+
+    @property
+    def openers(self) -> list[str]:
+        return [one for one in (self.opener, self.misspelt_opener) if one]
 
     @property
     def markers(self) -> list[str]:
-        listed = self.opener, self.closer, self.before_id, self.before_arguments
+        listed = *self.openers, self.closer, self.before_id, self.before_arguments
         return [marker for marker in (*listed, GEMMA_QUOTE * (self.notation == "gemma")) if marker]
 
     @property
@@ -39,7 +44,7 @@ LISTED = CallSyntax("[TOOL_CALLS]")  # Mistral
 NAMED = CallSyntax(
     "[TOOL_CALLS]", before_id="[CALL_ID]", before_arguments="[ARGS]"
 )  # later Mistral
-GRANITE = CallSyntax("<|tool_call|>")
+GRANITE = CallSyntax("<|tool_call|>", misspelt_opener="<tool_call>")
 XML = TAGGED._replace(notation="xml")  # Qwen3-Coder, and Qwen from 3.5 on
 HARMONY = TAGGED._replace(notation="harmony")  # gpt-oss, once its channels have been respelt
 GEMMA = CallSyntax("<|tool_call>", "<tool_call|>", notation="gemma")
