@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from forerun.speculation.policy.calibration import Calibrator, Reliability, log_odds
 from forerun.speculation.policy.controller import Controller, GainEstimator, ProbeSchedule
 from forerun.speculation.policy.costs import CostCurve, Sparsity
+from forerun.speculation.policy.overhead import OverheadBudget
 from scripted import Table
 
 
@@ -151,3 +152,15 @@ def test_trust_goes_in_a_few_misses_survives_bad_luck_and_returns_in_a_few_hits(
     assert after([False] * 4) < 0.1
     assert after([True] * 5 + [False] * 3) > 0.9
     assert after([False] * 50 + [True] * 3) > 0.9
+
+
+def test_savings_do_not_outlast_their_request():
+    def rounds_at_a_loss(budget):
+        return next(n for n in range(999) if not budget.begin_round() or budget.book(-0.05))
+
+    going_on, ended = OverheadBudget(), OverheadBudget()
+    going_on.book(10)
+    ended.book(10)
+    ended.end_request()
+    assert rounds_at_a_loss(ended) == rounds_at_a_loss(OverheadBudget())
+    assert rounds_at_a_loss(going_on) > 10 * rounds_at_a_loss(OverheadBudget())

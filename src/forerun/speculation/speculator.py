@@ -86,6 +86,7 @@ class Speculator:
             self._budget.book((started - self._unmetered_clock()) / self._round_seconds)
 
     def release(self, sequence: TokenSequence) -> None:
+        self._budget.end_request()
         for proposer in self.proposers:
             proposer.release(sequence)
 

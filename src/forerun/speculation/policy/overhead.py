@@ -34,3 +34,7 @@ class OverheadBudget:
         self._balance += rounds
         if rounds > 0:
             self._width = min(2 * self._width, sys.maxsize)
+
+    def end_request(self) -> None:
+        """What one request has saved is no licence to slow the next one down."""
+        self._balance = min(self._balance, _AT_FIRST)
