@@ -35,16 +35,19 @@ class RandomModel {
                                     norm(kHidden),
                                     sometimes(kHeadDim),
                                     sometimes(kHeadDim),
-                                    {sometimes(kHidden)},
+                                    Joining{sometimes(kHidden)},
                                     kHeadDim,
                                     0.125f,
                                     rope,
                                     gemma_like ? 7 : 0};
       attention.quantises_kv = layer;
       attention.sinks = sometimes(kHidden / kHeadDim);
-      const GatedMlpWeights mlp = {matrix(kHidden),      matrix(kHidden),
-                                   matrix(kHidden),      norm(kHidden),
-                                   {sometimes(kHidden)}, {gemma_like ? Kind::gelu : Kind::silu}};
+      const GatedMlpWeights mlp = {matrix(kHidden),
+                                   matrix(kHidden),
+                                   matrix(kHidden),
+                                   norm(kHidden),
+                                   Joining{sometimes(kHidden)},
+                                   {gemma_like ? Kind::gelu : Kind::silu}};
       weights.layers.push_back({attention, {mlp}});
     }
     // The kernels of the other kinds of block do not depend on the format.

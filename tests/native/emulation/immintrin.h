@@ -27,13 +27,13 @@ static Whole joined(Half low, Half high) {
 
 }  // namespace emulation
 
-#define FORERUN_BY_HALVES(Whole, Half, convert, value, ...)                         \
+#define FORERUN_BY_HALVES(Whole, Half, convert, value, ...)                            \
   emulation::joined<Whole>(convert(emulation::half_of<Half>(value, 0), ##__VA_ARGS__), \
                            convert(emulation::half_of<Half>(value, 1), ##__VA_ARGS__))
 #undef _mm256_dpbusd_avx_epi32
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 #undef _mm512_cvtepi8_epi32
-#define _mm512_cvtepi8_epi32(bytes)                         \
+#define _mm512_cvtepi8_epi32(bytes)                            \
   emulation::joined<simde__m512i>(_mm256_cvtepi8_epi32(bytes), \
                                   _mm256_cvtepi8_epi32(_mm_srli_si128(bytes, 8)))
 #undef _mm512_cvtepi32_ps
@@ -41,5 +41,9 @@ static Whole joined(Half low, Half high) {
 #undef _mm512_cvtps_ph
 #define _mm512_cvtepi32_ps(value) FORERUN_BY_HALVES(simde__m512, __m256i, _mm256_cvtepi32_ps, value)
 #define _mm512_cvtph_ps(value) FORERUN_BY_HALVES(simde__m512, __m128i, _mm256_cvtph_ps, value)
-#define _mm512_cvtps_ph(value, mode) FORERUN_BY_HALVES(__m256i, __m256, _mm256_cvtps_ph, value, mode)
+#define _mm512_cvtps_ph(value, mode) \
+  FORERUN_BY_HALVES(__m256i, __m256, _mm256_cvtps_ph, value, mode)
+// SIMDe 0.7 gives this alias the arguments of the masked form.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #endif

@@ -1,0 +1,80 @@
+"""This Forerun beside another install of it. They take turns token by token, in two processes.
+
+The other is named by its Python, such as `old/.venv/bin/python`. Only the public API is used.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+
+def serve(options: dict[str, Any]) -> None:
+    """Each line is a request to begin, or null for its next token. Replies with the seconds."""
+    from forerun import LLM, SamplingParams
+
+    llm = LLM(**options)
+    chunks: Iterator[Any] = iter(())
+    for line in sys.stdin:
+        started = time.perf_counter()
+        if request := json.loads(line):
+            chunks = llm.stream(request["prompt"], SamplingParams(**request["params"]))
+        going = next(chunks).completion is None
+        print(json.dumps([time.perf_counter() - started, going]), flush=True)
+
+
+class Side:
+    def __init__(self, python: str, options: dict[str, Any]) -> None:
+        command = [python, __file__, "--serve", json.dumps(options)]
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
+        self.prefill_seconds = self.decode_seconds = 0.0
+        self.tokens, self.going = 0, False
+
+    def advance(self, request: dict[str, Any] | None = None) -> None:
+        assert self.process.stdin
+        assert self.process.stdout
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        seconds, self.going = json.loads(self.process.stdout.readline())
+        if request:
+            self.prefill_seconds += seconds
+        else:
+            self.decode_seconds += seconds
+            self.tokens += 1
+        time.sleep(0.002)  # until its threads have stopped spinning
+
+
+def main() -> None:
+    from speculation import prompts_of
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("questions", help="as for speculation.py")
+    parser.add_argument("python", help="that of the other install")
+    parser.add_argument("--precision", default="q8")
+    parser.add_argument("--draft", default="auto")
+    parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("--tokens", type=int, default=80)
+    parser.add_argument("--per-task", type=int, default=4)
+    options = parser.parse_args()
+
+    common = {"precision": options.precision, "draft": options.draft}
+    ours, theirs = Side(sys.executable, common), Side(options.python, common)
+    for seed, (_, prompt) in enumerate(prompts_of(options.questions, options.per_task)):
+        params = {"max_tokens": options.tokens, "temperature": options.temperature, "seed": seed}
+        for side in (ours, theirs):
+            side.advance({"prompt": prompt, "params": params})
+        while going := [side for side in (ours, theirs) if side.going]:
+            for side in going:
+                side.advance()
+    for side in (ours, theirs):
+        side.process.communicate()
+    new, old = (side.tokens / side.decode_seconds for side in (ours, theirs))
+    print(f"decoding: {new:.1f} over {old:.1f} tokens/s, {new / old:.2f}")
+    print(f"prompts: {theirs.prefill_seconds / ours.prefill_seconds:.2f} times as fast")
+
+
+if __name__ == "__main__":
+    serve(json.loads(sys.argv[2])) if sys.argv[1:2] == ["--serve"] else main()
