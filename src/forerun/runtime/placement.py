@@ -14,7 +14,9 @@ from forerun.weights.layout import PRECISIONS
 def place_target(config: EngineConfig) -> TargetLoader:
     """Opens its files, but reads no weights."""
     model, precision = Model.open(config.model), config.precision
-    native_only = "GGUF" if model.is_gguf else precision if precision in ("q8", "q4") else None
+    native_only: str | None = (
+        "GGUF" if model.is_gguf else precision if precision in ("q8", "q4") else None
+    )
     if quantises_kv := config.kv_precision == "q8":
         native_only = native_only or "--kv-precision q8"
     torch_only = _needs_torch(config)
