@@ -164,3 +164,12 @@ def test_savings_do_not_outlast_their_request():
     ended.end_request()
     assert rounds_at_a_loss(ended) == rounds_at_a_loss(OverheadBudget())
     assert rounds_at_a_loss(going_on) > 10 * rounds_at_a_loss(OverheadBudget())
+
+
+@pytest.mark.parametrize("stall", [3, 10, 100])
+def test_a_stalled_first_measurement_does_not_make_rows_look_dear(stall):
+    costs = CostCurve(0.07 * stall)
+    for _ in range(300):
+        costs.observe(1, 0, 0.07)
+    assert costs.seconds(1) == pytest.approx(0.07, rel=0.05)
+    assert costs.seconds(4) < 1.35 * costs.seconds(1)

@@ -23,6 +23,9 @@ _OWN_DRIFT = 0.012**2
 _MOST_DOUBT = 0.5**2
 # A hiccup counts as no more than this many standard deviations.
 _OUTLIER = 2.5
+# Hiccups only slow a pass down. If one row takes less than this share of what was expected, a stall
+# has spoilt the whole curve. The filter would mend only its start, and rows would stay too dear.
+_SPOILT = 0.5
 _DEVIATION_RATE = 0.1
 # In larger passes a tile's edge is small beside the noise, which would make rows look free.
 _UNEVEN_ROWS = 6
@@ -86,7 +89,11 @@ class CostCurve:
         return list(accumulate(each, max))
 
     def observe(self, rows: int, kv_tokens: int, seconds: float) -> None:
-        surprise = math.log(max(seconds, 1e-9) / self.seconds(rows, kv_tokens))
+        share = max(seconds, 1e-9) / self.seconds(rows, kv_tokens)
+        if rows == 1 and share < _SPOILT:
+            self._one_row, self._row = self._one_row * share, self._row * share
+            return
+        surprise = math.log(share)
         more = self._novelty * self._sparsity.growth(rows)
         streaming_share = 1 / (1 + (self._row * rows / (self._one_row * (1 + more))) ** _KNEE)
         slopes = streaming_share, 1 - streaming_share, streaming_share * more / (1 + more)
