@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../kernels.h"
-#include "../rounding.h"
+#include "../simd/inputs.h"
 
 namespace forerun {
 namespace {
@@ -31,12 +31,10 @@ FORERUN_INLINE void quantise(const float* from, int size, uint8_t* levels, size_
   for (int first = 0; first < size; first += kGroup) {
     float group[kGroup] = {};
     std::memcpy(group, from + first, smaller(kGroup, size - first) * sizeof(float));
-    const float scale = scales[first / kGroup * kPageSlots] = largest_magnitude(group) / 127;
-    const float inverse = scale > 1e-30f ? 1 / scale : 0;
-    uint8_t rounded[kGroup];
-    FORERUN_VECTORISE
-    for (int i = 0; i < kGroup; ++i) rounded[i] = uint8_t(round_to_int(group[i] * inverse));
-    for (int i = 0; i < kGroup; ++i) levels[(first + i) * stride] = rounded[i];
+    ByteGroup<Format::q8> rounded;
+    rounded.set(group);
+    scales[first / kGroup * kPageSlots] = rounded.scale;
+    for (int i = 0; i < kGroup; ++i) levels[(first + i) * stride] = uint8_t(rounded.levels[i]);
   }
 }
 

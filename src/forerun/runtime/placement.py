@@ -14,12 +14,7 @@ from forerun.weights.layout import PRECISIONS
 def place_target(config: EngineConfig) -> TargetLoader:
     """Opens its files, but reads no weights."""
     model, precision = Model.open(config.model), config.precision
-    native_only: str | None = (
-        "GGUF" if model.is_gguf else precision if precision in ("q8", "q4") else None
-    )
-    if quantises_kv := config.kv_precision == "q8":
-        native_only = native_only or "--kv-precision q8"
-    torch_only = _needs_torch(config)
+    native_only, torch_only = _needs_native(model, config), _needs_torch(config)
     if native_only and torch_only:
         raise InputError(
             f"{native_only} runs only on the native backend, and {torch_only} needs PyTorch; "
@@ -35,7 +30,16 @@ def place_target(config: EngineConfig) -> TargetLoader:
         if config.device is None and _suits_torch(model, config) and _sees_a_gpu():
             return on_torch(model, precision, None, config, "a GPU")
     own = model.checkpoint.own_precision(model.spec) if precision == "auto" else None
-    return NativeLoader(model, own or PRECISIONS.get(precision, PRECISIONS["q8"]), quantises_kv)
+    formats = own or PRECISIONS["q8" if precision == "auto" else precision]
+    return NativeLoader(model, formats, quantises_kv=config.kv_precision == "q8")
+
+
+def _needs_native(model: Model, config: EngineConfig) -> str | None:
+    if model.is_gguf:
+        return "GGUF"
+    if config.precision in ("q8", "q4"):
+        return config.precision
+    return "--kv-precision q8" if config.kv_precision == "q8" else None
 
 
 def _needs_torch(config: EngineConfig) -> str | None:

@@ -100,7 +100,6 @@ class GainEstimator:
     def __init__(self) -> None:
         self._steps: deque[Sequence[float]] = deque(maxlen=self._STEPS)
         self._steps += self._TYPICAL * (self._STEPS // len(self._TYPICAL))
-        self._sorted: list[float] = []  # all their chances, unless a step has been noted since
 
     @property
     def first_choice(self) -> float:
@@ -108,11 +107,10 @@ class GainEstimator:
 
     def note(self, chances: Sequence[float]) -> None:
         self._steps.append(chances[: self._GUESSES])
-        self._sorted = []
 
     def gains(self, values: Sequence[float], threshold: float) -> list[float]:
         """The expected profit from guessing below nodes of these values."""
-        chances = self._sorted = self._sorted or sorted(itertools.chain(*self._steps))
+        chances = sorted(itertools.chain(*self._steps))
 
         def gain(value: float) -> float:
             paying = chances[bisect.bisect(chances, threshold / value) :] if value > 0 else []

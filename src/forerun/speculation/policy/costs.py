@@ -1,6 +1,6 @@
 """What a pass costs on this machine, kept current from the passes that are run anyway.
 
-It is all in plain floats: after a pass has emptied the caches, numpy takes five times as long.
+It is all in plain floats: after a pass has emptied the caches, each call of numpy is slow.
 """
 
 import bisect
