@@ -158,3 +158,17 @@ def test_a_drafter_with_a_shorter_context(tiny, tmp_path, length, drafts):
     answer = LLM(tiny, draft=draft, draft_tokens=4, context=64).generate(prompt, params)
     assert outcome(answer) == outcome(LLM(tiny, draft="none").generate(prompt, params))
     assert (answer.stats.drafted_tokens > 0) == drafts
+
+
+@pytest.mark.parametrize("draft", ["self", "sibling"])
+def test_quantised_kv(tiny, tiny_sibling, draft):
+    prompt = random_tokens(70)
+    params = SamplingParams(max_tokens=60, temperature=1, seed=3, logprobs=2, ignore_eos=True)
+    plain = outcome(LLM(tiny, draft="none", kv_precision="q8").generate(prompt, params))
+    assert plain != outcome(LLM(tiny, draft="none").generate(prompt, params))
+    drafter = tiny_sibling if draft == "sibling" else draft
+    llm = LLM(tiny, draft=drafter, draft_tokens=4, kv_precision="q8")
+    first, again = (llm.generate(prompt, params) for _ in range(2))
+    assert outcome(first) == outcome(again) == plain
+    assert first.stats.accepted_tokens
+    assert again.stats.cached_tokens
