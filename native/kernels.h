@@ -70,7 +70,7 @@ struct Query {
 };
 
 // Queries that share one reading of the cache.
-constexpr int kMaxQueries = 16;
+constexpr int kMaxQueries = 24;
 
 // Attention takes the positions in fixed blocks, each with a softmax of its own, so that threads
 // can share a long context. A query's partial result for a block has the weighted sum of the

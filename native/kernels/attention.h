@@ -37,9 +37,24 @@ struct Reach {
   int slots = 0;
 };
 
-// Turns scores by slot into unnormalised weights by position, both counted from `from`. Positions
-// before the query's first get a weight of zero, which changes no sum.
-void softmax(const Query& query, int from, float* __restrict scores, float* peak_and_total) {
+// e^x within 3e-7 (1 + |x|) of itself, for x <= 0. It has half of `exponential`'s steps, and no
+// comparison: the power of two is kept 2^40 too small, so that it becomes zero at about e^-60.
+FORERUN_INLINE float weight_of(float x) {
+  constexpr float kLog2E = 1.44269504f, kLift = 0x1p40f, kShift = kRoundingShift + (127 - 40);
+  constexpr float kSeries[] = {0.00132647272f, 0.00967151281f, 0.0555073374f,
+                               0.240222421f,   0.693146978f,   1};
+  const float clamped = x < -60.3f ? -60.3f : x;
+  const float shifted = __builtin_fmaf(clamped, kLog2E, kShift);
+  const float rest = __builtin_fmaf(clamped, kLog2E, kShift - shifted);
+  float series = kSeries[0] * kLift;
+  FORERUN_UNROLL
+  for (int i = 1; i < 6; ++i) series = __builtin_fmaf(series, rest, kSeries[i] * kLift);
+  return series * bits_as<float>(bits_as<uint32_t>(shifted) << 23);
+}
+
+// Puts scores by slot in order of position, both counted from `from`, and returns how many there
+// are, in whole vectors. Those that the query does not see become kNever, which changes no sum.
+FORERUN_INLINE int by_position(const Query& query, int from, float* __restrict scores) {
   for (int step = larger(from - query.in_line, 0); step < query.branch_length; ++step) {
     scores[query.in_line + step - from] = scores[query.branch[step] - from];
   }
@@ -50,18 +65,37 @@ void softmax(const Query& query, int from, float* __restrict scores, float* peak
   if (const uint8_t* __restrict unseen = query.unseen) {
     for (int i = 0; i < length; ++i) scores[i] = unseen[from + i] ? kNever : scores[i];
   }
+  return rounded;
+}
 
+FORERUN_INLINE float peak_of(const float* scores, int count) {
   // Floats order as these integers do, and compilers vectorise only the integer maximum.
   const auto ordered = [](int32_t bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
   int32_t highest = ordered(bits_as<int32_t>(kNever));
-  for (int i = 0; i < rounded; ++i) highest = larger(highest, ordered(bits_as<int32_t>(scores[i])));
-  const float peak = bits_as<float>(ordered(highest)), shift = peak == kNever ? 0 : peak;
+  for (int i = 0; i < count; ++i) highest = larger(highest, ordered(bits_as<int32_t>(scores[i])));
+  return bits_as<float>(ordered(highest));
+}
 
-  for (int i = 0; i < rounded; ++i) scores[i] = exponential(scores[i] - shift);
-  Floats sums = splat(0);
-  for (int i = 0; i < rounded; i += kLanes) sums = add(sums, load(scores + i));
-  peak_and_total[0] = peak;
-  peak_and_total[1] = sum_lanes(sums);
+// Turns scores into unnormalised weights, and writes each query's peak and total. A query's steps
+// wait for each other, so each step is taken for all queries before the next.
+void softmax(const Query* queries, int count, int from, int end, float* scores, size_t stride,
+             float* tails, size_t tail_stride) {
+  int lengths[kMaxQueries];
+  for (int i = 0; i < count; ++i) {
+    lengths[i] = by_position(clipped(queries[i], end), from, scores + i * stride);
+    tails[i * tail_stride] = peak_of(scores + i * stride, lengths[i]);
+  }
+  for (int i = 0; i < count; ++i) {
+    const float peak = tails[i * tail_stride], shift = peak == kNever ? 0 : peak;
+    float* __restrict own = scores + i * stride;
+    for (int at = 0, length = lengths[i]; at < length; ++at) own[at] = weight_of(own[at] - shift);
+  }
+  for (int i = 0; i < count; ++i) {
+    Floats sums = splat(0);
+    for (int at = 0; at < lengths[i]; at += kLanes)
+      sums = add(sums, load(scores + i * stride + at));
+    tails[i * tail_stride + 1] = sum_lanes(sums);
+  }
 }
 
 // `gathered` has the queries' values, side by side.
@@ -86,9 +120,7 @@ void attend_block(const HeadCache& cache, const Query* queries, int count, int s
     }
   }
   std::memset(partials, 0, count * partial * sizeof(float));
-  for (int i = 0; i < count; ++i) {
-    softmax(clipped(queries[i], end), from, scores + i * stride, partials + i * partial + width);
-  }
+  softmax(queries, count, from, end, scores, stride, partials + width, partial);
 
   // Adds `length` positions that lie side by side in one page to `rows` queries.
   const auto add_values = [&](int query, int rows, int position, int slot, int length) {

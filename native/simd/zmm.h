@@ -9,15 +9,16 @@ namespace forerun {
 namespace {
 
 // On Zen 4, a pass of 1 to 8 rows took 0.7 to 0.85 of the time that it took with 4 KiB into the
-// first cache. On Emerald Rapids, 2 to 32 KiB into either cache were all alike.
-constexpr int kPrefetchBytes = 16384, kPrefetchLevel = 2;
+// first cache, and twice as far was slower on small matrices. On Emerald Rapids, 2 to 32 KiB into
+// either cache were all alike.
+constexpr int kPrefetchBytes = 8192, kPrefetchLevel = 2;
 
 // Each row of a tile holds two of the 32 registers.
 constexpr int kQ8Rows = 12;
 constexpr int kNarrowRows = 12;
 constexpr int kFloatRows = 12;
-constexpr int kAttentionRows = 8;
-constexpr int kWideAttentionRows = 8;
+constexpr int kAttentionRows = 12;
+constexpr int kWideAttentionRows = 12;
 
 using Floats = __m512;
 
