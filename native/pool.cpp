@@ -103,9 +103,13 @@ void Pool::dispatch(int tasks, const void* context, Call call) {
 void Pool::work(int thread) {
   for (int step = 0; step < threads(); ++step) {
     Share& share = shares_[(thread + step) % threads()];
-    while (share.next.load(std::memory_order_relaxed) < share.end) {
-      const int task = share.next.fetch_add(1, std::memory_order_relaxed);
-      if (task < share.end) call_(context_, task, thread);
+    for (int left; (left = share.end - share.next.load(std::memory_order_relaxed)) > 0;) {
+      // A claim waits for all earlier stores, so there are few until the share runs out.
+      const int count = left / 4 + 1;
+      const int first = share.next.fetch_add(count, std::memory_order_relaxed);
+      for (int task = first; task < std::min(first + count, share.end); ++task) {
+        call_(context_, task, thread);
+      }
     }
   }
 }
