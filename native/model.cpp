@@ -210,7 +210,9 @@ void Model::move(const std::vector<int>& pages, const std::vector<int>& sources,
   const auto reservation = work_.pool.reserve();
   require(bool(kv_), "this model has no KV of its own");
   kv_->check_move(pages, sources, first);
-  for (Layer& layer : layers_) layer.mixer->move(pages, sources, first);
+  // A slot's key has a cache line for each dimension, so this waits on memory.
+  work_.pool.run(layers(),
+                 [&](int layer, int) { layers_[layer].mixer->move(pages, sources, first); });
 }
 
 void Model::look_up(int row, float* values) {

@@ -45,8 +45,16 @@ class KvMemory:
 
 def _copy_slots(model: _native.Model, pairs: SlotPairs) -> None:
     size = _native.PAGE_SLOTS
+    runs: list[tuple[int, list[int]]] = []  # each fills neighbouring slots of one page
     for source, target in pairs:
-        model.move([target // size, source // size], [size + source % size], target % size)
+        if runs and target % size and target == runs[-1][0] + len(runs[-1][1]):
+            runs[-1][1].append(source)
+        else:
+            runs.append((target, [source]))
+    for first, sources in runs:
+        pages = [slot // size for slot in (first, *sources)]
+        places = [size * number + slot % size for number, slot in enumerate(sources, 1)]
+        model.move(pages, places, first % size)
 
 
 def _new_kv(spec: ModelSpec, model: _native.Model, pages: PagePool) -> KvManager:
