@@ -26,7 +26,7 @@ double gumbel_bound(uint64_t bits) { return kLn2 * (__builtin_clzll(~bits | 1) +
 
 bool any_above(const float* scores, int count, float floor) {
   int above = 0;
-  for (int i = 0; i < count; ++i) above += scores[i] > floor;
+  for (int i = 0; i < count; ++i) above += !(scores[i] <= floor);
   return above > 0;
 }
 
@@ -36,16 +36,19 @@ uint64_t noise_key(uint64_t seed, uint64_t position) {
   return split_mix(split_mix(seed, 0), position);
 }
 
-std::vector<Ranked> top_k(const float* scores, int size, int k, std::optional<uint64_t> key) {
+std::vector<Ranked> top_k(const float* scores, int size, int k, std::optional<uint64_t> key,
+                          float floor) {
   std::vector<Ranked> best;
   double to_beat = -INFINITY;
+  const float under_floor = std::nextafter(floor, -INFINITY);
   for (int first = 0; first < size; first += kBlock) {
     const int end = std::min(first + kBlock, size);
-    if (!any_above(scores + first, end - first, float(key ? to_beat - kMostNoise : to_beat))) {
-      continue;
-    }
+    const float least = float(key ? to_beat - kMostNoise : to_beat);
+    if (!any_above(scores + first, end - first, std::max(least, under_floor))) continue;
     for (int token = first; token < end; ++token) {
       double score = scores[token];
+      if (std::isnan(score)) return {{token, score}};
+      if (score < floor) continue;
       if (key) {
         const uint64_t bits = split_mix(*key, token);
         if (!(score + gumbel_bound(bits) > to_beat)) continue;

@@ -31,10 +31,11 @@ uint32_t read_memory(Array<const uint8_t, 1> memory, int streams, bool prefetch,
   return sum;
 }
 
-std::vector<std::pair<int, double>> best_tokens(Vector scores, int k, std::optional<uint64_t> key) {
+std::vector<std::pair<int, double>> best_tokens(Vector scores, int k, std::optional<uint64_t> key,
+                                                float floor) {
   require(k >= 1 && k <= 1024, "k must be from 1 to 1024");
   std::vector<std::pair<int, double>> best;
-  for (const Ranked& ranked : top_k(scores.data(), dimension(scores.size()), k, key)) {
+  for (const Ranked& ranked : top_k(scores.data(), dimension(scores.size()), k, key, floor)) {
     best.emplace_back(ranked.token, ranked.score);
   }
   return best;
@@ -161,5 +162,5 @@ NB_MODULE(_native, module) {
   module.def("dequantise", dequantise, "format"_a, "rows"_a.noconvert());
   module.def("read_memory", read_memory);
   module.def("noise_key", noise_key);
-  module.def("top_k", best_tokens, "scores"_a, "k"_a, "key"_a = nb::none());
+  module.def("top_k", best_tokens, "scores"_a, "k"_a, "key"_a = nb::none(), "floor"_a = -INFINITY);
 }

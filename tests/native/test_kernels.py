@@ -172,3 +172,19 @@ def test_skipping_hopeless_tokens_changes_no_noisy_rank(key, spread):
     scores = normal(0, 1000) * np.float32(spread)
     expected = sorted(noise, key=lambda token: -(float(scores[token]) + noise[token]))[:3]
     assert [token for token, _ in _native.top_k(scores, 3, key)] == expected
+
+
+@given(st.integers(0, 2**64 - 1), st.integers(0, 999))
+def test_a_floor_is_the_same_as_striking_out_what_is_under_it(key, place):
+    scores = normal(0, 1000).round(1)
+    struck = np.where(scores < scores[place], -np.inf, scores)
+    assert _native.top_k(scores, 8, key, scores[place]) == _native.top_k(struck, 8, key)
+
+
+@given(st.integers(0, 999), st.none() | st.integers(0, 99))
+def test_a_nan_anywhere_comes_back_alone(place, key):
+    scores = normal(0, 1000) * 100
+    scores[place] = np.nan
+    [(token, score)] = _native.top_k(scores, 3, key)
+    assert token == place
+    assert np.isnan(score)

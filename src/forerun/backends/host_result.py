@@ -43,7 +43,12 @@ class HostResult:
     def rank(self, scorers: Mapping[int, Scorer], count: int) -> ByRow[Ranking]:
         def ranking(row: int) -> Ranking:
             scoring = scorers[row](self.logits.shape[1])
-            return _native.top_k(_scores(self.logits[row], scoring), count, scoring.noise_key)
+            if scoring.temperature or scoring.forbidden is not None:
+                scores, floor = _scores(self.logits[row], scoring)
+                return _native.top_k(scores, count, scoring.noise_key, floor)
+            best = _native.top_k(_adjusted(self.logits[row], scoring), count)
+            check_finite(best[0][1] if best else -math.inf)
+            return best
 
         return ranking
 
@@ -64,8 +69,9 @@ class HostResult:
         return successor
 
     def distribution(self, row: int, scorer: Scorer) -> NDArray[np.float64]:
-        scores = _scores(self.logits[row], scorer(self.logits.shape[1]))
+        scores, floor = _scores(self.logits[row], scorer(self.logits.shape[1]))
         weights: NDArray[np.float64] = np.exp(scores, dtype=np.float64)
+        weights *= scores >= floor
         weights /= weights.sum()
         return weights
 
@@ -96,20 +102,18 @@ def _pick(weights: NDArray[np.float64], uniform: float) -> int:
     return int(cumulative.searchsorted(uniform * cumulative[-1], side="right"))
 
 
-def _scores(logits: Floats, scoring: Scoring) -> Floats:
+def _scores(logits: Floats, scoring: Scoring) -> tuple[Floats, float]:
+    """And the floor under those that the filters let through."""
     scores = _adjusted(logits, scoring)
     best = check_finite(float(scores.max()))
     if scoring.forbidden is not None:
         scores = np.where(scoring.forbidden, -math.inf, scores)
         best = check_allowed(float(scores.max()))
     if not scoring.temperature:
-        return scores
+        return scores, -math.inf
     scores = scores - best
     scores /= scoring.temperature
-    floor = floor_of(scores, scoring.top_k, scoring.top_p, scoring.min_p)
-    if floor > -math.inf:
-        scores[scores < floor] = -math.inf
-    return scores
+    return scores, floor_of(scores, scoring.top_k, scoring.top_p, scoring.min_p)
 
 
 def _adjusted(logits: Floats, scoring: Scoring) -> Floats:

@@ -6,7 +6,6 @@ It is all in plain floats: after a pass has emptied the caches, each call of num
 import bisect
 import math
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 # How sharply a pass turns from memory-bound to compute-bound. Fitted on Zen 2.
@@ -76,17 +75,21 @@ class CostCurve:
         self._one_row, self._row, self._novelty = one_row_seconds, one_row_seconds / 4, NOVELTY
         self._covariance = [[0.2**2, 0, 0], [0, 1.0, 0], [0, 0, 0.3**2]]  # of their logarithms
         self._last_rows = 0
-        self._deviations = [0.0] * (_SIZES + 2)
+        self._deviations, self._fade = [0.0] * (_SIZES + 1), 1.0  # each counts times the fade
 
     def seconds(self, rows: int, kv_tokens: int = 0) -> float:
-        streaming = self._one_row * (1 + self._novelty * self._sparsity.growth(rows))
-        weights: float = (streaming**_KNEE + (self._row * rows) ** _KNEE) ** (1 / _KNEE)
-        seconds = weights + self._one_row * self._kv_share * kv_tokens
-        return seconds * math.exp(self._deviations[min(rows, _SIZES + 1)])
+        return self.table(rows, 1, kv_tokens)[0]
 
     def table(self, fewest: int, count: int, kv_tokens: int) -> list[float]:
-        each = (self.seconds(rows, kv_tokens) for rows in range(fewest, fewest + count))
-        return list(accumulate(each, max))
+        one_row, sparsity, seconds, table = self._one_row, self._sparsity, 0.0, []
+        reading = one_row * self._kv_share * kv_tokens
+        for rows in range(fewest, fewest + count):
+            more = sparsity.unread and self._novelty * sparsity.growth(rows)
+            weights = ((one_row * (1 + more)) ** _KNEE + (self._row * rows) ** _KNEE) ** (1 / _KNEE)
+            deviation = self._fade * self._deviations[rows] if rows <= _SIZES else 0
+            seconds = max(seconds, (weights + reading) * math.exp(deviation))
+            table.append(seconds)
+        return table
 
     def observe(self, rows: int, kv_tokens: int, seconds: float) -> None:
         share = max(seconds, 1e-9) / self.seconds(rows, kv_tokens)
@@ -106,14 +109,17 @@ class CostCurve:
         self._row *= math.exp(pull[1] * surprise / variance)
         self._novelty *= math.exp(pull[2] * surprise / variance)
         for line, own in zip(self._covariance, pull, strict=True):
-            for column, other in enumerate(pull):
-                line[column] -= own * other / variance
-        self._deviations = [one * _DEVIATION_MEMORY for one in self._deviations]
+            line[0] -= own * pull[0] / variance
+            line[1] -= own * pull[1] / variance
+            line[2] -= own * pull[2] / variance
+        self._fade *= _DEVIATION_MEMORY
+        if self._fade < 0.5:  # long before it could underflow
+            self._deviations, self._fade = [one * self._fade for one in self._deviations], 1.0
         # A surprise at an unchanged size is the machine's drift, and says nothing of the size.
         changed, self._last_rows = rows != self._last_rows, rows
         if changed and rows <= _SIZES:
             rate = _DEVIATION_RATE * min(_UNEVEN_ROWS / rows, 1) ** 2
-            self._deviations[rows] += rate * surprise * _NOISE / variance
+            self._deviations[rows] += rate * surprise * _NOISE / variance / self._fade
 
     def _drift(self) -> None:
         one_row, row, novelty = self._covariance
