@@ -2,12 +2,14 @@
 
 import numpy as np
 
-from checkpoints import SMALL, backend_for, logits_of
+from checkpoints import MEDIUM, SMALL, backend_for, logits_of
 from forerun import _native
 from forerun.backends.native.shortlist import rough_head_bytes
+from forerun.config import parse_config, parse_drafters
 from forerun.runtime.loaders.base import MemoryPlan
 from forerun.runtime.loaders.native_loaders import NativeDraftLoader
 from forerun.runtime.model import Model
+from forerun.runtime.runtime import load_runtime
 from forerun.weights.layout import PRECISIONS, Layout, Precision
 
 TEXT = "The river rises in the northern hills, and runs for 412 kilometres before it meets the sea."
@@ -32,3 +34,13 @@ def test_no_copy_is_made_where_it_would_save_little():
     assert not rough_head_bytes(
         Layout(spec, Precision("heavy", _native.Format.f32, _native.Format.q8))
     )
+
+
+def test_a_draft_model_has_finer_keys_and_values_and_a_cache_file_of_its_own():
+    [_, drafter] = load_runtime(parse_config(MEDIUM, draft=["lookup", SMALL])).drafters.loaders(
+        parse_drafters(["lookup", SMALL])
+    )
+    layout = drafter.backend.weights.layout
+    formats = {role: layout.tensors[f"29.{role}"].format.name for role in ("query", "key", "value")}
+    assert formats == {"query": "q4", "key": "q8", "value": "q8"}
+    assert layout.precision.name not in PRECISIONS

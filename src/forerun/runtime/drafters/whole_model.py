@@ -5,6 +5,7 @@ from typing import ClassVar
 from forerun._native import Format
 from forerun.config import DrafterKind, EngineConfig
 from forerun.errors import InputError
+from forerun.models.spec import ModelSpec
 from forerun.runtime.drafters.base import Candidate, DrafterLoader, ProposerSetup
 from forerun.runtime.loaders.base import ModelLoader, TargetLoader
 from forerun.runtime.loaders.native_loaders import (
@@ -21,11 +22,8 @@ from forerun.speculation.proposers.draft_model import DraftModelProposer
 from forerun.speculation.proposers.foreign_model import ForeignModelProposer
 from forerun.speculation.runners.draft_runner import DraftRunner, SelfRunner
 from forerun.text.transcoder import Transcoder
-from forerun.weights.layout import PRECISIONS
+from forerun.weights.layout import PRECISIONS, Precision
 
-# Replayed on the 135M drafter, q8 gained less than it cost, and a q4 output matrix saved less time
-# than it lost in acceptance.
-_DRAFT_PRECISION = PRECISIONS["q4"]
 _FOUR_BITS = (Format.q4, Format.q4_1, Format.q4_k, Format.iq4_nl, Format.iq4_xs, Format.mxfp4)
 
 
@@ -83,7 +81,16 @@ class SelfLoader(_WholeModelLoader):
                 "--draft self drafts with the target at q4, so it needs the native backend and "
                 "more bits than that, such as --precision bf16 or q8"
             )
-        self.weights = SharedKvLoader(target, _DRAFT_PRECISION)
+        self.weights = SharedKvLoader(target, PRECISIONS["q4"])
+
+
+def _draft_precision(spec: ModelSpec) -> Precision:
+    """Errors in keys and values cost the most guesses, and shared ones have the fewest bytes."""
+    if spec.attention.kv_heads == spec.attention.heads:
+        return PRECISIONS["q4"]
+    layers = range(len(spec.layers))
+    finer = tuple((f"{layer}.{role}", Format.q8) for layer in layers for role in ("key", "value"))
+    return Precision("q4_mixed", Format.q4, Format.q8, finer)
 
 
 def _place(model: Model, target: TargetLoader, config: EngineConfig) -> ModelLoader:
@@ -96,4 +103,5 @@ def _place(model: Model, target: TargetLoader, config: EngineConfig) -> ModelLoa
         return on_torch(model, precision, device or config.device, config, "this drafter")
     elif device not in (None, "cpu") or (model.not_native and config.backend == "auto"):
         return on_torch(model, "auto", device, config, model.not_native or "--draft-device")
-    return NativeDraftLoader(model, model.checkpoint.own_precision(model.spec) or _DRAFT_PRECISION)
+    own = model.checkpoint.own_precision(model.spec)
+    return NativeDraftLoader(model, own or _draft_precision(model.spec))
