@@ -100,6 +100,21 @@ def test_the_window_holds_the_opening_and_the_end():
     assert seen[0][opening:] == [*prompt, truth(1000)][opening - len(seen[0]) :]
 
 
+def test_a_short_prompt_is_read_whole_once_the_answer_has_paid_for_it():
+    def counting(text):
+        return only((text[-1] + 1) % SIZE, SIZE)
+
+    def draft(text):
+        gaps.append(text[-1] + 1 - len(text))
+        return counting(text)
+
+    gaps = []
+    model = Scripted(ScriptedBackend(counting, cost=flat_to_three), draft)
+    gaps.clear()
+    model.run(list(range(150)), max_tokens=100)
+    assert (gaps[0] > 0, gaps[-1]) == (True, 0)
+
+
 @pytest.mark.parametrize("asked", [20, 1000])
 def test_after_a_long_past_the_window_holds_the_last_message(asked):
     def draft(text):
