@@ -6,6 +6,9 @@
 namespace forerun {
 namespace {
 
+// On Zen 3, twice this was 3% slower, and four times was slower again.
+constexpr int kPrefetchBytes = 1024, kPrefetchLevel = 1;
+
 using Ints = __m256i;
 constexpr int kRegisters = 2;
 

@@ -6,6 +6,9 @@
 namespace forerun {
 namespace {
 
+// As for AVX-512. On Zen 4, 1 to 4 rows of q8 took 0.85 to 0.9 of the time that AVX2's values gave.
+constexpr int kPrefetchBytes = 8192, kPrefetchLevel = 2;
+
 template <int kPart, int kRows, Format kFormat>
 FORERUN_INLINE void dot(const Block& block, const ByteGroup<kFormat>* inputs,
                         Floats (&dots)[kRows]) {

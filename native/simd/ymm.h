@@ -8,9 +8,6 @@
 namespace forerun {
 namespace {
 
-// On Zen 3, twice this was 3% slower, and four times was slower again.
-constexpr int kPrefetchBytes = 1024, kPrefetchLevel = 1;
-
 // These spill a few of the 16 registers, which costs less than a second sweep over the weights. On
 // Zen 3, eight rows were slower on prompts.
 constexpr int kQ8Rows = 6;
