@@ -25,12 +25,14 @@ def server_command(launcher: str, gguf: Path, flags: str, slots: int = 1) -> lis
 
 
 @contextlib.contextmanager
-def server(launcher: str, gguf: Path, flags: str) -> Iterator[Callable[[list[int], int], Stats]]:
+def server(
+    launcher: str, gguf: Path, flags: str, caches: bool = False
+) -> Iterator[Callable[[list[int], int], Stats]]:
     """Yields a function that decodes a number of tokens greedily, timed by llama.cpp itself."""
 
     def complete(prompt: list[int], tokens: int) -> Stats:
         body = {"prompt": prompt, "n_predict": tokens, "temperature": 0, "top_k": 1}
-        body |= {"cache_prompt": False, "ignore_eos": True}
+        body |= {"cache_prompt": caches, "ignore_eos": True}
         with urllib.request.urlopen(f"{address}/completion", json.dumps(body).encode()) as reply:
             timings = json.load(reply)["timings"]
         return Stats(

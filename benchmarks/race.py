@@ -30,7 +30,7 @@ def main() -> None:
 
     encoder = Model.open(options.model).encoder
     prompts = [
-        encoder.encode([{"role": "user", "content": text}])
+        encoder.encode([{"role": "user", "content": text}], variables={"enable_thinking": False})
         for task, text in spec_bench(options.questions, options.per_task)
         if task in options.tasks
     ]

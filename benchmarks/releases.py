@@ -31,24 +31,25 @@ class Side:
         command = [python, __file__, "--serve", json.dumps(options)]
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
-        self.prefill_seconds = self.decode_seconds = 0.0
+        self.decode_seconds = 0.0
         self.tokens, self.going = 0, False
 
-    def advance(self, request: dict[str, Any] | None = None) -> None:
+    def send(self, request: dict[str, Any] | None) -> None:
         assert self.process.stdin
-        assert self.process.stdout
         print(json.dumps(request), file=self.process.stdin, flush=True)
+
+    def advance(self, request: dict[str, Any] | None = None) -> None:
+        assert self.process.stdout
+        self.send(request)
         seconds, self.going = json.loads(self.process.stdout.readline())
-        if request:
-            self.prefill_seconds += seconds
-        else:
+        if not request:
             self.decode_seconds += seconds
             self.tokens += 1
         time.sleep(0.002)  # until its threads have stopped spinning
 
 
 def main() -> None:
-    from speculation import prompts_of
+    from speculation import news_of, prompts_of
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("questions", help="as for speculation.py")
@@ -58,11 +59,15 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--tokens", type=int, default=80)
     parser.add_argument("--per-task", type=int, default=4)
+    parser.add_argument("--context", type=int, default=0, help="tokens of news before each prompt")
     options = parser.parse_args()
 
     common = {"precision": options.precision, "draft": options.draft}
     ours, theirs = Side(sys.executable, common), Side(options.python, common)
-    for seed, (_, prompt) in enumerate(prompts_of(options.questions, options.per_task)):
+    news = news_of(options.questions, options.context)
+    for seed, (_, text) in enumerate(prompts_of(options.questions, options.per_task)):
+        prompt = [{"role": "system", "content": news}] * bool(news)
+        prompt.append({"role": "user", "content": text})
         params = {"max_tokens": options.tokens, "temperature": options.temperature, "seed": seed}
         for side in (ours, theirs):
             side.advance({"prompt": prompt, "params": params})
@@ -73,7 +78,6 @@ def main() -> None:
         side.process.communicate()
     new, old = (side.tokens / side.decode_seconds for side in (ours, theirs))
     print(f"decoding: {new:.1f} over {old:.1f} tokens/s, {new / old:.2f}")
-    print(f"prompts: {theirs.prefill_seconds / ours.prefill_seconds:.2f} times as fast")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from forerun import SamplingParams, Stats
 from forerun.bench.comparison import total
 from forerun.chat.prompt_files import read_prompts
 from forerun.config import DEFAULT_MODEL
+from forerun.runtime.model import Model
 from forerun.speculation.speculator import Speculator
 from harness import Rig, articles, spec_bench
 
@@ -63,6 +64,13 @@ def prompts_of(name: str, per_task: int) -> list[tuple[str, str]]:
     return [(entry.category, str(entry.prompt)) for entry in read_prompts(Path(name))[:per_task]]
 
 
+def news_of(questions: str, tokens: int, model: str = DEFAULT_MODEL) -> str:
+    if not tokens:
+        return ""
+    tokenizer, news = Model.open(model).tokenizer, articles(Path(questions))
+    return tokenizer.decode(tokenizer.encode(news.replace("Summarize: ", ""))[:tokens])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -84,10 +92,7 @@ def main() -> None:
     speculators: dict[str, Speculator] = {"plain": rig.speculator(())}
     speculators |= {mode: speculator_for(rig, mode) for mode in options.modes}
     prompts = prompts_of(options.questions, options.per_task)
-    tokenizer, news = rig.runtime.model.tokenizer, ""
-    if options.context:
-        news = articles(Path(options.questions)).replace("Summarize: ", "")
-        news = tokenizer.decode(tokenizer.encode(news)[: options.context])
+    news = news_of(options.questions, options.context, options.model)
 
     runs: dict[str, dict[str, list[Stats]]] = defaultdict(lambda: defaultdict(list))
     identical = True
