@@ -12,8 +12,8 @@ namespace {
 // Keeps sums of slots and positions far from overflow.
 constexpr int kMaxContext = 1 << 24;
 
-// Groups of logits that each row puts on the shortlist.
-constexpr int kShortlisted = 8;
+// Groups of logits that each row puts on the shortlist. Eight missed a near tie for the best.
+constexpr int kShortlisted = 16;
 
 int stream_count(const Weights& weights) {
   return weights.final_gate.up.outputs / weights.head.inputs;

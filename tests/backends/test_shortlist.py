@@ -23,7 +23,7 @@ def test_the_highest_logits_are_those_of_the_whole_matrix():
     best = np.argsort(whole)[:, -2:]
     assert np.array_equal(np.argsort(ours)[:, -2:], best)
     assert np.array_equal(np.take_along_axis(ours, best, 1), np.take_along_axis(whole, best, 1))
-    assert (ours == whole).mean() < 0.01
+    assert np.median((ours == whole).sum(1)) == 16 * _native.GROUP
     assert np.corrcoef(ours.ravel(), whole.ravel())[0, 1] > 0.98
     assert loader.weight_bytes == loader.layout.size + rough_head_bytes(loader.layout)
 

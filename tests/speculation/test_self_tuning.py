@@ -109,7 +109,8 @@ def test_a_short_prompt_is_read_whole_once_the_answer_has_paid_for_it():
         return counting(text)
 
     gaps = []
-    model = Scripted(ScriptedBackend(counting, cost=flat_to_three), draft)
+    drafter = ScriptedBackend(draft, cost=lambda rows: 3 * cheap(rows))
+    model = Scripted(ScriptedBackend(counting, cost=flat_to_three), drafter, k=None)
     gaps.clear()
     model.run(list(range(150)), max_tokens=100)
     assert (gaps[0] > 0, gaps[-1]) == (True, 0)
