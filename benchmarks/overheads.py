@@ -72,13 +72,13 @@ def hopeless(rig: Rig) -> dict[str, Speculator]:
 
 def whole_requests(
     rig: Rig, speculators: dict[str, Speculator], prompt: list[int], tokens: int
-) -> None:
+) -> dict[str, float]:
+    """Each one's speed, over plain decoding's."""
     params = SamplingParams(max_tokens=tokens, ignore_eos=True)
     everyone = [rig.speculator(()), *speculators.values()]
     requests = rig.race(everyone, prompt, params, share_prompt=False)
     plain, *others = (r.stats.prefill_seconds + r.stats.decode_seconds for r in requests)
-    for name, seconds in zip(speculators, others, strict=True):
-        print(f"{len(prompt)} + {tokens} tokens, {name}: {plain / seconds:.3f} of plain speed")
+    return {name: plain / seconds for name, seconds in zip(speculators, others, strict=True)}
 
 
 def python_share(rig: Rig, prompts: list[list[int]], temperature: float) -> None:
@@ -122,13 +122,16 @@ def main() -> None:
     parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
     questions = parser.parse_args().questions
     rig = Rig(draft=["auto", "lookup", DEFAULT_MODEL, JUNK])
-    long_text = rig.encode(articles(questions))
-    short = [rig.encode(text) for task, text in spec_bench(questions, 2) if task == "conversation"]
+    long_text = rig.runtime.model.encoder.encode([{"role": "user", "content": articles(questions)}])
+    short = [rig.encode(text) for task, text in spec_bench(questions, 6) if task == "conversation"]
 
-    for prompt in short:
-        whole_requests(rig, hopeless(rig), prompt, 128)
+    runs = [whole_requests(rig, hopeless(rig), prompt, 128) for prompt in short]
+    for name in runs[0]:
+        speeds = [run[name] for run in runs]
+        print(f"{name}: {np.mean(speeds):.3f} of plain speed, and {min(speeds):.3f} at worst")
     default = {"the default drafters": rig.speculator(["auto"])}
-    whole_requests(rig, default, long_text[:1995] + long_text[-5:], 5)
+    [speed] = whole_requests(rig, default, long_text[:1995] + long_text[-5:], 5).values()
+    print(f"2,000 + 5 tokens, the default drafters: {speed:.3f} of plain speed")
     lookup_cost(rig, long_text)
     backend: Any
     for backend in (rig.target, *rig.runtime.drafters.backends().values()):
