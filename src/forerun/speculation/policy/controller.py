@@ -47,6 +47,10 @@ class Controller:
         return max(self._recent_tokens / self._recent_time, 1.0)
 
     @property
+    def tokens_a_round(self) -> float:
+        return self._recent_tokens
+
+    @property
     def saturated(self) -> bool:
         return self.requests > 1 and self.row_price(0) > _SATURATION * self.speedup
 

@@ -12,6 +12,9 @@ from typing import NamedTuple, Protocol
 _KNEE = 3
 # Of the experts that rows would add if they chose at random, the share expected at first.
 NOVELTY = 0.7
+# Of one row's pass. Rows that seemed free would be spent on hopeless guesses, and with the size never
+# changing, nothing would correct that.
+_LEAST_ROW = 0.012
 # Sizes up to this each learn their own deviation from the curve, such as a tile's edge.
 _SIZES = 64
 
@@ -81,14 +84,14 @@ class CostCurve:
         return self.table(rows, 1, kv_tokens)[0]
 
     def table(self, fewest: int, count: int, kv_tokens: int) -> list[float]:
-        one_row, sparsity, seconds, table = self._one_row, self._sparsity, 0.0, []
+        one_row, sparsity, least, table = self._one_row, self._sparsity, 0.0, []
         reading = one_row * self._kv_share * kv_tokens
         for rows in range(fewest, fewest + count):
             more = sparsity.unread and self._novelty * sparsity.growth(rows)
             weights = ((one_row * (1 + more)) ** _KNEE + (self._row * rows) ** _KNEE) ** (1 / _KNEE)
             deviation = self._fade * self._deviations[rows] if rows <= _SIZES else 0
-            seconds = max(seconds, (weights + reading) * math.exp(deviation))
-            table.append(seconds)
+            table.append(max(least, (weights + reading) * math.exp(deviation)))
+            least = table[-1] + _LEAST_ROW * one_row
         return table
 
     def observe(self, rows: int, kv_tokens: int, seconds: float) -> None:

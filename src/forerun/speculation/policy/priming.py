@@ -18,6 +18,8 @@ _WIDENING = 3
 # Little can be left out of a short text, so it gets more of the answer's time until it is whole.
 # In replays that was 4% faster on short prompts, and 3% slower on long ones.
 _SHORT_TEXT, _SHORT_TEXT_SHARE = 256, 0.3
+# With so many tokens a round, lookup carries the answer, and few rounds are left to gain in.
+_COPYING = 4
 
 
 def prefill_seconds(costs: CostModel, tokens: float) -> float:
@@ -55,7 +57,8 @@ def prime(model: DraftRunner, draft: Draft, controller: Controller, profit: floa
     fresh = sequence.prompt_length - max(sequence.cached, sequence.last_message)
     prompt_seconds = prefill_seconds(controller.costs, fresh)
     round_seconds = controller.plain_seconds / controller.requests
-    short = length <= _SHORT_TEXT
+    copying = max(sum(draft.values()), controller.tokens_a_round) > _COPYING
+    short = length <= _SHORT_TEXT and not copying
     share, wider = (_SHORT_TEXT_SHARE, length) if short else (_ANSWER_SHARE, _WIDENING * visible)
     budget = _PROMPT_SHARE * prompt_seconds + (1 + share * answered) * round_seconds
     affordable = min(int(budget / token_seconds), repayable, length)
