@@ -127,6 +127,14 @@ def test_a_long_spell_of_plain_passes_leaves_the_cost_of_rows_alone():
     assert curve.seconds(64) / curve.seconds(1) == pytest.approx(0.64 / 0.07, rel=0.3)
 
 
+def test_a_row_never_looks_free():
+    curve, noise = CostCurve(0.07), random.Random(0)
+    for rows in (noise.randint(1, 12) for _ in range(500)):
+        curve.observe(rows, 0, 0.07 * noise.lognormvariate(0, 0.1))
+    seconds = curve.table(1, 12, 0)
+    assert min(np.diff(seconds)) > 0.01 * seconds[0]
+
+
 def test_cached_tokens_add_to_a_pass():
     curve = CostCurve(0.1, kv_share=1e-4)
     assert curve.seconds(1, 5000) - curve.seconds(1, 0) == pytest.approx(0.05)

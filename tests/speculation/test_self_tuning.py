@@ -94,7 +94,7 @@ def test_the_window_holds_the_opening_and_the_end():
     prompt = list(range(SIZE)) * 2
     model = machine(flat_to_eight, draft)
     seen.clear()
-    model.run(prompt, max_tokens=4)
+    model.run(prompt, max_tokens=8)
     opening = next(place for place, token in enumerate(seen[0]) if token != place)
     assert 0 < opening < len(seen[0]) < 500
     assert seen[0][opening:] == [*prompt, truth(1000)][opening - len(seen[0]) :]
@@ -126,7 +126,7 @@ def test_after_a_long_past_the_window_holds_the_last_message(asked):
     message = [1, 2, 3, *[4] * asked, end, 5]
     model = machine(flat_to_eight, draft, ends=[end])
     seen.clear()
-    model.run([*[6] * 2000, end, *message], max_tokens=4)
+    model.run([*[6] * 2000, end, *message], max_tokens=8)
     opening = seen[0].index(1)
     assert (seen[0][opening : opening + 4], seen[0][-4:-1]) == (message[:4], message[-3:])
     assert len(seen[0]) < 500

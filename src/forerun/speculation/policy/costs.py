@@ -12,8 +12,8 @@ from typing import NamedTuple, Protocol
 _KNEE = 3
 # Of the experts that rows would add if they chose at random, the share expected at first.
 NOVELTY = 0.7
-# Of one row's pass. Rows that seemed free would be spent on hopeless guesses, and with the size never
-# changing, nothing would correct that.
+# Of one row's pass. Rows that seemed free would be spent on hopeless guesses, and with the size
+# never changing, nothing would correct that.
 _LEAST_ROW = 0.012
 # Sizes up to this each learn their own deviation from the curve, such as a tile's edge.
 _SIZES = 64
