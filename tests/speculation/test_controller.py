@@ -181,3 +181,12 @@ def test_a_stalled_first_measurement_does_not_make_rows_look_dear(stall):
         costs.observe(1, 0, 0.07)
     assert costs.seconds(1) == pytest.approx(0.07, rel=0.05)
     assert costs.seconds(4) < 1.35 * costs.seconds(1)
+
+
+@pytest.mark.parametrize("stall", [3, 10, 100])
+def test_a_stalled_start_is_mended_by_a_pass_with_guesses(stall):
+    costs = CostCurve(0.07 * stall)
+    costs.observe(48, 0, 0.24 * stall)
+    costs.observe(8, 0, 0.075)
+    assert costs.seconds(1) == pytest.approx(0.07, rel=0.1)
+    assert costs.seconds(48) == pytest.approx(0.24, rel=0.1)

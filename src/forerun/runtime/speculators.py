@@ -17,6 +17,8 @@ from forerun.speculation.proposers.lookup import LookupProposer
 from forerun.speculation.speculator import Speculator
 
 _WARM_UP_SECONDS = 0.15
+# A drafter's first cost is at most so many times its share of the target's, going by their bytes.
+_MOST_OVER_BYTES = 2
 
 
 def warm_up(backend: Backend, clock: Clock) -> dict[int, float]:
@@ -83,5 +85,11 @@ class SpeculatorFactory:
             self._seconds[backend] = warm_up(backend, self._clock)
         if backend.padded_sizes:
             return PaddedCosts(self._seconds[backend], backend.kv_share)
-        layout = backend.weights.layout if isinstance(backend, NativeBackend) else None
-        return CostCurve(self._seconds[backend][1], backend.kv_share, sparsity_of(layout))
+        seconds, target = self._seconds[backend][1], self._target
+        if not isinstance(backend, NativeBackend):
+            return CostCurve(seconds, backend.kv_share)
+        if backend is not target and isinstance(target, NativeBackend):
+            # A drafter whose warm-up was stalled would never run, so nothing would correct that.
+            share = backend.bytes_per_pass / target.bytes_per_pass
+            seconds = min(seconds, _MOST_OVER_BYTES * share * self.costs(target).seconds(1))
+        return CostCurve(seconds, backend.kv_share, sparsity_of(backend.weights.layout))

@@ -25,8 +25,8 @@ _OWN_DRIFT = 0.012**2
 _MOST_DOUBT = 0.5**2
 # A hiccup counts as no more than this many standard deviations.
 _OUTLIER = 2.5
-# Hiccups only slow a pass down. If one row takes less than this share of what was expected, a stall
-# has spoilt the whole curve. The filter would mend only its start, and rows would stay too dear.
+# Hiccups only slow a pass down. If one takes less than this share of what was expected, a stall has
+# spoilt the whole curve. The filter would mend only a part of it, and rows would stay too dear.
 _SPOILT = 0.5
 _DEVIATION_RATE = 0.1
 # In larger passes a tile's edge is small beside the noise, which would make rows look free.
@@ -96,7 +96,8 @@ class CostCurve:
 
     def observe(self, rows: int, kv_tokens: int, seconds: float) -> None:
         share = max(seconds, 1e-9) / self.seconds(rows, kv_tokens)
-        if rows == 1 and share < _SPOILT:
+        knows_rows = self._covariance[1][1] < _MOST_DOUBT
+        if share < _SPOILT and (rows == 1 or knows_rows):
             self._one_row, self._row = self._one_row * share, self._row * share
             return
         surprise = math.log(share)
