@@ -19,14 +19,29 @@ _PLACEHOLDER = "\ue000"
 
 
 class ChatEncoder(Portable):
-    """A checkpoint's chat templates together with its tokenizer. `template` may be None."""
+    """A checkpoint's chat templates together with its tokenizer. `template` may be None.
 
-    def __init__(self, tokenizer: Tokenizer, checkpoint: Checkpoint) -> None:
+    `instead` is the source of a template that takes the place of them all.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, checkpoint: Checkpoint, instead: str | None = None
+    ) -> None:
         self.tokenizer = tokenizer
         settings, named = checkpoint.json(TOKENIZER_CONFIG), tokenizer.named_tokens
         self.template = read_template(checkpoint, settings, named, "default")
         self._tool_template = read_template(checkpoint, settings, named, "tool_use")
+        if instead is not None:
+            self.template, self._tool_template = (
+                ChatTemplate(instead, "--chat-template", named),
+                None,
+            )
         self._templates = [one for one in (self.template, self._tool_template) if one]
+
+    @property
+    def has_efforts(self) -> bool:
+        """Whether the model can be told how hard to think."""
+        return bool(self.template and self.template.channel_style == "harmony")
 
     def warm_up(self) -> None:
         """Builds what is otherwise built on first use. A bad template is reported when used."""
@@ -44,10 +59,11 @@ class ChatEncoder(Portable):
 
     def around_a_question(self) -> tuple[str, str]:
         """What the template writes before and after a user's first message."""
-        turn = [{"role": "user", "content": _PLACEHOLDER}]
-        rendered = self.template.render(turn) if self.template else ""
-        before, _, after = rendered.partition(_PLACEHOLDER)
+        before, _, after = self._with_a_question().partition(_PLACEHOLDER)
         return before, after
+
+    def shows_a_question(self) -> bool:
+        return _PLACEHOLDER in self._with_a_question()
 
     def encode(
         self,
@@ -78,6 +94,10 @@ class ChatEncoder(Portable):
             return controls.encode(template.render_checked(turns, tools, given, continues))
         except InputError as error:  # a template's refusal may quote a message
             raise InputError(undisguised(str(error))) from None
+
+    def _with_a_question(self) -> str:
+        turn = [{"role": "user", "content": _PLACEHOLDER}]
+        return self.template.render(turn) if self.template else ""
 
     @cached_property
     def _controls(self) -> ControlTokens:

@@ -3,15 +3,15 @@
 import contextlib
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from forerun.chat import reasoning
 from forerun.chat.answer_parser import AnswerParser
 from forerun.chat.encoder import ChatEncoder
-from forerun.chat.messages import Prompt, checked_messages, is_conversation
+from forerun.chat.messages import Message, Prompt, checked_messages, is_conversation
 from forerun.chat.parameter_schemas import text_parameters
 from forerun.chat.prompt_tokens import PromptTokenizer
 from forerun.chat.query import Blame, CheckedQuery, Choice, Query
@@ -129,6 +129,13 @@ class ChatProcessor(Portable):
                 for tool in query.tools
             },
             grammars=self.structure.grammars(query, format, blame),
+        )
+
+    def prompt_tokens(self, query: Query) -> list[int]:
+        """Those of its conversation, whether they fit the context or not."""
+        variables = with_defaults(query.params, self.defaults).chat_template_kwargs
+        return self.encoder.encode(
+            cast(Sequence[Message], query.prompts[0]), query.tools, variables
         )
 
     def compile(

@@ -20,7 +20,7 @@ def check_literal(value: Any) -> None:
         stack += one.values() if isinstance(one, dict) else one if isinstance(one, list) else ()
         if isinstance(one, int) and not (abs(one) < 2**63 and float(one) == one):
             raise InputError(
-                f"the const or enum value {str(one)[:40]} has too many digits to be enforced; "
+                f"a const or enum value has too many digits to be enforced ({str(one)[:40]}); "
                 "make it a string"
             )
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ import typer
 from forerun.config import DEFAULT_MODEL, EngineConfig, parse_config
 from forerun.sampling.params import SamplingParams
 from forerun.utils.checks import refuse
-from forerun.utils.files import parse_json
+from forerun.utils.files import parse_json, read_text
 
 
 def _in_panel(panel: str) -> Callable[..., Any]:
@@ -85,7 +86,9 @@ class ModelOptions:
 
 
 @dataclass(frozen=True)
-class SamplingOptions:
+class SamplingDefaults:
+    """Those that a server takes too, for requests that leave them out."""
+
     max_tokens: Annotated[int | None, _sampling("N", "End the answer after N tokens.")] = None
     temperature: Annotated[
         float | None, _sampling("T", "0 is greedy. Default: the model's own, or 0.")
@@ -102,23 +105,40 @@ class SamplingOptions:
     presence_penalty: Annotated[
         float | None, _sampling("X", "Subtracted once from tokens in the answer.")
     ] = None
+    chat_template_kwargs: Annotated[
+        str, _sampling("JSON", 'For the template, such as {"enable_thinking": false}.')
+    ] = "{}"
+    thinking: Annotated[
+        bool | None,
+        _sampling(None, "Whether a model that can think does.", "--thinking/--no-thinking"),
+    ] = None
+
+    def params(self, **others: Any) -> SamplingParams:
+        values = dataclasses.asdict(self) | others
+        variables = parse_json(self.chat_template_kwargs, "--chat-template-kwargs")
+        if (thinking := values.pop("thinking")) is not None and isinstance(variables, dict | None):
+            variables = (variables or {}) | {"enable_thinking": thinking}
+        return SamplingParams(**values | {"chat_template_kwargs": variables})
+
+
+@dataclass(frozen=True)
+class SamplingOptions(SamplingDefaults):
     logit_bias: Annotated[
         list[str] | None, _sampling("ID=X", "Add X to a token's logit. Repeatable.")
     ] = None
     seed: Annotated[int | None, _sampling("N", "Default: a random one.")] = None
     stop: Annotated[list[str] | None, _sampling("TEXT", "End before this. Repeatable.")] = None
     ignore_eos: Annotated[bool, _sampling(None, "Go on past end tokens.", "--ignore-eos")] = False
-    chat_template_kwargs: Annotated[
-        str, _sampling("JSON", 'For the template, such as {"enable_thinking": false}.')
-    ] = "{}"
 
     def params(self, **others: Any) -> SamplingParams:
         bias = dict(map(_bias_entry, self.logit_bias or ()))
-        values: dict[str, Any] = dataclasses.asdict(self) | {"logit_bias": bias}
-        values["chat_template_kwargs"] = parse_json(
-            self.chat_template_kwargs, "--chat-template-kwargs"
-        )
-        return SamplingParams(**values | others)
+        return super().params(**{"logit_bias": bias} | others)
+
+
+def inline_or_file(given: str) -> str:
+    """JSON or a template, which has a brace, or else the name of a file that holds it."""
+    is_inline = "{" in given and not os.path.isfile(given)
+    return given if is_inline else read_text(Path(given))
 
 
 def _bias_entry(text: str) -> tuple[int, float]:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from forerun.cli.options import ModelOptions, with_groups
+from forerun.cli.options import ModelOptions, SamplingDefaults, inline_or_file, with_groups
 from forerun.engine.scheduler import MAX_RUNNING
 from forerun.errors import ResourceError
 from forerun.server.server_config import ServerConfig, parse_replicas
@@ -16,6 +16,7 @@ from forerun.utils.machine import parse_size
 @with_groups
 def serve(
     model: ModelOptions,
+    defaults: SamplingDefaults,
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines in.")
     ] = "127.0.0.1",
@@ -46,8 +47,14 @@ def serve(
     ray_address: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="A cluster. Default: a local Ray.")
     ] = None,
+    served_model_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="What replies call the model.")
+    ] = None,
+    chat_template: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A Jinja template, in place of the model's.")
+    ] = None,
 ) -> None:
-    """Serve OpenAI's API, metrics and a chat page."""
+    """Serve OpenAI's and Anthropic's APIs and a chat page. Sampling options are defaults."""
     config = model.config()
     options = ServerConfig(
         host=host,
@@ -61,6 +68,9 @@ def serve(
         stall_seconds=stall_seconds,
         replicas=None if replicas is None else parse_replicas(replicas),
         ray_address=ray_address,
+        served_name=served_model_name,
+        chat_template=None if chat_template is None else inline_or_file(chat_template),
+        defaults=defaults.params(),
     )
     if options.replicas and not importlib.util.find_spec("ray"):
         raise ResourceError("--replicas needs Ray Serve; run pip install 'forerun[ray]'")

@@ -104,10 +104,13 @@ class Request:
         self._to_score = len(prompt) - 1 if options.scores_prompt else 0
         self._tokenizer = tokenizer
         self._options, self._leader = options, leader
+        self._stops = (
+            StopStrings(params.stop, options.thought, options.keeps_stop) if params.stop else None
+        )
         self._stream = Detokenizer(
             tokenizer,
             prompt if continues_prompt else (),
-            StopStrings(params.stop, options.thought, options.keeps_stop) if params.stop else None,
+            self._stops,
             options.shows_controls,
             options.channels,
         )
@@ -123,6 +126,11 @@ class Request:
     @property
     def decoding(self) -> bool:
         return self.uncomputed == 1 and self.stats.completion_tokens > 0
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended it."""
+        return self._stops.found if self._stops else None
 
     @property
     def awaits_leader(self) -> bool:

@@ -116,6 +116,12 @@ class Model:
     def encoder(self) -> ChatEncoder:
         return ChatEncoder(self.tokenizer, self.checkpoint)
 
+    def use_template(self, source: str) -> None:
+        """It is tried now, before any weights are read."""
+        self.encoder = ChatEncoder(self.tokenizer, self.checkpoint, source)
+        if not self.encoder.shows_a_question():
+            raise InputError("--chat-template shows no message; it has to loop over `messages`")
+
     def sampling_defaults(self) -> SamplingParams:
         try:
             return model_defaults(self._generation)

@@ -98,8 +98,14 @@ def model_defaults(generation_config: Mapping[str, Any]) -> SamplingParams:
 
 
 def with_defaults(params: SamplingParams, defaults: SamplingParams) -> SamplingParams:
-    unset = [n for n in (*_SAMPLING_DEFAULTS, "repetition_penalty") if getattr(params, n) is None]
-    return replace(params, **{name: getattr(defaults, name) for name in unset})
+    """Except for `max_tokens`, where None may be a request for no limit."""
+    unset = {
+        name: getattr(defaults, name)
+        for name in _NUMBERS.keys() | {"top_k"}
+        if getattr(params, name) is None
+    }
+    variables = {**defaults.chat_template_kwargs, **params.chat_template_kwargs}
+    return replace(params, **unset, chat_template_kwargs=variables)
 
 
 def _check_salt(salt: str) -> None:

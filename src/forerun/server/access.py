@@ -7,6 +7,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from forerun.server.api_errors import ApiError
+from forerun.server.refusals import refusal
 from forerun.server.server_config import ServerConfig
 
 _OPEN_PATHS = ("/", "/health")
@@ -23,20 +24,23 @@ class Access:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
         failure = None if path in _OPEN_PATHS else self._objection(path, Headers(scope=scope))
-        await (failure.response() if failure else self._app)(scope, receive, send)
+        await (refusal(path, failure) if failure else self._app)(scope, receive, send)
 
     def _objection(self, path: str, headers: Headers) -> ApiError | None:
         if self._is_foreign(headers):
             return ApiError(403, "pages of this origin may not call the server; see --allow-origin")
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        given = given.strip() if scheme.lower() == "bearer" else ""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
         kind, key = "API", self._options.api_key
         if self._options.admin_key and path.startswith("/admin"):
             kind, key = "admin", self._options.admin_key
-        if key and not hmac.compare_digest(given.encode("latin-1"), key.encode()):
+        if key and not any(
+            hmac.compare_digest(one.encode("latin-1"), key.encode()) for one in given
+        ):
             return ApiError(
                 401,
-                f'the {kind} key is missing or wrong; send it as "Authorization: Bearer KEY"',
+                f"the {kind} key is {'wrong' if any(given) else 'missing'}; "
+                'send it as "Authorization: Bearer KEY" or "x-api-key: KEY"',
                 code="invalid_api_key",
                 headers={"WWW-Authenticate": "Bearer"},
             )

@@ -1,7 +1,8 @@
-"""Errors in OpenAI's shape."""
+"""Errors with an HTTP status."""
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ from forerun.errors import (
 from forerun.utils.bugs import report_bug
 
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_QUOTATION = re.compile(r", not |: | \(")
 
 
 def json_response(
@@ -28,7 +30,10 @@ def json_response(
 
 
 class ApiError(ForerunError):
-    """An error with its HTTP status. `param` names the field of the request that caused it."""
+    """`param` names the field of the request that caused it.
+
+    `logged` stands for the message in the log, if that may quote the request.
+    """
 
     def __init__(
         self,
@@ -37,25 +42,36 @@ class ApiError(ForerunError):
         param: str | None = None,
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
+        logged: str | None = None,
     ) -> None:
         super().__init__(message)
-        self._status, self._headers = status, headers
-        kind = "server_error" if status >= 500 else _KINDS.get(status, "invalid_request_error")
-        self.body: dict[str, Any] = {
-            "error": {"message": message, "type": kind, "param": param, "code": code}
-        }
+        self.status, self.param, self.code, self.headers = status, param, code, headers
+        self.logged = logged or message
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It travels from a replica or a worker."""
-        return ApiError, (self._status, str(self)), self.__dict__
+        return ApiError, (self.status, str(self)), self.__dict__
 
-    def response(self) -> Response:
-        return json_response(self.body, self._status, self._headers)
+    @property
+    def body(self) -> dict[str, Any]:
+        """In OpenAI's shape."""
+        kind = (
+            "server_error"
+            if self.status >= 500
+            else _KINDS.get(self.status, "invalid_request_error")
+        )
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }
 
 
-def invalid(param: str | None, reason: str, code: str | None = None) -> ApiError:
-    named = reason if not param or reason.startswith(param) else f"{param}: {reason}"
-    return ApiError(400, named, param, code)
+def invalid(
+    param: str | None, reason: str, code: str | None = None, quotes: bool = False
+) -> ApiError:
+    """A reason that `quotes` the request is logged only up to where a quotation could begin."""
+    prefix = "" if not param or reason.startswith(param) else f"{param}: "
+    logged = _QUOTATION.split(reason, maxsplit=1)[0] if quotes else reason
+    return ApiError(400, prefix + reason, param, code, logged=prefix + logged)
 
 
 def queue_full() -> ApiError:
@@ -76,7 +92,7 @@ def blaming(param: str | None) -> Iterator[None]:
         raise
     except ForerunError as error:
         code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
-        raise invalid(param, str(error), code) from None
+        raise invalid(param, str(error), code, quotes=True) from None
 
 
 def blame_on(fields: Mapping[str, str]) -> Blame:
@@ -90,7 +106,7 @@ def api_error_for(error: Exception) -> ApiError:
     if isinstance(error, QueueFull):
         return queue_full()
     if isinstance(error, DeadEnd | InputError):
-        return invalid(None, str(error))
+        return invalid(None, str(error), quotes=True)
     if isinstance(error, ResourceError):
         return ApiError(503, str(error), headers={"Retry-After": "2"})
     reason = str(error) if isinstance(error, ForerunError) else report_bug(error)

@@ -1,13 +1,16 @@
 """A response of server-sent events that is never silent for long."""
 
 import asyncio
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from starlette.types import Send
 
 # While a grammar compiles, the headers wait so long, since its refusal deserves a status.
 _HEADERS_SECONDS = 2
 KEEP_ALIVE_SECONDS = 5
+COMMENT = b": waiting\n\n"
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -15,11 +18,19 @@ _HEADERS = [
 ]
 
 
+def named_event(content: Mapping[str, Any]) -> bytes:
+    """An event that is named for its content's type."""
+    return (
+        f"event: {content['type']}\ndata: {json.dumps(content, separators=(',', ':'))}\n\n".encode()
+    )
+
+
 class EventStream:
-    """Until it is closed, it sends a comment whenever it has had nothing to say for a while."""
+    """Until it is closed, it sends its `filler` whenever it has had nothing to say for a while."""
 
     def __init__(self, send: Send, headers: Sequence[tuple[bytes, bytes]]) -> None:
         self.begun = False
+        self.filler: Callable[[], bytes] = lambda: COMMENT
         self._send, self._headers = send, [*_HEADERS, *headers]
         self._loop, self._turn = asyncio.get_running_loop(), asyncio.Lock()
         self._due = self._loop.time() + _HEADERS_SECONDS
@@ -46,4 +57,4 @@ class EventStream:
         while True:
             await asyncio.sleep(self._due - self._loop.time())
             if self._loop.time() >= self._due:
-                await self.write(b": waiting\n\n")
+                await self.write(self.filler())

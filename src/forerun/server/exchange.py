@@ -1,12 +1,15 @@
 """What the server needs from a wire format."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import CheckedQuery, Choice
 from forerun.engine.results import Chunk
 from forerun.server.api_errors import ApiError
+from forerun.server.event_stream import COMMENT
+from forerun.server.response_store import Stored
 
 Json: TypeAlias = dict[str, Any]
 
@@ -17,18 +20,31 @@ class ServedModel(NamedTuple):
     name: str
     capacity: int  # the most answers that it takes at once
     has_drafter: bool
+    recalled: Mapping[str, Stored] | None = None  # what the store has of those that were asked for
 
 
 class Exchange(Protocol):
     """The writer of one HTTP request's answers."""
+
+    def stream_start(self) -> bytes:
+        return b""
+
+    def keep_alive(self) -> bytes:
+        return COMMENT
 
     def push(self, index: int, chunk: Chunk) -> bytes:
         """Takes the next chunk of a choice, and returns what a stream sends for it."""
 
     def stream_end(self) -> bytes: ...
 
+    def stream_error(self, error: ApiError) -> bytes: ...
+
     def whole(self) -> Iterator[bytes]:
         """The reply, if it is not streamed, in parts that are each quick to make."""
+
+    def to_store(self) -> Stored | None:
+        """What later requests may refer to, once it has ended."""
+        return None
 
 
 class ParsedBody(NamedTuple):
@@ -41,9 +57,20 @@ class ParsedBody(NamedTuple):
     exchange: Callable[[ChatProcessor, Sequence[Choice]], Exchange]
 
 
+class Recall(NamedTuple):
+    """A body that has to be parsed again, with these stored responses at hand."""
+
+    ids: frozenset[str]
+
+
+# Bytes are the whole reply, in JSON, of a route that generates nothing.
+Parsed: TypeAlias = ParsedBody | Recall | bytes
+
+
 class Endpoint(NamedTuple):
-    """A route that generates."""
+    """A route that takes a body."""
 
     # It runs in a worker, and may raise an ApiError.
-    parse: Callable[[ChatProcessor, bytes, ServedModel], ParsedBody]
-    stream_error: Callable[[ApiError], bytes]  # ends a stream that has begun
+    parse: Callable[[ChatProcessor, bytes, ServedModel], Parsed]
+    stream_error: Callable[[ApiError], bytes]  # ends a stream that has no `Exchange` at hand
+    error_body: Callable[[ApiError], Json] = attrgetter("body")

@@ -10,7 +10,7 @@ from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import Choice
 from forerun.server.api_errors import blame_on
 from forerun.server.endpoints import ENDPOINTS
-from forerun.server.exchange import Endpoint, ParsedBody, ServedModel
+from forerun.server.exchange import Endpoint, Parsed, ParsedBody, ServedModel
 from forerun.utils.workers import Worker
 
 _Result = TypeVar("_Result")
@@ -23,7 +23,7 @@ LARGE_BODY, _LARGE_GRAMMAR = 256 << 10, 32 << 10
 _BODIES, _GRAMMARS = (4, 2), (2, 1)
 # Beyond one for each place in the batch. Each takes a process, which is idle while it waits.
 _SPARE_GRAMMARS = 8
-_SAMPLE = b'{"messages": [{"role": "user", "content": "Hello"}], "prompt": "Hello"}'
+_SAMPLE = b'{"messages": [{"role": "user", "content": "Hi"}], "prompt": "Hi", "input": "Hi"}'
 
 
 class Preparation:
@@ -48,9 +48,10 @@ class Preparation:
                 worker.call(endpoint.parse, _SAMPLE, served, seconds=PARSE_SECONDS)
         self._idle.append(worker)
 
-    async def parse(self, endpoint: Endpoint, body: bytes, served: ServedModel) -> ParsedBody:
-        large = len(body) > LARGE_BODY
-        seconds = PARSE_SECONDS + PARSE_SECONDS_A_MB * len(body) / 2**20
+    async def parse(self, endpoint: Endpoint, body: bytes, served: ServedModel) -> Parsed:
+        size = len(body) + sum(stored.size for stored in (served.recalled or {}).values())
+        large = size > LARGE_BODY
+        seconds = PARSE_SECONDS + PARSE_SECONDS_A_MB * size / 2**20
         async with self._bodies[large]:
             worker = self._idle.pop() if self._idle and not large else None
             if not (worker and worker.usable):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import NamedTuple
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -11,10 +12,13 @@ from starlette.types import Receive, Scope, Send
 from forerun.engine.async_driver import AsyncDriver
 from forerun.engine.request import Request
 from forerun.server.api_errors import api_error_for
+from forerun.server.endpoints import ENDPOINTS
 from forerun.server.event_stream import EventStream
-from forerun.server.exchange import Endpoint, Exchange, ParsedBody, ServedModel
+from forerun.server.exchange import Exchange, ParsedBody, Recall, ServedModel
 from forerun.server.metrics import Metrics
 from forerun.server.preparation import Preparation
+from forerun.server.refusals import log_refusal, refusal
+from forerun.server.response_store import ResponseStore
 
 IGNORED_HEADER = "X-Forerun-Ignored"
 # After so much, there is a pause, in which others have the event loop and the interpreter.
@@ -45,31 +49,38 @@ class CancellableResponse(Response):
         raise NotImplementedError
 
 
+class EngineParts(NamedTuple):
+    """What all the replies of one engine share."""
+
+    preparation: Preparation
+    driver: AsyncDriver
+    metrics: Metrics
+    store: ResponseStore
+
+
 class Reply(CancellableResponse):
     """The response that this process's own engine gives to a body."""
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        body: bytes,
-        served: ServedModel,
-        preparation: Preparation,
-        driver: AsyncDriver,
-        metrics: Metrics,
-    ) -> None:
+    def __init__(self, path: str, body: bytes, served: ServedModel, parts: EngineParts) -> None:
         super().__init__()
-        self._endpoint, self._body, self._served = endpoint, body, served
-        self._preparation, self._driver, self._metrics = preparation, driver, metrics
+        self._path, self._endpoint, self._body, self._served = path, ENDPOINTS[path], body, served
+        self._preparation, self._driver, self._metrics, self._store = parts
         self._stream: EventStream | None = None
+        self._stream_error = self._endpoint.stream_error
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             with self._driver.holding(1):
-                parsed = await self._preparation.parse(self._endpoint, self._body, self._served)
+                parsed = await self._parse(self._served)
+            if isinstance(parsed, bytes):
+                await _send_whole(iter([parsed]), [], send)
+                return
             headers = _notice_of(parsed.ignored)
             if parsed.streams:
                 self._stream = EventStream(send, headers)
             exchange = await self._run(parsed)
+            if stored := exchange.to_store():
+                self._store.add(stored)
             if self._stream:
                 await self._stream.write(exchange.stream_end(), last=True)
             else:
@@ -77,12 +88,19 @@ class Reply(CancellableResponse):
         except Exception as error:
             failure = api_error_for(error)
             if self._stream and self._stream.begun:
-                await self._stream.write(self._endpoint.stream_error(failure), last=True)
+                log_refusal(self._path, failure)
+                await self._stream.write(self._stream_error(failure), last=True)
             else:
-                await failure.response()(scope, receive, send)
+                await refusal(self._path, failure)(scope, receive, send)
         finally:
             if self._stream:
                 self._stream.close()
+
+    async def _parse(self, served: ServedModel) -> ParsedBody | bytes:
+        parsed = await self._preparation.parse(self._endpoint, self._body, served)
+        if isinstance(parsed, Recall):
+            return await self._parse(served._replace(recalled=self._store.recall(parsed.ids)))
+        return parsed
 
     async def _run(self, parsed: ParsedBody) -> Exchange:
         async with contextlib.AsyncExitStack() as stack:
@@ -93,7 +111,8 @@ class Reply(CancellableResponse):
             news = stack.enter_context(self._driver.running(requests))
             stack.enter_context(self._metrics.watching(requests))
             if self._stream:
-                await self._stream.write(b"")
+                self._stream.filler, self._stream_error = exchange.keep_alive, exchange.stream_error
+                await self._stream.write(exchange.stream_start())
             # One write for a whole round, since each takes a core from the engine.
             async for events in self._rounds(requests, exchange, news):
                 if self._stream:

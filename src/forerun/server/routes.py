@@ -15,10 +15,14 @@ from forerun.config import parse_drafters
 from forerun.errors import QueueFull
 from forerun.server.access import Access
 from forerun.server.admin import DrafterBody
+from forerun.server.anthropic.message_writer import model_info
 from forerun.server.api_errors import ApiError, api_error_for, blaming, json_response
 from forerun.server.body_reader import BodyReader
 from forerun.server.endpoints import ENDPOINTS
+from forerun.server.exchange import Json
+from forerun.server.refusals import refusal
 from forerun.server.reply import IGNORED_HEADER
+from forerun.server.response_store import NOT_STORED
 from forerun.server.server_config import ServerConfig
 from forerun.server.service import Service
 from forerun.server.validation import read_json, validated
@@ -51,6 +55,7 @@ class Routes:
         app.get("/metrics")(self.metrics)
         app.get("/v1/models")(self.models)
         app.get("/v1/models/{name:path}")(self.model)
+        app.api_route("/v1/responses/{id}", methods=["GET", "DELETE"])(self.stored)
         for path in ENDPOINTS:
             app.routes.append(Route(path, _Generating(self, path), methods=["POST"]))
         if options.admin_key:
@@ -63,7 +68,7 @@ class Routes:
             app.add_middleware(
                 CORSMiddleware,
                 allow_origins=options.origins,
-                allow_methods=["GET", "POST"],
+                allow_methods=["GET", "POST", "DELETE"],
                 allow_headers=["*"],
                 expose_headers=["Retry-After", IGNORED_HEADER],
             )
@@ -80,13 +85,23 @@ class Routes:
         text = generate_latest(_Collected(await self._ready().metrics()))
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
-    async def models(self) -> Response:
-        return json_response({"object": "list", "data": [self._ready().card]})
+    async def models(self, request: Request) -> Response:
+        card = self._card(request)
+        paging = {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
+        return json_response({"object": "list", "data": [card], **paging})
 
-    async def model(self, name: str) -> Response:
+    async def model(self, name: str, request: Request) -> Response:
         if name != self._ready().card["id"]:
             raise ApiError(404, "no such model; /v1/models lists them", "model", "model_not_found")
-        return json_response(self._ready().card)
+        return json_response(self._card(request))
+
+    async def stored(self, id: str, request: Request) -> Response:
+        delete = request.method == "DELETE"
+        if not (found := await self._ready().stored(id, delete)):
+            raise ApiError(404, NOT_STORED, code="response_not_found")
+        if delete:
+            return json_response({"id": id, "object": "response", "deleted": True})
+        return Response(found, media_type="application/json")
 
     async def drafter(self) -> Response:
         return json_response(await self._ready().drafter())
@@ -107,6 +122,10 @@ class Routes:
             response = await service.answer(path, body)
             await response(scope, receive, send)
 
+    def _card(self, request: Request) -> Json:
+        card = self._ready().card
+        return card | model_info(card) if "anthropic-version" in request.headers else card
+
     def _ready(self) -> Service:
         if self.service is None:
             headers = {"Retry-After": "2"}
@@ -124,8 +143,8 @@ class _Generating:
         await self._routes.generate(self._path, scope, receive, send)
 
 
-async def _refused(_request: Request, error: Exception) -> Response:
+async def _refused(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        hint = f"POST to {' or '.join(ENDPOINTS)}, or GET /v1/models"
+        hint = f"POST to {', '.join(ENDPOINTS)}, or GET /v1/models"
         error = ApiError(error.status_code, f"{error.detail}; {hint}", headers=error.headers)
-    return api_error_for(error).response()
+    return refusal(request.scope["path"], api_error_for(error))

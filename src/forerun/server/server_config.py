@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from forerun.errors import InputError
+from forerun.sampling.params import SamplingParams
 from forerun.utils.checks import check_integer, check_number, refuse
 
 # A native pass takes at most 4,096 rows, and each answer may bring 65.
@@ -31,6 +32,9 @@ class ServerConfig:
     stall_seconds: float
     replicas: tuple[int, int] | None  # the fewest and the most
     ray_address: str | None
+    served_name: str | None = None
+    chat_template: str | None = None  # its source
+    defaults: SamplingParams = field(default_factory=SamplingParams)
 
     def __post_init__(self) -> None:
         check_integer("--port", self.port, 0, 65535)
@@ -40,6 +44,9 @@ class ServerConfig:
         check_number("--stall-seconds", self.stall_seconds, 0.1, 86400)
         if self.ray_address is not None and not (self.replicas and self.ray_address):
             raise InputError("--ray-address needs an address such as 10.0.0.1:6379, and --replicas")
+        name = self.served_name
+        if name is not None and not (0 < len(name) <= 256 and name.isprintable()):
+            raise refuse("--served-model-name", "1 to 256 printable characters", name)
         if not self.host:
             raise refuse("--host", "an address such as 127.0.0.1", self.host)
         for kind, key in (("API", self.api_key), ("admin", self.admin_key)):

@@ -11,12 +11,13 @@ from forerun.config import DrafterSpecs, EngineConfig
 from forerun.engine.async_driver import AsyncDriver
 from forerun.runtime.placement import place_target
 from forerun.runtime.runtime import Runtime
+from forerun.sampling.params import with_defaults
 from forerun.server.admin import Admin
-from forerun.server.endpoints import ENDPOINTS
 from forerun.server.exchange import ServedModel
 from forerun.server.metrics import Metrics
 from forerun.server.preparation import Preparation
-from forerun.server.reply import Reply
+from forerun.server.reply import EngineParts, Reply
+from forerun.server.response_store import ResponseStore
 from forerun.server.server_config import ServerConfig
 
 
@@ -37,6 +38,9 @@ class Service(Protocol):
     async def answer(self, path: str, body: bytes) -> Response:
         """`path` is one of the `ENDPOINTS`."""
 
+    async def stored(self, id: str, delete: bool) -> bytes | None:
+        """A reply of the Responses API, if it is still kept."""
+
     async def metrics(self) -> list[Metric]: ...
 
     async def drafter(self) -> dict[str, Any]: ...
@@ -50,16 +54,20 @@ class LocalService:
     def __init__(self, config: EngineConfig, options: ServerConfig) -> None:
         target = place_target(config)
         options.check_for(target.on_gpu)
+        if options.chat_template is not None:
+            target.model.use_template(options.chat_template)
         runtime = Runtime(target, replace(config, max_running=options.max_running))
+        runtime.chat.defaults = with_defaults(options.defaults, runtime.chat.defaults)
         self._preparation = Preparation(runtime.chat, options.max_running)
         runtime.warm_up()
         self._driver = AsyncDriver(runtime.engine(), options.max_waiting)
         self._runtime = runtime
         self._metrics = Metrics(self._driver.engine, runtime.pools)
+        self._store = ResponseStore()
         self._admin = Admin(runtime, self._driver)
         self.description = runtime.target.description
         self.card: dict[str, Any] = {
-            "id": runtime.model.name,
+            "id": options.served_name or runtime.model.name,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "forerun",
@@ -77,8 +85,14 @@ class LocalService:
         self._driver.check_room(1)
 
     async def answer(self, path: str, body: bytes) -> Response:
-        parts = self._served(), self._preparation, self._driver, self._metrics
-        return Reply(ENDPOINTS[path], body, *parts)
+        parts = EngineParts(self._preparation, self._driver, self._metrics, self._store)
+        return Reply(path, body, self._served(), parts)
+
+    async def stored(self, id: str, delete: bool) -> bytes | None:
+        found = self._store.recall([id]).get(id)
+        if delete:
+            self._store.remove(id)
+        return found.response if found else None
 
     async def metrics(self) -> list[Metric]:
         return list(self._metrics.registry.collect())

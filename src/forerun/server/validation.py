@@ -55,4 +55,5 @@ def validated(kind: type[_Kind], given: Any) -> _Kind:
         param = "".join(f"[{s}]" if isinstance(s, int) else f".{s[:64]}" for s in fault["loc"])[1:]
         reason = fault["msg"].removeprefix("Value error, ")
         reason = reason[0].lower() + reason[1:]
-        raise invalid(param or None, reason if param else f"the body {reason}") from None
+        reason = reason if param else f"the body {reason}"
+        raise invalid(param or None, reason, quotes=fault["type"] == "value_error") from None

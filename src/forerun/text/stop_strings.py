@@ -24,7 +24,8 @@ class StopStrings:
     def __init__(
         self, stops: Sequence[str], thought: Thought | None = None, keeps_stop: bool = False
     ) -> None:
-        self.stops, self.stopped = stops, False
+        self.stops = stops
+        self.found: str | None = None
         self._thought, self._keeps_stop = thought, keeps_stop
         self._closing = [stop for stop in stops if thought and thought.closer in stop]
         self._part: Literal["opening", "thought", "gap", "answer"] = (
@@ -33,6 +34,10 @@ class StopStrings:
         self._held = ""
         self._shown: list[bool] = []  # for each character that is held
         self._part_start = 0  # in what is held
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
 
     def watches(self, spelling: str) -> bool:
         """Whether it has to hear of this control token, though the text leaves it out."""
@@ -52,7 +57,7 @@ class StopStrings:
         searches *= armed
         found = [(held.find(stop, at), len(stop)) for stops, at in searches for stop in stops]
         if first := min((pair for pair in found if pair[0] >= 0), default=None):
-            self.stopped = True
+            self.found = held[first[0] : first[0] + first[1]]
             return self._release(first[0] + first[1] * self._keeps_stop)
         if self._thought and self._part == "thought":
             searches.append(([self._thought.closer], 0))

@@ -2,25 +2,18 @@
 
 from typing import Annotated, Any, Literal, TypeVar
 
-import pydantic
 from pydantic import BeforeValidator, Field
 
-from forerun.chat.messages import joined_parts
-from forerun.config import MAX_DRAFT_TOKENS
+from forerun.chat import tool_offer
 from forerun.sampling.params import MAX_LOGPROBS
 from forerun.server.api_errors import invalid
+from forerun.server.common_fields import MAX_MESSAGES, MAX_TOOLS, CommonBody, Content, FunctionName
 from forerun.server.openai.fields import ignored_fields
 from forerun.server.validation import JsonObject, parse_json, read_json, validated
 
 MAX_CHOICES = 128
-MAX_MESSAGES = 10_000
-MAX_TOOLS = 128
 
 _MAX_TOKEN_IDS = 1 << 19  # more than any vocabulary
-
-
-def _joined(content: Any) -> Any:
-    return joined_parts(content) if isinstance(content, list) else content
 
 
 def _parsed(schema: Any) -> Any:
@@ -28,7 +21,6 @@ def _parsed(schema: Any) -> Any:
     return parse_json(schema) if isinstance(schema, str) and schema else schema
 
 
-_Content = Annotated[str, BeforeValidator(_joined)]
 _Schema = Annotated[dict[str, Any] | Literal[""], BeforeValidator(_parsed)]
 _Texts = Annotated[list[str], Field(fail_fast=True)]
 _TokenIds = Annotated[list[int], Field(max_length=_MAX_TOKEN_IDS, fail_fast=True)]
@@ -47,7 +39,7 @@ class PastCall(JsonObject):
 
 class Message(JsonObject):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: _Content | None = None
+    content: Content | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None
@@ -61,10 +53,15 @@ class Message(JsonObject):
 
 
 class Function(JsonObject):
-    name: str = Field(pattern=r"^[\w.:/-]{1,128}$")
+    name: FunctionName
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    strict: Any = Field(None, exclude=True)
+    strict: Any = None
+
+    def described(self) -> tool_offer.Function:
+        return tool_offer.Function(
+            self.name, self.description, self.parameters, self.strict is True
+        )
 
 
 class Tool(JsonObject):
@@ -101,54 +98,32 @@ class StructuredOutputs(JsonObject):
 
 class Prediction(JsonObject):
     type: Literal["content"] = "content"
-    content: _Content
+    content: Content
 
 
 class StreamOptions(JsonObject):
     include_usage: bool = False
 
 
-class Speculation(JsonObject):
-    model_config = pydantic.ConfigDict(extra="forbid")
-
-    draft_tokens: Annotated[
-        Annotated[int, Field(ge=0, le=MAX_DRAFT_TOKENS)] | None,
-        BeforeValidator(lambda value: None if value == "auto" else value),
-    ] = None
-    origins: bool = False
-
-
-class Body(JsonObject):
+class Body(CommonBody):
     """The fields of both routes. `SamplingParams` checks those of type Any, and other ranges."""
 
-    model: str = ""
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     n_cmpl: int | None = Field(None, ge=1, le=MAX_CHOICES)
     best_of: int | None = None
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     n_predict: int | None = None
     min_tokens: int = Field(0, ge=0)
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: Any = None
-    top_k: Any = None
-    min_p: Any = None
-    repetition_penalty: Any = None
     repeat_penalty: Any = None
-    frequency_penalty: Any = None
-    presence_penalty: Any = None
-    seed: Any = None
     stop: Any = None
     stop_token_ids: _TokenIds = Field([])
     include_stop_str_in_output: bool = False
-    ignore_eos: bool = False
     skip_special_tokens: bool = True
     allowed_token_ids: _TokenIds = Field([])
     logit_bias: dict[str, Any] = Field({})
     prediction: Prediction | None = None
-    cache_salt: str | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs()
     json_schema: _Schema | None = None
@@ -157,7 +132,6 @@ class Body(JsonObject):
     guided_regex: str | None = None
     guided_choice: _Texts | None = None
     guided_grammar: str | None = None
-    speculation: Speculation = Speculation()
 
 
 class ChatBody(Body):
@@ -183,7 +157,6 @@ class ChatBody(Body):
 
 class CompletionBody(Body):
     prompt: Any
-    max_tokens: int | None = 16
     logprobs: _Logprobs | None = None
     echo: bool = False
     add_special_tokens: bool = True

@@ -26,12 +26,19 @@ from forerun.utils.checks import is_integer, refuse
 def parse_chat(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody:
     body, ignored = bodies.parse(bodies.ChatBody, data)
     _check(body, 1, served)
+    query, fields, unmet = chat_query(chat, body)
+    exchange = partial(chat_exchange, _style(body, served), body.include_reasoning)
+    checked = chat.check(query, blame_on(fields))
+    return ParsedBody(checked, body.stream, ignored + unmet, fields, exchange)
+
+
+def chat_query(
+    chat: ChatProcessor, body: bodies.ChatBody
+) -> tuple[Query, dict[str, str], list[str]]:
+    """With the field behind each of its parts, and the fields that ask for something in vain."""
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", 'needs "logprobs": true')
-    template = chat.encoder.template
-    variables, unmet = template_variables(
-        body, bool(template and template.channel_style == "harmony")
-    )
+    variables, unmet = template_variables(body, chat.encoder.has_efforts)
     params = sampling_params(
         body,
         chat.defaults,
@@ -48,10 +55,7 @@ def parse_chat(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedB
         splits_answer=True,
         options=request_options(body),
     )
-    fields = {"prompt": "messages", "constraint": field}
-    exchange = partial(chat_exchange, _style(body, served), body.include_reasoning)
-    checked = chat.check(query, blame_on(fields))
-    return ParsedBody(checked, body.stream, ignored + unmet, fields, exchange)
+    return query, {"prompt": "messages", "constraint": field}, unmet
 
 
 def parse_text(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody:
@@ -116,5 +120,4 @@ def _check(body: bodies.Body, prompts: int, served: ServedModel) -> None:
             f"{prompts * body.n} answers are more than the limit of {served.capacity} that this "
             "server takes at once; ask in several requests, or raise --max-waiting",
         )
-    if body.speculation.draft_tokens and not served.has_drafter:
-        raise invalid("speculation.draft_tokens", "this server has no drafter; leave it out")
+    body.check_drafter(served)

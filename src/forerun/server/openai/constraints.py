@@ -4,6 +4,7 @@ from typing import Any
 
 from forerun.chat.tools import Tool
 from forerun.server.api_errors import invalid
+from forerun.server.common_fields import checked_offer
 from forerun.server.openai import bodies
 
 _ANY_OBJECT = {"type": "object"}
@@ -57,44 +58,5 @@ def _schema_of(format: bodies.ResponseFormat) -> dict[str, Any] | None:
 
 
 def offered_tools(body: bodies.ChatBody) -> tuple[list[Tool], dict[str, Any]]:
-    """The tools that the model may call, and how, as arguments of `Constraint`."""
-    tools = {tool.function.name: tool for tool in body.tools}
-    if len(tools) < len(body.tools):
-        raise invalid("tools", "two functions have the same name")
-    names, must_call, several = _chosen(body.tool_choice, list(tools))
-    offered = [tool for name, tool in tools.items() if name in names]
-    return [tool.model_dump(exclude_none=True) for tool in offered], {
-        "must_call": must_call,
-        "several_calls": several and body.parallel_tool_calls,
-        "strict_tools": {tool.function.name for tool in offered if tool.function.strict is True},
-    }
-
-
-def _chosen(choice: Any, names: list[str]) -> tuple[list[Any], bool, bool]:
-    """Which tools, whether one must be called, and whether several may."""
-    match choice:
-        case "none" | "auto":
-            return names if choice == "auto" else [], False, True
-        case "required" if names:
-            return names, True, True
-        case {"type": "function"} if _name_of(choice) in names:
-            return [_name_of(choice)], True, False
-        case {"type": "allowed_tools"}:
-            match choice.get("allowed_tools", choice):  # the Responses API has it flat
-                case {"mode": "auto" | "required" as mode, "tools": list(listed)}:
-                    allowed = list(map(_name_of, listed))
-                    if all(name in names for name in allowed) and (allowed or mode == "auto"):
-                        return allowed, mode == "required", True
-    raise invalid(
-        "tool_choice",
-        'must be "none" or "auto", or with tools "required", '
-        '{"type": "function", "function": {"name": one of theirs}}, or of type "allowed_tools" '
-        "with a mode and some of them",
-    )
-
-
-def _name_of(tool: Any) -> str | None:
-    match tool:
-        case {"function": {"name": str(name)}} | {"name": str(name)}:
-            return name
-    return None
+    functions = [tool.function.described() for tool in body.tools]
+    return checked_offer(functions, body.tool_choice, body.parallel_tool_calls)

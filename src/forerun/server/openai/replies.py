@@ -12,7 +12,7 @@ from forerun.engine.request import RequestOptions
 from forerun.engine.results import Chunk
 from forerun.sampling.params import MAX_LOGPROBS
 from forerun.server.api_errors import ApiError, invalid
-from forerun.server.exchange import Json
+from forerun.server.exchange import Exchange, Json
 from forerun.server.openai.chat_choices import ChatWriter
 from forerun.server.openai.choices import ChoiceWriter
 from forerun.server.openai.text_choices import PromptText, TextWriter
@@ -64,7 +64,7 @@ def stream_error(error: ApiError) -> bytes:
     return _event(error.body) + _DONE
 
 
-class Completions:
+class Completions(Exchange):
     """The `Exchange` of both routes. It has a writer for each choice, `n` for each prompt."""
 
     def __init__(
@@ -97,6 +97,9 @@ class Completions:
         if not self._style.streams_usage:
             return _DONE
         return _event(self._head | {"choices": [], "usage": self._usage()}) + _DONE
+
+    def stream_error(self, error: ApiError) -> bytes:
+        return stream_error(error)
 
     def whole(self) -> Iterator[bytes]:
         yield f'{json.dumps(self._head)[:-1]}, "choices": ['.encode()

@@ -2,24 +2,13 @@
 
 from typing import Any
 
+from forerun.chat.reasoning import EFFORTS
 from forerun.engine.request import RequestOptions
 from forerun.sampling.params import SamplingParams
-from forerun.server.api_errors import blaming, invalid
+from forerun.server.api_errors import invalid
 from forerun.server.openai import bodies
 
-_AS_GIVEN = (
-    "max_tokens",
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-    "seed",
-    "stop",
-    "ignore_eos",
-)
+_COMPLETION_TOKENS = 16
 # Other names for a parameter, each of which overrules those before it.
 _ALIASES = {
     "n_predict": "max_tokens",
@@ -28,40 +17,25 @@ _ALIASES = {
 }
 _UNREADABLE = {"function_call": "use tool_calls", "images": "send text", "audio": "send text"}
 _BUDGETS = ("thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens")
-_EFFORTS = ("low", "medium", "high")
 _SWITCHES = ("reasoning_effort", "reasoning", "think", "thinking", "enable_thinking")
 
 
 def sampling_params(body: bodies.Body, defaults: SamplingParams, **others: Any) -> SamplingParams:
-    values = {name: getattr(body, name) for name in _AS_GIVEN}
+    values = {"max_tokens": body.max_tokens, "stop": body.stop}
+    if isinstance(body, bodies.CompletionBody) and body.max_tokens is None:
+        values["max_tokens"] = defaults.max_tokens or _COMPLETION_TOKENS
     fields = {}
     for alias, name in _ALIASES.items():
         # Clients send every engine's name for it, and leave all but one at its neutral value.
         neutral = (-1 if name == "max_tokens" else 1) if name in body.model_fields_set else None
         if getattr(body, alias) not in (None, neutral):
             values[name], fields[name] = getattr(body, alias), alias
-    values |= others
     values["prediction"] = body.prediction and body.prediction.content
-    values["cache_salt"] = body.cache_salt or None
     values["logit_bias"] = {
         int(token) if token.isdecimal() and len(token) < 16 else token: bias
         for token, bias in body.logit_bias.items()
     }
-    if body.temperature is None and defaults.temperature is None:
-        values["temperature"] = 1.0
-    # Other servers' ways to say "only the best" and "no stop string".
-    if body.top_p == 0 and body.top_p is not False:
-        values["top_p"] = 1e-9
-    if isinstance(body.stop, str | list):
-        stops = body.stop if isinstance(body.stop, list) else [body.stop]
-        values["stop"] = [stop for stop in stops if stop != ""]
-    try:
-        return SamplingParams(**values)
-    except ValueError:
-        for name, value in values.items():
-            with blaming(fields.get(name, name)):
-                SamplingParams(**{name: value})
-        raise
+    return body.params(defaults, fields, **values | others)
 
 
 def request_options(body: bodies.Body, scores_prompt: bool = False) -> RequestOptions:
@@ -87,7 +61,7 @@ def template_variables(body: bodies.ChatBody, has_efforts: bool) -> tuple[Any, l
             if thinks is not None:
                 variables["enable_thinking"] = thinks and variables.get("enable_thinking", True)
             effort = value.get("effort") if isinstance(value, dict) and len(value) == 1 else value
-            if has_efforts and name in _SWITCHES and effort in _EFFORTS:
+            if has_efforts and name in _SWITCHES and effort in EFFORTS:
                 variables["reasoning_effort"], asks_more = effort, False
             ignored += [name] * asks_more
     if body.continue_final_message:

@@ -16,8 +16,9 @@ from starlette.responses import Response
 
 from forerun.config import DrafterSpecs, EngineConfig, drafter_names
 from forerun.errors import ModelError, ResourceError
+from forerun.server.affinity import conversation_key
 from forerun.server.api_errors import ApiError, still_loading
-from forerun.server.replicas.relay import Relay, conversation_key
+from forerun.server.replicas.relay import Relay
 from forerun.server.replicas.replica import MARK, DrafterRegistry, DrafterVersion, Replica
 from forerun.server.server_config import ServerConfig
 
@@ -107,6 +108,9 @@ class ReplicatedService:
 
     async def answer(self, path: str, body: bytes) -> Response:
         return Relay(self._handle, conversation_key(body), path, body)
+
+    async def stored(self, id: str, delete: bool) -> bytes | None:
+        return next(filter(None, await self._ask_all("stored", id, delete)), None)
 
     async def metrics(self) -> list[Metric]:
         replies = await self._ask_all("metrics")

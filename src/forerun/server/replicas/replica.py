@@ -92,6 +92,9 @@ class Replica:
         finally:
             sending.cancel()
 
+    async def stored(self, id: str, delete: bool) -> bytes | None:
+        return await self._service.stored(id, delete)
+
     async def metrics(self) -> tuple[str, list[Metric]]:
         return self._name, await self._service.metrics()
 

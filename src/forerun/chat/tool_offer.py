@@ -1,0 +1,89 @@
+"""Which tools a model is offered, in one form whichever way they came in."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from forerun.chat.tools import Tool
+from forerun.errors import InputError
+from forerun.utils.checks import is_list, refuse
+
+NAME_PATTERN = r"^[\w.:/-]{1,128}$"
+
+
+class Function(NamedTuple):
+    name: str
+    description: str | None = None
+    parameters: Mapping[str, Any] | None = None
+    strict: bool = False
+
+    def as_tool(self) -> Tool:
+        """Templates print it, so the order of its keys decides the prompt."""
+        given = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": {k: v for k, v in given.items() if v is not None}}
+
+
+def functions_of(tools: Any) -> list[Function]:
+    """From OpenAI's form, or from the functions alone."""
+    if not is_list(tools):
+        raise refuse("tools", "a list", tools)
+    return [_function_of(tool) for tool in tools]
+
+
+def _function_of(tool: Any) -> Function:
+    match tool.get("function", tool) if isinstance(tool, Mapping) else None:
+        case {"name": str(name), **rest} if re.fullmatch(NAME_PATTERN, name):
+            description, parameters = rest.get("description"), rest.get("parameters")
+            if isinstance(description, str | None) and isinstance(parameters, dict | None):
+                return Function(name, description, parameters, rest.get("strict") is True)
+    raise refuse("a tool", '{"name": a word, "description": text, "parameters": a schema}', tool)
+
+
+def offer(
+    functions: Sequence[Function], choice: Any, several: bool = True
+) -> tuple[list[Tool], dict[str, Any]]:
+    """The tools that the model may call, and how, as arguments of `Constraint`.
+
+    `choice` is a `tool_choice` of OpenAI's.
+    """
+    names, must_call, allows_several = _chosen(choice, [one.name for one in functions])
+    offered = [one for one in functions if one.name in names]
+    return [one.as_tool() for one in offered], {
+        "must_call": must_call,
+        "several_calls": several and allows_several,
+        "strict_tools": {one.name for one in offered if one.strict},
+    }
+
+
+def check_distinct(functions: Sequence[Function]) -> None:
+    if len({one.name for one in functions}) < len(functions):
+        raise InputError("two functions have the same name")
+
+
+def _chosen(choice: Any, names: list[str]) -> tuple[list[Any], bool, bool]:
+    """Which tools, whether one must be called, and whether several may."""
+    match choice:
+        case "none" | "auto":
+            return names if choice == "auto" else [], False, True
+        case "required" if names:
+            return names, True, True
+        case {"type": "function" | "custom"} if _name_of(choice) in names:
+            return [_name_of(choice)], True, False
+        case {"type": "allowed_tools"}:
+            match choice.get("allowed_tools", choice):  # the Responses API has it flat
+                case {"mode": "auto" | "required" as mode, "tools": list(listed)}:
+                    allowed = list(map(_name_of, listed))
+                    if all(name in names for name in allowed) and (allowed or mode == "auto"):
+                        return allowed, mode == "required", True
+    raise InputError(
+        'tool_choice must be "none" or "auto", or with tools "required", '
+        '{"type": "function", "function": {"name": one of theirs}}, or of type "allowed_tools" '
+        "with a mode and some of them"
+    )
+
+
+def _name_of(tool: Any) -> str | None:
+    match tool:
+        case {"function": {"name": str(name)}} | {"name": str(name)}:
+            return name
+    return None

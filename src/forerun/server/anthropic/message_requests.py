@@ -1,0 +1,96 @@
+"""Anthropic's messages: from a body to a query. It runs in a worker."""
+
+import json
+from functools import partial
+from typing import Any
+
+from forerun.chat.constraint import Constraint
+from forerun.chat.processor import ChatProcessor
+from forerun.chat.query import Query
+from forerun.chat.reasoning import EFFORTS
+from forerun.chat.tool_offer import Function
+from forerun.chat.tools import Tool
+from forerun.engine.request import RequestOptions
+from forerun.server.anthropic.message_bodies import MessagesBody
+from forerun.server.anthropic.message_turns import turns_of
+from forerun.server.anthropic.message_writer import MessageWriter
+from forerun.server.api_errors import blame_on, blaming, invalid
+from forerun.server.common_fields import checked_offer
+from forerun.server.exchange import ParsedBody, ServedModel
+from forerun.server.validation import read_json, validated
+
+_FIELDS = {"prompt": "messages", "constraint": "output_config.format", "stop": "stop_sequences"}
+_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+
+
+def parse(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody:
+    body = validated(MessagesBody, read_json(data))
+    body.check_drafter(served)
+    checked = chat.check(_query(chat, body), blame_on(_FIELDS))
+    omits = bool(body.thinking and body.thinking.display == "omitted")
+    exchange = partial(MessageWriter, served.name, checked.params.max_tokens, omits)
+    return ParsedBody(checked, body.stream, _ignored(chat, body), _FIELDS, exchange)
+
+
+def count_tokens(chat: ChatProcessor, data: bytes, _served: ServedModel) -> bytes:
+    query = _query(chat, validated(MessagesBody, read_json(data)))
+    with blaming("messages"):
+        return json.dumps({"input_tokens": len(chat.prompt_tokens(query))}).encode()
+
+
+def _query(chat: ChatProcessor, body: MessagesBody) -> Query:
+    for name in ("mcp_servers", "container"):
+        if getattr(body, name):
+            raise invalid(name, "this server runs no tools; offer them in tools")
+    turns, (tools, calling) = turns_of(body), _offer(body)
+    variables = _thinking(chat, body)
+    if turns[-1]["role"] == "assistant":  # the API's way to begin an answer
+        variables["continue_final_message"] = True
+    form = body.output_config.format or body.output_format
+    params = body.params(
+        chat.defaults,
+        _FIELDS,
+        max_tokens=body.max_tokens,
+        stop=body.stop_sequences,
+        chat_template_kwargs=variables | body.chat_template_kwargs,
+    )
+    return Query(
+        prompts=[turns],
+        params=params,
+        tools=tools,
+        constraint=Constraint(schema=form.definition if form else None, **calling),
+        splits_answer=True,
+        options=RequestOptions(draft_tokens=body.speculation.draft_tokens),
+    )
+
+
+def _offer(body: MessagesBody) -> tuple[list[Tool], dict[str, Any]]:
+    functions = [
+        Function(tool.name, tool.description, tool.input_schema, tool.strict)
+        for tool in body.tools
+        if tool.type == "custom"
+    ]
+    wish, names = body.tool_choice, [function.name for function in functions]
+    if (wish.type == "any" and not names) or (wish.type == "tool" and wish.name not in names):
+        raise invalid("tool_choice", "it asks for a call, so tools must have such a tool")
+    choice = _CHOICES.get(wish.type) or {"type": "function", "name": wish.name}
+    return checked_offer(functions, choice, not wish.disable_parallel_tool_use)
+
+
+def _thinking(chat: ChatProcessor, body: MessagesBody) -> dict[str, Any]:
+    """In this API a model thinks only if it is asked to, here or by the server's own default."""
+    default = chat.defaults.chat_template_kwargs.get("enable_thinking", False)
+    variables = {"enable_thinking": body.thinking.type != "disabled" if body.thinking else default}
+    if chat.encoder.has_efforts and body.output_config.effort in EFFORTS:
+        variables["reasoning_effort"] = body.output_config.effort
+    return variables
+
+
+def _ignored(chat: ChatProcessor, body: MessagesBody) -> list[str]:
+    effort = body.output_config.effort
+    unmet = {
+        "tools.type": any(tool.type != "custom" for tool in body.tools),
+        "thinking.budget_tokens": body.thinking and body.thinking.budget_tokens,
+        "output_config.effort": effort and not (chat.encoder.has_efforts and effort in EFFORTS),
+    }
+    return [name for name, asked in unmet.items() if asked]
