@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from forerun.drafter import Drafter, DraftRequest, Proposal
-    from forerun.engine.results import Chunk, Completion, Stats, TokenLogprob
+    from forerun.engine.results import Chunk, Completion, Stats, TokenLogprob, ToolCall
     from forerun.errors import ForerunError
     from forerun.llm import LLM
     from forerun.sampling.params import SamplingParams
+
+    __version__: str
 
 __all__ = [
     "LLM",
@@ -21,6 +23,7 @@ __all__ = [
     "SamplingParams",
     "Stats",
     "TokenLogprob",
+    "ToolCall",
 ]
 
 # Imported on first use, so that the command can handle Ctrl-C from its first moment.
@@ -28,6 +31,8 @@ _MODULES = ("errors", "sampling.params", "engine.results", "drafter", "llm")
 
 
 def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("forerun")
     if name in __all__:
         for path in _MODULES:
             module = importlib.import_module(f"forerun.{path}")
@@ -37,4 +42,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

@@ -9,6 +9,14 @@ class ModelError(ForerunError):
     """A model cannot be found, read or used."""
 
 
+class NotOnHub(ModelError):
+    """The hub has no such model, or none that the user may read."""
+
+
+class HubUnreachable(ModelError):
+    """The hub cannot be asked."""
+
+
 class Unsupported(ModelError):
     """The native backend lacks something. The message is only its name."""
 

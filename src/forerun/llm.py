@@ -1,22 +1,30 @@
 """The Python API."""
 
+import contextlib
+import gc
 import os
-from collections.abc import Generator, Sequence
-from typing import Literal, cast, overload
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from typing import Any, Literal, Self, TypeAlias, overload
 
 from forerun.chat.messages import Message, Prompt, is_conversation, is_one_prompt
+from forerun.chat.tools import Tool
 from forerun.config import DEFAULT_MODEL, DraftChoice, parse_config
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.request import Request
 from forerun.engine.results import Chunk, Completion
 from forerun.errors import InputError
-from forerun.runtime.runtime import load_runtime
+from forerun.runtime.runtime import Runtime, load_runtime
 from forerun.sampling.params import SamplingParams
 from forerun.utils.checks import refuse
+from forerun.utils.progress import late_progress_bar
+
+_Tools: TypeAlias = Sequence[Tool] | None
+_ToolChoice: TypeAlias = Literal["auto", "none", "required"] | Mapping[str, Any]
+_EachParams: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A loaded model and its drafter. Threads may share one; their requests run as a batch.
+    """A loaded model and its drafter. Threads and tasks may share one, and then make a batch.
 
     Args:
         model: A Hugging Face hub id, a folder, or a GGUF file, as a path or as "repo:file".
@@ -69,67 +77,186 @@ class LLM:
             device=device,
             draft_device=draft_device,
         )
-        self._runtime = load_runtime(config)
-        self._engine = self._runtime.engine()
-        self._driver = BlockingDriver(self._engine, self._runtime.survives_fork)
+        runtime = load_runtime(config)
+        self._runtime: Runtime | None = runtime
+        self._driver = BlockingDriver(runtime.engine(), runtime.survives_fork)
+        self._context, self._backend = runtime.target.context, runtime.target.description
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees its memory, threads and processes. Unfinished and later requests raise an error."""
+        self._driver.close()
+        self._runtime = None
+        gc.collect()
 
     @property
     def context(self) -> int:
         """The most tokens of prompt and answer together."""
-        return self._engine.target.context
+        return self._context
 
     @property
     def backend(self) -> str:
         """What runs the model, in words, such as "native q8 on avx2"."""
-        return self._engine.target.description
+        return self._backend
 
     @overload
     def generate(  # type: ignore[overload-overlap]
-        self, prompt: Prompt, params: SamplingParams | None = None, *, raw: bool = False
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        raw: bool = False,
+        tools: _Tools = None,
+        tool_choice: _ToolChoice = "auto",
+        progress: bool = True,
     ) -> Completion: ...
 
     @overload
     def generate(
         self,
         prompt: Sequence[Prompt],
-        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        params: _EachParams = None,
         *,
         raw: bool = False,
+        tools: _Tools = None,
+        tool_choice: _ToolChoice = "auto",
+        progress: bool = True,
     ) -> list[Completion]: ...
 
     def generate(
         self,
         prompt: Prompt | Sequence[Prompt],
-        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        params: _EachParams = None,
         *,
         raw: bool = False,
+        tools: _Tools = None,
+        tool_choice: _ToolChoice = "auto",
+        progress: bool = True,
     ) -> Completion | list[Completion]:
         """Answers one prompt, or a list of prompts as a batch, with one `params` or one each.
 
         Text is a user's message, put through the chat template unless `raw` is set or the model has
-        none. Token ids are used as they are, and a list of messages is a conversation.
+        none. Token ids are used as they are, and a list of messages is a conversation. `tools` and
+        `tool_choice` are as in OpenAI's API. A long batch shows its `progress` on a terminal.
         """
-        single = is_one_prompt(prompt)
-        prompts = cast(Sequence[Prompt], [prompt] if single else prompt)
-        each = params if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise InputError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
-        requests = [self._request(*pair, raw) for pair in zip(prompts, each, strict=True)]
-        done = [chunk.completion for chunk in self._driver.run(requests) if chunk.completion]
-        return done[0] if single else done
+        requests = self._batch(prompt, params, raw, tools, tool_choice)
+        ends, shown = [], progress and len(requests) > 1
+        with (
+            late_progress_bar(f"{len(requests)} answers", len(requests), shown) as show,
+            contextlib.closing(self._driver.run(requests)) as chunks,
+        ):
+            for chunk in chunks:
+                ends += [chunk] * bool(chunk.completion)
+                show(lambda: sum(request.ended for request in requests))
+        return _gathered(ends, prompt)
 
-    def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Completion:
+    @overload
+    async def agenerate(  # type: ignore[overload-overlap]
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        raw: bool = False,
+        tools: _Tools = None,
+        tool_choice: _ToolChoice = "auto",
+    ) -> Completion: ...
+
+    @overload
+    async def agenerate(
+        self,
+        prompt: Sequence[Prompt],
+        params: _EachParams = None,
+        *,
+        raw: bool = False,
+        tools: _Tools = None,
+        tool_choice: _ToolChoice = "auto",
+    ) -> list[Completion]: ...
+
+    async def agenerate(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        params: _EachParams = None,
+        *,
+        raw: bool = False,
+        tools: _Tools = None,
+        tool_choice: _ToolChoice = "auto",
+    ) -> Completion | list[Completion]:
+        """As `generate`, without blocking the event loop. Cancelling it cancels its requests."""
+        import asyncio  # slow to import
+
+        requests = await asyncio.to_thread(self._batch, prompt, params, raw, tools, tool_choice)
+        return _gathered(
+            [one async for one in self._driver.arun(requests) if one.completion], prompt
+        )
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        params: SamplingParams | None = None,
+        *,
+        tools: _Tools = None,
+        tool_choice: _ToolChoice = "auto",
+    ) -> Completion:
         """Answers a conversation: a list of {"role": ..., "content": ...}."""
         if not is_conversation(messages):
             raise refuse("messages", "a list of objects with a role and a content", messages)
-        return self.generate(messages, params)
+        return self.generate(messages, params, tools=tools, tool_choice=tool_choice)
 
     def stream(
-        self, prompt: Prompt, params: SamplingParams | None = None, *, raw: bool = False
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        raw: bool = False,
+        tools: _Tools = None,
+        tool_choice: _ToolChoice = "auto",
     ) -> Generator[Chunk, None, None]:
         """Answers one prompt a token at a time. Closing the generator cancels the request."""
-        return self._driver.run([self._request(prompt, params, raw)])
+        return self._driver.run(self._requests(prompt, params, raw, tools, tool_choice))
 
-    def _request(self, prompt: Prompt, params: SamplingParams | None, raw: bool) -> Request:
+    async def astream(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        raw: bool = False,
+        tools: _Tools = None,
+        tool_choice: _ToolChoice = "auto",
+    ) -> AsyncGenerator[Chunk, None]:
+        """As `stream`, without blocking the event loop."""
+        import asyncio
+
+        requests = await asyncio.to_thread(self._requests, prompt, params, raw, tools, tool_choice)
+        async with contextlib.aclosing(self._driver.arun(requests)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    def _batch(self, prompt: Any, params: _EachParams, *options: Any) -> list[Request]:
+        prompts = [prompt] if is_one_prompt(prompt) else prompt
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise InputError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
+        pairs = zip(prompts, each, strict=True)
+        return [request for pair in pairs for request in self._requests(*pair, *options)]
+
+    def _requests(
+        self, prompt: Prompt, params: SamplingParams | None, *options: Any
+    ) -> list[Request]:
+        runtime = self._runtime
         self._driver.check_usable()
-        return self._runtime.chat.request(prompt, params, raw)
+        assert runtime
+        return runtime.chat.requests(prompt, params, *options)
+
+
+def _gathered(ends: Iterable[Chunk], prompt: Any) -> Completion | list[Completion]:
+    """From the last chunk of each answer. A prompt's further choices go into its first."""
+    answers: list[Completion] = []
+    for chunk in ends:
+        assert chunk.completion
+        (answers[-1].others if chunk.index else answers).append(chunk.completion)
+    return answers[0] if is_one_prompt(prompt) else answers

@@ -18,12 +18,12 @@ from forerun.bench.table import (
     load_rows,
     setup_line,
     table_rows,
-    two_places,
 )
+from forerun.bench.verdict import is_slower, load_verdict, verdict
 from forerun.utils.files import replacing
 from forerun.utils.progress import printable
 
-_PLAIN, _FAST, _INK = "#9aa5b1", "#1f7a5c", "#1f2933"
+_PLAIN, _FAST, _SLOW, _NEUTRAL, _INK = "#9aa5b1", "#1f7a5c", "#b42318", "#3b5bdb", "#1f2933"
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "text.parse_math": False,  # a category's name is the user's text
@@ -45,9 +45,8 @@ def write_report(results: Mapping[str, Any], path: Path) -> None:
             "Acceptance by position in a block": _acceptance(results["overall"]),
             "Seconds to the first token": _off_and_on(rows, "first_token_seconds"),
         }
-    speedup = two_places(results["overall"]["speedup"])
     table = {"headings": HEADINGS, "rows": table_rows(results)}
-    _write("report.html", path, results, plots=plots, speedup=speedup, **table)
+    _write("report.html", path, results, plots=plots, verdict=verdict(results), **table)
 
 
 def write_load_report(results: Mapping[str, Any], path: Path) -> None:
@@ -55,7 +54,8 @@ def write_load_report(results: Mapping[str, Any], path: Path) -> None:
         "Tokens a second, all clients together": load_curve(results, "tokens_per_second"),
         "Seconds to the first token, median": load_curve(results, "first_token_seconds"),
     }
-    _write("load.html", path, results, plots=plots, headings=LOAD_HEADINGS, rows=load_rows(results))
+    table = {"headings": LOAD_HEADINGS, "rows": load_rows(results)}
+    _write("load.html", path, results, plots=plots, verdict=load_verdict(results), **table)
 
 
 def load_curve(results: Mapping[str, Any], key: str) -> str:
@@ -63,7 +63,7 @@ def load_curve(results: Mapping[str, Any], key: str) -> str:
     clients = [level["clients"] for level in levels]
     with _plotting():
         axes = _axes(8)
-        axes.set_prop_cycle(color=[_PLAIN, _FAST, "#b45309", "#3b5bdb", _INK])
+        axes.set_prop_cycle(color=[_PLAIN, _NEUTRAL, "#b45309", "#862e9c", _INK])
         for index, side in enumerate(levels[0]["sides"]):
             values = [level["sides"][index][key] for level in levels]
             axes.plot(clients, values, marker="o", label=printable(side["name"]))
@@ -120,7 +120,8 @@ def _speedups(rows: Rows) -> str:
     axes = _by_category(rows)
     for place, row in enumerate(rows):
         if row["speedup"] and row["lowest_speedup"]:
-            axes.barh(place, row["speedup"], color=_FAST, height=0.65)
+            colour = _SLOW if is_slower(row["speedup"]) else _FAST
+            axes.barh(place, row["speedup"], color=colour, height=0.65)
             span = [row["lowest_speedup"], row["highest_speedup"]]
             axes.plot(span, [place, place], color=_INK, marker="|", linewidth=1)
             axes.annotate(f"{row['speedup']:.2f}", (0.03, place), color="white", va="center")
@@ -131,7 +132,10 @@ def _speedups(rows: Rows) -> str:
 
 def _off_and_on(rows: Rows, key: str) -> str:
     axes = _by_category(rows)
-    for shift, prefix, colour, label in ((-0.2, "plain_", _PLAIN, "off"), (0.2, "", _FAST, "on")):
+    for shift, prefix, colour, label in (
+        (-0.2, "plain_", _PLAIN, "off"),
+        (0.2, "", _NEUTRAL, "on"),
+    ):
         places = [place + shift for place in range(len(rows))]
         values = [row[prefix + key] for row in rows]
         axes.barh(places, values, height=0.38, color=colour, label=f"speculation {label}")
@@ -142,8 +146,8 @@ def _off_and_on(rows: Rows, key: str) -> str:
 def _acceptance(overall: Mapping[str, Any]) -> str:
     axes, shares = _axes(8), overall["acceptance_by_position"][:_MOST_POSITIONS]
     positions = range(1, len(shares) + 1)
-    bars = axes.bar(positions, [100 * share for share in shares], color=_FAST)
+    bars = axes.bar(positions, [100 * share for share in shares], color=_NEUTRAL)
     axes.bar_label(bars, [str(n) for n in overall["drafted_by_position"][: len(shares)]], size=8)
-    axes.set(xticks=positions, ylim=(0, 108), ylabel="% of rounds that guessed this far")
-    axes.set_xlabel("position; above each bar, the number of such rounds")
+    axes.set(xticks=positions, ylim=(0, 108), ylabel="guesses accepted, %")
+    axes.set_xlabel("position of the guess; above each bar, the rounds that guessed so far")
     return _svg(axes)

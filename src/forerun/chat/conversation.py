@@ -22,6 +22,10 @@ class Conversation:
         self._turns: list[Message] = []  # questions and answers in turn
         self._longest = context - min(params.max_tokens or _MOST_ANSWER_ROOM, context // 4)
 
+    @property
+    def messages(self) -> list[Message]:
+        return [*self._system, *self._turns]
+
     def clear(self) -> None:
         self._turns.clear()
 
@@ -36,11 +40,8 @@ class Conversation:
         del self._turns[: 2 * dropped]
         return request, dropped
 
-    def note_answer(self, question: str, answer: str) -> None:
-        self._turns += [
-            {"role": "user", "content": question},
-            {"role": "assistant", "content": answer},
-        ]
+    def note_answer(self, question: str, answer: Message) -> None:
+        self._turns += [{"role": "user", "content": question}, answer]
 
     def _most_turns(self, question: str, longest: int) -> int:
         """Doubles from the newest turn and then bisects, so the cost follows what is kept."""

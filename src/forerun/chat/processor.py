@@ -7,9 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
+from weakref import WeakValueDictionary
 
-from forerun.chat import reasoning
+from forerun.chat import reasoning, tool_offer
+from forerun.chat.annotation import Annotator
 from forerun.chat.answer_parser import AnswerParser
+from forerun.chat.constraint import Constraint
 from forerun.chat.encoder import ChatEncoder
 from forerun.chat.messages import Message, Prompt, checked_messages, is_conversation
 from forerun.chat.parameter_schemas import text_parameters
@@ -18,6 +21,7 @@ from forerun.chat.query import Blame, CheckedQuery, Choice, Query
 from forerun.chat.structured_output import StructuredOutput
 from forerun.chat.tools import XML
 from forerun.engine.request import Request
+from forerun.errors import InputError
 from forerun.sampling.params import SamplingParams, with_defaults
 from forerun.text.stop_strings import Thought
 from forerun.utils.checks import check_text, refuse
@@ -64,6 +68,10 @@ class ChatProcessor(Portable):
 
         return Workers(self)
 
+    @cached_property
+    def _grammars(self) -> "WeakValueDictionary[str, Grammar]":
+        return WeakValueDictionary()
+
     def warm_up(self) -> None:
         """Builds what is otherwise built on first use, once for all workers."""
         self.tokenizer.warm_up()
@@ -71,18 +79,58 @@ class ChatProcessor(Portable):
         _ = self.structure.compiler
 
     def prepare(self, query: Query) -> list[Choice]:
-        """All three steps."""
+        """All three steps. Queries that are under way together share a grammar that they both have."""
         checked = self.check(query)
         if not checked.grammars:
             return self.choices(checked, None)
-        return self.choices(checked, self.compile(checked, self.workers.fork("the grammar")))
+        text = checked.grammars[-1][1].text
+        if (grammar := self._grammars.get(text)) is None or grammar.has_failed:
+            grammar = self._grammars[text] = self.compile(checked, self.workers.fork("the grammar"))
+        return self.choices(checked, grammar)
 
     def request(self, prompt: Prompt, params: SamplingParams | None, raw: bool = False) -> Request:
-        """For one answer that is wanted as the model writes it."""
+        """For one answer."""
+        return self.requests(prompt, params, raw)[0]
+
+    def requests(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        raw: bool = False,
+        tools: Any = None,
+        tool_choice: Any = "auto",
+    ) -> list[Request]:
+        """For the `n` answers to a prompt, as the Python API gives them."""
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise refuse("params", "a SamplingParams", params)
-        return self.prepare(Query(prompts=[prompt], params=params, raw=raw))[0].request
+        functions = tool_offer.functions_of(() if tools is None else tools)
+        tool_offer.check_distinct(functions)
+        offered, calling = tool_offer.offer(functions, tool_choice)
+        chats = is_conversation(prompt if raw else self.as_turn(prompt))
+        if offered and not chats:
+            raise InputError("tools need the chat template; give a conversation, without raw")
+        schema = cast(Mapping[str, Any] | None, params.json_schema)
+        constraint = Constraint(
+            schema=schema,
+            regex=params.regex,
+            choices=params.choice,
+            grammar=params.grammar,
+            **calling,
+        )
+        query = Query(
+            prompts=[prompt],
+            params=params,
+            raw=raw,
+            tools=offered,
+            constraint=constraint,
+            n=params.n,
+            splits_answer=chats,
+        )
+        choices = self.prepare(query)
+        for request, parser in choices:
+            request.annotate = Annotator(parser)
+        return [choice.request for choice in choices]
 
     def as_turn(self, prompt: Prompt) -> Prompt:
         """Text becomes a user's message, if the model has a chat template."""

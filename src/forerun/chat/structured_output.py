@@ -10,6 +10,7 @@ from forerun.chat.answer_format import AnswerFormat
 from forerun.chat.encoder import ChatEncoder
 from forerun.chat.grammar_writer import GrammarText, GrammarWriter
 from forerun.chat.query import Blame, Query, QueryPart
+from forerun.chat.tools import TAGGED
 from forerun.errors import InputError, ModelError
 from forerun.text.channels import MARKERS, Channels
 from forerun.utils.portable import Portable
@@ -63,16 +64,18 @@ class StructuredOutput(Portable):
     def format(self, query: Query, thinking: reasoning.Thinking | None) -> AnswerFormat:
         if not query.splits_answer:
             return AnswerFormat()
-        syntax = self._encoder.template_for(query.tools).syntax
+        syntax = self._encoder.template_for(query.tools).syntax if query.tools else TAGGED
         markers = [reasoning.OPEN, reasoning.CLOSE] if thinking else []
         markers += syntax.markers * bool(query.tools)
-        ids, compiler = self._tokenizer.vocabulary, self.compiler
-        return AnswerFormat(
-            syntax,
-            query.constraint.several_calls,
-            thinking or "no",
-            {m: ids[m] for m in markers if m in ids and compiler and compiler.is_opaque(ids[m])},
-        )
+        found = {marker: self._tokenizer.core.token_to_id(marker) for marker in markers}
+        ids = {m: id for m, id in found.items() if id is not None and self._is_opaque(query, id)}
+        return AnswerFormat(syntax, query.constraint.several_calls, thinking or "no", ids)
+
+    def _is_opaque(self, query: Query, token: int) -> bool:
+        """Where no grammar can follow, the compiler is not worth building."""
+        if query.tools or query.constraint.binds_text:
+            return bool(self.compiler and self.compiler.is_opaque(token))
+        return token in self._tokenizer.control_spellings
 
     def grammars(
         self, query: Query, format: AnswerFormat, blame: Blame

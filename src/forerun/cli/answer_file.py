@@ -26,7 +26,9 @@ _OPENING = b'{"format_version": %d, "index": ' % FORMAT_VERSION
 
 
 def as_json(completion: Completion) -> dict[str, Any]:
-    return {k: v for k, v in dataclasses.asdict(completion).items() if v is not None}
+    record = {k: v for k, v in dataclasses.asdict(completion).items() if v is not None}
+    unsplit = () if completion.content != completion.text else ("reasoning", "content")
+    return {k: v for k, v in record.items() if k not in (*unsplit, "tool_calls", "others")}
 
 
 class Recipe:
@@ -36,6 +38,8 @@ class Recipe:
         given = {k: v for k, v in vars(params).items() if v != getattr(SamplingParams(), k)}
         for name in ("prediction", "cache_salt"):  # they change only the speed
             given.pop(name, None)
+        if schema := given.get("json_schema"):  # the order of its keys is that of the answer's
+            given["json_schema"] = json.dumps(schema)
         self._target, self._options = target, [target.precision_name, raw, given]
         if isinstance(target, NativeLoader) and target.quantises_kv:
             self._options.append("q8 KV")

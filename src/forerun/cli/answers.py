@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -40,8 +41,8 @@ def answer_all(
             return
         runtime = Runtime(target, config)
         _ = recipe.model_fingerprint  # of the files as they were loaded
-        for entry in entries[done:]:  # now, rather than after an hour
-            entry.request(runtime.chat, params, raw)
+        # Now, rather than after an hour. One is kept, and with it a grammar that they all share.
+        _kept = deque((entry.request(runtime.chat, params, raw) for entry in entries[done:]), 1)
         requests = (entry.request(runtime.chat, params, raw) for entry in entries[done:])
         failures, tokens, started = 0, 0, time.perf_counter()
         with _progress(len(entries), bar=output is not None) as show_progress:

@@ -13,13 +13,14 @@ from forerun.cli.cache import cache
 from forerun.cli.chat import chat
 from forerun.cli.check import check
 from forerun.cli.generate import generate
+from forerun.cli.pull import pull
 from forerun.cli.serve import serve
 from forerun.cli.train import train
 from forerun.errors import ForerunError, InputError
 from forerun.utils.progress import Notices, say
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (generate, chat, serve, check, bench, train):
+for command in (generate, chat, serve, pull, check, bench, train):
     app.command()(command)
 app.add_typer(cache, name="cache")
 

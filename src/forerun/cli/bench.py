@@ -11,6 +11,7 @@ from forerun.bench.comparison import Pair, describe, describe_sampling, measure,
 from forerun.bench.load import off_and_on
 from forerun.bench.remote import Remote, one_after_another
 from forerun.bench.table import HEADINGS, setup_line, table_rows
+from forerun.bench.verdict import verdict
 from forerun.chat.prompt_files import PromptEntry
 from forerun.cli.bench_load import measure_load, parse_levels
 from forerun.cli.measuring import load_for, print_table, workload
@@ -122,6 +123,7 @@ def _print(results: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(results))
     else:
+        print(verdict(results))
         print(printable(f"{setup_line(results)}; draft: {', '.join(results['draft'])}"), end="\n\n")
         print_table(HEADINGS, table_rows(results))
     if not results["complete"]:

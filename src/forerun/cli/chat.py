@@ -1,6 +1,7 @@
 """`forerun chat`."""
 
 import contextlib
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -9,6 +10,9 @@ from typing import Annotated
 import typer
 
 from forerun.chat.conversation import Conversation
+from forerun.chat.messages import Message
+from forerun.cli.answer_printer import AnswerPrinter
+from forerun.cli.chat_input import QUOTES, at_terminal, messages
 from forerun.cli.options import ModelOptions, SamplingOptions, with_groups
 from forerun.cli.statistics import statistics_line
 from forerun.cli.terminal import show
@@ -17,11 +21,17 @@ from forerun.engine.request import Request
 from forerun.errors import GenerationError, InputError
 from forerun.runtime.placement import place_target
 from forerun.runtime.runtime import Runtime
-from forerun.utils.files import read_lines
 from forerun.utils.progress import say
 
-_QUOTES = '"""'
-_HELP = f"/new starts again, /exit or Ctrl-D leaves, {_QUOTES} encloses several lines"
+_HELP = f"""\
+/help      this list
+/history   the conversation so far
+/new       start again
+/exit      leave, as Ctrl-D does
+
+Enter sends a message, and a pasted text is one message. Alt-Enter begins a new line, and {QUOTES}
+encloses several. The arrow keys and Ctrl-R find earlier messages. Ctrl-C ends an answer.
+"""
 
 
 @with_groups
@@ -29,6 +39,9 @@ def chat(
     model: ModelOptions,
     sampling: SamplingOptions,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
+    history: Annotated[
+        bool, typer.Option(help="Keep what you type, for the arrow keys in later chats.")
+    ] = True,
 ) -> None:
     """Hold a conversation in the terminal. Ctrl-C ends an answer."""
     params, config = sampling.params(), model.config()
@@ -36,35 +49,46 @@ def chat(
     if target.model.encoder.template is None:
         raise InputError(f"{target.name} has no chat template; use forerun generate")
     runtime = Runtime(target, config)
-    if _at_terminal():
-        say(f"{target.name}, {runtime.target.description}")
+    if at_terminal():
+        say(f"{target.name}, {runtime.target.description}; /help lists the commands")
     driver = BlockingDriver(runtime.engine())
     conversation = Conversation(runtime.chat, runtime.target.context, params, system)
-    for message in _messages():
-        if message in ("/exit", "/quit"):
-            return
-        if message == "/new":
-            conversation.clear()
-            continue
-        try:
-            request, dropped = conversation.ask(message)
-            if dropped:
-                turns = "turn" if dropped == 1 else f"{dropped} turns"
-                say(f"the context is full, so the oldest {turns} had to be dropped")
-            conversation.note_answer(message, _answer(driver, request))
-        except (InputError, GenerationError) as error:
-            say(f"error: {error}")
+    for message in messages(history):
+        match message:
+            case "/exit" | "/quit":
+                return
+            case "/new":
+                conversation.clear()
+            case "/help":
+                show(_HELP)
+            case "/history":
+                show("".join(f"{one['role']}: {one['content']}\n" for one in conversation.messages))
+            case _ if at_terminal() and re.fullmatch(r"/[a-z?]+", message):
+                say(f"there is no command {message}; /help lists them")
+            case _:
+                _take_turn(driver, conversation, message)
 
 
-def _answer(driver: BlockingDriver, request: Request) -> str:
-    pieces = []
+def _take_turn(driver: BlockingDriver, conversation: Conversation, message: str) -> None:
+    try:
+        request, dropped = conversation.ask(message)
+        if dropped:
+            turns = "turn" if dropped == 1 else f"{dropped} turns"
+            say(f"the context is full, so the oldest {turns} had to be dropped")
+        conversation.note_answer(message, _answer(driver, request))
+    except (InputError, GenerationError) as error:
+        say(f"error: {error}")
+
+
+def _answer(driver: BlockingDriver, request: Request) -> Message:
+    printer, reasoning, content = AnswerPrinter(apart=sys.stdout.isatty()), "", ""
     with _interruptible(), contextlib.closing(driver.run([request])) as chunks:
         for chunk in chunks:
-            pieces.append(chunk.text)
-            show(chunk.text)
-    show("\n")
+            reasoning, content = reasoning + chunk.reasoning, content + chunk.content
+            printer.show(chunk)
+    printer.finish()
     print(statistics_line(request.stats), file=sys.stderr)
-    return "".join(pieces)
+    return {"role": "assistant", "content": content, "reasoning_content": reasoning or None}
 
 
 @contextlib.contextmanager
@@ -78,44 +102,10 @@ def _interruptible() -> Iterator[None]:
         raise Interrupted
 
     earlier = signal.getsignal(signal.SIGINT)
-    if _at_terminal():
+    if at_terminal():
         signal.signal(signal.SIGINT, interrupt)
     try:
         with contextlib.suppress(Interrupted):
             yield
     finally:
         signal.signal(signal.SIGINT, earlier)
-
-
-def _at_terminal() -> bool:
-    return bool(sys.stdin and sys.stdin.isatty())
-
-
-def _messages() -> Iterator[str]:
-    lines = _typed_lines() if _at_terminal() else _piped_lines()
-    for line in lines:
-        if line.lstrip().startswith(_QUOTES):
-            line = line.lstrip().removeprefix(_QUOTES)
-            while not line.rstrip().endswith(_QUOTES):
-                line += "\n" + next(lines, _QUOTES)
-            line = line.rstrip().removesuffix(_QUOTES)
-        if line.strip():
-            yield line.strip()
-
-
-def _piped_lines() -> Iterator[str]:
-    return read_lines(sys.stdin.buffer, "standard input") if sys.stdin else iter(())
-
-
-def _typed_lines() -> Iterator[str]:
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401  (importing it gives `input` editing and history)
-    say(_HELP)
-    while True:
-        try:
-            yield input("\n> ")
-        except EOFError:
-            print()
-            return
-        except UnicodeDecodeError:
-            say("error: that line is not UTF-8 text; check the terminal's encoding")

@@ -4,30 +4,22 @@ import io
 import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from forerun.chat.prompt_files import read_prompts
 from forerun.cli import answer_file, answers
+from forerun.cli.answer_printer import AnswerPrinter
 from forerun.cli.explain import Explanation, as_records
-from forerun.cli.options import AsJson, ModelOptions, SamplingOptions, with_groups
+from forerun.cli.options import AsJson, ModelOptions, SamplingOptions, inline_or_file, with_groups
 from forerun.cli.statistics import statistics_line
-from forerun.cli.terminal import show
-from forerun.engine.results import Chunk
 from forerun.errors import InputError
 from forerun.llm import LLM
-from forerun.utils.files import read_stream, read_text
+from forerun.utils.checks import refuse
+from forerun.utils.files import parse_json, read_stream, read_text
 
 _MAX_PROMPT_BYTES = 16 << 20
-
-
-class _PlainText:
-    def show(self, chunk: Chunk) -> None:
-        show(chunk.text)
-
-    def finish(self) -> None:
-        show("\n")
 
 
 @with_groups
@@ -61,6 +53,9 @@ def generate(
     logprobs: Annotated[
         int | None, typer.Option(metavar="N", help="With --json: logprobs and N alternatives.")
     ] = None,
+    json_schema: Annotated[
+        str | None, typer.Option(metavar="FILE|JSON", help="The answer is JSON of this schema.")
+    ] = None,
 ) -> None:
     """Stream an answer, then one line of statistics on stderr. Or answer a file of prompts."""
     if input_file and (prompt is not None or explain):
@@ -74,7 +69,9 @@ def generate(
     if prediction is not None and prediction_file:
         raise InputError("give only one of --prediction and --prediction-file")
     prediction = read_text(prediction_file) if prediction_file else prediction
-    params = sampling.params(logprobs=logprobs, prediction=prediction)
+    params = sampling.params(
+        logprobs=logprobs, prediction=prediction, json_schema=_schema(json_schema)
+    )
     if input_file:
         entries = read_prompts(input_file)
         entries = entries if system is None else [one.with_system(system) for one in entries]
@@ -84,7 +81,7 @@ def generate(
     messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": text}]
 
     llm = LLM(model.model, **model.arguments())
-    printer = Explanation() if explain else _PlainText()
+    printer = Explanation() if explain else AnswerPrinter(apart=json_schema is not None)
     chunks = []
     for chunk in llm.stream(text if system is None else messages, params, raw=raw):
         chunks.append(chunk)
@@ -102,6 +99,14 @@ def generate(
     else:
         printer.finish()
     print(f"{statistics_line(completion.stats)}, {llm.backend}", file=sys.stderr)
+
+
+def _schema(given: str | None) -> dict[str, Any] | None:
+    if given is None:
+        return None
+    if not isinstance(schema := parse_json(inline_or_file(given), "--json-schema"), dict):
+        raise refuse("--json-schema", "a JSON object", schema)
+    return schema
 
 
 def _prompt_text(prompt: str | None, raw: bool) -> str:

@@ -41,7 +41,12 @@ PromptFile = Annotated[
 class ModelOptions:
     model: Annotated[
         str,
-        _model("ID|FOLDER|GGUF", "A hub id, a folder, a GGUF file or REPO:FILE.", "--model", "-m"),
+        _model(
+            "ID|FOLDER|GGUF",
+            "A hub id or link, REPO:QUANT, a folder or a GGUF file.",
+            "--model",
+            "-m",
+        ),
     ] = DEFAULT_MODEL
     precision: Annotated[
         str, _model("auto|q8|q4|bf16", "Weight format; on PyTorch bf16, fp16 or fp32.")

@@ -4,15 +4,20 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sized
+from typing import TYPE_CHECKING
 
 from forerun.engine.engine import Engine
 from forerun.engine.request import Request
 from forerun.engine.results import Chunk, Completion
 from forerun.errors import ForerunError, GenerationError
 
+if TYPE_CHECKING:
+    import asyncio
+
 # While one long answer holds up the order, no more than so many are made beyond it.
 _MOST_AHEAD = 512
+_CLOSED = "this LLM has been closed; make a new one"
 
 
 class BlockingDriver:
@@ -22,12 +27,29 @@ class BlockingDriver:
     """
 
     def __init__(self, engine: Engine, survives_fork: bool = True) -> None:
-        self.engine, self._survives_fork = engine, survives_fork
+        self._engine: Engine | None = engine
+        self._survives_fork = survives_fork
         # Reentrant, since the garbage collector may close a stream at any moment.
         self._changed = threading.Condition(threading.RLock())
         self._busy = False
         self._refusal: str | None = None
+        self._steps = weakref.WeakValueDictionary[object, "asyncio.Future[None]"]()  # by event loop
         _drivers.add(self)
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise ForerunError(_CLOSED)
+        return self._engine
+
+    def close(self) -> None:
+        """Waits for the step under way, and lets go of the engine. Unfinished requests fail."""
+        with self._changed:
+            was_usable, self._refusal = not self._refusal, _CLOSED
+            if was_usable:
+                self._changed.wait_for(lambda: not self._busy)
+                self.engine.fail_running(GenerationError(_CLOSED))
+            self._engine = None
 
     def check_usable(self) -> None:
         if self._refusal:
@@ -59,6 +81,24 @@ class BlockingDriver:
         finally:
             self._cancel(requests)
 
+    async def arun(self, requests: list[Request]) -> AsyncGenerator[Chunk, None]:
+        """As `run`. Another thread takes the steps, each for all the tasks of the event loop."""
+        import asyncio  # slow to import
+
+        loop = asyncio.get_running_loop()
+        try:
+            self.engine.add_request(*requests)
+            for request in requests:
+                chunk = None
+                while not (chunk and chunk.completion):
+                    while not request.events:
+                        if (step := self._steps.get(loop)) is None or step.done():
+                            step = self._steps[loop] = loop.run_in_executor(None, self._advance)
+                        await asyncio.shield(step)
+                    yield (chunk := _next_chunk(request))
+        finally:
+            self._cancel(requests)
+
     def outcomes(self, requests: Iterable[Request]) -> Iterator[Completion | GenerationError]:
         """In order, for any number of requests, since it takes only a few batches ahead."""
         supply, engine = iter(requests), self.engine
@@ -87,25 +127,26 @@ class BlockingDriver:
             self._cancel(taken)
 
     def _cancel(self, requests: Iterable[Request]) -> None:
-        if self._refusal:
-            return
-        self.engine.abort(*requests)
-        # If another thread has the engine, its step retires them.
-        self._if_free(self.engine.sweep)
+        if (engine := self._engine) and not self._refusal:
+            engine.abort(*requests)
+            # If another thread has the engine, its step retires them.
+            self._if_free(engine.sweep)
 
     def _chunks(self, request: Request) -> Iterable[Chunk]:
         while True:
             while not request.events:
-                self.check_usable()
-                if not self._if_free(self.engine.step):
-                    with self._changed:
-                        self._changed.wait_for(lambda: request.events or not self._busy)
-            event = request.events.popleft()
-            if isinstance(event, Exception):
-                raise event
-            yield event
-            if event.completion:
+                self._advance(unless=request.events)
+            yield (chunk := _next_chunk(request))
+            if chunk.completion:
                 return
+
+    def _advance(self, unless: Sized = ()) -> None:
+        """Takes a step, or waits for the one that another thread is taking."""
+        self.check_usable()
+        if not self._if_free(lambda: self.engine.step()):
+            with self._changed:
+                if self._busy and not unless:
+                    self._changed.wait()
 
     def _if_free(self, work: Callable[[], None]) -> bool:
         mine = False
@@ -121,6 +162,12 @@ class BlockingDriver:
                 with self._changed:
                     self._busy = False
                     self._changed.notify_all()
+
+
+def _next_chunk(request: Request) -> Chunk:
+    if isinstance(event := request.events.popleft(), Exception):
+        raise event
+    return event
 
 
 _drivers: weakref.WeakSet[BlockingDriver] = weakref.WeakSet()

@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -100,6 +100,7 @@ class Request:
         # From the second token on.
         self.prompt_logprobs: list[TokenLogprob] = leader.prompt_logprobs if leader else []
         self.grammar = options.grammar
+        self.annotate: Callable[[Chunk], Chunk] = lambda chunk: chunk  # for the chat layer to set
 
         self._to_score = len(prompt) - 1 if options.scores_prompt else 0
         self._tokenizer = tokenizer
@@ -196,14 +197,16 @@ class Request:
         completion = self._completion(reason) if last else None
         if last:
             self.ended = True
-        return Chunk(
+        chunk = Chunk(
             text=piece,
             token_id=token,
             logprob=logprob,
             origin=TARGET if guess is None else draft.origins[guess],
             refused=self._tokenizer.decode(refused, keep_special=True) if refused else "",
             completion=completion,
+            index=self._options.choice,
         )
+        return self.annotate(chunk)
 
     def fail(self, error: Exception) -> None:
         self.failed = True

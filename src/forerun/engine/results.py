@@ -1,9 +1,10 @@
 """What a request gives back."""
 
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
 
-FinishReason: TypeAlias = Literal["stop", "length"]
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,14 +49,56 @@ class Stats:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """A function that the model wants called."""
+
+    id: str = field(compare=False)
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Completion:
-    """A whole answer. `token_ids` includes the end token, or the last of a stop string."""
+    """A whole answer. `token_ids` includes the end token, or the last of a stop string.
+
+    `text` is all that the model wrote. `reasoning`, `content` and `tool_calls` are its parts.
+    """
 
     text: str
     token_ids: list[int]
     finish_reason: FinishReason
     logprobs: list[TokenLogprob] | None
     stats: Stats
+    reasoning: str = ""
+    content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    others: list["Completion"] = field(
+        default_factory=list
+    )  # the further answers that `n` asks for
+
+    @property
+    def choices(self) -> list["Completion"]:
+        """All `n` answers to the prompt, this one first."""
+        return [self, *self.others]
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as the next message of its conversation."""
+        calls = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {
+                    "name": call.name,
+                    "arguments": json.dumps(call.arguments, ensure_ascii=False),
+                },
+            }
+            for call in self.tool_calls
+        ]
+        parts = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.content} | {
+            k: v for k, v in parts.items() if v
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +107,7 @@ class Chunk:
 
     `origin` names the drafter that guessed the token, or is "target". `refused` is the text of the
     likeliest guesses that the token overruled, without any that came from another request's text.
+    `reasoning` and `content` go on with those parts of the answer, and `index` counts the choices.
     """
 
     text: str
@@ -72,3 +116,6 @@ class Chunk:
     origin: str
     refused: str
     completion: Completion | None
+    reasoning: str = ""
+    content: str = ""
+    index: int = 0

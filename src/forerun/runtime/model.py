@@ -1,12 +1,13 @@
 """Everything about a model but its weights."""
 
+import contextlib
 import itertools
 import os
 from functools import cached_property
 from typing import Any
 
 from forerun.chat.encoder import ChatEncoder
-from forerun.errors import InputError, ModelError, Unsupported
+from forerun.errors import HubUnreachable, InputError, ModelError, NotOnHub, Unsupported
 from forerun.models.dflash import is_block_drafter
 from forerun.models.eagle3 import is_head
 from forerun.models.own_drafters import is_assistant
@@ -17,20 +18,44 @@ from forerun.text.tokenizer import Tokenizer
 from forerun.text.transcoder import Dialect, Transcoder
 from forerun.text.turn_markers import TurnMarkers
 from forerun.utils.checks import is_integer
+from forerun.weights import hub
 from forerun.weights.checkpoint import CONFIG, GENERATION_CONFIG, TOKENIZER, Checkpoint
 from forerun.weights.folder import Folder
+from forerun.weights.gguf.file_choice import default_file, models_among
 from forerun.weights.gguf.gguf_checkpoint import GgufCheckpoint, names_gguf
+from forerun.weights.hub_names import HubName, hub_name
 
 # Copying a tokenizer takes memory for every id up to its highest, used or not.
 _HIGHEST_ID = 1 << 22
 
 
 def open_checkpoint(name: str) -> Checkpoint:
-    """A hub id, a folder or a GGUF file."""
-    return GgufCheckpoint(name) if names_gguf(name) else Folder(name)
+    """A name on the hub, a folder or a GGUF file."""
+    if names_gguf(name):
+        return GgufCheckpoint(name)
+    if not (named := hub_name(name)):
+        return Folder(name)
+    # Repositories of GGUF files often have a config too, but then their name gives them away.
+    if "gguf" in named.repo.lower():
+        return _default_gguf(named) or Folder(name)
+    try:
+        return Folder(name)
+    except (NotOnHub, HubUnreachable) as error:
+        if isinstance(error, NotOnHub) or models_among(
+            hub.cached_files(named.repo, named.revision)
+        ):
+            with contextlib.suppress(NotOnHub, HubUnreachable):
+                if checkpoint := _default_gguf(named):
+                    return checkpoint
+        raise
 
 
-def _drafter_kind(checkpoint: Checkpoint, config: dict[str, Any]) -> str | None:
+def _default_gguf(named: HubName) -> GgufCheckpoint | None:
+    file = default_file(named)
+    return GgufCheckpoint(str(named._replace(file=file))) if file else None
+
+
+def drafter_kind(checkpoint: Checkpoint, config: dict[str, Any]) -> str | None:
     if isinstance(checkpoint, GgufCheckpoint) and checkpoint.is_only_mtp:
         return "a layer for multi-token prediction"
     if is_assistant(config):
@@ -67,7 +92,7 @@ class Model:
         self.config = self.checkpoint.json(CONFIG, required=True)
         self.not_native: str | None = None
         where = "its header" if self.is_gguf else CONFIG
-        if kind := _drafter_kind(checkpoint, self.config):
+        if kind := drafter_kind(checkpoint, self.config):
             raise ModelError(f"{self.name} is {kind}, which can only draft; give it to --draft")
         method = self.config.get("quantization_config")
         self.is_quantised = bool(method)

@@ -38,6 +38,10 @@ class Grammar:
         self._failure: Mask | None = None
         self._patience, self._allowed_at = 0.0, -np.inf
 
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
     def start(self) -> "GrammarState":
         """A new one for each choice: states remember their successors, so a shared one hoards."""
         return GrammarState(self, _Place(0, self._first_mask))

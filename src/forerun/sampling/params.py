@@ -5,14 +5,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from forerun.utils.checks import check_integer, check_number, check_text, is_integer, refuse
+from forerun.errors import InputError
+from forerun.utils.checks import (
+    check_integer,
+    check_number,
+    check_text,
+    is_integer,
+    is_list,
+    refuse,
+)
 
+MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_VARIABLES_LENGTH = 1 << 20
 MAX_SALT_LENGTH = 1024
 RANDOM_SEED = -1
+FORMS = ("json_schema", "regex", "choice", "grammar")
 
 _NUMBERS = {
     "temperature": (0, 100),
@@ -41,6 +51,8 @@ class SamplingParams:
     `prediction` is text that the answer is likely to resemble; it changes only the speed.
     `chat_template_kwargs` are further variables for the chat template, such as enable_thinking.
     Only requests with the same `cache_salt`, or with none, gain speed from each other's text.
+    `n` is the number of independent answers. One of `json_schema` (a dict or a pydantic model),
+    `regex`, `choice` and `grammar` (GBNF or Lark) may hold an answer's `content` to a form.
     """
 
     max_tokens: int | None = None
@@ -59,6 +71,11 @@ class SamplingParams:
     prediction: str | None = None
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     cache_salt: str | None = field(default=None, repr=False)  # a secret, which no log should get
+    n: int = 1
+    json_schema: Mapping[str, Any] | type | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
 
     def __post_init__(self) -> None:
         for name, no_limit in (("max_tokens", None), ("top_k", 0)):
@@ -68,6 +85,8 @@ class SamplingParams:
             "logit_bias": _checked_bias(self.logit_bias),
             "stop": _checked_stops(self.stop),
             "chat_template_kwargs": _checked_variables(self.chat_template_kwargs),
+            "n": check_integer("n", self.n, 1, MAX_CHOICES),
+            **_checked_form(self),
         }
         for name, span in _NUMBERS.items():
             if getattr(self, name) is not None:
@@ -106,6 +125,34 @@ def with_defaults(params: SamplingParams, defaults: SamplingParams) -> SamplingP
     }
     variables = {**defaults.chat_template_kwargs, **params.chat_template_kwargs}
     return replace(params, **unset, chat_template_kwargs=variables)
+
+
+def _checked_form(params: SamplingParams) -> dict[str, Any]:
+    given = {name: value for name in FORMS if (value := getattr(params, name)) is not None}
+    if len(given) > 1:
+        raise InputError(f"{' and '.join(given)} cannot be enforced together; give only one")
+    for name, value in given.items():
+        if name == "json_schema":
+            return {name: _checked_schema(value)}
+        if name != "choice":
+            return {name: check_text(name, value)}
+        if not is_list(value) or len(value) == 0:
+            raise refuse(name, "a list of one or more texts", value)
+        return {name: tuple(check_text("a choice", one) for one in value)}
+    return {}
+
+
+def _checked_schema(schema: Any) -> dict[str, Any]:
+    """A copy, as a dict."""
+    is_model = isinstance(schema, type) and hasattr(schema, "model_json_schema")
+    try:
+        text = json.dumps({**(schema.model_json_schema() if is_model else schema)}, allow_nan=False)
+    except (TypeError, ValueError, RuntimeError):
+        raise refuse(
+            "json_schema", "a JSON object, or a pydantic model that has a schema", schema
+        ) from None
+    copy: dict[str, Any] = json.loads(text)
+    return copy
 
 
 def _check_salt(salt: str) -> None:

@@ -1,9 +1,13 @@
 """What goes to stderr: notices, and on a terminal a progress bar."""
 
 import contextlib
+import functools
 import logging
 import sys
+import time
 from collections.abc import Callable, Iterator
+
+_PATIENCE_SECONDS, _REDRAW_SECONDS = 2, 0.5
 
 
 def printable(text: str) -> str:
@@ -46,3 +50,21 @@ def progress_bar(label: str, total: float) -> Iterator[Callable[[float], None]]:
     ) as bar:
         task = bar.add_task(printable(label), total=total)
         yield lambda done: bar.update(task, completed=done, refresh=True)
+
+
+@contextlib.contextmanager
+def late_progress_bar(
+    label: str, total: float, wanted: bool
+) -> Iterator[Callable[[Callable[[], float]], None]]:
+    """A bar that appears once the work has proved long. It asks how much is done only to redraw."""
+    due = time.monotonic() + _PATIENCE_SECONDS
+    with contextlib.ExitStack() as stack:
+        bar = functools.cache(lambda: stack.enter_context(progress_bar(label, total)))
+
+        def show(done: Callable[[], float]) -> None:
+            nonlocal due
+            if wanted and time.monotonic() >= due:
+                due = time.monotonic() + _REDRAW_SECONDS
+                bar()(done())
+
+        yield show

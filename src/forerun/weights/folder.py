@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from forerun.errors import InputError, ModelError
+from forerun.errors import InputError, ModelError, NotOnHub
 from forerun.models.dflash import is_block_drafter
 from forerun.models.eagle3 import is_head
 from forerun.models.own_drafters import is_assistant
@@ -24,6 +24,7 @@ from forerun.weights.checkpoint import (
     TOKENIZER_CONFIG,
     damaged,
 )
+from forerun.weights.hub_names import hub_name
 from forerun.weights.safetensors_reader import SafetensorsReader
 
 WEIGHTS = "model.safetensors"
@@ -46,14 +47,15 @@ class Folder:
         if os.path.isdir(path):
             self.folder = Path(path).resolve()
             self.identity = str(self.folder)
-        elif not hub.HUB_ID.fullmatch(name):
+        elif not (named := hub_name(name)):
             raise ModelError(f"{name!r} is neither a folder nor a hub id such as owner/name")
-        elif config := hub.fetch(name, CONFIG):
-            self.folder, self.revision = config.parent, config.parent.name
+        elif config := hub.fetch(named.repo, CONFIG, named.revision):
+            self.name = self.identity = str(named)
+            self._repo, self.folder, self.revision = named.repo, config.parent, config.parent.name
         else:
-            raise ModelError(
-                f"the hub has no {CONFIG} for {name}, and no folder has that name; check the "
-                f"spelling, or for a GGUF file write {name}:FILE.gguf"
+            raise NotOnHub(
+                f"{named} has neither a {CONFIG} nor a GGUF file, and no folder has that name; "
+                "check the spelling"
             )
         # The weights come last, so once they are here every optional file has had its turn.
         # Another program may have fetched the weights alone, hence the second test.
@@ -119,7 +121,7 @@ class Folder:
             return path
         if self.revision is None or (self._complete and not required):
             return None
-        return hub.download(self.name, filename, self.revision)
+        return hub.download(self._repo, filename, self.revision)
 
     def _require(self, filename: str) -> Path:
         if path := self._find(filename, required=True):

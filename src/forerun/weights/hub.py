@@ -5,11 +5,14 @@ import errno
 import logging
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
-from forerun.errors import ModelError, ResourceError
+from forerun.errors import HubUnreachable, ModelError, NotOnHub, ResourceError
 
-HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
+_Result = TypeVar("_Result")
+
 _PATIENCE_SECONDS = 30
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = (0.5, 1, 2, 4, 8), 60
 _BUSY = (408, 429, 500, 502, 503, 504)
@@ -27,44 +30,91 @@ def _status(error: Exception) -> int | None:
     return getattr(_response(error), "status_code", None)
 
 
-def fetch(repo: str, filename: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        cached = try_to_load_from_cache(repo, filename)
-    except ValueError:
-        raise ModelError(f"{repo!r} is neither a folder nor a valid hub id") from None
-    return Path(cached) if isinstance(cached, str) else download(repo, filename)
+def fetch(repo: str, filename: str, revision: str | None = None) -> Path | None:
+    """None if the repository has no such file. `revision` is a branch, a tag or a commit."""
+    if isinstance(cached := _cached(repo, filename, revision), str):
+        return Path(cached)
+    return _asking(repo, revision, lambda: _download_once(repo, filename, revision))
 
 
 def has(repo: str, filename: str) -> bool:
     """Whether the file is in the hub's cache."""
+    return isinstance(_cached(repo, filename, None), str)
+
+
+def download(repo: str, filename: str, commit: str) -> Path | None:
+    """As `fetch`, where the commit is known to be there, and so what it lacks can be remembered."""
+    if known := _cached(repo, filename, commit):
+        return Path(known) if isinstance(known, str) else None
+    try:
+        return fetch(repo, filename, commit)
+    except NotOnHub as error:
+        if isinstance(error.__cause__, Exception) and _status(error.__cause__) == 404:
+            return None  # a mirror does not say what it lacks
+        raise
+
+
+def cached_files(repo: str, revision: str | None) -> list[str]:
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    try:
+        folder = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
+        reference = folder / "refs" / (revision or "main")
+        snapshot = (
+            folder
+            / "snapshots"
+            / (reference.read_text().strip() if reference.is_file() else str(revision))
+        )
+        return [
+            path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()
+        ]
+    except (OSError, ValueError):
+        return []
+
+
+def listed_files(repo: str, revision: str | None) -> list[str]:
+    from huggingface_hub import HfApi
+
+    def ask() -> list[str]:
+        about = HfApi().model_info(repo, revision=revision, timeout=_PATIENCE_SECONDS)
+        return [file.rfilename for file in about.siblings or ()]
+
+    _cached(repo, "README.md", revision)  # refuses a bad id
+    return _asking(repo, revision, ask) or []
+
+
+def _cached(repo: str, filename: str, revision: str | None) -> object:
     from huggingface_hub import try_to_load_from_cache
 
-    return isinstance(try_to_load_from_cache(repo, filename), str)
+    try:
+        return try_to_load_from_cache(repo, filename, revision=revision)
+    except ValueError:
+        raise ModelError(f"{repo!r} is neither a folder nor a valid hub id") from None
 
 
-def download(repo: str, filename: str, revision: str | None = None) -> Path | None:
-    """None if the repository has no such file."""
-    from huggingface_hub import errors, try_to_load_from_cache
+def _asking(repo: str, revision: str | None, ask: Callable[[], _Result]) -> _Result | None:
+    """Tries again while the hub stumbles. None if it says that there is no such file."""
+    from huggingface_hub import errors
 
-    if revision and (known := try_to_load_from_cache(repo, filename, revision=revision)):
-        return Path(known) if isinstance(known, str) else None
     pauses = iter(_PAUSE_SECONDS)
     while True:
         try:
-            return _download_once(repo, filename, revision)
+            return ask()
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.GatedRepoError:
             raise ModelError(
-                f"{repo} is gated; accept its terms on huggingface.co and run `hf auth login`"
+                f"{repo} is gated; accept its terms at https://huggingface.co/{repo}, "
+                "and run `hf auth login`"
             ) from None
+        except errors.RevisionNotFoundError as error:
+            raise NotOnHub(
+                f"{repo} has no branch, tag or commit {revision}; check it, or leave it out"
+            ) from error
         except Exception as error:  # the hub's client passes on those of its HTTP library
-            if revision and _status(error) == 404:  # a mirror does not say what it lacks
-                return None
             if not _may_pass(error) or (pause := next(pauses, None)) is None:
-                raise _download_error(repo, filename, error) from error
+                raise _hub_error(repo, revision, error) from error
             pause = max(pause, _asked_pause(error))
             _log.info("the hub failed (%s); trying again in %g s", _cause(error), pause)
             time.sleep(pause)
@@ -94,23 +144,32 @@ def _cause(error: Exception) -> str:
     return f"HTTP {status}" if (status := _status(error)) else type(error).__name__
 
 
-def _download_error(repo: str, filename: str, error: Exception) -> Exception:
+def _hub_error(repo: str, revision: str | None, error: Exception) -> Exception:
+    from huggingface_hub import constants
+
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return ResourceError(
             f"the disk filled up while downloading {repo}; free space or set HF_HOME"
         )
     if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
         return ResourceError(f"cannot store {repo}: {error}; set HF_HOME to another folder")
+    name = f"{repo}@{revision}" if revision else repo
     if _status(error) in (401, 403, 404):
-        return ModelError(
-            f"{repo} is not a folder, and the hub has no such model that you may read; "
-            "check the spelling, or run `hf auth login` if it is private"
+        fix = "check the spelling" if "/" in repo else "write it as owner/name"
+        return NotOnHub(
+            f"{name} is not a folder, and the hub has no such model that you may read; "
+            f"{fix}, or run `hf auth login` if it is private"
         )
     if _may_pass(error):
-        return ModelError(
-            f"the hub keeps failing for {filename} of {repo} ({_cause(error)}); try again later"
+        return HubUnreachable(
+            f"the hub keeps failing for {name} ({_cause(error)}); try again later"
         )
-    return ModelError(
-        f"cannot reach the hub for {filename} of {repo} ({_cause(error)}); "
-        "check the network and HF_HUB_OFFLINE, or name a local folder"
+    if constants.HF_HUB_OFFLINE:
+        return HubUnreachable(
+            f"{name} is not a folder or fully downloaded, and HF_HUB_OFFLINE puts the hub out of "
+            "reach; unset it, or name a local folder"
+        )
+    return HubUnreachable(
+        f"{name} is not a folder or fully downloaded, and the hub is out of reach ({_cause(error)}); "
+        "check the network, or name a local folder"
     )

@@ -5,13 +5,11 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BeforeValidator, Field
 
 from forerun.chat import tool_offer
-from forerun.sampling.params import MAX_LOGPROBS
+from forerun.sampling.params import MAX_CHOICES, MAX_LOGPROBS
 from forerun.server.api_errors import invalid
 from forerun.server.common_fields import MAX_MESSAGES, MAX_TOOLS, CommonBody, Content, FunctionName
 from forerun.server.openai.fields import ignored_fields
 from forerun.server.validation import JsonObject, parse_json, read_json, validated
-
-MAX_CHOICES = 128
 
 _MAX_TOKEN_IDS = 1 << 19  # more than any vocabulary
 

@@ -18,14 +18,15 @@ from forerun.weights.checkpoint import (
     damaged,
 )
 from forerun.weights.gguf import ollama
+from forerun.weights.gguf.file_choice import file_named
 from forerun.weights.gguf.gguf_reader import GgufReader
 from forerun.weights.gguf.header import Header, read_header
 from forerun.weights.gguf.metadata import model_config, sampling_config
 from forerun.weights.gguf.vocabulary import Vocabulary
+from forerun.weights.hub_names import HubName, hub_name
 from forerun.weights.layout import Precision, layout_of
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
-_HUB_FILE = re.compile(r"(\w[\w .+=-]*/)*\w[\w .+=-]*\.gguf", re.IGNORECASE)
 _MOST_PARTS = 1000
 
 
@@ -34,9 +35,7 @@ def names_gguf(name: str) -> bool:
     path = os.path.expanduser(name)
     if os.path.exists(path):
         return not os.path.isdir(path)
-    return name.lower().endswith(".gguf") or bool(
-        ":" in name and hub.HUB_ID.fullmatch(name.partition(":")[0])
-    )
+    return bool(named.file) if (named := hub_name(name)) else name.lower().endswith(".gguf")
 
 
 def _all_parts(name: str) -> list[str]:
@@ -50,9 +49,10 @@ class GgufCheckpoint:
     def __init__(self, name: str) -> None:
         self.name = self.identity = name
         self.revision: str | None = None
-        repo, colon, filename = name.partition(":")
-        if colon and hub.HUB_ID.fullmatch(repo) and not os.path.exists(name):
-            self._files = self._fetch(repo, filename)
+        if named := hub_name(name):
+            named = named._replace(file=file_named(named))
+            self.name = self.identity = str(named)
+            self._files = self._fetch(named)
         else:
             self._files = [Path(part) for part in _all_parts(os.path.expanduser(name))]
             self.identity = os.path.abspath(self._files[0])
@@ -107,13 +107,13 @@ class GgufCheckpoint:
     def _tokenizer(self) -> dict[str, Any]:
         return self._vocabulary.definition()
 
-    def _fetch(self, repo: str, filename: str) -> list[Path]:
-        if not _HUB_FILE.fullmatch(filename):
-            raise ModelError(f"{self.name} names no GGUF file; write {repo}:FILE.gguf, in full")
-        paths = []
+    def _fetch(self, named: HubName) -> list[Path]:
+        repo, filename, paths = named.repo, named.file or "", []
         for part in _all_parts(filename):
-            if (path := hub.fetch(repo, part)) is None:
-                raise ModelError(f"the hub has no {part} in {repo}; check the file's name")
+            if (path := hub.fetch(repo, part, named.revision)) is None:
+                raise ModelError(
+                    f"the hub has no {part} in {repo}; `forerun pull {repo} --list` shows what it has"
+                )
             paths.append(path)
         self.revision = paths[0].parents[filename.count("/")].name
         return paths

@@ -1,0 +1,47 @@
+"""What `bench` has found, in one sentence."""
+
+from collections.abc import Mapping
+from typing import Any
+
+# Runs that are alike differ by about this much.
+_NOISE = 0.03
+
+
+def is_slower(ratio: float | None) -> bool:
+    return ratio is not None and round(ratio, 2) < 1
+
+
+def verdict(results: Mapping[str, Any]) -> str:
+    overall = results["overall"]
+    texts = "every text was the same" if overall["identical"] else "some texts differed"
+    if (ratio := overall["speedup"]) is None:
+        return "The answers were too short to time."
+    return f"With speculation, decoding was {_compared(ratio)} without it, and {texts}."
+
+
+def load_verdict(results: Mapping[str, Any]) -> str:
+    levels = sorted(results["levels"], key=lambda level: level["clients"])
+    ends = [levels[0], levels[-1]][: len(levels)]
+    first, *others = levels[0]["sides"]
+    if not others:
+        rates = (
+            f"{one['sides'][0]['tokens_per_second']:.1f} tokens/s {_load(one)}" for one in ends
+        )
+        return f"{first['name']} made {', and '.join(rates)}."
+    ratios = (f"{one['sides'][1]['ratio'] or 0:.2f} {_load(one)}" for one in ends)
+    subject = (
+        f"{others[0]['name']} over {first['name']}"
+        if "servers" in results
+        else "with speculation over that without"
+    )
+    return f"The throughput {'of ' * ('servers' in results)}{subject} was {', and '.join(ratios)}."
+
+
+def _compared(ratio: float) -> str:
+    if abs(ratio - 1) <= _NOISE:
+        return f"about as fast ({ratio:.2f} times) as"
+    return f"{ratio:.2f} times as fast as" if ratio > 1 else f"{1 - ratio:.0%} slower than"
+
+
+def _load(level: Mapping[str, Any]) -> str:
+    return f"with {level['clients']} client{'s' * (level['clients'] != 1)}"

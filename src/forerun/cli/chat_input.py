@@ -1,0 +1,106 @@
+"""The messages that a user types or pipes to `forerun chat`."""
+
+import os
+import select
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import platformdirs
+
+from forerun.utils.checks import whole_characters
+from forerun.utils.files import read_lines
+from forerun.utils.progress import say
+
+if TYPE_CHECKING:  # slow to import, and only a terminal needs it
+    from prompt_toolkit.history import History
+    from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+
+QUOTES = '"""'
+
+
+def at_terminal() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty())
+
+
+def messages(keeps_history: bool) -> Iterator[str]:
+    lines = _typed(keeps_history) if at_terminal() else _piped()
+    for line in lines:
+        # A pasted text that opens with a docstring is whole already.
+        if line.lstrip().startswith(QUOTES) and "\n" not in line.strip():
+            line = line.lstrip().removeprefix(QUOTES)
+            while not line.rstrip().endswith(QUOTES):
+                line += "\n" + next(lines, QUOTES)
+            line = line.rstrip().removesuffix(QUOTES)
+        if line.strip():
+            yield line.strip()
+
+
+def history_file() -> Path:
+    return platformdirs.user_state_path("forerun") / "chat-history-1"
+
+
+def _piped() -> Iterator[str]:
+    return read_lines(sys.stdin.buffer, "standard input") if sys.stdin else iter(())
+
+
+def _typed(keeps_history: bool) -> Iterator[str]:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.output import create_output
+
+    os.environ.setdefault("PROMPT_TOOLKIT_NO_CPR", "1")  # it would wait for a terminal that is mute
+    session = PromptSession[str](
+        "> ",
+        history=_history() if keeps_history else None,
+        key_bindings=_keys(),
+        output=create_output(always_prefer_tty=True),
+    )
+    while True:
+        try:
+            print(file=sys.stderr)
+            yield whole_characters(session.prompt())
+        except EOFError:
+            return
+
+
+def _history() -> "History | None":
+    from prompt_toolkit.history import FileHistory
+
+    path = history_file()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+    except OSError as error:
+        say(f"messages are not kept for later chats: {error}")
+        return None
+    return FileHistory(path)
+
+
+def _keys() -> "KeyBindings":
+    from prompt_toolkit.filters import is_searching
+    from prompt_toolkit.key_binding import KeyBindings
+
+    keys = KeyBindings()
+
+    @keys.add("enter", filter=~is_searching)
+    @keys.add("c-j", filter=~is_searching)
+    def send(event: "KeyPressEvent") -> None:
+        # Not every terminal marks a paste, but nobody types as fast as one arrives.
+        if event.key_processor.input_queue or select.select([sys.stdin], [], [], 0.01)[0]:
+            event.current_buffer.insert_text("\n")
+        else:
+            event.current_buffer.validate_and_handle()
+
+    @keys.add("escape", "enter")
+    def new_line(event: "KeyPressEvent") -> None:
+        event.current_buffer.insert_text("\n")
+
+    @keys.add("c-c", filter=~is_searching)
+    def discard(event: "KeyPressEvent") -> None:
+        if event.current_buffer.text:
+            event.current_buffer.reset()
+        else:
+            event.app.exit(exception=KeyboardInterrupt)
+
+    return keys

@@ -1,0 +1,62 @@
+"""`forerun pull`."""
+
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from forerun.config import DEFAULT_MODEL, DrafterKind, parse_config
+from forerun.errors import InputError, ModelError
+from forerun.runtime.drafters.offers import offers_for
+from forerun.runtime.model import drafter_kind, open_checkpoint
+from forerun.runtime.placement import place_target
+from forerun.utils.machine import format_size
+from forerun.utils.progress import printable, say
+from forerun.weights import hub
+from forerun.weights.checkpoint import CONFIG, Checkpoint
+from forerun.weights.folder import Folder
+from forerun.weights.gguf.file_choice import models_among
+from forerun.weights.hub_names import hub_name
+
+
+def pull(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="OWNER/NAME[:QUANT][@REVISION], or a link.")
+    ] = DEFAULT_MODEL,
+    drafter: Annotated[bool, typer.Option(help="Also get what --draft auto would take.")] = True,
+    only_list: Annotated[bool, typer.Option("--list", help="Only list its GGUF files.")] = False,
+) -> None:
+    """Download a model and its drafter, so that they work without a network."""
+    if only_list:
+        _list(model)
+        return
+    config = parse_config(model)
+    checkpoint = open_checkpoint(config.model)
+    # A model that cannot be run is refused before its weights are fetched.
+    only_drafts = drafter_kind(checkpoint, checkpoint.json(CONFIG, required=True))
+    target = None if only_drafts else place_target(replace(config, model=checkpoint.name))
+    _download(checkpoint)
+    for offer in offers_for(target) if target and drafter else ():
+        try:
+            if offer.kind is DrafterKind.CHECKPOINT:
+                _download(open_checkpoint(offer.name), prints=False)
+            return
+        except ModelError as error:
+            say(f"going on without {offer.name}: {error}")
+
+
+def _download(checkpoint: Checkpoint, prints: bool = True) -> None:
+    files = checkpoint.weight_files()
+    say(f"{checkpoint.name} is ready ({format_size(sum(file.stat().st_size for file in files))})")
+    if prints:
+        print(printable(str(checkpoint.folder if isinstance(checkpoint, Folder) else files[0])))
+
+
+def _list(model: str) -> None:
+    if not (named := hub_name(model)):
+        raise InputError("--list needs a repository on the hub, such as owner/name")
+    files = models_among(hub.listed_files(named.repo, named.revision))
+    for file in files:
+        print(printable(str(named._replace(file=file))))
+    if not files:
+        say(f"{named.repo} has no GGUF files")
