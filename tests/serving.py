@@ -11,12 +11,14 @@ import sys
 import tempfile
 from pathlib import Path
 
+import anthropic
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from waiting import until
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 ROUTE, ADMIN = "/admin/drafter", {"Authorization": "Bearer root"}
 PARROT = [str(Path(__file__).with_name("parrot.py"))]
 
@@ -34,6 +36,7 @@ class Server:
         assert found, self.log
         self.url, self.port = found[0], int(found[1])
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0)
 
     @property
     def log(self):
@@ -105,6 +108,14 @@ def serving(model, *flags, program=("-m", "forerun"), key=None):
             assert "bug in Forerun" not in server.log
         finally:
             process.kill()
+
+
+def named_events(text):
+    """Those of a stream in which each has its type as its name."""
+    found = re.findall(r"^event: (.*)\ndata: (.*)\n\n", text, re.MULTILINE)
+    events = [json.loads(data) for _, data in found]
+    assert [event["type"] for event in events] == [name for name, _ in found]
+    return events
 
 
 def put(server, draft):

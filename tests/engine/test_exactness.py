@@ -110,7 +110,7 @@ def test_threads_share_one_llm(tiny, tiny_sibling):
     with ThreadPoolExecutor(4) as pool:
         streamed = pool.map(lambda one: [c.token_id for c in llm.stream(one, params)], prompts)
         assert list(streamed) == expected
-    assert_idle(llm._engine)
+    assert_idle(llm._driver.engine)
 
 
 @pytest.mark.parametrize("verify", ["coupled", "rejection"])

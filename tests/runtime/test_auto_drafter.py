@@ -93,7 +93,7 @@ def test_the_next_is_taken_after_one_that_is_gated_missing_or_unfit(
     def gated(repo, *_):
         raise ModelError(f"{repo} is gated")
 
-    monkeypatch.setattr(hub, "download", gated)
+    monkeypatch.setattr(hub, "fetch", gated)
     offering(monkeypatch, "some/gated", "/no/such/folder", speakers["words"], tiny_sibling, SMALL)
     loaded = Loaded(tiny)
     assert models_of(loaded) == [tiny_sibling.name]

@@ -128,7 +128,7 @@ def test_a_file_of_mixed_types_as_target_and_drafter_whole_or_split(
     write_gguf(wide, tmp_path / "split.gguf", mixed, split_max_tensors=8)
     parts = sorted(tmp_path.glob("split-*"))
     assert len(parts) == 3
-    monkeypatch.setattr(hub, "fetch", lambda repo, name: repo == "some/repo" and tmp_path / name)
+    monkeypatch.setattr(hub, "fetch", lambda repo, name, _: repo == "some/repo" and tmp_path / name)
     for model, draft in ((parts[0], file), (parts[1], tiny), (f"some/repo:{parts[0].name}", path)):
         answer = LLM(model, draft=draft, draft_tokens=3).generate("Hello", SEEDED)
         assert answer.logprobs == expected

@@ -79,7 +79,7 @@ class ChatProcessor(Portable):
         _ = self.structure.compiler
 
     def prepare(self, query: Query) -> list[Choice]:
-        """All three steps. Queries that are under way together share a grammar that they both have."""
+        """All three steps. Queries that are under way with the same grammar share it."""
         checked = self.check(query)
         if not checked.grammars:
             return self.choices(checked, None)

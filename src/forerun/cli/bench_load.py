@@ -9,6 +9,7 @@ from typing import Any
 
 from forerun.bench.load import Sides, endless, summarise_level
 from forerun.bench.table import LOAD_HEADINGS, load_rows, setup_line
+from forerun.bench.verdict import load_verdict
 from forerun.chat.prompt_files import PromptEntry
 from forerun.cli.measuring import print_table
 from forerun.utils.checks import check_integer, refuse
@@ -57,6 +58,7 @@ def _print(results: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(results))
     else:
+        print(printable(load_verdict(results)))
         print(printable(setup_line(results)), end="\n\n")
         print_table(LOAD_HEADINGS, load_rows(results))
     if not results["complete"]:

@@ -1,6 +1,5 @@
 """The HTTP routes."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 from fastapi import FastAPI, Request, Response
@@ -18,6 +17,7 @@ from forerun.server.admin import DrafterBody
 from forerun.server.anthropic.message_writer import model_info
 from forerun.server.api_errors import ApiError, api_error_for, blaming, json_response
 from forerun.server.body_reader import BodyReader
+from forerun.server.chat_page import chat_page
 from forerun.server.endpoints import ENDPOINTS
 from forerun.server.exchange import Json
 from forerun.server.refusals import refusal
@@ -28,10 +28,6 @@ from forerun.server.service import Service
 from forerun.server.validation import read_json, validated
 
 _MAX_ADMIN_BODY = 256 << 10  # it is parsed on the event loop
-_PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
-    "connect-src 'self'; frame-ancestors 'none'"
-)
 
 
 class _Collected(NamedTuple):
@@ -47,7 +43,7 @@ class Routes:
     def __init__(self, options: ServerConfig, is_local: bool) -> None:
         self.service: Service | None = None
         self._bodies = BodyReader(options.max_body, options.stall_seconds)
-        self._page = Path(__file__).with_name("page.html").read_bytes()
+        self._page = chat_page()
 
         app = self.app = FastAPI(openapi_url=None)
         app.get("/")(self.page)
@@ -74,8 +70,7 @@ class Routes:
             )
 
     async def page(self) -> Response:
-        headers = {"Content-Security-Policy": _PAGE_POLICY}
-        return Response(self._page, headers=headers, media_type="text/html")
+        return Response(self._page.body, headers=self._page.headers)
 
     async def health(self) -> Response:
         self._ready()

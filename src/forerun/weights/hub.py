@@ -170,6 +170,6 @@ def _hub_error(repo: str, revision: str | None, error: Exception) -> Exception:
             "reach; unset it, or name a local folder"
         )
     return HubUnreachable(
-        f"{name} is not a folder or fully downloaded, and the hub is out of reach ({_cause(error)}); "
-        "check the network, or name a local folder"
+        f"{name} is not a folder or fully downloaded, and the hub is out of reach "
+        f"({_cause(error)}); check the network, or name a local folder"
     )

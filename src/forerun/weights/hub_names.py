@@ -41,7 +41,8 @@ def hub_name(name: str) -> HubName | None:
         return _linked(name[site.end() :], name)
     if re.match(r"https?://", name):
         raise ModelError(
-            f"{name!r} is not a link to huggingface.co; download the model, and name its file or folder"
+            f"{name!r} is not a link to huggingface.co; "
+            "download the model, and name its file or folder"
         )
     found = _short(name)
     return None if found and found.repo.lower().endswith(".gguf") and not found.file else found

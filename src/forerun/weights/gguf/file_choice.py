@@ -34,7 +34,7 @@ def models_among(files: Iterable[str]) -> list[str]:
 
 
 def file_named(name: HubName) -> str:
-    """The one that has the name's quantisation. The hub is asked only if none has been downloaded."""
+    """The one with the name's quantisation. The hub is asked only if it is not downloaded."""
     assert name.file
     if _ENDING.search(name.file):
         return name.file
@@ -46,7 +46,8 @@ def file_named(name: HubName) -> str:
     files = models_among(hub.listed_files(name.repo, name.revision))
     if not files:
         raise ModelError(
-            f"{name.repo} has no GGUF files; leave out :{name.file}, and choose a format with --precision"
+            f"{name.repo} has no GGUF files; leave out :{name.file}, "
+            "and choose a format with --precision"
         )
     if len(found := _tagged(files, name.file)) != 1:
         raise _choice(name, f"has {'several' if found else 'no'} {name.file}", found or files)

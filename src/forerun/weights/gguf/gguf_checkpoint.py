@@ -112,7 +112,8 @@ class GgufCheckpoint:
         for part in _all_parts(filename):
             if (path := hub.fetch(repo, part, named.revision)) is None:
                 raise ModelError(
-                    f"the hub has no {part} in {repo}; `forerun pull {repo} --list` shows what it has"
+                    f"the hub has no {part} in {repo}; "
+                    f"`forerun pull {repo} --list` shows what it has"
                 )
             paths.append(path)
         self.revision = paths[0].parents[filename.count("/")].name

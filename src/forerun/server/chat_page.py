@@ -1,0 +1,17 @@
+"""The chat page, put together as one file that loads nothing from elsewhere."""
+
+from pathlib import Path
+
+import jinja2
+from starlette.responses import Response
+
+_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
+    "connect-src 'self'; frame-ancestors 'none'"
+)
+
+
+def chat_page() -> Response:
+    parts = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).with_name("page")))
+    html = parts.get_template("index.html").render()
+    return Response(html, headers={"Content-Security-Policy": _POLICY}, media_type="text/html")

@@ -1,0 +1,190 @@
+// The chat, its controls, and its copy in the tab's storage.
+const STORED = "forerun-chat-1";
+const FIELDS = {prompt: "value", key: "value", speculation: "checked", comparing: "checked"};
+const randomSalt = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+const newChat = () => ({salt: randomSalt(), turns: []});
+
+let state = {chat: newChat(), cleared: [], models: [], fields: {}};
+let context = null;  // the model's, in tokens
+let job = null;  // the request under way: {view, answer, controller}
+const answering = () => job && job.answer === job.view.turn.answer;
+
+function save() {
+  for (const [id, property] of Object.entries(FIELDS)) state.fields[id] = $(id)[property];
+  // If the storage is full, the chat that was cleared makes way.
+  for (const cleared of [state.cleared, []]) {
+    try {
+      return sessionStorage.setItem(STORED, JSON.stringify({...state, cleared}));
+    } catch {}
+  }
+  complain("The browser cannot store this chat, so a reload would lose it.");
+}
+
+function load() {
+  try {
+    state = JSON.parse(sessionStorage.getItem(STORED)) ?? state;
+  } catch {}
+  for (const [id, value] of Object.entries(state.fields)) $(id)[FIELDS[id]] = value;
+  $("key").hidden = !$("key").value;
+  dropIfUnanswered(state.chat);
+}
+
+function complain(message) {
+  $("problem").textContent = message;
+  $("problem").hidden = !message;
+}
+
+// A question that got no answer goes back to where it was typed.
+function dropIfUnanswered(chat) {
+  const {question, answer} = chat.turns.at(-1) ?? {};
+  if (!answer || answer.end || answer.said.length || answer.thought.length) return false;
+  chat.turns.pop();
+  $("prompt").value = [question, $("prompt").value].filter(Boolean).join("\n");
+  return true;
+}
+
+function showChat() {
+  $("chat").replaceChildren($("hint"));
+  for (const turn of state.chat.turns) new TurnView(turn, state.models, compare);
+  showControls();
+  $("chat").scrollTop = $("chat").scrollHeight;
+}
+
+function showControls() {
+  $("hint").hidden = state.chat.turns.length > 0;
+  $("undo").hidden = !state.cleared.length;
+  $("undo").textContent = state.chat.turns.length ? "Previous chat" : "Undo";
+  $("stop").hidden = !job;
+}
+
+function messagesFor(turn) {
+  const earlier = state.chat.turns.slice(0, state.chat.turns.indexOf(turn));
+  const messages = earlier.flatMap(({question, answer}) => [
+    {role: "user", content: question},
+    {role: "assistant", content: textOf(answer.said), reasoning_content: textOf(answer.thought) || null},
+  ]);
+  return [...messages, {role: "user", content: turn.question}];
+}
+
+function advice(error) {
+  if (error.code !== "context_length_exceeded") return error.message;
+  const limit = `the model's context${context ? ` of ${context} tokens` : ""}`;
+  return state.chat.turns.length > 1
+    ? `This chat no longer fits ${limit}. Press New chat; your message is kept.`
+    : `This message does not fit ${limit}. Shorten it.`;
+}
+
+// Returns whether the answer came to its end.
+async function run(view, answer, salt) {
+  job?.controller.abort();
+  const mine = job = {view, answer, controller: new AbortController()};
+  view.running = answer;
+  view.draw();
+  showControls();
+  try {
+    await generate(answer, messagesFor(view.turn), salt, mine.controller.signal, () => view.drawSoon());
+  } catch (error) {
+    if (error.name !== "AbortError") complain(advice(error));
+  }
+  if (answer.seconds && answer === view.turn.answer) $("speed").textContent = rate(answer);
+  if (view.running === answer) view.running = null;
+  if (job === mine) job = null;
+  view.draw();
+  showControls();
+  return Boolean(answer.end);
+}
+
+async function compare(view) {
+  if (answering()) return;
+  const other = view.turn.other = newAnswer(!view.turn.answer.speculating);
+  // Under the chat's own salt, the drafters would copy the answer that they have just seen.
+  await run(view, other, other.speculating ? randomSalt() : state.chat.salt);
+  save();
+}
+
+async function send() {
+  const question = $("prompt").value.trim(), {chat} = state;
+  if (!question || answering()) return;
+  const turn = {question, answer: newAnswer($("speculation").checked)};
+  $("prompt").value = "";
+  complain("");
+  chat.turns.push(turn);
+  save();
+  const view = new TurnView(turn, state.models, compare);
+  view.note.scrollIntoView();
+  const ended = await run(view, turn.answer, chat.salt);
+  if (turn.answer.end === "length") {
+    const isFull = turn.answer.length >= context;
+    turn.remark = isFull ? "The context is full. Press New chat to go on." : "Cut off at the server's --max-tokens.";
+    view.draw();
+  }
+  if (dropIfUnanswered(chat)) view.root.remove();
+  showControls();
+  save();
+  if (ended && $("comparing").checked && chat === state.chat) await compare(view);
+}
+
+async function showModel() {
+  clearTimeout(showModel.timer);
+  try {
+    const [card] = (await (await call("v1/models")).json()).data;
+    $("model").textContent = card.id;
+    context = card.max_model_len;
+    complain("");
+  } catch (error) {
+    complain(error.message);
+    if (error.code !== "invalid_api_key") showModel.timer = setTimeout(showModel, 2000);
+  }
+}
+
+async function copy(button) {
+  const code = button.parentNode.querySelector("code");
+  try {
+    await navigator.clipboard.writeText(code.textContent);
+  } catch {  // there is no clipboard object on a plain HTTP page of another machine
+    getSelection().selectAllChildren(code);
+    document.execCommand("copy");
+  }
+  button.textContent = "Copied";
+  setTimeout(() => { button.textContent = "Copy"; }, 1500);
+}
+
+function switchTo(chat) {
+  job?.controller.abort();
+  state.chat = chat;
+  complain("");
+  $("speed").textContent = "";
+  showChat();
+  save();
+  $("prompt").focus();
+}
+
+$("form").onsubmit = (event) => {
+  event.preventDefault();
+  $("prompt").focus();
+  send();
+};
+$("prompt").onkeydown = (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  send();
+};
+$("stop").onclick = () => {
+  job?.controller.abort();
+  $("prompt").focus();
+};
+$("clear").onclick = () => {
+  if (state.chat.turns.length) state.cleared = [state.chat];
+  switchTo(newChat());
+};
+$("undo").onclick = () => {
+  const [earlier] = state.cleared;
+  state.cleared = state.chat.turns.length ? [state.chat] : [];
+  switchTo(earlier);
+};
+$("chat").onclick = (event) => event.target.matches("button.copy") && copy(event.target);
+$("key").onchange = showModel;
+addEventListener("pagehide", save);
+load();
+showChat();
+showModel();

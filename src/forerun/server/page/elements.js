@@ -1,0 +1,22 @@
+// Text enters the page only through `add`, and so always stays text.
+const $ = (id) => document.getElementById(id);
+
+function add(parent, tag, className = "", text = "") {
+  const element = document.createElement(tag);
+  if (className) element.className = className;
+  element.textContent = text;
+  return parent.appendChild(element);
+}
+
+// Leaves alone what is unchanged, so that it can be selected and clicked while an answer grows.
+function update(parent, fill) {
+  const fresh = document.createElement("div");
+  fill(fresh);
+  const children = [...fresh.childNodes];
+  children.forEach((child, index) => {
+    const old = parent.childNodes[index];
+    if (!old) parent.append(child);
+    else if (!old.isEqualNode(child)) old.replaceWith(child);
+  });
+  while (parent.childNodes.length > children.length) parent.lastChild.remove();
+}

@@ -1,0 +1,103 @@
+// Shows one turn: a question, its answer, and the same answer made the other way.
+const HUES = new Map([["lookup", 45], ["shared-lookup", 20], ["grammar", 300], ["recycling", 85]]);
+const MODEL_HUES = [155, 215, 260, 185, 335];
+// So few tokens come from a pass or two, whose time says little.
+const FEWEST_TIMED = 8;
+
+// `models` lists the other origins in the order in which they were first seen, and is stored.
+function tint(origin, models) {
+  if (!HUES.has(origin) && !models.includes(origin)) models.push(origin);
+  const hue = HUES.get(origin) ?? MODEL_HUES[models.indexOf(origin) % MODEL_HUES.length];
+  const colour = `hsl(${hue} var(--tint))`;
+  if (![...$("legend").children].some((entry) => entry.textContent === origin)) {
+    add($("legend"), "span", "", origin).style.background = colour;
+  }
+  return colour;
+}
+
+function painter(pieces, models) {
+  const origins = pieces.flatMap(([text, origin]) => Array(text.length).fill(origin));
+  return (parent, {text, places}) => {
+    for (let start = 0, end; start < text.length; start = end) {
+      const origin = origins[places[start]] ?? "target";
+      for (end = start + 1; end < text.length && (origins[places[end]] ?? origin) === origin;) end++;
+      const span = add(parent, "span", "", text.slice(start, end));
+      span.title = span.dataset.origin = origin;
+      if (origin !== "target") span.style.background = tint(origin, models);
+    }
+  };
+}
+
+class TurnView {
+  constructor(turn, models, compare) {
+    Object.assign(this, {turn, models, timer: null});
+    this.root = add($("chat"), "section");
+    add(this.root, "div", "user", turn.question);
+    this.fold = add(this.root, "details");
+    add(this.fold, "summary", "", "Reasoning");
+    this.thought = add(this.fold, "div", "thought");
+    this.said = add(this.root, "div", "assistant");
+    this.note = add(this.root, "div", "quiet note");
+    this.comparison = add(this.root, "div", "quiet comparison");
+    this.comparison.onclick = (event) => event.target.matches("button") && compare(this);
+    this.thinking = false;
+    this.draw();
+  }
+
+  // Drawing takes a core from the engine, if that runs on the same machine.
+  drawSoon() {
+    this.timer ??= setTimeout(() => this.draw(), 120);
+  }
+
+  draw() {
+    clearTimeout(this.timer);
+    this.timer = null;
+    const {answer} = this.turn, chat = $("chat");
+    const following = chat.scrollHeight - chat.scrollTop - chat.clientHeight < 80;
+    const drawn = `${answer.thought.length} ${answer.said.length}`;
+    if (drawn !== this.drawn) {
+      this.drawn = drawn;
+      update(this.thought, (to) => painter(answer.thought, this.models)(to, new Excerpt(textOf(answer.thought))));
+      update(this.said, (to) => markdown(to, textOf(answer.said), painter(answer.said, this.models)));
+    }
+    // It is open for as long as the model thinks, and after that as the user leaves it.
+    const thinking = this.running === answer && !answer.said.length;
+    if (thinking !== this.thinking) this.fold.open = this.thinking = thinking;
+    this.fold.hidden = !answer.thought.length;
+    this.note.textContent = this.noteText();
+    update(this.comparison, (to) => this.drawComparison(to));
+    if (this.running === answer && answer.seconds) $("speed").textContent = rate(answer);
+    if (following) chat.scrollTop = chat.scrollHeight;
+  }
+
+  noteText() {
+    const {answer, remark} = this.turn;
+    if (!answer.tokens) return "Reading…";
+    const share = `${Math.round(100 * answer.guessed / answer.tokens)}% guessed`;
+    const cut = answer.end || this.running === answer ? "" : "Stopped.";
+    return `${answer.tokens} tokens, ${rate(answer)}, ${answer.speculating ? share : "speculation off"}. ${remark ?? cut}`;
+  }
+
+  drawComparison(parent) {
+    const {answer, other} = this.turn;
+    if (other && this.running === other) {
+      const way = other.speculating ? "with" : "without";
+      parent.append(`Again ${way} speculation: ${other.tokens} of ${answer.tokens} tokens, ${rate(other)}…`);
+    } else if (other?.end) {
+      const [on, off] = answer.speculating ? [answer, other] : [other, answer];
+      const gain = Number((speedOf(on) / speedOf(off)).toFixed(2));
+      if (answer.tokens < FEWEST_TIMED || !Number.isFinite(gain)) {
+        parent.append("Too short to time. ");
+      } else {
+        add(parent, "strong", gain < 1 ? "slower" : "faster", `${gain.toFixed(2)}× the speed`);
+        parent.append(`: ${rate(on)} with speculation, ${rate(off)} without. `);
+      }
+      const same = ["thought", "said"].every((part) => textOf(on[part]) === textOf(off[part]));
+      add(parent, "span", same ? "" : "error", same ? "The text is identical." : "The texts differ.");
+    } else if (answer.end) {
+      add(parent, "button", "", `Compare ${answer.speculating ? "without" : "with"} speculation`).type = "button";
+    }
+  }
+}
+
+const rate = (answer) => `${speedOf(answer).toFixed(1)} tokens/s`;
