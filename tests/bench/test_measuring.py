@@ -13,6 +13,7 @@ from forerun.bench import comparison
 from forerun.bench.comparison import Pair, summarise
 from forerun.bench.forecast import chain_seconds
 from forerun.bench.replay import Agreement, Recording, agreement, replay
+from forerun.bench.report import write_report
 from forerun.chat.prompt_files import PromptEntry
 from forerun.cli import bench as bench_command
 from forerun.cli.app import run
@@ -271,3 +272,21 @@ def test_bench_refuses_a_bad_load(command, flag):
     status, _, err = command("bench", flag)
     assert status == 2
     assert flag.partition("=")[0] in err
+
+
+@pytest.mark.parametrize(
+    ("speedup", "said", "is_green"),
+    [
+        (1.8, "1.80 times as fast as", True),
+        (0.98, "about as fast (0.98 times)", False),
+        (0.8, "20% slower", False),
+    ],
+)
+def test_the_report_opens_with_its_verdict(command, tmp_path, speedup, said, is_green):
+    results = json.loads(command("bench", "--json", "--limit=1")[1])
+    for row in (*results["categories"], results["overall"]):
+        row["speedup"] = speedup
+    write_report(results, tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert said in page.partition("<h1>")[2].partition("</h1>")[0]
+    assert ("#1f7a5c" in page, "guesses accepted, %" in page) == (is_green, True)

@@ -1,19 +1,25 @@
 """`forerun chat`."""
 
+import contextlib
 import io
 import os
 import pty
 import re
+import select
+import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
 
+from checkpoints import TEMPLATE
 from forerun import LLM, SamplingParams
 from forerun.chat.processor import ChatProcessor
 from forerun.cli.app import run
-from serving import user
+from serving import PARROT, user
+
+ESCAPES, ANSWERED = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]"), "tokens/s.*>"
 
 # Only letters, so that an answer's text turns back into the same tokens.
 LETTERS = dict.fromkeys(range(64, 90), 30)
@@ -74,25 +80,77 @@ def test_commands_and_several_lines(chat, encoding):
     assert chat(typed.encode(encoding))[2] == [user("Añ"), user("Two\n\nlines")]
 
 
-def test_at_a_terminal_an_interrupt_ends_only_the_answer(roomy):
-    ours, theirs = pty.openpty()
+def test_help_and_history(chat):
+    out, _, asked = chat("/help\nOne\n/history\n", "--system=S")
+    assert (out[0].split()[0], asked[0][1:]) == ("/help", user("One"))
+    assert out[-3:] == ["system: S", "user: One", f"assistant: {out[-4]}"]
 
-    def read_until(done):
+
+class Terminal:
+    def __init__(self, descriptor):
+        self._descriptor = descriptor
+
+    def type(self, keys, until):
+        """Returns what is shown, without escape sequences, up to where it matches."""
+        os.write(self._descriptor, keys.encode())
         seen = b""
-        while not done(seen):
-            seen += os.read(ours, 4096)
+        while not re.search(
+            until, shown := ESCAPES.sub(b"", seen).decode(errors="replace"), re.DOTALL
+        ):
+            assert select.select([self._descriptor], [], [], 60)[0], shown
+            seen += os.read(self._descriptor, 4096)
+        return shown
 
-    command = [sys.executable, "-m", "forerun", "chat", "-m", roomy, "--ignore-eos", "--threads=1"]
-    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as process:
+
+@contextlib.contextmanager
+def terminal(folder, *flags, program=PARROT):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, *program, "chat", "--threads=1", *map(str, flags)]
+    environment = os.environ | {"XDG_STATE_HOME": str(folder), "TERM": "xterm"}
+    with subprocess.Popen(
+        command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment
+    ) as process:
         os.close(theirs)
         try:
-            read_until(lambda seen: seen.endswith(b"> "))
-            os.write(ours, b"Hello\n")
-            read_until(lambda seen: len(seen) > 100)
-            process.send_signal(signal.SIGINT)
-            read_until(lambda seen: b"tokens/s" in seen and seen.endswith(b"> "))
-            os.write(ours, b"/exit\n")
+            (screen := Terminal(ours)).type("", ">")
+            yield screen, process
+            os.write(ours, b"/exit\r")
             assert process.wait(10) == 0
         finally:
             process.kill()
             os.close(ours)
+
+
+def test_at_a_terminal_an_interrupt_ends_only_the_answer(roomy, tmp_path):
+    with terminal(tmp_path, "-m", roomy, "--ignore-eos", program=["-m", "forerun"]) as (
+        screen,
+        process,
+    ):
+        screen.type("Hello\r", ".{200}")
+        process.send_signal(signal.SIGINT)
+        screen.type("", ANSWERED)
+
+
+def test_a_paste_is_one_message_and_is_found_again_in_a_later_chat(roomy, tmp_path):
+    with terminal(tmp_path, "-m", roomy) as (screen, _):
+        for paste in ('\x1b[200~"""a\r\r/new\rb\x1b[201~', "one\r\rtwo"):
+            screen.type(paste, "b|two")
+            screen.type("\r", ANSWERED)
+        assert "no command /hlep" in screen.type("/hlep\r", "lists them.*>")
+        shown = screen.type("/history\r", "assistant.*assistant.*>").replace("\r", "")
+        assert 'user: """a\n\n/new\nb\nassistant: """a\n\n/new\nb\nuser: one\n\ntwo\n' in shown
+    [history] = tmp_path.glob("forerun/*")
+    assert history.stat().st_mode & 0o777 == 0o600
+    with terminal(tmp_path, "-m", roomy) as (screen, _):
+        screen.type("\x12tw", "two")
+        screen.type("\r", "two")
+        assert "one\r\n\r\ntwo\r\n9 tokens" in screen.type("\r", ANSWERED)
+
+
+def test_reasoning_is_shown_apart(roomy, tmp_path):
+    folder = shutil.copytree(roomy, tmp_path / "thinker")
+    (folder / "chat_template.jinja").write_text(TEMPLATE + "{# <think> #}")
+    with terminal(tmp_path, "-m", folder, "--no-history") as (screen, _):
+        shown = screen.type("<think>Hm.</think>Yes.\r", ANSWERED)
+        assert "Thinking:\r\nHm.\r\n\r\nYes.\r\n" in shown
+    assert not (tmp_path / "forerun").exists()

@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -13,7 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from checkpoints import SMALL, make_checkpoint
+from checkpoints import SMALL, TEMPLATE, make_checkpoint
 from forerun import LLM, SamplingParams
 from forerun.cli.app import run
 from forerun.cli.terminal import harmless
@@ -203,3 +204,38 @@ def test_stopping_a_stream_is_quiet(how):
         process.stdout.close()
     assert process.wait(timeout=20) != 0
     assert [line for line in process.stderr if b"packing" not in line] == []
+
+
+@pytest.mark.parametrize("encoding", [None, "utf-8-sig", "utf-16"])
+def test_a_schema_is_given_inline_or_in_a_file(generate, tmp_path, encoding):
+    schema = json.dumps({"enum": [[1], [2]]}, indent=1).replace("\n", "\r\n")
+    if encoding:
+        (tmp_path / "schema.json").write_text(schema, encoding)
+    status, out, _ = generate(
+        "Hi", "--max-tokens=99", "--json-schema", tmp_path / "schema.json" if encoding else schema
+    )
+    assert (status, json.loads(out) in ([1], [2])) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("schema", "said"),
+    [
+        ("{", "not valid JSON"),
+        ("[{}]", "a JSON object"),
+        ("none.json", "cannot read"),
+        ('{"type": "no"}', "cannot be enforced"),
+    ],
+)
+def test_a_bad_schema_is_refused(generate, schema, said):
+    status, _, err = generate("Hi", "--json-schema", schema)
+    assert (status, said in err) == (2, True)
+
+
+def test_the_thinking_switch_reaches_the_template(generate, tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "thinker")
+    (folder / "chat_template.jinja").write_text(TEMPLATE + "{{ 'ab' if enable_thinking else 'c' }}")
+    on, off = (
+        json.loads(generate("Hi", "--json", "-m", folder, flag)[1])
+        for flag in ("--thinking", "--no-thinking")
+    )
+    assert on["stats"]["prompt_tokens"] - off["stats"]["prompt_tokens"] == 1

@@ -1,11 +1,14 @@
 """The chat page, in headless Chromium."""
 
+import random
+import re
 import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from serving import PARROT, serving
+from checkpoints import TEMPLATE
+from serving import PARROT, serving, user
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
@@ -13,53 +16,198 @@ OFFLINE = ["--disable-background-networking", "--disable-component-update", "--d
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 
 
-@pytest.fixture
-def page():
+MARKDOWN = """# Title
+
+**Bold** and *slanted* `a<b` snake_case_name, 2 * 3 * 4 and [a link](https://example.org/a_(b)).
+![x](https://example.org/x.png) [no](javascript:alert(1)) <img src=x onerror=alert(1)>
+
+1. One
+   - Inner
+2. Two
+
+| a | b |
+|---|---|
+| 1 | 2 |
+
+```python
+if a < b:
+    print("**x**")
+```"""
+LONG = "and again, " * 6 + "añ 🦉"
+
+
+@pytest.fixture(scope="module")
+def browser():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
-        yield browser.new_page()
+        yield browser
         browser.close()
+
+
+@pytest.fixture(scope="module")
+def server(roomy):
+    flags = ["--draft-tokens", 4, "--context", 1024, "--chat-template", TEMPLATE + "{# <think> #}"]
+    with serving(roomy, *flags, program=PARROT) as server:
+        yield server
+
+
+@pytest.fixture
+def page(browser, server):
+    """It notes the bodies that it sends, and may have no error and ask no other site."""
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        page, requests, errors = context.new_page(), [], []
+        page.on("request", lambda request: requests.append(request))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.bodies = lambda: [one.post_data_json for one in requests if one.method == "POST"]
+        page.goto(server.url)
+        yield page
+    assert all(request.url.startswith("http://127.0.0.1:") for request in requests)
+    assert not errors
 
 
 def say(page, text):
     page.get_by_label("Message").fill(text)
     page.keyboard.press("Enter")
-    expect(page.get_by_role("button", name="Send")).to_be_visible(timeout=30_000)
+    expect(page.get_by_role("button", name="Stop")).to_be_hidden(timeout=30_000)
     return page.locator(".assistant").last
 
 
-def test_a_conversation(page, roomy):
-    text = "<img src=x onerror=alert(1)> añ 🦉 and again, and again, and again"
-    requests, errors = [], []
-    page.on("request", lambda request: requests.append(request))
-    page.on("pageerror", lambda error: errors.append(error))
-    with serving(roomy, "--draft-tokens", 4, program=PARROT, key="sesame") as server:
+def colour(element):
+    return element.first.evaluate("token => getComputedStyle(token).backgroundColor")
+
+
+def test_each_answer_is_compared_and_the_drafters_never_see_it_first(page):
+    for speculating in (True, False):
+        page.get_by_role("switch").set_checked(speculating)
+        answer = say(page, LONG)
+        expect(answer).to_have_text(LONG)
+        shown = re.compile(
+            r"[\d.]+× the speed: .* with speculation, .* without. The text is identical."
+        )
+        expect(page.locator(".comparison").last).to_have_text(shown)
+        assert bool(answer.locator("span:not([data-origin=target])").count()) == speculating
+    assert float(page.get_by_label("Speed").inner_text().split()[0]) > 0
+    bodies = page.bodies()
+    assert [one["speculation"]["draft_tokens"] for one in bodies] == ["auto", 0, 0, "auto"]
+    assert [len(one["messages"]) for one in bodies] == [1, 1, 3, 3]
+    assert [one["cache_salt"] == bodies[0]["cache_salt"] for one in bodies] == [True] * 3 + [False]
+
+
+def test_a_text_that_differs_is_said_to(page):
+    page.get_by_label("Compare each answer").uncheck()
+    say(page, LONG)
+    other = {"messages": user("Something else")}
+    page.route(
+        "**/completions",
+        lambda route: route.continue_(post_data=route.request.post_data_json | other),
+    )
+    page.get_by_role("button", name="Compare without").click()
+    expect(page.locator(".comparison")).to_contain_text("The texts differ.")
+
+
+def test_a_chat_outlasts_a_reload_and_new_chat_can_be_undone(page):
+    answer = say(page, LONG)
+    guessed = colour(answer.locator("[data-origin=lookup]"))
+    assert guessed != colour(answer.locator("[data-origin=target]"))
+    page.get_by_label("Message").fill("Half a thou")
+    page.reload()
+    expect(answer).to_have_text(LONG)
+    expect(page.get_by_label("Message")).to_have_value("Half a thou")
+    assert colour(answer.locator("[data-origin=lookup]")) == guessed
+    page.get_by_role("button", name="New chat").click()
+    expect(answer).to_have_count(0)
+    page.reload()
+    page.get_by_role("button", name="Undo").click()
+    say(page, "More")
+    assert [one["content"] for one in page.bodies()[-1]["messages"]] == [LONG, LONG, "More"]
+
+
+def test_markdown_is_rendered_and_text_stays_text(page):
+    answer = say(page, MARKDOWN)
+    expect(answer.locator("pre")).to_contain_text("**x**")
+    shown = {
+        tag: answer.locator(tag).all_inner_texts()
+        for tag in ("h2", "strong", "em", "ol ul li", "td")
+    }
+    assert shown == {
+        "h2": ["Title"],
+        "strong": ["Bold"],
+        "em": ["slanted"],
+        "ol ul li": ["Inner"],
+        "td": ["1", "2"],
+    }
+    links = [link.get_attribute("href") for link in answer.locator("a").all()]
+    assert links == ["https://example.org/a_(b)", "https://example.org/x.png"]
+    expect(answer).to_contain_text("[no](javascript:alert(1)) <img src=x onerror=alert(1)>")
+    assert (page.locator("img").count(), page.locator(".user").inner_text()) == (0, MARKDOWN)
+    answer.get_by_role("button", name="Copy").click()
+    assert page.evaluate("navigator.clipboard.readText()") == 'if a < b:\n    print("**x**")'
+
+
+def test_no_markdown_loses_a_word_or_fails(page):
+    parts = [*"`*_|->#[]()\\\n\n  ", "```\n", "**", "1. ", "- ", "|-|\n", "é", "é"]
+    texts = ["".join(random.Random(seed).choices(parts, k=40)) for seed in range(1500)]
+    texts += [">" * 5000, "- " * 5000 + "é", "*é" * 5000, "`" * 5000, "[" * 5000]
+    render = """texts => texts.map((text) => {
+        const box = document.createElement("div");
+        markdown(box, text, painter([[text, "target"]], []));
+        return box.textContent.split("é").length - 1;
+    })"""
+    assert page.evaluate(render, texts) == [text.count("é") for text in texts]
+
+
+def test_reasoning_folds_away(page):
+    expect(say(page, "<think>Hm.</think>Yes.")).to_have_text("Yes.")
+    expect(page.locator(".thought")).to_be_hidden()
+    page.get_by_text("Reasoning", exact=True).click()
+    expect(page.locator(".thought")).to_be_visible()
+    expect(page.locator(".thought")).to_have_text("Hm.")
+
+
+def test_a_double_click_and_a_space_stop_nothing_but_stop_does(page):
+    held = []
+    page.route("**/completions", lambda route: held.append(route), times=2)
+    page.get_by_label("Compare each answer").uncheck()
+    page.get_by_label("Message").fill("Hello")
+    page.get_by_role("button", name="Send").dblclick()
+    page.keyboard.type("a b")
+    expect(page.get_by_label("Message")).to_have_value("a b")
+    held.pop().continue_()
+    expect(page.locator(".assistant")).to_have_text("Hello")
+    expect(page.get_by_role("button", name="Stop")).to_be_hidden()
+    page.get_by_role("button", name="Send").click()
+    page.get_by_role("button", name="Stop").click()
+    expect(page.get_by_label("Message")).to_have_value("a b")
+    expect(page.locator(".user")).to_have_count(1)
+
+
+def test_the_advice_for_a_full_context(page):
+    say(page, "x" * 1100)
+    expect(page.get_by_role("alert")).to_contain_text("Shorten it")
+    say(page, "x" * 600)
+    expect(page.locator(".note")).to_contain_text("The context is full. Press New chat")
+    say(page, "More")
+    expect(page.get_by_role("alert")).to_contain_text("1024 tokens. Press New chat")
+    expect(page.get_by_label("Message")).to_have_value("More")
+
+
+def test_a_wrong_key_a_failed_answer_and_a_stopped_server(page, roomy):
+    alert = page.get_by_role("alert")
+    with serving(roomy, program=PARROT, key="sesame") as server:
         page.goto(server.url)
-        page.get_by_label("API key").fill("sesame")
-        page.keyboard.press("Tab")
+        expect(alert).to_contain_text("needs its API key")
+        for key, said in (
+            ("barley", "is wrong"),
+            ("sesame", "^$"),
+            ("añ🦉", "is wrong"),
+            ("sesame", "^$"),
+        ):
+            page.get_by_label("API key").fill(key)
+            page.keyboard.press("Tab")
+            expect(page.locator("#problem")).to_have_text(re.compile(said))
         expect(page.locator("#model")).to_have_text(str(roomy))
-
-        answer = say(page, text)
-        expect(answer).to_have_text(text)
-        assert page.locator("img").count() == 0
-        colours = {
-            answer.locator(f"[data-origin={origin}]").first.evaluate(
-                "token => getComputedStyle(token).backgroundColor"
-            )
-            for origin in ("target", "lookup")
-        }
-        assert len(colours) == 2
-        assert float(page.get_by_label("Speed").inner_text().split()[0]) > 0
-
-        page.get_by_role("switch").uncheck()
-        answer = say(page, text)
-        expect(answer).to_have_text(text)
-        assert answer.locator("span:not([data-origin=target])").count() == 0
-        assert len(requests[-1].post_data_json["messages"]) == 3
-
-        page.get_by_role("button", name="New chat").click()
         say(page, "NaN")
-        expect(page.locator(".error")).to_contain_text("not finite")
-        assert len(requests[-1].post_data_json["messages"]) == 1
-    assert all(request.url.startswith(server.url) for request in requests)
-    assert not errors
+        expect(alert).to_contain_text("not finite")
+    say(page, "Hello")
+    expect(alert).to_contain_text("cannot be reached")
+    expect(page.get_by_label("Message")).to_have_value("Hello")

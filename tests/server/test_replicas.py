@@ -87,6 +87,15 @@ def test_a_conversation_returns_to_its_prefix(fleet):
             messages += [{"role": "assistant", "content": "Yes"}, *user("And?")]
 
 
+def test_a_response_is_found_again_on_its_replica(fleet):
+    responses, asked = fleet.client.responses, {"model": "any", "max_output_tokens": 2}
+    for number in range(6):
+        first = responses.create(input=f"Question {number}", **asked)
+        second = responses.create(input="More", previous_response_id=first.id, **asked)
+        assert responses.retrieve(second.id).previous_response_id == first.id
+    assert fleet.anthropic.messages.count_tokens(model="any", messages=user("Hi")).input_tokens > 2
+
+
 def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(fleet):
     with contextlib.ExitStack() as clients:
         body = {"messages": user("Go on"), "n": 4, "stream": True, **ENDLESS}

@@ -136,7 +136,7 @@ def test_a_chain_keeps_its_turns_and_its_replica_but_not_its_instructions(server
     bodies = {"input": "One"}, {"input": "x" * 200_000, "previous_response_id": third.id}
     assert len({conversation_key(json.dumps(body).encode()) for body in bodies}) == 1
     for gone in (first.id, ask(server, "One", store=False).id):
-        with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+        with pytest.raises(openai.BadRequestError, match="no such response is stored"):
             ask(server, "Two", previous_response_id=gone)
         with pytest.raises(openai.NotFoundError):
             server.client.responses.retrieve(gone)

@@ -202,7 +202,11 @@ def test_a_bad_template_is_refused_at_the_start(roomy, capsys, template, fault):
 
 
 SECRET = "hunter2"
-FIELDS = "messages input prompt system instructions tools tool_choice stop stop_sequences seed top_k max_tokens text tokens thinking guided_regex guided_json grammar logit_bias chat_template_kwargs previous_response_id metadata speculation"
+FIELDS = (
+    "messages input prompt system instructions tools tool_choice stop stop_sequences seed top_k "
+    "max_tokens text tokens thinking guided_regex guided_json grammar logit_bias metadata "
+    "chat_template_kwargs previous_response_id speculation"
+)
 KEYS = "type role content text name function parameters input_schema format schema $ref pattern id"
 WORDS = st.sampled_from(
     [
