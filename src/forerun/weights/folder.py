@@ -97,7 +97,8 @@ class Folder:
         if not self._find(SHARD_INDEX):
             raise ModelError(
                 f"{self.name} has no {WEIGHTS} or {SHARD_INDEX}; "
-                "pickled weights are never loaded, so convert them to safetensors (docs/drafters.md)"
+                "pickled weights are never loaded, "
+                "so convert them to safetensors (docs/drafters.md)"
             )
         shards = self.json(SHARD_INDEX).get("weight_map")
         if not isinstance(shards, dict) or not all(map(_is_shard, shards.values())):
