@@ -31,7 +31,7 @@ SEEDED = SamplingParams(max_tokens=12, temperature=1, seed=1, ignore_eos=True)
 ENDLESS = SamplingParams(ignore_eos=True)
 
 
-class Verdict(pydantic.BaseModel):
+class Verdict(pydantic.BaseModel, extra="forbid"):
     mood: Literal["good", "bad"]
     sure: bool
 

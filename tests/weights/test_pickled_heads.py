@@ -20,7 +20,7 @@ def test_a_pickled_head_is_refused_and_its_conversion_drafts_as_the_original(tin
         llm = LLM(tiny, draft=head, draft_tokens=3)
         return [chunk.refused for chunk in llm.stream("Hello", SamplingParams(max_tokens=8))]
 
-    as_specforge(make_head(tmp_path / "ours"), head := tmp_path / "head")
+    as_specforge(make_head(tmp_path / "ours", taps=(1, 1, 1)), head := tmp_path / "head")
     expected = guesses()
     torch.save(load_file(head / "model.safetensors"), head / "pytorch_model.bin")
     (head / "model.safetensors").unlink()

@@ -12,6 +12,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from forerun.bench.findings import is_slower, load_verdict, verdict
 from forerun.bench.table import (
     HEADINGS,
     LOAD_HEADINGS,
@@ -19,7 +20,6 @@ from forerun.bench.table import (
     setup_line,
     table_rows,
 )
-from forerun.bench.verdict import is_slower, load_verdict, verdict
 from forerun.utils.files import replacing
 from forerun.utils.progress import printable
 

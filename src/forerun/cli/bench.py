@@ -8,10 +8,10 @@ from typing import Annotated, Any
 import typer
 
 from forerun.bench.comparison import Pair, describe, describe_sampling, measure, summarise
+from forerun.bench.findings import verdict
 from forerun.bench.load import off_and_on
 from forerun.bench.remote import Remote, one_after_another
 from forerun.bench.table import HEADINGS, setup_line, table_rows
-from forerun.bench.verdict import verdict
 from forerun.chat.prompt_files import PromptEntry
 from forerun.cli.bench_load import measure_load, parse_levels
 from forerun.cli.measuring import load_for, print_table, workload

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from forerun.bench.findings import load_verdict
 from forerun.bench.load import Sides, endless, summarise_level
 from forerun.bench.table import LOAD_HEADINGS, load_rows, setup_line
-from forerun.bench.verdict import load_verdict
 from forerun.chat.prompt_files import PromptEntry
 from forerun.cli.measuring import print_table
 from forerun.utils.checks import check_integer, refuse

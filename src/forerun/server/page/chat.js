@@ -182,7 +182,7 @@ $("undo").onclick = () => {
   state.cleared = state.chat.turns.length ? [state.chat] : [];
   switchTo(earlier);
 };
-$("chat").onclick = (event) => event.target.matches("button.copy") && copy(event.target);
+$("chat").addEventListener("click", ({target}) => target.matches("button.copy") && copy(target));
 $("key").onchange = showModel;
 addEventListener("pagehide", save);
 load();

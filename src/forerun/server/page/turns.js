@@ -39,7 +39,7 @@ class TurnView {
     this.said = add(this.root, "div", "assistant");
     this.note = add(this.root, "div", "quiet note");
     this.comparison = add(this.root, "div", "quiet comparison");
-    this.comparison.onclick = (event) => event.target.matches("button") && compare(this);
+    this.comparison.addEventListener("click", ({target}) => target.matches("button") && compare(this));
     this.thinking = false;
     this.draw();
   }
