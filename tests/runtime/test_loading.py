@@ -14,6 +14,7 @@ import pytest
 
 from checkpoints import SMALL, assert_idle, edit_json, make_checkpoint, random_tokens
 from forerun import LLM, ForerunError, SamplingParams, _native
+from forerun.runtime import speculators
 from forerun.runtime.drafters import drafter_set as drafters
 from forerun.runtime.drafters.offers import Offer
 from forerun.utils import machine
@@ -269,3 +270,20 @@ def test_kv_is_resident_only_while_it_is_used_or_cached():
 )
 def test_sizes(text, size):
     assert machine.parse_size("memory", text) == size
+
+
+def test_a_drafter_whose_warm_up_was_stalled_still_drafts(tiny, tiny_sibling, monkeypatch):
+    def warm_up(backend, _clock):
+        return {1: 0.08 if backend.weights.layout.precision.name == "q8" else 5.0}
+
+    def guesses():
+        llm = Loaded(tiny, draft=tiny_sibling)
+        [drafter] = llm.runtime.drafters.backends().values()
+        drafter.bytes_per_pass = llm.target.bytes_per_pass // 20
+        llm.set_length(None)
+        return llm.generate("Hello", SamplingParams(max_tokens=40, ignore_eos=True)).stats
+
+    monkeypatch.setattr(speculators, "warm_up", warm_up)
+    assert guesses().accepted_tokens > 5
+    monkeypatch.setattr(speculators, "_MOST_OVER_BYTES", 1e9)
+    assert guesses().accepted_tokens == 0
