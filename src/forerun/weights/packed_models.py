@@ -38,6 +38,7 @@ def packed_models() -> list[PackedModel]:
     for path in sorted(cache_folder().glob("*.packed*")):
         if (found := _FILE.fullmatch(path.name)) and path.is_file():
             whole, name, id, precision, _ = found.groups()
+            precision = precision.removesuffix("_mixed")  # to users, a draft model is at q4
             status = path.stat()
             facts = status.st_size, status.st_mtime, path, path.with_name(whole)
             models.append(PackedModel(name, id, precision, *facts))
