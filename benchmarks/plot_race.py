@@ -30,8 +30,10 @@ def main() -> None:
             key = side.split()[0], way_of(side)
             best[key] = max(best.get(key, 0), Stats(**stats).tokens_per_second)
         for shift, (way, colour) in zip((-0.2, 0.2), COLOURS.items(), strict=True):
-            places = [place + shift for place in range(len(NAMES))]
-            speeds = [best[engine, way] for engine in NAMES]
+            raced = {
+                place: best[name, way] for place, name in enumerate(NAMES) if (name, way) in best
+            }
+            places, speeds = [place + shift for place in raced], list(raced.values())
             axes.bar_label(axes.barh(places, speeds, 0.38, color=colour, label=way), fmt=" %.1f")
         axes.set_yticks(range(len(NAMES)), NAMES.values())
         axes.set(title=path.stem, xlabel="tokens a second")
