@@ -1,5 +1,6 @@
 """Each native family against transformers, and with speculation on and off."""
 
+import dataclasses
 import json
 import shutil
 
@@ -47,10 +48,16 @@ class Branching(Drafter):
 @pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_speculation_changes_nothing_even_past_a_window(checkpoint_of, tiny, family):
     folder = checkpoint_of(family)
-    plain = LLM(folder, draft="none").generate(TOKENS[:6], SEEDED)
+    alone = LLM(folder, draft="none")
+    plain = alone.generate(TOKENS[:6], SEEDED)
     for draft in ("self", tiny):
-        answer = LLM(folder, draft=draft, draft_tokens=4).generate(TOKENS[:6], SEEDED)
-        assert answer.logprobs == plain.logprobs
+        llm = LLM(folder, draft=draft, draft_tokens=4)
+        for seed in range(1, 9):  # until a guess has been refused, which `self` may go without
+            params = dataclasses.replace(SEEDED, seed=seed)
+            answer = llm.generate(TOKENS[:6], params)
+            assert answer.logprobs == alone.generate(TOKENS[:6], params).logprobs
+            if answer.stats.acceptance < 1:
+                break
         assert answer.stats.accepted_tokens < answer.stats.drafted_tokens
 
     llm = Loaded(folder, draft=Branching(plain.token_ids), cost=lambda rows: 1)
