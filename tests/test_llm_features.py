@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import io
+import multiprocessing
 import re
 import shutil
 import subprocess
@@ -235,3 +237,25 @@ def test_only_a_long_batch_shows_a_bar(llm, monkeypatch, patience, wanted, shown
     monkeypatch.setattr(progress, "_PATIENCE_SECONDS", patience)
     llm.generate(["a", "b"], SEEDED, progress=wanted)
     assert ("2 answers" in terminal.getvalue()) == shown
+
+
+def test_a_forked_child_has_grammars_of_its_own_and_does_not_hold_up_closing(roomy):
+    params, context = SamplingParams(regex="[a-z]{60}"), multiprocessing.get_context("fork")
+    llm, (ours, theirs) = LLM(roomy), context.Pipe()
+    expected, begun = llm.generate("Hi", params).text, llm.stream("Hi", params)
+    first = next(begun).text
+
+    def work():
+        begun.close()
+        theirs.send(llm.generate("Hi", params).text)
+        gc.collect()
+        theirs.poll(60)
+
+    child = context.Process(target=work, daemon=True)
+    child.start()
+    assert ours.poll(60)
+    assert ours.recv() == first + "".join(chunk.text for chunk in begun) == expected
+    llm.close()
+    assert child.is_alive()
+    ours.send(None)
+    child.join()

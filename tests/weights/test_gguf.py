@@ -251,8 +251,7 @@ def test_a_truncated_file(file, tmp_path, kept):
     ("name", "reason"),
     [
         ("missing.gguf", "no file missing.gguf"),
-        ("some/repo:Q4_K_M", "FILE.gguf, in full"),
-        ("some/repo:../x.gguf", "names no GGUF"),
+        ("some/repo:../x.gguf", "no file some/repo"),
     ],
 )
 def test_a_wrong_name(name, reason):

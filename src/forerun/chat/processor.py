@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -69,7 +70,7 @@ class ChatProcessor(Portable):
         return Workers(self)
 
     @cached_property
-    def _grammars(self) -> "WeakValueDictionary[str, Grammar]":
+    def _grammars(self) -> "WeakValueDictionary[tuple[int, str], Grammar]":
         return WeakValueDictionary()
 
     def warm_up(self) -> None:
@@ -83,9 +84,9 @@ class ChatProcessor(Portable):
         checked = self.check(query)
         if not checked.grammars:
             return self.choices(checked, None)
-        text = checked.grammars[-1][1].text
-        if (grammar := self._grammars.get(text)) is None or grammar.has_failed:
-            grammar = self._grammars[text] = self.compile(checked, self.workers.fork("the grammar"))
+        key = os.getpid(), checked.grammars[-1][1].text  # a forked child needs workers of its own
+        if (grammar := self._grammars.get(key)) is None or grammar.has_failed:
+            grammar = self._grammars[key] = self.compile(checked, self.workers.fork("the grammar"))
         return self.choices(checked, grammar)
 
     def request(self, prompt: Prompt, params: SamplingParams | None, raw: bool = False) -> Request:

@@ -10,7 +10,6 @@ from forerun.chat.answer_format import AnswerFormat
 from forerun.chat.encoder import ChatEncoder
 from forerun.chat.grammar_writer import GrammarText, GrammarWriter
 from forerun.chat.query import Blame, Query, QueryPart
-from forerun.chat.tools import TAGGED
 from forerun.errors import InputError, ModelError
 from forerun.text.channels import MARKERS, Channels
 from forerun.utils.portable import Portable
@@ -64,7 +63,7 @@ class StructuredOutput(Portable):
     def format(self, query: Query, thinking: reasoning.Thinking | None) -> AnswerFormat:
         if not query.splits_answer:
             return AnswerFormat()
-        syntax = self._encoder.template_for(query.tools).syntax if query.tools else TAGGED
+        syntax = self._encoder.template_for(query.tools).syntax
         markers = [reasoning.OPEN, reasoning.CLOSE] if thinking else []
         markers += syntax.markers * bool(query.tools)
         found = {marker: self._tokenizer.core.token_to_id(marker) for marker in markers}

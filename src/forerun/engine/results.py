@@ -72,9 +72,7 @@ class Completion:
     reasoning: str = ""
     content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
-    others: list["Completion"] = field(
-        default_factory=list
-    )  # the further answers that `n` asks for
+    others: list["Completion"] = field(default_factory=list)  # if `n` asks for more
 
     @property
     def choices(self) -> list["Completion"]:
@@ -96,9 +94,8 @@ class Completion:
             for call in self.tool_calls
         ]
         parts = {"reasoning_content": self.reasoning, "tool_calls": calls}
-        return {"role": "assistant", "content": self.content} | {
-            k: v for k, v in parts.items() if v
-        }
+        present = {name: part for name, part in parts.items() if part}
+        return {"role": "assistant", "content": self.content, **present}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -41,9 +41,8 @@ def open_checkpoint(name: str) -> Checkpoint:
     try:
         return Folder(name)
     except (NotOnHub, HubUnreachable) as error:
-        if isinstance(error, NotOnHub) or models_among(
-            hub.cached_files(named.repo, named.revision)
-        ):
+        has_gguf = models_among(hub.cached_files(named.repo, named.revision))
+        if has_gguf or isinstance(error, NotOnHub):
             with contextlib.suppress(NotOnHub, HubUnreachable):
                 if checkpoint := _default_gguf(named):
                     return checkpoint

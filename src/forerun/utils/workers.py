@@ -49,7 +49,7 @@ class Workers:
     def start(self) -> "_ForkServer":
         """It does not wait for the loading."""
         with self._lock:
-            if self._server is None or self._server.process.poll() is not None:
+            if self._server is None or not self._server.usable:
                 self._server = _ForkServer(pickle.dumps((self._resident, self.modules)))
             return self._server
 
@@ -79,11 +79,16 @@ class _ForkServer:
                 env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,  # Ctrl-C is not meant for it
             )
-        weakref.finalize(self, _stop, self._socket, self.process).atexit = False
+        self._owner = os.getpid()  # a child that the user forks must leave it alone
+        weakref.finalize(self, _stop, self._socket, self.process, self._owner).atexit = False
         self._asking = threading.Lock()
         assert self.process.stdin
         with self.process.stdin as stream:
             stream.write(resident)
+
+    @property
+    def usable(self) -> bool:
+        return self._owner == os.getpid() and self.process.poll() is None
 
     def fork(self) -> tuple[int, Connection]:
         pid, [descriptor] = self._ask(FORK, descriptors=1)
@@ -91,8 +96,9 @@ class _ForkServer:
 
     def end(self, pid: int) -> None:
         """It takes no lock, since the garbage collector may call it."""
-        with contextlib.suppress(OSError):
-            self._socket.sendall(NUMBER.pack(pid))
+        if self._owner == os.getpid():
+            with contextlib.suppress(OSError):
+                self._socket.sendall(NUMBER.pack(pid))
 
     def exit_code(self, pid: int) -> int | None:
         with contextlib.suppress(OSError):
@@ -108,9 +114,12 @@ class _ForkServer:
         return NUMBER.unpack(data)[0], received
 
 
-def _stop(commands: socket.socket, process: "subprocess.Popen[bytes]") -> None:
-    commands.close()
-    process.wait()
+def _stop(commands: socket.socket, process: "subprocess.Popen[bytes]", owner: int) -> None:
+    with commands:
+        if owner == os.getpid():
+            with contextlib.suppress(OSError):
+                commands.shutdown(socket.SHUT_RDWR)  # a forked child may hold it open
+            process.wait()
 
 
 class Worker:
