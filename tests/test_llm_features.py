@@ -33,9 +33,13 @@ SEEDED = SamplingParams(max_tokens=12, temperature=1, seed=1, ignore_eos=True)
 ENDLESS = SamplingParams(ignore_eos=True)
 
 
-class Verdict(pydantic.BaseModel, extra="forbid"):
-    mood: Literal["good", "bad"]
+class Doubt(pydantic.BaseModel):
     sure: bool
+
+
+class Verdict(pydantic.BaseModel):
+    mood: Literal["good", "bad"]
+    doubt: Doubt
 
 
 @pytest.fixture(scope="module")
@@ -139,7 +143,7 @@ def test_a_cancelled_task_ends_only_its_own_request(llm):
 @pytest.mark.parametrize(
     ("form", "pattern"),
     [
-        ({"json_schema": Verdict}, r'\{"mood":"(good|bad)","sure":(true|false)\}'),
+        ({"json_schema": Verdict}, r'\{"mood":"(good|bad)","doubt":\{"sure":(true|false)\}\}'),
         ({"json_schema": OK}, r'\{"ok":(true|false)\}'),
         ({"regex": "[0-9]{3}"}, "[0-9]{3}"),
         ({"choice": ["red", "añ"]}, "red|añ"),

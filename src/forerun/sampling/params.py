@@ -152,6 +152,10 @@ def _checked_schema(schema: Any) -> dict[str, Any]:
             "json_schema", "a JSON object, or a pydantic model that has a schema", schema
         ) from None
     copy: dict[str, Any] = json.loads(text)
+    # pydantic allows further keys only to drop them, and a model would go on inventing some.
+    for node in (copy, *copy.get("$defs", {}).values()) if is_model else ():
+        if "properties" in node:
+            node.setdefault("additionalProperties", False)
     return copy
 
 
