@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from checkpoints import TEMPLATE, edit_json
-from serving import CHAT, COMPLETIONS, serving, user
+from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, serving, user
 from tools import AS_OK, as_schema
 from waiting import until
 
@@ -128,16 +128,24 @@ def test_a_newcomer_is_answered_beside_a_client_that_asks_for_every_place(server
     server.await_idle()
 
 
-def test_a_stream_that_waits_sends_its_headers_and_then_comments(server):
+@pytest.mark.parametrize(
+    ("path", "filler"),
+    [
+        (CHAT, b": waiting\n\n"),
+        (MESSAGES, b"event: ping\n"),
+        (RESPONSES, b"event: response.in_progress\n"),
+    ],
+)
+def test_a_stream_that_waits_sends_its_headers_and_then_fillers(server, path, filler):
     hog = {"messages": user("Hello"), "ignore_eos": True}
     with server.send(CHAT, hog), server.send(CHAT, hog):
         until(lambda: server.metric("requests_running") == 2)
-        with server.send(CHAT, SHORT | {"stream": True}) as waiting:
+        with server.send(path, SHORT | {"input": "Hello", "stream": True}) as waiting:
             received = b""
-            while received.count(b": waiting\n\n") < 2 and b"data:" not in received:
+            while received.count(filler) < 3 and b"delta" not in received:
                 received += waiting.recv(4096)
     assert received.startswith(b"HTTP/1.1 200")
-    assert b"data:" not in received
+    assert b"delta" not in received
     server.await_idle()
 
 

@@ -5,14 +5,17 @@ import json
 import sys
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from checkpoints import SMALL
 from forerun import LLM, SamplingParams
 from forerun.cli.app import run
+from forerun.server.api_errors import ApiError
 from forerun.server.endpoints import ENDPOINTS
+from forerun.server.exchange import ServedModel
+from loaded import Loaded
 from serving import COMPLETIONS, PARROT, serving, user
 from tools import tool
 
@@ -201,7 +204,7 @@ def test_a_bad_template_is_refused_at_the_start(roomy, capsys, template, fault):
     assert fault in capsys.readouterr().err
 
 
-SECRET = "hunter2"
+SECRET, SERVED = "hunter2", ServedModel("any", 8, True, recalled={})
 FIELDS = (
     "messages input prompt system instructions tools tool_choice stop stop_sequences seed top_k "
     "max_tokens text tokens thinking guided_regex guided_json grammar logit_bias metadata "
@@ -231,18 +234,32 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=400)
-@given(st.sampled_from(sorted(ENDPOINTS)), st.sampled_from(FIELDS.split()), VALUES)
-def test_any_body_is_answered_or_refused_and_never_logged(parrot, path, field, value):
-    body = {"input": "Hi", "prompt": "Hi", "tokens": [], "max_tokens": 1} | (
-        {} if path == "/tokenize" else {"messages": user("Hi")}
-    )
-    assert parrot.fetch(path, body | {field: value}).status in (200, 400)
-    assert SECRET not in parrot.log
+@pytest.fixture(scope="module")
+def chat(roomy):
+    return Loaded(roomy).runtime.chat
+
+
+@settings(max_examples=25)
+@pytest.mark.parametrize("field", FIELDS.split())
+@given(value=VALUES)
+@example(value={SECRET: 1})
+@example(value=[{"role": SECRET, "type": SECRET, "name": SECRET}])
+def test_any_body_is_taken_or_refused_for_a_reason_that_can_be_logged(chat, field, value):
+    for path, endpoint in ENDPOINTS.items():
+        body = {"input": "Hi", "prompt": "Hi", "tokens": []}
+        body |= {} if path == "/tokenize" else {"messages": user("Hi")}
+        outcome = 400, ""
+        try:
+            endpoint.parse(chat, json.dumps(body | {field: value}).encode(), SERVED)
+        except ApiError as error:
+            outcome = error.status, error.logged
+        assert (outcome[0], SECRET in outcome[1]) == (400, False)
 
 
 def test_a_refusal_is_logged_with_its_reason(real):
     real.fetch(COMPLETIONS, {"prompt": "Hi", "seed": SECRET})
+    real.fetch(COMPLETIONS, {"prompt": "Hi", "guided_json": {"type": SECRET}})
+    real.fetch(COMPLETIONS, {"prompt": "Hi", "guided_regex": f"({SECRET}"})
     real.fetch(f"/{SECRET}")
     assert f"to {COMPLETIONS} with 400: seed must be a whole number" in real.log
     assert ("with 404" in real.log, SECRET in real.log) == (True, False)

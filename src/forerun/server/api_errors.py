@@ -55,11 +55,8 @@ class ApiError(ForerunError):
     @property
     def body(self) -> dict[str, Any]:
         """In OpenAI's shape."""
-        kind = (
-            "server_error"
-            if self.status >= 500
-            else _KINDS.get(self.status, "invalid_request_error")
-        )
+        usual = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = _KINDS.get(self.status, usual)
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }

@@ -61,6 +61,7 @@ class Recall(NamedTuple):
     """A body that has to be parsed again, with these stored responses at hand."""
 
     ids: frozenset[str]
+    with_history: str | None  # of the others, only the output is wanted
 
 
 # Bytes are the whole reply, in JSON, of a route that generates nothing.

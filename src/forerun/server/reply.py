@@ -99,7 +99,11 @@ class Reply(CancellableResponse):
     async def _parse(self, served: ServedModel) -> ParsedBody | bytes:
         parsed = await self._preparation.parse(self._endpoint, self._body, served)
         if isinstance(parsed, Recall):
-            return await self._parse(served._replace(recalled=self._store.recall(parsed.ids)))
+            recalled = {
+                id: stored if id == parsed.with_history else stored._replace(history=b"")
+                for id, stored in self._store.recall(parsed.ids).items()
+            }
+            return await self._parse(served._replace(recalled=recalled))
         return parsed
 
     async def _run(self, parsed: ParsedBody) -> Exchange:

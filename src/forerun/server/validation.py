@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import pydantic
@@ -13,12 +14,17 @@ from forerun.utils.files import read_stream
 _ESCAPES = re.compile(
     r"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(?P<half>u[dD][89a-fA-F][0-9a-fA-F]{2}))"
 )
+_FIELD_NAMES: set[str] = set()  # any other key in an error's place is the user's text
 
 
 class JsonObject(pydantic.BaseModel):
     """The base of a body's objects: no type is coerced, and null is the same as absent."""
 
     model_config = pydantic.ConfigDict(strict=True)
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **_: Any) -> None:
+        _FIELD_NAMES.update(field.alias or name for name, field in cls.model_fields.items())
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -52,8 +58,14 @@ def validated(kind: type[_Kind], given: Any) -> _Kind:
         return kind.model_validate(given)
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
-        param = "".join(f"[{s}]" if isinstance(s, int) else f".{s[:64]}" for s in fault["loc"])[1:]
         reason = fault["msg"].removeprefix("Value error, ")
-        reason = reason[0].lower() + reason[1:]
-        reason = reason if param else f"the body {reason}"
-        raise invalid(param or None, reason, quotes=fault["type"] == "value_error") from None
+        reason = "the body " * (not fault["loc"]) + reason[0].lower() + reason[1:]
+        quotes = fault["type"] == "value_error"
+        masked = [s if isinstance(s, int) or s in _FIELD_NAMES else "*" for s in fault["loc"]]
+        failure = invalid(_param(fault["loc"]), reason)
+        failure.logged = invalid(_param(masked), reason, quotes=quotes).logged
+        raise failure from None
+
+
+def _param(place: Sequence[int | str]) -> str | None:
+    return "".join(f"[{s}]" if isinstance(s, int) else f".{s[:64]}" for s in place)[1:] or None

@@ -61,14 +61,10 @@ def cached_files(repo: str, revision: str | None) -> list[str]:
     try:
         folder = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
         reference = folder / "refs" / (revision or "main")
-        snapshot = (
-            folder
-            / "snapshots"
-            / (reference.read_text().strip() if reference.is_file() else str(revision))
-        )
-        return [
-            path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()
-        ]
+        commit = reference.read_text().strip() if reference.is_file() else str(revision)
+        snapshot = folder / "snapshots" / commit
+        files = filter(Path.is_file, snapshot.rglob("*"))
+        return [path.relative_to(snapshot).as_posix() for path in files]
     except (OSError, ValueError):
         return []
 

@@ -37,7 +37,7 @@ def parse(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody |
         if getattr(body, name):
             raise invalid(name, reason)
     if served.recalled is None and (ids := responses_named(body)):
-        return Recall(ids)
+        return Recall(ids, body.previous_response_id)
     items, named = all_items(body, served.recalled or {}), flattened(body.tools)
     functions = [function for function, _ in named]
     tools, calling = checked_offer(functions, body.tool_choice, body.parallel_tool_calls)
