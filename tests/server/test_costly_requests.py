@@ -155,7 +155,9 @@ def test_unfinished_headers_are_dropped_and_cannot_use_up_the_files(server, sent
         for _ in range(2 * FILES):
             last = stack.enter_context(socket.create_connection(("127.0.0.1", server.port), 20))
             last.sendall(sent)
-        assert server.chat(response_format=AS_OK).choices
+        # On a new connection, since the client's idle one is rightly the first to be dropped.
+        reply = server.fetch(CHAT, {"messages": user("Hello"), "response_format": AS_OK})
+        assert json.loads(reply.text)["choices"]
         with contextlib.suppress(ConnectionResetError):
             assert last.recv(1) == b""
     assert "ulimit" not in server.log
