@@ -157,6 +157,16 @@ def test_a_constraint_holds_in_every_choice(llm, form, pattern, raw):
     ] == [True] * 3
 
 
+def test_speculation_changes_nothing_in_a_batch_that_shares_a_grammar(roomy):
+    params = SamplingParams(json_schema=Verdict, temperature=1, seed=1, n=2, logprobs=0)
+    prompts, plain = ["Hi", "Ho", "Hi"], LLM(roomy, draft="none")
+    expected = [one for prompt in prompts for one in plain.generate(prompt, params).choices]
+    batch = asyncio.run(LLM(roomy, draft="self", draft_tokens=4).agenerate(prompts, params))
+    answers = [one for answer in batch for one in answer.choices]
+    assert [one.logprobs for one in answers] == [one.logprobs for one in expected]
+    assert all(one.stats.accepted_tokens for one in answers)
+
+
 def test_a_batch_with_one_schema_needs_one_process(llm, monkeypatch):
     workers, forks = llm._runtime.chat.workers, []
     monkeypatch.setattr(

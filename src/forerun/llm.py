@@ -151,7 +151,8 @@ class LLM:
             contextlib.closing(self._driver.run(requests)) as chunks,
         ):
             for chunk in chunks:
-                ends += [chunk] * bool(chunk.completion)
+                if chunk.completion:
+                    ends.append(chunk)
                 show(lambda: sum(request.ended for request in requests))
         return _gathered(ends, prompt)
 

@@ -29,12 +29,10 @@ def load_verdict(results: Mapping[str, Any]) -> str:
         )
         return f"{first['name']} made {', and '.join(rates)}."
     ratios = (f"{one['sides'][1]['ratio'] or 0:.2f} {_load(one)}" for one in ends)
-    subject = (
-        f"{others[0]['name']} over {first['name']}"
-        if "servers" in results
-        else "with speculation over that without"
-    )
-    return f"The throughput {'of ' * ('servers' in results)}{subject} was {', and '.join(ratios)}."
+    subject = "with speculation over that without"
+    if "servers" in results:
+        subject = f"of {others[0]['name']} over {first['name']}"
+    return f"The throughput {subject} was {', and '.join(ratios)}."
 
 
 def _compared(ratio: float) -> str:

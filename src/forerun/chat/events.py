@@ -1,7 +1,9 @@
 """What an answer is made of, in terms that belong to no API."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import TypeAlias
+
+from forerun.engine.results import FinishReason
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class End:
-    reason: Literal["stop", "length", "tool_calls"]
+    reason: FinishReason
 
 
 Event: TypeAlias = TextDelta | ReasoningDelta | ToolCall | End

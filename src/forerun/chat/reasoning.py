@@ -7,7 +7,6 @@ from forerun.text import channels
 from forerun.text.markers import possible_start
 
 OPEN, CLOSE = channels.OPEN, channels.CLOSE
-EFFORTS = ("low", "medium", "high")  # that gpt-oss can be told
 _NO_ANALYSIS = (
     f"{channels.CHANNEL}analysis{channels.MESSAGE}{channels.END}{channels.START}assistant"
 )

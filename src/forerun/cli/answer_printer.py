@@ -1,9 +1,8 @@
 """Prints an answer as it arrives."""
 
-import os
 import sys
 
-from forerun.cli.terminal import harmless, show
+from forerun.cli.terminal import harmless, show, takes_colour
 from forerun.engine.results import Chunk
 
 _DIM, _NORMAL = "\x1b[2m", "\x1b[22m"
@@ -14,7 +13,7 @@ class AnswerPrinter:
 
     def __init__(self, apart: bool) -> None:
         self._apart, self._thinking = apart, False
-        self._dims = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+        self._dims = takes_colour(sys.stderr)
 
     def show(self, chunk: Chunk) -> None:
         if not self._apart:

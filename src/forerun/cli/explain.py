@@ -1,6 +1,5 @@
 """`forerun generate --explain`: the answer, marked by where each token came from."""
 
-import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -8,7 +7,7 @@ from typing import Any
 
 import typer
 
-from forerun.cli.terminal import harmless
+from forerun.cli.terminal import harmless, takes_colour
 from forerun.engine.results import Chunk
 from forerun.speculation.draft import TARGET
 from forerun.utils.progress import printable
@@ -20,7 +19,7 @@ class Explanation:
     """A printer of marked tokens: in colour on a terminal, or as [1|guessed] and {-refused-}."""
 
     def __init__(self) -> None:
-        self._coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        self._coloured = takes_colour(sys.stdout)
         self._counts: Counter[str] = Counter()
         self._numbers: dict[str, int] = {}
         self._run = ""

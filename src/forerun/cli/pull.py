@@ -1,6 +1,7 @@
 """`forerun pull`."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -35,21 +36,21 @@ def pull(
     # A model that cannot be run is refused before its weights are fetched.
     only_drafts = drafter_kind(checkpoint, checkpoint.json(CONFIG, required=True))
     target = None if only_drafts else place_target(replace(config, model=checkpoint.name))
-    _download(checkpoint)
+    files = _download(checkpoint)
+    print(printable(str(checkpoint.folder if isinstance(checkpoint, Folder) else files[0])))
     for offer in offers_for(target) if target and drafter else ():
         try:
             if offer.kind is DrafterKind.CHECKPOINT:
-                _download(open_checkpoint(offer.name), prints=False)
+                _download(open_checkpoint(offer.name))
             return
         except ModelError as error:
             say(f"going on without {offer.name}: {error}")
 
 
-def _download(checkpoint: Checkpoint, prints: bool = True) -> None:
+def _download(checkpoint: Checkpoint) -> list[Path]:
     files = checkpoint.weight_files()
     say(f"{checkpoint.name} is ready ({format_size(sum(file.stat().st_size for file in files))})")
-    if prints:
-        print(printable(str(checkpoint.folder if isinstance(checkpoint, Folder) else files[0])))
+    return files
 
 
 def _list(model: str) -> None:

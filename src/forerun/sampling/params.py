@@ -1,8 +1,9 @@
 """How one request samples and when it ends."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from forerun.errors import InputError
@@ -22,7 +23,7 @@ MAX_STOP_LENGTH = 1024
 MAX_VARIABLES_LENGTH = 1 << 20
 MAX_SALT_LENGTH = 1024
 RANDOM_SEED = -1
-FORMS = ("json_schema", "regex", "choice", "grammar")
+_FORMS = ("json_schema", "regex", "choice", "grammar")
 
 _NUMBERS = {
     "temperature": (0, 100),
@@ -128,18 +129,22 @@ def with_defaults(params: SamplingParams, defaults: SamplingParams) -> SamplingP
 
 
 def _checked_form(params: SamplingParams) -> dict[str, Any]:
-    given = {name: value for name in FORMS if (value := getattr(params, name)) is not None}
+    given = {name: value for name in _FORMS if (value := getattr(params, name)) is not None}
     if len(given) > 1:
         raise InputError(f"{' and '.join(given)} cannot be enforced together; give only one")
-    for name, value in given.items():
-        if name == "json_schema":
-            return {name: _checked_schema(value)}
-        if name != "choice":
-            return {name: check_text(name, value)}
-        if not is_list(value) or len(value) == 0:
-            raise refuse(name, "a list of one or more texts", value)
-        return {name: tuple(check_text("a choice", one) for one in value)}
-    return {}
+    checks: dict[str, Callable[[Any], Any]] = {
+        "json_schema": _checked_schema,
+        "regex": partial(check_text, "regex"),
+        "choice": _checked_choice,
+        "grammar": partial(check_text, "grammar"),
+    }
+    return {name: checks[name](value) for name, value in given.items()}
+
+
+def _checked_choice(choice: Any) -> tuple[str, ...]:
+    if not is_list(choice) or len(choice) == 0:
+        raise refuse("choice", "a list of one or more texts", choice)
+    return tuple(check_text("a choice", one) for one in choice)
 
 
 def _checked_schema(schema: Any) -> dict[str, Any]:

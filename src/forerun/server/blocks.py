@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from forerun.chat.events import End, ReasoningDelta, TextDelta, ToolCall
 from forerun.chat.query import Choice
-from forerun.engine.results import Chunk
+from forerun.engine.results import Chunk, FinishReason
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Blocks:
         self.request, self._parser = choice
         self.blocks: list[Block] = []
         self.tokens = self.reasoning_tokens = 0
-        self.reason: Literal["stop", "length", "tool_calls"] | None = None
+        self.reason: FinishReason | None = None
         self._open: Block | None = None
         self._held = ""  # white space, which around calls would make blocks of its own
 

@@ -1,5 +1,6 @@
 """The chat page, put together as one file that loads nothing from elsewhere."""
 
+import functools
 from pathlib import Path
 
 import jinja2
@@ -11,7 +12,11 @@ _POLICY = (
 )
 
 
-def chat_page() -> Response:
+@functools.cache
+def _html() -> str:
     parts = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).with_name("page")))
-    html = parts.get_template("index.html").render()
-    return Response(html, headers={"Content-Security-Policy": _POLICY}, media_type="text/html")
+    return parts.get_template("index.html").render()
+
+
+async def chat_page() -> Response:
+    return Response(_html(), headers={"Content-Security-Policy": _POLICY}, media_type="text/html")

@@ -43,10 +43,9 @@ class Routes:
     def __init__(self, options: ServerConfig, is_local: bool) -> None:
         self.service: Service | None = None
         self._bodies = BodyReader(options.max_body, options.stall_seconds)
-        self._page = chat_page()
 
         app = self.app = FastAPI(openapi_url=None)
-        app.get("/")(self.page)
+        app.get("/")(chat_page)
         app.api_route("/health", methods=["GET", "HEAD"])(self.health)
         app.get("/metrics")(self.metrics)
         app.get("/v1/models")(self.models)
@@ -68,9 +67,6 @@ class Routes:
                 allow_headers=["*"],
                 expose_headers=["Retry-After", IGNORED_HEADER],
             )
-
-    async def page(self) -> Response:
-        return Response(self._page.body, headers=self._page.headers)
 
     async def health(self) -> Response:
         self._ready()

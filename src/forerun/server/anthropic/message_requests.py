@@ -7,7 +7,6 @@ from typing import Any
 from forerun.chat.constraint import Constraint
 from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import Query
-from forerun.chat.reasoning import EFFORTS
 from forerun.chat.tool_offer import Function
 from forerun.chat.tools import Tool
 from forerun.engine.request import RequestOptions
@@ -81,7 +80,7 @@ def _thinking(chat: ChatProcessor, body: MessagesBody) -> dict[str, Any]:
     """In this API a model thinks only if it is asked to, here or by the server's own default."""
     default = chat.defaults.chat_template_kwargs.get("enable_thinking", False)
     variables = {"enable_thinking": body.thinking.type != "disabled" if body.thinking else default}
-    if chat.encoder.has_efforts and body.output_config.effort in EFFORTS:
+    if body.output_config.effort in chat.encoder.efforts:
         variables["reasoning_effort"] = body.output_config.effort
     return variables
 
@@ -91,6 +90,6 @@ def _ignored(chat: ChatProcessor, body: MessagesBody) -> list[str]:
     unmet = {
         "tools.type": any(tool.type != "custom" for tool in body.tools),
         "thinking.budget_tokens": body.thinking and body.thinking.budget_tokens,
-        "output_config.effort": effort and not (chat.encoder.has_efforts and effort in EFFORTS),
+        "output_config.effort": effort and effort not in chat.encoder.efforts,
     }
     return [name for name, asked in unmet.items() if asked]

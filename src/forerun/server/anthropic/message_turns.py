@@ -18,8 +18,8 @@ _ROLES = {"tool_use": "assistant", "tool_result": "user"}
 
 
 def turns_of(body: MessagesBody) -> list[Json]:
-    texts = filter(None, map(_without_billing, body.system))
-    turns: list[Json] = [{"role": "system", "content": text} for text in ["\n".join(texts)] if text]
+    system = "\n".join(filter(None, map(_without_billing, body.system)))
+    turns: list[Json] = [{"role": "system", "content": system}] if system else []
     for number, message in enumerate(body.messages):
         _check(message, number)
         turns += [_answer(message.content)] if message.role == "assistant" else _asked(message)

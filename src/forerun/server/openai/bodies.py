@@ -9,7 +9,7 @@ from forerun.sampling.params import MAX_CHOICES, MAX_LOGPROBS
 from forerun.server.api_errors import invalid
 from forerun.server.common_fields import MAX_MESSAGES, MAX_TOOLS, CommonBody, Content, FunctionName
 from forerun.server.openai.fields import ignored_fields
-from forerun.server.validation import JsonObject, parse_json, read_json, validated
+from forerun.server.validation import JsonObject, parse_json, validated
 
 _MAX_TOKEN_IDS = 1 << 19  # more than any vocabulary
 
@@ -163,9 +163,8 @@ class CompletionBody(Body):
 _Kind = TypeVar("_Kind", bound=Body)
 
 
-def parse(kind: type[_Kind], data: bytes) -> tuple[_Kind, list[str]]:
+def parse(kind: type[_Kind], given: Any) -> tuple[_Kind, list[str]]:
     """Also returns the names of the fields that are ignored, though they ask for something."""
-    given = read_json(data)
     body = validated(kind, given)
     body.n = body.n_cmpl or body.n
     if body.best_of not in (None, 1, body.n):

@@ -18,13 +18,14 @@ from forerun.server.openai.translation import (
     sampling_params,
     template_variables,
 )
+from forerun.server.validation import read_json
 from forerun.text.detokenizer import Detokenizer
 from forerun.text.tokenizer import Tokenizer
 from forerun.utils.checks import is_integer, refuse
 
 
 def parse_chat(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody:
-    body, ignored = bodies.parse(bodies.ChatBody, data)
+    body, ignored = bodies.parse(bodies.ChatBody, read_json(data))
     _check(body, 1, served)
     query, fields, unmet = chat_query(chat, body)
     exchange = partial(chat_exchange, _style(body, served), body.include_reasoning)
@@ -38,7 +39,7 @@ def chat_query(
     """With the field behind each of its parts, and the fields that ask for something in vain."""
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", 'needs "logprobs": true')
-    variables, unmet = template_variables(body, chat.encoder.has_efforts)
+    variables, unmet = template_variables(body, chat.encoder.efforts)
     params = sampling_params(
         body,
         chat.defaults,
@@ -59,7 +60,7 @@ def chat_query(
 
 
 def parse_text(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody:
-    body, ignored = bodies.parse(bodies.CompletionBody, data)
+    body, ignored = bodies.parse(bodies.CompletionBody, read_json(data))
     many = isinstance(body.prompt, list) and body.prompt and not is_integer(body.prompt[0])
     prompts = body.prompt if many else [body.prompt]
     _check(body, len(prompts), served)

@@ -30,7 +30,7 @@ def tokenize(chat: ChatProcessor, data: bytes, _served: ServedModel) -> bytes:
     if (body.prompt is None) == (given.get("messages") is None):
         raise invalid("prompt", "give either this or messages")
     if body.prompt is None:
-        query = chat_query(chat, parse(ChatBody, data)[0])[0]
+        query = chat_query(chat, parse(ChatBody, given)[0])[0]
         with blaming("messages"):
             tokens = chat.prompt_tokens(query)
     else:

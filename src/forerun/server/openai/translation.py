@@ -1,8 +1,8 @@
 """From the fields of OpenAI's API to what the sampler and chat templates take."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from forerun.chat.reasoning import EFFORTS
 from forerun.engine.request import RequestOptions
 from forerun.sampling.params import SamplingParams
 from forerun.server.api_errors import invalid
@@ -51,7 +51,7 @@ def request_options(body: bodies.Body, scores_prompt: bool = False) -> RequestOp
     )
 
 
-def template_variables(body: bodies.ChatBody, has_efforts: bool) -> tuple[Any, list[str]]:
+def template_variables(body: bodies.ChatBody, efforts: Sequence[str]) -> tuple[Any, list[str]]:
     """Also returns the fields that ask for an amount of thinking which the model cannot be told."""
     variables: dict[str, Any] = {}
     ignored = []
@@ -61,7 +61,7 @@ def template_variables(body: bodies.ChatBody, has_efforts: bool) -> tuple[Any, l
             if thinks is not None:
                 variables["enable_thinking"] = thinks and variables.get("enable_thinking", True)
             effort = value.get("effort") if isinstance(value, dict) and len(value) == 1 else value
-            if has_efforts and name in _SWITCHES and effort in EFFORTS:
+            if name in _SWITCHES and effort in efforts:
                 variables["reasoning_effort"], asks_more = effort, False
             ignored += [name] * asks_more
     if body.continue_final_message:

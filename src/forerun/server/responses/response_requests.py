@@ -9,7 +9,6 @@ from typing import Any
 from forerun.chat.constraint import Constraint
 from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import Query
-from forerun.chat.reasoning import EFFORTS
 from forerun.engine.request import RequestOptions
 from forerun.sampling.params import SamplingParams
 from forerun.server.affinity import conversation_key
@@ -78,13 +77,13 @@ def _form(body: ResponsesBody) -> dict[str, Any]:
 
 def _thinking(chat: ChatProcessor, body: ResponsesBody) -> dict[str, Any]:
     effort = body.reasoning.effort
-    if chat.encoder.has_efforts and effort in EFFORTS:
+    if effort in chat.encoder.efforts:
         return {"enable_thinking": True, "reasoning_effort": effort}
     return {"enable_thinking": effort != "none"} if effort else {}
 
 
 def _ignored(chat: ChatProcessor, body: ResponsesBody) -> list[str]:
-    efforts = (None, "none", *EFFORTS * chat.encoder.has_efforts)
+    efforts = (None, "none", *chat.encoder.efforts)
     unmet = {
         "tools.type": any(tool.type not in KINDS for tool in body.tools),
         "reasoning.effort": body.reasoning.effort not in efforts,
