@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "layout.h"
+#include "kv_layout.h"
 #include "require.h"
 
 namespace forerun {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <numeric>
 #include <vector>
 
 #include "kernels.h"
@@ -50,25 +51,37 @@ class Inputs {
       const int format = int(matrix->format);
       if (!matrix->outputs || std::count(formats_.begin(), formats_.end(), format)) continue;
       formats_.push_back(format);
-      groups_ = ceil_div(matrix->inputs, kGroup);
-      const size_t row_lines = groups_ * kMaxPreparedGroupBytes / sizeof(CacheLine);
-      size_t needed = 0;
-      for (int set = 0; set < sets; ++set) needed += (rows[set] + kMaxTileRows) * row_lines;
+      const int groups = ceil_div(matrix->inputs, kGroup);
+      const auto lines = [&](size_t spans) {
+        return spans * kernels_.span_bytes(matrix->format) / sizeof(CacheLine);
+      };
+      const size_t row_lines = lines(ceil_div(groups, kSpanGroups));
+      const size_t needed =
+          std::accumulate(rows, rows + sets, size_t(0)) * row_lines + lines(kSpareRows);
       if (storage_[format].size() < needed) storage_[format].resize(needed);
       CacheLine* next = storage_[format].data();
       prepared_[format].clear();
-      for (int set = 0; set < sets; next += (rows[set++] + kMaxTileRows) * row_lines) {
+      for (int set = 0; set < sets; next += rows[set++] * row_lines) {
         prepared_[format].push_back(
-            {matrix->format, rows[set], groups_, reinterpret_cast<uint8_t*>(next)});
+            {matrix->format, rows[set], groups, reinterpret_cast<uint8_t*>(next)});
       }
     }
   }
 
-  void set_groups(int row, const float* values, int first, int count, int set = 0) const {
-    for (int format : formats_) kernels_.prepare(prepared_[format][set], row, values, first, count);
-  }
   void set_row(int row, const float* values, int set = 0) const {
-    set_groups(row, values, 0, groups_, set);
+    for (int format : formats_) kernels_.prepare(prepared_[format][set], row, values);
+  }
+
+  // Gives a row of one set what has been prepared for a row of another.
+  void copy_row(int from_row, int from_set, int row, int set) const {
+    for (int format : formats_) {
+      const Prepared &from = prepared_[format][from_set], &to = prepared_[format][set];
+      const size_t bytes = kernels_.span_bytes(to.format);
+      for (size_t span = 0; span < size_t(ceil_div(to.groups, kSpanGroups)); ++span) {
+        std::memcpy(to.data + (span * to.rows + row) * bytes,
+                    from.data + (span * from.rows + from_row) * bytes, bytes);
+      }
+    }
   }
 
   // Computes outputs group * kGroup onward, kGroup of them, for every row.
@@ -79,7 +92,6 @@ class Inputs {
 
  private:
   const Kernels& kernels_;
-  int groups_ = 0;
   std::vector<int> formats_;
   std::vector<Prepared> prepared_[kFormats];
   std::vector<CacheLine> storage_[kFormats];

@@ -1,4 +1,5 @@
-// How weights are stored. Each format holds one of GGUF's types without loss.
+// How weights are stored. q8 and q4 are our own; each of the others holds one of GGUF's types
+// without loss.
 //
 // Functions here are static for the reason that layout.h gives.
 #pragma once
@@ -14,6 +15,8 @@ enum class Format {
   bf16,
   f16,
   f32,
+  q8_0,
+  q4_0,
   q4_1,
   q5,
   q5_1,
@@ -24,19 +27,21 @@ enum class Format {
   iq4_xs,
   mxfp4
 };
-constexpr int kFormats = 14;
+constexpr int kFormats = 16;
 
-// A quantised weight is scale * (level - zero_level) + offset. Each group of inputs has:
+// A quantised weight is scale * (level - zero_level) + offset. A group is 32 inputs, and a span is
+// eight groups. Each group has:
 enum class Scaling {
   none,
   plain,          // a scale
   power,          // a scale that is a power of two, as a float's exponent
   offset,         // a scale and an offset
-  nested,         // a scale that is a small integer times a factor that kNest groups share
+  nested,         // a scale that is a small integer times its span's scale
   nested_offset,  // such a scale and such an offset
   nested_halves,  // such a scale for each of its halves
+  nested_zero,    // such a scale, and a zero level of its own
+  rotated,        // only its span's scale; weights and inputs are rotated as hadamard.h says
 };
-constexpr int kNest = 8;
 
 // In some formats, the stored bits choose a level from a table. It is repeated to fill a vector.
 struct alignas(64) Levels {
@@ -60,9 +65,10 @@ struct Traits {
 };
 
 constexpr Traits kTraits[kFormats] = {
-    {"q8", 8, Scaling::plain},           {"q4", 4, Scaling::plain},
+    {"q8", 8, Scaling::rotated},         {"q4", 4, Scaling::nested_zero},
     {"bf16", 16, Scaling::none},         {"f16", 16, Scaling::none},
-    {"f32", 32, Scaling::none},          {"q4_1", 4, Scaling::offset},
+    {"f32", 32, Scaling::none},          {"q8_0", 8, Scaling::plain},
+    {"q4_0", 4, Scaling::plain},         {"q4_1", 4, Scaling::offset},
     {"q5", 5, Scaling::plain},           {"q5_1", 5, Scaling::offset},
     {"q4_k", 4, Scaling::nested_offset}, {"q5_k", 5, Scaling::nested_offset},
     {"q6_k", 6, Scaling::nested_halves}, {"iq4_nl", 4, Scaling::plain, 8},
@@ -78,7 +84,13 @@ static constexpr bool has_offsets(Format format) {
 static constexpr int scales_per_group(Format format) {
   return scaling(format) == Scaling::nested_halves ? 2 : 1;
 }
-static constexpr bool is_nested(Format format) { return scaling(format) >= Scaling::nested; }
+static constexpr bool has_span_scale(Format format) { return scaling(format) >= Scaling::nested; }
+// A wide format's inputs share one scale in each span, so its products are summed as integers
+// through the span. The other quantised formats are narrow: they scale each group's sum.
+static constexpr bool is_wide(Format format) { return scaling(format) > Scaling::nested; }
+static constexpr bool is_ggml(Format format) {
+  return !is_float(format) && scaling(format) < Scaling::nested_zero;
+}
 static constexpr bool has_table(Format format) { return kTraits[int(format)].table_bits > 0; }
 static constexpr const Levels& table_of(Format format) {
   return format == Format::mxfp4 ? kFp4Levels : kIq4Levels;
@@ -95,12 +107,16 @@ static constexpr int group_halves(Format format) {
   return scaling(format) == Scaling::plain ? 1 : scaling(format) == Scaling::offset ? 2 : 0;
 }
 static constexpr int group_factors(Format format) {
-  if (is_nested(format)) return scales_per_group(format) + has_offsets(format);
+  if (format == Format::q8) return 0;
+  if (has_span_scale(format)) return scales_per_group(format) + has_offsets(format);
   return scaling(format) == Scaling::power;
 }
-static constexpr int nest_halves(Format format) {
-  return is_nested(format) ? 1 + has_offsets(format) : 0;
+static constexpr int span_halves(Format format) {
+  return has_span_scale(format) ? 1 + has_offsets(format) : 0;
 }
+
+// A group of q4 has one byte: its scale less one in the low nibble, and its zero level in the high.
+constexpr int kLargestQ4Scale = 16;
 
 // Calls `body` with the format as a type that converts to a constant.
 template <int kIndex = 0, class Body>

@@ -8,9 +8,9 @@ constexpr uint16_t kSignBit = 0x8000, kNan = 0x7e00;
 int block_bytes(Format format) {
   const int level_bytes = kGroup * bits(format) / 8;
   if (format == Format::mxfp4) return level_bytes + 1;
-  if (format == Format::iq4_xs) return kNest * level_bytes + 8;
-  if (!is_nested(format)) return level_bytes + (has_offsets(format) ? 4 : 2);
-  return kNest * level_bytes + (has_offsets(format) ? 16 : 18);
+  if (format == Format::iq4_xs) return kSpanGroups * level_bytes + 8;
+  if (!has_span_scale(format)) return level_bytes + (has_offsets(format) ? 4 : 2);
+  return kSpanGroups * level_bytes + (has_offsets(format) ? 16 : 18);
 }
 
 // A scale, perhaps an offset, perhaps 32 fifth bits, and then the bytes or nibbles.
@@ -87,17 +87,17 @@ Group from_iq4_xs(const uint8_t* block, int index) {
 }  // namespace
 
 size_t ggml_row_bytes(Format format, int inputs) {
-  return size_t(inputs / (is_nested(format) ? kNest * kGroup : kGroup)) * block_bytes(format);
+  return size_t(inputs / ggml_block_inputs(format)) * block_bytes(format);
 }
 
 Group ggml_group(Format format, const uint8_t* row, int group) {
-  const int index = is_nested(format) ? group / kNest : group;
+  const int index = has_span_scale(format) ? group / kSpanGroups : group;
   const uint8_t* block = row + size_t(index) * block_bytes(format);
   if (format == Format::mxfp4) return from_mxfp4(block);
-  if (format == Format::iq4_xs) return from_iq4_xs(block, group % kNest);
-  if (!is_nested(format)) return from_small_block(format, block);
-  return has_offsets(format) ? from_q4_or_q5_k(format, block, group % kNest)
-                             : from_q6_k(block, group % kNest);
+  if (format == Format::iq4_xs) return from_iq4_xs(block, group % kSpanGroups);
+  if (!has_span_scale(format)) return from_small_block(format, block);
+  return has_offsets(format) ? from_q4_or_q5_k(format, block, group % kSpanGroups)
+                             : from_q6_k(block, group % kSpanGroups);
 }
 
 }  // namespace forerun

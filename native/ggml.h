@@ -5,7 +5,9 @@
 
 namespace forerun {
 
-// `inputs` is a multiple of the format's block: kGroup, or kNest times that if it is nested.
+constexpr int ggml_block_inputs(Format format) { return has_span_scale(format) ? kSpan : kGroup; }
+
+// `inputs` is a multiple of that.
 size_t ggml_row_bytes(Format format, int inputs);
 
 Group ggml_group(Format format, const uint8_t* row, int group);

@@ -14,16 +14,18 @@ struct Group {
     return (halves[0] & 0x7c00) != 0x7c00 && (halves[1] & 0x7c00) != 0x7c00;
   }
 
-  void to_floats(Format format, int count, float* weights) const {
+  void to_floats(Format format, float* weights) const {
     const auto factor = [&](int half, int number) {
       if (scaling(format) == Scaling::power) return power_of_two(uint8_t(factors[0]));
-      return half_to_float(halves[half]) * (is_nested(format) ? float(factors[number]) : 1);
+      const int small = format == Format::q4 ? (factors[0] & 15) + 1 : factors[number];
+      return half_to_float(halves[half]) * (group_factors(format) ? float(small) : 1);
     };
     const float scales[2] = {factor(0, 0), factor(0, scales_per_group(format) - 1)};
     const float offset = has_offsets(format) ? factor(1, 1) : 0;
-    for (int i = 0; i < count; ++i) {
+    const int zero = format == Format::q4 ? uint8_t(factors[0]) >> 4 : zero_level(format);
+    for (int i = 0; i < kGroup; ++i) {
       const int level = has_table(format) ? table_of(format).bytes[levels[i]] : levels[i];
-      weights[i] = scales[i / (kGroup / 2)] * float(level - zero_level(format)) + offset;
+      weights[i] = scales[i / (kGroup / 2)] * float(level - zero) + offset;
     }
   }
 };

@@ -5,56 +5,22 @@
 // have their own twin.
 #pragma once
 
-#include "layout.h"
+#include "kv_layout.h"
 
 namespace forerun {
 
-// No instruction set's row tile is taller, and no prepared group of inputs is larger.
-constexpr int kMaxTileRows = 16;
-constexpr size_t kMaxPreparedGroupBytes = kGroup * sizeof(float);
+constexpr int kMaxHeadDim = 4096;
 
-// Rows of activations, in the form and order in which the tiles for `format` read them.
+// AMX reads so many rows at once, whether they exist or not.
+constexpr int kSpareRows = 16;
+
+// Rows of activations, in the form in which the tiles for `format` read them, as [span][row].
 struct Prepared {
   Format format;
   int rows;
   int groups;
-  uint8_t* data;  // room for (rows + kMaxTileRows) * groups prepared groups
+  uint8_t* data;  // has room for kSpareRows more
 };
-
-// One head's keys in one page are a piece, and so are its values.
-static constexpr size_t piece_bytes(int head_dim, bool quantised) {
-  return padded(head_dim) * kPageSlots / kGroup * (quantised ? kGroup + sizeof(float) : 2 * kGroup);
-}
-
-// One KV head of one layer of one sequence.
-struct HeadCache {
-  uint8_t* base;  // this head's keys in page 0
-  size_t page_stride;
-  const int* pages;
-  int head_dim;
-  bool quantised;
-};
-
-static inline uint8_t* key_piece(const HeadCache& cache, int slot) {
-  return cache.base + cache.pages[slot / kPageSlots] * cache.page_stride;
-}
-static inline uint8_t* value_piece(const HeadCache& cache, int slot) {
-  return key_piece(cache, slot) + piece_bytes(cache.head_dim, cache.quantised);
-}
-
-// A slot's first number. `Number` is uint16_t, or uint8_t in a quantised cache.
-template <class Number = uint16_t>
-static inline Number* keys_at(const HeadCache& cache, int slot) {
-  return reinterpret_cast<Number*>(key_piece(cache, slot)) + slot % kPageSlots;
-}
-template <class Number = uint16_t>
-static inline Number* values_at(const HeadCache& cache, int slot) {
-  return reinterpret_cast<Number*>(value_piece(cache, slot)) +
-         slot % kPageSlots * padded(cache.head_dim);
-}
-static inline float* scales_at(const HeadCache& cache, uint8_t* piece, int slot) {
-  return reinterpret_cast<float*>(piece + kPageSlots * padded(cache.head_dim)) + slot % kPageSlots;
-}
 
 // One head of one row. It attends to slots 0 to in_line - 1, and then to the `branch` slots, which
 // hold the following positions. It ignores the positions before `first`.
@@ -81,7 +47,8 @@ static constexpr size_t partial_floats(int head_dim) { return padded(head_dim) +
 
 // For trees of up to so many nodes.
 static constexpr size_t attention_scratch_floats(int nodes, int head_dim) {
-  return size_t(kMaxQueries) * (padded(kBlockPositions + nodes) + kLanes + padded(head_dim));
+  const size_t slots = padded(kBlockPositions + nodes);
+  return (kMaxQueries + 1) * (slots + kLanes) + kMaxQueries * (slots + padded(head_dim)) / 2;
 }
 
 // What a gate does to the value beside it.
@@ -101,8 +68,9 @@ struct DeltaStep {
 struct Kernels {
   const char* name;
 
-  // Converts `count` groups of one row, starting at group `first`; `values` is the whole row.
-  void (*prepare)(const Prepared& into, int row, const float* values, int first, int count);
+  // Of one prepared span of one row.
+  size_t (*span_bytes)(Format format);
+  void (*prepare)(const Prepared& into, int row, const float* values);
 
   // Sets, or adds to, out[row * stride + output] for kGroup outputs, from group * kGroup onward.
   void (*multiply)(const Matrix& matrix, int group, const Prepared& inputs, float* out,

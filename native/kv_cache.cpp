@@ -9,26 +9,21 @@ namespace forerun {
 namespace {
 
 template <class Number>
-void copy_column(const Number* from, Number* to, int count) {
-  for (int i = 0; i < count; ++i) to[i * kPageSlots] = from[i * kPageSlots];
-}
-
-template <class Number>
 void copy_slot(const HeadCache& cache, int from, int to) {
-  copy_column(keys_at<Number>(cache, from), keys_at<Number>(cache, to), cache.head_dim);
-  std::memmove(values_at<Number>(cache, to), values_at<Number>(cache, from),
-               cache.head_dim * sizeof(Number));
-  if (!cache.quantised) return;
-  for (const auto piece : {key_piece, value_piece}) {
-    copy_column(scales_at(cache, piece(cache, from), from), scales_at(cache, piece(cache, to), to),
-                ceil_div(cache.head_dim, kGroup));
+  const Number *key = key_at<Number>(cache, from), *value = value_at<Number>(cache, from);
+  Number *new_key = key_at<Number>(cache, to), *new_value = value_at<Number>(cache, to);
+  const int width = padded(cache.head_dim);
+  for (int at = 0; at < width / 2 * kKeyStride; at += kKeyStride) {
+    std::memcpy(new_key + at, key + at, 2 * sizeof(Number));
   }
+  for (int at = 0; at < 2 * width; at += 2) new_value[at] = value[at];
+  if (cache.quantised) std::memcpy(scale_word_at(cache, to), scale_word_at(cache, from), 4);
 }
 
 }  // namespace
 
 size_t KvCache::page_bytes(int kv_heads, int head_dim, bool quantised) {
-  return 2 * piece_bytes(head_dim, quantised) * kv_heads;
+  return head_page_bytes(head_dim, quantised) * kv_heads;
 }
 
 HeadCache KvCache::head(int kv_head, const int* pages) const {
@@ -37,7 +32,7 @@ HeadCache KvCache::head(int kv_head, const int* pages) const {
 
 void KvCache::move(const std::vector<int>& pages, const std::vector<int>& sources,
                    int first) const {
-  const auto copy = quantised ? copy_slot<uint8_t> : copy_slot<uint16_t>;
+  const auto copy = quantised ? copy_slot<int8_t> : copy_slot<int16_t>;
   for (int kv_head = 0; kv_head < kv_heads; ++kv_head) {
     const HeadCache cache = head(kv_head, pages.data());
     int slot = first;

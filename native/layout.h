@@ -1,4 +1,4 @@
-// How weights and KV pages lie in memory. The layout is the same for every instruction set.
+// How weights lie in memory. The layout is the same for every instruction set.
 //
 // Functions here are static because this header is compiled with different instruction sets, and
 // the linker must not pick the AVX-512 copy of one for everybody.
@@ -9,34 +9,35 @@
 #include <cstring>
 
 #include "formats.h"
+#include "inlining.h"
 
 namespace forerun {
 
-// Raise this with any change to the bytes that pack() writes: cached models are keyed by it.
-constexpr int kLayoutVersion = 1;
+// The version of cached models. Raise it with any change to their bytes.
+constexpr int kLayoutVersion = 2;
 
-// A matrix is a run of panels of kLanes outputs, one output per vector lane, so no sum crosses
-// lanes. A panel is a run of blocks, each covering kGroup inputs in 64-byte lines:
+// A matrix is a run of pairs of panels. A panel has kLanes outputs, one to a vector lane, so no sum
+// crosses lanes. A block covers kGroup inputs of one
+// panel, in 64-byte lines:
 //   8 bits       8 lines of [16 lanes][4 inputs] bytes
 //   4 to 6 bits  4 such lines, inputs 0 to 15 in the low nibbles and the rest in the high
 //   bf16         16 lines of [16 lanes][2 inputs]
 //   f16, f32     [32 inputs][16 lanes], in 16 or 32 lines
 // Each block's lines are dealt to kPlanes planes, because a core reads several streams faster than
-// one. One more stream has each block's extras: its scales, and then a line for each bit above the
-// fourth. The last has the scales of scales. Inputs and outputs are padded with zeros to kGroup.
+// one. There the lines of a pair's two sides alternate, in the order in which a tile reads them.
+// One more stream has each block's extras: its scales, and then a line for each bit above the
+// fourth. The last has the spans' scales. Inputs and outputs are padded with zeros to kGroup, so a
+// row's last span may be short.
 constexpr int kLanes = 16;
 constexpr int kGroup = 32;
-constexpr int kPanelsPerGroup = kGroup / kLanes;
+constexpr int kSides = kGroup / kLanes;
+constexpr int kSpanGroups = 8;
+constexpr int kSpan = kSpanGroups * kGroup;
 constexpr int kQuads = kGroup / 4;
 constexpr int kLineBytes = 64;
 // On Zen 2, one row of q8 took 0.77 of the time with two planes, and 0.65 with four.
 constexpr int kPlanes = 4;
 constexpr int kHalvesBytes = kLanes * 2;
-
-// A KV page holds, for each layer and KV head, f16 keys as [dimension][slot] and then f16 values
-// as [slot][dimension]. The dimension is padded to a multiple of kGroup. In a quantised page they
-// are signed bytes, each followed by float scales as [group of dimensions][slot].
-constexpr int kPageSlots = 32;
 
 static constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 static constexpr int padded(int size) { return ceil_div(size, kGroup) * kGroup; }
@@ -54,8 +55,8 @@ static constexpr int extra_bytes(Format format) {
   return scale_bytes(format) + high_lines(format) * kLineBytes;
 }
 
-// For each lane of kNest blocks, an f16 for the scales, and perhaps one for the offsets.
-static constexpr int nest_bytes(Format format) { return nest_halves(format) * kHalvesBytes; }
+// For each lane of a span, an f16 for the scales, and perhaps one for the offsets.
+static constexpr int span_scale_bytes(Format format) { return span_halves(format) * kHalvesBytes; }
 
 // One block's bytes in one plane.
 static constexpr size_t share_bytes(Format format) {
@@ -71,11 +72,16 @@ static constexpr size_t plane_bytes(Format format, int outputs, int inputs) {
   return blocks_in(outputs, inputs) * share_bytes(format) + 13 * kLineBytes;
 }
 
-static constexpr size_t packed_bytes(Format format, int outputs, int inputs) {
-  const size_t blocks = blocks_in(outputs, inputs);
-  const size_t bytes = kPlanes * plane_bytes(format, outputs, inputs) +
-                       blocks * extra_bytes(format) + blocks / kNest * nest_bytes(format);
+// The extras and the spans' scales, which come before the planes.
+static constexpr size_t preamble_bytes(Format format, int outputs, int inputs) {
+  const size_t spans = size_t(padded(outputs) / kLanes) * ceil_div(inputs, kSpan);
+  const size_t bytes =
+      blocks_in(outputs, inputs) * extra_bytes(format) + spans * span_scale_bytes(format);
   return (bytes + kLineBytes - 1) / kLineBytes * kLineBytes;
+}
+
+static constexpr size_t packed_bytes(Format format, int outputs, int inputs) {
+  return preamble_bytes(format, outputs, inputs) + kPlanes * plane_bytes(format, outputs, inputs);
 }
 
 // A view of packed weights; whoever made it keeps the memory alive.
@@ -88,7 +94,7 @@ struct Matrix {
   int count = 1;      // of a stack: so many such matrices, and biases, lie one after another
 };
 
-static inline Matrix one_of(const Matrix& stack, int index) {
+static FORERUN_INLINE Matrix one_of(const Matrix& stack, int index) {
   return {stack.format, stack.outputs, stack.inputs,
           stack.data + index * packed_bytes(stack.format, stack.outputs, stack.inputs),
           stack.bias ? stack.bias + size_t(index) * padded(stack.outputs) : nullptr};
@@ -97,40 +103,56 @@ static inline Matrix one_of(const Matrix& stack, int index) {
 struct Block {
   const uint8_t* lines;  // in the first plane
   const uint8_t* extras;
-  const uint8_t* nest;
+  const uint8_t* span_scales;
   size_t plane_bytes;
 };
 
-static inline Block block_at(const Matrix& matrix, int panel, int group) {
+static FORERUN_INLINE Block block_at(const Matrix& matrix, int panel, int group) {
   const Format format = matrix.format;
-  const size_t index = size_t(panel) * ceil_div(matrix.inputs, kGroup) + group;
+  const auto index = [&](int size, int place) {
+    return (size_t(panel / kSides) * ceil_div(matrix.inputs, size) + place) * kSides +
+           panel % kSides;
+  };
   const size_t plane = plane_bytes(format, matrix.outputs, matrix.inputs);
-  const uint8_t* extras = matrix.data + kPlanes * plane;
-  const uint8_t* nests = extras + blocks_in(matrix.outputs, matrix.inputs) * extra_bytes(format);
-  return {matrix.data + index * share_bytes(format), extras + index * extra_bytes(format),
-          nests + index / kNest * nest_bytes(format), plane};
+  const uint8_t* extras = matrix.data;
+  const uint8_t* lines = extras + preamble_bytes(format, matrix.outputs, matrix.inputs);
+  const uint8_t* spans = extras + blocks_in(matrix.outputs, matrix.inputs) * extra_bytes(format);
+  const size_t side = panel % kSides;
+  return {lines + (index(kGroup, group) - side) * share_bytes(format) + side * kLineBytes,
+          extras + index(kGroup, group) * extra_bytes(format),
+          spans + index(kSpan, group / kSpanGroups) * span_scale_bytes(format), plane};
 }
 
-static inline const uint8_t* line_of(Format format, const Block& block, int line) {
+// Another block of the same span, so many groups and sides further on.
+static FORERUN_INLINE Block neighbour(Format format, const Block& block, int groups, int sides) {
+  const size_t blocks = size_t(groups) * kSides;
+  return {block.lines + blocks * share_bytes(format) + sides * kLineBytes,
+          block.extras + (blocks + sides) * extra_bytes(format),
+          block.span_scales + sides * span_scale_bytes(format), block.plane_bytes};
+}
+
+static FORERUN_INLINE const uint8_t* line_of(Format format, const Block& block, int line) {
   const int per_plane = block_lines(format) / kPlanes;
-  return block.lines + line / per_plane * block.plane_bytes + line % per_plane * kLineBytes;
+  return block.lines + line / per_plane * block.plane_bytes +
+         line % per_plane * kSides * kLineBytes;
 }
 
 // The line with a quad's fifth and sixth bits, and where in each byte they lie.
-static inline const uint8_t* high_line_of(Format format, const Block& block, int quad) {
+static FORERUN_INLINE const uint8_t* high_line_of(Format format, const Block& block, int quad) {
   return block.extras + scale_bytes(format) + quad * high_lines(format) / 8 * kLineBytes;
 }
 static constexpr int high_shift(Format format, int quad) { return quad * high_lines(format) % 8; }
 
 // Where a weight of a float format lies.
-static inline const uint8_t* float_at(Format format, const Block& block, int lane, int input) {
+static FORERUN_INLINE const uint8_t* float_at(Format format, const Block& block, int lane,
+                                              int input) {
   if (format == Format::f32) return line_of(format, block, input) + lane * 4;
   const uint8_t* line = line_of(format, block, input / 2);
   return line + 2 * (format == Format::bf16 ? lane * 2 + input % 2 : input % 2 * kLanes + lane);
 }
 
 template <class To, class From>
-static inline To bits_as(From from) {
+static FORERUN_INLINE To bits_as(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   std::memcpy(&to, &from, sizeof to);
@@ -138,7 +160,7 @@ static inline To bits_as(From from) {
 }
 
 template <class Value>
-static inline Value read_unaligned(const void* address) {
+static FORERUN_INLINE Value read_unaligned(const void* address) {
   Value value;
   std::memcpy(&value, address, sizeof value);
   return value;

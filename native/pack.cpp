@@ -4,6 +4,8 @@
 #include <cmath>
 
 #include "ggml.h"
+#include "hadamard.h"
+#include "quantise.h"
 
 namespace forerun {
 namespace {
@@ -13,23 +15,8 @@ void put(const uint8_t* address, const void* from, size_t bytes) {
 }
 
 const uint8_t* half_at(Format format, const Block& block, int lane, int number) {
-  return (is_nested(format) ? block.nest : block.extras) + number * kHalvesBytes + lane * 2;
-}
-
-// Under 8 bits the largest weight takes the lowest level, whatever its sign, so that all are used.
-Group quantised(Format format, const float* weights) {
-  const float magnitude = largest_magnitude(weights);
-  const bool positive = std::find(weights, weights + kGroup, magnitude) != weights + kGroup;
-  const int zero = zero_level(format);
-  const float scale =
-      format == Format::q8 ? magnitude / 127 : (positive ? magnitude : -magnitude) / float(-zero);
-  const float inverse = std::fabs(scale) > 1e-30f ? 1 / scale : 0;
-  Group group = {};
-  group.halves[0] = float_to_half(scale);
-  for (int i = 0; i < kGroup; ++i) {
-    group.levels[i] = uint8_t(smaller(round_to_int(weights[i] * inverse), zero - 1) + zero);
-  }
-  return group;
+  return (has_span_scale(format) ? block.span_scales : block.extras) + number * kHalvesBytes +
+         lane * 2;
 }
 
 bool store_group(Format format, const Group& group, int lane, const Block& block) {
@@ -50,7 +37,7 @@ bool store_group(Format format, const Group& group, int lane, const Block& block
   for (int line = 0; line < high_lines(format); ++line) {
     put(high_line_of(format, block, 0) + line * kLineBytes + lane * 4, highs + line, 4);
   }
-  for (int number = 0; number < larger(group_halves(format), nest_halves(format)); ++number) {
+  for (int number = 0; number < larger(group_halves(format), span_halves(format)); ++number) {
     put(half_at(format, block, lane, number), group.halves + number, 2);
   }
   for (int number = 0; number < group_factors(format); ++number) {
@@ -72,7 +59,7 @@ Group load_group(Format format, int lane, const Block& block) {
     }
     std::memcpy(group.levels + quad * 4, &levels, 4);
   }
-  for (int number = 0; number < larger(group_halves(format), nest_halves(format)); ++number) {
+  for (int number = 0; number < larger(group_halves(format), span_halves(format)); ++number) {
     std::memcpy(group.halves + number, half_at(format, block, lane, number), 2);
   }
   for (int number = 0; number < group_factors(format); ++number) {
@@ -82,20 +69,18 @@ Group load_group(Format format, int lane, const Block& block) {
 }
 
 bool store_floats(Format format, const float* weights, int lane, const Block& block) {
-  const float magnitude = largest_magnitude(weights);
-  if (!std::isfinite(magnitude)) return false;
-  if (!is_float(format)) return store_group(format, quantised(format, weights), lane, block);
   for (int i = 0; i < kGroup; ++i) {
     const uint16_t half = (format == Format::bf16 ? float_to_bf16 : float_to_half)(weights[i]);
     const void* value = format == Format::f32 ? static_cast<const void*>(weights + i) : &half;
     put(float_at(format, block, lane, i), value, bits(format) / 8);
   }
-  return format != Format::f16 || std::isfinite(half_to_float(float_to_half(magnitude)));
+  return format != Format::f16 ||
+         std::isfinite(half_to_float(float_to_half(largest_magnitude(weights))));
 }
 
-void load_floats(Format format, int lane, const Block& block, int count, float* weights) {
-  if (!is_float(format)) return load_group(format, lane, block).to_floats(format, count, weights);
-  for (int i = 0; i < count; ++i) {
+void load_floats(Format format, int lane, const Block& block, float* weights) {
+  if (!is_float(format)) return load_group(format, lane, block).to_floats(format, weights);
+  for (int i = 0; i < kGroup; ++i) {
     const uint8_t* address = float_at(format, block, lane, i);
     const auto half = read_unaligned<uint16_t>(address);
     weights[i] = format == Format::f32    ? read_unaligned<float>(address)
@@ -104,19 +89,29 @@ void load_floats(Format format, int lane, const Block& block, int count, float* 
   }
 }
 
-// `store(format, row, group, lane, block)` also gets the rows that pad the last panels.
+// One output's share of one span, and where it lies.
+struct SpanPlace {
+  int row, first_input, groups, lane;
+  Block first;
+};
+
+// `store(format, place)` also gets the rows that pad the last panels.
 template <class Store>
-bool for_each_group(const Matrix& matrix, int first, int count, Pool& pool, Store store) {
+bool for_each_span(const Matrix& matrix, int first, int count, Pool& pool, Store store) {
   std::atomic<bool> representable{true};
   with_format(matrix.format, [&](auto format) {
-    pool.run(padded(count) / kLanes, [&](int panel, int) __attribute__((flatten)) {
-      for (int group = 0; group < ceil_div(matrix.inputs, kGroup); ++group) {
-        const Block block = block_at(matrix, first / kLanes + panel, group);
-        for (int lane = 0; lane < kLanes; ++lane) {
-          if (!store(format, panel * kLanes + lane, group, lane, block)) representable = false;
-        }
-      }
-    });
+    pool.run(
+        padded(count) / kLanes, [&](int panel, int) __attribute__((flatten)) {
+          for (int input = 0; input < matrix.inputs; input += kSpan) {
+            const Block block = block_at(matrix, first / kLanes + panel, input / kGroup);
+            const int groups = smaller(ceil_div(matrix.inputs - input, kGroup), kSpanGroups);
+            for (int lane = 0; lane < kLanes; ++lane) {
+              if (!store(format, {panel * kLanes + lane, input, groups, lane, block})) {
+                representable = false;
+              }
+            }
+          }
+        });
   });
   return representable;
 }
@@ -124,30 +119,50 @@ bool for_each_group(const Matrix& matrix, int first, int count, Pool& pool, Stor
 }  // namespace
 
 bool pack(const Matrix& matrix, int first, int count, const float* weights, Pool& pool) {
-  const auto store = [&](Format format, int row, int group, int lane, const Block& block) {
-    float some[kGroup] = {};
-    if (row < count) {
-      std::copy_n(weights + size_t(row) * matrix.inputs + group * kGroup,
-                  smaller(kGroup, matrix.inputs - group * kGroup), some);
+  return for_each_span(matrix, first, count, pool, [&](Format format, const SpanPlace& at) {
+    float span[kSpan] = {};
+    if (at.row < count) {
+      std::copy_n(weights + size_t(at.row) * matrix.inputs + at.first_input,
+                  smaller(kSpan, matrix.inputs - at.first_input), span);
     }
-    return store_floats(format, some, lane, block);
-  };
-  return for_each_group(matrix, first, count, pool, store);
+    if (!std::isfinite(largest_magnitude(span, kSpan))) return false;
+    Group groups[kSpanGroups] = {};
+    if (!is_float(format)) quantise(format, span, at.groups, groups);
+    bool fits = true;
+    for (int group = 0; group < at.groups; ++group) {
+      const Block block = neighbour(format, at.first, group, 0);
+      fits &= is_float(format) ? store_floats(format, span + group * kGroup, at.lane, block)
+                               : store_group(format, groups[group], at.lane, block);
+    }
+    return fits;
+  });
 }
 
 bool pack_ggml(const Matrix& matrix, int first, int count, const uint8_t* rows, Pool& pool) {
   const size_t row_bytes = ggml_row_bytes(matrix.format, matrix.inputs);
-  const auto store = [&](Format format, int row, int group, int lane, const Block& block) {
-    const Group found = row < count ? ggml_group(format, rows + row * row_bytes, group) : Group{};
-    return !is_float(format) && store_group(format, found, lane, block);
-  };
-  return for_each_group(matrix, first, count, pool, store);
+  return for_each_span(matrix, first, count, pool, [&](Format format, const SpanPlace& at) {
+    bool fits = is_ggml(format);
+    for (int group = 0; group < at.groups && fits; ++group) {
+      const int index = at.first_input / kGroup + group;
+      const Group found =
+          at.row < count ? ggml_group(format, rows + at.row * row_bytes, index) : Group{};
+      fits = store_group(format, found, at.lane, neighbour(format, at.first, group, 0));
+    }
+    return fits;
+  });
 }
 
 void unpack_row(const Matrix& matrix, int output, float* weights) {
-  for (int input = 0; input < matrix.inputs; input += kGroup) {
-    load_floats(matrix.format, output % kLanes, block_at(matrix, output / kLanes, input / kGroup),
-                smaller(kGroup, matrix.inputs - input), weights + input);
+  for (int input = 0; input < matrix.inputs; input += kSpan) {
+    const int size = smaller(kSpan, matrix.inputs - input), groups = ceil_div(size, kGroup);
+    const Block first = block_at(matrix, output / kLanes, input / kGroup);
+    float span[kSpan];
+    for (int group = 0; group < groups; ++group) {
+      load_floats(matrix.format, output % kLanes, neighbour(matrix.format, first, group, 0),
+                  span + group * kGroup);
+    }
+    if (matrix.format == Format::q8) unrotate_weights(span, groups);
+    std::copy_n(span, size, weights + input);
   }
 }
 

@@ -8,7 +8,7 @@ namespace forerun {
 
 // Packs `count` outputs of `matrix`, from `first` on, into its (writable) data. `first` is a
 // multiple of kGroup, and so is `count` unless these are the last. Returns false if a weight is not
-// finite, or is too large for the format, which is q8, q5, q4 or a float format.
+// finite, or is too large for the format, which is a float format, q8, q4, q8_0, q5 or q4_0.
 bool pack(const Matrix& matrix, int first, int count, const float* weights, Pool& pool);
 
 // The same from rows of GGUF's blocks of the matrix's own quantised format, without any rounding.

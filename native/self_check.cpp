@@ -10,7 +10,7 @@ namespace {
 
 // Large enough that AMX takes them, with one tile of rows and with two.
 constexpr int kInputs = 33 * kGroup;
-constexpr int kRowCounts[] = {kMaxTileRows, kMaxTileRows + 3};
+constexpr int kRowCounts[] = {kSpareRows, kSpareRows + 3};
 
 std::vector<float> random_floats(int count, std::minstd_rand& random) {
   std::vector<float> values(count);
@@ -34,7 +34,7 @@ std::vector<float> product(const Kernels& kernels, const Matrix& matrix,
 bool agrees_with_scalar(const Kernels& kernels) {
   std::minstd_rand random;
   Pool pool(1);
-  for (const Format format : {Format::q8, Format::q4}) {
+  for (const Format format : {Format::q8, Format::q4, Format::q8_0, Format::q4_0}) {
     std::vector<uint8_t> data(packed_bytes(format, kGroup, kInputs));
     const Matrix matrix = {format, kGroup, kInputs, data.data(), nullptr};
     pack(matrix, 0, kGroup, random_floats(kGroup * kInputs, random).data(), pool);

@@ -25,7 +25,8 @@ Matrix checked_matrix(Format format, int64_t outputs, int64_t inputs, const uint
                       size_t size, int count = 1) {
   const Matrix matrix = {format,  table_rows(outputs), dimension(inputs), data,
                          nullptr, dimension(count)};
-  require(!is_nested(format) || inputs % (kNest * kGroup) == 0, "the rows must be whole blocks");
+  require(!is_ggml(format) || !has_span_scale(format) || inputs % kSpan == 0,
+          "the rows must be whole blocks");
   require(size % count == 0 && size / count == packed_bytes(format, matrix.outputs, matrix.inputs),
           "the packed data has the wrong size");
   return matrix;
@@ -101,7 +102,7 @@ int checked_count(const Matrix& matrix, int first, size_t rows) {
 
 bool pack_rows(Format format, int outputs, int first, Array<const float, 2> rows,
                Array<uint8_t, 1> packed, Pool& pool) {
-  require(is_float(format) || (scaling(format) == Scaling::plain && !has_table(format)),
+  require(!is_ggml(format) || (scaling(format) == Scaling::plain && !has_table(format)),
           "floats cannot be rounded to this format");
   const Matrix matrix =
       checked_matrix(format, outputs, rows.shape(1), packed.data(), packed.size());
@@ -112,8 +113,8 @@ bool pack_rows(Format format, int outputs, int first, Array<const float, 2> rows
 using GgmlRows = Array<const uint8_t, 2>;
 
 int ggml_inputs(Format format, const GgmlRows& rows) {
-  const int block = is_nested(format) ? kNest * kGroup : kGroup;
-  require(!is_float(format) && rows.shape(1) % ggml_row_bytes(format, block) == 0,
+  const int block = ggml_block_inputs(format);
+  require(is_ggml(format) && rows.shape(1) % ggml_row_bytes(format, block) == 0,
           "the rows must be whole blocks");
   return dimension(rows.shape(1) / ggml_row_bytes(format, block) * block);
 }
@@ -131,8 +132,7 @@ FloatTable dequantise(Format format, GgmlRows rows) {
   FloatTable table = new_table(rows.shape(0), inputs);
   for (size_t row = 0; row < rows.shape(0); ++row) {
     for (int input = 0; input < inputs; input += kGroup) {
-      ggml_group(format, &rows(row, 0), input / kGroup)
-          .to_floats(format, kGroup, &table(row, input));
+      ggml_group(format, &rows(row, 0), input / kGroup).to_floats(format, &table(row, input));
     }
   }
   return table;

@@ -1,43 +1,45 @@
+// AVX-512's kernels, but with products whose integer sums come from AMX if there are many rows.
+// The sums are exact, and vector code scales them in the usual order, so the bits are the same.
 #include "../simd/avx512.h"
-#include "amx_matmul.h"
+#include "amx_narrow.h"
+#include "amx_wide.h"
 #include "table.h"
 
 namespace forerun {
 namespace {
 
-// Calls `body` with the format as a constant, if AMX is the faster way. It cannot sum floats as
-// the others do, and q6_k's two scales to a group would double the part that it does not speed up.
-template <class Body>
-FORERUN_INLINE bool on_amx(const Prepared& inputs, Body body) {
-  bool taken = false;
-  if (!amx_is_faster(inputs.rows, inputs.groups * kGroup)) return false;
-  with_format(inputs.format, [&](auto constant) {
+// The figures are AMX's time over AVX-512's for narrow formats on Emerald Rapids, with weights from
+// memory. The wide formats, which give AMX more of the work, have not been timed.
+constexpr bool amx_is_faster(int rows, int inputs) {
+  // Short panels do not repay filling the pipeline: up to 1.3 for 13 to 24 rows of q8_0.
+  if (inputs <= 1024) return rows > 24;
+  // A second tile costs nearly as much as a full one: up to 1.1.
+  if (rows == kTileRows + 1 || rows == kTileRows + 2) return false;
+  // 1.0 to 1.1 for 12 rows, and 1.1 to 1.2 for 8.
+  return rows >= kFewestAmxRows;
+}
+
+void add_amx_band(const Band& band, Totals* totals) {
+  with_format(band.matrix.format, [&](auto constant) {
     constexpr Format kFormat = decltype(constant)::value;
-    if constexpr (!is_float(kFormat) && scales_per_group(kFormat) == 1) {
-      body(constant);
-      taken = true;
+    if constexpr (is_wide(kFormat)) {
+      add_wide_band<kFormat>(band, totals);
+    } else if constexpr (!is_float(kFormat)) {
+      add_narrow_band<kFormat>(band, totals);
     }
   });
-  return taken;
 }
 
-void prepare_either(const Prepared& into, int row, const float* values, int first, int count) {
-  const bool taken = on_amx(into, [&](auto format) {
-    prepare_tiles<decltype(format)::value>(into, row, values, first, count);
-  });
-  if (!taken) kAvx512Kernels.prepare(into, row, values, first, count);
-}
-
+// AMX cannot sum floats as the others do.
 void multiply_either(const Matrix& matrix, int group, const Prepared& inputs, float* out,
                      size_t stride, bool accumulate) {
-  const bool taken = on_amx(inputs, [&](auto format) {
-    multiply_tiles<decltype(format)::value>(matrix, group, inputs, out, stride, accumulate);
-  });
-  if (!taken) kAvx512Kernels.multiply(matrix, group, inputs, out, stride, accumulate);
+  const bool taken = !is_float(matrix.format) && amx_is_faster(inputs.rows, matrix.inputs);
+  (taken ? multiply<add_amx_band> : kAvx512Kernels.multiply)(matrix, group, inputs, out, stride,
+                                                             accumulate);
 }
 
 }  // namespace
 
-const Kernels kAmxKernels = kernel_table("amx", prepare_either, multiply_either);
+const Kernels kAmxKernels = kernel_table("amx", multiply_either);
 
 }  // namespace forerun

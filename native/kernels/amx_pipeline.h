@@ -1,31 +1,15 @@
-// The inner loop of the AMX products: two panels of weights times one band of rows.
+// The inner loop of the narrow AMX products: two panels of weights times one band of rows.
 //
 // A step is one group of inputs for one tile of rows. The tiles multiply it, their sums are stored
-// during the next step, and vector code scales them during the one after that.
+// during the next step, and vector code scales them during the one after that. Steps take turns
+// with two sets of tile registers for sums and inputs.
 #pragma once
 
-#include "../simd/amx.h"
-#include "amx_inputs.h"
+#include "amx_tiles.h"
 #include "amx_weights.h"
 
 namespace forerun {
 namespace {
-
-// The first tile register of each kind. Steps take turns with two sets of sums and of inputs.
-constexpr int kSumTiles = 0, kInputTiles = 4, kWeightTiles = 6, kTileRegisters = 8;
-
-// Loading a configuration takes 200 cycles, and reading it 20. It is read, not remembered, because
-// another library may use the tiles on this thread.
-void configure_tiles(int height) {
-  TileConfig wanted = {};
-  wanted.palette = 1;
-  for (int tile = 0; tile < kTileRegisters; ++tile) {
-    wanted.rows[tile] = tile < kWeightTiles ? height : kQuads;
-    wanted.row_bytes[tile] = tile >= kInputTiles && tile < kWeightTiles ? kGroup : kLineBytes;
-  }
-  const TileConfig current = tile_config();
-  if (std::memcmp(&current, &wanted, sizeof wanted) != 0) load_tile_config(wanted);
-}
 
 // What passes between the pipeline's stages. A tile load waits for stores that are still in
 // flight, so weights are unpacked kLead groups early. Their factors are needed two steps late.
@@ -33,24 +17,21 @@ struct Stages {
   static constexpr int kLead = 2;
   static constexpr unsigned kWeightGroups = 4, kFactorGroups = 8;
 
-  Words weights[kWeightGroups][kPanelsPerGroup][kQuads];
-  Factors factors[kFactorGroups][kPanelsPerGroup];
-  Words sums[2][kPanelsPerGroup][kTileRows];
+  Words weights[kWeightGroups][kSides][kQuads];
+  Factors factors[kFactorGroups][kSides];
+  Words sums[2][kSides][kTileRows];
 };
-
-template <int kHeight>
-using TileTotals = Floats[kHeight][kPanelsPerGroup];
 
 template <Format kFormat>
 struct Pipeline {
   PanelPair<kFormat> weights;
-  const InputTile<kFormat>* inputs;
-  int tiles;
+  const NarrowSpan<kFormat, ByteLevels>* inputs;
+  int span_stride, height, tiles;
   Stages& stages;
 
   // Adds the product to the totals of each tile.
   template <int kHeight>
-  FORERUN_INLINE void run(TileTotals<kHeight>* totals) const {
+  FORERUN_INLINE void run(Totals* totals) const {
     Position multiplied = fill(*this), scaled;
     do {
       multiply_and_scale<0, kHeight>(multiplied, scaled, totals);
@@ -63,11 +44,14 @@ struct Pipeline {
   static constexpr int kSlices = PanelPair<kFormat>::kFetchShares;
 
   struct Position {
-    int step = 0, group = 0, tile = 0;
+    int group = 0, tile = 0;
   };
 
+  FORERUN_INLINE auto* rows_at(const Position& at) const {
+    return inputs + size_t(at.group) / kSpanGroups * span_stride + at.tile * height;
+  }
+
   FORERUN_INLINE void advance(Position& position) const {
-    ++position.step;
     if (tiles > 1 && ++position.tile < tiles) return;
     position.tile = 0;
     ++position.group;
@@ -76,7 +60,7 @@ struct Pipeline {
   // Runs the two steps that have nothing to scale. Every height shares this code.
   static __attribute__((noinline)) Position fill(Pipeline pipeline) {
     for (int group = 0; group < Stages::kLead; ++group) {
-      for (int side = 0; side < kPanelsPerGroup; ++side) pipeline.unpack(group, side);
+      for (int side = 0; side < kSides; ++side) pipeline.unpack(group, side);
     }
     Position at;
     pipeline.multiply<0, false>(at, [](int) {});
@@ -103,14 +87,16 @@ struct Pipeline {
   // is busy. Then 64 rows took 1.2 to 1.4 times as long with the tile instructions side by side.
   template <int kTurn, bool kStores, class Scale>
   FORERUN_INLINE void multiply(Position& at, Scale scale) const {
-    constexpr int kSums = kSumTiles + kTurn * kPanelsPerGroup;
-    constexpr int kEarlierSums = kSumTiles + (1 - kTurn) * kPanelsPerGroup;
+    constexpr int kSums = kSumTiles + kTurn * kSides;
+    constexpr int kEarlierSums = kSumTiles + (1 - kTurn) * kSides;
     constexpr int kInputs = kInputTiles + kTurn;
     const bool new_group = at.tile == 0 && at.group < weights.groups;
     const auto& unpacked = stages.weights[at.group % Stages::kWeightGroups];
     auto& earlier_sums = stages.sums[1 - kTurn];
 
-    if (at.group < weights.groups) load_tile<kInputs>(inputs[at.step].levels, kGroup);
+    if (at.group < weights.groups) {
+      load_tile<kInputs>(rows_at(at)->levels + at.group % kSpanGroups * kGroup, sizeof *inputs);
+    }
     slice<0>(at, scale);
     if (kStores) store_tile<kEarlierSums>(earlier_sums[0], kLineBytes);
     slice<1>(at, scale);
@@ -135,40 +121,40 @@ struct Pipeline {
   // While the tiles work, only one port multiplies and converts vectors. So one panel's sums, which
   // are under 2^22, undo round_to_int on the other port. That took 0.9 of the time on an idle core.
   static FORERUN_INLINE Floats to_floats(Words sums, int side) {
-    if (side == 0) return _mm512_cvtepi32_ps(__m512i(sums));
-    return add(Floats(sums + bits_as<uint32_t>(kRoundingShift)), splat(-kRoundingShift));
+    if (side == 0) return {{to_reals(sums)}};
+    return add(as_floats({{sums + bits_as<uint32_t>(kRoundingShift)}}), splat(-kRoundingShift));
   }
 
   template <int kTurn, int kHeight>
   FORERUN_INLINE void multiply_and_scale(Position& multiplied, Position& scaled,
-                                         TileTotals<kHeight>* totals) const {
+                                         Totals* totals) const {
     // Copied, since the compiler would read them again after each tile instruction.
-    Factors factors[kPanelsPerGroup];
-    for (int side = 0; side < kPanelsPerGroup; ++side) {
+    Factors factors[kSides];
+    for (int side = 0; side < kSides; ++side) {
       const Factors& kept = stages.factors[scaled.group % Stages::kFactorGroups][side];
       factors[side].scales = kept.scales;
       if constexpr (has_offsets(kFormat)) factors[side].offsets = kept.offsets;
     }
-    const auto& input_factors = inputs[scaled.step].factors;
-    TileTotals<kHeight>& tile_totals = totals[scaled.tile];
-    multiply<kTurn, true>(
-        multiplied, [&](int slice) __attribute__((always_inline)) {
-          const int end = (slice + 1) * kHeight / kSlices;
-          FORERUN_UNROLL
-          for (int row = slice * kHeight / kSlices; row < end; ++row) {
-            const Floats input_scale = splat(input_factors[0][row]);
-            FORERUN_UNROLL
-            for (int side = 0; side < kPanelsPerGroup; ++side) {
-              const Floats dots = to_floats(stages.sums[kTurn][side][row], side);
-              Floats total =
-                  mul_add(dots, mul(factors[side].scales, input_scale), tile_totals[row][side]);
-              if constexpr (has_offsets(kFormat)) {
-                total = mul_add(factors[side].offsets, splat(input_factors[1][row]), total);
-              }
-              tile_totals[row][side] = total;
-            }
+    const auto* rows = rows_at(scaled);
+    const int group = scaled.group % kSpanGroups;
+    Totals* tile_totals = totals + scaled.tile * kHeight;
+    multiply<kTurn, true>(multiplied, [&](int slice) FORERUN_LAMBDA {
+      const int end = (slice + 1) * kHeight / kSlices;
+      FORERUN_UNROLL
+      for (int row = slice * kHeight / kSlices; row < end; ++row) {
+        const Floats input_scale = splat(rows[row].scales[group]);
+        FORERUN_UNROLL
+        for (int side = 0; side < kSides; ++side) {
+          const Floats dots = to_floats(stages.sums[kTurn][side][row], side);
+          Floats total =
+              mul_add(dots, mul(factors[side].scales, input_scale), tile_totals[row][side]);
+          if constexpr (has_offsets(kFormat)) {
+            total = mul_add(factors[side].offsets, splat(rows[row].totals[group]), total);
           }
-        });
+          tile_totals[row][side] = total;
+        }
+      }
+    });
     advance(scaled);
   }
 };

@@ -10,7 +10,7 @@ namespace {
 
 // Even and odd rows have a sum each: with fewer chains, multiply-adds wait for each other.
 struct StripSums {
-  Floats sums[2][kPanelsPerGroup] = {};
+  Floats sums[2][kSides] = {};
 
   FORERUN_INLINE Floats total(int half) const { return add(sums[0][half], sums[1][half]); }
 };

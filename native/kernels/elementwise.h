@@ -21,16 +21,6 @@ FORERUN_INLINE float exponential(float x) {
   return x < -60 ? 0 : result;
 }
 
-FORERUN_INLINE float sum_lanes(Floats values) {
-  float lanes[kLanes];
-  store(values, lanes);
-  FORERUN_UNROLL
-  for (int width = kLanes / 2; width > 0; width /= 2) {
-    for (int i = 0; i < width; ++i) lanes[i] += lanes[i + width];
-  }
-  return lanes[0];
-}
-
 void rms_norm(const float* __restrict values, const float* __restrict weights, int size,
               float epsilon, float* __restrict out) {
   Floats squares = splat(0);

@@ -1,4 +1,4 @@
-#include "../simd/neon.h"
+#include "../simd/arm.h"
 #include "table.h"
 
 const forerun::Kernels forerun::kNeonKernels = kernel_table("neon");

@@ -6,19 +6,29 @@
 #include "elementwise.h"
 #include "kv_store.h"
 #include "matmul.h"
+#include "stepped_levels.h"
 
 namespace forerun {
 namespace {
 
-constexpr Kernels kernel_table(const char* name, decltype(Kernels::prepare) prepare,
-                               decltype(Kernels::multiply) multiply) {
-  return {name,       prepare, multiply, rms_norm,    activate,   soft_cap, rotate,
-          store_slot, attend,  merge,    index_score, delta_step, read};
-}
-
-template <template <Format> class WideInput = ByteGroup>
-constexpr Kernels kernel_table(const char* name) {
-  return kernel_table(name, prepare<WideInput>, multiply<WideInput>);
+// `ByteInputs` is the form of the inputs of 8-bit levels.
+template <class ByteInputs = ByteLevels>
+constexpr Kernels kernel_table(
+    const char* name, decltype(Kernels::multiply) products = multiply<add_any_band<ByteInputs>>) {
+  return {name,
+          span_bytes<ByteInputs>,
+          prepare<ByteInputs>,
+          products,
+          rms_norm,
+          activate,
+          soft_cap,
+          rotate,
+          store_slot,
+          attend,
+          merge,
+          index_score,
+          delta_step,
+          read};
 }
 
 }  // namespace

@@ -68,10 +68,7 @@ class DeltaNet : public Mixer {
 
   Rows& mix() override { return mixed_; }
 
-  void project() override {
-    work_.prepare(mixed_, {&weights_.output});
-    work_.add_to_residual(weights_.output, work_.inputs, {});
-  }
+  void project() override { work_.add_to_residual(weights_.output, mixed_, {}); }
 
   void settle(LayerState& state) override {
     reserve(state.trail.pending(), 0);

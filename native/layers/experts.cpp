@@ -26,9 +26,10 @@ class Experts : public FeedForward {
 
   void forward() override {
     const ExpertWeights& w = weights_;
+    Rows* shared_inner = nullptr;
     if (shared_) {
       work_.normalise(w.input_norm, {&w.shared->gate, &w.shared->up, &w.shared_gate, &w.router});
-      shared_->widen();
+      shared_inner = &shared_->widen();
     }
     if (!shared_ || !w.router_norm.empty()) {
       work_.normalise(w.router_norm.empty() ? w.input_norm : w.router_norm, {&w.router});
@@ -43,7 +44,7 @@ class Experts : public FeedForward {
     });
     group_visits();
     widen();
-    narrow();
+    narrow(shared_inner);
     work_.pool.run(work_.rows, [&](int row, int) { add_up(row); });
   }
 
@@ -75,12 +76,13 @@ class Experts : public FeedForward {
 
   void widen() {
     const int sets = int(experts_.size()), groups = output_groups(weights_.gate);
-    Inputs &inputs = work_.expert_inputs, &inner = work_.inner_expert_inputs;
+    Inputs& inputs = work_.expert_inputs;
     inputs.reset(counts_.data(), sets, {&weights_.gate, &weights_.up});
-    inner.reset(counts_.data(), sets, {&weights_.down});
     work_.pool.run(work_.rows, [&](int row, int) {
-      for (int index = row * chosen_; index < (row + 1) * chosen_; ++index) {
-        inputs.set_row(visits_[index].place, work_.normalised[row], visits_[index].set);
+      const Visit* visits = &visits_[row * chosen_];
+      inputs.set_row(visits->place, work_.normalised[row], visits->set);
+      for (int i = 1; i < chosen_; ++i) {
+        inputs.copy_row(visits->place, visits->set, visits[i].place, visits[i].set);
       }
     });
     work_.pool.run(sets * groups, [&](int task, int) {
@@ -93,21 +95,27 @@ class Experts : public FeedForward {
         float* gate = gate_[first + place];
         work_.kernels.activate(weights_.activation, gate + group * kGroup,
                                up_[first + place] + group * kGroup, kGroup);
-        inner.set_groups(place, gate, group, 1, set);
       }
     });
   }
 
-  void narrow() {
+  void narrow(Rows* shared_inner) {
     const int sets = int(experts_.size()), groups = output_groups(weights_.down);
+    if (shared_) work_.prepare(*shared_inner, {&weights_.shared->down});
+    work_.expert_inputs.reset(counts_.data(), sets, {&weights_.down});
+    work_.pool.run(sets, [&](int set, int) {
+      for (int place = 0; place < counts_[set]; ++place) {
+        work_.expert_inputs.set_row(place, gate_[firsts_[set] + place], set);
+      }
+    });
     work_.pool.run((sets + bool(shared_)) * groups, [&](int task, int) {
       const int set = task / groups, group = task % groups;
       if (set == sets) {
-        work_.inner_inputs.multiply(weights_.shared->down, group, shared_results_[0],
-                                    shared_results_.stride());
+        work_.inputs.multiply(weights_.shared->down, group, shared_results_[0],
+                              shared_results_.stride());
       } else {
-        work_.inner_expert_inputs.multiply(one_of(weights_.down, experts_[set]), group,
-                                           results_[firsts_[set]], results_.stride(), false, set);
+        work_.expert_inputs.multiply(one_of(weights_.down, experts_[set]), group,
+                                     results_[firsts_[set]], results_.stride(), false, set);
       }
     });
   }

@@ -17,21 +17,19 @@ GatedMlp::GatedMlp(const GatedMlpWeights& weights, Workspace& work)
 
 void GatedMlp::forward() {
   work_.normalise(weights_.input_norm, {&weights_.gate, &weights_.up});
-  widen();
-  work_.add_to_residual(weights_.down, work_.inner_inputs, weights_.joining);
+  work_.add_to_residual(weights_.down, widen(), weights_.joining);
 }
 
-void GatedMlp::widen() {
-  work_.inner_inputs.reset(work_.rows, {&weights_.down});
+Rows& GatedMlp::widen() {
   work_.pool.run(output_groups(weights_.gate), [&](int group, int) {
     work_.inputs.multiply(weights_.gate, group, gate_[0], gate_.stride());
     work_.inputs.multiply(weights_.up, group, up_[0], up_.stride());
     for (int row = 0; row < work_.rows; ++row) {
       work_.kernels.activate(weights_.activation, gate_[row] + group * kGroup,
                              up_[row] + group * kGroup, kGroup);
-      work_.inner_inputs.set_groups(row, gate_[row], group, 1);
     }
   });
+  return gate_;
 }
 
 }  // namespace forerun

@@ -20,8 +20,8 @@ class GatedMlp : public FeedForward {
 
   void forward() override;
 
-  // From the workspace's `inputs` to its `inner_inputs`, which `down` reads.
-  void widen();
+  // From the workspace's `inputs` to what `down` reads.
+  Rows& widen();
 
  private:
   const GatedMlpWeights weights_;

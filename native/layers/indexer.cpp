@@ -22,7 +22,7 @@ KvCache checked_cache(const IndexerWeights& weights, const Site& site, const Rop
 }  // namespace
 
 Indexer::Indexer(const IndexerWeights& weights, const Site& site, Rotation& rotation)
-    : cache(checked_cache(weights, site, rotation.rope)),
+    : cache_(checked_cache(weights, site, rotation.rope)),
       weights_(weights),
       work_(site.work),
       rotation_(rotation),
@@ -34,21 +34,36 @@ Indexer::Indexer(const IndexerWeights& weights, const Site& site, Rotation& rota
       sin_(cos_),
       unseen_(work_.unseen) {}
 
+uint16_t* Indexer::keys_at(const int* pages, int slot) const {
+  return reinterpret_cast<uint16_t*>(key_piece(cache_.head(0, pages), slot)) +
+         slot % kPageSlots * 2 * size_;
+}
+
+void Indexer::move(const std::vector<int>& pages, const std::vector<int>& sources,
+                   int first) const {
+  for (int source : sources) {
+    std::memmove(keys_at(pages.data(), first++), keys_at(pages.data(), source),
+                 2 * size_ * sizeof(uint16_t));
+  }
+}
+
 void Indexer::store() {
   work_.project({{weights_.query, queries_}, {weights_.key, keys_}});
   for (int number = 0; number < work_.rows; ++number) {  // in order, as a block needs its ancestors
     const Row& row = work_.batch->rows[number];
     std::fill(pooled_.begin(), pooled_.end(), 0.0f);
     if ((row.position + 1) % weights_.block == 0) pool_block(row, keys_[number], pooled_.data());
-    work_.kernels.store(cache.head(0, row.pages), row.slot, keys_[number], pooled_.data());
+    uint16_t* halves = keys_at(row.pages, row.slot);
+    std::transform(keys_[number], keys_[number] + size_, halves, float_to_half);
+    std::transform(pooled_.begin(), pooled_.end(), halves + size_, float_to_half);
   }
 }
 
 void Indexer::pool_block(const Row& row, const float* key, float* out) {
   const int first = row.position + 1 - weights_.block;
   for (int position = first; position < row.position; ++position) {
-    const uint16_t* halves = keys_at(cache.head(0, row.pages), row.slot_of(position));
-    for (int i = 0; i < size_; ++i) out[i] += half_to_float(halves[i * kPageSlots]);
+    const uint16_t* halves = keys_at(row.pages, row.slot_of(position));
+    for (int i = 0; i < size_; ++i) out[i] += half_to_float(halves[i]);
   }
   for (int i = 0; i < size_; ++i) out[i] = (out[i] + key[i]) / float(weights_.block);
   work_.norm_head(weights_.key_norm, out, work_.epsilon);
@@ -79,8 +94,8 @@ void Indexer::choose_for(int number, float* scratch) {
   float *scores = scratch, *ranked = scratch + blocks;
   for (int block = 0; block < blocks; ++block) {
     const int slot = row.slot_of((block + 1) * weights_.block - 1);
-    scores[block] = ranked[block] = work_.kernels.index_score(
-        queries_[number], heads, size_, values_at(cache.head(0, row.pages), slot));
+    scores[block] = ranked[block] =
+        work_.kernels.index_score(queries_[number], heads, size_, keys_at(row.pages, slot) + size_);
   }
   std::nth_element(ranked, ranked + weights_.chosen - 1, ranked + blocks, std::greater<>());
   const float least = ranked[weights_.chosen - 1];

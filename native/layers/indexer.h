@@ -12,8 +12,8 @@ struct IndexerWeights {
   int chosen = 0;  // whole blocks, to which the unfinished one is added
 };
 
-// It has a KV head of its own. A slot's key is its token's, as projected. If the token ends a
-// block, the slot's value is that block's key.
+// It takes the room of a KV head in each page. There a slot has two rows of f16: its token's key,
+// as projected, and if the token ends a block, that block's key.
 class Indexer {
  public:
   Indexer(const IndexerWeights& weights, const Site& site, Rotation& rotation);
@@ -26,12 +26,15 @@ class Indexer {
     return unseen_[row].empty() ? nullptr : unseen_[row].data();
   }
 
-  const KvCache cache;
+  // As KvCache::move.
+  void move(const std::vector<int>& pages, const std::vector<int>& sources, int first) const;
 
  private:
+  uint16_t* keys_at(const int* pages, int slot) const;
   void pool_block(const Row& row, const float* key, float* out);
   void choose_for(int number, float* scratch);
 
+  const KvCache cache_;
   const IndexerWeights weights_;
   Workspace& work_;
   Rotation& rotation_;

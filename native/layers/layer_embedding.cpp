@@ -20,7 +20,6 @@ class LayerEmbedding : public FeedForward {
   void forward() override {
     const int size = weights_.gate.outputs;
     work_.prepare(work_.residual, {&weights_.gate});
-    work_.inner_inputs.reset(work_.rows, {&weights_.projection});
     work_.pool.run(output_groups(weights_.gate), [&](int group, int) {
       const int first = group * kGroup;
       work_.inputs.multiply(weights_.gate, group, gate_[0], gate_.stride());
@@ -28,10 +27,9 @@ class LayerEmbedding : public FeedForward {
         const float* part = parts_[work_.origin(row)] + weights_.first;
         work_.kernels.activate({Activation::Kind::gelu}, gate_[row] + first, part + first,
                                smaller(kGroup, size - first));
-        work_.inner_inputs.set_groups(row, gate_[row], group, 1);
       }
     });
-    work_.add_to_residual(weights_.projection, work_.inner_inputs, weights_.joining);
+    work_.add_to_residual(weights_.projection, gate_, weights_.joining);
   }
 
  private:

@@ -83,7 +83,6 @@ class SelfAttention : public Mixer {
   Rows& mix() override {
     if (indexer_) indexer_->choose();
     plan_tasks();
-    work_.inner_inputs.reset(work_.rows, {&weights_.output});
     AttentionPlan& plan = work_.attention;
     work_.pool.run(int(plan.tasks.size()), [&](int index, int thread) {
       attend(plan.tasks[index], floats_of(work_.scratch[thread]));
@@ -91,22 +90,14 @@ class SelfAttention : public Mixer {
     return attended_;
   }
 
-  void project() override {
-    const bool prepared = prepares_heads() && size_t(work_.rows) == work_.batch->rows.size();
-    if (!prepared) work_.prepare(attended_, {&weights_.output});
-    work_.add_to_residual(weights_.output, prepared ? work_.inner_inputs : work_.inputs,
-                          weights_.joining);
-  }
+  void project() override { work_.add_to_residual(weights_.output, attended_, weights_.joining); }
 
   void move(const std::vector<int>& pages, const std::vector<int>& sources, int first) override {
     if (remembers() && !place_.window) place_.share.move(pages, sources, first);
-    if (indexer_) indexer_->cache.move(pages, sources, first);
+    if (indexer_) indexer_->move(pages, sources, first);
   }
 
  private:
-  // If no group of the output's inputs spans two heads, they need no step of their own.
-  bool prepares_heads() const { return weights_.head_dim % kGroup == 0; }
-
   size_t scratch_floats() const {
     return attention_scratch_floats(work_.batch->most_nodes, weights_.head_dim);
   }
@@ -134,19 +125,15 @@ class SelfAttention : public Mixer {
       } else {  // there is no KV to read yet
         std::fill_n(queries[i].out, size, 0.0f);
       }
-      finish_result(row_of(i), head_of(i));
+      if (weights_.gated) apply_gates(row_of(i), head_of(i));
     }
   }
 
-  void finish_result(int row, int head) {
-    const int size = weights_.head_dim, groups = size / kGroup;
-    if (weights_.gated) {
-      float *gates = queries_[row] + head * query_stride_ + size,
-            *out = attended_[row] + head * size;
-      work_.kernels.activate({Activation::Kind::sigmoid}, gates, out, size);
-      std::copy_n(gates, size, out);
-    }
-    if (prepares_heads()) work_.inner_inputs.set_groups(row, attended_[row], head * groups, groups);
+  void apply_gates(int row, int head) {
+    const int size = weights_.head_dim;
+    float *gates = queries_[row] + head * query_stride_ + size, *out = attended_[row] + head * size;
+    work_.kernels.activate({Activation::Kind::sigmoid}, gates, out, size);
+    std::copy_n(gates, size, out);
   }
 
   HeadCache cache_of(const Row& row, int kv_head) const {

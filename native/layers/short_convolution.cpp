@@ -42,10 +42,7 @@ class ShortConvolution : public Mixer {
     return mixed_;
   }
 
-  void project() override {
-    work_.prepare(mixed_, {&weights_.output});
-    work_.add_to_residual(weights_.output, work_.inputs, {});
-  }
+  void project() override { work_.add_to_residual(weights_.output, mixed_, {}); }
 
  private:
   const ShortConvolutionWeights weights_;

@@ -24,9 +24,7 @@ Workspace::Workspace(int hidden, int stream_count, float epsilon, const Kernels&
       normalised(buffer("normalised", hidden)),
       branch(buffer("branch", hidden)),
       inputs(kernels),
-      inner_inputs(kernels),
       expert_inputs(kernels),
-      inner_expert_inputs(kernels),
       scratch(pool.threads()),
       streams_(buffer("streams", stream_width())) {}
 
@@ -85,11 +83,12 @@ void Workspace::project(std::initializer_list<Projection> projections) {
   });
 }
 
-void Workspace::add_to_residual(const Matrix& matrix, const Inputs& from, const Joining& joining) {
+void Workspace::add_to_residual(const Matrix& matrix, Rows& from, const Joining& joining) {
+  prepare(from, {&matrix});
   const bool direct = joining.norm.empty() && joining.scale == 1;
   Rows& out = direct ? residual : branch;
   pool.run(output_groups(matrix),
-           [&](int group, int) { from.multiply(matrix, group, out[0], out.stride(), direct); });
+           [&](int group, int) { inputs.multiply(matrix, group, out[0], out.stride(), direct); });
   if (!direct) pool.run(rows, [&](int row, int) { join(row, joining); });
 }
 

@@ -16,8 +16,6 @@ namespace forerun {
 using Values = std::vector<float>;  // empty where a model has none
 using Norm = Values;
 
-constexpr int kMaxHeadDim = 4096;
-
 struct Rope {
   std::vector<float> frequencies;  // one for each pair of dimensions that turns; there may be none
   float magnitude;
@@ -73,7 +71,7 @@ class Workspace {
   // Of `inputs`.
   void project(std::initializer_list<Projection> projections);
 
-  void add_to_residual(const Matrix& matrix, const Inputs& from, const Joining& joining);
+  void add_to_residual(const Matrix& matrix, Rows& from, const Joining& joining);
   // The same for one row of `branch`.
   void join(int row, const Joining& joining);
   void apply_norm(const Norm& norm, const float* values, float* out) const {
@@ -103,8 +101,7 @@ class Workspace {
   const float* states = nullptr;  // of a head: one for each row, `hidden` floats apart
   int rows = 0;
   Rows &residual, &normalised, &branch;
-  Inputs inputs, inner_inputs;  // the second are written while the first are read
-  Inputs expert_inputs, inner_expert_inputs;
+  Inputs inputs, expert_inputs;
   std::vector<std::vector<CacheLine>> scratch;  // one for each thread
   std::vector<std::vector<uint8_t>> unseen;     // an indexer's choice for each row
   AttentionPlan attention;

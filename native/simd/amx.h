@@ -4,7 +4,7 @@
 // not tell the optimiser which memory they read.
 #pragma once
 
-#include "inputs.h"
+#include "../layout.h"
 
 namespace forerun {
 namespace {

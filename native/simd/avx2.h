@@ -1,4 +1,4 @@
-// What simd/pair_products.h needs, for AVX2.
+// Integer products for AVX2.
 #pragma once
 
 #include "ymm.h"
@@ -8,17 +8,18 @@ namespace {
 
 // On Zen 3, twice this was 3% slower, and four times was slower again.
 constexpr int kPrefetchBytes = 1024, kPrefetchLevel = 1;
+// Whole bytes need more registers beside the sums. On Zen 5, six rows took 1.05 to 1.1 times as
+// long.
+constexpr int kWideRows = 4, kNarrowByteRows = 4;
 
-using Ints = __m256i;
-constexpr int kRegisters = 2;
-
-FORERUN_INLINE Ints broadcast(int32_t value) { return _mm256_set1_epi32(value); }
-FORERUN_INLINE Ints multiply_bytes(Ints levels, Ints inputs) {
-  return _mm256_maddubs_epi16(levels, inputs);
+FORERUN_INLINE Words multiply_bytes(Words levels, Words inputs) {
+  return Words(_mm256_maddubs_epi16(__m256i(levels), __m256i(inputs)));
 }
-FORERUN_INLINE Ints multiply_shorts(Ints a, Ints b) { return _mm256_madd_epi16(a, b); }
-FORERUN_INLINE Ints add_shorts(Ints a, Ints b) { return _mm256_add_epi16(a, b); }
-FORERUN_INLINE Ints add_ints(Ints a, Ints b) { return _mm256_add_epi32(a, b); }
+FORERUN_INLINE Words multiply_shorts(Words a, Words b) {
+  return Words(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
 
 }  // namespace
 }  // namespace forerun
+
+#include "pair_products.h"

@@ -1,4 +1,4 @@
-// Integer products for AVX-512 with VNNI, its dot product of bytes.
+// Integer products for AVX-512 with VNNI, its dot products of bytes and of 16-bit numbers.
 #pragma once
 
 #include "zmm.h"
@@ -6,37 +6,34 @@
 namespace forerun {
 namespace {
 
-// GCC gives the broadcast an instruction of its own. On Emerald Rapids, 16 rows in cache took 0.8
-// to 0.9 of the time with it folded in.
-template <class Input>
-FORERUN_INLINE __m512i add_products(__m512i sums, __m512i levels, const Input& input, int quad) {
+// Sums and totals take 24 to 28 of the 32 registers. On Zen 5, 14 rows of q8 took 1.17 times as
+// long as 12, and broadcasts folded into the products up to 1.25 times.
+constexpr int kWideRows = 12, kScaledRows = 6, kNarrowRows = 7, kNarrowByteRows = 7, kFloatRows = 6;
+constexpr int kAttentionRows = 12, kPairedRows = 12;
+// On Zen 5, 8 to 14 rows of q4 took 0.8 to 0.9 of the time with its scales folded in as it is read.
+constexpr bool kFoldsInTiles = true;
+constexpr int kFewestUnpackedRows = 16;
+constexpr bool kSignedLevels = false;
+
+// With its intrinsics, GCC 12 copies each sum to another register and back.
 #if defined(__clang__) || defined(FORERUN_EMULATE)
-  return _mm512_dpbusd_epi32(sums, levels, _mm512_set1_epi32(input.quad(quad)));
+#define FORERUN_DOT(name, sums, a, b) \
+  sums = Words(_mm512_##name##_epi32(native(sums), native(a), native(b)))
 #else
-  const auto& bytes = *reinterpret_cast<const int8_t (*)[4]>(input.levels + quad * 4);
-  asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(levels), "m"(bytes));
-  return sums;
+#define FORERUN_DOT(name, sums, a, b) asm("vp" #name " %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b))
 #endif
+
+FORERUN_INLINE Words add_byte_products(Words sums, Words levels, Words inputs) {
+  FORERUN_DOT(dpbusd, sums, levels, inputs);
+  return sums;
 }
 
-template <int kPart, int kRows, Format kFormat>
-FORERUN_INLINE void dot(const Block& block, const ByteGroup<kFormat>* inputs,
-                        Floats (&dots)[kRows]) {
-  __m512i sums[kRows];
-  FORERUN_UNROLL
-  for (int row = 0; row < kRows; ++row) sums[row] = _mm512_set1_epi32(inputs[row].start(kPart));
-  FORERUN_UNROLL
-  for (int step = 0; step < kQuadsPerPart<kFormat>; ++step) {
-    const int quad = quad_at(kFormat, kPart, step);
-    const __m512i levels = bits_as<__m512i>(load_levels<kFormat, Words>(block, quad, 0));
-    FORERUN_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      sums[row] = add_products(sums[row], levels, inputs[row], quad);
-    }
-  }
-  FORERUN_UNROLL
-  for (int row = 0; row < kRows; ++row) dots[row] = _mm512_cvtepi32_ps(sums[row]);
+FORERUN_INLINE Words add_pair_products(Words sums, Words right, const int16_t* left) {
+  FORERUN_DOT(dpwssd, sums, right, broadcast(read_unaligned<uint32_t>(left)));
+  return sums;
 }
 
 }  // namespace
 }  // namespace forerun
+
+#include "byte_products.h"

@@ -1,4 +1,4 @@
-// Integer products for AVX-VNNI: AVX-512's dot product of bytes, on AVX2's registers.
+// Integer products for AVX-VNNI: AVX-512's dot products, on AVX2's registers.
 #pragma once
 
 #include "ymm.h"
@@ -8,28 +8,31 @@ namespace {
 
 // As for AVX-512. On Zen 4, 1 to 4 rows of q8 took 0.85 to 0.9 of the time that AVX2's values gave.
 constexpr int kPrefetchBytes = 8192, kPrefetchLevel = 2;
+constexpr int kWideRows = 6, kNarrowByteRows = 6;
+constexpr bool kFoldsInTiles = false;  // too few registers: 1.1 times as long on Zen 5
+constexpr int kFewestUnpackedRows = 13;
+constexpr bool kSignedLevels = false;
 
-template <int kPart, int kRows, Format kFormat>
-FORERUN_INLINE void dot(const Block& block, const ByteGroup<kFormat>* inputs,
-                        Floats (&dots)[kRows]) {
-  __m256i sums[kRows][2];
-  FORERUN_UNROLL
-  for (int step = 0; step < kQuadsPerPart<kFormat>; ++step) {
-    const int quad = quad_at(kFormat, kPart, step);
-    const __m256i levels[2] = {load_register<kFormat>(block, quad, 0),
-                               load_register<kFormat>(block, quad, 1)};
-    FORERUN_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const __m256i input = _mm256_set1_epi32(inputs[row].quad(quad));
-      FORERUN_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const __m256i before = step ? sums[row][half] : _mm256_set1_epi32(inputs[row].start(kPart));
-        sums[row][half] = _mm256_dpbusd_avx_epi32(before, levels[half], input);
-      }
-    }
-  }
-  to_floats(sums, dots);
+// As in simd/avx512.h.
+#if defined(__clang__) || defined(FORERUN_EMULATE)
+#define FORERUN_DOT(name, sums, a, b) \
+  sums = Words(_mm256_##name##_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)))
+#else
+#define FORERUN_DOT(name, sums, a, b) \
+  asm("%{vex%} vp" #name " %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b))
+#endif
+
+FORERUN_INLINE Words add_byte_products(Words sums, Words levels, Words inputs) {
+  FORERUN_DOT(dpbusd, sums, levels, inputs);
+  return sums;
+}
+
+FORERUN_INLINE Words add_pair_products(Words sums, Words right, const int16_t* left) {
+  FORERUN_DOT(dpwssd, sums, right, broadcast(read_unaligned<uint32_t>(left)));
+  return sums;
 }
 
 }  // namespace
 }  // namespace forerun
+
+#include "byte_products.h"

@@ -1,117 +1,136 @@
-// Integer products for x86 without VNNI, which has to multiply bytes in pairs and widen the sums.
-// They are written over `Ints`, of which kRegisters make a vector.
+// A tile's integer products for x86 without VNNI, which has to multiply bytes in pairs and widen
+// the sums. simd/scalar.h says what `Sums` does.
 #pragma once
-
-#include "stepped_inputs.h"
 
 namespace forerun {
 namespace {
 
-FORERUN_INLINE Ints widened(Ints pairs) { return multiply_shorts(pairs, broadcast(0x00010001)); }
+constexpr bool kFoldsInTiles = false;  // whole bytes cost more here than nibbles do
+constexpr int kFewestUnpackedRows = 13;
 
-// A group's sixteen products of at most 15 * 127 fit in 16 bits, so they are widened only once.
-template <int kRows, Format kFormat>
-FORERUN_INLINE void sum_nibbles(const Block& block, const ByteGroup<kFormat>* inputs,
-                                Ints (&sums)[kRows][kRegisters]) {
-  FORERUN_UNROLL
-  for (int step = 0; step < kQuads; ++step) {
-    const int quad = quad_at(kFormat, 0, step);
-    Ints levels[kRegisters];
-    FORERUN_UNROLL
-    for (int at = 0; at < kRegisters; ++at) levels[at] = load_register<kFormat>(block, quad, at);
-    FORERUN_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const Ints input = broadcast(inputs[row].quad(quad));
-      FORERUN_UNROLL
-      for (int at = 0; at < kRegisters; ++at) {
-        const Ints pairs = multiply_bytes(levels[at], input);
-        sums[row][at] = pinned(step ? add_shorts(sums[row][at], pairs) : pairs);
-      }
-    }
-  }
-  FORERUN_UNROLL
-  for (int row = 0; row < kRows; ++row) {
-    const Ints start = broadcast(inputs[row].start(0));
-    for (Ints& sum : sums[row]) sum = add_ints(widened(sum), start);
-  }
+FORERUN_INLINE Words add_pair_products(Words sums, Words right, const int16_t* left) {
+  return pinned(sums + multiply_shorts(right, broadcast(read_unaligned<uint32_t>(left))));
 }
 
-// Four products of at most 63 * 127 fit, so two quads are widened together.
-template <int kPart, int kRows, Format kFormat>
-FORERUN_INLINE void sum_up_to_six_bits(const Block& block, const ByteGroup<kFormat>* inputs,
-                                       Ints (&sums)[kRows][kRegisters]) {
-  FORERUN_UNROLL
-  for (int step = 0; step < kQuadsPerPart<kFormat>; step += 2) {
-    const int first = quad_at(kFormat, kPart, step), second = quad_at(kFormat, kPart, step + 1);
-    Ints levels[kRegisters][2];
-    FORERUN_UNROLL
-    for (int i = 0; i < 2 * kRegisters; ++i) {
-      levels[i / 2][i % 2] = load_register<kFormat>(block, i % 2 ? second : first, i / 2);
-    }
-    FORERUN_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const ByteGroup<kFormat>& input = inputs[row];
-      FORERUN_UNROLL
-      for (int at = 0; at < kRegisters; ++at) {
-        const Ints pairs = add_shorts(multiply_bytes(levels[at][0], broadcast(input.quad(first))),
-                                      multiply_bytes(levels[at][1], broadcast(input.quad(second))));
-        const Ints before = step ? sums[row][at] : broadcast(input.start(kPart));
-        sums[row][at] = pinned(add_ints(before, widened(pairs)));
-      }
-    }
-  }
-}
+}  // namespace
+}  // namespace forerun
 
-// Five instructions for 64 products. Moving the weights' signs to a ByteGroup takes eight, and ran
-// at 0.64 of this speed on Zen 3.
-template <int kPart, int kRows, Format kFormat>
-FORERUN_INLINE void dot(const Block& block, const SteppedGroup<kFormat>* inputs,
-                        Floats (&dots)[kRows]) {
-  Ints sums[kRows][kRegisters];
-  FORERUN_UNROLL
-  for (int quad = 0; quad < kQuads; quad += 2) {
-    Ints levels[kRegisters][2];
-    FORERUN_UNROLL
-    for (int i = 0; i < 2 * kRegisters; ++i) {
-      levels[i / 2][i % 2] = pinned(load_register<kFormat>(block, quad + i % 2, i / 2));
-    }
-    FORERUN_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const SteppedGroup<kFormat>& input = inputs[row];
-      const Ints first = broadcast(input.quad(quad));
-      Ints fours[kRegisters];
-      FORERUN_UNROLL
-      for (int at = 0; at < kRegisters; ++at) {
-        fours[at] = multiply_bytes(levels[at][0], first);
-      }
-      fours[kRegisters - 1] = pinned(fours[kRegisters - 1]);
-      const Ints second = broadcast(input.quad(quad + 1));
-      FORERUN_UNROLL
-      for (int at = 0; at < kRegisters; ++at) {
-        fours[at] = pinned(add_shorts(fours[at], multiply_bytes(levels[at][1], second)));
-      }
-      const Ints steps = broadcast(input.step_pair(quad));
-      FORERUN_UNROLL
-      for (int at = 0; at < kRegisters; ++at) {
-        const Ints before = quad ? sums[row][at] : broadcast(input.start(kPart));
-        sums[row][at] = pinned(add_ints(before, multiply_shorts(fours[at], steps)));
-      }
-    }
-  }
-  to_floats(sums, dots);
-}
+#include "weights.h"
 
-template <int kPart, int kRows, Format kFormat>
-FORERUN_INLINE void dot(const Block& block, const ByteGroup<kFormat>* inputs,
-                        Floats (&dots)[kRows]) {
-  Ints sums[kRows][kRegisters];
-  if constexpr (level_bits(kFormat) == 4) {
-    sum_nibbles(block, inputs, sums);
-  } else {
-    sum_up_to_six_bits<kPart>(block, inputs, sums);
+namespace forerun {
+namespace {
+
+FORERUN_INLINE Words add_shorts(Words a, Words b) { return Words(Shorts(a) + Shorts(b)); }
+
+template <int kRows, int kPanels, Format kFormat>
+class Sums {
+ public:
+  // Widening is a multiplication anyway.
+  static constexpr bool kScales = true;
+
+  template <class Start>
+  FORERUN_INLINE explicit Sums(Start start) {
+    FORERUN_UNROLL
+    for (int i = 0; i < kRows * kPanels; ++i) {
+      sums_[i / kPanels][i % kPanels] = splat_int(start(i / kPanels));
+    }
   }
-  to_floats(sums, dots);
-}
+
+  template <int kPart, class Weights, class Input>
+  FORERUN_INLINE void add(const Weights& weights, const Input* inputs, int group,
+                          const Ints* scales = nullptr) {
+    if constexpr (level_bits(kFormat) == 8) {
+      add_stepped(weights, inputs, group);
+    } else {
+      FORERUN_UNROLL
+      for (int step = 0; step < kQuadsPerPart<kFormat>; step += kQuadsTogether) {
+        add_small_levels<kPart>(weights, inputs, group, step, scales);
+      }
+    }
+  }
+
+  FORERUN_INLINE Ints at(int row, int side) const { return sums_[row][side]; }
+
+ private:
+  static constexpr int kWidth = kPanels * kRegisters;
+  // A 16-bit sum holds sixteen products of 15 * 127, or eight of 32 * 127. Levels of six bits get
+  // into that range by the start that makes up for their zero level.
+  static constexpr int kQuadsTogether = level_bits(kFormat) == 4 ? 8 : 4;
+
+  FORERUN_INLINE void widen(int row, int i, Words pairs, Words multipliers) {
+    Words& sum = sums_[row][i / kRegisters].registers[i % kRegisters];
+    sum = pinned(sum + multiply_shorts(pairs, multipliers));
+  }
+
+  template <int kPart, class Weights, class Input>
+  FORERUN_INLINE void add_small_levels(const Weights& weights, const Input* inputs, int group,
+                                       int first_step, const Ints* scales) {
+    Words pairs[kRows][kWidth];
+    FORERUN_UNROLL
+    for (int step = 0; step < kQuadsTogether; ++step) {
+      const int quad = quad_at(kFormat, kPart, first_step + step);
+      Words levels[kWidth];
+      FORERUN_UNROLL
+      for (int i = 0; i < kWidth; ++i) {
+        levels[i] = weights.levels(quad, i / kRegisters, i % kRegisters);
+      }
+      FORERUN_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const Words input = broadcast(inputs[row].quad(group, quad));
+        FORERUN_UNROLL
+        for (int i = 0; i < kWidth; ++i) {
+          const Words products = multiply_bytes(levels[i], input);
+          if constexpr (kFormat == Format::q6_k) {
+            if (step == 0) pairs[row][i] = broadcast(inputs[row].part_start(group, kPart));
+          }
+          const bool started = step || kFormat == Format::q6_k;
+          pairs[row][i] = pinned(started ? add_shorts(pairs[row][i], products) : products);
+        }
+      }
+    }
+    FORERUN_UNROLL
+    for (int i = 0; i < kWidth; ++i) {
+      const Words scale = scales ? scales[i / kRegisters].registers[i % kRegisters] : broadcast(1u);
+      FORERUN_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        widen(row, i, pairs[row][i], scale << 16 | (scale & 0xffff));
+      }
+    }
+  }
+
+  // Five instructions for 64 products. Moving the weights' signs to the inputs takes eight, and ran
+  // at 0.64 of this speed on Zen 3.
+  template <class Weights, class Input>
+  FORERUN_INLINE void add_stepped(const Weights& weights, const Input* inputs, int group) {
+    FORERUN_UNROLL
+    for (int quad = 0; quad < kQuads; quad += 2) {
+      Words levels[kWidth][2];
+      FORERUN_UNROLL
+      for (int i = 0; i < 2 * kWidth; ++i) {
+        levels[i / 2][i % 2] =
+            pinned(weights.levels(quad + i % 2, i / 2 / kRegisters, i / 2 % kRegisters));
+      }
+      FORERUN_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const Words first = broadcast(inputs[row].quad(group, quad));
+        Words fours[kWidth];
+        FORERUN_UNROLL
+        for (int i = 0; i < kWidth; ++i) fours[i] = multiply_bytes(levels[i][0], first);
+        fours[kWidth - 1] = pinned(fours[kWidth - 1]);
+        const Words second = broadcast(inputs[row].quad(group, quad + 1));
+        FORERUN_UNROLL
+        for (int i = 0; i < kWidth; ++i) {
+          fours[i] = pinned(add_shorts(fours[i], multiply_bytes(levels[i][1], second)));
+        }
+        const Words steps = broadcast(inputs[row].step_pair(group, quad));
+        FORERUN_UNROLL
+        for (int i = 0; i < kWidth; ++i) widen(row, i, fours[i], steps);
+      }
+    }
+  }
+
+  Ints sums_[kRows][kPanels];
+};
 
 }  // namespace
 }  // namespace forerun

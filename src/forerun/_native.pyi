@@ -22,15 +22,17 @@ class Format(enum.Enum):
     bf16 = 2
     f16 = 3
     f32 = 4
-    q4_1 = 5
-    q5 = 6
-    q5_1 = 7
-    q4_k = 8
-    q5_k = 9
-    q6_k = 10
-    iq4_nl = 11
-    iq4_xs = 12
-    mxfp4 = 13
+    q8_0 = 5
+    q4_0 = 6
+    q4_1 = 7
+    q5 = 8
+    q5_1 = 9
+    q4_k = 10
+    q5_k = 11
+    q6_k = 12
+    iq4_nl = 13
+    iq4_xs = 14
+    mxfp4 = 15
 
 class Pool:
     def __init__(self, threads: int, /) -> None: ...

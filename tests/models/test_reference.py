@@ -55,7 +55,10 @@ def test_quantised_kv(tmp_path, head_dim):
     )
     # Each rounding is off by about 0.6%, and a logit lies behind four of them.
     assert 1e-3 < error < 0.024
-    assert 16 * backend.memory.bytes.size == 9 * backend_for(tmp_path).memory.bytes.size
+    # A slot has a byte for each number and four for its scales, or else two for each number.
+    numbers = 2 * -(-head_dim // 32) * 32
+    sizes = backend.memory.bytes.size, backend_for(tmp_path).memory.bytes.size
+    assert sizes[0] * 2 * numbers == sizes[1] * (numbers + 4)
 
 
 def test_q4_is_the_reference_on_the_same_rounded_weights(tiny):

@@ -34,5 +34,5 @@ def test_smollm3_keeps_32_threads_busy(context, rows):
         segment = Segment(sequence, TokenTree.chain(random_tokens(rows)), rows)
         counts = pool.count_tasks(lambda: backend.forward([segment]))
     # The steps that are left out do a few operations for each value of a row.
-    _, _, qkv, _, attention, output, _, gate_and_up, down, _, head = counts
+    _, _, qkv, _, attention, _, output, _, gate_and_up, _, down, _, head = counts
     assert min(qkv, attention, output, gate_and_up, down, head) >= THREADS

@@ -89,7 +89,7 @@ class RandomModel {
   Matrix matrix(int outputs, int inputs = kHidden) {
     const auto& data = storage_.emplace_back(packed_bytes(format_, outputs, inputs));
     const Matrix made = {format_, outputs, inputs, data.data(), nullptr};
-    require(is_float(format_)
+    require(!is_ggml(format_)
                 ? pack(made, 0, outputs, floats(outputs * inputs, 0, 0.1f).data(), pool_)
                 : pack_ggml(made, 0, outputs, blocks(outputs, inputs).data(), pool_),
             "the weights are not finite");
@@ -103,14 +103,14 @@ class RandomModel {
   std::vector<uint8_t> blocks(int outputs, int inputs) {
     std::vector<uint8_t> bytes(outputs * ggml_row_bytes(format_, inputs));
     for (uint8_t& byte : bytes) byte = uint8_t(random_());
-    const size_t size = ggml_row_bytes(format_, is_nested(format_) ? kNest * kGroup : kGroup);
+    const size_t size = ggml_row_bytes(format_, ggml_block_inputs(format_));
     if (format_ == Format::mxfp4) {
       for (size_t at = 0; at < bytes.size(); at += size) bytes[at] = 116 + bytes[at] % 6;
       return bytes;
     }
     for (size_t at = format_ == Format::q6_k ? size - 2 : 0; at < bytes.size(); at += size) {
       for (int half = 0; half <= has_offsets(format_); ++half) {
-        bytes[at + 2 * half + 1] &= is_nested(format_) ? 0x83 : 0x97;
+        bytes[at + 2 * half + 1] &= has_span_scale(format_) ? 0x83 : 0x97;
       }
     }
     return bytes;
@@ -161,12 +161,12 @@ std::vector<float> product_of(const Matrix& matrix, const std::vector<float>& va
 constexpr struct {
   int rows, groups;
 } kTallShapes[] = {{13, 33}, {16, 34}, {19, 33}, {24, 34}, {27, 11},
-                   {32, 1},  {47, 1},  {65, 2},  {97, 11}};
+                   {32, 1},  {47, 1},  {65, 2},  {97, 11}, {270, 3}};
 
 bool tall_products_agree(RandomModel& model, Format format, const Kernels& kernels,
                          const Kernels& scalar) {
   const std::vector<float> bias = model.floats(kGroup, 0, 1);
-  const int nest = is_nested(format) ? kNest : 1;
+  const int nest = is_ggml(format) ? ggml_block_inputs(format) / kGroup : 1;
   for (const auto& [rows, groups] : kTallShapes) {
     Matrix matrix = model.matrix(kGroup, ceil_div(groups, nest) * nest * kGroup);
     matrix.bias = bias.data();

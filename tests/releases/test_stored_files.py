@@ -50,6 +50,19 @@ def test_packed_weights_give_the_same_answers(release, command):
     assert (packed.stat().st_mtime_ns == before) == (_native.LAYOUT_VERSION == 1)
 
 
+def test_packing_removes_the_files_of_earlier_layouts_and_no_others(release, command):
+    [packed] = release.glob("packed/*-bf16.packed")
+    old = packed.read_bytes()
+    newer = old[:8] + (_native.LAYOUT_VERSION + 1).to_bytes(4, "little") + old[12:]
+    others = {"old": old, "newer": newer, "foreign": bytes(len(old)), "short": old[:20]}
+    for name, content in others.items():
+        packed.with_name(f"{name}.packed").write_bytes(content)
+    (release / "answers.jsonl").unlink()
+    command("generate", *ANSWERING)
+    left = {path.stem for path in release.glob("packed/*.packed")}
+    assert left == {packed.stem, "newer", "foreign", "short"}
+
+
 def test_a_trained_head_makes_the_same_guesses(release, command):
     expected = json.loads((release / "drafted.json").read_text())
     assert 0 < expected["stats"]["accepted_tokens"] < expected["stats"]["drafted_tokens"]

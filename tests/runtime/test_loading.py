@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from checkpoints import SMALL, assert_idle, edit_json, make_checkpoint, random_tokens
-from forerun import LLM, ForerunError, SamplingParams, _native
+from forerun import LLM, ForerunError, SamplingParams
 from forerun.runtime import speculators
 from forerun.runtime.drafters import drafter_set as drafters
 from forerun.runtime.drafters.offers import Offer
@@ -71,7 +71,7 @@ def test_new_weights_or_a_new_layout_replace_the_cache(
     before = answer(model)
     shutil.copy2(tiny_sibling / "model.safetensors", model)
     after = answer(model)
-    monkeypatch.setattr(_native, "LAYOUT_VERSION", _native.LAYOUT_VERSION + 1)
+    monkeypatch.setattr(cache_module, "FORMAT_VERSION", cache_module.FORMAT_VERSION + 1)
     assert answer(model) == after != before
     assert (len(packs), len(list(cache.glob("*.packed")))) == (3, 1)
 

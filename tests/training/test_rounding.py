@@ -14,10 +14,10 @@ from forerun.utils.machine import Memory
 
 def packed(weights):
     outputs, inputs = weights.shape
-    data = Memory(_native.packed_bytes(_native.Format.q4, outputs, inputs)).bytes
+    data = Memory(_native.packed_bytes(_native.Format.q4_0, outputs, inputs)).bytes
     values = np.ascontiguousarray(weights.bfloat16().float().numpy())  # as they are stored
-    assert _native.pack(_native.Format.q4, outputs, 0, values, data, _native.Pool(1))
-    rows = _native.Matrix(_native.Format.q4, outputs, inputs, data).rows(list(range(outputs)))
+    assert _native.pack(_native.Format.q4_0, outputs, 0, values, data, _native.Pool(1))
+    rows = _native.Matrix(_native.Format.q4_0, outputs, inputs, data).rows(list(range(outputs)))
     return torch.from_numpy(rows)
 
 

@@ -92,7 +92,9 @@ def test_a_type_without_a_kernel_is_rounded_anew_with_a_notice(wide, tmp_path, c
     found = backend_for(path, "own").weights.matrix("1.down").unpack()
     # One level, and sixteen times the rounding of a scale to f16, which may be subnormal.
     assert (np.abs(found - expected) <= group_maxima(expected) * (2**-4 + 2**-11) + 2**-21).all()
-    assert re.search(f"no kernel reads {kind}, .* to q[58], and take .*B in place of", caplog.text)
+    assert re.search(
+        f"no kernel reads {kind}, .* to (q5|q8_0), and take .*B in place of", caplog.text
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS[3:])
@@ -103,7 +105,7 @@ def test_products_match_numpy_and_the_scalar_twin(kind, outputs, blocks, rows, s
         stored_as(kind, normal(seed, outputs, 256 * blocks)),
         normal(seed + 1, rows, 256 * blocks),
     )
-    format = _native.Format[kind.lower().removesuffix("_0")]
+    format = _native.Format[kind.lower().replace("q5_0", "q5")]
     data = np.zeros(_native.packed_bytes(format, outputs, 256 * blocks), np.uint8)
     assert _native.pack_ggml(format, outputs, 0, stored, data, POOL)
     matrix = _native.Matrix(format, outputs, 256 * blocks, data)

@@ -1,6 +1,7 @@
 """Rounds a model's weights to q4 so that its outputs change least, by the methods of AWQ and GPTQ.
 
-The result lies on the grid of `native/pack.cpp`, so packing it loses nothing more.
+The result lies on q4_0's grid (`native/quantise.h`). A distilled model is packed in that format,
+and so loses nothing more.
 """
 
 from collections.abc import Callable

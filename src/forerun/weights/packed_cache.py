@@ -27,7 +27,7 @@ from forerun.weights.checkpoint import Packable
 from forerun.weights.layout import Layout
 from forerun.weights.packing import pack
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = _native.LAYOUT_VERSION
 
 _MAGIC = b"forerun\0"
 # Magic, format version, fingerprint of what was packed, checksum of the bytes that follow, and for
@@ -99,7 +99,6 @@ def _cache_path(checkpoint: Packable, layout: Layout) -> Path:
 
 def _fingerprint(checkpoint: Packable, files: list[Path], layout: Layout) -> bytes:
     facts: list[object] = [
-        _native.LAYOUT_VERSION,
         layout.spec.family.name,
         layout.spec.head_dim,
         layout.distinct_tensors,
@@ -181,9 +180,15 @@ def exclusive(path: Path) -> Iterator[None]:
 
 
 def _make_room(path: Path, size: int) -> None:
-    """Removes the stale file and whatever a killed process left of a new one."""
+    """Removes the stale file, what a killed process left of a new one, and all outdated ones."""
     for leftover in (path, *path.parent.glob(f"{glob.escape(path.name)}.*.part")):
         leftover.unlink(missing_ok=True)
+    for other in path.parent.glob("*.packed"):
+        with contextlib.suppress(OSError, struct.error):
+            with other.open("rb") as stream:
+                magic, version, *_ = _HEADER.unpack(stream.read(_HEADER.size))
+            if magic == _MAGIC and version < FORMAT_VERSION:
+                other.unlink()
     free = shutil.disk_usage(path.parent).free
     if free < size + _HEADER.size:
         raise OSError(errno.ENOSPC, f"{format_size(size)} is needed, {format_size(free)} is free")

@@ -24,7 +24,15 @@ from forerun.speculation.runners.draft_runner import DraftRunner, SelfRunner
 from forerun.text.transcoder import Transcoder
 from forerun.weights.layout import PRECISIONS, Precision
 
-_FOUR_BITS = (Format.q4, Format.q4_1, Format.q4_k, Format.iq4_nl, Format.iq4_xs, Format.mxfp4)
+_FOUR_BITS = (
+    Format.q4,
+    Format.q4_0,
+    Format.q4_1,
+    Format.q4_k,
+    Format.iq4_nl,
+    Format.iq4_xs,
+    Format.mxfp4,
+)
 
 
 class _WholeModelLoader(DrafterLoader):
@@ -62,8 +70,8 @@ class DraftModelLoader(_WholeModelLoader):
             self.weights = SharedWeightsLoader(target)
             return
         self.transcoder = model.transcoder_for(target.model)
-        self.weights = _place(model, target, config)
         self.provenance = checked_provenance(checkpoint, target.model)
+        self.weights = _place(model, target, config, distilled=self.provenance is not None)
 
 
 class SelfLoader(_WholeModelLoader):
@@ -84,16 +92,20 @@ class SelfLoader(_WholeModelLoader):
         self.weights = SharedKvLoader(target, PRECISIONS["q4"])
 
 
-def _draft_precision(spec: ModelSpec) -> Precision:
+def _draft_precision(spec: ModelSpec, distilled: bool) -> Precision:
     """Errors in keys and values cost the most guesses, and shared ones have the fewest bytes."""
+    # Training leaves its weights on q4_0's grid, which any other format would round again.
+    format = Format.q4_0 if distilled else Format.q4
     if spec.attention.kv_heads == spec.attention.heads:
-        return PRECISIONS["q4"]
+        return Precision("q4", format, Format.q8)
     layers = range(len(spec.layers))
     finer = tuple((f"{layer}.{role}", Format.q8) for layer in layers for role in ("key", "value"))
-    return Precision("q4_mixed", Format.q4, Format.q8, finer)
+    return Precision("q4_mixed", format, Format.q8, finer)
 
 
-def _place(model: Model, target: TargetLoader, config: EngineConfig) -> ModelLoader:
+def _place(
+    model: Model, target: TargetLoader, config: EngineConfig, distilled: bool
+) -> ModelLoader:
     device = config.draft_device
     if model.is_gguf:
         if device not in (None, "cpu"):
@@ -104,4 +116,4 @@ def _place(model: Model, target: TargetLoader, config: EngineConfig) -> ModelLoa
     elif device not in (None, "cpu") or (model.not_native and config.backend == "auto"):
         return on_torch(model, "auto", device, config, model.not_native or "--draft-device")
     own = model.checkpoint.own_precision(model.spec)
-    return NativeDraftLoader(model, own or _draft_precision(model.spec))
+    return NativeDraftLoader(model, own or _draft_precision(model.spec, distilled))

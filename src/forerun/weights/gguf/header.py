@@ -41,8 +41,8 @@ KINDS = {
     0: Kind("F32", Format.f32, 1, 4),
     1: Kind("F16", Format.f16, 1, 2),
     30: Kind("BF16", Format.bf16, 1, 2),
-    8: Kind("Q8_0", Format.q8, 32, 34),
-    2: Kind("Q4_0", Format.q4, 32, 18),
+    8: Kind("Q8_0", Format.q8_0, 32, 34),
+    2: Kind("Q4_0", Format.q4_0, 32, 18),
     3: Kind("Q4_1", Format.q4_1, 32, 20),
     6: Kind("Q5_0", Format.q5, 32, 22),
     7: Kind("Q5_1", Format.q5_1, 32, 24),
@@ -62,9 +62,9 @@ KINDS = {
     21: Kind("IQ3_S", Format.q5, 256, 110, True),
     22: Kind("IQ2_S", Format.q5, 256, 82, True),
     29: Kind("IQ1_M", Format.q5, 256, 56, True),
-    34: Kind("TQ1_0", Format.q8, 256, 54, True),
-    35: Kind("TQ2_0", Format.q8, 256, 66, True),
-    40: Kind("NVFP4", Format.q8, 64, 36, True),
+    34: Kind("TQ1_0", Format.q8_0, 256, 54, True),
+    35: Kind("TQ2_0", Format.q8_0, 256, 66, True),
+    40: Kind("NVFP4", Format.q8_0, 64, 36, True),
 }
 
 

@@ -1,0 +1,133 @@
+// One span of a pair of panels, as a tile is given it, and the fetching of the weights after it.
+#pragma once
+
+#include "../layout.h"
+
+namespace forerun {
+namespace {
+
+using Totals = Floats[kSides];  // of one row
+
+struct UnpackedSpan;
+
+struct SpanJob {
+  Block first;
+  int groups;
+  // Several tiles share the fetching of a later span. This is the place of one's share in a plane
+  // and in the extras, and the bytes by which each group takes that on. A lone tile has no steps.
+  size_t lines_ahead, extras_ahead, lines_step, extras_step;
+  const UnpackedSpan* unpacked;
+};
+
+// How far ahead the first cache is filled. On Zen 5, 8 to 12 rows took 0.95 of the time with it.
+constexpr int kNearGroups = 2;
+
+constexpr int sides_at_once(int rows) { return rows <= kPairedRows ? kSides : 1; }
+
+// The tiles that read each span, one after the other.
+template <Format kFormat>
+class SpanTiles {
+ public:
+  // Rows are shared evenly among the fewest tiles that hold them.
+  FORERUN_INLINE SpanTiles(int rows, int tallest, const UnpackedSpan* unpacked,
+                           bool always_paired = false)
+      : strips_(ceil_div(rows, tallest)), height_(rows), always_paired_(always_paired) {
+    job_.unpacked = unpacked;
+    if (strips_ == 1 && sides(rows) == kSides) return;  // divisions would show in short panels
+    height_ = rows / strips_;
+    taller_ = rows % strips_;
+    const int tiles = strips_ * kSides / sides(height_);
+    job_.lines_step = ceil_div(kLines, tiles);
+    job_.extras_step = ceil_div(kExtras, tiles);
+  }
+
+  // Calls body(job, first row, rows, first side) for each.
+  template <class Body>
+  FORERUN_INLINE void for_each(const Block& first, int groups, Body body) {
+    job_.first = first;
+    job_.groups = groups;
+    // The first tile reads the whole span, so all fetch for the next.
+    job_.lines_ahead = kLead * kLines;
+    job_.extras_ahead = kLead * kExtras;
+    for (int strip = 0, row = 0, rows; strip < strips_; ++strip, row += rows) {
+      rows = height_ + (strip < taller_);
+      for (int side = 0; side < kSides; side += sides(rows)) {
+        body(job_, row, rows, side);
+        job_.lines_ahead += groups * job_.lines_step;
+        job_.extras_ahead += groups * job_.extras_step;
+      }
+    }
+  }
+
+ private:
+  static constexpr int kLines = kSides * share_bytes(kFormat);
+  static constexpr int kExtras = kSides * extra_bytes(kFormat);
+  static constexpr int kLead = kSpanGroups + ceil_div(4096, kPlanes* kLines);  // in groups
+
+  FORERUN_INLINE int sides(int rows) const { return always_paired_ ? kSides : sides_at_once(rows); }
+
+  const int strips_;         // of rows
+  int height_, taller_ = 0;  // so many strips have one row more
+  const bool always_paired_;
+  SpanJob job_ = {};
+};
+
+// Walks through a span's groups, for a tile that takes so many panels from `side` on. It asks for
+// later weights at an even pace, so that arithmetic hides the wait.
+template <Format kFormat, int kPanels>
+class GroupCursor {
+ public:
+  FORERUN_INLINE GroupCursor(const SpanJob& job, int side)
+      : block_(neighbour(kFormat, job.first, 0, side)),
+        job_(job),
+        lines_(job.first.lines + job.lines_ahead),
+        extras_(job.first.extras + job.extras_ahead) {}
+
+  FORERUN_INLINE Block next() {
+    kPanels == kSides && !job_.lines_step ? fetch_alone() : fetch_share();
+    Block found = block_;
+    block_ = neighbour(kFormat, found, 1, 0);
+    return found;
+  }
+
+ private:
+  static constexpr int kExtras = extra_bytes(kFormat);
+
+  FORERUN_INLINE void fetch_alone() const {
+    constexpr int kLines = block_lines(kFormat) * kSides;
+    constexpr int kFar = ceil_div(kPrefetchBytes / kLineBytes, kSides * block_lines(kFormat));
+    FORERUN_UNROLL
+    for (int i = 0; i < kLines; ++i) {
+      const uint8_t* line = line_of(kFormat, block_, i / kSides) + i % kSides * kLineBytes;
+      fetch(line, kFar * kSides * share_bytes(kFormat));
+      if (kPrefetchLevel > 1) fetch<1>(line, kNearGroups * kSides * share_bytes(kFormat));
+    }
+    FORERUN_UNROLL
+    for (int offset = 0; offset < kSides * kExtras; offset += kLineBytes) {
+      fetch(block_.extras, kFar * kSides * kExtras + offset);
+    }
+  }
+
+  // Into the first cache: on Zen 5, 20 rows took 1.1 times as long with the second.
+  FORERUN_INLINE void fetch_share() {
+    for (size_t offset = 0;;) {
+      FORERUN_UNROLL
+      for (int plane = 0; plane < kPlanes; ++plane)
+        fetch<1>(lines_, plane * block_.plane_bytes + offset);
+      if (share_bytes(kFormat) <= kLineBytes || (offset += kLineBytes) >= job_.lines_step) break;
+    }
+    for (size_t offset = 0; kExtras > 0;) {
+      fetch<1>(extras_, offset);
+      if (kExtras <= kLineBytes || (offset += kLineBytes) >= job_.extras_step) break;
+    }
+    lines_ += job_.lines_step;
+    extras_ += job_.extras_step;
+  }
+
+  Block block_;
+  const SpanJob& job_;
+  const uint8_t *lines_, *extras_;
+};
+
+}  // namespace
+}  // namespace forerun

@@ -1,0 +1,86 @@
+// Inputs for 8-bit levels without VNNI, where products of bytes overflow unless the inputs are
+// tame.
+#pragma once
+
+#include "inputs.h"
+
+namespace forerun {
+namespace {
+
+// An input is scale * step * level. Each four inputs whose products share a 16-bit sum have a step
+// of their own, so small that neither their positive nor their negative levels add up to more than
+// 128. Weights reach 255, so that sum cannot overflow. Widening it is a multiplication anyway,
+// which applies the step for free.
+//
+// An outlier thus coarsens three neighbours, where in ByteLevels it coarsens all that share its
+// scale.
+struct SteppedLevels : ByteLevels {
+  // Rounding adds up to a half to each of four levels, and takes up to a thousandth off a step.
+  static constexpr float kRoom = 126.3f;
+
+  int16_t steps[kSpan / 4];
+
+  // A set is the same half of two neighbouring quads.
+  static constexpr int set_of(int input) { return input / 8 * 2 + input / 2 % 2; }
+
+  // The finest step that fits, of those that hold the largest value exactly. That leaves a quarter
+  // of the inputs with next to no error.
+  static FORERUN_INLINE float ideal_step(float a, float b, float c, float d) {
+    const auto size = [](float value) { return __builtin_fabsf(value); };
+    const auto most = [](float x, float y) { return x > y ? x : y; };
+    const float peak = most(most(size(a), size(b)), most(size(c), size(d)));
+    const float one_sign =
+        ((size(a) + size(b)) + (size(c) + size(d)) + size((a + b) + (c + d))) / 2;
+    const float level = float(round_to_int(peak / one_sign * kRoom - 0.5f));
+    return one_sign > 0 ? peak / level : one_sign;  // a NaN stays visible
+  }
+
+  template <int kCount>
+  FORERUN_INLINE Rounding round(const float* __restrict from, int first) {
+    constexpr int kSets = kCount / 4;
+    // A set adds at most 128 * 256 times its step, and all sets' sum has to fit in 32 bits.
+    constexpr int kLargestStep = smaller(4096, 64000 / kSets);
+    float ideals[kSets], whole_steps[kSets];
+    for (int group = 0; group < kCount / kGroup; ++group) {
+      float fours[4][kQuads];
+      FORERUN_UNROLL
+      for (int i = 0; i < kGroup; ++i) {
+        fours[i % 8 / 4 * 2 + i % 2][set_of(i)] = from[group * kGroup + i];
+      }
+      FORERUN_VECTORISE
+      for (int set = 0; set < kQuads; ++set) {
+        ideals[group * kQuads + set] =
+            ideal_step(fours[0][set], fours[1][set], fours[2][set], fours[3][set]);
+      }
+    }
+    const float scale = largest_magnitude(ideals, kSets) / kLargestStep;
+    const float inverse = scale > 1e-30f ? 1 / scale : 0;
+    FORERUN_VECTORISE
+    for (int set = 0; set < kSets; ++set) {
+      const int16_t step = int16_t(larger(round_to_int(ideals[set] * inverse + 0.499f), 1));
+      whole_steps[set] = steps[first / 4 + set] = step;
+    }
+    uint32_t sum = 0;
+    for (int at = 0; at < kCount; at += kGroup) {
+      float step_of[kGroup];
+      FORERUN_UNROLL
+      for (int i = 0; i < kGroup; ++i) step_of[i] = whole_steps[at / 4 + set_of(i)];
+      FORERUN_VECTORISE
+      for (int i = 0; i < kGroup; ++i) {
+        const int32_t level = round_to_int(from[at + i] * inverse / step_of[i]);
+        levels[first + at + i] = int8_t(level);
+        sum += uint32_t(level) * uint32_t(round_to_int(step_of[i]));
+      }
+    }
+    return {scale, sum};
+  }
+
+  FORERUN_INLINE int32_t value(int input) const { return levels[input] * steps[set_of(input)]; }
+  // Of quads `first` and `first + 1`.
+  FORERUN_INLINE uint32_t step_pair(int group, int first) const {
+    return read_unaligned<uint32_t>(steps + size_t(group) * kQuads + first);
+  }
+};
+
+}  // namespace
+}  // namespace forerun

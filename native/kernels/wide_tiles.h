@@ -1,0 +1,116 @@
+// What one span adds to a tile's totals, for the wide formats.
+#pragma once
+
+#include "inputs.h"
+#include "span_job.h"
+#include "wide_weights.h"
+
+namespace forerun {
+namespace {
+
+template <Format kFormat, bool kUnpacked>
+FORERUN_INLINE auto weights_of(const SpanJob& job, const Block& block, int group, int side) {
+  if constexpr (kUnpacked) {
+    return UnpackedGroup{job.unpacked->lines + group * kQuads, side};
+  } else {
+    return PackedGroup<kFormat>{block};
+  }
+}
+
+// One integer sum runs through the span: of q8, or of q4 with its scales folded in.
+template <Format kFormat, class Levels, bool kUnpacked = false>
+struct WideTile {
+  using Input = WideSpan<kFormat, Levels>;
+  static constexpr Format kWeights = kFormat;
+  static constexpr int kMaxRows = kWideRows;
+  static constexpr bool kUnpacks = kUnpacked;
+
+  static FORERUN_KERNEL void unpack(const Block& first, int groups, UnpackedSpan& into) {
+    into.fill<kFormat>(first, groups, [](const Block& block) { return FoldedGroup<1>(block); });
+  }
+
+  template <int kRows, int kPanels>
+  static FORERUN_INLINE void add_span(const SpanJob& job, int first_side, const Input* inputs,
+                                      Totals* __restrict totals) {
+    Sums<kRows, kPanels, Format::q8> sums([&](int row) { return inputs[row].starts[0]; });
+    GroupCursor<kFormat, kPanels> cursor(job, first_side);
+    int group = 0;
+    do {
+      Block block = cursor.next();
+      if constexpr (kFormat == Format::q4 && !kUnpacks) {
+        sums.template add<0>(FoldedGroup<kPanels>(block), inputs, group);
+      } else {
+        sums.template add<0>(weights_of<kFormat, kUnpacks>(job, block, group, first_side), inputs,
+                             group);
+      }
+    } while (++group < job.groups);
+    scale_span<kFormat, false, kRows, kPanels>(
+        neighbour(kFormat, job.first, 0, first_side), inputs,
+        [&](int row, int side) FORERUN_LAMBDA { return sums.at(row, side); }, totals, first_side);
+  }
+};
+
+// Each part's integer sum is multiplied by its small scale, and added to the span's.
+template <Format kFormat, bool kUnpacked = false>
+struct ScaledTile {
+  using Input = WideSpan<kFormat, ByteLevels>;
+  static constexpr Format kWeights = kFormat;
+  static constexpr int kMaxRows = kScaledRows;
+  static constexpr bool kUnpacks = kUnpacked;
+
+  static FORERUN_KERNEL void unpack(const Block& first, int groups, UnpackedSpan& into) {
+    into.fill<kFormat>(first, groups,
+                       [](const Block& block) { return PackedGroup<kFormat>{block}; });
+  }
+
+  // Adds to `own` where its products take scales, and otherwise to `scaled`.
+  template <int kPart, int kRows, int kPanels, class Weights>
+  static FORERUN_INLINE void add_part(const Weights& weights, const Block& block,
+                                      const Input* inputs, int group,
+                                      Sums<kRows, kPanels, kFormat>& own,
+                                      Ints (&scaled)[kRows][kPanels]) {
+    Ints scales[kPanels];
+    FORERUN_UNROLL
+    for (int side = 0; side < kPanels; ++side) {
+      scales[side] = part_scales<kFormat>(neighbour(kFormat, block, 0, side), kPart);
+    }
+    if constexpr (Sums<kRows, kPanels, kFormat>::kScales) {
+      own.template add<kPart>(weights, inputs, group, scales);
+    } else {
+      Sums<kRows, kPanels, kFormat> sums(
+          [=](int row) { return inputs[row].part_start(group, kPart); });
+      sums.template add<kPart>(weights, inputs, group);
+      FORERUN_UNROLL
+      for (int i = 0; i < kRows * kPanels; ++i) {
+        const int row = i / kPanels, side = i % kPanels;
+        scaled[row][side] = scaled[row][side] + sums.at(row, side) * scales[side];
+      }
+    }
+  }
+
+  template <int kRows, int kPanels>
+  static FORERUN_INLINE void add_span(const SpanJob& job, int first_side, const Input* inputs,
+                                      Totals* __restrict totals) {
+    using TileSums = Sums<kRows, kPanels, kFormat>;
+    TileSums own([](int) { return 0u; });
+    Ints scaled[kRows][kPanels] = {};
+    GroupCursor<kFormat, kPanels> cursor(job, first_side);
+    int group = 0;
+    do {
+      Block block = cursor.next();
+      auto weights = weights_of<kFormat, kUnpacks>(job, block, group, first_side);
+      add_part<0>(weights, block, inputs, group, own, scaled);
+      if constexpr (scales_per_group(kFormat) == 2)
+        add_part<1>(weights, block, inputs, group, own, scaled);
+    } while (++group < job.groups);
+
+    const auto sum_at = [&](int row, int side) FORERUN_LAMBDA {
+      return TileSums::kScales ? own.at(row, side) : scaled[row][side];
+    };
+    scale_span<kFormat, kFormat != Format::q6_k, kRows, kPanels>(
+        neighbour(kFormat, job.first, 0, first_side), inputs, sum_at, totals, first_side);
+  }
+};
+
+}  // namespace
+}  // namespace forerun

@@ -1,0 +1,64 @@
+// A tile's integer products, where one instruction adds four products of bytes to each lane.
+// simd/scalar.h says what `Sums` does.
+#pragma once
+
+#include "weights.h"
+
+namespace forerun {
+namespace {
+
+// Arm's products take signed weights. Narrow levels pass as they are; whole bytes shed their zero
+// level, and so need no start.
+template <Format kFormat>
+constexpr bool kShedsZero = kSignedLevels&& level_bits(kFormat) == 8;
+
+template <int kRows, int kPanels, Format kFormat>
+class QuadSums {
+ public:
+  static constexpr bool kScales = false;
+
+  template <class Start>
+  FORERUN_INLINE explicit QuadSums(Start start) {
+    FORERUN_UNROLL
+    for (int i = 0; i < kRows * kPanels; ++i) {
+      sums_[i / kPanels][i % kPanels] = splat_int(kShedsZero<kFormat> ? 0 : start(i / kPanels));
+    }
+  }
+
+  template <int kPart, class Weights, class Input>
+  FORERUN_INLINE void add(const Weights& weights, const Input* inputs, int group) {
+    constexpr int kWidth = kPanels * kRegisters;
+    FORERUN_UNROLL
+    for (int step = 0; step < kQuadsPerPart<kFormat>; ++step) {
+      const int quad = quad_at(kFormat, kPart, step);
+      Words levels[kWidth];
+      FORERUN_UNROLL
+      for (int i = 0; i < kWidth; ++i) {
+        levels[i] = weights.levels(quad, i / kRegisters, i % kRegisters) ^
+                    (kShedsZero<kFormat> ? 0x80808080u : 0u);
+      }
+      FORERUN_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const Words input = broadcast(inputs[row].quad(group, quad));
+        FORERUN_UNROLL
+        for (int i = 0; i < kWidth; ++i) {
+          Words& sum = sums_[row][i / kRegisters].registers[i % kRegisters];
+          sum = add_byte_products(sum, levels[i], input);
+        }
+      }
+    }
+  }
+
+  FORERUN_INLINE Ints at(int row, int side) const { return sums_[row][side]; }
+
+ private:
+  Ints sums_[kRows][kPanels];
+};
+
+#if !defined(FORERUN_PAIRS_ROWS)  // as simd/i8mm.h does
+template <int kRows, int kPanels, Format kFormat>
+using Sums = QuadSums<kRows, kPanels, kFormat>;
+#endif
+
+}  // namespace
+}  // namespace forerun
