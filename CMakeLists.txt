@@ -64,6 +64,8 @@ endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c)
+  # Processors that lack this prefetch ignore it.
+  target_compile_options(core PRIVATE -mprfchw)
   set(avx_vnni -mavxvnni)
   set(avx512bw -mavx512f -mavx512bw -mavx512vl -mprefer-vector-width=512)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # version 12 warns of its own intrinsics

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "kv_layout.h"
 #include "require.h"
 
 namespace forerun {

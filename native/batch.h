@@ -3,9 +3,9 @@
 
 #include <vector>
 
-namespace forerun {
+#include "kernels.h"
 
-constexpr int kMaxRows = 4096;
+namespace forerun {
 
 class State;
 

@@ -87,8 +87,24 @@ class Inputs {
   // Computes outputs group * kGroup onward, kGroup of them, for every row.
   void multiply(const Matrix& matrix, int group, float* out, size_t stride, bool accumulate = false,
                 int set = 0) const {
-    kernels_.multiply(matrix, group, prepared_[int(matrix.format)][set], out, stride, accumulate);
+    kernels_.multiply(matrix, group, prepared_[int(matrix.format)][set], out + group * kGroup,
+                      stride, accumulate);
   }
+
+  // The same for activation(gate) * up. `scratch` has room for gated_scratch_floats(rows).
+  void multiply_gated(const Matrix& gate, const Matrix& up, const Activation& activation, int group,
+                      float* out, size_t stride, float* scratch, int set = 0) const {
+    const Prepared& ups = prepared_[int(up.format)][set];
+    float *gates = scratch, *values = scratch + ups.rows * kGroup;
+    out += group * kGroup;
+    kernels_.multiply(gate, group, prepared_[int(gate.format)][set], gates, kGroup, false);
+    for (int row = 0; row < ups.rows; ++row) fetch_to_write(out + row * stride, kGroup);
+    kernels_.multiply(up, group, ups, values, kGroup, false);
+    kernels_.activate(activation, gates, values, ups.rows * kGroup);
+    for (int row = 0; row < ups.rows; ++row)
+      std::copy_n(gates + row * kGroup, kGroup, out + row * stride);
+  }
+  static size_t gated_scratch_floats(int rows) { return size_t(2) * rows * kGroup; }
 
  private:
   const Kernels& kernels_;

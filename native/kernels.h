@@ -10,6 +10,7 @@
 namespace forerun {
 
 constexpr int kMaxHeadDim = 4096;
+constexpr int kMaxRows = 4096;  // of a pass
 
 // AMX reads so many rows at once, whether they exist or not.
 constexpr int kSpareRows = 16;
@@ -36,7 +37,7 @@ struct Query {
 };
 
 // Queries that share one reading of the cache.
-constexpr int kMaxQueries = 24;
+constexpr int kMaxQueries = 72;
 
 // Attention takes the positions in fixed blocks, each with a softmax of its own, so that threads
 // can share a long context. A query's partial result for a block has the weighted sum of the
@@ -48,7 +49,9 @@ static constexpr size_t partial_floats(int head_dim) { return padded(head_dim) +
 // For trees of up to so many nodes.
 static constexpr size_t attention_scratch_floats(int nodes, int head_dim) {
   const size_t slots = padded(kBlockPositions + nodes);
-  return (kMaxQueries + 1) * (slots + kLanes) + kMaxQueries * (slots + padded(head_dim)) / 2;
+  constexpr int kTallestTile = 12;
+  return (kTallestTile + 2) * (slots + kLanes) +
+         (kTallestTile * slots + kMaxQueries * padded(head_dim)) / 2;
 }
 
 // What a gate does to the value beside it.
@@ -72,7 +75,7 @@ struct Kernels {
   size_t (*span_bytes)(Format format);
   void (*prepare)(const Prepared& into, int row, const float* values);
 
-  // Sets, or adds to, out[row * stride + output] for kGroup outputs, from group * kGroup onward.
+  // Sets, or adds to, out[row * stride + i], for the kGroup outputs from group * kGroup on.
   void (*multiply)(const Matrix& matrix, int group, const Prepared& inputs, float* out,
                    size_t stride, bool accumulate);
 
@@ -86,8 +89,8 @@ struct Kernels {
   // Writes partial results as [block][query]. A block that a query does not see leaves no trace.
   void (*attend)(const HeadCache& cache, const Query* queries, int count, int first_block,
                  int blocks, float* partials, float* scratch);
-  // Makes a query's result from its partial ones, which lie `stride` floats apart.
-  void (*merge)(const Query& query, int head_dim, const float* partials, int blocks, size_t stride);
+  // Makes a query's result from its partial ones, which lie `stride` floats apart, and spoils them.
+  void (*merge)(const Query& query, int head_dim, float* partials, int blocks, size_t stride);
   // The sum of the positive products of one f16 key with some queries. `size` fills whole vectors.
   float (*index_score)(const float* queries, int count, int size, const uint16_t* key);
 

@@ -10,13 +10,13 @@ namespace {
 
 template <class Number>
 void copy_slot(const HeadCache& cache, int from, int to) {
-  const Number *key = key_at<Number>(cache, from), *value = value_at<Number>(cache, from);
-  Number *new_key = key_at<Number>(cache, to), *new_value = value_at<Number>(cache, to);
-  const int width = padded(cache.head_dim);
-  for (int at = 0; at < width / 2 * kKeyStride; at += kKeyStride) {
-    std::memcpy(new_key + at, key + at, 2 * sizeof(Number));
+  const SlotNumbers<Number> old(cache, from), place(cache, to);
+  for (int first = 0; first < cache.head_dim; first += kGroup) {
+    for (int i = 0; i < kGroup; i += 2) {
+      std::memcpy(place.key_pair(first + i), old.key_pair(first + i), 2 * sizeof(Number));
+    }
+    for (int i = 0; i < kGroup; ++i) place.value(first / kGroup, i) = old.value(first / kGroup, i);
   }
-  for (int at = 0; at < 2 * width; at += 2) new_value[at] = value[at];
   if (cache.quantised) std::memcpy(scale_word_at(cache, to), scale_word_at(cache, from), 4);
 }
 

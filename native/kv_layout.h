@@ -1,9 +1,10 @@
 // What a KV page holds. Functions here are static for the reason that layout.h gives.
 //
-// For each layer and KV head there is a piece of keys, as [pair of dimensions][slot][2], and then a
-// piece of values, as [pair of slots][dimension][2]: the pairs that an integer dot product adds up.
-// The dimension is padded to a multiple of kGroup. The numbers are signed, and have 16 bits, or 8
-// in a quantised cache.
+// For each layer and KV head there is a piece of keys, and then a piece of values. A piece has a
+// patch for each 32 dimensions, the last padded with zeros. A patch of keys is [pair of
+// dimensions][slot][2], and one of values is [pair of slots][dimension][2], where a slot's partner
+// is the one 16 further on. An integer dot product adds up each such pair. The numbers are signed,
+// and have 16 bits, or 8 in a quantised cache.
 //
 // A slot has two scales of its own, so that its bytes depend on no other slot. They are bf16: the
 // key's in the low half of a word, and the value's in the high. In a quantised cache the slots'
@@ -50,17 +51,28 @@ static inline uint8_t* scale_word_at(const HeadCache& cache, int slot) {
   return key_piece(cache, slot) + piece_bytes(cache.head_dim, true) + slot % kPageSlots * 4;
 }
 
-// A slot's first number. The key's next pair is kKeyStride further on, and the value's next number
-// two. `Number` is int16_t, or int8_t in a quantised cache.
-constexpr int kKeyStride = 2 * kPageSlots;
+// In numbers: a patch, and the distance from one of its pairs to the next.
+constexpr int kPatchNumbers = kGroup * kPageSlots, kPairStride = 2 * kPageSlots;
+
+// Where a slot's numbers lie. `Number` is int16_t, or int8_t in a quantised cache.
 template <class Number>
-static inline Number* key_at(const HeadCache& cache, int slot) {
-  return reinterpret_cast<Number*>(key_piece(cache, slot)) + slot % kPageSlots * 2;
-}
-template <class Number>
-static inline Number* value_at(const HeadCache& cache, int slot) {
-  return reinterpret_cast<Number*>(key_piece(cache, slot) + values_offset(cache)) +
-         slot % kPageSlots / 2 * 2 * padded(cache.head_dim) + slot % 2;
-}
+class SlotNumbers {
+ public:
+  FORERUN_INLINE SlotNumbers(const HeadCache& cache, int slot)
+      : keys_(reinterpret_cast<Number*>(key_piece(cache, slot)) + slot % kPageSlots * 2),
+        values_(reinterpret_cast<Number*>(key_piece(cache, slot) + values_offset(cache)) +
+                slot % kLanes * kPairStride + slot % kPageSlots / kLanes) {}
+
+  // Of an even dimension. The next one's number follows it.
+  FORERUN_INLINE Number* key_pair(size_t dimension) const {
+    return keys_ + dimension / 2 * kPairStride;
+  }
+  FORERUN_INLINE Number& value(size_t patch, size_t dimension) const {
+    return values_[patch * kPatchNumbers + 2 * dimension];
+  }
+
+ private:
+  Number *keys_, *values_;
+};
 
 }  // namespace forerun

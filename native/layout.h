@@ -151,6 +151,13 @@ static FORERUN_INLINE const uint8_t* float_at(Format format, const Block& block,
   return line + 2 * (format == Format::bf16 ? lane * 2 + input % 2 : input % 2 * kLanes + lane);
 }
 
+// For memory that another core may have used last. A store that misses holds up all later ones.
+template <class Value>
+static FORERUN_INLINE void fetch_to_write(const Value* values, size_t count) {
+  for (size_t at = 0; at < count; at += kLineBytes / sizeof(Value))
+    __builtin_prefetch(values + at, 1);
+}
+
 template <class To, class From>
 static FORERUN_INLINE To bits_as(From from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -27,21 +27,8 @@ struct Reach {
   int slots = 0;
 };
 
-// The scales of 16 slots' keys and values, as kv_layout.h has them.
-template <class Number>
-FORERUN_INLINE Ints scale_words(const HeadCache& cache, int slot) {
-  if (sizeof(Number) == 1) return load_ints(scale_word_at(cache, slot));
-  const auto* lines = reinterpret_cast<const uint8_t*>(key_at<Number>(cache, slot));
-  Ints words[2] = {};
-  FORERUN_UNROLL
-  for (int pair = 0; pair < kChunkSteps; ++pair) {
-    Ints bits = load_ints(lines + pair * kKeyStride * sizeof(Number)) & 0x00010001;
-    words[pair % 2] = words[pair % 2] + (bits << pair);
-  }
-  return words[0] + words[1];
-}
-
-// Some queries' attention to one block after another.
+// Some queries' attention to one block after another. They take a block in tiles, so that a tile's
+// scores and weights stay in the first cache.
 template <class Number>
 class BlockAttention {
  public:
@@ -49,125 +36,138 @@ class BlockAttention {
       : cache_(cache),
         queries_(queries),
         count_(count),
-        strips_(padded(cache.head_dim) / kGroup),
-        sweeps_(ceil_div(count, kAttentionRows) * strips_),
-        rounded_(reinterpret_cast<Chunk*>(scratch)) {
+        chunks_(padded(cache.head_dim) / kGroup),
+        height_(tile_height(count, kAttentionRows)),
+        rounded_(reinterpret_cast<Chunk*>(scratch)),
+        lookahead_(cache) {
     for (int i = 0; i < count; ++i) {
       Head head(queries[i].values, cache.head_dim);
       if (cache.quantised) head.spread();
       query_scales_[i] = Head::scale_for(head.length(), kKeyLength);
-      for (int strip = 0; strip < strips_; ++strip) {
-        head.round(query_scales_[i], strip * kGroup, rounded_[strip * count + i].numbers);
+      for (int chunk = 0; chunk < chunks_; ++chunk) {
+        head.round(query_scales_[i], chunk * kGroup, rounded_[chunk * count + i].numbers);
       }
     }
   }
 
-  // The keys that are read next are those of `next`, at that offset in their pages.
-  void attend(int start, const Reach& next, size_t next_offset, float* partials) {
-    const Reach reach(queries_, count_, start, start + kBlockPositions);
+  // `all` is their reach in this block and those that follow.
+  void attend(int start, const Reach& all, float* partials) {
+    end_ = start + kBlockPositions;
+    const Reach reach(queries_, count_, start, end_);
     from_ = reach.oldest;
-    pages_ = ceil_div(larger(reach.slots - from_, 0), kPageSlots);
-    stride_ = pages_ * kPageSlots + kLanes;  // an odd number of lines spreads rows over L1
-    weights_ = rounded_ + strips_ * count_;
-    value_scales_ = reinterpret_cast<float*>(weights_ + pages_ * count_);
+    const int pages = pages_up_to(reach.slots);
+    stride_ = pages * kPageSlots + kLanes;  // an odd number of lines spreads rows over L1
+    weights_ = rounded_ + chunks_ * count_;
+    key_scales_ = reinterpret_cast<float*>(weights_ + pages * height_);
+    value_scales_ = key_scales_ + stride_;
     scores_ = value_scales_ + stride_;
-
-    const size_t bytes = piece_bytes(cache_.head_dim, cache_.quantised);
-    if (pages_) score({cache_, from_, reach.slots, values_offset(cache_), bytes, pages_, sweeps_});
-    softmax(start + kBlockPositions, partials + strips_ * kGroup);
-    if (pages_) {
-      add_values(
-          {cache_, next.oldest, next.slots, next_offset, values_offset(cache_), pages_, sweeps_},
-          partials);
-    } else {
-      for (int i = 0; i < count_; ++i) {
-        std::memset(partials + i * partial_floats(cache_.head_dim), 0,
-                    strips_ * kGroup * sizeof(float));
+    scaled_pages_ = 0;
+    for (int page = 0; page < pages; ++page) {
+      keys_[page] = key_piece(cache_, from_ + page * kPageSlots);
+      values_[page] = keys_[page] + values_offset(cache_);
+    }
+    const int next = larger(end_, all.oldest), sweeps = kSides / sides_at_once(height_);
+    for (int first = 0; first < count_; first += height_) {
+      const int rows = smaller(height_, count_ - first);
+      const int slots = Reach(queries_ + first, rows, start, end_).slots;
+      // The first tile fetches just ahead of itself, and the others share the next block.
+      if (first == 0) {
+        lookahead_.clear(sweeps);
+        lookahead_.add_keys(from_, slots);
+        lookahead_.add_values(from_, slots);
+        lookahead_.add_keys(next, smaller(all.slots, next + kBlockPositions / 2));
+        lookahead_.skip(2);
+      } else if (first == height_) {
+        lookahead_.clear(sweeps * (ceil_div(count_, height_) - 1));
+        lookahead_.add_keys(next, all.slots);
+        lookahead_.add_values(next, all.slots);
       }
+      attend_tile(first, rows, pages_up_to(slots),
+                  partials + first * partial_floats(cache_.head_dim));
     }
   }
 
  private:
-  void score(const Lookahead& lookahead) {
-    for (int page = 0; page < pages_; ++page) {
-      const int slot = from_ + page * kPageSlots;
-      KeyProduct<Number> product = {key_at<Number>(cache_, slot), page, strips_, {}};
-      FORERUN_UNROLL
-      for (int side = 0; side < kSides; ++side) {
-        Ints words = scale_words<Number>(cache_, slot + side * kLanes);
-        product.scales[side] = low_bf16(words);
-        store(high_bf16(words), value_scales_ + page * kPageSlots + side * kLanes);
-      }
-      multiply_piece({rounded_, count_, scores_ + page * kPageSlots, stride_, lookahead}, product);
+  int pages_up_to(int slots) const { return ceil_div(larger(slots - from_, 0), kPageSlots); }
+
+  void attend_tile(int first, int rows, int pages, float* partials) {
+    const size_t partial = partial_floats(cache_.head_dim);
+    float weight_scales[kAttentionRows];
+    product<Number, true>(rows,
+                          {rounded_ + first, count_, keys_, pages, chunks_, key_scales_, scores_,
+                           stride_, scaled_pages_, value_scales_},
+                          lookahead_);
+    scaled_pages_ = larger(scaled_pages_, pages);
+    softmax(first, rows, pages, weight_scales, partials + chunks_ * kGroup);
+    if (pages) {
+      return product<Number, false>(
+          rows, {weights_, rows, values_, pages, chunks_, weight_scales, partials, partial},
+          lookahead_);
     }
+    for (int i = 0; i < rows; ++i)
+      std::memset(partials + i * partial, 0, chunks_ * kGroup * sizeof(float));
   }
 
   // Writes each query's peak and total to its tail. A query's steps wait for each other, so each
   // step is taken for all queries before the next.
-  void softmax(int end, float* tails) {
-    int lengths[kMaxQueries];
-    float peaks[kMaxQueries];
-    for (int i = 0; i < count_; ++i) {
-      lengths[i] = by_position(clipped(queries_[i], end), from_, scores_ + i * stride_);
+  FORERUN_KERNEL void softmax(int first, int rows, int pages, float* weight_scales, float* tails) {
+    int lengths[kAttentionRows];
+    float peaks[kAttentionRows];
+    Query queries[kAttentionRows];
+    for (int i = 0; i < rows; ++i) {
+      queries[i] = clipped(queries_[first + i], end_);
+      lengths[i] = by_position(queries[i], from_, scores_ + i * stride_);
       peaks[i] = peak_of(scores_ + i * stride_, lengths[i]);
     }
-    for (int i = 0; i < count_; ++i, tails += partial_floats(cache_.head_dim)) {
-      const Query query = clipped(queries_[i], end);
+    for (int i = 0; i < rows; ++i, tails += partial_floats(cache_.head_dim)) {
       float own_scales[kBlockPositions];
-      if (query.branch_length) {
+      if (queries[i].branch_length) {
         std::memcpy(own_scales, value_scales_, lengths[i] * sizeof(float));
-        for_each_of_branch(query, from_, [&](int position, int slot) {
+        for_each_of_branch(queries[i], from_, [&](int position, int slot) {
           own_scales[position] = value_scales_[slot];
         });
       }
-      const auto [total, scale] =
-          weigh(scores_ + i * stride_, query.branch_length ? own_scales : value_scales_, lengths[i],
-                peaks[i], query_scales_[i]);
-      tails[0] = peaks[i] * query_scales_[i];
-      tails[1] = total;
-      weight_scales_[i] = scale;
+      const float query_scale = query_scales_[first + i];
+      Weigher weigher(peaks[i], query_scale);
+      weigher.weigh(scores_ + i * stride_, queries[i].branch_length ? own_scales : value_scales_,
+                    lengths[i]);
+      tails[0] = peaks[i] * query_scale;
+      tails[1] = weigher.total();
+      weight_scales[i] = weigher.scale();
     }
-    for (int i = 0; i < count_; ++i) {
-      round_weights(clipped(queries_[i], end), from_, scores_ + i * stride_, lengths[i],
-                    weight_scales_[i], weights_ + i, pages_, count_);
+    for (int i = 0; i < rows; ++i) {
+      round_weights(queries[i], from_, scores_ + i * stride_, lengths[i], weight_scales[i],
+                    weights_ + i, pages, rows);
     }
   }
 
-  void add_values(const Lookahead& lookahead, float* partials) {
-    for (int strip = 0; strip < strips_; ++strip) {
-      multiply_piece(
-          {weights_, count_, partials + strip * kGroup, partial_floats(cache_.head_dim), lookahead},
-          ValueProduct<Number>{cache_, from_, pages_, strip, strips_, weight_scales_});
-    }
-  }
+  // A tree's last slot lies so far beyond the block at most.
+  static constexpr int kMostPages = kBlockPages + kMaxRows / kPageSlots + 1;
 
   const HeadCache& cache_;
   const Query* const queries_;
-  const int count_, strips_, sweeps_;
+  const int count_, chunks_, height_;
   Chunk* const rounded_;  // the queries
-  float query_scales_[kMaxQueries], weight_scales_[kMaxQueries];
+  float query_scales_[kMaxQueries];
+  Lookahead lookahead_;
 
   // Of the block at hand, whose slots are counted from `from_`.
-  int from_, pages_;
+  int from_, end_, scaled_pages_;
   size_t stride_;
+  const uint8_t *keys_[kMostPages], *values_[kMostPages];
   Chunk* weights_;
-  float *value_scales_, *scores_;
+  float *key_scales_, *value_scales_, *scores_;
 };
 
 template <class Number>
 void attend_blocks(const HeadCache& cache, const Query* queries, int count, int first_block,
                    int blocks, float* partials, float* scratch) {
+  const int first = first_block * kBlockPositions, end = first + blocks * kBlockPositions;
+  const Reach all(queries, count, first, end);
   BlockAttention<Number> attention(cache, queries, count, scratch);
-  const int start = first_block * kBlockPositions;
-  const Reach all(queries, count, start, start + blocks * kBlockPositions);
-  for (int block = 0; block < blocks; ++block) {
-    Reach next = all;
-    next.oldest = start + (block + 1) * kBlockPositions;
-    // After the last block, this thread most likely goes on to the next KV head.
-    const bool last = next.oldest >= all.slots || block == blocks - 1;
-    attention.attend(start + block * kBlockPositions, last ? all : next,
-                     last * head_page_bytes(cache.head_dim, cache.quantised),
-                     partials + block * count * partial_floats(cache.head_dim));
+  for (int start = first; start < end; start += kBlockPositions) {
+    attention.attend(start, all, partials);
+    partials += count * partial_floats(cache.head_dim);
   }
 }
 
@@ -178,21 +178,36 @@ void attend(const HeadCache& cache, const Query* queries, int count, int first_b
                                                                      scratch);
 }
 
-void merge(const Query& query, int head_dim, const float* partials, int blocks, size_t stride) {
-  const float* tails = partials + padded(head_dim);
+void merge(const Query& query, int head_dim, float* partials, int blocks, size_t stride) {
+  const int width = padded(head_dim);
+  float* tails = partials + width;
   float peak = query.sink;
   for (int i = 0; i < blocks; ++i) peak = tails[i * stride] > peak ? tails[i * stride] : peak;
-  float* __restrict out = query.out;
-  for (int d = 0; d < head_dim; ++d) out[d] = 0;
   float total = exponential(query.sink - peak);
-  for (int i = 0; i < blocks; ++i) {
-    const float* __restrict sums = partials + i * stride;
-    const float share = exponential(tails[i * stride] - peak);
-    total += share * tails[i * stride + 1];
-    for (int d = 0; d < head_dim; ++d) out[d] += share * sums[d];
+  // Each block's share of the result takes the place of its peak.
+  for (int first = 0; first < blocks; first += kLanes) {
+    const int count = smaller(kLanes, blocks - first);
+    float shares[kLanes] = {};
+    for (int i = 0; i < count; ++i) shares[i] = tails[(first + i) * stride] - peak;
+    FORERUN_VECTORISE
+    for (float& share : shares) share = exponential(share);
+    for (int i = 0; i < count; ++i) {
+      tails[(first + i) * stride] = shares[i];
+      total += shares[i] * tails[(first + i) * stride + 1];
+    }
   }
-  const float inverse = 1 / total;
-  for (int d = 0; d < head_dim; ++d) out[d] *= inverse;
+  for (int column = 0; column < width; column += kGroup) {
+    Floats low = splat(0), high = low;
+    for (size_t at = 0; at < blocks * stride; at += stride) {
+      low = mul_add(splat(tails[at]), load(partials + at + column), low);
+      high = mul_add(splat(tails[at]), load(partials + at + column + kLanes), high);
+    }
+    float last[kGroup];
+    float* out = column + kGroup <= head_dim ? query.out + column : last;
+    store(mul(low, splat(1 / total)), out);
+    store(mul(high, splat(1 / total)), out + kLanes);
+    if (out == last) std::memcpy(query.out + column, last, (head_dim - column) * sizeof(float));
+  }
 }
 
 float index_score(const float* queries, int count, int size, const uint16_t* key) {

@@ -11,12 +11,15 @@ namespace {
 // Within 2 ulp. Results under e^-60 become zero, which keeps slow denormals out of later products.
 FORERUN_INLINE float exponential(float x) {
   const float clamped = x > 88 ? 88 : (x < -61 ? -61 : x);
-  const float shifted = clamped * 1.44269504f + kRoundingShift;
+  const float shifted = __builtin_fmaf(clamped, 1.44269504f, kRoundingShift);
   const float power = shifted - kRoundingShift;
   // ln 2 in two parts, the first with few enough bits that its product is exact.
-  const float r = (clamped - power * 0.693359375f) + power * 2.12194440e-4f;
-  const float high = (1.0f / 24 + r * (1.0f / 120)) + (r * r) * (1.0f / 720 + r * (1.0f / 5040));
-  const float series = 1 + (r + (r * r) * ((0.5f + r * (1.0f / 6)) + (r * r) * high));
+  const float r =
+      __builtin_fmaf(power, 2.12194440e-4f, __builtin_fmaf(power, -0.693359375f, clamped));
+  constexpr float kSeries[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+  float series = 1.0f / 5040;
+  FORERUN_UNROLL
+  for (float term : kSeries) series = __builtin_fmaf(series, r, term);
   const float result = series * bits_as<float>((bits_as<uint32_t>(shifted) + 127) << 23);
   return x < -60 ? 0 : result;
 }

@@ -1,6 +1,7 @@
 // Integer products of some queries, or their weights, with the keys or values of some KV pages.
 #pragma once
 
+#include "kv_lookahead.h"
 #include "matmul.h"
 
 namespace forerun {
@@ -12,96 +13,22 @@ static_assert(kPageSlots == kGroup);
 struct alignas(kLineBytes) Chunk {
   int16_t numbers[kGroup];
 };
-constexpr int kChunkSteps = kGroup / 2;
 
-// Attention reads the keys of a block's pages, and then their values. While it works on either,
-// this asks for those that come next, at an even pace.
-class Lookahead {
- public:
-  // The pieces to ask for lie at `offset` in the pages of the slots from `first` to `end`. The
-  // work at hand goes `sweeps` times through a chunk of each of its own `pages`.
-  Lookahead(const HeadCache& cache, int first, int end, size_t offset, size_t bytes, int pages,
-            int sweeps)
-      : pace_(bytes / kStreams * kFraction / (sweeps * kChunkSteps / kStreams * kPerStep)) {
-    pages = smaller(pages, kBlockPages);
-    const int later = larger(smaller(ceil_div(end - first, kPageSlots), pages), 1);
-    const uint8_t* pieces[kBlockPages];
-    for (int page = 0; page < pages; ++page) {
-      pieces[page] = key_piece(cache, first + smaller(page, later - 1) * kPageSlots) + offset;
-    }
-    for (int quarter = 0, run = 0; quarter < kStreams; ++quarter) {
-      for (int page = 0; page < pages; ++page) {
-        runs_[run++] = pieces[page] + quarter * (bytes / kStreams);
-      }
-    }
-    last_page_ = pages - 1;
-  }
-
-  struct Cursor {
-    const uint8_t* const* runs;
-    size_t offset, pace;
-
-    FORERUN_INLINE void step(int number) {
-      FORERUN_UNROLL
-      for (int i = number * kPerStep; i < (number + 1) * kPerStep; ++i) {
-        fetch<2>(runs[i % kStreams], offset / kFraction);
-        if (i % kStreams == kStreams - 1) offset += pace;
-      }
-    }
-  };
-
-  FORERUN_INLINE Cursor at(int page, int sweep) const {
-    return {runs_ + smaller(page, last_page_) * kStreams,
-            pace_ * sweep * (kChunkSteps / kStreams * kPerStep), pace_};
-  }
-
- private:
-  // On Zen 3, at 4,000 tokens, one row's attention took 0.88 of the time with four that it took
-  // with one.
-  static constexpr int kStreams = 4;
-  static constexpr int kPerStep = 2;  // the lines that a step reads
-  static constexpr int kBlockPages = kBlockPositions / kPageSlots;
-  static constexpr size_t kFraction = 256;  // of a byte: the unit of offsets
-
-  const size_t pace_;
-  const uint8_t* runs_[kBlockPages * kStreams];  // each piece's first quarter, each one's second...
-  int last_page_;
-};
-
-// Scores are queries times one page's keys, a chunk of dimensions at a time.
-template <class Number>
-struct KeyProduct {
-  const Number* piece;
-  int page, chunks;
-  Floats scales[kSides];  // of the slots
-
-  FORERUN_INLINE const Number* right(int chunk) const {
-    return piece + chunk * kGroup * kPageSlots;
-  }
-  FORERUN_INLINE size_t right_stride() const { return kKeyStride; }
-  FORERUN_INLINE Lookahead::Cursor cursor(const Lookahead& ahead, int sweep, int chunk) const {
-    return ahead.at(page, sweep * chunks + chunk);
-  }
-  FORERUN_INLINE Floats scale(int, int side) const { return scales[side]; }
-};
-
-// A strip of the results is weights times 32 dimensions of the values, a page at a time.
-template <class Number>
-struct ValueProduct {
-  const HeadCache& cache;
-  int first_slot, chunks, strip, strips;
-  const float* scales;  // of the rows
-
-  FORERUN_INLINE const Number* right(int chunk) const {
-    return value_at<Number>(
-               cache, size_t(first_slot) / kPageSlots * kPageSlots + size_t(chunk) * kPageSlots) +
-           strip * 2 * kGroup;
-  }
-  FORERUN_INLINE size_t right_stride() const { return strips * 2 * kGroup; }
-  FORERUN_INLINE Lookahead::Cursor cursor(const Lookahead& ahead, int sweep, int chunk) const {
-    return ahead.at(chunk, sweep * strips + strip);
-  }
-  FORERUN_INLINE Floats scale(int row, int) const { return splat(scales[row]); }
+// out[row][32 * strip + i] = scale * the sum over k of left[row][k] * right[k][32 * strip + i]
+//
+// For scores, the strips are pages and the depth is dimensions, and each column has a scale. For
+// weighted values it is the other way round, and each row has a scale.
+struct Product {
+  const Chunk* left;
+  int left_stride;
+  const uint8_t* const* pieces;  // by page
+  int pages, dimension_chunks;
+  float* scales;
+  float* out;
+  size_t out_stride;
+  // Scores first read the scales of the pages from this one on, those of the values too.
+  int scaled_pages = 0;
+  float* value_scales = nullptr;
 };
 
 template <class Number>
@@ -110,31 +37,49 @@ FORERUN_INLINE Ints load_pairs(const Number* from) {
   return arranged(sizeof(Number) == 1 ? load_byte_pairs(bytes) : load_ints(bytes));
 }
 
-// out[row][0..32) = scale * the sum over k of left[row][k] * right[k][0..32)
-struct ProductJob {
-  const Chunk* left;
-  int rows;
-  float* out;
-  size_t out_stride;
-  const Lookahead& lookahead;
-};
+// The scales of 16 slots' keys and values, as kv_layout.h has them.
+template <class Number>
+FORERUN_INLINE Ints scale_words(const uint8_t* piece, int dimension_chunks, int side) {
+  const uint8_t* lines = piece + side * kLineBytes;
+  if (sizeof(Number) == 1) return load_ints(lines + dimension_chunks * kPatchNumbers);
+  Ints words[2] = {};
+  FORERUN_UNROLL
+  for (int pair = 0; pair < kPatchSteps; ++pair) {
+    Ints bits = load_ints(lines + pair * kPairStride * sizeof(Number)) & 0x00010001;
+    words[pair % 2] = words[pair % 2] + (bits << pair);
+  }
+  return words[0] + words[1];
+}
 
-template <int kRows, class Product>
-FORERUN_KERNEL void product_tile(const ProductJob& job, const Product& product, int first_row,
-                                 int tile) {
+template <class Number>
+FORERUN_KERNEL void read_scales(const Product& job, int page) {
+  FORERUN_UNROLL
+  for (int side = 0; side < kSides; ++side) {
+    Ints words = scale_words<Number>(job.pieces[page], job.dimension_chunks, side);
+    store(low_bf16(words), job.scales + page * kPageSlots + side * kLanes);
+    store(high_bf16(words), job.value_scales + page * kPageSlots + side * kLanes);
+  }
+}
+
+template <class Number, bool kScores, int kRows>
+FORERUN_KERNEL void product_tile(const Product& __restrict job, Lookahead& __restrict lookahead) {
   constexpr int kCount = sides_at_once(kRows);
-  const size_t stride = product.right_stride(), out_stride = job.out_stride;
-  FORERUN_VECTORISE
-  for (int first_side = 0; first_side < kSides; first_side += kCount) {
+  const int strips = kScores ? job.pages : job.dimension_chunks;
+  const int chunks = kScores ? job.dimension_chunks : job.pages;
+  for (size_t column = 0; column < size_t(strips) * kGroup; column += kCount * kLanes) {
+    const int strip = int(column / kGroup);
+    if (kScores && column % kGroup == 0 && strip >= job.scaled_pages)
+      read_scales<Number>(job, strip);
     Ints sums[kRows][kCount] = {};
-    const Chunk* left = job.left + first_row;
+    const Chunk* left = job.left;
     int chunk = 0;
     do {
-      Lookahead::Cursor cursor = product.cursor(job.lookahead, tile, chunk);
-      const auto* right = product.right(chunk) + first_side * 2 * kLanes;
+      Lookahead::Cursor cursor = lookahead.next_sweep();
+      const auto* right = reinterpret_cast<const Number*>(job.pieces[kScores ? strip : chunk]) +
+                          (kScores ? chunk : strip) * kPatchNumbers + column % kGroup * 2;
       FORERUN_UNROLL
-      for (int step = 0; step < kChunkSteps; ++step, right += stride) {
-        if (kCount == kSides || first_side == 0) cursor.step(step);
+      for (int step = 0; step < kPatchSteps; ++step, right += kPairStride) {
+        cursor.step(step);
         Ints pairs[kCount];
         FORERUN_UNROLL
         for (int side = 0; side < kCount; ++side)
@@ -145,32 +90,29 @@ FORERUN_KERNEL void product_tile(const ProductJob& job, const Product& product, 
           sum = add_pair_products(sum, pairs[i % kCount], left[i / kCount].numbers + 2 * step);
         }
       }
-      left += job.rows;
-    } while (++chunk < product.chunks);
-    float* out = job.out + first_row * out_stride + first_side * kLanes;
-    Product own = product;  // no store can change a copy
+      left += job.left_stride;
+    } while (++chunk < chunks);
+
+    Floats scales[kCount];
     FORERUN_UNROLL
-    for (int i = 0; i < kRows * kCount; ++i) {
-      const int row = i / kCount, side = i % kCount;
-      store(mul(to_floats(sums[row][side]), own.scale(first_row + row, first_side + side)),
-            out + row * out_stride + side * kLanes);
+    for (int side = 0; side < kCount * kScores; ++side)
+      scales[side] = load(job.scales + column + side * kLanes);
+    float* out = job.out + column;
+    FORERUN_UNROLL
+    for (int row = 0; row < kRows; ++row, out += job.out_stride) {
+      FORERUN_UNROLL
+      for (int side = 0; side < kCount; ++side) {
+        store(mul(to_floats(sums[row][side]), kScores ? scales[side] : splat(job.scales[row])),
+              out + side * kLanes);
+      }
     }
   }
 }
 
-template <int kRows = kAttentionRows, class Product>
-FORERUN_INLINE void product_rows(int rows, const ProductJob& job, const Product& product,
-                                 int first_row, int tile) {
-  if (rows == kRows) return product_tile<kRows>(job, product, first_row, tile);
-  if constexpr (kRows > 1) product_rows<kRows - 1>(rows, job, product, first_row, tile);
-}
-
-template <class Product>
-FORERUN_INLINE void multiply_piece(const ProductJob& job, const Product& product) {
-  const int height = tile_height(job.rows, kAttentionRows);
-  for (int row = 0, tile = 0; row < job.rows; row += height) {
-    product_rows(smaller(height, job.rows - row), job, product, row, tile++);
-  }
+template <class Number, bool kScores, int kRows = kAttentionRows>
+FORERUN_INLINE void product(int rows, const Product& job, Lookahead& lookahead) {
+  if (rows == kRows) return product_tile<Number, kScores, kRows>(job, lookahead);
+  if constexpr (kRows > 1) product<Number, kScores, kRows - 1>(rows, job, lookahead);
 }
 
 }  // namespace

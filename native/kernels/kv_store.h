@@ -13,9 +13,10 @@ struct Head {
   static constexpr float kLeastScale = 0x1p-60f;
 
   FORERUN_INLINE Head(const float* from, int size) : width(padded(size)) {
-    store(splat(0), values + width - kGroup);
-    store(splat(0), values + width - kLanes);
-    std::memcpy(values, from, size * sizeof(float));
+    const int whole = size / kGroup * kGroup;
+    FORERUN_VECTORISE
+    for (int i = 0; i < whole; i += kLanes) store(load(from + i), values + i);
+    for (int i = whole; i < width; ++i) values[i] = i < size ? from[i] : 0;
   }
 
   // Keys have dimensions that are always large, which at 8 bits would coarsen the rest.
@@ -74,17 +75,17 @@ void store_numbers(const HeadCache& cache, int slot, const float* key_values,
   const uint32_t word = bits_as<uint32_t>(key_scale) >> 16 | bits_as<uint32_t>(value_scale);
   if (kBytes) std::memcpy(scale_word_at(cache, slot), &word, sizeof word);
 
-  Number *keys = key_at<Number>(cache, slot), *values = value_at<Number>(cache, slot);
+  SlotNumbers<Number> place(cache, slot);
   for (int first = 0; first < key.width; first += kGroup) {
     int16_t numbers[kGroup];
     kBytes || first ? key.round(key_scale, first, numbers)
                     : key.round_around(word, key_scale, numbers);
     for (int i = 0; i < kGroup; i += 2) {
       const Number pair[2] = {Number(numbers[i]), Number(numbers[i + 1])};
-      std::memcpy(keys + (first + i) / 2 * kKeyStride, pair, sizeof pair);
+      std::memcpy(place.key_pair(first + i), pair, sizeof pair);
     }
     value.round(value_scale, first, numbers);
-    for (int i = 0; i < kGroup; ++i) values[2 * (first + i)] = Number(numbers[i]);
+    for (int i = 0; i < kGroup; ++i) place.value(first / kGroup, i) = Number(numbers[i]);
   }
 }
 

@@ -136,14 +136,19 @@ void multiply(const Matrix& matrix, int group, const Prepared& inputs, float* ou
   for (int first = 0, rows; first < inputs.rows; first += rows) {
     rows = tile_height(inputs.rows - first, kBandRows);
     Totals totals[kBandRows + kSpareRows];
-    for (int row = 0; row < rows; ++row) totals[row][0] = totals[row][1] = splat(0);
-    kAddBand({matrix, group, inputs, first, rows}, totals);
+    float* places = out + first * stride;
     for (int row = 0; row < rows; ++row) {
+      totals[row][0] = totals[row][1] = splat(0);
+      fetch_to_write(places + row * stride, kGroup);
+    }
+    kAddBand({matrix, group, inputs, first, rows}, totals);
+    const float* bias = matrix.bias ? matrix.bias + group * kGroup : nullptr;
+    for (int row = 0; row < rows; ++row, places += stride) {
+      FORERUN_UNROLL
       for (int side = 0; side < kSides; ++side) {
-        const int output = group * kGroup + side * kLanes;
-        float* place = out + (first + row) * stride + output;
+        float* place = places + side * kLanes;
         Floats total = totals[row][side];
-        if (matrix.bias) total = add(total, load(matrix.bias + output));
+        if (bias) total = add(total, load(bias + side * kLanes));
         store(accumulate ? add(load(place), total) : total, place);
       }
     }

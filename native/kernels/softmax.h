@@ -47,66 +47,85 @@ FORERUN_INLINE float peak_of(const float* scores, int count) {
   return highest_lane(most(even, odd));
 }
 
-// 2^(x * rate) within 4e-6 of itself, for x <= 0. The power of two is kept 2^80 too small, so that
-// it becomes zero at 2^-47 with no comparison.
-struct Exponential {
-  FORERUN_INLINE explicit Exponential(float rate) : rate(splat(rate)), floor(splat(-47 / rate)) {}
+// Replaces scores with e^(query_scale * (score - peak)) times their values' scales.
+class Weigher {
+ public:
+  FORERUN_INLINE Weigher(float peak, float query_scale)
+      : peak_(splat(peak == kNever ? 0 : peak)),
+        rate_(splat(query_scale * kLog2E)),
+        floor_(splat(-47 / kLog2E / query_scale)) {}
 
-  FORERUN_INLINE Floats operator()(const Floats& x) const {
+  FORERUN_INLINE void weigh(float* scores, const float* value_scales, int count) {
+    // Vectors take each step together, since one's steps wait for each other.
+    constexpr int kBatch = larger(kRegisterCount / 4 / kRegisters, 2);
+    int at = 0;
+    for (; at + kBatch * kLanes <= count; at += kBatch * kLanes) {
+      weigh<kBatch>(scores + at, value_scales + at);
+    }
+    for (; at < count; at += kGroup) weigh<2>(scores + at, value_scales + at);
+  }
+
+  // Of the softmax's own weights.
+  FORERUN_INLINE float total() const { return sum_lanes(total_); }
+
+  // To which the scaled weights can be rounded.
+  FORERUN_INLINE float scale() const {
+    const float by_sum = sum_lanes(sum_) * (1 / kWeightSum);
+    const float by_largest = highest_lane(largest_) * (1 / kLargestWeight);
+    return (by_sum > by_largest ? by_sum : by_largest) + 0x1p-120f;
+  }
+
+ private:
+  static constexpr float kLog2E = 1.44269504f;
+
+  // The series is within 4e-6 of 2^x. The whole power of two is kept 2^80 too small, so that it
+  // becomes zero at 2^-47 with no comparison.
+  template <int kCount>
+  FORERUN_INLINE void weigh(float* __restrict scores, const float* __restrict value_scales) {
     constexpr float kLift = 0x1p80f, kShift = kRoundingShift + (127 - 80);
     constexpr float kSeries[] = {0.00957010191f, 0.0559178603f, 0.240247448f, 0.693121815f,
                                  0.999999261f};
-    Floats clamped = most(floor, x);
-    Floats shifted = mul_add(clamped, rate, splat(kShift));
-    Floats rest = mul_add(clamped, rate, sub(splat(kShift), shifted));
-    Floats series = splat(kSeries[0] * kLift);
+    Floats rests[kCount], shifted[kCount], series[kCount];
+    const auto each = [](auto step) FORERUN_LAMBDA {
+      FORERUN_UNROLL
+      for (int i = 0; i < kCount; ++i) step(i);
+    };
+    each([&](int i) { rests[i] = most(floor_, sub(load(scores + i * kLanes), peak_)); });
+    each([&](int i) { shifted[i] = mul_add(rests[i], rate_, splat(kShift)); });
+    each([&](int i) { rests[i] = mul_add(rests[i], rate_, sub(splat(kShift), shifted[i])); });
+    each([&](int i) { series[i] = splat(kSeries[0] * kLift); });
     FORERUN_UNROLL
-    for (int i = 1; i < 5; ++i) series = mul_add(series, rest, splat(kSeries[i] * kLift));
-    return mul(series, as_floats(as_ints(shifted) << 23));
+    for (int term = 1; term < 5; ++term) {
+      each([&](int i) { series[i] = mul_add(series[i], rests[i], splat(kSeries[term] * kLift)); });
+    }
+    each([&](int i) { series[i] = mul(series[i], as_floats(as_ints(shifted[i]) << 23)); });
+    each([&](int i) {
+      Floats scaled = mul(series[i], load(value_scales + i * kLanes));
+      store(scaled, scores + i * kLanes);
+      total_ = add(total_, series[i]);
+      sum_ = add(sum_, scaled);
+      largest_ = most(largest_, scaled);
+    });
   }
 
-  Floats rate, floor;
+  Floats peak_, rate_, floor_;
+  Floats total_ = {}, sum_ = {}, largest_ = {};
 };
-
-struct Weighing {
-  float total;  // of the softmax's weights
-  float scale;  // to which they can be rounded, now that they include the values' scales
-};
-
-// Replaces each score with e^(query_scale * (score - peak)) times its value's scale.
-FORERUN_INLINE Weighing weigh(float* scores, const float* value_scales, int count, float peak,
-                              float query_scale) {
-  const Exponential exponential(query_scale * 1.44269504f);
-  Floats shift = splat(peak == kNever ? 0 : peak);
-  Floats total = splat(0), sum = total, largest = total;
-#pragma GCC unroll 2
-  for (int at = 0; at < count; at += kLanes) {
-    Floats weight = exponential(sub(load(scores + at), shift));
-    Floats scaled = mul(weight, load(value_scales + at));
-    store(scaled, scores + at);
-    total = add(total, weight);
-    sum = add(sum, scaled);
-    largest = most(largest, scaled);
-  }
-  const float by_sum = sum_lanes(sum) * (1 / kWeightSum);
-  const float by_largest = highest_lane(largest) * (1 / kLargestWeight);
-  return {sum_lanes(total), (by_sum > by_largest ? by_sum : by_largest) + 0x1p-120f};
-}
 
 // Writes `pages` chunks of weights by slot, `stride` chunks apart.
 FORERUN_INLINE void round_weights(const Query& query, int from, const float* scaled, int count,
                                   float scale, Chunk* weights, int pages, size_t stride) {
   Floats inverse = splat(1 / scale), shift = splat(kRoundingShift);
   for (int page = 0; page < count / kPageSlots; ++page) {
-    FORERUN_UNROLL
-    for (int at = 0; at < kPageSlots; at += kLanes) {
-      Floats shifted = mul_add(load(scaled + page * kPageSlots + at), inverse, shift);
-      store_shorts(as_ints(shifted), weights[page * stride].numbers + at);
-    }
+    const auto rounded = [&](int at) FORERUN_LAMBDA {
+      return as_ints(mul_add(load(scaled + page * kPageSlots + at), inverse, shift));
+    };
+    store(as_floats((rounded(0) & 0xffff) + (rounded(kLanes) << 16)),
+          reinterpret_cast<float*>(weights + page * stride));
   }
   for (int page = count / kPageSlots; page < pages; ++page) weights[page * stride] = {};
   const auto weight = [&](int at) -> int16_t& {
-    return weights[at / kPageSlots * stride].numbers[at % kPageSlots];
+    return weights[at / kPageSlots * stride].numbers[at % kLanes * 2 + at % kPageSlots / kLanes];
   };
   // From the last one back, since a slot never lies before its position.
   for (int step = query.branch_length - 1; step >= larger(from - query.in_line, 0); --step) {

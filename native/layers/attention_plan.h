@@ -22,6 +22,11 @@ class AttentionPlan {
     int tile, first_block, blocks;
   };
 
+  // More queries share each reading of the cache, as long as every thread gets several tiles.
+  static int queries_a_tile(int queries, int threads) {
+    return std::clamp(queries / (4 * threads), kMaxQueries / 3, kMaxQueries);
+  }
+
   // Cuts the tiles that are too long for every thread to get its share.
   void divide(int threads, int head_dim) {
     size_t all_blocks = 0, floats = 0;

@@ -19,7 +19,6 @@ class Experts : public FeedForward {
         shared_scores_(work.buffer("shared scores", weights.shared_gate.outputs)),
         shared_results_(work.buffer("shared results", weights.shared ? work.hidden : 0)),
         gate_(work.buffer("expert gate", weights.gate.outputs, chosen_)),
-        up_(work.buffer("expert up", weights.gate.outputs, chosen_)),
         results_(work.buffer("expert results", work.hidden, chosen_)) {
     if (weights.shared) shared_.emplace(*weights.shared, work);
   }
@@ -85,17 +84,13 @@ class Experts : public FeedForward {
         inputs.copy_row(visits->place, visits->set, visits[i].place, visits[i].set);
       }
     });
-    work_.pool.run(sets * groups, [&](int task, int) {
-      const int set = task / groups, group = task % groups, first = firsts_[set];
-      inputs.multiply(one_of(weights_.gate, experts_[set]), group, gate_[first], gate_.stride(),
-                      false, set);
-      inputs.multiply(one_of(weights_.up, experts_[set]), group, up_[first], up_.stride(), false,
-                      set);
-      for (int place = 0; place < counts_[set]; ++place) {
-        float* gate = gate_[first + place];
-        work_.kernels.activate(weights_.activation, gate + group * kGroup,
-                               up_[first + place] + group * kGroup, kGroup);
-      }
+    work_.reserve_scratch(Inputs::gated_scratch_floats(work_.rows));
+    work_.pool.run(sets * groups, [&](int task, int thread) {
+      const int set = task / groups;
+      inputs.multiply_gated(one_of(weights_.gate, experts_[set]),
+                            one_of(weights_.up, experts_[set]), weights_.activation, task % groups,
+                            gate_[firsts_[set]], gate_.stride(), floats_of(work_.scratch[thread]),
+                            set);
     });
   }
 
@@ -147,7 +142,7 @@ class Experts : public FeedForward {
   const int chosen_;
   std::optional<GatedMlp> shared_;
   Rows &scores_, &shared_scores_, &shared_results_;
-  Rows &gate_, &up_, &results_;  // by visit, expert after expert
+  Rows &gate_, &results_;  // by visit, expert after expert
 
   std::vector<Choice> choices_;                 // row after row
   std::vector<Visit> visits_;                   // likewise

@@ -3,10 +3,7 @@
 namespace forerun {
 
 GatedMlp::GatedMlp(const GatedMlpWeights& weights, Workspace& work)
-    : weights_(weights),
-      work_(work),
-      gate_(work.buffer("gate", weights.gate.outputs)),
-      up_(work.buffer("up", weights.gate.outputs)) {
+    : weights_(weights), work_(work), gate_(work.buffer("gate", weights.gate.outputs)) {
   const int hidden = work.hidden, wide = weights.gate.outputs;
   require(sized(weights.gate, wide, hidden) && sized(weights.up, wide, hidden) &&
               sized(weights.down, hidden, wide),
@@ -21,13 +18,10 @@ void GatedMlp::forward() {
 }
 
 Rows& GatedMlp::widen() {
-  work_.pool.run(output_groups(weights_.gate), [&](int group, int) {
-    work_.inputs.multiply(weights_.gate, group, gate_[0], gate_.stride());
-    work_.inputs.multiply(weights_.up, group, up_[0], up_.stride());
-    for (int row = 0; row < work_.rows; ++row) {
-      work_.kernels.activate(weights_.activation, gate_[row] + group * kGroup,
-                             up_[row] + group * kGroup, kGroup);
-    }
+  work_.reserve_scratch(Inputs::gated_scratch_floats(work_.rows));
+  work_.pool.run(output_groups(weights_.gate), [&](int group, int thread) {
+    work_.inputs.multiply_gated(weights_.gate, weights_.up, weights_.activation, group, gate_[0],
+                                gate_.stride(), floats_of(work_.scratch[thread]));
   });
   return gate_;
 }

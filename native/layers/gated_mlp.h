@@ -26,7 +26,7 @@ class GatedMlp : public FeedForward {
  private:
   const GatedMlpWeights weights_;
   Workspace& work_;
-  Rows &gate_, &up_;
+  Rows& gate_;
 };
 
 inline std::unique_ptr<FeedForward> build(const GatedMlpWeights& weights, Workspace& work) {

@@ -197,10 +197,22 @@ class SelfAttention : public Mixer {
         return;
       }
       const int first = task % strips * kPageSlots;
-      for (int row = first; row < smaller(first + kPageSlots, work_.rows); ++row) {
-        store_head(row, task / strips);
-      }
+      const int end = smaller(first + kPageSlots, work_.rows), kv_head = task / strips;
+      for (int row = first; row < end; ++row) fetch_head(row, kv_head, row == first);
+      for (int row = first; row < end; ++row) store_head(row, kv_head);
     });
+  }
+
+  // Asks for what store_head reads and writes. A page's slots share the lines of their keys.
+  void fetch_head(int number, int kv_head, bool is_first) {
+    const int size = weights_.head_dim;
+    const Row& row = work_.batch->rows[number];
+    fetch_to_write(keys_[number] + kv_head * size, size);
+    fetch_to_write(values_[number] + kv_head * size, size);
+    if (is_first || row.slot % kPageSlots == 0) {
+      const HeadCache cache = cache_of(row, kv_head);
+      fetch_to_write(key_piece(cache, row.slot), head_page_bytes(size, cache.quantised));
+    }
   }
 
   void store_head(int number, int kv_head) {
@@ -227,9 +239,11 @@ class SelfAttention : public Mixer {
   void plan_tasks() {
     std::vector<AttentionPlan::Tile>& tiles = work_.attention.tiles;
     tiles.clear();
+    const int threads = work_.pool.threads();
+    const int most = AttentionPlan::queries_a_tile(work_.rows * group_ * kv_heads_, threads);
     int first = 0;
     for (int end : work_.batch->segment_ends) {
-      for (int left = ceil_div(end * group_ - first, kMaxQueries); left > 0; --left) {
+      for (int left = ceil_div(end * group_ - first, most); left > 0; --left) {
         tiles.push_back(tile_of(first, ceil_div(end * group_ - first, left)));
         first += tiles.back().count;
       }
@@ -239,7 +253,7 @@ class SelfAttention : public Mixer {
       tiles.push_back(tiles[index % each]);
       tiles.back().kv_head = index / each;
     }
-    work_.attention.divide(work_.pool.threads(), weights_.head_dim);
+    work_.attention.divide(threads, weights_.head_dim);
     work_.reserve_scratch(scratch_floats() + work_.attention.unshared_floats);
   }
 

@@ -37,9 +37,6 @@ FORERUN_INLINE Words read_bytes(const uint8_t* from) {
 FORERUN_INLINE Words read_byte_pairs(const uint8_t* from) {
   return vreinterpretq_u32_s16(vmovl_s8(vreinterpret_s8_u8(vld1_u8(from))));
 }
-FORERUN_INLINE void write_shorts(Words words, int16_t* to) {
-  vst1_s16(to, vreinterpret_s16_u16(vmovn_u32(words)));
-}
 
 template <int kDistance>
 FORERUN_INLINE Reals swapped_lanes(Reals reals) {

@@ -41,8 +41,6 @@ inline Words read_bytes(const uint8_t* from) { return uint32_t(int8_t(*from)); }
 inline Words read_byte_pairs(const uint8_t* from) {
   return (read_bytes(from) & 0xffff) | read_bytes(from + 1) << 16;
 }
-// The low half of each lane.
-inline void write_shorts(Words words, int16_t* to) { *to = int16_t(words); }
 
 // Each lane trades places with the one whose number differs by this bit.
 template <int kDistance>

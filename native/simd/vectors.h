@@ -103,10 +103,6 @@ FORERUN_INLINE Ints load_bytes(const uint8_t* from) {
 FORERUN_INLINE Ints load_byte_pairs(const uint8_t* from) {
   return FORERUN_EACH(Ints, read_byte_pairs(from + 2 * i * kRegisterLanes));
 }
-FORERUN_INLINE void store_shorts(const Ints& values, int16_t* to) {
-  FORERUN_UNROLL
-  for (int i = 0; i < kRegisters; ++i) write_shorts(values.registers[i], to + i * kRegisterLanes);
-}
 FORERUN_INLINE Ints operator+(const Ints& a, const Ints& b) {
   return FORERUN_EACH(Ints, a.registers[i] + b.registers[i]);
 }

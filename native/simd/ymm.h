@@ -31,12 +31,6 @@ FORERUN_INLINE Words read_bytes(const uint8_t* from) {
 FORERUN_INLINE Words read_byte_pairs(const uint8_t* from) {
   return Words(_mm256_cvtepi8_epi16(read_unaligned<__m128i>(from)));
 }
-FORERUN_INLINE void write_shorts(Words words, int16_t* to) {
-  const __m256i lows = __m256i(words & 0xffff);
-  const __m128i shorts =
-      _mm_packus_epi32(_mm256_castsi256_si128(lows), _mm256_extracti128_si256(lows, 1));
-  std::memcpy(to, &shorts, sizeof shorts);
-}
 
 template <int kDistance>
 FORERUN_INLINE Reals swapped_lanes(Reals reals) {

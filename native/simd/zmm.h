@@ -35,11 +35,6 @@ FORERUN_INLINE Words read_bytes(const uint8_t* from) {
 FORERUN_INLINE Words read_byte_pairs(const uint8_t* from) {
   return Words(_mm512_cvtepi8_epi16(read_unaligned<__m256i>(from)));
 }
-FORERUN_INLINE void write_shorts(Words words, int16_t* to) {
-  using Shorts = int16_t __attribute__((vector_size(32)));
-  const Shorts shorts = __builtin_convertvector(words, Shorts);
-  std::memcpy(to, &shorts, sizeof shorts);
-}
 
 template <int kDistance>
 FORERUN_INLINE Reals swapped_lanes(Reals reals) {
