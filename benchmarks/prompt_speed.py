@@ -10,6 +10,7 @@ import signal
 import sys
 import time
 
+from forerun.config import DEFAULT_MODEL
 from releases import Side
 
 _TURN_SECONDS = 0.1
@@ -39,12 +40,13 @@ def read_in_turns(sides: list[Side], prompt: list[int]) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python", help="that of the other install")
-    parser.add_argument("--precision", default="q8")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--precision", default="auto")
     parser.add_argument("--tokens", type=int, default=2000)
     parser.add_argument("--prompts", type=int, default=2)
     options = parser.parse_args()
 
-    common = {"precision": options.precision, "draft": "none"}
+    common = {"model": options.model, "precision": options.precision, "draft": "none"}
     sides = [Side(python, common) for python in (sys.executable, options.python)]
     times = []
     try:

@@ -1,6 +1,7 @@
 """This Forerun beside another install of it. They take turns token by token, in two processes.
 
-The other is named by its Python, such as `old/.venv/bin/python`. Only the public API is used.
+The other is named by its Python, such as `old/.venv/bin/python`. Only the public API is used. It needs
+a FORERUN_CACHE of its own, which a script that stands in for that Python can set.
 """
 
 import argparse
@@ -31,7 +32,7 @@ class Side:
         command = [python, __file__, "--serve", json.dumps(options)]
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
-        self.decode_seconds = 0.0
+        self.prompt_seconds = self.decode_seconds = 0.0
         self.tokens, self.going = 0, False
 
     def send(self, request: dict[str, Any] | None) -> None:
@@ -42,7 +43,9 @@ class Side:
         assert self.process.stdout
         self.send(request)
         seconds, self.going = json.loads(self.process.stdout.readline())
-        if not request:
+        if request:
+            self.prompt_seconds += seconds
+        else:
             self.decode_seconds += seconds
             self.tokens += 1
         time.sleep(0.002)  # until its threads have stopped spinning
@@ -65,11 +68,14 @@ def main() -> None:
     common = {"precision": options.precision, "draft": options.draft}
     ours, theirs = Side(sys.executable, common), Side(options.python, common)
     news = news_of(options.questions, options.context)
+    for side in (ours, theirs):  # loading is not timed
+        side.advance({"prompt": [100], "params": {"max_tokens": 1}})
+        side.prompt_seconds = 0
     for seed, (_, text) in enumerate(prompts_of(options.questions, options.per_task)):
         prompt = [{"role": "system", "content": news}] * bool(news)
         prompt.append({"role": "user", "content": text})
         params = {"max_tokens": options.tokens, "temperature": options.temperature, "seed": seed}
-        for side in (ours, theirs):
+        for side in (ours, theirs)[:: -1 if seed % 2 else 1]:
             side.advance({"prompt": prompt, "params": params})
         while going := [side for side in (ours, theirs) if side.going]:
             for side in going:
@@ -78,6 +84,11 @@ def main() -> None:
         side.process.communicate()
     new, old = (side.tokens / side.decode_seconds for side in (ours, theirs))
     print(f"decoding: {new:.1f} over {old:.1f} tokens/s, {new / old:.2f}")
+    # Answers part at near ties, so both are charged for the same number of tokens.
+    tokens = (ours.tokens + theirs.tokens) / 2
+    new, old = ours.prompt_seconds + tokens / new, theirs.prompt_seconds + tokens / old
+    print(f"prompts: {theirs.prompt_seconds / ours.prompt_seconds:.2f}")
+    print(f"whole requests: {new:.1f} s against {old:.1f}, {old / new:.2f}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The server: beside llama.cpp under load, replicas, what HTTP costs, `/health`, and memory."""
+"""The server: beside others under load, replicas, what HTTP costs, `/health`, and memory."""
 
 import argparse
 import contextlib
@@ -63,6 +63,10 @@ def beside_llama(prompts: Iterator[PromptEntry], options: argparse.Namespace) ->
     in_turns({"Forerun": SERVE, **peers}, prompts, options)
 
 
+def beside_release(prompts: Iterator[PromptEntry], options: argparse.Namespace) -> None:
+    in_turns({"this": SERVE, "the other": [options.python, *SERVE[1:]]}, prompts, options)
+
+
 def replicas(prompts: Iterator[PromptEntry], options: argparse.Namespace) -> None:
     ways = ("--replicas 2 --threads 1", "--replicas 1 --threads 1", "--threads 2")
     in_turns({flags: [*SERVE, *flags.split()] for flags in ways}, prompts, options)
@@ -124,6 +128,7 @@ def memory(prompts: Iterator[PromptEntry], options: argparse.Namespace) -> None:
 def main() -> None:
     parts = {
         "llama": beside_llama,
+        "release": beside_release,
         "replicas": replicas,
         "http": http_cost,
         "health": health,
@@ -134,6 +139,7 @@ def main() -> None:
     parser.add_argument("part", choices=parts)
     parser.add_argument("--llama", help="what comes before `llama-server`")
     parser.add_argument("--llama-flags", action="append", default=[], help="one server for each")
+    parser.add_argument("--python", help="that of another install, as for releases.py")
     parser.add_argument("--gguf", type=Path)
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=2)

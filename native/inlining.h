@@ -2,7 +2,8 @@
 // local structs are not const: GCC 12 keeps those in memory.
 #pragma once
 
-#if defined(FORERUN_SCALAR)  // unrolled a lane at a time, the tiles would take minutes to compile
+// Unrolled a lane at a time, or with checks, the tiles would take many minutes to compile.
+#if defined(FORERUN_SCALAR) || defined(FORERUN_EMULATE) || defined(__SANITIZE_ADDRESS__)
 #define FORERUN_INLINE inline
 #define FORERUN_LAMBDA
 #define FORERUN_KERNEL __attribute__((noinline))

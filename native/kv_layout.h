@@ -54,6 +54,8 @@ static inline uint8_t* scale_word_at(const HeadCache& cache, int slot) {
 // In numbers: a patch, and the distance from one of its pairs to the next.
 constexpr int kPatchNumbers = kGroup * kPageSlots, kPairStride = 2 * kPageSlots;
 
+namespace {
+
 // Where a slot's numbers lie. `Number` is int16_t, or int8_t in a quantised cache.
 template <class Number>
 class SlotNumbers {
@@ -75,4 +77,5 @@ class SlotNumbers {
   Number *keys_, *values_;
 };
 
+}  // namespace
 }  // namespace forerun

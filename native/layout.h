@@ -17,17 +17,16 @@ namespace forerun {
 constexpr int kLayoutVersion = 2;
 
 // A matrix is a run of pairs of panels. A panel has kLanes outputs, one to a vector lane, so no sum
-// crosses lanes. A block covers kGroup inputs of one
-// panel, in 64-byte lines:
+// crosses lanes. A block covers kGroup inputs of one panel, in 64-byte lines:
 //   8 bits       8 lines of [16 lanes][4 inputs] bytes
 //   4 to 6 bits  4 such lines, inputs 0 to 15 in the low nibbles and the rest in the high
 //   bf16         16 lines of [16 lanes][2 inputs]
 //   f16, f32     [32 inputs][16 lanes], in 16 or 32 lines
 // Each block's lines are dealt to kPlanes planes, because a core reads several streams faster than
 // one. There the lines of a pair's two sides alternate, in the order in which a tile reads them.
-// One more stream has each block's extras: its scales, and then a line for each bit above the
-// fourth. The last has the spans' scales. Inputs and outputs are padded with zeros to kGroup, so a
-// row's last span may be short.
+// Before the planes lie each block's extras: its scales, and then a line for each bit above the
+// fourth. After those come the spans' scales. Inputs and outputs are padded with zeros to kGroup,
+// so a row's last span may be short.
 constexpr int kLanes = 16;
 constexpr int kGroup = 32;
 constexpr int kSides = kGroup / kLanes;

@@ -1,7 +1,7 @@
 """A tiny config for each native family, with every feature that sets it apart turned on."""
 
-# Rounding KV to f16 costs 2^-11 a value, through up to six layers.
-F16_KV_ERROR = 2.5e-3
+# Rounding in attention costs up to about 2^-11 a value, through up to six layers.
+ATTENTION_ERROR = 2.5e-3
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",

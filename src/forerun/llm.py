@@ -35,7 +35,7 @@ class LLM:
         verify: "coupled" gives plain decoding's tokens, "rejection" only its distribution.
         precision: The format of the weights. Natively "auto" is q8, or a GGUF file's own. On
             PyTorch it is fp32 on the CPU, and the checkpoint's type on a GPU.
-        kv_precision: "q8" keeps the KV cache in 56% of the memory, on the native backend. It
+        kv_precision: "q8" keeps the KV cache in 53% of the memory, on the native backend. It
             changes the tokens a little, with speculation or without.
         context: The most tokens of prompt and answer together. Default: the model's own limit.
         threads: Default: the physical cores that this process may use, without efficiency cores.

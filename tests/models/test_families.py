@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from checkpoints import backend_for, logits_of, make_checkpoint, random_tokens
-from families import ALL_FAMILIES, F16_KV_ERROR, LONGROPE
+from families import ALL_FAMILIES, ATTENTION_ERROR, LONGROPE
 from forerun import LLM, Drafter, Proposal, SamplingParams
 from forerun.models.spec import read_spec
 from loaded import Loaded
@@ -25,7 +25,7 @@ def error_of(folder, expected):
 @pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_logits_agree_with_transformers(checkpoint_of, family):
     folder = checkpoint_of(family)
-    assert error_of(folder, reference_logits(reference(folder), TOKENS)) < F16_KV_ERROR
+    assert error_of(folder, reference_logits(reference(folder), TOKENS)) < ATTENTION_ERROR
 
 
 class Branching(Drafter):
@@ -127,7 +127,7 @@ def test_a_short_context_gets_phi3s_short_factors(checkpoint_of):
         )
         for size in (64, 65)
     ]
-    assert errors[0] < F16_KV_ERROR < 0.05 < errors[1]
+    assert errors[0] < ATTENTION_ERROR < 0.05 < errors[1]
 
 
 def test_the_text_model_within_a_gemma_that_sees_images(checkpoint_of, tmp_path):
@@ -140,7 +140,7 @@ def test_the_text_model_within_a_gemma_that_sees_images(checkpoint_of, tmp_path)
     (tmp_path / "new").replace(folder / "model.safetensors")
     text = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
-    assert error_of(folder, expected) < F16_KV_ERROR
+    assert error_of(folder, expected) < ATTENTION_ERROR
 
 
 def test_a_drafter_may_differ_in_padding_and_markers(tiny, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoConfig
 
 from checkpoints import backend_for, edit_json, logits_of, random_tokens
-from families import F16_KV_ERROR
+from families import ATTENTION_ERROR
 from forerun import LLM, _native
 from forerun.errors import ModelError
 from forerun.models.spec import read_spec
@@ -19,7 +19,7 @@ def test_an_ngram_does_not_look_past_the_end_of_a_text(checkpoint_of):
     folder, tokens = checkpoint_of("qwen4_moe_text"), random_tokens(18)
     tokens[0] = tokens[7] = tokens[8] = tokens[11] = 257
     ours = logits_of(backend_for(folder, "bf16"), tokens, chunk=2)
-    assert relative_error(ours, reference_logits(reference(folder), tokens)) < F16_KV_ERROR
+    assert relative_error(ours, reference_logits(reference(folder), tokens)) < ATTENTION_ERROR
 
 
 @pytest.mark.parametrize("family", ["qwen4_text", "qwen4_moe_text"])
@@ -31,15 +31,19 @@ def test_what_a_config_leaves_out_is_what_transformers_takes(family):
     assert read_spec(least | given) == read_spec(whole)
 
 
-def test_a_table_may_have_more_rows_than_any_vocabulary(tmp_path):
+# Half a level of q8_0. Rotated, a weight gathers the errors of 32, which are of about that size.
+@pytest.mark.parametrize(
+    ("format", "error"), [(_native.Format.q8_0, 0.6), (_native.Format.q8, 1.5)]
+)
+def test_a_table_may_have_more_rows_than_any_vocabulary(tmp_path, format, error):
     rows, last = 320_001_536, np.arange(32 * 32, dtype=np.float32).reshape(32, 32) % 128
-    size = _native.packed_bytes(_native.Format.q8, rows, 32)
+    size = _native.packed_bytes(format, rows, 32)
     packed = np.memmap(
         tmp_path / "sparse", np.uint8, "w+", shape=size
     )  # takes only what is touched
-    assert _native.pack(_native.Format.q8, rows, rows - 32, last, packed, _native.Pool(1))
-    found = _native.Matrix(_native.Format.q8, rows, 32, packed).rows([rows - 1, rows - 33])
-    assert np.allclose(found, [last[-1], np.zeros(32)], atol=0.6)
+    assert _native.pack(format, rows, rows - 32, last, packed, _native.Pool(1))
+    found = _native.Matrix(format, rows, 32, packed).rows([rows - 1, rows - 33])
+    assert np.allclose(found, [last[-1], np.zeros(32)], atol=error)
 
 
 @pytest.mark.parametrize(

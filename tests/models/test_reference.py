@@ -1,5 +1,7 @@
 """Logits, token ids and text against transformers."""
 
+from functools import partial
+
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -42,6 +44,42 @@ def test_tiny_models(tmp_path, variant):
 def test_a_context_of_several_blocks(tmp_path, family, changes):
     make_checkpoint(tmp_path, family, max_position_embeddings=1024, **changes)
     tokens = random_tokens(900)
+    expected = reference_logits(reference(tmp_path), tokens)
+    assert relative_error(logits_of(backend_for(tmp_path, "bf16"), tokens, 50), expected) < 1e-3
+
+
+def scale_values(model, factor):
+    for layer in model.model.layers:
+        for weights in layer.self_attn.v_proj.parameters():
+            weights.mul_(factor)
+        layer.self_attn.o_proj.weight.div_(factor)
+
+
+def bias_keys(model):
+    """As in Qwen2, in dimensions that RoPE hardly turns."""
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.bias[7::16] = 16
+
+
+def flatten_attention(model):
+    for layer in model.model.layers:
+        for weights in layer.self_attn.q_proj.parameters():
+            weights.zero_()
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        partial(scale_values, factor=2.0**30),
+        partial(scale_values, factor=2.0**-30),
+        bias_keys,
+        flatten_attention,
+    ],
+    ids=["huge values", "tiny values", "large key biases", "equal scores"],
+)
+def test_integer_attention_holds_what_floats_do(tmp_path, edit):
+    make_checkpoint(tmp_path, "qwen2", max_position_embeddings=1024, edit=edit)
+    tokens = random_tokens(300) + [5] * 400  # equal values add up without cancelling
     expected = reference_logits(reference(tmp_path), tokens)
     assert relative_error(logits_of(backend_for(tmp_path, "bf16"), tokens, 50), expected) < 1e-3
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from checkpoints import assert_idle, edit_json, random_tokens, watch_commits
-from families import F16_KV_ERROR
+from families import ATTENTION_ERROR
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.models.spec import read_spec
 from forerun.runtime.drafters.small_models import assistant_of
@@ -64,7 +64,9 @@ def test_every_row_has_the_references_logits(pair, monkeypatch, family):
     assert {len(path) for _, path, _ in rows} == {0, 1, 2}
     with torch.no_grad():
         for text, path, logits in rows[::2]:
-            assert relative_error(logits, reference.logits(text, path).numpy()) < 2 * F16_KV_ERROR
+            assert (
+                relative_error(logits, reference.logits(text, path).numpy()) < 2 * ATTENTION_ERROR
+            )
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])

@@ -21,7 +21,9 @@ from forerun.backends.pytorch.head_network import HeadNetwork
 from forerun.bench.replay import Recording, agreement
 from forerun.chat.prompt_files import PromptEntry
 from forerun.cli.app import run
+from forerun.config import parse_config, parse_drafters
 from forerun.models.eagle3 import read_head_spec
+from forerun.runtime.runtime import load_runtime
 from forerun.runtime.trained_drafters import Trained, enlist
 from forerun.training import distillation
 from forerun.training import head_learner as head_module
@@ -179,6 +181,14 @@ def test_distilling_makes_an_ordinary_checkpoint_that_agrees_more(target, train,
     answer = LLM(target, draft=tmp_path / "out", draft_tokens=3).generate("Hi", LONG)
     assert outcome(answer) == outcome(LLM(target, draft="none").generate("Hi", LONG))
     assert answer.stats.accepted_tokens
+
+    # It drafts with the very weights that training rounded, as earlier releases did.
+    [drafter] = load_runtime(parse_config(target, draft=tmp_path / "out")).drafters.loaders(
+        parse_drafters(tmp_path / "out")
+    )
+    stored = load_file(tmp_path / "out" / "model.safetensors")["model.layers.1.mlp.up_proj.weight"]
+    packed = torch.from_numpy(drafter.backend.weights.matrix("1.up").unpack())
+    torch.testing.assert_close(packed, stored.float(), rtol=2**-7, atol=0)
 
 
 @pytest.mark.parametrize("whose", ["own", "another's", "raw"])

@@ -13,7 +13,7 @@ import pytest
 
 from checkpoints import FORMATS, backend_for, edit_json, logits_of, make_checkpoint, random_tokens
 from dialects import ACCENTS, CODE, PROSE, UNSEEN, make_speaker
-from families import F16_KV_ERROR, LATER_FAMILIES, YARN
+from families import ATTENTION_ERROR, LATER_FAMILIES, YARN
 from file_fuzzing import change_tree, fuzz
 from forerun import LLM, SamplingParams
 from forerun.runtime.model import Model
@@ -98,7 +98,7 @@ def logits(path, precision):
 @pytest.mark.parametrize("name", [*NAMES, *(name for name in VARIANTS if "fused" in name)])
 def test_logits_agree_with_transformers(root, name):
     expected = reference_logits(reference(root / name.split()[0]), TOKENS)
-    assert relative_error(logits(root / f"{name}.gguf", "own"), expected) < F16_KV_ERROR
+    assert relative_error(logits(root / f"{name}.gguf", "own"), expected) < ATTENTION_ERROR
 
 
 @pytest.mark.skipif(not RUNTIME, reason="LLAMA_CPP_PYTHON is not set")
@@ -115,7 +115,7 @@ def test_logits_agree_with_llama_cpp(root, tmp_path, name):
         edit_json(folder / "config.json", rope_parameters=YARN)
         ours = logits(folder, "bf16")
     # Each of the two rounds its KV.
-    assert relative_error(ours, np.load(tmp_path / "out.npy")) < 2 * F16_KV_ERROR
+    assert relative_error(ours, np.load(tmp_path / "out.npy")) < 2 * ATTENTION_ERROR
 
 
 @pytest.mark.parametrize("precision", FORMATS)
@@ -127,7 +127,7 @@ def test_a_precision_gives_what_it_gives_from_safetensors(root, name, precision)
 def test_quantised_experts_are_the_same_blocks(root):
     assert (
         relative_error(logits(root / "mxfp4.gguf", "own"), logits(root / "mxfp4", "bf16"))
-        < F16_KV_ERROR
+        < ATTENTION_ERROR
     )
     ours, theirs = (
         backend_for(path, precision).weights.matrix("1.expert_up").unpack()

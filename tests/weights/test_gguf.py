@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from checkpoints import SMALL, backend_for, logits_of, make_checkpoint, random_tokens
-from families import F16_KV_ERROR, FAMILIES
+from families import ATTENTION_ERROR, FAMILIES
 from forerun import LLM, ForerunError, SamplingParams, _native
 from forerun.runtime.model import Model
 from forerun.weights import hub
@@ -63,7 +63,7 @@ def test_logits_agree_with_transformers(tmp_path, family):
     )
     backend = backend_for(write_gguf(tmp_path, tmp_path / "model.gguf"), "own")
     expected = reference_logits(reference(tmp_path), TOKENS)
-    assert relative_error(logits_of(backend, TOKENS), expected) < F16_KV_ERROR
+    assert relative_error(logits_of(backend, TOKENS), expected) < ATTENTION_ERROR
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -27,22 +27,23 @@ static Whole joined(Half low, Half high) {
 
 }  // namespace emulation
 
-#define FORERUN_BY_HALVES(Whole, Half, convert, value, ...)                            \
-  emulation::joined<Whole>(convert(emulation::half_of<Half>(value, 0), ##__VA_ARGS__), \
-                           convert(emulation::half_of<Half>(value, 1), ##__VA_ARGS__))
+#define FORERUN_BY_HALVES(Whole, Half, convert, value)                  \
+  emulation::joined<Whole>(convert(emulation::half_of<Half>(value, 0)), \
+                           convert(emulation::half_of<Half>(value, 1)))
 #undef _mm256_dpbusd_avx_epi32
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#undef _mm256_dpwssd_avx_epi32
+#undef _mm512_dpwssd_epi32
+#define _mm256_dpwssd_avx_epi32(sums, a, b) _mm256_add_epi32(sums, _mm256_madd_epi16(a, b))
+#define _mm512_dpwssd_epi32(sums, a, b) _mm512_add_epi32(sums, simde_mm512_madd_epi16(a, b))
 #undef _mm512_cvtepi8_epi32
 #define _mm512_cvtepi8_epi32(bytes)                            \
   emulation::joined<simde__m512i>(_mm256_cvtepi8_epi32(bytes), \
                                   _mm256_cvtepi8_epi32(_mm_srli_si128(bytes, 8)))
 #undef _mm512_cvtepi32_ps
 #undef _mm512_cvtph_ps
-#undef _mm512_cvtps_ph
 #define _mm512_cvtepi32_ps(value) FORERUN_BY_HALVES(simde__m512, __m256i, _mm256_cvtepi32_ps, value)
 #define _mm512_cvtph_ps(value) FORERUN_BY_HALVES(simde__m512, __m128i, _mm256_cvtph_ps, value)
-#define _mm512_cvtps_ph(value, mode) \
-  FORERUN_BY_HALVES(__m256i, __m256, _mm256_cvtps_ph, value, mode)
 // SIMDe 0.7 gives this alias the arguments of the masked form.
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16

@@ -8,13 +8,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-# How sharply a pass turns from memory-bound to compute-bound. Fitted on Zen 2.
-_KNEE = 3
+# How sharply a pass turns from memory-bound to compute-bound. On Zen 3 and Zen 5, 5 to 8 fit.
+_KNEE = 5
 # Of the experts that rows would add if they chose at random, the share expected at first.
 NOVELTY = 0.7
 # Of one row's pass. Rows that seemed free would be spent on hopeless guesses, and with the size
 # never changing, nothing would correct that.
-_LEAST_ROW = 0.012
+_LEAST_ROW = 0.007
 # Sizes up to this each learn their own deviation from the curve, such as a tile's edge.
 _SIZES = 64
 

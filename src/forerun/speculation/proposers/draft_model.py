@@ -28,7 +28,8 @@ from forerun.speculation.proposers.base import Proposer
 from forerun.speculation.runners.draft_runner import DraftRunner, each_node
 
 # Confidence is the softmax over this many of the best scores, and the first few become guesses.
-_RANKED, _GUESSES = 8, 3
+# Where twenty rows are free, a fifth guess still gains nothing.
+_RANKED, _GUESSES = 8, 4
 _MOST_NODES_READ = 64
 # Rows that need logits cost more than those of a prompt; a pass of this many shows how much.
 _SEVERAL = 8
