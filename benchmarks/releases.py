@@ -1,7 +1,7 @@
 """This Forerun beside another install of it. They take turns token by token, in two processes.
 
-The other is named by its Python, such as `old/.venv/bin/python`. Only the public API is used. It needs
-a FORERUN_CACHE of its own, which a script that stands in for that Python can set.
+The other is named by its Python, such as `old/.venv/bin/python`. Only the public API is used.
+It needs a FORERUN_CACHE of its own, which a script that stands in for that Python can set.
 """
 
 import argparse

@@ -29,7 +29,7 @@ template <Format kFormat>
 class SpanTiles {
  public:
   // Rows are shared evenly among the fewest tiles that hold them.
-  FORERUN_INLINE SpanTiles(int rows, int tallest, const UnpackedSpan* unpacked,
+  FORERUN_INLINE SpanTiles(int rows, int tallest, UnpackedSpan* unpacked,
                            bool always_paired = false)
       : strips_(ceil_div(rows, tallest)), height_(rows), always_paired_(always_paired) {
     job_.unpacked = unpacked;
