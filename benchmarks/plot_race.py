@@ -29,13 +29,14 @@ def main() -> None:
         for side, stats in json.loads(path.read_text()).items():
             key = side.split()[0], way_of(side)
             best[key] = max(best.get(key, 0), Stats(**stats).tokens_per_second)
+        engines = [name for name in NAMES if any(name == engine for engine, _ in best)]
         for shift, (way, colour) in zip((-0.2, 0.2), COLOURS.items(), strict=True):
             raced = {
-                place: best[name, way] for place, name in enumerate(NAMES) if (name, way) in best
+                place: best[name, way] for place, name in enumerate(engines) if (name, way) in best
             }
             places, speeds = [place + shift for place in raced], list(raced.values())
             axes.bar_label(axes.barh(places, speeds, 0.38, color=colour, label=way), fmt=" %.1f")
-        axes.set_yticks(range(len(NAMES)), NAMES.values())
+        axes.set_yticks(range(len(engines)), [NAMES[name] for name in engines])
         axes.set(title=path.stem, xlabel="tokens a second")
         axes.invert_yaxis()
         axes.margins(x=0.12)

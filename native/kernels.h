@@ -38,6 +38,8 @@ struct Query {
 
 // Queries that share one reading of the cache.
 constexpr int kMaxQueries = 72;
+// Of those, no instruction set takes more at once.
+constexpr int kTallestTile = 12;
 
 // Attention takes the positions in fixed blocks, each with a softmax of its own, so that threads
 // can share a long context. A query's partial result for a block has the weighted sum of the
@@ -49,7 +51,6 @@ static constexpr size_t partial_floats(int head_dim) { return padded(head_dim) +
 // For trees of up to so many nodes.
 static constexpr size_t attention_scratch_floats(int nodes, int head_dim) {
   const size_t slots = padded(kBlockPositions + nodes);
-  constexpr int kTallestTile = 12;
   return (kTallestTile + 2) * (slots + kLanes) +
          (kTallestTile * slots + kMaxQueries * padded(head_dim)) / 2;
 }

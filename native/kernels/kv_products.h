@@ -7,7 +7,7 @@
 namespace forerun {
 namespace {
 
-static_assert(kPageSlots == kGroup);
+static_assert(kPageSlots == kGroup && kAttentionRows <= kTallestTile);
 
 // The left side of a product has one of these for each row, and then the rows' next ones.
 struct alignas(kLineBytes) Chunk {

@@ -99,6 +99,7 @@ struct Band {
 template <class Tile>
 void add_band(const Band& band, Totals* totals) {
   constexpr Format kFormat = Tile::kWeights;
+  static_assert(!Tile::kUnpacks || kFewestUnpackedRows >= Tile::kMaxRows);
   UnpackedSpan unpacked;
   SpanTiles<kFormat> tiles(band.rows, Tile::kMaxRows, &unpacked);
   band.for_each_span<kFormat>([&](int span, const Block& first, int groups) FORERUN_LAMBDA {

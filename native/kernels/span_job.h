@@ -62,7 +62,8 @@ class SpanTiles {
  private:
   static constexpr int kLines = kSides * share_bytes(kFormat);
   static constexpr int kExtras = kSides * extra_bytes(kFormat);
-  static constexpr int kLead = kSpanGroups + ceil_div(4096, kPlanes* kLines);  // in groups
+  static constexpr int kLead =
+      kSpanGroups + ceil_div(4096 / kPlanes, kLines);  // in groups: a span and 4 KiB
 
   FORERUN_INLINE int sides(int rows) const { return always_paired_ ? kSides : sides_at_once(rows); }
 

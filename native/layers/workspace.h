@@ -71,6 +71,7 @@ class Workspace {
   // Of `inputs`.
   void project(std::initializer_list<Projection> projections);
 
+  // Of `from`, which takes the place of `inputs`.
   void add_to_residual(const Matrix& matrix, Rows& from, const Joining& joining);
   // The same for one row of `branch`.
   void join(int row, const Joining& joining);

@@ -10,7 +10,7 @@ namespace {
 // Arm's products take signed weights. Narrow levels pass as they are; whole bytes shed their zero
 // level, and so need no start.
 template <Format kFormat>
-constexpr bool kShedsZero = kSignedLevels&& level_bits(kFormat) == 8;
+constexpr bool kShedsZero = level_bits(kFormat) == 8 && kSignedLevels;
 
 template <int kRows, int kPanels, Format kFormat>
 class QuadSums {

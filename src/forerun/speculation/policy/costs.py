@@ -14,7 +14,7 @@ _KNEE = 5
 NOVELTY = 0.7
 # Of one row's pass. Rows that seemed free would be spent on hopeless guesses, and with the size
 # never changing, nothing would correct that.
-_LEAST_ROW = 0.007
+_LEAST_ROW = 0.012
 # Sizes up to this each learn their own deviation from the curve, such as a tile's edge.
 _SIZES = 64
 
