@@ -87,6 +87,16 @@ void add_vector_kernels(std::vector<const Kernels*>&) {}
 
 }  // namespace
 
+const bool kFetchesFar = [] {
+#if defined(FORERUN_X86)
+  unsigned version = 0, unused;
+  __get_cpuid(1, &version, &unused, &unused, &unused);
+  return (version >> 8 & 15) + (version >> 20 & 255) == 0x19;  // the family of AMD's Zen 4
+#else
+  return false;
+#endif
+}();
+
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> supported;
   add_vector_kernels(supported);

@@ -104,6 +104,9 @@ struct Kernels {
   uint32_t (*read)(const uint8_t* data, size_t bytes, int streams, bool prefetch);
 };
 
+// Whether this processor streams weights faster through its second cache.
+extern const bool kFetchesFar;
+
 extern const Kernels kScalarKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx2TwinKernels;

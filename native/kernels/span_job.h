@@ -1,7 +1,7 @@
 // One span of a pair of panels, as a tile is given it, and the fetching of the weights after it.
 #pragma once
 
-#include "../layout.h"
+#include "../kernels.h"
 
 namespace forerun {
 namespace {
@@ -18,9 +18,6 @@ struct SpanJob {
   size_t lines_ahead, extras_ahead, lines_step, extras_step;
   const UnpackedSpan* unpacked;
 };
-
-// How far ahead the first cache is filled. On Zen 5, 8 to 12 rows took 0.95 of the time with it.
-constexpr int kNearGroups = 2;
 
 constexpr int sides_at_once(int rows) { return rows <= kPairedRows ? kSides : 1; }
 
@@ -85,7 +82,13 @@ class GroupCursor {
         extras_(job.first.extras + job.extras_ahead) {}
 
   FORERUN_INLINE Block next() {
-    kPanels == kSides && !job_.lines_step ? fetch_alone() : fetch_share();
+    if (kPanels < kSides || job_.lines_step) {
+      fetch_share();
+    } else if (kFarPrefetchBytes && kFetchesFar) {
+      fetch_alone<2, kFarPrefetchBytes>();
+    } else {
+      fetch_alone<1, kPrefetchBytes>();
+    }
     Block found = block_;
     block_ = neighbour(kFormat, found, 1, 0);
     return found;
@@ -94,18 +97,18 @@ class GroupCursor {
  private:
   static constexpr int kExtras = extra_bytes(kFormat);
 
+  template <int kCacheLevel, int kBytes>
   FORERUN_INLINE void fetch_alone() const {
     constexpr int kLines = block_lines(kFormat) * kSides;
-    constexpr int kFar = ceil_div(kPrefetchBytes / kLineBytes, kSides * block_lines(kFormat));
+    constexpr int kBlocks = ceil_div(kBytes / kLineBytes, kLines) * kSides;
     FORERUN_UNROLL
     for (int i = 0; i < kLines; ++i) {
-      const uint8_t* line = line_of(kFormat, block_, i / kSides) + i % kSides * kLineBytes;
-      fetch(line, kFar * kSides * share_bytes(kFormat));
-      if (kPrefetchLevel > 1) fetch<1>(line, kNearGroups * kSides * share_bytes(kFormat));
+      fetch<kCacheLevel>(block_.lines + i % kPlanes * block_.plane_bytes,
+                         kBlocks * share_bytes(kFormat) + i / kPlanes * kLineBytes);
     }
     FORERUN_UNROLL
     for (int offset = 0; offset < kSides * kExtras; offset += kLineBytes) {
-      fetch(block_.extras, kFar * kSides * kExtras + offset);
+      fetch<kCacheLevel>(block_.extras, kBlocks * kExtras + offset);
     }
   }
 

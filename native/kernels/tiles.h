@@ -24,11 +24,10 @@ struct FloatTile {
     return kFormat == Format::f16 ? load_halves(lanes) : as_floats(load_ints(lanes));
   }
 
-  // Even and odd inputs have a sum each: one chain of multiply-adds is slower than memory.
   template <int kRows, int kPanels>
   static FORERUN_INLINE void add_span(const SpanJob& job, int first_side, const Input* inputs,
                                       Totals* __restrict totals) {
-    Floats sums[2][kRows][kPanels] = {};
+    Floats sums[kRows][kPanels] = {};
     GroupCursor<kFormat, kPanels> cursor(job, first_side);
     for (int group = 0; group < job.groups; ++group) {
       Block block = cursor.next();
@@ -42,7 +41,7 @@ struct FloatTile {
         FORERUN_UNROLL
         for (int i = 0; i < kRows * kPanels; ++i) {
           Floats value = splat((inputs[i / kPanels].values + group * kGroup)[input]);
-          Floats& sum = sums[input % 2][i / kPanels][i % kPanels];
+          Floats& sum = sums[i / kPanels][i % kPanels];
           sum = mul_add(columns[i % kPanels], value, sum);
         }
       }
@@ -51,7 +50,7 @@ struct FloatTile {
     for (int i = 0; i < kRows * kPanels; ++i) {
       const int row = i / kPanels, side = i % kPanels;
       Floats& total = totals[row][first_side + side];
-      total = add(total, add(sums[0][row][side], sums[1][row][side]));
+      total = add(total, sums[row][side]);
     }
   }
 };

@@ -11,8 +11,8 @@ namespace {
 
 // None of these has been tuned on an Arm processor.
 constexpr int kRegisterCount = 32;
-constexpr int kPrefetchBytes = 2048, kPrefetchLevel = 1;
-constexpr int kWideRows = 6, kScaledRows = 6, kNarrowRows = 6, kNarrowByteRows = 6, kFloatRows = 3;
+constexpr int kPrefetchBytes = 2048, kFarPrefetchBytes = 0;
+constexpr int kWideRows = 6, kScaledRows = 6, kNarrowRows = 6, kNarrowByteRows = 6, kFloatRows = 6;
 constexpr int kAttentionRows = 6, kPairedRows = 2;
 constexpr bool kFoldsInTiles = false;
 constexpr int kFewestUnpackedRows = 13;

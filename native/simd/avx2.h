@@ -7,7 +7,7 @@ namespace forerun {
 namespace {
 
 // On Zen 3, twice this was 3% slower, and four times was slower again.
-constexpr int kPrefetchBytes = 1024, kPrefetchLevel = 1;
+constexpr int kPrefetchBytes = 1024, kFarPrefetchBytes = 0;
 // Whole bytes need more registers beside the sums. On Zen 5, six rows took 1.05 to 1.1 times as
 // long.
 constexpr int kWideRows = 4, kNarrowByteRows = 4;

@@ -8,7 +8,8 @@ namespace {
 
 // Sums and totals take 24 to 28 of the 32 registers. On Zen 5, 14 rows of q8 took 1.17 times as
 // long as 12, and broadcasts folded into the products up to 1.25 times.
-constexpr int kWideRows = 12, kScaledRows = 6, kNarrowRows = 7, kNarrowByteRows = 7, kFloatRows = 6;
+constexpr int kWideRows = 12, kScaledRows = 6, kNarrowRows = 7, kNarrowByteRows = 7,
+              kFloatRows = 12;
 constexpr int kAttentionRows = 12, kPairedRows = 12;
 // On Zen 5, 8 to 14 rows of q4 took 0.8 to 0.9 of the time with its scales folded in as it is read.
 constexpr bool kFoldsInTiles = true;

@@ -7,7 +7,8 @@ namespace forerun {
 namespace {
 
 // Beside the sums, a tile holds two quads of each panel and what it has yet to widen.
-constexpr int kWideRows = 10, kScaledRows = 6, kNarrowRows = 6, kNarrowByteRows = 6, kFloatRows = 6;
+constexpr int kWideRows = 10, kScaledRows = 6, kNarrowRows = 6, kNarrowByteRows = 6,
+              kFloatRows = 12;
 constexpr int kAttentionRows = 12, kPairedRows = 12;
 
 FORERUN_INLINE Words multiply_bytes(Words levels, Words inputs) {

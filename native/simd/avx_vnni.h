@@ -6,8 +6,7 @@
 namespace forerun {
 namespace {
 
-// As for AVX-512. On Zen 4, 1 to 4 rows of q8 took 0.85 to 0.9 of the time that AVX2's values gave.
-constexpr int kPrefetchBytes = 8192, kPrefetchLevel = 2;
+constexpr int kPrefetchBytes = 4096, kFarPrefetchBytes = 0;
 constexpr int kWideRows = 6, kNarrowByteRows = 6;
 constexpr bool kFoldsInTiles = false;  // too few registers: 1.1 times as long on Zen 5
 constexpr int kFewestUnpackedRows = 13;

@@ -8,7 +8,8 @@
 namespace forerun {
 namespace {
 
-constexpr int kPrefetchBytes = 2048, kPrefetchLevel = 1;
+// How far ahead weights are fetched into the first cache, or where kFetchesFar into the second.
+constexpr int kPrefetchBytes = 2048, kFarPrefetchBytes = 0;
 constexpr int kRegisterCount = 16;
 
 // The most rows of a tile: with one sum for each output, with a group's sum beside a span's, for

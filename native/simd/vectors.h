@@ -144,7 +144,7 @@ FORERUN_INLINE Floats low_bf16(const Ints& pairs) { return as_floats(pairs << 16
 FORERUN_INLINE Floats high_bf16(const Ints& pairs) { return as_floats(pairs & 0xffff0000); }
 
 // The sum is not a pointer, since it may lie past the end of the memory.
-template <int kCacheLevel = kPrefetchLevel>
+template <int kCacheLevel = 1>
 FORERUN_INLINE void fetch(const uint8_t* base, size_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 4 - kCacheLevel);
 }

@@ -10,7 +10,7 @@ namespace {
 
 // Six rows of one panel have 12 of the 16 registers for their sums.
 constexpr int kRegisterCount = 16;
-constexpr int kScaledRows = 6, kNarrowRows = 6, kFloatRows = 3;
+constexpr int kScaledRows = 6, kNarrowRows = 6, kFloatRows = 6;
 constexpr int kAttentionRows = 6, kPairedRows = 2;
 
 using Reals = float __attribute__((vector_size(32)));

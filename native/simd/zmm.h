@@ -8,10 +8,9 @@
 namespace forerun {
 namespace {
 
-// On Zen 4, a pass of 1 to 8 rows took 0.7 to 0.85 of the time that it took with 4 KiB into the
-// first cache, and twice as far was slower on small matrices. On Emerald Rapids, 2 to 32 KiB into
-// either cache were all alike.
-constexpr int kPrefetchBytes = 8192, kPrefetchLevel = 2;
+// On Zen 5, 1 to 7 rows took 0.9 of the time with the first that they took with the second. On Zen
+// 4 it was the other way round, at 0.7 to 0.85. On Emerald Rapids, 2 to 32 KiB were all alike.
+constexpr int kPrefetchBytes = 4096, kFarPrefetchBytes = 8192;
 
 constexpr int kRegisterCount = 32;
 
