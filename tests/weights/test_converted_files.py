@@ -16,8 +16,10 @@ from dialects import ACCENTS, CODE, PROSE, UNSEEN, make_speaker
 from families import ATTENTION_ERROR, LATER_FAMILIES, YARN
 from file_fuzzing import change_tree, fuzz
 from forerun import LLM, SamplingParams
+from forerun._native import Format
 from forerun.runtime.model import Model
 from forerun.weights.gguf.header import read_header
+from forerun.weights.layout import PRECISIONS, Precision
 from gguf_headers import header_bytes, tensor_table
 from own_drafters import Assistant, Mtp
 from quantised import as_mxfp4
@@ -124,14 +126,15 @@ def test_a_precision_gives_what_it_gives_from_safetensors(root, name, precision)
     assert np.array_equal(logits(root / f"{name}.gguf", precision), logits(root / name, precision))
 
 
-def test_quantised_experts_are_the_same_blocks(root):
+def test_quantised_experts_are_the_same_blocks(root, monkeypatch):
+    monkeypatch.setitem(PRECISIONS, "q8_0", Precision("q8_0", Format.q8_0, Format.q8_0))
     assert (
         relative_error(logits(root / "mxfp4.gguf", "own"), logits(root / "mxfp4", "bf16"))
         < ATTENTION_ERROR
     )
     ours, theirs = (
         backend_for(path, precision).weights.matrix("1.expert_up").unpack()
-        for path, precision in ((root / "granitemoe", "q8"), (root / "granitemoe q8.gguf", "own"))
+        for path, precision in ((root / "granitemoe", "q8_0"), (root / "granitemoe q8.gguf", "own"))
     )
     assert np.abs(ours - theirs).max() <= np.abs(ours).max() / 127
 
