@@ -84,7 +84,7 @@ class GroupCursor {
   FORERUN_INLINE Block next() {
     if (kPanels < kSides || job_.lines_step) {
       fetch_share();
-    } else if (kFarPrefetchBytes && kFetchesFar) {
+    } else if (kFarPrefetchBytes > 0 && kFetchesFar) {
       fetch_alone<2, kFarPrefetchBytes>();
     } else {
       fetch_alone<1, kPrefetchBytes>();
