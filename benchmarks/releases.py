@@ -57,7 +57,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("questions", help="as for speculation.py")
     parser.add_argument("python", help="that of the other install")
-    parser.add_argument("--precision", default="q8")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--precision", default="auto")
     parser.add_argument("--draft", default="auto")
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--tokens", type=int, default=80)
@@ -65,7 +66,7 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=0, help="tokens of news before each prompt")
     options = parser.parse_args()
 
-    common = {"precision": options.precision, "draft": options.draft}
+    common = {"model": options.model, "precision": options.precision, "draft": options.draft}
     ours, theirs = Side(sys.executable, common), Side(options.python, common)
     news = news_of(options.questions, options.context)
     for side in (ours, theirs):  # loading is not timed

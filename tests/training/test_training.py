@@ -64,6 +64,7 @@ def rounds_for_seconds(monkeypatch):
         return workspace._earlier_seconds + ticks.count * 0.05
 
     monkeypatch.setattr(Workspace, "seconds", property(seconds))
+    monkeypatch.setattr(training_run, "_tokens_a_second", lambda _: 50_000)
     threads = torch.get_num_threads()
     yield ticks
     torch.set_num_threads(threads)
@@ -329,18 +330,22 @@ def test_it_says_so_when_the_result_is_not_better(train, monkeypatch):
     assert "not better than what you had" in train(minutes=0.1)[1]
 
 
-def command(target, output, minutes):
-    flags = ["-m", target, "--output", output, "--minutes", minutes, "--threads", 1]
-    return [sys.executable, "-m", "forerun", "train", *map(str, flags)]
+# Trains with a clock that stands still, so it makes data until it is killed.
+ENDLESS = """
+import sys
+from forerun.cli.app import run
+from forerun.training.workspace import Workspace
+Workspace.seconds = 12.0
+run(["train", *sys.argv[1:]])
+"""
 
 
 def test_a_killed_run_resumes(target, tiny_sibling, train, prompts, tmp_path):
     work = tmp_path / "out" / "unfinished"
-    with subprocess.Popen(
-        command(target, tmp_path / "out", 60), stderr=subprocess.DEVNULL
-    ) as first:
+    flags = ["-m", target, "--output", tmp_path / "out", "--minutes=60", "--threads=1"]
+    with subprocess.Popen([sys.executable, "-c", ENDLESS, *flags]) as first:
         try:
-            until(lambda: len(list(work.glob("training-*.safetensors"))) > 40, 180)
+            until(lambda: first.poll() or len(list(work.glob("training-*.safetensors"))) > 40, 180)
             assert "another run is training" in train()[2]
         finally:
             first.send_signal(signal.SIGKILL)
@@ -352,12 +357,9 @@ def test_a_killed_run_resumes(target, tiny_sibling, train, prompts, tmp_path):
     edit_json(other / "config.json", rms_norm_eps=0.1)
     assert "unfinished run with another model, config" in train(model=other)[2]
 
-    spent = json.loads((work / "run.json").read_text())["seconds"] / 60
-    status, _, log = train(
-        minutes=2 * spent + 0.5, model=shutil.copytree(target, tmp_path / "moved")
-    )
+    status, _, log = train(minutes=0.9, model=shutil.copytree(target, tmp_path / "moved"))
     assert status == 0, log
-    assert f"resuming after {spent:.1f} min" in log
+    assert "resuming after 0.2 min" in log
     assert int(re.search(r"made (\d+)", log)[1]) >= made
     assert not work.exists()
 
@@ -406,6 +408,16 @@ def test_a_disk_that_fills_keeps_the_last_good_checkpoint(target, train, tmp_pat
     assert LLM(target, draft=tmp_path / "out").generate("Hi", LONG).text
     monkeypatch.setattr(HeadLearner, "loss", loss)
     assert train()[0] == 0
+
+
+def test_data_is_cut_to_the_free_disk(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(training_run, "_LEAST_DATA_BYTES", 1 << 20)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=4 << 20))
+    held, finish = [], Workspace.finish
+    monkeypatch.setattr(Workspace, "finish", lambda w: (held.append(Splits(w).bytes), finish(w)))
+    status, _, log = train(minutes=2)
+    assert (status, "could learn from more data" in log) == (0, True), log
+    assert 0 < held[0] < 4 << 20  # a roomy disk gets more
 
 
 def test_too_little_disk_is_said_before_any_work(train, tmp_path, monkeypatch):

@@ -41,6 +41,8 @@ from forerun.weights.checkpoint import RECORD
 from forerun.weights.folder import WEIGHTS
 
 MOST_DATA_BYTES = 32 << 30
+# Data may take this share of the free disk. With room for less than the floor, training is refused.
+_DISK_SHARE, _LEAST_DATA_BYTES = 0.8, 256 << 20
 
 _VERDICT_SHARE, _MOST_VERDICT_SECONDS = 0.05, 120
 _ROUNDING_SHARE, _MOST_ROUNDING_SECONDS = 0.025, 120
@@ -167,14 +169,20 @@ class TrainingRun:
     def _plan_disk(self, rate: float, learner: Learner, data: Splits) -> int:
         """Returns the bytes that the data may take."""
         tokens = _RATE_MARGIN * rate * learner.data_share * self._job.seconds
-        room = min(int(tokens * _token_bytes(learner)), MOST_DATA_BYTES)
-        room = data.bytes if has_begun(self._workspace) else max(room, data.bytes)
-        need = room + _DISK_A_WEIGHT * learner.weights
+        wanted = min(int(tokens * _token_bytes(learner)), MOST_DATA_BYTES)
+        wanted = data.bytes if has_begun(self._workspace) else max(wanted, data.bytes)
+        least = max(min(wanted, _LEAST_DATA_BYTES), data.bytes)
+        weights = _DISK_A_WEIGHT * learner.weights
+        spare = self._workspace.room_beyond(least + weights)
+        room = min(wanted, least + int(_DISK_SHARE * spare))
         _log.info(
             "training on %s needs up to %s of disk in %s",
-            *(self._device, format_size(need), self._workspace.folder),
+            *(self._device, format_size(room + weights), self._workspace.folder),
         )
-        self._workspace.check_room(need)
+        if room < wanted:
+            _log.warning(
+                "with %s more of disk, it could learn from more data", format_size(wanted - room)
+            )
         return room
 
     def _use_answers(

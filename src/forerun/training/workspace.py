@@ -64,13 +64,15 @@ class Workspace:
         finally:
             lock.release()
 
-    def check_room(self, need: int) -> None:
+    def room_beyond(self, need: int) -> int:
+        """The free bytes that would be left if the folder grew to `need`."""
         held = sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
         if (free := shutil.disk_usage(self.folder).free) < need - held:
             raise ResourceError(
-                f"training needs up to {format_size(need)} of disk, but {self.folder} has "
-                f"{format_size(free)} free; free some, or lower --minutes"
+                f"training needs at least {format_size(need)} of disk, but {self.folder} has "
+                f"{format_size(free)} free; free some, or choose another --output"
             )
+        return free + held - need
 
     def save_clock(self) -> None:
         run = {"format_version": FORMAT_VERSION, "seconds": self.seconds, "caution": self.caution}
