@@ -21,17 +21,7 @@ constexpr bool kSignedLevels = false;
   asm("%{vex%} vp" #name " %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b))
 #endif
 
-FORERUN_INLINE Words add_byte_products(Words sums, Words levels, Words inputs) {
-  FORERUN_DOT(dpbusd, sums, levels, inputs);
-  return sums;
-}
-
-FORERUN_INLINE Words add_pair_products(Words sums, Words right, const int16_t* left) {
-  FORERUN_DOT(dpwssd, sums, right, broadcast(read_unaligned<uint32_t>(left)));
-  return sums;
-}
-
 }  // namespace
 }  // namespace forerun
 
-#include "byte_products.h"
+#include "vnni.h"
