@@ -2,8 +2,9 @@
 
 from forerun.chat.answer_format import AnswerFormat
 from forerun.chat.answer_parser import AnswerParser
+from forerun.chat.call_reader import KnownTools
 from forerun.chat.events import ReasoningDelta, TextDelta
-from forerun.chat.parameter_schemas import text_parameters
+from forerun.chat.parameter_schemas import parameter_types
 from forerun.engine.results import Chunk, Completion
 from tools import TOOLS
 
@@ -14,14 +15,16 @@ def chunk(text, reason=None):
     return Chunk(text=text, token_id=0, logprob=None, origin="", refused="", completion=completion)
 
 
-def texts_of(tools):
-    return {tool["function"]["name"]: text_parameters(tool["function"]) for tool in tools}
+def known(tools):
+    return KnownTools(
+        {tool["function"]["name"]: parameter_types(tool["function"]) for tool in tools}
+    )
 
 
 def events_of(pieces, syntax, thinking="no", reason="stop", tools=TOOLS):
     """Deltas that follow each other are joined, as a client joins them."""
     format = AnswerFormat(syntax=syntax, several_calls=True, thinking=thinking)
-    parser, events = AnswerParser(format, texts_of(tools)), []
+    parser, events = AnswerParser(format, known(tools)), []
     *earlier, last = pieces
     for one in (*map(chunk, earlier), chunk(last, reason)):
         for event in parser.push(one):

@@ -95,7 +95,7 @@ def backend_for(name, precision="q8", threads=2, pages=64, context=None, quantis
     model = Model.open(name)
     formats = PRECISIONS.get(precision) or model.checkpoint.own_precision(model.spec)
     loader = NativeLoader(model, formats, quantises_kv)
-    loader.context = context or loader.context
+    loader.context = context or loader.usual_context
     return loader.load(MemoryPlan(loader.context, pages), _native.Pool(threads))
 
 

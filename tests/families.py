@@ -24,6 +24,15 @@ LONGROPE = {
     "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
     "long_factor": [1.0, 2.0, 3.0, 4.0, 5.0, 6.0],
 }
+MINISTRAL_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 500.0,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.5,
+}
 FAMILIES = {
     "llama": {"rope_parameters": LLAMA3_ROPE},
     "mistral": {"sliding_window": 8},
@@ -45,7 +54,7 @@ FAMILIES = {
         },
     },
     "phi3": {
-        "original_max_position_embeddings": 64,
+        "original_max_position_embeddings": 128,
         "sliding_window": 70,
         "rope_parameters": LONGROPE,
     },
@@ -147,6 +156,7 @@ LATER_FAMILIES = {
         "swiglu_limit": 1.0,
         "rope_parameters": YARN | {"truncate": False},
     },
+    "ministral3": {"head_dim": 32, "rope_parameters": MINISTRAL_ROPE},
     "lfm2": _LFM2 | {"block_multiple_of": 32, "intermediate_size": 130, "conv_bias": True},
     "lfm2_moe": _LFM2 | _EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
 }

@@ -95,7 +95,7 @@ NB_MODULE(_native, module) {
              "bidirectional"_a = false, "shared_window"_a = false, "branch_scale"_a = 1,
              "gated"_a = false, "norms_values"_a = false, "kv_layer"_a = -1,
              "keeps_only_window"_a = false, "index_block"_a = 0, "index_chosen"_a = 0,
-             "quantises_kv"_a = false);
+             "quantises_kv"_a = false, "query_growth"_a = 0, "query_period"_a = 1);
   module.def("delta_net", delta_net, "matrices"_a, "vectors"_a, "key_heads"_a, "tiled"_a,
              "sigmoid_gate"_a = false);
   module.def("short_convolution", short_convolution, "matrices"_a, "vectors"_a);

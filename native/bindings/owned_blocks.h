@@ -48,7 +48,7 @@ OwnedMixer attention(const Matrices& matrices, const Vectors& vectors, int head_
                      float rope_magnitude, int window, bool norm_before_residual,
                      bool bidirectional, bool shared_window, float branch_scale, bool gated,
                      bool norms_values, int kv_layer, bool keeps_only_window, int index_block,
-                     int index_chosen, bool quantises_kv) {
+                     int index_chosen, bool quantises_kv, float query_growth, int query_period) {
   const Roles roles = {matrices, vectors};
   return {AttentionWeights{roles.matrix("query"),
                            roles.optional("key"),
@@ -74,7 +74,9 @@ OwnedMixer attention(const Matrices& matrices, const Vectors& vectors, int head_
                            {roles.optional("index_query"), roles.optional("index_key"),
                             roles.values("index_query_norm"), roles.values("index_key_norm"),
                             index_block, index_chosen},
-                           quantises_kv},
+                           quantises_kv,
+                           query_growth,
+                           query_period},
           matrices};
 }
 

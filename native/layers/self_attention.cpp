@@ -190,9 +190,11 @@ class SelfAttention : public Mixer {
     const int stores = remembers() ? kv_heads_ * strips : 0;
     work_.pool.run(stores + with_queries * work_.rows, [&](int task, int) {
       if (const int row = task - stores; row >= 0) {
+        const int periods = work_.batch->rows[row].position / weights_.query_period;
+        const float growth = weights_.query_growth * std::log1p(float(periods));
         for (int head = 0; head < kv_heads_ * group_; ++head) {
           finish_head(queries_[row] + head * query_stride_, weights_.query_norm, row,
-                      weights_.score_scale);
+                      weights_.score_scale * (1 + growth));
         }
         return;
       }
@@ -302,6 +304,7 @@ std::unique_ptr<Mixer> build(const AttentionWeights& weights, const Site& site) 
   require(
       !weights.indexer.key.outputs || (has_keys && !weights.window && weights.state_norm.empty()),
       "only full attention can have an indexer");
+  require(weights.query_period > 0, "the period of the queries' scale must be positive");
   require(2 * weights.rope.frequencies.size() <= size_t(size), "RoPE is wider than a head");
   return std::make_unique<SelfAttention>(weights, site, place);
 }

@@ -31,7 +31,10 @@ struct AttentionWeights {
   int kv_layer = -1;
   bool keeps_only_window = false;
   IndexerWeights indexer = {};
-  bool quantises_kv = false;  // in the pages; a window stays f16
+  bool quantises_kv = false;  // in the pages; a window keeps 16 bits
+  // Ministral 3 scales a query by 1 + growth * ln(1 + position / period), in whole periods.
+  float query_growth = 0;
+  int query_period = 1;
 };
 
 size_t page_bytes(const AttentionWeights& weights);

@@ -84,6 +84,8 @@ def attention(
     index_block: int = 0,
     index_chosen: int = 0,
     quantises_kv: bool = False,
+    query_growth: float = 0,
+    query_period: int = 1,
 ) -> Mixer: ...
 def delta_net(
     matrices: _Matrices, vectors: _Vectors, key_heads: int, tiled: bool, sigmoid_gate: bool = False

@@ -1,5 +1,7 @@
 """Exceptions. Each message is one line that names the cause and, where there is one, the fix."""
 
+import warnings
+
 
 class ForerunError(Exception):
     """The base of every error that Forerun raises on purpose."""
@@ -34,7 +36,9 @@ class InputError(ForerunError, ValueError):
 
 
 class PromptTooLong(InputError):
-    """A prompt leaves no room for an answer."""
+    """A prompt leaves no room for an answer. It has at least `tokens`."""
+
+    tokens = context = 0
 
 
 class LimitExceeded(InputError):
@@ -43,6 +47,10 @@ class LimitExceeded(InputError):
 
 class GenerationError(ForerunError):
     """A request that had started cannot go on."""
+
+
+class WorkerLost(ResourceError, GenerationError):
+    """A worker process was ended from outside, so the same request may succeed the next time."""
 
 
 class TrainingError(ForerunError):
@@ -55,3 +63,11 @@ class DeadEnd(GenerationError):
 
 class MaskNotReady(GenerationError):
     """A grammar's mask is still being made. Its request goes on in a later round."""
+
+
+class ForerunWarning(UserWarning):
+    """A request is answered without a part of what it asked for."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, ForerunWarning, stacklevel=2)

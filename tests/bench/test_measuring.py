@@ -290,3 +290,17 @@ def test_the_report_opens_with_its_verdict(command, tmp_path, speedup, said, is_
     page = (tmp_path / "report.html").read_text()
     assert said in page.partition("<h1>")[2].partition("</h1>")[0]
     assert ("#1f7a5c" in page, "guesses accepted, %" in page) == (is_green, True)
+
+
+@pytest.mark.parametrize("flags", [[], ["--concurrency=2"]])
+def test_a_report_has_one_number_to_a_cell_and_claims_no_drafter_that_it_lacks(
+    command, tmp_path, flags
+):
+    report = tmp_path / "report.html"
+    for draft in ("lookup", "none"):
+        status, out, _ = command("bench", "--draft", draft, "--limit=2", "--report", report, *flags)
+        shown = out + report.read_text().partition('<script type="application/json"')[0]
+        assert (status, bool(re.search("peculation|peed-up", shown))) == (0, draft != "none")
+        cells = re.findall(r"<td>([\d.][^<]*)</td>", shown)
+        assert cells
+        assert all(re.fullmatch(r"[\d.]+", cell) for cell in cells)

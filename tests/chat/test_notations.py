@@ -292,3 +292,38 @@ def test_a_damaged_call_is_a_call_or_text(family, given, data):
     calls = [json.loads(event.arguments) for event in events if isinstance(event, ToolCall)]
     assert all(isinstance(call, dict) for call in calls)
     assert events[-1] == End("tool_calls" if calls else "stop")
+
+
+@pytest.mark.parametrize(
+    ("written", "thought"),
+    [
+        (THOUGHTS["gemma4"].format("Hm") + "Blue", "Hm"),
+        ("<|channel>thought\n<channel|>Blue", ""),
+        ("<channel|>Blue", ""),
+        ("Bl" + THOUGHTS["gemma4"].format("Hm") + "ue", ""),
+    ],
+)
+def test_gemmas_content_is_only_the_answer_when_thinking_is_off(written, thought):
+    off = query(SamplingParams(chat_template_kwargs={"enable_thinking": False}))
+    expected = [ReasoningDelta(thought)] * bool(thought) + [TextDelta("Blue"), End("stop")]
+    assert answered("gemma4", written, off)[1] == expected
+
+
+@pytest.mark.parametrize("family", [*THOUGHTS, "smollm3"])
+@pytest.mark.parametrize("budget", [1, 10])
+def test_a_thought_is_closed_at_its_budget(family, budget):
+    chat, said = chat_of(family), []
+    asked = query(
+        SamplingParams(thinking_budget=budget, chat_template_kwargs={"enable_thinking": True})
+    )
+    [(request, _)] = chat.choices(chat.check(asked), None)
+    opening, closing = THOUGHTS.get(family, THOUGHTS["lfm2_2_5"]).split("{}")
+    opening, width = chat.tokenizer.encode(opening.rstrip(), False), len(chat.tokenizer.vocabulary)
+    for wanted in [*opening, *chat.tokenizer.encode("x" * 30, False)]:
+        # As guesses, which the sampler has not been told of.
+        forbidden = request.sequence.sampler.scoring(width, said).forbidden
+        said.append(wanted if forbidden is None else int(forbidden.argmin()))
+    closer = closing.strip().removesuffix("<|start|>assistant")
+    text = chat.tokenizer.decode(said[len(opening) :], True)
+    assert text.startswith(f"{'x' * budget}{closer}x")
+    assert text.count(closer) == 1

@@ -1,3 +1,4 @@
+import io
 import json
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from forerun import ForerunError
 from forerun.bench.comparison import BUILT_IN
 from forerun.chat.prompt_files import in_turn, read_prompts
+from forerun.utils.files import read_lines, read_stream
 
 USER = {"role": "user", "content": "añ\u2028b"}
 RECORDS = [
@@ -113,3 +115,32 @@ def test_a_system_prompt_is_read_and_what_is_not_is_named(tmp_path, caplog):
     [(_, messages)] = read(tmp_path, json.dumps(record))
     assert [message["content"] for message in messages] == ["Be brief.", "Hi"]
     assert 'not read: "messages" beside a prompt, "tools"' in caplog.text
+
+
+def test_fields_are_read_in_any_case_or_named(tmp_path, caplog):
+    system = [{"type": "text", "text": "Be brief."}]
+    records = [
+        {"ID": 7, "System": system, "Prompt": "Hi", "input": "A text", "max_tokens": 5, "x": None},
+        {"Messages": [{"Role": "user", "Content": "Hi"}]},
+    ]
+    (path := tmp_path / "q.jsonl").write_text("\n".join(map(json.dumps, records)))
+    first, second = read_prompts(path)
+    assert (first.id, [message["content"] for message in first.prompt]) == (7, ["Be brief.", "Hi"])
+    assert second.prompt == [{"role": "user", "content": "Hi"}]
+    assert caplog.text.endswith('not read: "input", "max_tokens"\n')
+
+
+@pytest.mark.parametrize("text", ["Привет мир", "Привет", "مرحبا", "नमस्ते दुनिया", "Γειά", "你好"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+def test_utf_16_without_a_mark_is_read_or_refused(tmp_path, text, encoding):
+    try:
+        found = read(tmp_path, f"{text}\n".encode(encoding))
+    except ForerunError as error:
+        found = "UTF-8" in str(error)
+    assert found in (True, [("prompts", text)])
+
+
+def test_piped_utf_16_without_a_mark_is_refused_with_the_cause():
+    for reader in (read_stream, lambda *given: list(read_lines(*given))):
+        with pytest.raises(ForerunError, match="UTF-16 without a byte order mark"):
+            reader(io.BufferedReader(io.BytesIO("Привет".encode("utf-16-le"))), "standard input")

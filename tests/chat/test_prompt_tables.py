@@ -30,7 +30,8 @@ def fields(entries):
 def test_tables_as_spreadsheets_save_them(read, name, delimiter):
     table = TABLE.replace(",", delimiter).replace(f"One{delimiter}", "One,")
     titles = ["My list\n\n", "Prompts\n", "Questions, March\n", f"Saved{delimiter}today\n"]
-    for above in ("", f"sep={delimiter}\n", f"Prompt{delimiter * 2}\n", *titles):
+    titles = [*titles, f"Prompt{delimiter * 2}\n"] * (name != "q.txt")
+    for above in ("", f"sep={delimiter}\n", *titles):
         for encoding in ("utf-8", "utf-8-sig", "utf-16"):
             saved = (above + table).replace("\n", "\r\n").encode(encoding)
             assert fields(read(saved, name)) == EXPECTED
@@ -61,6 +62,11 @@ def test_a_row_is_known_by_the_line_where_it_starts(read):
         ("text,prompt,system\na,b,c\n", ["b"], "not read: 'text', 'system'"),
         ('prompt,x\n"A\nid;prompt\n1;B",y\n', ["A\nid;prompt\n1;B"], "not read: 'x'"),
         ('Frage\n"A, b"\nC; d\n', ["Frage", "A, b", "C; d"], "'Frage' is a prompt too"),
+        (
+            "A\nName a colour, id, text\nB\n",
+            ["A", "Name a colour, id, text", "B"],
+            "'A' is a prompt too",
+        ),
         (";A;\n;B, c;\n", ["A", "B, c"], "'A' is a prompt too"),
         pytest.param(f'id,prompt\n1,"{"x" * 200_000}"', ["x" * 200_000], "", id="long"),
     ],
@@ -80,6 +86,10 @@ def test_what_is_left_out_or_assumed_is_said(read, caplog, content, prompts, not
         ["prompt", '"Unclosed, quote'],
         ["Continue:", "question,answer", "a,b"],
         ["| id | prompt |", "a\tb"],
+        ["Say hello", "Make a table with the columns name, id, text", "Say goodbye"],
+        ["Make a table with the columns name, id, text", "Red, green, blue"],
+        ["Make a table with the columns name,id,text", "Red,green,blue"],
+        ["Write a file with this header:", "id,prompt,category", "Say goodbye"],
     ],
 )
 def test_text_with_commas_is_still_one_prompt_a_line(read, lines):

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
 from checkpoints import SMALL, TEMPLATE
-from forerun.chat.messages import checked_messages, joined_parts
+from forerun.chat.content_parts import joined_parts
+from forerun.chat.messages import checked_messages
 from forerun.chat.template_sandbox import SandboxedTemplate
 from forerun.errors import InputError
 from forerun.runtime.model import Model

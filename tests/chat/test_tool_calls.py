@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from answers import chunk, events_of
+from answers import chunk, events_of, known
 from checkpoints import TEMPLATE, edit_json
 from forerun.chat.answer_format import AnswerFormat
 from forerun.chat.answer_parser import AnswerParser
@@ -16,7 +16,7 @@ from forerun.chat.events import End, ReasoningDelta, TextDelta, ToolCall
 from forerun.chat.tool_parser import ToolCallParser
 from forerun.chat.tools import BARE, LISTED, NAMED, TAGGED
 from forerun.runtime.model import Model
-from tools import ADD, NEG
+from tools import ADD, NEG, TOOLS
 
 BOTH = [ToolCall("add", '{"a": 1, "b": 2}'), ToolCall("neg", '{"x": 3}')]
 TOOL = {"type": "function", "function": {"name": "add", "description": "<|im_end|>"}}
@@ -46,7 +46,7 @@ CASES = [
             " a < b <tool_ \n",
             "<tool_call>not JSON</tool_call>",
             "<tool_call>3</tool_call>",
-            '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>',
+            '<tool_call>{"name": "no such name", "arguments": {}}</tool_call>',
             '<tool_call>{"name": ["add"], "arguments": {}}</tool_call>',
             '<tool_call>{"name": "add", "arguments": [1]}</tool_call>',
             '<tool_call>{"name": "add", "arguments": {"a": NaN}}</tool_call>',
@@ -57,7 +57,7 @@ CASES = [
 
 
 def split(pieces):
-    stream = ToolCallParser({"add": {}, "neg": {}})
+    stream = ToolCallParser(known(TOOLS))
     parts = [part for piece in pieces for part in stream.push(piece)] + stream.finish()
     text = "".join(part for part in parts if isinstance(part, str))
     return text, [part for part in parts if isinstance(part, ToolCall)]
@@ -132,7 +132,7 @@ def test_later_mistrals_call_may_have_no_arguments():
 )
 def test_what_is_held_back_is_not_copied_for_each_token(opening, piece, thinking):
     """Copying or searching it anew would make a long answer's cost quadratic."""
-    parser = AnswerParser(AnswerFormat(TAGGED, True, thinking), {"add": {}, "neg": {}})
+    parser = AnswerParser(AnswerFormat(TAGGED, True, thinking), known(TOOLS))
     parser.push(chunk(opening + piece * 20_000))
     tracemalloc.start()
     parser.push(chunk(piece))

@@ -6,12 +6,15 @@ import shutil
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from checkpoints import edit_json
 from forerun import LLM, SamplingParams
+from forerun.cli.answer_file import AnswerFile
 from forerun.cli.app import run
 from serving import PARROT
+from tools import OK
 from waiting import until
 
 PROMPTS = [f"Prompt {number} {'é' * (number % 7)}".strip() for number in range(100)]
@@ -188,3 +191,94 @@ def test_one_failure_does_not_stop_the_rest(tiny, files):
     failed, fine = map(json.loads, done.stdout.splitlines())
     assert (done.returncode, failed["id"], "not finite" in failed["error"]) == (1, "a", True)
     assert (fine["id"], fine["text"], fine["prompt"][0]["content"]) == (7, "Hi", "S")
+
+
+def test_a_larger_limit_redoes_only_the_answers_that_were_cut(generate, files):
+    generate("--max-tokens=40")
+    whole = texts(files[1])
+    for smaller in ("--max-tokens=8", "--context=42"):
+        files[1].unlink()
+        status, err = generate("--max-tokens=40", smaller)
+        ended = [one for one in records(files[1]) if one["finish_reason"] == "stop"]
+        assert (status, f"{100 - len(ended)} answers were cut off" in err) == (0, True)
+        assert f"holds {len(ended)} of 100" in generate("--max-tokens=40")[1]
+        assert texts(files[1]) == whole
+        assert all(one in records(files[1]) for one in ended)
+    assert "100 of 100" in generate("--max-tokens=40")[1]
+
+
+def test_lines_that_record_no_options_go_on_with_a_larger_limit(generate, files):
+    generate()
+    whole = texts(files[1])
+    files[1].unlink()
+    generate("--max-tokens=8")
+    lines = [
+        json.dumps({k: v for k, v in one.items() if k != "options"}) for one in records(files[1])
+    ]
+    files[1].write_text("\n".join(lines) + "\n")
+    assert (generate()[0], texts(files[1])) == (0, whole)
+
+
+@pytest.mark.parametrize(
+    ("flag", "named"),
+    [
+        ("--verify=rejection", "--verify was not given, and is rejection now"),
+        ("--seed=5", "--seed was 4, and is 5 now"),
+        ("--precision=q4", "--precision was q8"),
+        ("--max-tokens=2", "more than --max-tokens"),
+        ("--context=36", "more than --context"),
+        ("--system=Hi", "another prompt than"),
+        ("ids", "has the id 1, and"),
+    ],
+)
+def test_a_refusal_names_what_differs(generate, files, flag, named):
+    def write(first):
+        files[0].write_text(
+            "\n".join(json.dumps({"id": first + n, "prompt": PROMPTS[n]}) for n in range(9))
+        )
+
+    write(1)
+    generate()
+    before = files[1].read_bytes()
+    write(1 + (flag == "ids"))
+    status, err = generate(*[flag] * (flag != "ids"))
+    assert (status, named in err, files[1].read_bytes()) == (2, True, before), err
+
+
+def test_failed_rows_are_tried_again(generate, files):
+    generate()
+    whole, lines = texts(files[1]), records(files[1])
+    lines[7] = {k: v for k, v in lines[7].items() if k not in ("text", "finish_reason")} | {
+        "error": "x"
+    }
+    # As a run leaves it that is killed while it answers prompts again.
+    files[1].write_text("".join(json.dumps(one) + "\n" for one in [*lines, lines[3]]))
+    files[1].chmod(0o600)
+    status, err = generate()
+    assert (status, "99 of 100" in err, texts(files[1])) == (0, True, whole)
+    assert files[1].stat().st_mode & 0o777 == 0o600
+
+
+def test_no_row_fails_with_the_grammars_worker(generate, files, monkeypatch):
+    schema = f"--json-schema={json.dumps(OK)}", "--max-tokens=60"
+    assert generate(*schema)[0] == 0
+    whole, add = texts(files[1]), AnswerFile.add
+    files[1].unlink()
+
+    def add_and_kill(answers, index, outcome):
+        add(answers, index, outcome)
+        for server in psutil.Process().children() if index == 2 else ():
+            for worker in server.children():
+                worker.kill()
+
+    monkeypatch.setattr(AnswerFile, "add", add_and_kill)
+    assert (generate(*schema)[0], texts(files[1])) == (0, whole)
+
+
+def test_a_batch_of_cut_json_is_no_success(generate, files):
+    schema = f"--json-schema={json.dumps(OK)}"
+    for _ in range(2):
+        status, err = generate(schema, "--max-tokens=3")
+        assert (status, "100 answers were cut off" in err) == (1, True)
+    assert generate(schema, "--max-tokens=60")[0] == 0
+    assert all("ok" in json.loads(record["text"]) for record in records(files[1]))

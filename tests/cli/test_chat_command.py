@@ -5,6 +5,7 @@ import io
 import os
 import pty
 import re
+import resource
 import select
 import shutil
 import signal
@@ -154,3 +155,18 @@ def test_reasoning_is_shown_apart(roomy, tmp_path):
         shown = screen.type("<think>Hm.</think>Yes.\r", ANSWERED)
         assert "Thinking:\r\nHm.\r\n\r\nYes.\r\n" in shown
     assert not (tmp_path / "forerun").exists()
+
+
+def test_the_commands_of_other_programs(chat):
+    _, notes, asked = chat("One\n/clear\n/set x\n//set y\n/usr/bin?\n/bye\nUnread\n")
+    assert [messages[-1]["content"] for messages in asked] == ["One", "/set y", "/usr/bin?"]
+    assert (len(asked[1]), "there is no command /set x" in notes[1]) == (1, True)
+
+
+def test_a_history_that_cannot_be_written_does_not_end_the_chat(roomy, tmp_path):
+    with terminal(tmp_path, "-m", roomy) as (screen, process):
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (1, 1))
+        assert "are not kept for later chats" in screen.type(
+            "Hello\r", "^(?=.*not kept).*" + ANSWERED
+        )
+        assert "not kept" not in screen.type("Again\r", ANSWERED)

@@ -70,6 +70,7 @@ def test_json_and_every_sampling_flag(tiny, generate):
     assert set(printed["stats"]) == {
         *("prompt_tokens", "completion_tokens", "target_passes", "drafted_tokens"),
         *("accepted_tokens", "prefill_seconds", "decode_seconds", "cached_tokens"),
+        "shared_passes",
     }
 
 
@@ -239,3 +240,43 @@ def test_the_thinking_switch_reaches_the_template(generate, tiny, tmp_path):
         for flag in ("--thinking", "--no-thinking")
     )
     assert on["stats"]["prompt_tokens"] - off["stats"]["prompt_tokens"] == 1
+
+
+@pytest.mark.parametrize("raw", [[], ["--raw"]])
+def test_piped_text_goes_before_the_question(tiny, generate, monkeypatch, raw):
+    expected = generate("The word is PELICAN.\n\nWhich?", *raw)[1]
+    reading, writing = os.pipe()
+    os.write(writing, b"The word is PELICAN.\r\n")
+    os.close(writing)
+    with open(reading) as piped:
+        monkeypatch.setattr(sys, "stdin", piped)
+        assert generate("Which?", *raw)[:2] == (0, expected)
+        assert generate("Which?", *raw)[1] != expected
+
+
+def test_a_pipe_that_stays_silent_is_left_out_with_a_notice(generate, monkeypatch):
+    expected = generate("Hi")[1]
+    monkeypatch.setattr("forerun.cli.generate._PIPE_SECONDS", 0)
+    reading, writing = os.pipe()
+    with open(reading) as piped, open(writing, "w"):
+        monkeypatch.setattr(sys, "stdin", piped)
+        status, out, err = generate("Hi")
+    assert (status, out, "standard input has been silent" in err) == (0, expected, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "said"),
+    [
+        (["--max-tokens=6", "--json-schema", '{"const": "a long answer"}'], 1, "JSON is cut off"),
+        (["--context=28", "--json-schema", '{"const": "a long answer"}'], 1, "raise --context"),
+        (["--context=28", "--ignore-eos"], 0, "the context of 28 tokens is full"),
+        (
+            ["--json-schema", '{"type": "array", "uniqueItems": true, "maxItems": 0}'],
+            0,
+            "uniqueItems",
+        ),
+    ],
+)
+def test_an_answer_that_falls_short_says_so(generate, flags, status, said):
+    found, _, err = generate("Hi", *flags)
+    assert (found, said in err) == (status, True)

@@ -69,7 +69,7 @@ def test_any_answer_gives_sound_events_however_it_is_cut(name):
         calls = [event for event in events if isinstance(event, ToolCall)]
         for call in calls:
             arguments = json.loads(call.arguments.encode(), parse_constant=pytest.fail)
-            assert call.name in ("add", "neg"), seed
+            assert call.name in text, seed
             assert isinstance(arguments, dict), seed
         assert events[-1] == End("tool_calls" if calls and setting[2] == "stop" else setting[2])
 

@@ -8,11 +8,12 @@ import time
 
 import pytest
 
-from forerun import SamplingParams
+from forerun import LLM, SamplingParams
 from forerun.chat.prompt_files import PromptEntry, read_prompts
-from forerun.cli.answer_file import Recipe, answer_line, appending, resume
+from forerun.cli.answer_file import AnswerFile, appending
+from forerun.cli.recipe import Recipe
 from forerun.config import parse_config
-from forerun.errors import GenerationError, InputError
+from forerun.errors import InputError
 from forerun.runtime.placement import place_target
 from fuzzing import SCALE
 
@@ -122,9 +123,13 @@ def test_any_dialect_gives_back_what_was_written(tmp_path):
 
 
 def test_a_damaged_answer_file_is_continued_or_left_alone(tiny, tmp_path):
-    recipe = Recipe(place_target(parse_config(tiny)), SamplingParams(), raw=False)
+    config, written = parse_config(tiny), io.BytesIO()
+    recipe = Recipe(place_target(config), config, SamplingParams(), raw=False)
     entries = [PromptEntry(prompt, "", "") for prompt in ("One", "añ", [USER])]
-    lines = [answer_line(n, one, recipe, GenerationError("x")) for n, one in enumerate(entries)]
+    for index in range(len(entries)):
+        answer = LLM(tiny).generate("Hi", SamplingParams(choice=["a"]))
+        AnswerFile(written, None, entries, recipe).add(index, answer)
+    lines = written.getvalue().splitlines(keepends=True)
     rng, path, counts = random.Random(0), tmp_path / "answers.jsonl", set()
     for _ in range(600 * SCALE):
         retyped = json.dumps(with_other_values(rng, json.loads(lines[0]))).encode() + b"\n"
@@ -132,7 +137,7 @@ def test_a_damaged_answer_file_is_continued_or_left_alone(tiny, tmp_path):
         path.write_bytes(data)
         try:
             with appending(path) as stream:
-                done = resume(stream, path, entries, recipe)
+                to_do = AnswerFile(stream, path, entries, recipe).to_do
         except InputError:
             assert path.read_bytes() == data
             counts.add(None)
@@ -140,7 +145,8 @@ def test_a_damaged_answer_file_is_continued_or_left_alone(tiny, tmp_path):
         kept = path.read_bytes()
         assert (data + b"\n").startswith(kept), data
         assert kept[-1:] in (b"", b"\n"), data
-        marks = [json.loads(line)["fingerprint"] for line in kept.split(b"\n") if line.strip()]
-        assert marks == [json.loads(line)["fingerprint"] for line in lines[:done]], data
-        counts.add(done)
+        marks = {json.loads(line)["fingerprint"] for line in kept.split(b"\n") if line.strip()}
+        done = [json.loads(line)["fingerprint"] for n, line in enumerate(lines) if n not in to_do]
+        assert set(done) <= marks <= {json.loads(line)["fingerprint"] for line in lines}, data
+        counts.add(len(done))
     assert counts == {None, 0, 1, 2, 3}

@@ -125,7 +125,7 @@ def test_a_short_context_gets_phi3s_short_factors(checkpoint_of):
             logits_of(Loaded(folder, precision="bf16", context=size).target, TOKENS[:60]),
             expected,
         )
-        for size in (64, 65)
+        for size in (128, 129)
     ]
     assert errors[0] < ATTENTION_ERROR < 0.05 < errors[1]
 

@@ -19,7 +19,10 @@ def test_names_and_arguments(released):
 
 
 def test_commands_and_flags(released):
-    assert set(released["commands"]) - set(surface.command_line()) == set()
+    present = set(surface.command_line())
+    # A flag that has become repeatable still takes one value.
+    present |= {one.replace(": list,", ": value,") for one in present}
+    assert set(released["commands"]) - present == set()
 
 
 def test_routes_fields_and_metrics(released):

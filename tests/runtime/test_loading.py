@@ -141,7 +141,7 @@ def test_a_read_only_cache_is_still_read(tiny, cache, packs, monkeypatch, caplog
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"model_type": "mamba"}, "architecture 'mamba' is not supported"),
+        ({"model_type": "mamba"}, "architecture 'mamba' keeps a state"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "twisted"}}, "RoPE scaling.*twisted"),

@@ -1,8 +1,11 @@
 """One request's cost stays its own. `benchmarks/neighbours.py` has the timings."""
 
+import asyncio
 import contextlib
 import json
+import os
 import shutil
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +14,13 @@ import psutil
 import pytest
 
 from checkpoints import TEMPLATE, edit_json
+from forerun import ForerunError
+from forerun.config import parse_config
+from forerun.runtime.runtime import load_runtime
+from forerun.server.api_errors import api_error_for, blaming
+from forerun.server.endpoints import ENDPOINTS
+from forerun.server.exchange import ServedModel
+from forerun.server.preparation import Preparation
 from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, serving, user
 from tools import AS_OK, as_schema
 from waiting import until
@@ -116,8 +126,25 @@ def test_a_grammar_that_stalls_or_dies_holds_up_nobody_else(server):
         worker.suspend()
         assert server.chat(response_format=AS_OK, seed=5).choices == alone
         worker.kill()
-        with pytest.raises(openai.BadRequestError, match="the grammar gave up"):
+        with pytest.raises(openai.InternalServerError, match="try again") as lost:
             stalled.result()
+    assert (lost.value.status_code, lost.value.response.headers["Retry-After"]) == (503, "2")
+
+
+def kill_itself(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_body_whose_worker_is_lost_may_be_sent_again(tiny):
+    async def statuses():
+        preparation = Preparation(load_runtime(parse_config(tiny)).chat, 1)
+        body, served = json.dumps({"messages": user("Hi")}).encode(), ServedModel("any", 1, False)
+        with pytest.raises(ForerunError) as lost, blaming("messages"):
+            await preparation.parse(ENDPOINTS[CHAT]._replace(parse=kill_itself), body, served)
+        assert api_error_for(lost.value).status == 503
+        assert (await preparation.parse(ENDPOINTS[CHAT], body, served)).query.prompts
+
+    asyncio.run(statuses())
 
 
 def test_a_newcomer_is_answered_beside_a_client_that_asks_for_every_place(server):

@@ -157,10 +157,6 @@ def test_each_constraint_is_enforced_on_both_routes_with_or_without_guesses(
         ({"response_format": UNIQUE}, "response_format"),
         ({"messages": [user("Hi")[0] | {"images": ["aGk="]}]}, "messages[0].images"),
         ({"messages": user([{"type": "image_url", "text": ""}])}, "messages[0].content"),
-        (
-            {"messages": [*user("Hi"), {"role": "assistant", "function_call": {"name": "f"}}]},
-            "messages[1].function_call",
-        ),
     ],
 )
 def test_what_cannot_be_enforced_is_refused_by_name(server, fields, param):

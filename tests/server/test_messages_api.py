@@ -158,7 +158,7 @@ def test_what_only_anthropic_runs_is_named(server):
     tools = [{"type": "web_search_20250305", "name": "web_search"}]
     thinking = {"type": "enabled", "budget_tokens": 1024}
     reply = server.fetch(MESSAGES, {"messages": user("Hi"), "tools": tools, "thinking": thinking})
-    assert reply.headers["X-Forerun-Ignored"] == "tools.type, thinking.budget_tokens"
+    assert reply.headers["X-Forerun-Ignored"] == "tools.type"
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_what_only_anthropic_runs_is_named(server):
             {"messages": user([{"type": "tool_use", "id": "a", "name": "f"}])},
             "messages[0].content[0]",
         ),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"stop_sequences": [1]}, "stop_sequences"),
         ({"tool_choice": {"type": "any"}}, "tool_choice"),
         ({"tools": OFFERED * 2}, "tools"),

@@ -144,6 +144,114 @@ def test_markdown_is_rendered_and_text_stays_text(page):
     assert page.evaluate("navigator.clipboard.readText()") == 'if a < b:\n    print("**x**")'
 
 
+def rendered(page, text, selector):
+    render = """([text, selector]) => {
+        const box = document.createElement("div");
+        markdown(box, text, painter([[text, "target"]], []));
+        return [...box.querySelectorAll(selector)].map((one) => one.textContent);
+    }"""
+    return page.evaluate(render, [text, selector])
+
+
+def test_what_only_looks_like_markup_is_shown_as_written(page):
+    for text in (
+        "(a**2 + b**2)**0.5",
+        "2*3*4 and f(x)*g(x)*[1]",
+        r"C:\Users\_me\.ssh and \\server\share\*.txt, in C:\temp" + "\\\nthen",
+        "__init__.py, _private and private_",
+        "src/*.py, tests/*.py and **/*.md",
+        r"\(x\) and \[y\] and \*z\*",
+        "&amp; &#65; <b>x</b> <!-- y -->",
+        "5~10 or 20~30",
+        "[1]: https://example.org",
+    ):
+        assert rendered(page, text, "p") == [text]
+    fenced = "1. Run:\n   ```make\n   all:\n   \techo **a** | b\n\n   x\n   ```\n- ```\n  c\n  ```"
+    assert rendered(page, fenced, "li pre") == ["all:\n\techo **a** | b\n\nx", "c"]
+    table = "| a | b |\n|-|-|\n| `x | y` | p \\| q |"
+    assert rendered(page, table, "td") == ["x | y", "p | q"]
+    assert rendered(page, table + " surplus |", "p") == [table + " surplus |"]
+    assert rendered(page, "这是**重点**内容, **a:** b", "strong") == ["重点", "a:"]
+
+
+def test_each_character_has_its_own_tokens_colour(page):
+    render = r"""() => {
+        const box = document.createElement("div");
+        const pieces = ["```py\n", "py", "\n```\n1. ", "1"]
+            .map((text, place) => [text, place % 2 ? "lookup" : "target"]);
+        markdown(box, textOf(pieces), painter(pieces, []));
+        return [...box.querySelectorAll("[data-origin=lookup]")]
+            .map((one) => one.parentNode.tagName + one.textContent);
+    }"""
+    assert page.evaluate(render) == ["CODEpy", "P1"]
+
+
+def test_an_unfinished_answer_can_be_copied_and_a_dead_server_did_not_stop_it(page):
+    said = {"choices": [{"delta": {"content": "**So** far"}, "origin": "target"}]}
+    page.evaluate(
+        """(event) => {
+            const body = new ReadableStream({start(stream) { window.stream = stream; }});
+            stream.enqueue(new TextEncoder().encode(`data: ${JSON.stringify(event)}\\n\\n`));
+            const real = fetch;
+            fetch = async (path, options) =>
+                options.body ? new Response(body) : real(path, options);
+        }""",
+        said,
+    )
+    page.get_by_label("Message").fill("Hello")
+    page.keyboard.press("Enter")
+    page.get_by_role("button", name="Copy answer").click()
+    assert page.evaluate("navigator.clipboard.readText()") == "**So** far"
+    page.evaluate("stream.error(new TypeError())")
+    expect(page.locator(".note")).to_contain_text("Cut off by the server.")
+
+
+def test_the_page_follows_a_restart_and_claims_no_drafter_that_it_lacks(page, roomy):
+    with serving(roomy, "--served-model-name", "first", program=PARROT) as server:
+        page.goto(server.url)
+        expect(page.locator("#model")).to_have_text("first")
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached", timeout=30_000)
+    loading = {"error": {"message": "the model is still loading", "code": "loading"}}
+    page.route("**/v1/models", lambda route: route.fulfill(status=503, json=loading))
+    expect(page.get_by_role("alert")).to_contain_text("still loading", timeout=30_000)
+    page.unroute("**/v1/models")
+    flags = ["--served-model-name", "second", "--draft", "none", "--port", server.port]
+    with serving(roomy, *flags, program=PARROT):
+        expect(page.locator("#model")).to_have_text("second", timeout=30_000)
+        expect(page.get_by_role("alert")).to_be_hidden()
+        expect(page.get_by_text("no drafter")).to_be_visible()
+        say(page, LONG)
+        assert "peculation" not in page.inner_text("body").replace("speculation off", "")
+        assert len(page.bodies()) == 1
+
+
+def test_a_gain_that_misleads_is_explained(page):
+    comparison = page.locator(".comparison").last
+    say(page, LONG)
+    expect(comparison).to_have_text(re.compile(r"identical\.$"))
+    say(page, LONG)
+    expect(comparison).to_contain_text("repeats an earlier answer")
+
+    def crowded(route):
+        body = route.request.post_data_json | {"n": 2}
+        events = route.fetch(post_data=body).text().split("\n\n")
+        route.fulfill(body="\n\n".join(one for one in events if '"index":1' not in one))
+
+    page.route("**/completions", crowded, times=1)
+    say(page, "Something else")
+    expect(comparison).to_contain_text("Other requests shared the server")
+
+
+def test_a_phone_gives_the_chat_most_of_its_screen_and_explains_the_colours(page):
+    page.set_viewport_size({"width": 390, "height": 664})
+    say(page, LONG)
+    page.get_by_role("button", name="New chat").click()
+    say(page, LONG)
+    expect(page.locator("#legend")).to_contain_text(re.compile("Guessed by:.*lookup"))
+    assert page.locator("#chat").bounding_box()["height"] > 0.7 * 664
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+
 def test_no_markdown_loses_a_word_or_fails(page):
     parts = [*"`*_|->#[]()\\\n\n  ", "```\n", "**", "1. ", "- ", "|-|\n", "é", "é"]
     texts = ["".join(random.Random(seed).choices(parts, k=40)) for seed in range(1500)]

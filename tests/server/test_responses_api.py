@@ -163,7 +163,7 @@ def test_the_store_keeps_the_most_recently_used_that_fit(steps):
         ({"input": user([{"type": "input_image", "image_url": "x"}])}, "input[0].content"),
         ({"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id"),
         ({"input": [{"type": "item_reference", "id": "msg_0_0"}]}, "input[0].id"),
-        ({"input": [{"type": "computer_call"}]}, "input[0].type"),
+        ({"input": [{"type": "no_such_item"}]}, "input[0].type"),
         ({"max_output_tokens": 0}, "max_output_tokens"),
         ({"tools": [{"type": "function"}]}, "tools[0].name"),
         ({"tool_choice": "required"}, "tool_choice"),

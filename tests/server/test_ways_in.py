@@ -260,9 +260,10 @@ def test_a_refusal_is_logged_with_its_reason(real):
     real.fetch(COMPLETIONS, {"prompt": "Hi", "seed": SECRET})
     real.fetch(COMPLETIONS, {"prompt": "Hi", "guided_json": {"type": SECRET}})
     real.fetch(COMPLETIONS, {"prompt": "Hi", "guided_regex": f"({SECRET}"})
-    real.fetch(f"/{SECRET}")
+    real.fetch("/api/tags%0A%1B[31m")
     assert f"to {COMPLETIONS} with 400: seed must be a whole number" in real.log
-    assert ("with 404" in real.log, SECRET in real.log) == (True, False)
+    assert r"to '/api/tags\n\x1b[31m' with 404" in real.log
+    assert SECRET not in real.log
     for _ in range(150):
         real.fetch("/nowhere")
     assert real.log.count("refused") < 150

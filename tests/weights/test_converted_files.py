@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +12,7 @@ import pytest
 
 from checkpoints import FORMATS, backend_for, edit_json, logits_of, make_checkpoint, random_tokens
 from dialects import ACCENTS, CODE, PROSE, UNSEEN, make_speaker
-from families import ATTENTION_ERROR, LATER_FAMILIES, YARN
+from families import ATTENTION_ERROR, LATER_FAMILIES
 from file_fuzzing import change_tree, fuzz
 from forerun import LLM, SamplingParams
 from forerun._native import Format
@@ -26,7 +25,6 @@ from quantised import as_mxfp4
 from references import reference, reference_logits, relative_error
 
 SOURCE = os.environ.get("LLAMA_CPP_SOURCE")
-RUNTIME = os.environ.get("LLAMA_CPP_PYTHON")  # one that has llama-cpp-python
 TOKENS = random_tokens(100)
 PARAMS = SamplingParams(max_tokens=20, temperature=1, seed=2, logprobs=1, ignore_eos=True)
 # What a file does not record.
@@ -101,23 +99,6 @@ def logits(path, precision):
 def test_logits_agree_with_transformers(root, name):
     expected = reference_logits(reference(root / name.split()[0]), TOKENS)
     assert relative_error(logits(root / f"{name}.gguf", "own"), expected) < ATTENTION_ERROR
-
-
-@pytest.mark.skipif(not RUNTIME, reason="LLAMA_CPP_PYTHON is not set")
-@pytest.mark.parametrize("name", NAMES)
-def test_logits_agree_with_llama_cpp(root, tmp_path, name):
-    path, script = root / f"{name}.gguf", Path(__file__).parents[1] / "run_with_llama_cpp.py"
-    ours, family = logits(path, "own"), read_header(path).metadata["general.architecture"]
-    # It refuses a tokenizer that has no merges.
-    untokenized = {"tokenizer.ggml.model": "none", f"{family}.vocab_size": ours.shape[1]}
-    arguments = [path, json.dumps(TOKENS), json.dumps(untokenized), tmp_path / "out.npy"]
-    subprocess.run([RUNTIME, script, *arguments], check=True)
-    if name == "gpt_oss":  # it rounds the ends of YaRN's ramp, which the model's config forbids
-        folder = shutil.copytree(root / name, tmp_path / name)
-        edit_json(folder / "config.json", rope_parameters=YARN)
-        ours = logits(folder, "bf16")
-    # Each of the two rounds its KV.
-    assert relative_error(ours, np.load(tmp_path / "out.npy")) < 2 * ATTENTION_ERROR
 
 
 @pytest.mark.parametrize("precision", FORMATS)

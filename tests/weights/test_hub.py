@@ -270,3 +270,24 @@ def test_the_drafter_is_pulled_too(hub, pull, monkeypatch):
     assert not client.has("a/small", WEIGHTS)
     assert pull("a/m")[0] == 0
     assert client.has("a/small", WEIGHTS)
+
+
+@pytest.mark.parametrize("damage", ["cut", "changed"])
+def test_a_damaged_download_is_fetched_again_and_its_pack_is_not_used(
+    hub, tiny, pull, tmp_path, cache, damage
+):
+    expected = answer(tiny, draft="none")
+    pull("some/model")
+    [link] = tmp_path.glob("hub/*/snapshots/*/model.safetensors")
+    data = link.read_bytes()
+    link.resolve().write_bytes(data[:-9000] + bytes(9000 * (damage == "changed")))
+    if damage == "cut":
+        with pytest.raises(ForerunError, match="`forerun pull some/model` fetches it again"):
+            answer("some/model", draft="none")
+    else:
+        assert answer("some/model", draft="none") != expected
+    pull("some/model")
+    assert (link.read_bytes(), answer("some/model", draft="none")) == (data, expected)
+    hub.requests.clear()
+    pull("some/model")
+    assert hub.requests == []

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from forerun.config import NO_DRAFTER
+
 # Runs that are alike differ by about this much.
 _NOISE = 0.03
 
@@ -11,11 +13,17 @@ def is_slower(ratio: float | None) -> bool:
     return ratio is not None and round(ratio, 2) < 1
 
 
+def has_drafter(results: Mapping[str, Any]) -> bool:
+    return any(label != NO_DRAFTER for label in results["draft"])
+
+
 def verdict(results: Mapping[str, Any]) -> str:
     overall = results["overall"]
     texts = "every text was the same" if overall["identical"] else "some texts differed"
     if (ratio := overall["speedup"]) is None:
         return "The answers were too short to time."
+    if not has_drafter(results):
+        return f"With no drafter, decoding made {overall['plain_tokens_per_second']:.1f} tokens/s."
     return f"With speculation, decoding was {_compared(ratio)} without it, and {texts}."
 
 

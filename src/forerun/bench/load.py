@@ -40,6 +40,8 @@ Sides: TypeAlias = Callable[[Sequence[PromptEntry], int], list[LoadResult]]
 
 def off_and_on(runtime: Runtime, params: SamplingParams) -> Sides:
     engines = {"speculation off": runtime.engine(()), "speculation on": runtime.engine()}
+    if not runtime.drafters.specs:
+        engines = {"Plain decoding": engines["speculation off"]}
 
     def run(entries: Sequence[PromptEntry], clients: int) -> list[LoadResult]:
         runtime.forget_prefixes()

@@ -12,14 +12,8 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from forerun.bench.findings import is_slower, load_verdict, verdict
-from forerun.bench.table import (
-    HEADINGS,
-    LOAD_HEADINGS,
-    load_rows,
-    setup_line,
-    table_rows,
-)
+from forerun.bench.findings import has_drafter, is_slower, load_verdict, verdict
+from forerun.bench.table import category_table, load_table, setup_line
 from forerun.utils.files import replacing
 from forerun.utils.progress import printable
 
@@ -38,15 +32,19 @@ Rows = Sequence[Mapping[str, Any]]
 
 def write_report(results: Mapping[str, Any], path: Path) -> None:
     rows = [*results["categories"][:_MOST_CATEGORIES], results["overall"]]
+    plots = _plots(rows) if has_drafter(results) else {}
+    table = category_table(results)
+    _write("report.html", path, results, plots=plots, verdict=verdict(results), table=table)
+
+
+def _plots(rows: Rows) -> dict[str, str]:
     with _plotting():
-        plots = {
+        return {
             "Decoding speed-up; the line spans single prompts": _speedups(rows),
             "Tokens a second": _off_and_on(rows, "tokens_per_second"),
-            "Acceptance by position in a block": _acceptance(results["overall"]),
+            "Acceptance by position in a block": _acceptance(rows[-1]),
             "Seconds to the first token": _off_and_on(rows, "first_token_seconds"),
         }
-    table = {"headings": HEADINGS, "rows": table_rows(results)}
-    _write("report.html", path, results, plots=plots, verdict=verdict(results), **table)
 
 
 def write_load_report(results: Mapping[str, Any], path: Path) -> None:
@@ -54,8 +52,8 @@ def write_load_report(results: Mapping[str, Any], path: Path) -> None:
         "Tokens a second, all clients together": load_curve(results, "tokens_per_second"),
         "Seconds to the first token, median": load_curve(results, "first_token_seconds"),
     }
-    table = {"headings": LOAD_HEADINGS, "rows": load_rows(results)}
-    _write("load.html", path, results, plots=plots, verdict=load_verdict(results), **table)
+    table = load_table(results)
+    _write("load.html", path, results, plots=plots, verdict=load_verdict(results), table=table)
 
 
 def load_curve(results: Mapping[str, Any], key: str) -> str:

@@ -1,66 +1,62 @@
 """The cells of `bench`'s table, for the terminal and the report alike."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
-HEADINGS = (
-    "Category",
-    "Runs",
-    "Tokens/s off, on",
-    "Speed-up",
-    "Lowest to highest",
-    "Tokens a pass",
-    "Accepted at 1, 2, 3 (%)",
-    "First token off, on (s)",
-    "Same text",
-)
-LOAD_HEADINGS = (
-    "Side",
-    "Clients",
-    "Requests",
-    "Tokens/s",
-    "Ratio to the first",
-    "First token (s)",
-    "Prompt tokens, cached",
-    "Same text",
-)
+from forerun.bench.findings import has_drafter
+
+# Each row's cells, by their headings.
+Table: TypeAlias = list[dict[str, str]]
 
 
 def two_places(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
 
 
-def table_rows(results: Mapping[str, Any]) -> list[list[str]]:
+def category_table(results: Mapping[str, Any]) -> Table:
+    cells = _off_and_on if has_drafter(results) else _plain
     return [
-        [
-            row["category"],
-            str(row["prompts"]),
-            f"{row['plain_tokens_per_second']:.1f} {row['tokens_per_second']:.1f}",
-            two_places(row["speedup"]),
-            f"{two_places(row['lowest_speedup'])}–{two_places(row['highest_speedup'])}",
-            two_places(row["tokens_per_pass"]),
-            " ".join(f"{share * 100:.0f}" for share in row["acceptance_by_position"][:3]) or "-",
-            f"{row['plain_first_token_seconds']:.2f} {row['first_token_seconds']:.2f}",
-            "yes" if row["identical"] else "NO",
-        ]
+        {"Category": row["category"], "Runs": str(row["prompts"])} | cells(row)
         for row in (*results["categories"], results["overall"])
     ]
 
 
-def load_rows(results: Mapping[str, Any]) -> list[list[str]]:
+def _plain(row: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        "Tokens/s": f"{row['plain_tokens_per_second']:.1f}",
+        "First token (s)": two_places(row["plain_first_token_seconds"]),
+    }
+
+
+def _off_and_on(row: Mapping[str, Any]) -> dict[str, str]:
+    kept = [f"{share * 100:.0f}" for share in row["acceptance_by_position"]] + ["-"] * 3
+    return {
+        "Tok/s off": f"{row['plain_tokens_per_second']:.1f}",
+        "Tok/s on": f"{row['tokens_per_second']:.1f}",
+        "Speed-up": two_places(row["speedup"]),
+        "Least": two_places(row["lowest_speedup"]),
+        "Most": two_places(row["highest_speedup"]),
+        "Tokens a pass": two_places(row["tokens_per_pass"]),
+        **{f"{nth} kept (%)": kept[at] for at, nth in enumerate(("1st", "2nd", "3rd"))},
+        "First token off (s)": two_places(row["plain_first_token_seconds"]),
+        "First token on (s)": two_places(row["first_token_seconds"]),
+        "Same text": "yes" if row["identical"] else "NO",
+    }
+
+
+def load_table(results: Mapping[str, Any]) -> Table:
     return [
-        [
-            side["name"],
-            str(level["clients"]),
-            str(level["requests"]),
-            f"{side['tokens_per_second']:.1f}",
-            two_places(side["ratio"]) if index else "-",
-            two_places(side["first_token_seconds"]),
-            " ".join(
-                f"{side[k] / level['requests']:.0f}" for k in ("prompt_tokens", "cached_tokens")
-            ),
-            ("yes" if level["identical"] else "no") if index else "-",
-        ]
+        {
+            "Side": side["name"],
+            "Clients": str(level["clients"]),
+            "Requests": str(level["requests"]),
+            "Tokens/s": f"{side['tokens_per_second']:.1f}",
+            "Ratio to the first": two_places(side["ratio"]) if index else "-",
+            "First token (s)": two_places(side["first_token_seconds"]),
+            "Prompt tokens": f"{side['prompt_tokens'] / level['requests']:.0f}",
+            "Cached tokens": f"{side['cached_tokens'] / level['requests']:.0f}",
+            "Same text": ("yes" if level["identical"] else "no") if index else "-",
+        }
         for level in results["levels"]
         for index, side in enumerate(level["sides"])
     ]

@@ -18,3 +18,4 @@ class AnswerFormat:
     # Markers that are tokens of their own, which no text in a grammar can stand for.
     marker_ids: Mapping[str, int] = field(default_factory=dict)
     channels: Channels | None = None
+    previews: bool = False  # a long call's arguments are shown while they are written

@@ -1,8 +1,8 @@
 """From an answer's tokens to events."""
 
 from forerun.chat.answer_format import AnswerFormat
-from forerun.chat.events import End, Event, ReasoningDelta, TextDelta
-from forerun.chat.notations import Texts
+from forerun.chat.call_reader import KnownTools
+from forerun.chat.events import End, Event, ReasoningDelta, TextDelta, ToolCall
 from forerun.chat.reasoning import ReasoningParser
 from forerun.chat.tool_parser import Part, ThoughtCalls, ToolCallParser
 from forerun.engine.results import Chunk
@@ -11,11 +11,12 @@ from forerun.engine.results import Chunk
 class AnswerParser:
     """Splits one answer into reasoning, text and tool calls, as far as its format has them."""
 
-    def __init__(self, format: AnswerFormat, names: Texts) -> None:
-        """`names` has the tools that were offered."""
+    def __init__(self, format: AnswerFormat, tools: KnownTools) -> None:
         self._reasoning = ReasoningParser(format.thinking)
-        self._calls = ToolCallParser(names, format.syntax) if names else None
-        self._thought_calls = ThoughtCalls(names, format.syntax) if names else None
+        self._calls = (
+            ToolCallParser(tools, format.syntax, format.previews) if tools.offered else None
+        )
+        self._thought_calls = ThoughtCalls(tools, format.syntax) if tools.offered else None
         self._several_calls = format.several_calls
         self._markers = {id: marker for marker, id in format.marker_ids.items()}
         self._called = False
@@ -52,5 +53,5 @@ class AnswerParser:
                 events.append(delta(part))
             elif self._several_calls or not self._called:
                 events.append(part)
-                self._called = True
+                self._called |= isinstance(part, ToolCall)
         return events

@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from forerun.chat.events import ToolCall
-from forerun.chat.notations import OPENINGS, READERS, Texts
+from forerun.chat.notations import READERS, Types, with_missing_quote
+from forerun.chat.tool_offer import NAME_PATTERN
 from forerun.chat.tools import CallSyntax, to_json
 from forerun.utils.checks import whole_characters
 
@@ -15,22 +16,51 @@ _SPACE = re.compile(r"\s*")
 _BETWEEN = re.compile(r"[\s;,]*")
 
 
-def read_calls(body: str, syntax: CallSyntax, names: Texts, cut: bool) -> list[ToolCall] | None:
-    """None if it is no calls of these tools. If it was cut off, the calls that are whole."""
+class KnownTools(NamedTuple):
+    """What the reading of calls needs to know of a request's tools."""
+
+    offered: Types
+    withheld: Collection[str] = ()  # by `tool_choice`. The client could run them, and must not
+    strict: Collection[str] = ()  # only a call with its marker has been held to their schemas
+
+
+def read_calls(
+    body: str, syntax: CallSyntax, tools: KnownTools, cut: bool = False
+) -> list[ToolCall] | None:
+    """None if it is no calls. If it was `cut` off, the calls that are whole.
+
+    The call of a tool that does not exist is a call, so that the client can correct the model.
+    """
     calls = []
     try:
         items = _named(body, syntax, cut) if syntax.before_arguments else _objects(body, syntax)
         if not syntax.is_json:
-            items = READERS[syntax.notation](body, names)
+            items = READERS[syntax.notation](body, tools.offered)
         for item in items:
-            if item["name"] not in names:
+            if item["name"] not in tools.offered and not _is_unknown_call(item, syntax, tools):
                 return None
             calls.append(ToolCall(item["name"], whole_characters(to_json(_arguments(item)))))
     except (ValueError, RecursionError):
-        return calls if cut and (calls or _opens_a_call(body, syntax, names)) else None
+        return calls if cut else None
     except (TypeError, KeyError):
         return None
     return calls
+
+
+def read_closed_block(body: str, syntax: CallSyntax, tools: KnownTools) -> list[ToolCall] | None:
+    """The model has finished this block, so one marker that it lacks is filled in."""
+    mended = [body, body + ("</function>" if syntax.notation == "xml" else "}")]
+    if syntax.notation == "gemma":
+        mended.append(with_missing_quote(body, tools.offered))
+    readings = (read_calls(one, syntax, tools) for one in mended)
+    return next((calls for calls in readings if calls is not None), None)
+
+
+def _is_unknown_call(item: dict[str, Any] | Any, syntax: CallSyntax, tools: KnownTools) -> bool:
+    """Without a marker, an object that merely has a name is an answer in JSON."""
+    if not re.fullmatch(NAME_PATTERN, item["name"]) or item["name"] in tools.withheld:
+        return False
+    return bool(syntax.opener) or item.keys() - {"type"} == {"name", syntax.arguments_key}
 
 
 def _past(pattern: re.Pattern[str], text: str, start: int) -> int:
@@ -82,17 +112,3 @@ def _arguments(call: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(arguments, dict | None):
         raise TypeError
     return arguments or {}
-
-
-def _opens_a_call(body: str, syntax: CallSyntax, names: Collection[str]) -> bool:
-    """Tells half a call from prose that mentions a marker, and from an answer in JSON."""
-    if syntax.before_arguments:
-        openings = [name + m for name in names for m in (syntax.before_id, syntax.before_arguments)]
-    elif not syntax.is_json:
-        openings = [OPENINGS[syntax.notation]]
-    elif syntax.opener:
-        openings = ["{", "["]
-    else:
-        openings = [f'{{"name":{to_json(name)}' for name in names] + ['{"type":"function"']
-    start = "".join(body.split())
-    return any(one.startswith(start) or start.startswith(one) for one in openings)

@@ -17,6 +17,7 @@ class Constraint:
     must_call: bool = False
     several_calls: bool = True
     strict_tools: Collection[str] = ()  # their arguments are enforced even if a call is optional
+    withheld_tools: Collection[str] = ()  # the client has them, but does not allow them now
 
     @property
     def binds_text(self) -> bool:

@@ -96,7 +96,10 @@ class ControlTokens:
 
     def disguised_answer(self, text: str) -> str:
         """The markers of thoughts and calls stay, if the model itself writes them as text."""
-        return self._disguised(text, self._in_answers)
+        # A marker that is cut after its bracket is not recognised, and so is disguised.
+        cuts = [0, *(at + 1 for at in reasoning.mentions(text)), len(text)]
+        pieces = (text[start:end] for start, end in itertools.pairwise(cuts))
+        return "".join(self._disguised(piece, self._in_answers) for piece in pieces)
 
     def encode(self, prompt: str) -> list[int]:
         """The tokens of what a template has made of disguised texts."""

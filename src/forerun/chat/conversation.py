@@ -11,6 +11,11 @@ from forerun.sampling.params import SamplingParams
 _MOST_ANSWER_ROOM = 1024
 
 
+def answer_room(params: SamplingParams, context: int) -> int:
+    """The tokens that a history leaves free when it is shortened."""
+    return min(params.max_tokens or _MOST_ANSWER_ROOM, context // 4)
+
+
 class Conversation:
     """The history of a chat. It drops the oldest turns when the context runs short."""
 
@@ -20,7 +25,7 @@ class Conversation:
         self._chat, self._params = chat, params
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[Message] = []  # questions and answers in turn
-        self._longest = context - min(params.max_tokens or _MOST_ANSWER_ROOM, context // 4)
+        self._longest = context - answer_room(params, context)
 
     @property
     def messages(self) -> list[Message]:

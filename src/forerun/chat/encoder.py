@@ -39,10 +39,9 @@ class ChatEncoder(Portable):
         self._templates = [one for one in (self.template, self._tool_template) if one]
 
     @property
-    def efforts(self) -> tuple[str, ...]:
-        """How hard the model can be told to think. Only gpt-oss can."""
-        is_harmony = self.template and self.template.channel_style == "harmony"
-        return ("low", "medium", "high") if is_harmony else ()
+    def reads_effort(self) -> bool:
+        """Whether the model can be told how hard to think."""
+        return bool(self.template and self.template.efforts.levels)
 
     def warm_up(self) -> None:
         """Builds what is otherwise built on first use. A bad template is reported when used."""

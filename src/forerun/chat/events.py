@@ -1,6 +1,6 @@
 """What an answer is made of, in terms that belong to no API."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from forerun.engine.results import FinishReason
@@ -17,9 +17,19 @@ class ReasoningDelta:
 
 
 @dataclass(frozen=True)
+class CallDelta:
+    """More of the arguments of a long call, in a stream. Only a `ToolCall` makes the call whole."""
+
+    name: str
+    text: str
+    is_first: bool
+
+
+@dataclass(frozen=True)
 class ToolCall:
     name: str
     arguments: str  # JSON
+    sent: int = field(default=0, compare=False)  # so many of its characters have come as deltas
 
 
 @dataclass(frozen=True)
@@ -27,4 +37,4 @@ class End:
     reason: FinishReason
 
 
-Event: TypeAlias = TextDelta | ReasoningDelta | ToolCall | End
+Event: TypeAlias = TextDelta | ReasoningDelta | CallDelta | ToolCall | End

@@ -158,7 +158,7 @@ class GrammarWriter:
         return self._rule(f"/(?s:.*)/ {json.dumps(marker)}", "[lazy]")
 
     def _thought(self) -> str:
-        if self._format.thinking == "no":
+        if self._format.thinking in ("no", "closed"):
             return ""
         if self._style == "harmony":
             opening, rest = self._header("analysis"), self._end_of_message()

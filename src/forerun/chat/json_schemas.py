@@ -19,6 +19,12 @@ _ONE_OR_LIST = (
     *("allOf", "anyOf", "oneOf"),
 )
 _BY_NAME = ("properties", "patternProperties")
+# llguidance would name these too, but only once it has compiled, when a stream may have begun.
+_UNENFORCED = {
+    *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
+    *("propertyNames", "dependentRequired", "dependentSchemas", "dependencies"),
+    *("unevaluatedProperties", "not", "if", "then", "else"),
+}
 DEFINITIONS = ("$defs", "definitions")
 ANNOTATIONS = ("title", "description", "default", "examples", "$comment")
 
@@ -127,6 +133,9 @@ def _require_tag(node: _Schema, root: _Schema) -> None:
 def _relax(node: _Schema, strict: bool) -> Iterator[str]:
     """Takes out what llguidance refuses even when it is told to be lenient."""
     yield from fit_bounds(node)
+    for keyword in () if strict else _UNENFORCED & node.keys():
+        del node[keyword]
+        yield keyword
     if not strict and _needs_optional_properties(node):
         del node["minProperties"]
         yield "minProperties"

@@ -1,11 +1,12 @@
 """The forms of a prompt, and the one form that a conversation is brought into."""
 
 import json
-import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
-from forerun.errors import InputError
+from forerun.chat.content_parts import ContentReader
+from forerun.errors import InputError, warn
 from forerun.utils.checks import is_integer, is_list, refuse, whole_characters
 
 Message: TypeAlias = Mapping[str, Any]
@@ -35,32 +36,29 @@ def with_texts(change: Callable[[str], str], value: Any, depth: int = _DEEPEST) 
     return [with_texts(change, one, depth - 1) for one in value] if is_list(value) else value
 
 
-def joined_parts(content: Any) -> str:
-    """A content as one text. It is text already, or a list of text parts."""
-    if isinstance(content, str):
-        return content
-    if not is_list(content):
-        raise refuse("the content", "text or a list of text parts", content)
-    return "\n".join(map(_text_of, content))
-
-
-def _text_of(part: Any) -> str:
-    match part:
-        case {"type": str(kind)} if re.search("image|audio|video|file", kind):
-            pass
-        case {"text": str(text)} | {"refusal": str(text)}:
-            return text
-    raise refuse("a part of the content", '{"type": "text", "text": ...}', part)
+def asks_anew(roles: Sequence[object], index: int) -> bool:
+    """Whether a message is the question itself, and neither history nor an addition to results."""
+    return index == len(roles) - 1 and "tool" not in roles[-2:]
 
 
 def checked_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
     """Copies in the form that templates expect: text for content, and objects for arguments."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise refuse("messages", "a list of one or more messages", messages)
-    return [_checked_message(message, number) for number, message in enumerate(messages, 1)]
+    reader = ContentReader()
+    roles = [one.get("role") if isinstance(one, Mapping) else None for one in messages]
+    checked = [
+        _checked_message(
+            message, index + 1, partial(reader.text, is_question=asks_anew(roles, index))
+        )
+        for index, message in enumerate(messages)
+    ]
+    if reader.unseen:
+        warn(f"the model reads only text, so this is left out: {', '.join(sorted(reader.unseen))}")
+    return checked
 
 
-def _checked_message(message: Any, number: int) -> dict[str, Any]:
+def _checked_message(message: Any, number: int, text_of: Callable[[Any], str]) -> dict[str, Any]:
     fields = message.items() if isinstance(message, Mapping) else ()
     # A client's own objects come with every field that they lack as null, or as an empty list.
     given = {key: value for key, value in fields if key == "content" or not _is_empty(value)}
@@ -74,7 +72,7 @@ def _checked_message(message: Any, number: int) -> dict[str, Any]:
             continue
         if key == "content" and is_list(value):
             try:
-                value = joined_parts(value)
+                value = text_of(value)
             except InputError as error:
                 raise InputError(f"message {number}: {error}") from None
         if not isinstance(value, str):

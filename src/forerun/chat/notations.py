@@ -14,15 +14,20 @@ from typing import Any, TypeAlias
 GEMMA_QUOTE = '<|"|>'
 
 Call: TypeAlias = Mapping[str, Any]
-# For each tool, its parameters that take text, and those of them that also take null.
-Texts: TypeAlias = Mapping[str, Mapping[str, bool]]
+# For each tool, the JSON types that each of its parameters takes.
+Types: TypeAlias = Mapping[str, Mapping[str, frozenset[str]]]
 
 _DECODER = json.JSONDecoder(strict=False)
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?")
 _FUNCTION_END = re.compile(r"\s*</function>\s*")
 # A value may mention the closing tag, so it ends only at one before which something else begins.
-_PARAMETER_END = re.compile(r"\n?</parameter>(?=\s*(<parameter=|</function>))")
+_PARAMETER_END = re.compile(
+    r"\n?</parameter>(?=\s*(<parameter=|</function>))|\n?(?=</function>\s*(<function=|\Z))"
+)
+_NEXT_PARAMETER = re.compile(r"\n?<parameter=([^>\n]+)>")
+# Where Gemma's missing quote could stand, and how many such places are tried at each end.
+_QUOTE_PLACE, _MOST_PLACES = re.compile(r"(?<=[:\[,])|(?=[,\]}])"), 48
 _GEMMA_CALL = re.compile(r"\s*call:([^\s{]+)\s*")
 _GEMMA_PART = re.compile(
     r'<\|"\|>(?P<text>.*?)(?:<\|"\|>|(?P<open>\Z))|"(?:[^"\\]|\\.)*+"?'
@@ -45,18 +50,22 @@ _CONSTANTS = {
 }
 
 
-def read_xml(body: str, texts: Texts) -> Iterator[Call]:
+def read_xml(body: str, types: Types) -> Iterator[Call]:
     """Nothing in it says whether 42 is a number or a text, so the tool's schema has to."""
     at = 0
     while function := _FUNCTION.match(body, at):
-        name, at, arguments = function[1].strip(), function.end(), {}
+        name, at = function[1].strip(), function.end()
+        declared, arguments = types.get(name, {}), dict[str, Any]()
+        if (start := _past_space(body, at)) < len(body) and body[start] == "{":
+            arguments, at = _DECODER.raw_decode(body, start)
         while (parameter := _PARAMETER.match(body, at)) and (
             end := _PARAMETER_END.search(body, parameter.end())
         ):
             key, value, at = parameter[1].strip(), body[parameter.end() : end.start()], end.end()
-            nullable = texts.get(name, {}).get(key)
-            is_text = nullable is not None and not (nullable and value in ("null", "None"))
-            arguments[key] = value if is_text else _guessed(value)
+            if inner := _unclosed_before(value, {*arguments, key}, declared, body, at):
+                value, at = value[: inner.start()], parameter.end() + inner.start()
+            with contextlib.suppress(LookupError):
+                arguments[key] = _typed(value, declared.get(key, frozenset()))
         if not (end := _FUNCTION_END.match(body, at)):
             break
         yield {"name": name, "arguments": arguments}
@@ -65,20 +74,66 @@ def read_xml(body: str, texts: Texts) -> Iterator[Call]:
     raise ValueError
 
 
-def _guessed(value: str) -> Any:
+def _past_space(text: str, at: int) -> int:
+    while text[at : at + 1].isspace():
+        at += 1
+    return at
+
+
+def _unclosed_before(
+    value: str, given: Collection[str], declared: Collection[str], body: str, rest: int
+) -> re.Match[str] | None:
+    """The tag within a value that begins another parameter, if the value lacks its closer."""
+    for inner in _NEXT_PARAMETER.finditer(value, max(value.rfind("</parameter>"), 0)):
+        key = inner[1].strip()
+        is_lacking = key not in given and body.find(f"<parameter={key}>", rest) < 0
+        if is_lacking and (key in declared or not declared):
+            return inner
+    return None
+
+
+def _typed(value: str, kinds: Collection[str]) -> Any:
+    """Raises LookupError for a value that is empty, and can be neither text nor null."""
+    if "string" in kinds:
+        return None if "null" in kinds and value in ("null", "None") else value
+    if kinds and not value.strip():
+        if "null" not in kinds:
+            raise LookupError
+        return None
+    if "boolean" in kinds and value.strip().lower() in ("true", "false"):
+        return value.strip().lower() == "true"
     try:
-        found = _DECODER.decode(value)
+        found = _read_value(value.strip()) if kinds else _DECODER.decode(value)
         json.dumps(found, allow_nan=False)
-    except ValueError:
+    except (ValueError, TypeError):
         return _CONSTANTS.get(value.strip(), value)
-    return found
+    return _typed(found, kinds) if kinds and isinstance(found, str) else found
 
 
-def read_gemma(body: str, texts: Texts) -> Iterator[Call]:
+def read_gemma(body: str, types: Types) -> Iterator[Call]:
     """It is JSON with bare keys, and with a token of its own around texts."""
     if not (call := _GEMMA_CALL.match(body)):
         raise ValueError
+    yield {"name": call[1], "arguments": _gemma_arguments(body[call.end() :])}
 
+
+def with_missing_quote(body: str, types: Types) -> str:
+    """Adds a quote that Gemma's call lacks, if just one place gives the most arguments."""
+    if body.count(GEMMA_QUOTE) % 2 == 0 or not (call := _GEMMA_CALL.match(body)):
+        return body
+    places = [found.start() for found in _QUOTE_PLACE.finditer(body, call.end())]
+    declared, readings = types.get(call[1]), dict[int, dict[str, str]]()
+    for at in {*places[:_MOST_PLACES], *places[-_MOST_PLACES:]}:
+        mended = body[:at] + GEMMA_QUOTE + body[at:]
+        with contextlib.suppress(ValueError):
+            found = _gemma_arguments(mended[call.end() :])
+            if isinstance(found, dict) and (not declared or found.keys() <= declared.keys()):
+                readings.setdefault(len(found), {})[repr(found)] = mended
+    best = list(readings[max(readings)].values()) if readings else []
+    return best[0] if len(best) == 1 else body
+
+
+def _gemma_arguments(source: str) -> Any:
     def as_json(part: re.Match[str]) -> str:
         if part["text"] is not None:
             return '"' if part["open"] is not None else json.dumps(part["text"])
@@ -86,13 +141,10 @@ def read_gemma(body: str, texts: Texts) -> Iterator[Call]:
             return json.dumps(part["key"].strip())
         return json.dumps(_CONSTANTS[part[0]]) if part[0] in _CONSTANTS else part[0]
 
-    yield {
-        "name": call[1],
-        "arguments": _DECODER.decode(_GEMMA_PART.sub(as_json, body[call.end() :])),
-    }
+    return _DECODER.decode(_GEMMA_PART.sub(as_json, source))
 
 
-def read_python(body: str, texts: Texts) -> Iterator[Call]:
+def read_python(body: str, types: Types) -> Iterator[Call]:
     """A list of calls with keywords. Names such as `from` and `get-it` are no Python, but occur."""
     at = _PYTHON_START.match(body).end()  # type: ignore[union-attr]  # it matches anywhere
     while name := _PYTHON_CALL.match(body, at):
@@ -185,7 +237,7 @@ def _write_python(calls: Sequence[Call], opener: str, closer: str) -> str:
     return f"{opener}[{', '.join(map(written, calls))}]{closer}"
 
 
-READERS: dict[str, Callable[[str, Texts], Iterator[Call]]] = {
+READERS: dict[str, Callable[[str, Types], Iterator[Call]]] = {
     "xml": read_xml,
     "gemma": read_gemma,
     "python": read_python,
@@ -195,5 +247,3 @@ WRITERS: dict[str, Callable[[Sequence[Call], str, str], str]] = {
     "gemma": _write_gemma,
     "python": _write_python,
 }
-# What a call begins with, without its white space.
-OPENINGS = {"xml": "<function=", "gemma": "call:", "python": "["}

@@ -13,6 +13,7 @@ _MOST_BRANCHES = 256
 _REFERENCE = re.compile(r'"\$ref": ("(?:[^"\\]|\\.)*")')
 # Of an enum, so many values show what kinds it has.
 _SAMPLE = 16
+_TYPES = {str: "string", type(None): "null", bool: "boolean", list: "array", dict: "object"}
 
 
 def branches(schema: Any, root: Mapping[str, Any]) -> list[dict[str, Any]] | None:
@@ -81,15 +82,15 @@ def literals(branch: Mapping[str, Any]) -> list[Any] | None:
     return listed if listed and isinstance(listed, list) else None
 
 
-def text_parameters(function: Mapping[str, Any]) -> dict[str, bool]:
-    """Those that take a text, and whether each also takes null."""
+def parameter_types(function: Mapping[str, Any]) -> dict[str, frozenset[str]]:
+    """The JSON types that each declared parameter takes. None are listed if it takes any."""
     root = function.get("parameters") or {}
-    properties = root.get("properties") if isinstance(root, Mapping) else None
     found = {}
-    for name, schema in properties.items() if isinstance(properties, Mapping) else ():
-        options = branches(schema, root) or []
-        kinds = [one.get("type") for one in options]
-        listed = [value for one in options for value in (literals(one) or [])[:_SAMPLE]]
-        if "string" in kinds or any(isinstance(value, str) for value in listed):
-            found[name] = "null" in kinds or None in listed
+    for alternative in branches(root, root) or ():
+        properties = alternative.get("properties")
+        for name, schema in properties.items() if isinstance(properties, Mapping) else ():
+            options = branches(schema, root) or []
+            kinds = [one["type"] for one in options if isinstance(one.get("type"), str)]
+            listed = (value for one in options for value in (literals(one) or [])[:_SAMPLE])
+            found[name] = frozenset([*kinds, *(_TYPES.get(type(one), "number") for one in listed)])
     return found

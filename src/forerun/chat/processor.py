@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,16 +12,16 @@ from weakref import WeakValueDictionary
 from forerun.chat import reasoning, tool_offer
 from forerun.chat.annotation import Annotator
 from forerun.chat.answer_parser import AnswerParser
+from forerun.chat.call_reader import KnownTools
 from forerun.chat.constraint import Constraint
 from forerun.chat.encoder import ChatEncoder
 from forerun.chat.messages import Message, Prompt, checked_messages, is_conversation
-from forerun.chat.parameter_schemas import text_parameters
+from forerun.chat.parameter_schemas import parameter_types
 from forerun.chat.prompt_tokens import PromptTokenizer
 from forerun.chat.query import Blame, CheckedQuery, Choice, Query
 from forerun.chat.structured_output import StructuredOutput
-from forerun.chat.tools import XML
 from forerun.engine.request import Request
-from forerun.errors import InputError
+from forerun.errors import InputError, warn
 from forerun.sampling.params import SamplingParams, with_defaults
 from forerun.text.stop_strings import Thought
 from forerun.utils.checks import check_text, refuse
@@ -37,8 +36,6 @@ if TYPE_CHECKING:  # slow to import, and only grammars and the server need them
 COMPILE_SECONDS, COMPILE_SECONDS_A_MB = 0.5, 10
 
 _ESCAPED_MESSAGES, _MOST_ESCAPED = 8, 1 << 14
-
-_log = logging.getLogger("forerun")
 
 
 class ChatProcessor(Portable):
@@ -57,7 +54,9 @@ class ChatProcessor(Portable):
         longest_context: int,
         end_tokens: frozenset[int],
         defaults: SamplingParams,
+        suppressed: frozenset[int] = frozenset(),
     ) -> None:
+        self._suppressed = frozenset(token for token in suppressed if token < vocabulary)
         self.encoder, self.tokenizer, self.defaults = encoder, encoder.tokenizer, defaults
         self.structure = StructuredOutput(encoder, vocabulary, end_tokens)
         self.prompts = PromptTokenizer(encoder, vocabulary, context, longest_context)
@@ -87,6 +86,10 @@ class ChatProcessor(Portable):
         key = os.getpid(), checked.grammars[-1][1].text  # a forked child needs workers of its own
         if (grammar := self._grammars.get(key)) is None or grammar.has_failed:
             grammar = self._grammars[key] = self.compile(checked, self.workers.fork("the grammar"))
+        else:
+            grammar.is_shared = True
+        if grammar.relaxed:
+            warn(f"the schema is enforced without {', '.join(grammar.relaxed)}")
         return self.choices(checked, grammar)
 
     def request(self, prompt: Prompt, params: SamplingParams | None, raw: bool = False) -> Request:
@@ -152,14 +155,14 @@ class ChatProcessor(Portable):
             writes_json = chats and (query.tools or query.constraint.schema is not None)
             escaped = self.prompts.prediction(_escaped(prompts[0]) if writes_json else "")
             begun = _begun(prompts[0], variables) if chats else None
-            thinking = None
-            if chats and (query.splits_answer or params.stop):
+            thinking = channels = None
+            if chats:
                 thinking = self.structure.thinking(query, tokens[0], begun)
-            channels = self.structure.channels(query, begun is not None) if chats else None
+                channels = self.structure.channels(query, begun is not None, thinking == "does")
             format = replace(self.structure.format(query, thinking), channels=channels)
         if query.tools or not options.shows_controls:
             options = replace(options, channels=channels)
-        if thinking in ("may", "does"):
+        if thinking not in (None, "no"):
             thought = Thought(reasoning.OPEN, reasoning.CLOSE, begun=thinking == "does")
             options = replace(options, thought=thought)
         return CheckedQuery(
@@ -171,12 +174,12 @@ class ChatProcessor(Portable):
             n=query.n,
             options=options,
             format=format,
-            tool_names={
-                tool["function"]["name"]: text_parameters(tool["function"])
-                if format.syntax == XML
-                else {}
-                for tool in query.tools
-            },
+            tools=KnownTools(
+                {one["function"]["name"]: parameter_types(one["function"]) for one in query.tools},
+                query.constraint.withheld_tools,
+                query.constraint.strict_tools,
+            ),
+            thought_limit=self.structure.thought_limit(query, params, thinking),
             grammars=self.structure.grammars(query, format, blame),
         )
 
@@ -196,14 +199,16 @@ class ChatProcessor(Portable):
         for part, grammar in query.grammars:
             seconds = COMPILE_SECONDS + COMPILE_SECONDS_A_MB * len(grammar.text) / 2**20
             with blame(part):
-                mask, warnings = worker.call(_open_grammar, grammar.text, seconds=seconds)
-        if relaxed := [*grammar.relaxed, *warnings]:
-            _log.warning("a schema is enforced only in part: %s", "; ".join(relaxed[:10]))
-        return Grammar(worker, mask, self._vocabulary)
+                mask, relaxed = worker.call(_open_grammar, grammar.text, seconds=seconds)
+        return Grammar(worker, mask, self._vocabulary, sorted({*grammar.relaxed, *relaxed}))
 
     def choices(self, query: CheckedQuery, grammar: "Grammar | None") -> list[Choice]:
         """Those for one prompt after another."""
         choices: list[Choice] = []
+        forcing = query.thought_limit.start(self.tokenizer) if query.thought_limit else None
+        options = replace(
+            query.options, grammar=grammar, forcing=forcing, suppressed=self._suppressed
+        )
         for tokens in query.prompts:
             for number in range(query.n):
                 request = Request(
@@ -215,10 +220,10 @@ class ChatProcessor(Portable):
                     continues_prompt=query.continues,
                     prediction=query.prediction,
                     escaped=query.escaped,
-                    options=replace(query.options, choice=number, grammar=grammar),
+                    options=replace(options, choice=number),
                     leader=choices[-number].request if number else None,
                 )
-                choices.append(Choice(request, AnswerParser(query.format, query.tool_names)))
+                choices.append(Choice(request, AnswerParser(query.format, query.tools)))
         return choices
 
     def _check_ids(self, query: Query, blame: Blame) -> None:

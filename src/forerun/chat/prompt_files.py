@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from forerun.chat.content_parts import joined_parts
 from forerun.chat.messages import Message, checked_messages
 from forerun.chat.processor import ChatProcessor
 from forerun.chat.prompt_tables import Table
@@ -27,6 +28,14 @@ _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _FENCE = re.compile(r"```\w* *(?=\n)")
 _NO_CATEGORY = "prompts"
 _MESSAGE_FIELDS = ("role", "content", "tool_calls", "tool_call_id")
+# Each field of an entry, under the names that it may have. The first that is given is read.
+_FIELDS = (
+    ("prompt", "turns", "messages"),
+    ("system", "system_prompt"),
+    ("id", "question_id"),
+    ("category",),
+)
+_MOST_NAMED = 20
 
 _log = logging.getLogger("forerun")
 
@@ -83,10 +92,14 @@ def read_prompts(path: Path) -> list[PromptEntry]:
         records = ((line.strip(), f"{path}, line {number}") for number, line in _lines(text))
     entries, unread = [], set[str]()
     for record, place in records:
+        if isinstance(record, dict):
+            record, left_out = _fields(record)
+            unread |= left_out
         entries.append(_entry(record, place))
-        unread.update(_unread(record))
     if unread:
-        _log.warning("%s: not read: %s", path, ", ".join(sorted(unread)))
+        listed = (f'"{name[:40]}"' for name in sorted(unread)[:_MOST_NAMED])
+        names = ", ".join(listed).replace('"messages"', '"messages" beside a prompt')
+        _log.warning("%s: not read: %s", path, names + " and more" * (len(unread) > _MOST_NAMED))
     if not entries:
         raise InputError(f"{path} holds no prompts; write one on each line")
     return entries
@@ -137,7 +150,9 @@ def _starts_a_document(line: str) -> bool:
 
 
 def _is_conversation(record: Any) -> bool:
-    return isinstance(record, list) and any(isinstance(m, dict) and "role" in m for m in record)
+    return isinstance(record, list) and any(
+        isinstance(m, dict) and "role" in _lowered(m) for m in record
+    )
 
 
 def _entry(record: Any, place: str) -> PromptEntry:
@@ -149,7 +164,7 @@ def _entry(record: Any, place: str) -> PromptEntry:
         id = id if isinstance(id, str | int | float) else None
         entry = PromptEntry(_prompt(record), category, place, id, _answer(record))
         system = _mended(fields.get("system", fields.get("system_prompt")))
-        return entry.with_system(system) if system and isinstance(system, str) else entry
+        return entry.with_system(_system_text(system)) if system else entry
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
 
@@ -165,13 +180,33 @@ def _answer(record: Any) -> Answer | None:
     return None
 
 
-def _unread(record: Any) -> Iterator[str]:
-    """Fields that would have changed the answer."""
-    if isinstance(record, dict):
-        if record.get("tools"):
-            yield '"tools"'
-        if record.get("messages") and ("prompt" in record or record.get("turns")):
-            yield '"messages" beside a prompt'
+def _lowered(record: dict[str, Any]) -> dict[str, Any]:
+    """Its keys in lower case. One that was written so wins over another spelling."""
+    pairs = sorted(record.items(), key=lambda pair: pair[0] == pair[0].lower())
+    return {key.strip().lower(): value for key, value in pairs}
+
+
+def _fields(record: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
+    """An entry with its keys in lower case, and the names of its values that are not read."""
+    fields = _lowered(record)
+    if "model_fingerprint" in fields or "fingerprint" in fields:  # a line of our own answers
+        return fields, set()
+    read = {next((name for name in names if name in fields), "") for names in _FIELDS}
+    if not fields.get("turns") and "prompt" not in fields:
+        read.add("messages")
+    given = ((key, key.strip().lower(), value) for key, value in record.items())
+    return fields, {
+        key
+        for key, name, value in given
+        if _mended(value) not in (None, "", [], {}) and (name not in read or fields[name] != value)
+    }
+
+
+def _system_text(system: Any) -> str:
+    try:
+        return whole_characters(joined_parts(system))
+    except InputError:
+        raise refuse("system", "text or a list of text parts", system) from None
 
 
 def _mended(value: Any) -> Any:
@@ -191,7 +226,7 @@ def _prompt(record: Any) -> str | Sequence[Message]:
             if not check_text("the prompt", record).strip():
                 raise InputError("the prompt is empty")
             if "\0" in record:
-                raise InputError("the prompt holds a NUL character; is this a text file?")
+                raise InputError("the prompt holds a NUL character; take it out")
             return str(record)
         case {"messages": messages}:
             return _up_to_the_question(messages)
@@ -203,7 +238,8 @@ def _prompt(record: Any) -> str | Sequence[Message]:
 def _up_to_the_question(messages: Any) -> Sequence[Message]:
     """A data set's conversation ends with its answer, which is what the model is to write."""
     if isinstance(messages, list) and all(isinstance(message, dict) for message in messages):
-        messages = [{k: _mended(m[k]) for k in _MESSAGE_FIELDS if k in m} for m in messages]
+        lowered = map(_lowered, messages)
+        messages = [{k: _mended(m[k]) for k in _MESSAGE_FIELDS if k in m} for m in lowered]
     kept: list[Message] = [
         {**one, "role": one["role"].strip().lower()} for one in checked_messages(messages)
     ]

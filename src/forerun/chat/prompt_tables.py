@@ -68,12 +68,11 @@ class Table:
 
     @property
     def is_unmistakable(self) -> bool:
-        """Whether this is a table whatever its name, and not sentences with commas in them."""
+        """Whether this is a table whatever its name: its first line is wholly a header."""
         header = self._header
         if self._declared or not header or header.delimiter == "|":
             return bool(self._declared)
-        leads = header == self._tops[header.delimiter][0] and not self._is_prose(header)
-        return len(header.fields) > 1 or (len(header.filled) > 1 and leads)
+        return header == self._tops[header.delimiter][0] and self._is_only_names(header)
 
     def records(self) -> Iterator[tuple[dict[str, str], str]]:
         """Each row's fields, and its place."""
@@ -104,6 +103,7 @@ class Table:
 
     def _find_header(self) -> Row | None:
         found = [row for top in self._tops.values() for row in _possible_headers(top)]
+        found = [row for row in found if not self._is_sentence(row)]
         if not found:
             return None
         # Under another delimiter, the lines inside a quoted cell look like rows.
@@ -118,6 +118,16 @@ class Table:
             singular and len(row.filled) > 1 and not self._is_prose(row)
         )
         return plain, plain or singular, -row.line, len(row.fields), len(row.cells)
+
+    def _is_only_names(self, row: Row) -> bool:
+        names = [name for name in row.names if name]
+        is_known = all(any(name in known for known in _COLUMNS.values()) for name in names)
+        is_terse = not self._is_prose(row) and all(name.count("_") < 2 for name in names)
+        return len(names) > 1 and (is_known or is_terse)
+
+    def _is_sentence(self, row: Row) -> bool:
+        """Such as "Make a table with the columns name, id, text"."""
+        return self._is_prose(row) and any(len(cell.split()) > 2 for cell in row.cells)
 
     def _is_prose(self, row: Row) -> bool:
         line = self._text.split("\n", row.line)[row.line - 1]

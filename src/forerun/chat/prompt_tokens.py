@@ -36,7 +36,7 @@ class PromptTokenizer:
         if not tokens:
             raise InputError("the prompt is empty; give at least one token")
         if len(tokens) >= self._context:
-            raise self._too_long(f"{len(tokens)} tokens")
+            raise self._too_long(f"{len(tokens)} tokens", len(tokens))
         return self.checked_ids("the prompt", tokens)
 
     def checked_ids(self, place: str, ids: Iterable[int]) -> list[int]:
@@ -77,18 +77,21 @@ class PromptTokenizer:
         """Refuses what cannot possibly fit before spending seconds on tokenizing it."""
         context = self._context
         if characters > context and characters > context * self._tokenizer.longest_token:
-            raise self._too_long(f"{characters} characters")
+            raise self._too_long(f"{characters} characters", context + 1)
         if len(text) <= max(context * _CHARACTERS_A_TOKEN, _SLICE):
             return
         count = 0
         for start in range(0, len(text), _SLICE):
             count += len(self._tokenizer.encode(whole_characters(text[start : start + _SLICE])))
             if count > 2 * context:  # far beyond what cutting it up could add
-                raise self._too_long(f"{characters} characters")
+                raise self._too_long(f"{characters} characters", count)
 
-    def _too_long(self, size: str) -> PromptTooLong:
-        return PromptTooLong(
+    def _too_long(self, size: str, tokens: int) -> PromptTooLong:
+        error = PromptTooLong(
             f"the prompt has {size}, which leaves no room for an answer in a context of "
             f"{self._context} tokens; shorten it"
-            + (", or raise --context" if self._context < self._longest_context else "")
+            + f", or raise --context, up to {self._longest_context}"
+            * (self._context < self._longest_context)
         )
+        error.tokens, error.context = tokens, self._context
+        return error

@@ -7,10 +7,11 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from forerun.chat.answer_format import AnswerFormat
 from forerun.chat.answer_parser import AnswerParser
+from forerun.chat.call_reader import KnownTools
 from forerun.chat.constraint import Constraint
 from forerun.chat.grammar_writer import GrammarText
 from forerun.chat.messages import Prompt
-from forerun.chat.notations import Texts
+from forerun.chat.thought_budget import ThoughtLimit
 from forerun.chat.tools import Tool
 from forerun.engine.request import DEFAULT_OPTIONS, Request, RequestOptions
 from forerun.sampling.params import SamplingParams
@@ -34,6 +35,7 @@ class Query:
     constraint: Constraint = field(default_factory=Constraint)
     n: int = 1
     splits_answer: bool = False  # reasoning and tool calls come apart from the text
+    streams: bool = False  # a long call's arguments are wanted while they are written
     options: RequestOptions = DEFAULT_OPTIONS
 
 
@@ -49,7 +51,8 @@ class CheckedQuery:
     n: int
     options: RequestOptions
     format: AnswerFormat
-    tool_names: Texts
+    tools: KnownTools
+    thought_limit: ThoughtLimit | None
     # The last is to be enforced. Any before it is a part of that, and only shows whose fault it is.
     grammars: Sequence[tuple[QueryPart, GrammarText]]
 

@@ -1,5 +1,6 @@
 """Tells a thinking model's reasoning from its answer, as they arrive."""
 
+import re
 from typing import Literal, TypeAlias
 
 from forerun.chat.trailing_space import TrailingSpace
@@ -11,15 +12,52 @@ _NO_ANALYSIS = (
     f"{channels.CHANNEL}analysis{channels.MESSAGE}{channels.END}{channels.START}assistant"
 )
 
-# Where the prompt leaves the model: free to think, thinking already, or done with that.
-Thinking: TypeAlias = Literal["may", "does", "no"]
+_OPENING_QUOTE = re.compile(r"""(?<![^\s(\[*])[`"']\Z""")
+
+# Where the prompt leaves the model: free to think, thinking already, or after a closed thought,
+# where it may begin another all the same. With "no", the markers are only text.
+Thinking: TypeAlias = Literal["may", "does", "closed", "no"]
 
 
 def thinking_after(prompt_ending: str) -> Thinking:
     ending = prompt_ending.rstrip()
     if ending.endswith((OPEN, f"{channels.GEMMA_OPEN}thought")):
         return "does"
-    return "no" if ending.endswith((CLOSE, channels.GEMMA_CLOSE, _NO_ANALYSIS)) else "may"
+    return "closed" if ending.endswith((CLOSE, channels.GEMMA_CLOSE, _NO_ANALYSIS)) else "may"
+
+
+def quote_before(text: str, at: int) -> str:
+    """The quotation mark that opens just before a place, if any."""
+    found = _OPENING_QUOTE.search(text, max(at - 1, 0), at)
+    return found[0] if found else ""
+
+
+def closer_in(text: str, start: int = 0, last: bool = True, closer: str = CLOSE) -> int:
+    """Where a thought's closer stands without quotes around it, or -1. `last`: no text follows."""
+    while (start := text.find(closer, start)) >= 0:
+        quote, end = quote_before(text, start), start + len(closer)
+        if not quote or (text[end : end + 1] or quote * (not last)) != quote:
+            break
+        start = end
+    return start
+
+
+def mentions(answer: str) -> list[int]:
+    """Where a past answer only speaks of a marker, which a template must then take for text."""
+    opener, closer = answer.find(OPEN), closer_in(answer)
+    if not answer.lstrip().startswith(OPEN):
+        # The prompt may have opened the thought. A sentence has a space before the closer.
+        is_prose = 0 <= opener < closer or answer[:closer].endswith(" ")
+        opener, closer = -1, -1 if is_prose else closer
+    return [
+        found.start()
+        for found in re.finditer(r"(</?think>)|</?tool_call>", answer)
+        if (
+            found.start() not in (opener, closer)
+            if found[1]
+            else quote_before(answer, found.start())
+        )
+    ]
 
 
 def closed(prompt: str, opens_itself: bool, style: channels.Style | None = None) -> str:
@@ -47,27 +85,32 @@ class ReasoningParser:
         self.state = thinking
         self._space = TrailingSpace()
         self._held = ""  # it may be the start of a marker
+        self._before = ""  # the thought's last characters, which may open a quotation
         self._at_an_edge = thinking == "does"
 
     def push(self, text: str, last: bool = False) -> tuple[str, str]:
         """The reasoning and the answer that have become certain."""
         text, self._held = self._held + text, ""
-        if self.state == "may":
+        if self.state in ("may", "closed"):
             text = self._past_opening(text, last)
         if self.state != "does":
             return "", self._past_edge(text)
-        thought, marker, answer = text.partition(CLOSE)
-        if not marker and not last:
+        end = closer_in(self._before + text, len(self._before), last) - len(self._before)
+        thought, answer = (text[:end], text[end + len(CLOSE) :]) if end >= 0 else (text, "")
+        if end < 0 and not last:
             certain = possible_start(thought, [CLOSE])
             thought, self._held = thought[:certain], thought[certain:]
+        self._before = (self._before + thought)[-2:]
         thought = self._space.hold(self._past_edge(thought))
-        if marker:
+        if end >= 0:
             self.state, self._at_an_edge = "no", True
         return thought, self._past_edge(answer)
 
     def _past_opening(self, text: str, last: bool) -> str:
         opening = text.lstrip()
-        if opening.startswith(OPEN):
+        # After a closed thought, "<think> is a tag" is likelier a sentence than another thought.
+        is_sentence = self.state == "closed" and opening[len(OPEN) :][:1] in ("", " ")
+        if opening.startswith(OPEN) and not is_sentence:
             self.state, self._at_an_edge = "does", True
             self._space.take()
             return opening[len(OPEN) :]

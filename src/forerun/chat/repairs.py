@@ -9,7 +9,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from forerun.chat.reasoning import CLOSE, OPEN
-from forerun.chat.tools import CallSyntax, Tool, instructions, written_calls, written_result
+from forerun.chat.tools import (
+    HARMONY,
+    CallSyntax,
+    Tool,
+    instructions,
+    written_calls,
+    written_result,
+)
+from forerun.text.channels import CHANNEL, END, MESSAGE, START
 
 Turn: TypeAlias = dict[str, Any]
 Turns: TypeAlias = list[Turn]
@@ -18,6 +26,7 @@ Repair: TypeAlias = Callable[[Turns], Turns]
 KINDS = {"system": "s", "user": "u", "assistant": "a", "tool": "t"}
 EMPTY_THOUGHT = f"{OPEN}\n\n{CLOSE}\n"
 _BETWEEN_TEXTS = "\n\n"
+_THOUGHTS = ("reasoning_content", "thinking")
 _NOTE = secrets.token_hex(12)
 _NOTE_ID_BYTES = 16
 
@@ -43,8 +52,16 @@ def where(pattern: str, change: Repair) -> Repair:
 
 def joined(turns: Turns) -> Turns:
     """One turn, with the last one's role and calls."""
-    content = _BETWEEN_TEXTS.join(turn["content"] for turn in turns if turn["content"])
-    return [{**turns[-1], "content": content}]
+    fields = {"content", *(name for turn in turns for name in _THOUGHTS if name in turn)}
+    texts = {
+        name: _BETWEEN_TEXTS.join(turn[name] for turn in turns if turn.get(name)) for name in fields
+    }
+    return [turns[-1] | texts]
+
+
+def into_result(turns: Turns) -> Turns:
+    """The messages after a result are added to it."""
+    return [{**turns[0], "content": joined(turns)[0]["content"]}]
 
 
 def as_user(turns: Turns) -> Turns:
@@ -117,18 +134,18 @@ def thoughts_apart(turns: Turns) -> Turns:
             thought, content = thought.strip(), content.lstrip()
         if not thought:
             return {**turn, "content": content}
-        # gpt-oss's template refuses it beside a call's text.
-        names = ["reasoning_content", *["thinking"] * (not content)]
-        return {**turn, "content": content, **dict.fromkeys(names, thought)}
+        return {**turn, "content": content, **dict.fromkeys(_THOUGHTS, thought)}
 
     return [change(turn) if turn["role"] == "assistant" else turn for turn in turns]
 
 
 def one_call_each(turns: Turns) -> Turns:
-    [turn] = turns
+    """Each call gets a turn, which its own result follows."""
+    turn, *results = turns
     first, *others = turn["tool_calls"]
     later = [{"role": turn["role"], "content": "", "tool_calls": [call]} for call in others]
-    return [{**turn, "tool_calls": [first]}, *later]
+    pairs = itertools.zip_longest([{**turn, "tool_calls": [first]}, *later], results)
+    return [one for pair in pairs for one in pair if one]
 
 
 def text_before_calls(turns: Turns) -> Turns:
@@ -157,14 +174,18 @@ def text_as_note(turns: Turns) -> Turns:
     return [{**turn, "content": "", "tool_calls": [_with_function(first, name=name), *others]}]
 
 
-def notes_restored(rendered: str, opener: str) -> str:
+def notes_restored(rendered: str, syntax: CallSyntax | None) -> str:
     """Moves each note to where the model wrote it: just before the calls' opening marker."""
+    opener, frame = syntax.opener if syntax else "", "{}"
+    if syntax == HARMONY:
+        opener, frame = START, f"{START}assistant{CHANNEL}commentary{MESSAGE}{{}}{END}"
     pieces = rendered.split(_NOTE)
     # Gemma 4 repeats a call's name in its result.
     firsts = {pieces[index]: index for index in reversed(range(1, len(pieces), 2))}
     for note, index in firsts.items():
         before, marker, after = pieces[index - 1].rpartition(opener)
-        pieces[index - 1] = before + bytes.fromhex(note)[_NOTE_ID_BYTES:].decode() + marker + after
+        text = frame.format(bytes.fromhex(note)[_NOTE_ID_BYTES:].decode())
+        pieces[index - 1] = before + text + marker + after
     return "".join(pieces[::2])
 
 

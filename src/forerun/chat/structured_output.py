@@ -10,7 +10,9 @@ from forerun.chat.answer_format import AnswerFormat
 from forerun.chat.encoder import ChatEncoder
 from forerun.chat.grammar_writer import GrammarText, GrammarWriter
 from forerun.chat.query import Blame, Query, QueryPart
+from forerun.chat.thought_budget import ThoughtLimit
 from forerun.errors import InputError, ModelError
+from forerun.sampling.params import SamplingParams
 from forerun.text.channels import MARKERS, Channels
 from forerun.utils.portable import Portable
 
@@ -53,12 +55,24 @@ class StructuredOutput(Portable):
             return "does" if is_open else "no"
         return reasoning.thinking_after(self._tokenizer.decode(prompt[-16:], True))
 
-    def channels(self, query: Query, continues: bool) -> Channels | None:
+    def thought_limit(
+        self, query: Query, params: SamplingParams, thinking: reasoning.Thinking | None
+    ) -> ThoughtLimit | None:
+        if thinking in (None, "no"):
+            return None
+        template, budget = self._encoder.template_for(query.tools), params.thinking_budget
+        is_off = params.chat_template_kwargs.get("enable_thinking") is False
+        if is_off and thinking == "may" and not template.has_switch:
+            budget = 0  # the prompt could not say so
+        style = template.channel_style
+        return None if budget is None else ThoughtLimit(budget, style, thinking == "does")
+
+    def channels(self, query: Query, continues: bool, in_thought: bool) -> Channels | None:
         if not (style := self._encoder.template_for(query.tools).channel_style):
             return None
         found = {marker: self._tokenizer.core.token_to_id(marker) for marker in MARKERS[style]}
         ids = {id: marker for marker, id in found.items() if id is not None}
-        return Channels(style, ids, continues) if len(ids) == len(found) else None
+        return Channels(style, ids, continues, in_thought) if len(ids) == len(found) else None
 
     def format(self, query: Query, thinking: reasoning.Thinking | None) -> AnswerFormat:
         if not query.splits_answer:
@@ -68,7 +82,8 @@ class StructuredOutput(Portable):
         markers += syntax.markers * bool(query.tools)
         found = {marker: self._tokenizer.core.token_to_id(marker) for marker in markers}
         ids = {m: id for m, id in found.items() if id is not None and self._is_opaque(query, id)}
-        return AnswerFormat(syntax, query.constraint.several_calls, thinking or "no", ids)
+        several = query.constraint.several_calls
+        return AnswerFormat(syntax, several, thinking or "no", ids, previews=query.streams)
 
     def _is_opaque(self, query: Query, token: int) -> bool:
         """Where no grammar can follow, the compiler is not worth building."""

@@ -1,18 +1,22 @@
 """Chat templates, rendered as transformers renders them, for any order of messages."""
 
 import contextlib
+import logging
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from forerun.chat import reasoning, repairs
+from forerun.chat.efforts import EFFORT, Efforts, probed_efforts
 from forerun.chat.messages import Message, checked_messages
 from forerun.chat.repairs import Repair, Turns
 from forerun.chat.template_budget import OverLimit
 from forerun.chat.template_probes import PROBE_TOOL, example, needed_repairs, takes
 from forerun.chat.template_sandbox import SandboxedTemplate, one_line
-from forerun.chat.tools import LISTED, TAGGED, CallSyntax, Tool, syntax_of
+from forerun.chat.tool_forms import tool_forms
+from forerun.chat.tool_results import is_in_order, paired
+from forerun.chat.tools import LISTED, TAGGED, XML, CallSyntax, Tool, syntax_of
 from forerun.errors import ForerunError, InputError, ModelError
 from forerun.text.channels import Style, style_of
 from forerun.utils.portable import Portable
@@ -28,6 +32,10 @@ _SWITCHES: dict[str, tuple[object, object]] = {
     "thinking_budget": (0, -1),  # Seed
 }
 _CONTINUES = "continue_final_message"
+# R1's models always think. Others whose templates only strip past thoughts may never do so.
+_R1_TURN = "<｜Assistant｜>"
+
+_log = logging.getLogger("forerun")
 
 
 class ChatTemplate(Portable):
@@ -51,10 +59,23 @@ class ChatTemplate(Portable):
     def channel_style(self) -> Style | None:
         return style_of(self.source)
 
+    @cached_property
+    def efforts(self) -> Efforts:
+        def render(**variables: Any) -> str:
+            return self._probe(example("u")[0], (), enable_thinking=True, **variables)
+
+        with self._failing_clearly():
+            return probed_efforts(self.source, self._compiled.names, render)
+
+    @property
+    def has_switch(self) -> bool:
+        with self._failing_clearly():
+            return self._switch is not None
+
     def warm_up(self) -> None:
         """Compiles and probes. A bad template is reported when it is used."""
         with contextlib.suppress(ForerunError), self._failing_clearly():
-            _ = self._repairs, self._repairs_with_tools, self._switch
+            _ = self._repairs, self._repairs_with_tools, self._switch, self.efforts
 
     def render(
         self,
@@ -72,6 +93,11 @@ class ChatTemplate(Portable):
     ) -> str:
         """For what `checked_messages` has returned."""
         with self._failing_clearly():
+            # Templates of tagged calls name no result, so several messages of calls may come first.
+            if self._own_syntax not in (TAGGED, XML) or not is_in_order(turns):
+                turns = paired(turns)
+            if EFFORT in variables:
+                variables = {**variables, **self.efforts.variables(variables[EFFORT])}
             if self.channel_style:
                 turns = repairs.thoughts_apart(turns)
             thinking = variables.get(_SWITCH)
@@ -81,9 +107,8 @@ class ChatTemplate(Portable):
                 return self._left_open(turns, tools, variables)
             prompt = self._fitted(turns, tools, variables)
             if thinking is False and variables.get("add_generation_prompt", True):
-                return reasoning.closed(
-                    prompt, self.thinks and not self._switch, self.channel_style
-                )
+                opens_itself = self.thinks and not self._switch and _R1_TURN in self.source
+                return reasoning.closed(prompt, opens_itself, self.channel_style)
             return prompt
 
     def _left_open(self, turns: Turns, tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
@@ -102,7 +127,7 @@ class ChatTemplate(Portable):
     def _fitted(self, turns: Turns, tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
         """Renders once, unless the template fails in a way that no probe has shown."""
         failure: Exception | None = None
-        for form, offered in self._forms(turns, tools):
+        for form, offered, fallback in self._forms(turns, tools):
             try:
                 prompt = self._run(form, offered, variables)
             except (OverLimit, RecursionError, MemoryError):
@@ -111,28 +136,38 @@ class ChatTemplate(Portable):
                 failure = failure or error
             else:
                 if not offered or _names_a_tool(prompt, offered):
+                    if fallback and failure:  # its message may quote the request
+                        cause = type(failure).__name__
+                        _log.warning("the chat template failed (%s), so %s", cause, fallback)
+                    elif fallback:
+                        _log.warning("the chat template shows no tools, so %s", fallback)
                     return prompt
         assert failure
         raise failure
 
-    def _forms(self, turns: Turns, tools: Sequence[Tool]) -> Iterator[tuple[Turns, Sequence[Tool]]]:
-        """What to give the template, best first. The last form has no tools left to drop."""
-        syntax = self._own_syntax
+    def _forms(
+        self, turns: Turns, tools: Sequence[Tool]
+    ) -> Iterator[tuple[Turns, Sequence[Tool], str]]:
+        """What to give the template, best first, and how each form departs from the model's own."""
+        syntax, plain = self._own_syntax, "the conversation is given as plain turns"
+        in_words = "the tools are described in the system prompt" if tools and syntax else ""
         if tools and syntax:
-            yield _repaired(turns, self._repairs_with_tools), tools
-            yield repairs.alternating(turns, syntax), tools
+            repaired = _repaired(turns, self._repairs_with_tools)
+            yield from ((repaired, form, "") for form in tool_forms(tools))
+            alternating = repairs.alternating(turns, syntax)
+            yield from ((alternating, form, plain) for form in tool_forms(tools))
         if tools:
             turns = repairs.with_tools_described(turns, tools, syntax)
-        yield _repaired(turns, self._repairs), ()
-        yield repairs.alternating(turns, syntax), ()
+        yield _repaired(turns, self._repairs), (), in_words
+        yield repairs.alternating(turns, syntax), (), in_words or plain
 
     def _run(self, turns: Turns, tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
-        opener = self._spelt_syntax.opener if self._spelt_syntax else ""
-        if opener == LISTED.opener:
+        if self._spelt_syntax and self._spelt_syntax.opener == LISTED.opener:
             turns = repairs.with_short_ids(turns)
         if self._wants_parts:
             turns = repairs.content_as_parts(turns)
-        prompt = repairs.notes_restored(self._run_as_given(turns, tools, variables), opener)
+        prompt = self._run_as_given(turns, tools, variables)
+        prompt = repairs.notes_restored(prompt, self._spelt_syntax)
         # With thinking off, the template has put one there too.
         return prompt.replace(2 * repairs.EMPTY_THOUGHT, repairs.EMPTY_THOUGHT)
 

@@ -18,7 +18,7 @@ from forerun.chat.tools import CallSyntax, Tool
 Render: TypeAlias = Callable[[Turns, Sequence[Tool]], str]
 
 _ROLES = {letter: role for role, letter in repairs.KINDS.items()} | {"x": "narrator", "r": "tool"}
-_DESCRIPTION = "Zq9described"
+_DESCRIPTION, _THOUGHT = "Zq9described", "Zq9thought"
 PROBE_TOOL: Tool = {
     "type": "function",
     "function": {
@@ -77,7 +77,16 @@ def takes(render: Render, shape: str, tools: Sequence[Tool]) -> bool:
     return all(prompt.find(a) + len(a) < prompt.find(b) for a, b in itertools.pairwise(ordered))
 
 
-def _rules(syntax: CallSyntax | None, source: str) -> Iterator[tuple[str, Repair]]:
+def _user_ends_reasoning(render: Render, tools: Sequence[Tool]) -> bool:
+    """Whether the thought before a call is shown only until the user speaks."""
+    turns = example("uctu")[0]
+    turns[1] |= {"reasoning_content": _THOUGHT}
+    return _THOUGHT in render(turns[:-1], tools) and _THOUGHT not in render(turns, tools)
+
+
+def _rules(
+    syntax: CallSyntax | None, source: str, user_ends_reasoning: bool
+) -> Iterator[tuple[str, Repair]]:
     """Shapes, and the repair for a template that fails any. A repair may need the later ones."""
 
     def unknown_as_user(turns: Turns) -> Turns:
@@ -89,7 +98,10 @@ def _rules(syntax: CallSyntax | None, source: str) -> Iterator[tuple[str, Repair
     yield "uct uctauct", repairs.calls_as_text(syntax)
     yield "ucr", where("t+", repairs.results_as_user(syntax))
     yield "uot", where("c", repairs.arguments_as_object)
-    yield "umtt", where("c", repairs.one_call_each)
+    yield "umtt", where("ct*", repairs.one_call_each)
+    if user_ends_reasoning:  # so nothing within a loop of calls may become the user's
+        yield "uctsu suctsu", where("ts+", repairs.into_result)
+        yield "uctxu", where("t[sx]*x", repairs.into_result)
     yield "uxu", where("x", unknown_as_user)
     yield "ssu", where("^ss+", joined)
     yield "usu susu ussu", where("(?<=u)s+", as_user)
@@ -106,7 +118,7 @@ def _rules(syntax: CallSyntax | None, source: str) -> Iterator[tuple[str, Repair
     yield "a sa ct sct", where("^s*[ac](?!.*u)", after_empty("user"))
     yield "sua suct", repairs.system_into_last_user
     yield "uacta", where("a+c", joined)
-    has_opener = syntax and syntax.opener and syntax.notation != "harmony"
+    has_opener = syntax and syntax.opener
     yield "ubt ubtau", where("c", repairs.text_as_note if has_opener else repairs.text_before_calls)
     yield "uaau", where("aa+", joined)
     yield "uctu", where("(?<=t)u", after_empty("assistant"))
@@ -128,7 +140,7 @@ def needed_repairs(
         needed += [repairs.calls_as_text(None), where("t+", repairs.results_as_user(syntax))]
     # If even a question fails, as for want of a variable, the probes would show nothing.
     if takes(render, "u", tools):
-        for shapes, repair in _rules(syntax, source):
+        for shapes, repair in _rules(syntax, source, _user_ends_reasoning(render, tools)):
             if not all(takes(repaired, shape, tools) for shape in shapes.split()):
                 needed.append(repair)
     return needed

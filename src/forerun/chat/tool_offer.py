@@ -52,6 +52,7 @@ def offer(
         "must_call": must_call,
         "several_calls": several and allows_several,
         "strict_tools": {one.name for one in offered if one.strict},
+        "withheld_tools": {one.name for one in functions} - set(names),
     }
 
 
@@ -84,6 +85,10 @@ def _chosen(choice: Any, names: list[str]) -> tuple[list[Any], bool, bool]:
 
 def _name_of(tool: Any) -> str | None:
     match tool:
-        case {"function": {"name": str(name)}} | {"name": str(name)}:
+        case (
+            {"function": {"name": str(name)}}
+            | {"custom": {"name": str(name)}}
+            | {"name": str(name)}
+        ):
             return name
     return None

@@ -4,21 +4,19 @@ import contextlib
 import dataclasses
 import json
 import os
+import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import xxhash
+from typing import Any, BinaryIO, NamedTuple
 
 from forerun.chat.prompt_files import PromptEntry
-from forerun.cli.model_fingerprint import model_fingerprint
+from forerun.cli.recipe import Recipe
 from forerun.engine.results import Completion
 from forerun.errors import InputError
-from forerun.runtime.loaders.base import TargetLoader
-from forerun.runtime.loaders.native_loaders import NativeLoader
-from forerun.sampling.params import SamplingParams
+from forerun.utils.checks import is_integer
+from forerun.utils.files import replacing
 from forerun.utils.progress import say
 
 FORMAT_VERSION = 1
@@ -31,42 +29,139 @@ def as_json(completion: Completion) -> dict[str, Any]:
     return {k: v for k, v in record.items() if k not in (*unsplit, "tool_calls", "others")}
 
 
-class Recipe:
-    """What decides an answer besides its prompt. Drafters and threads do not."""
+class _Line(NamedTuple):
+    start: int
+    size: int
+    is_done: bool  # another run would give the same
+    is_cut: bool
 
-    def __init__(self, target: TargetLoader, params: SamplingParams, raw: bool) -> None:
-        given = {k: v for k, v in vars(params).items() if v != getattr(SamplingParams(), k)}
-        for name in ("prediction", "cache_salt"):  # they change only the speed
-            given.pop(name, None)
-        if schema := given.get("json_schema"):  # the order of its keys is that of the answer's
-            given["json_schema"] = json.dumps(schema)
-        self._target, self._options = target, [target.precision_name, raw, given]
-        if isinstance(target, NativeLoader) and target.quantises_kv:
-            self._options.append("q8 KV")
-        self.model_name = Path(target.identity).name
-        self.backend = "native" if isinstance(target, NativeLoader) else "torch"
+
+class AnswerFile:
+    """Lines are appended, also for a prompt that is answered again. `tidy` restores the order."""
+
+    def __init__(
+        self, stream: BinaryIO, path: Path | None, entries: Sequence[PromptEntry], recipe: Recipe
+    ) -> None:
+        self._stream, self._entries, self._recipe = stream, entries, recipe
+        self._path = path if path and path.is_file() else None
+        self._lines: dict[int, _Line] = {}  # the latest for each prompt
+        self._size, self._is_tidy = 0, True
+        if self._path:
+            self._resume(self._path)
+
+    @property
+    def to_do(self) -> list[int]:
+        lines = self._lines
+        return [at for at in range(len(self._entries)) if at not in lines or not lines[at].is_done]
+
+    @property
+    def cut(self) -> int:
+        """How many answers a limit has ended."""
+        return sum(line.is_cut for line in self._lines.values())
+
+    def add(self, index: int, outcome: Completion | Exception) -> None:
+        entry, recipe = self._entries[index], self._recipe
+        record: dict[str, Any] = {"format_version": FORMAT_VERSION, "index": index}
+        record |= {} if entry.id is None else {"id": entry.id}
+        record["prompt"] = entry.prompt
+        record |= {"error": str(outcome)} if isinstance(outcome, Exception) else as_json(outcome)
+        record |= {"model": recipe.model_name, "model_fingerprint": recipe.model_fingerprint}
+        record |= {"backend": recipe.backend, "options": recipe.options}
+        record["fingerprint"] = recipe.fingerprint(entry, recipe.model_name, recipe.max_tokens)
+        self._stream.write(line := json.dumps(record).encode() + b"\n")
+        self._stream.flush()
+        self._note(record, len(line), is_done="error" not in record)
+
+    def tidy(self) -> None:
+        """Leaves the latest line of each prompt, in their order."""
+        if self._is_tidy or not self._path:
+            return
+        with self._path.open("rb") as old, replacing(self._path.resolve()) as new:
+            shutil.copymode(self._path, new.name)
+            for _, line in sorted(self._lines.items()):
+                old.seek(line.start)
+                new.write(old.read(line.size))
+            new.flush()
+            os.fsync(new.fileno())
+
+    def _note(self, record: dict[str, Any], size: int, is_done: bool) -> None:
+        index, is_cut = record["index"], record.get("finish_reason") == "length"
+        self._is_tidy &= index == len(self._lines)
+        self._lines[index] = _Line(self._size, size, is_done, is_cut)
+        self._size += size
+
+    def _resume(self, path: Path) -> None:
+        """Reads the answers that are there, and cuts off one that a kill left unfinished."""
+        by_name = 0
+        with path.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                whole = line.endswith(b"\n")
+                if not whole and _OPENING.startswith(line[: len(_OPENING)]):
+                    os.truncate(self._stream.fileno(), self._size)
+                    break
+                if not line.strip():
+                    self._size += len(line)
+                    continue
+                if problem := self._problem(record := _parsed(line)):
+                    fix = "choose another --output, or remove the file"
+                    raise InputError(f"{path}, line {number} {problem}; {fix}")
+                self._note(record, len(line) + (not whole), self._is_done(record))
+                by_name += "model" not in record
+                if not whole:
+                    self._stream.write(b"\n")
+                    self._stream.flush()
+                    break
+        if by_name:
+            name = self._recipe.model_name
+            say(f"{path} knows the model of {by_name} answers only by its name, {name}")
+
+    def _problem(self, record: dict[str, Any]) -> str | None:
+        # Lines of earlier releases have no "options", and those of 0.1.0 no "model" either.
+        recipe, index, options = self._recipe, record.get("index"), record.get("options")
+        name = record.get("model", recipe.model_name)
+        is_ours = is_integer(index) and isinstance(name, str) and isinstance(options, dict | None)
+        if not is_ours or not {"format_version", "fingerprint"} <= record.keys():
+            return "is not an answer as Forerun writes them"
+        if record["format_version"] != FORMAT_VERSION:
+            return "was written by a newer Forerun"
+        if "model" in record and record.get("model_fingerprint") != recipe.model_fingerprint:
+            return "was made with another model, or with this one before its files changed"
+        if not 0 <= record["index"] < len(self._entries):
+            return f"answers another prompt: the input has only {len(self._entries)}"
+        entry = self._entries[record["index"]]
+        if options is not None and (differences := recipe.differences(options)):
+            return f"answers another prompt or setting: {'; '.join(differences)}"
+        limits = self._earlier_limits if options is None else [options.get("max_tokens")]
+        if all(record["fingerprint"] != recipe.fingerprint(entry, name, one) for one in limits):
+            others = ", or was made with another model or other options" * (options is None)
+            return f"answers another prompt than {entry.place}{others}"
+        if record.get("id", entry.id) != entry.id:
+            return f"has the id {record['id']!r}, and {entry.place} has {entry.id!r}"
+        prompt, answer = _lengths(record)
+        if answer > (recipe.max_tokens or answer):
+            return f"has an answer of {answer} tokens, which is more than --max-tokens now"
+        if prompt + answer > recipe.context:
+            return f"has {prompt + answer} tokens, which is more than --context now"
+        return None
+
+    def _is_done(self, record: dict[str, Any]) -> bool:
+        recipe, (prompt, answer) = self._recipe, _lengths(record)
+        has_room = answer != recipe.max_tokens and prompt + answer < recipe.context
+        if "error" in record or (record.get("finish_reason") == "length" and has_room):
+            return False
+        return bool(record.get("id") == self._entries[record["index"]].id)
 
     @cached_property
-    def model_fingerprint(self) -> str:
-        return model_fingerprint(self._target.model)
-
-    def fingerprint(self, entry: PromptEntry, model_name: str) -> str:
-        """A model that has been renamed is asked for under the name that a line has for it."""
-        value = [[model_name, *self._options], entry.prompt]
-        return xxhash.xxh64_hexdigest(json.dumps(value, sort_keys=True).encode())
-
-
-def answer_line(
-    index: int, entry: PromptEntry, recipe: Recipe, outcome: Completion | Exception
-) -> bytes:
-    record: dict[str, Any] = {"format_version": FORMAT_VERSION, "index": index}
-    record |= {} if entry.id is None else {"id": entry.id}
-    record["prompt"] = entry.prompt
-    record |= {"error": str(outcome)} if isinstance(outcome, Exception) else as_json(outcome)
-    record |= {"model": recipe.model_name, "model_fingerprint": recipe.model_fingerprint}
-    record["backend"] = recipe.backend
-    record["fingerprint"] = recipe.fingerprint(entry, recipe.model_name)
-    return json.dumps(record).encode() + b"\n"
+    def _earlier_limits(self) -> list[int | None]:
+        """What --max-tokens may have been, for lines that do not say: a cut answer's length."""
+        assert self._path
+        with self._path.open("rb") as lines:
+            cut = (one for one in map(_parsed, lines) if one.get("finish_reason") == "length")
+            return [
+                self._recipe.max_tokens,
+                None,
+                max((_lengths(one)[1] for one in cut), default=None),
+            ]
 
 
 @contextlib.contextmanager
@@ -86,33 +181,6 @@ def appending(path: Path | None) -> Iterator[BinaryIO]:
         yield stream
 
 
-def resume(stream: BinaryIO, path: Path, entries: Sequence[PromptEntry], recipe: Recipe) -> int:
-    """Counts the answers that are there, and cuts off one that a kill left unfinished."""
-    done = kept = by_name = 0
-    with path.open("rb") as lines:
-        for number, line in enumerate(lines, 1):
-            whole = line.endswith(b"\n")
-            if not whole and _OPENING.startswith(line[: len(_OPENING)]):
-                os.truncate(stream.fileno(), kept)
-                break
-            if line.strip():
-                record = _parsed(line)
-                if problem := _problem(record, entries[done : done + 1], recipe):
-                    raise InputError(
-                        f"{path}, line {number} {problem}; choose another --output, or remove the "
-                        "file"
-                    )
-                done += 1
-                by_name += "model" not in record
-            kept += len(line)
-            if not whole:
-                stream.write(b"\n")
-                break
-    if by_name:
-        say(f"{path} knows the model of {by_name} answers only by its name, {recipe.model_name}")
-    return done
-
-
 def first_record(path: Path) -> dict[str, Any]:
     """Empty if there is none that can be read."""
     with contextlib.suppress(OSError), path.open("rb") as lines:
@@ -128,15 +196,9 @@ def _parsed(line: bytes) -> dict[str, Any]:
     return record if isinstance(record, dict) else {}
 
 
-def _problem(record: dict[str, Any], expected: Sequence[PromptEntry], recipe: Recipe) -> str | None:
-    # Lines of release 0.1.0 have neither "model" nor "model_fingerprint".
-    name = record.get("model", recipe.model_name)
-    if not {"format_version", "fingerprint"} <= record.keys() or not isinstance(name, str):
-        return "is not an answer as Forerun writes them"
-    if record["format_version"] != FORMAT_VERSION:
-        return "was written by a newer Forerun"
-    if "model" in record and record.get("model_fingerprint") != recipe.model_fingerprint:
-        return "was made with another model, or with this one before its files changed"
-    if record["fingerprint"] not in [recipe.fingerprint(entry, name) for entry in expected]:
-        return "answers another prompt, or was made with another model or other options"
-    return None
+def _lengths(record: dict[str, Any]) -> tuple[int, int]:
+    """Of a line's prompt and its answer, in tokens."""
+    match record:
+        case {"stats": {"prompt_tokens": int(prompt)}, "token_ids": list(answer)}:
+            return prompt, len(answer)
+    return 0, 0

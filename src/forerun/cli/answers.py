@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from forerun.chat.prompt_files import PromptEntry
-from forerun.cli.answer_file import Recipe, answer_line, appending, first_record, resume
+from forerun.cli.answer_file import AnswerFile, appending, first_record
+from forerun.cli.recipe import Recipe
 from forerun.config import EngineConfig
 from forerun.engine.blocking_driver import BlockingDriver
+from forerun.engine.request import Request
 from forerun.errors import GenerationError
 from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.loaders.native_loaders import NativeLoader
-from forerun.runtime.placement import on_torch, place_target
-from forerun.runtime.runtime import Runtime
+from forerun.runtime.placement import is_optional, on_native, on_torch, place_target
+from forerun.runtime.runtime import Runtime, load_runtime
 from forerun.sampling.params import SamplingParams
 from forerun.utils.progress import progress_bar, say
 
@@ -32,43 +34,68 @@ def answer_all(
     raw: bool,
 ) -> None:
     target = _place(config, output)
-    recipe = Recipe(target, params, raw)
+    recipe = Recipe(target, config, params, raw)
     with appending(output) as stream:
-        done = resume(stream, output, entries, recipe) if output and output.is_file() else 0
-        if done:
+        answers = AnswerFile(stream, output, entries, recipe)
+        if done := len(entries) - len(answers.to_do):
             say(f"{output} holds {done} of {len(entries)} answers already")
-        if done == len(entries):
-            return
-        runtime = Runtime(target, config)
-        _ = recipe.model_fingerprint  # of the files as they were loaded
-        # Now, rather than after an hour. One is kept, and with it a grammar that they all share.
-        _kept = deque((entry.request(runtime.chat, params, raw) for entry in entries[done:]), 1)
-        requests = (entry.request(runtime.chat, params, raw) for entry in entries[done:])
-        failures, tokens, started = 0, 0, time.perf_counter()
-        with _progress(len(entries), bar=output is not None) as show_progress:
-            show_progress(done)
-            for index, outcome in enumerate(
-                BlockingDriver(runtime.engine()).outcomes(requests), done
-            ):
-                stream.write(answer_line(index, entries[index], recipe, outcome))
-                stream.flush()
-                failures += isinstance(outcome, Exception)
-                tokens += 0 if isinstance(outcome, Exception) else len(outcome.token_ids)
-                show_progress(index + 1)
+        try:
+            if answers.to_do:
+                runtime = load_runtime(config, target)
+                if runtime.loader is not target:  # the GPU has failed, so the precision differs
+                    recipe = Recipe(runtime.loader, config, params, raw)
+                    answers = AnswerFile(stream, output, entries, recipe)
+                _ = recipe.model_fingerprint  # of the files as they were loaded
+                _answer(runtime, entries, answers, params, raw, shows_bar=output is not None)
+        finally:
+            answers.tidy()
+    cut = (
+        f"{answers.cut} answers were cut off; a larger --max-tokens or --context redoes only those"
+    )
+    if answers.cut and (answers.to_do or params.json_schema is None):
+        say(cut)
+    if failed := len(answers.to_do):
+        raise GenerationError(f'{failed} prompts failed; see "error" in their lines, or run again')
+    if answers.cut and params.json_schema is not None:
+        raise GenerationError(f"not all JSON is whole: {cut}")
+
+
+def _answer(
+    runtime: Runtime,
+    entries: Sequence[PromptEntry],
+    answers: AnswerFile,
+    params: SamplingParams,
+    raw: bool,
+    shows_bar: bool,
+) -> None:
+    def request(number: int) -> Request:
+        return entries[to_do[number]].request(runtime.chat, params, raw)
+
+    to_do = answers.to_do
+    # Now, rather than after an hour. One is kept, and with it a grammar that they all share.
+    _kept = deque(map(request, range(len(to_do))), 1)
+    outcomes = BlockingDriver(runtime.engine()).outcomes(map(request, range(len(to_do))), request)
+    tokens, started, done = 0, time.perf_counter(), len(entries) - len(to_do)
+    with _progress(len(entries), shows_bar) as show_progress:
+        show_progress(done)
+        for number, outcome in enumerate(outcomes):
+            answers.add(to_do[number], outcome)
+            tokens += 0 if isinstance(outcome, Exception) else len(outcome.token_ids)
+            show_progress(done + number + 1)
     speed = tokens / (time.perf_counter() - started)
     say(
-        f"{len(entries) - done - failures} answers, {tokens} tokens, {speed:.1f} tokens/s, "
+        f"{len(to_do) - len(answers.to_do)} answers, {tokens} tokens, {speed:.1f} tokens/s, "
         f"{runtime.target.description}"
     )
-    if failures:
-        raise GenerationError(f'{failures} prompts failed; see "error" in their lines')
 
 
 def _place(config: EngineConfig, output: Path | None) -> TargetLoader:
-    """A file that was begun on PyTorch goes on there, though its model may now be native."""
+    """A file goes on with the backend that began it, though `auto` may now choose the other."""
     target = place_target(config)
     first = first_record(output) if output and output.is_file() else {}
     model, is_native = target.model, isinstance(target, NativeLoader)
+    if first.get("backend") == "native" and is_optional(target, config):
+        return on_native(model, config)
     may_have = config.backend == "auto" and not (model.is_gguf or model.is_quantised)
     if not (first and is_native and may_have):
         return target

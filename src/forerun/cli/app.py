@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -52,7 +53,9 @@ def run(arguments: list[str]) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     group = typer.main.get_command(app)
     try:
-        return int(group.main(arguments or ["--help"], "forerun", standalone_mode=False) or 0)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(str(message))
+            return int(group.main(arguments or ["--help"], "forerun", standalone_mode=False) or 0)
     except typer.TyperException as error:
         say(f"error: {error.format_message()} (see --help)")
         return error.exit_code

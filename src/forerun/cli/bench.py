@@ -11,7 +11,7 @@ from forerun.bench.comparison import Pair, describe, describe_sampling, measure,
 from forerun.bench.findings import verdict
 from forerun.bench.load import off_and_on
 from forerun.bench.remote import Remote, one_after_another
-from forerun.bench.table import HEADINGS, setup_line, table_rows
+from forerun.bench.table import category_table, setup_line
 from forerun.chat.prompt_files import PromptEntry
 from forerun.cli.bench_load import measure_load, parse_levels
 from forerun.cli.measuring import load_for, print_table, workload
@@ -125,6 +125,7 @@ def _print(results: dict[str, Any], as_json: bool) -> None:
     else:
         print(verdict(results))
         print(printable(f"{setup_line(results)}; draft: {', '.join(results['draft'])}"), end="\n\n")
-        print_table(HEADINGS, table_rows(results))
+        table = category_table(results)
+        print_table(list(table[0]), map(dict.values, table))
     if not results["complete"]:
         say(f"stopped after {len(results['runs'])} of {results['planned_runs']} runs")

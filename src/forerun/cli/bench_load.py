@@ -9,7 +9,7 @@ from typing import Any
 
 from forerun.bench.findings import load_verdict
 from forerun.bench.load import Sides, endless, summarise_level
-from forerun.bench.table import LOAD_HEADINGS, load_rows, setup_line
+from forerun.bench.table import load_table, setup_line
 from forerun.chat.prompt_files import PromptEntry
 from forerun.cli.measuring import print_table
 from forerun.utils.checks import check_integer, refuse
@@ -60,6 +60,7 @@ def _print(results: dict[str, Any], as_json: bool) -> None:
     else:
         print(printable(load_verdict(results)))
         print(printable(setup_line(results)), end="\n\n")
-        print_table(LOAD_HEADINGS, load_rows(results))
+        table = load_table(results)
+        print_table(list(table[0]), map(dict.values, table))
     if not results["complete"]:
         say(f"stopped after {len(results['levels'])} of {results['planned_levels']} loads")

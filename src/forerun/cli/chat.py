@@ -20,14 +20,16 @@ from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.request import Request
 from forerun.errors import GenerationError, InputError
 from forerun.runtime.placement import place_target
-from forerun.runtime.runtime import Runtime
+from forerun.runtime.runtime import load_runtime
 from forerun.utils.progress import say
 
+# "/think" and "/no_think" are meant for the model.
+_COMMAND = re.compile(r"/(?!think\b)[a-z?]+( .*)?", re.IGNORECASE)
 _HELP = f"""\
 /help      this list
 /history   the conversation so far
-/new       start again
-/exit      leave, as Ctrl-D does
+/new       start again, as /clear does
+/exit      leave, as /bye and Ctrl-D do
 
 Enter sends a message, and a pasted text is one message. Alt-Enter begins a new line, and {QUOTES}
 encloses several. The arrow keys and Ctrl-R find earlier messages. Ctrl-C ends an answer.
@@ -48,25 +50,26 @@ def chat(
     target = place_target(config)
     if target.model.encoder.template is None:
         raise InputError(f"{target.name} has no chat template; use forerun generate")
-    runtime = Runtime(target, config)
+    runtime = load_runtime(config, target)
     if at_terminal():
         say(f"{target.name}, {runtime.target.description}; /help lists the commands")
     driver = BlockingDriver(runtime.engine())
     conversation = Conversation(runtime.chat, runtime.target.context, params, system)
     for message in messages(history):
         match message:
-            case "/exit" | "/quit":
+            case "/exit" | "/quit" | "/bye":
                 return
-            case "/new":
+            case "/new" | "/clear":
                 conversation.clear()
-            case "/help":
+            case "/help" | "/?":
                 show(_HELP)
             case "/history":
                 show("".join(f"{one['role']}: {one['content']}\n" for one in conversation.messages))
-            case _ if at_terminal() and re.fullmatch(r"/[a-z?]+", message):
-                say(f"there is no command {message}; /help lists them")
+            case _ if _COMMAND.fullmatch(message):
+                say(f"there is no command {message}; /help lists them, and /{message} sends it")
             case _:
-                _take_turn(driver, conversation, message)
+                is_escaped = _COMMAND.fullmatch(message[1:]) and message.startswith("/")
+                _take_turn(driver, conversation, message[1:] if is_escaped else message)
 
 
 def _take_turn(driver: BlockingDriver, conversation: Conversation, message: str) -> None:
@@ -76,6 +79,10 @@ def _take_turn(driver: BlockingDriver, conversation: Conversation, message: str)
             turns = "turn" if dropped == 1 else f"{dropped} turns"
             say(f"the context is full, so the oldest {turns} had to be dropped")
         conversation.note_answer(message, _answer(driver, request))
+        if len(request.sequence.tokens) == driver.engine.target.context:
+            say(
+                "the answer has reached the end of the context; see --context, or begin a /new chat"
+            )
     except (InputError, GenerationError) as error:
         say(f"error: {error}")
 

@@ -4,6 +4,7 @@ import os
 import select
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:  # slow to import, and only a terminal needs it
     from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
 QUOTES = '"""'
+_NOT_KEPT = "messages are not kept for later chats: {}"
 
 
 def at_terminal() -> bool:
@@ -65,16 +67,28 @@ def _typed(keeps_history: bool) -> Iterator[str]:
 
 
 def _history() -> "History | None":
+    from prompt_toolkit.application import run_in_terminal
     from prompt_toolkit.history import FileHistory
+
+    class ForgivingHistory(FileHistory):
+        has_failed = False
+
+        def store_string(self, string: str) -> None:
+            try:
+                if not self.has_failed:
+                    super().store_string(string)
+            except OSError as error:
+                self.has_failed = True
+                run_in_terminal(partial(say, _NOT_KEPT.format(error)))
 
     path = history_file()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
     except OSError as error:
-        say(f"messages are not kept for later chats: {error}")
+        say(_NOT_KEPT.format(error))
         return None
-    return FileHistory(path)
+    return ForgivingHistory(path)
 
 
 def _keys() -> "KeyBindings":

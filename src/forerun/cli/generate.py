@@ -1,10 +1,12 @@
 """`forerun generate`."""
 
+import contextlib
 import io
 import json
+import select
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 
@@ -14,12 +16,14 @@ from forerun.cli.answer_printer import AnswerPrinter
 from forerun.cli.explain import Explanation, as_records
 from forerun.cli.options import AsJson, ModelOptions, SamplingOptions, inline_or_file, with_groups
 from forerun.cli.statistics import statistics_line
-from forerun.errors import InputError
+from forerun.errors import GenerationError, InputError
 from forerun.llm import LLM
 from forerun.utils.checks import refuse
 from forerun.utils.files import parse_json, read_stream, read_text
+from forerun.utils.progress import say
 
 _MAX_PROMPT_BYTES = 16 << 20
+_PIPE_SECONDS = 3
 
 
 @with_groups
@@ -99,6 +103,16 @@ def generate(
     else:
         printer.finish()
     print(f"{statistics_line(completion.stats)}, {llm.backend}", file=sys.stderr)
+    if completion.finish_reason == "length":
+        is_full = len(completion.token_ids) != params.max_tokens
+        cause = (
+            f"the context of {llm.context} tokens is full" if is_full else "--max-tokens is reached"
+        )
+        if json_schema is not None:
+            limit = "--context" if is_full else "it"
+            raise GenerationError(f"the JSON is cut off, since {cause}; raise {limit}")
+        if is_full:
+            say(f"the answer is cut off, since {cause}; see --context")
 
 
 def _schema(given: str | None) -> dict[str, Any] | None:
@@ -110,11 +124,27 @@ def _schema(given: str | None) -> dict[str, Any] | None:
 
 
 def _prompt_text(prompt: str | None, raw: bool) -> str:
-    if prompt == "-" or (prompt is None and sys.stdin and not sys.stdin.isatty()):
-        stream = sys.stdin.buffer if sys.stdin else io.BytesIO()
-        prompt = read_stream(stream, "standard input", _MAX_PROMPT_BYTES)
-        if not raw:
-            prompt = prompt.strip("\n")
-    if not prompt:
+    """Text that is piped in goes before a prompt that is given."""
+    stdin, piped = sys.stdin, ""
+    is_piped = bool(stdin and stdin.readable() and not stdin.isatty())
+    if prompt == "-" or (is_piped and (prompt is None or _speaks(stdin))):
+        piped = read_stream(
+            stdin.buffer if stdin else io.BytesIO(), "standard input", _MAX_PROMPT_BYTES
+        )
+    asked = None if prompt == "-" else prompt
+    piped = piped.strip("\n") if asked or not raw else piped
+    if not (text := "\n\n".join(filter(None, [piped, asked]))):
         raise InputError('the prompt is empty; try: forerun generate "Name five rivers."')
-    return prompt
+    return text
+
+
+def _speaks(stdin: TextIO) -> bool:
+    """A program that starts us may leave a pipe open, and never write to it."""
+    with contextlib.suppress(io.UnsupportedOperation):  # it is no file, and so cannot block
+        if not select.select([stdin], [], [], _PIPE_SECONDS)[0]:
+            say(
+                f"standard input has been silent for {_PIPE_SECONDS} s, so it is left out; give "
+                "</dev/null to skip the wait, or - as the prompt to wait for it"
+            )
+            return False
+    return True

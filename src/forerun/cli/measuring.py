@@ -9,7 +9,7 @@ from forerun.chat.prompt_files import PromptEntry, in_turn, read_prompts
 from forerun.cli.options import SamplingOptions
 from forerun.config import EngineConfig
 from forerun.runtime.loaders.base import TargetLoader
-from forerun.runtime.runtime import Runtime
+from forerun.runtime.runtime import Runtime, load_runtime
 from forerun.sampling.params import SamplingParams
 from forerun.utils.progress import printable
 
@@ -33,13 +33,13 @@ def load_for(
     all_offers: bool = False,
 ) -> Runtime:
     """A prompt that cannot run is refused now, not after an hour of measuring."""
-    runtime = Runtime(target, config, all_offers=all_offers)
+    runtime = load_runtime(config, target, all_offers)
     for entry in entries:
         entry.request(runtime.chat, params)
     return runtime
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(headings: Sequence[str], rows: Iterable[Iterable[str]]) -> None:
     """Headings wrap to the width of their cells, which are never cut."""
     from rich import box
     from rich.cells import cell_len

@@ -117,6 +117,7 @@ class SamplingDefaults:
         bool | None,
         _sampling(None, "Whether a model that can think does.", "--thinking/--no-thinking"),
     ] = None
+    thinking_budget: Annotated[int | None, _sampling("N", "Close a thought after N tokens.")] = None
 
     def params(self, **others: Any) -> SamplingParams:
         values = dataclasses.asdict(self) | others

@@ -1,5 +1,6 @@
 """`forerun pull`."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -32,7 +33,7 @@ def pull(
         _list(model)
         return
     config = parse_config(model)
-    checkpoint = open_checkpoint(config.model)
+    checkpoint = _mended(config.model)
     # A model that cannot be run is refused before its weights are fetched.
     only_drafts = drafter_kind(checkpoint, checkpoint.json(CONFIG, required=True))
     target = None if only_drafts else place_target(replace(config, model=checkpoint.name))
@@ -41,10 +42,18 @@ def pull(
     for offer in offers_for(target) if target and drafter else ():
         try:
             if offer.kind is DrafterKind.CHECKPOINT:
-                _download(open_checkpoint(offer.name))
+                _download(_mended(offer.name))
             return
         except ModelError as error:
             say(f"going on without {offer.name}: {error}")
+
+
+def _mended(model: str) -> Checkpoint:
+    if named := hub_name(model):
+        # Other quantisations may take minutes to check. A split file's parts share their stem.
+        stem = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", (named.file or "").lower())
+        hub.mend(named.repo, named.revision, lambda file: stem in file.lower())
+    return open_checkpoint(model)
 
 
 def _download(checkpoint: Checkpoint) -> list[Path]:

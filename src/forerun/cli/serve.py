@@ -22,8 +22,12 @@ def serve(
     ] = "127.0.0.1",
     port: Annotated[int, typer.Option(metavar="N", help="0 takes any that is free.")] = 8000,
     api_key: Annotated[
-        str | None,
-        typer.Option(metavar="KEY", envvar="FORERUN_API_KEY", help="Clients must send this."),
+        list[str] | None,
+        typer.Option(
+            metavar="KEY",
+            envvar="FORERUN_API_KEY",
+            help="Clients must send one. Repeatable.",
+        ),
     ] = None,
     admin_key: Annotated[
         str | None,
@@ -59,7 +63,7 @@ def serve(
     options = ServerConfig(
         host=host,
         port=port,
-        api_key=api_key,
+        api_keys=api_key or (),
         admin_key=admin_key,
         origins=[origin.rstrip("/").lower() for origin in allow_origin or ()],
         max_running=max_running,

@@ -3,20 +3,21 @@
 import os
 import threading
 import weakref
-from collections import deque
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sized
 from typing import TYPE_CHECKING
 
 from forerun.engine.engine import Engine
 from forerun.engine.request import Request
 from forerun.engine.results import Chunk, Completion
-from forerun.errors import ForerunError, GenerationError
+from forerun.errors import ForerunError, GenerationError, WorkerLost
 
 if TYPE_CHECKING:
     import asyncio
 
 # While one long answer holds up the order, no more than so many are made beyond it.
 _MOST_AHEAD = 512
+_MOST_RETRIES = 4
 _CLOSED = "this LLM has been closed; make a new one"
 
 
@@ -99,32 +100,49 @@ class BlockingDriver:
         finally:
             self._cancel(requests)
 
-    def outcomes(self, requests: Iterable[Request]) -> Iterator[Completion | GenerationError]:
-        """In order, for any number of requests, since it takes only a few batches ahead."""
-        supply, engine = iter(requests), self.engine
-        taken: deque[Request] = deque()
+    def outcomes(
+        self, requests: Iterable[Request], again: Callable[[int], Request] | None = None
+    ) -> Iterator[Completion | GenerationError]:
+        """In order, for any number of requests, since it takes only a few batches ahead.
+
+        `again` makes the request of that number anew, after its grammar's worker has been lost.
+        """
+        supply, engine = enumerate(requests), self.engine
+        taken: dict[int, Request] = {}
+        retries = Counter[int]()
 
         def top_up() -> None:
             while engine.state().waiting < engine.max_running and len(taken) < _MOST_AHEAD:
-                if (request := next(supply, None)) is None:
+                if (numbered := next(supply, None)) is None:
                     return
-                taken.append(request)
-                engine.add_request(request)
+                taken[numbered[0]] = numbered[1]
+                engine.add_request(numbered[1])
+
+        def retry(make: Callable[[int], Request], first: int) -> None:
+            for number, request in taken.items():
+                if number == first or any(isinstance(one, WorkerLost) for one in request.events):
+                    retries[number] += 1
+                    taken[number] = make(number)
+                    engine.add_request(taken[number])
 
         try:
             top_up()
             while taken:
+                number = next(iter(taken))
                 try:
-                    for chunk in self._chunks(taken[0]):
+                    for chunk in self._chunks(taken[number]):
                         top_up()
                         if chunk.completion:
                             yield chunk.completion
                 except GenerationError as error:
+                    if again and isinstance(error, WorkerLost) and retries[number] < _MOST_RETRIES:
+                        retry(again, number)
+                        continue
                     yield error
-                taken.popleft()
+                del taken[number]
                 top_up()
         finally:
-            self._cancel(taken)
+            self._cancel(taken.values())
 
     def _cancel(self, requests: Iterable[Request]) -> None:
         if (engine := self._engine) and not self._refusal:

@@ -164,6 +164,7 @@ class Engine:
                 for row in share.prompt_rows:
                     request.score(of_prompts(row))
                 if draft:
+                    request.stats.shared_passes += len(shares) > 1
                     outcomes.append(self._follow(share, draft, paths[draft], logprobs))
                 else:
                     self._scheduler.commit(request, range(share.length))

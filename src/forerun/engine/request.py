@@ -11,8 +11,8 @@ from forerun.backends.pass_result import Logprobs
 from forerun.engine.acceptance_counts import AcceptanceCounts
 from forerun.engine.results import Chunk, Completion, FinishReason, Stats, TokenLogprob
 from forerun.sampling.params import SamplingParams
-from forerun.sampling.sampler import Restrictions, Sampler
-from forerun.speculation.draft import TARGET, Draft, TokenSequence
+from forerun.sampling.sampler import Forcing, Restrictions, Sampler
+from forerun.speculation.draft import TARGET, Draft, PrivateScope, TokenSequence
 from forerun.text.channels import Channels
 from forerun.text.detokenizer import Detokenizer
 from forerun.text.stop_strings import StopStrings, Thought
@@ -31,8 +31,10 @@ class RequestOptions:
     choice: int = 0  # requests that differ only in this sample independently
     grammar: "Grammar | None" = None
     allowed_tokens: frozenset[int] | None = None  # the only ones that may be picked
+    suppressed: frozenset[int] = frozenset()  # the model's config rules them out
     stop_tokens: frozenset[int] = frozenset()  # further end tokens, which `ignore_eos` leaves
     min_tokens: int = 0  # no end token or stop string comes before so many
+    forcing: Forcing | None = None  # such as the end of a thought that has used its budget
     thought: Thought | None = None  # that stop strings pass over
     channels: Channels | None = None  # that are respelt as tags
     keeps_stop: bool = False  # the text ends with its stop string, not before it
@@ -76,7 +78,16 @@ class Request:
         leader: "Request | None" = None,
     ) -> None:
         ends = options.stop_tokens if params.ignore_eos else end_tokens | options.stop_tokens
-        rules = Restrictions(options.grammar, options.allowed_tokens, options.min_tokens, ends)
+        rules = Restrictions(
+            options.grammar,
+            options.allowed_tokens,
+            options.min_tokens,
+            ends,
+            options.forcing,
+            options.suppressed,
+        )
+        # The scope of the target's prefixes, even if the sequence is isolated.
+        self.scope = params.cache_salt if params.cache_prompt else PrivateScope()
         self.sequence = TokenSequence(
             id=next(_ids),
             tokens=list(prompt),
@@ -86,9 +97,8 @@ class Request:
             prediction=prediction,
             escaped=escaped,
             draft_tokens=options.draft_tokens,
-            scope=params.cache_salt,
+            scope=self.scope,
         )
-        self.scope = params.cache_salt  # of the target's prefixes, even if the sequence is isolated
         self.max_length = min(len(prompt) + (params.max_tokens or context), context)
         self.client = Client()  # until an engine takes it
         self.computed = 0  # leading tokens whose KV the target has committed

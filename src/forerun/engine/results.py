@@ -22,7 +22,7 @@ class Stats:
     """One answer's counts and times. Only passes that yield a token count.
 
     Prefill ends at the first token. `cached_tokens` are those of the prompt that an earlier request
-    had computed already.
+    had computed already. `shared_passes` also carried another request.
     """
 
     prompt_tokens: int
@@ -33,6 +33,7 @@ class Stats:
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     cached_tokens: int = 0
+    shared_passes: int = 0
 
     @property
     def tokens_per_second(self) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from forerun.engine.admission import Admission, places_of, victim_of
 from forerun.engine.request import Client, Request
 from forerun.kv.manager import KvManager
-from forerun.speculation.draft import TokenSequence
+from forerun.speculation.draft import PrivateScope, TokenSequence
 
 # The requests in a batch, unless an engine is told otherwise.
 MAX_RUNNING, MAX_RUNNING_ON_GPU = 32, 128
@@ -129,5 +129,7 @@ class Scheduler:
         self.publish(request)
         request.computed = 0
         self._kv.release(request.sequence.id)
+        if isinstance(request.scope, PrivateScope):
+            self._kv.forget_scope(self._scope_of(request))
         self.on_release(request.sequence)
         self.running.remove(request)

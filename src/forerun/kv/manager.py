@@ -80,6 +80,9 @@ class KvManager:
         pages, computed = self._pages.setdefault(sequence, []), self.length(sequence)
         self._lengths[sequence] = self._prefixes.reuse(scope, tokens, pages, computed, self._copy)
 
+    def forget_scope(self, scope: Hashable) -> None:
+        self._prefixes.forget(scope)
+
     def forget_prefixes(self) -> None:
         self.pool.trim()
 

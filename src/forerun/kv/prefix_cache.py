@@ -92,6 +92,13 @@ class PrefixCache:
                     self._pool.keep(pages[0], partial(_forget_root, self._trees, scope, key))
             branches = branches[key].branches
 
+    def forget(self, scope: Hashable) -> None:
+        nodes = list(self._trees.get(scope, {}).values())
+        for node in nodes:
+            nodes += node.branches.values()
+        for node in reversed(nodes):
+            self._pool.forget(node.page)
+
     def _match(self, scope: Hashable, tokens: Sequence[int]) -> tuple[list[int], int]:
         pages: list[int] = []
         branches = self._trees.get(scope, {})

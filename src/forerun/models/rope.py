@@ -25,6 +25,14 @@ class Rope:
     magnitude: float = 1.0
     long: tuple[float, ...] = ()
     long_from: int = 0
+    # Ministral 3 scales a query by 1 + growth * ln(1 + position // period).
+    query_growth: float = 0
+    query_period: int = 1
+
+    def usual_context(self, longest: int) -> int:
+        """The longest in which short texts turn as they did in training."""
+        changes = self.long and self.long != self.frequencies
+        return min(self.long_from - 1, longest) if changes else longest
 
     def for_context(self, context: int) -> tuple[float, ...]:
         """Chosen once, since a token's KV must not depend on how long its text later grows."""
@@ -75,7 +83,7 @@ def read_rope(config: Mapping[str, Any], given: object, head_dim: int) -> Rope:
                 raise refuse("high_freq_factor", "above low_freq_factor", high)
             turns = original * frequencies / (2 * math.pi)
             return slowed((high - turns) / (high - low), number("factor"))
-        case "yarn" if theta > 1 and "mscale_all_dim" not in given:
+        case "yarn" if theta > 1:
             factor = number("factor", context / original)
             low, high = (
                 turning * math.log(original / (2 * math.pi * turns)) / (2 * math.log(theta))
@@ -85,7 +93,13 @@ def read_rope(config: Mapping[str, Any], given: object, head_dim: int) -> Rope:
                 low, high = math.floor(low), math.ceil(high)
             low, high = max(low, 0), min(high, turning - 1)
             share = (np.arange(len(frequencies)) - low) / (high - low or 0.001)
-            magnitude = number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+            stretch = 0.1 * math.log(max(factor, 1))
+            magnitude = 1 + stretch
+            if given.get("mscale") and given.get("mscale_all_dim"):
+                magnitude = (1 + stretch * number("mscale")) / (
+                    1 + stretch * number("mscale_all_dim")
+                )
+            magnitude = number("attention_factor", magnitude)
             return slowed(share, factor, magnitude)
         case "longrope":
             stretch = math.log(max(number("factor", context / original), 1))

@@ -10,7 +10,7 @@ from forerun.models.families.llama import Scales
 from forerun.models.layers import Attention, Experts, Layer
 from forerun.models.streams import FINAL_GATE, StreamGate
 
-_WRAPPED = {family.wrapper: name for name, family in FAMILIES.items() if family.wrapper}
+_WRAPPED = {family.wrapper: name for name, family in reversed(FAMILIES.items()) if family.wrapper}
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,8 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     name, text = _WRAPPED.get(str(config.get("model_type"))), config.get("text_config")
     if not name or not isinstance(text, dict):
         return config
+    if config["model_type"] == "mistral3":  # it wraps several kinds
+        name = str(text.get("model_type", name))
     tied = {"tie_word_embeddings": True} if config.get("tie_word_embeddings") is True else {}
     return text | tied | {"model_type": name}
 

@@ -44,7 +44,7 @@ def plan_memory(
     def pages_for(tokens: int) -> int:
         return -(-tokens // PAGE_SLOTS) + state
 
-    least = context or min(target.context, _SHORTEST_CONTEXT)
+    least = context or min(target.usual_context, _SHORTEST_CONTEXT)
     if (needed := weights + pages_for(least) * page) > budget:
         limit = "the memory limit is" if budget == memory else "the free memory is"
         raise ResourceError(
@@ -52,7 +52,7 @@ def plan_memory(
             f"weights and {least} tokens of context, but {limit} {format_size(budget)}; allow "
             "more, or try --precision q4, a shorter --context or --draft none"
         )
-    context = context or target.context
+    context = context or target.usual_context
     each = pages_for(context) + _FEWEST_STATES * state
     pages = min((budget - weights) // page, batch_size(target, config) * each)
     if config.max_running and not target.on_gpu:

@@ -2,17 +2,22 @@
 
 import contextlib
 import itertools
+import logging
 import os
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from forerun.chat.encoder import ChatEncoder
 from forerun.errors import HubUnreachable, InputError, ModelError, NotOnHub, Unsupported
 from forerun.models.dflash import is_block_drafter
 from forerun.models.eagle3 import is_head
+from forerun.models.families import FAMILIES
 from forerun.models.own_drafters import is_assistant
 from forerun.models.spec import ModelSpec, read_spec, text_config
-from forerun.sampling.params import SamplingParams, model_defaults
+from forerun.models.unfit import check_is_fit
+from forerun.sampling.generation_config import model_defaults, suppressed_tokens, unapplied_keys
+from forerun.sampling.params import SamplingParams
 from forerun.text.byte_codec import ByteCodec
 from forerun.text.tokenizer import Tokenizer
 from forerun.text.transcoder import Dialect, Transcoder
@@ -27,6 +32,9 @@ from forerun.weights.hub_names import HubName, hub_name
 
 # Copying a tokenizer takes memory for every id up to its highest, used or not.
 _HIGHEST_ID = 1 << 22
+
+_Setting = TypeVar("_Setting")
+_log = logging.getLogger("forerun")
 
 
 def open_checkpoint(name: str) -> Checkpoint:
@@ -104,6 +112,8 @@ class Model:
             self._spec = read_spec(self.config)
         except Unsupported as error:
             self.not_native = str(error)
+            if str(text_config(self.config).get("model_type")) not in FAMILIES:
+                check_is_fit(self.name, self.config)
         except InputError as error:
             raise ModelError(f"{self.name}, {where}: {error}") from None
         self._generation = self.checkpoint.json(GENERATION_CONFIG)
@@ -147,8 +157,18 @@ class Model:
             raise InputError("--chat-template shows no message; it has to loop over `messages`")
 
     def sampling_defaults(self) -> SamplingParams:
+        if unapplied := unapplied_keys(self._generation):
+            _log.warning(
+                "%s asks for %s, which Forerun does not apply", self.name, ", ".join(unapplied)
+            )
+        return self._from_generation_config(model_defaults)
+
+    def suppressed_tokens(self) -> frozenset[int]:
+        return self._from_generation_config(suppressed_tokens)
+
+    def _from_generation_config(self, read: Callable[[dict[str, Any]], _Setting]) -> _Setting:
         try:
-            return model_defaults(self._generation)
+            return read(self._generation)
         except InputError as error:
             raise ModelError(f"{self.name}, {GENERATION_CONFIG}: {error}") from None
 

@@ -1,14 +1,18 @@
 """Chooses the target's backend, precision and device."""
 
 import importlib.util
+import logging
 
 from forerun.config import SELF, EngineConfig
 from forerun.errors import InputError, ModelError
 from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.runtime.model import Model
+from forerun.utils.bugs import one_line
 from forerun.utils.machine import may_have_gpu
 from forerun.weights.layout import PRECISIONS
+
+_log = logging.getLogger("forerun")
 
 
 def place_target(config: EngineConfig) -> TargetLoader:
@@ -23,12 +27,35 @@ def place_target(config: EngineConfig) -> TargetLoader:
     if torch_only and config.backend == "native":
         raise InputError(f"{torch_only} needs PyTorch; leave out it or --backend native")
     if torch_only:
-        return on_torch(model, precision, config.device, config, torch_only)
+        return on_torch(
+            model, precision, config.device, config, torch_only, config.backend == "auto"
+        )
     if not native_only and not model.is_quantised and config.backend == "auto":
         if model.not_native:
-            return on_torch(model, precision, config.device, config, model.not_native)
+            return on_torch(
+                model, precision, config.device, config, model.not_native, announces=True
+            )
         if config.device is None and _suits_torch(model, config) and _sees_a_gpu():
-            return on_torch(model, precision, None, config, "a GPU")
+            try:
+                return on_torch(model, precision, None, config, "a GPU", announces=True)
+            except ModelError as error:
+                return native_instead(model, config, error)
+    return on_native(model, config)
+
+
+def is_optional(target: TargetLoader, config: EngineConfig) -> bool:
+    """Whether it is on PyTorch by `auto`'s choice alone."""
+    is_free = config.backend == "auto" and not _needs_torch(config) and not target.model.not_native
+    return is_free and not isinstance(target, NativeLoader)
+
+
+def native_instead(model: Model, config: EngineConfig, failure: Exception) -> TargetLoader:
+    _log.warning("%s runs on the CPU, since PyTorch failed: %s", model.name, one_line(failure))
+    return on_native(model, config)
+
+
+def on_native(model: Model, config: EngineConfig) -> TargetLoader:
+    precision = config.precision
     own = model.checkpoint.own_precision(model.spec) if precision == "auto" else None
     formats = own or PRECISIONS["q8" if precision == "auto" else precision]
     return NativeLoader(model, formats, quantises_kv=config.kv_precision == "q8")
@@ -68,18 +95,23 @@ def require_torch(name: str, reason: str) -> None:
 
 
 def _sees_a_gpu() -> bool:
-    """Importing torch takes seconds, so the system is asked first."""
+    """Not Apple's, which is taken only on request. PyTorch takes seconds to import."""
     if not may_have_gpu() or not has_torch():
         return False
     from forerun.backends.pytorch.devices import best_device
 
-    return best_device().type != "cpu"
+    return best_device().type == "cuda"
 
 
 def on_torch(
-    model: Model, precision: str, device: str | None, config: EngineConfig, reason: str
+    model: Model,
+    precision: str,
+    device: str | None,
+    config: EngineConfig,
+    reason: str,
+    announces: bool = False,
 ) -> TargetLoader:
     require_torch(model.name, reason)
     from forerun.runtime.loaders.torch_loaders import TorchLoader
 
-    return TorchLoader(model, precision, device, config.threads)
+    return TorchLoader(model, precision, device, config.threads, reason if announces else None)

@@ -1,5 +1,6 @@
 """Loads a target and its drafters, and makes engines out of them."""
 
+import gc
 import logging
 import time
 from functools import partial
@@ -10,11 +11,12 @@ from forerun.backends.native.native_backend import chosen_kernels
 from forerun.chat.processor import ChatProcessor
 from forerun.config import DrafterSpecs, EngineConfig
 from forerun.engine.engine import Engine
+from forerun.errors import InputError
 from forerun.kv.pages import PagePool
 from forerun.runtime.drafters.drafter_set import DrafterSet
 from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.memory_plan import batch_size, plan_beside, plan_memory
-from forerun.runtime.placement import place_target
+from forerun.runtime.placement import is_optional, native_instead, place_target
 from forerun.runtime.speculators import SpeculatorFactory, warm_up
 from forerun.speculation.draft import TARGET
 from forerun.speculation.proposers.base import Clock
@@ -24,8 +26,19 @@ from forerun.speculation.verifiers import VERIFIERS
 _log = logging.getLogger("forerun")
 
 
-def load_runtime(config: EngineConfig) -> "Runtime":
-    return Runtime(place_target(config), config)
+def load_runtime(
+    config: EngineConfig, target: TargetLoader | None = None, all_offers: bool = False
+) -> "Runtime":
+    """If `auto` has chosen a GPU and that fails, the runtime has the native backend's loader."""
+    target = target or place_target(config)
+    try:
+        return Runtime(target, config, all_offers=all_offers)
+    except Exception as error:  # a driver may fail in any way
+        if isinstance(error, InputError) or not is_optional(target, config):
+            raise
+        target = native_instead(target.model, config, error)
+    gc.collect()  # frees what the GPU had loaded
+    return Runtime(target, config, all_offers=all_offers)
 
 
 class Runtime:
@@ -54,13 +67,14 @@ class Runtime:
             longest_context=loader.context,
             end_tokens=self.model.end_tokens(),
             defaults=self.model.sampling_defaults(),
+            suppressed=self.model.suppressed_tokens(),
         )
         self.target = loader.load(self._plan, self._pool)
         self.drafters.load(self._plan, self._pool, self.target)
         self._speculators = SpeculatorFactory(self.target, config, clock)
-        if self.target.context < (config.context or loader.context):
+        if self.target.context < (wanted := config.context or loader.usual_context):
             _log.warning(
-                "memory allows a context of %d tokens, not %d", self.target.context, loader.context
+                "memory allows a context of %d tokens, not %d", self.target.context, wanted
             )
 
     @property

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.errors import DeadEnd, LimitExceeded, MaskNotReady
+from forerun.errors import DeadEnd, LimitExceeded, MaskNotReady, WorkerLost
 from forerun.sampling.grammar_compiler import Mask, advance
 from forerun.utils.workers import Worker
 
@@ -25,8 +25,12 @@ class Grammar:
     The engine waits for masks only as long as it has allowed. Then it goes on without them.
     """
 
-    def __init__(self, worker: Worker, first_mask: Mask, vocabulary: int) -> None:
+    def __init__(
+        self, worker: Worker, first_mask: Mask, vocabulary: int, relaxed: Sequence[str]
+    ) -> None:
         self.vocabulary = vocabulary
+        self.relaxed = relaxed  # the keywords of its schemas that it does not enforce
+        self.is_shared = False  # by several prompts, so one's costly text is no fault of the others
         self._worker, self._first_mask = worker, first_mask
         self._numbers = itertools.count(1)
         # By parent and token, so that choices which go the same way share their masks.
@@ -82,10 +86,14 @@ class Grammar:
             self._sent.append(place)
 
     def _receive(self) -> None:
+        place = self._sent.popleft()
         try:
-            self._sent.popleft().mask = self._worker.receive()
-        except LimitExceeded as error:
-            self._failure = Mask(b"", error=str(error).removesuffix("; simplify it"))
+            place.mask = self._worker.receive()
+        except (LimitExceeded, WorkerLost) as error:
+            reason = str(error).removesuffix("; simplify it")
+            if not self._failure:
+                place.mask = Mask(b"", (), reason, is_lost=isinstance(error, WorkerLost))
+                self._failure = place.mask._replace(is_lost=place.mask.is_lost or self.is_shared)
         self._send()
 
 
@@ -110,6 +118,8 @@ class GrammarState:
     def forbidden(self, width: int) -> NDArray[np.bool_]:
         if (mask := self.grammar.mask(self._place)) is None:
             raise MaskNotReady
+        if mask.is_lost:
+            raise WorkerLost(mask.error)
         if mask.error:
             raise DeadEnd(f"the grammar gave up ({mask.error}); simplify it")
         bits = np.frombuffer(mask.bits, np.uint8)

@@ -25,6 +25,7 @@ class Mask(NamedTuple):
     bits: bytes  # one for each token
     forced: Sequence[int] = ()  # the tokens that must come next, if any
     error: str = ""  # why it cannot go on
+    is_lost: bool = False  # the error is its worker's, and not the grammar's
 
 
 class GrammarCompiler:
@@ -47,11 +48,12 @@ class GrammarCompiler:
         return self._tokenizer.is_special_token(token)
 
     def open_grammar(self, text: str) -> tuple[Mask, list[str]]:
-        """Makes state 0. Also returns what llguidance has left unenforced."""
+        """Makes state 0. Also returns the keywords that llguidance has left unenforced."""
         matcher = _matchers[0] = LLMatcher(self._tokenizer, text, log_level=0, limits=_LIMITS)
         if (mask := _mask(matcher)).error:
             raise InputError(f"this cannot be enforced: {mask.error}")
-        return mask, [warning[:_LONGEST_REASON] for warning in matcher.get_grammar_warnings()]
+        warnings = "\n".join(matcher.get_grammar_warnings())
+        return mask, re.findall(r'oneOf|(?<=")[$a-zA-Z]{1,32}(?=")', warnings)
 
 
 def advance(_resident: object, state: int, parent: int, token: int, dropped: list[int]) -> Mask:

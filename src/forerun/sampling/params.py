@@ -35,11 +35,11 @@ _NUMBERS = {
 }
 _INTEGERS = {
     "max_tokens": (1, None),
+    "thinking_budget": (0, None),
     "top_k": (0, None),
     "seed": (-(2**63), 2**64 - 1),
     "logprobs": (0, MAX_LOGPROBS),
 }
-_SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +52,8 @@ class SamplingParams:
     `prediction` is text that the answer is likely to resemble; it changes only the speed.
     `chat_template_kwargs` are further variables for the chat template, such as enable_thinking.
     Only requests with the same `cache_salt`, or with none, gain speed from each other's text.
+    Without `cache_prompt`, a request uses nothing of earlier ones, and nothing of it is kept.
+    A thinking model's reasoning is closed after `thinking_budget` tokens.
     `n` is the number of independent answers. One of `json_schema` (a dict or a pydantic model),
     `regex`, `choice` and `grammar` (GBNF or Lark) may hold an answer's `content` to a form.
     """
@@ -72,6 +74,8 @@ class SamplingParams:
     prediction: str | None = None
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     cache_salt: str | None = field(default=None, repr=False)  # a secret, which no log should get
+    cache_prompt: bool = True
+    thinking_budget: int | None = None
     n: int = 1
     json_schema: Mapping[str, Any] | type | None = None
     regex: str | None = None
@@ -79,7 +83,7 @@ class SamplingParams:
     grammar: str | None = None
 
     def __post_init__(self) -> None:
-        for name, no_limit in (("max_tokens", None), ("top_k", 0)):
+        for name, no_limit in (("max_tokens", None), ("thinking_budget", None), ("top_k", 0)):
             if is_integer(getattr(self, name)) and getattr(self, name) == -1:
                 object.__setattr__(self, name, no_limit)
         checked: dict[str, Any] = {
@@ -97,8 +101,9 @@ class SamplingParams:
                 checked[name] = check_integer(name, getattr(self, name), lowest, highest)
         if self.top_p == 0:
             raise refuse("top_p", "above 0", self.top_p)
-        if not isinstance(self.ignore_eos, bool):
-            raise refuse("ignore_eos", "True or False", self.ignore_eos)
+        for name in ("ignore_eos", "cache_prompt"):
+            if not isinstance(getattr(self, name), bool):
+                raise refuse(name, "True or False", getattr(self, name))
         if self.prediction is not None:
             check_text("prediction", self.prediction)
         if self.cache_salt is not None:
@@ -107,21 +112,11 @@ class SamplingParams:
             object.__setattr__(self, name, value)
 
 
-def model_defaults(generation_config: Mapping[str, Any]) -> SamplingParams:
-    names = ["repetition_penalty"]
-    defaults: dict[str, Any] = {}
-    if generation_config.get("do_sample"):
-        names += _SAMPLING_DEFAULTS
-        defaults["temperature"] = 1.0
-    given = {name: generation_config[name] for name in names if name in generation_config}
-    return SamplingParams(**defaults | {k: v for k, v in given.items() if v is not None})
-
-
 def with_defaults(params: SamplingParams, defaults: SamplingParams) -> SamplingParams:
     """Except for `max_tokens`, where None may be a request for no limit."""
     unset = {
         name: getattr(defaults, name)
-        for name in _NUMBERS.keys() | {"top_k"}
+        for name in _NUMBERS.keys() | {"top_k", "thinking_budget"}
         if getattr(params, name) is None
     }
     variables = {**defaults.chat_template_kwargs, **params.chat_template_kwargs}

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,16 @@ _GREEDY_BELOW = 1e-6
 _BAN = -100
 
 
+class Forcing(Protocol):
+    """A state of an answer, in which a certain token may have to come next."""
+
+    @property
+    def forced(self) -> int | None: ...
+
+    def after(self, token: int) -> "Forcing | None":
+        """None once nothing will ever be forced."""
+
+
 @dataclass(frozen=True, eq=False)
 class Restrictions:
     """What rules tokens out, whatever their scores."""
@@ -31,6 +41,8 @@ class Restrictions:
     allowed: frozenset[int] | None = None  # the only ones that may be picked
     min_tokens: int = 0  # so many come before any of `ends`
     ends: frozenset[int] = frozenset()
+    forcing: Forcing | None = None  # it waits while the others rule its token out
+    suppressed: frozenset[int] = frozenset()
 
 
 _UNRESTRICTED = Restrictions()
@@ -53,6 +65,7 @@ class Sampler:
     ) -> None:
         self._restrictions = restrictions
         self.grammar = restrictions.grammar.start() if restrictions.grammar else None
+        self._forcing = restrictions.forcing
         self._temperature = params.temperature or 0
         self.greedy = self._temperature < _GREEDY_BELOW
         seed = secrets.randbits(64) if params.seed in (None, RANDOM_SEED) else params.seed
@@ -78,6 +91,7 @@ class Sampler:
         self._seen.add(token)
         self._generated[token] += 1
         self._position += 1
+        self._forcing = self._forcing and self._forcing.after(token)
         if self.grammar:
             self.grammar = self.grammar.after([token])
 
@@ -86,7 +100,7 @@ class Sampler:
         repeats = self._repetition != 1
         position = self._position + len(path)
         return Scoring(
-            self._bias if self._logit_bias else None,
+            self._bias if self._logit_bias or self._restrictions.suppressed else None,
             np.fromiter(self._seen.union(path), np.intp) if repeats else None,
             self._repetition,
             self._penalties(path) if self._frequency or self._presence else None,
@@ -100,7 +114,7 @@ class Sampler:
     @cached_property
     def _bias(self) -> Amounts:
         """Made when it is first used, since hundreds of answers may wait with a long one."""
-        bias = self._logit_bias
+        bias = {**self._logit_bias, **dict.fromkeys(self._restrictions.suppressed, -np.inf)}
         return np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
 
     @cached_property
@@ -110,7 +124,11 @@ class Sampler:
     def _forbidden(self, width: int, path: Sequence[int]) -> NDArray[np.bool_] | None:
         rules = self._restrictions
         too_early = self._position + len(path) - self._start < rules.min_tokens
-        if not (self.grammar or too_early or rules.allowed is not None):
+        forcing = self._forcing
+        for token in path if forcing else ():
+            forcing = forcing and forcing.after(token)
+        forced = forcing.forced if forcing else None
+        if not (self.grammar or too_early or rules.allowed is not None or forced is not None):
             return None
         grammar = self.grammar
         forbidden = grammar.after(path).forbidden(width) if grammar else np.zeros(width, np.bool_)
@@ -122,6 +140,8 @@ class Sampler:
             forbidden[[token for token in rules.ends if token < width]] = True
         tokens, bias = self._bias
         forbidden[tokens[bias <= _BAN]] = True
+        if forced is not None and forced < width and not forbidden[forced]:
+            forbidden[:], forbidden[forced] = True, False
         return forbidden
 
     def _penalties(self, path: Sequence[int]) -> Amounts:

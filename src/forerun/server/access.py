@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from forerun.server.api_errors import ApiError
 from forerun.server.refusals import refusal
+from forerun.server.scopes import given_keys
 from forerun.server.server_config import ServerConfig
 
 _OPEN_PATHS = ("/", "/health")
@@ -19,7 +20,7 @@ class Access:
 
     def __init__(self, app: ASGIApp, options: ServerConfig, is_local: bool) -> None:
         self._app, self._options, self._origins = app, options, options.origins
-        self._trusts_names = bool(options.api_key) or not is_local
+        self._trusts_names = bool(options.api_keys) or not is_local
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
@@ -29,17 +30,17 @@ class Access:
     def _objection(self, path: str, headers: Headers) -> ApiError | None:
         if self._is_foreign(headers):
             return ApiError(403, "pages of this origin may not call the server; see --allow-origin")
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        given = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-        kind, key = "API", self._options.api_key
+        kind, keys, given = "API", self._options.api_keys, given_keys(headers)
         if self._options.admin_key and path.startswith("/admin"):
-            kind, key = "admin", self._options.admin_key
-        if key and not any(
-            hmac.compare_digest(one.encode("latin-1"), key.encode()) for one in given
+            kind, keys = "admin", [self._options.admin_key]
+        if keys and not any(
+            hmac.compare_digest(one.encode("latin-1"), key.encode())
+            for one in given
+            for key in keys
         ):
             return ApiError(
                 401,
-                f"the {kind} key is {'wrong' if any(given) else 'missing'}; "
+                f"the {kind} key is {'wrong' if given else 'missing'}; "
                 'send it as "Authorization: Bearer KEY" or "x-api-key: KEY"',
                 code="invalid_api_key",
                 headers={"WWW-Authenticate": "Bearer"},

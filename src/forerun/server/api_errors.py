@@ -47,6 +47,7 @@ class ApiError(ForerunError):
         super().__init__(message)
         self.status, self.param, self.code, self.headers = status, param, code, headers
         self.logged = logged or message
+        self.overflow: tuple[int, int] | None = None  # a prompt's tokens, and the context's
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It travels from a replica or a worker."""
@@ -57,9 +58,15 @@ class ApiError(ForerunError):
         """In OpenAI's shape."""
         usual = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = _KINDS.get(self.status, usual)
-        return {
-            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        }
+        message = str(self)
+        if self.overflow:  # clients shorten their history when they read OpenAI's own words
+            tokens, context = self.overflow
+            message += (
+                f". This model's maximum context length is {context} tokens. However, your "
+                f"messages resulted in {tokens} tokens. Your input exceeds the context window of "
+                "this model."
+            )
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
 
 def invalid(
@@ -85,11 +92,16 @@ def blaming(param: str | None) -> Iterator[None]:
     """Turns the library's errors into API errors that name a field of the request."""
     try:
         yield
-    except ApiError:
+    except (ApiError, ResourceError):
         raise
     except ForerunError as error:
-        code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
-        raise invalid(param, str(error), code, quotes=True) from None
+        failure = invalid(param, str(error), quotes=True)
+        if isinstance(error, PromptTooLong):
+            failure.code, failure.overflow = (
+                "context_length_exceeded",
+                (error.tokens, error.context),
+            )
+        raise failure from None
 
 
 def blame_on(fields: Mapping[str, str]) -> Blame:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from forerun.chat.events import End, ReasoningDelta, TextDelta, ToolCall
+from forerun.chat.events import CallDelta, End, ReasoningDelta, TextDelta, ToolCall
 from forerun.chat.query import Choice
 from forerun.engine.results import Chunk, FinishReason
 
@@ -14,7 +14,8 @@ class Block:
     index: int
     kind: Literal["reasoning", "text", "call"]
     name: str = ""  # of the function
-    pieces: list[str] = field(default_factory=list)  # a call's arguments are one
+    pieces: list[str] = field(default_factory=list)
+    is_whole: bool = False  # of a call. One that is streamed may be cut off, or come to nothing
 
     @property
     def text(self) -> str:
@@ -49,9 +50,10 @@ class Blocks:
                     self._held += text
                     if text.strip() or (self._open and self._open.kind == "text"):
                         yield from self._add_held()
-                case ToolCall(name, arguments):
-                    self._held = ""
-                    yield from self._add("call", arguments, name)
+                case CallDelta(name, text, is_first):
+                    yield from self._add_call(name, text, is_first, is_last=False)
+                case ToolCall(name, arguments, sent):
+                    yield from self._add_call(name, arguments[sent:], not sent, is_last=True)
                     yield from self._close()
                 case End(reason):
                     self.reason = reason
@@ -63,8 +65,18 @@ class Blocks:
         text, self._held = self._held, ""
         return self._add("text", text)
 
+    def _add_call(self, name: str, piece: str, is_first: bool, is_last: bool) -> Iterator[Step]:
+        self._held = ""
+        if is_first:
+            yield from self._close()
+        yield from self._add("call", piece, name, is_last)
+
     def _add(
-        self, kind: Literal["reasoning", "text", "call"], piece: str, name: str = ""
+        self,
+        kind: Literal["reasoning", "text", "call"],
+        piece: str,
+        name: str = "",
+        is_last: bool = False,
     ) -> Iterator[Step]:
         if not self._open or self._open.kind != kind:
             yield from self._close()
@@ -72,6 +84,7 @@ class Blocks:
             self.blocks.append(self._open)
             yield Step("open", self._open)
         self._open.pieces.append(piece)
+        self._open.is_whole = is_last
         yield Step("add", self._open, piece)
 
     def _close(self) -> Iterator[Step]:

@@ -14,8 +14,9 @@ _POLICY = (
 
 @functools.cache
 def _html() -> str:
-    parts = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).with_name("page")))
-    return parts.get_template("index.html").render()
+    folder = Path(__file__).with_name("page")
+    page = jinja2.Environment(loader=jinja2.FileSystemLoader(folder)).get_template("index.html")
+    return page.render(library=(folder / "markdown-it/markdown-it.umd.min.js").read_text("utf-8"))
 
 
 async def chat_page() -> Response:

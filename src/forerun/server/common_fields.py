@@ -7,19 +7,20 @@ import pydantic
 from pydantic import BeforeValidator, Field
 
 from forerun.chat import tool_offer
-from forerun.chat.messages import joined_parts
+from forerun.chat.content_parts import joined_parts
 from forerun.chat.tools import Tool
 from forerun.config import MAX_DRAFT_TOKENS
-from forerun.sampling.params import SamplingParams
+from forerun.sampling.params import MAX_SALT_LENGTH, SamplingParams
 from forerun.server.api_errors import blaming, invalid
 from forerun.server.exchange import ServedModel
+from forerun.server.scopes import scope_of
 from forerun.server.validation import JsonObject
 
 MAX_MESSAGES = 10_000
-MAX_TOOLS = 128
+MAX_TOOLS = 1024
 
 _AS_GIVEN = (
-    *("temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos"),
+    *("temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos", "cache_prompt"),
     *("repetition_penalty", "frequency_penalty", "presence_penalty"),
 )
 
@@ -29,6 +30,7 @@ def _joined(content: Any) -> Any:
 
 
 Content = Annotated[str, BeforeValidator(_joined)]
+Budget = Annotated[int, Field(ge=-1)]  # of a thought. -1 is none
 FunctionName = Annotated[str, Field(pattern=tool_offer.NAME_PATTERN)]
 
 
@@ -56,15 +58,24 @@ class CommonBody(JsonObject):
     presence_penalty: Any = None
     seed: Any = None
     ignore_eos: bool = False
-    cache_salt: str | None = None
+    cache_salt: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] | None = None
+    cache_prompt: bool = True
+    user: Any = None
+    safety_identifier: Any = None
+    metadata: Any = None
+    thinking_token_budget: Budget | None = None
     speculation: Speculation = Speculation()
 
     def params(
-        self, defaults: SamplingParams, fields: Mapping[str, str], **others: Any
+        self, defaults: SamplingParams, caller: str, fields: Mapping[str, str], **others: Any
     ) -> SamplingParams:
         """`others` are further arguments, and `fields` has the API's own names for any."""
         values = {name: getattr(self, name) for name in _AS_GIVEN} | others
-        values["cache_salt"] = self.cache_salt or None
+        named = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
+        users = self.user, self.safety_identifier, named
+        values["cache_salt"] = scope_of(self.cache_salt, caller, *users)
+        if values.get("thinking_budget") is None:
+            values["thinking_budget"] = self.thinking_token_budget
         if values.get("max_tokens") is None:
             values["max_tokens"] = defaults.max_tokens
         if self.temperature is None and defaults.temperature is None:
@@ -93,6 +104,8 @@ def checked_offer(
     functions: Sequence[tool_offer.Function], choice: Any, several: bool
 ) -> tuple[list[Tool], dict[str, Any]]:
     """As `tool_offer.offer`."""
+    if len(functions) > MAX_TOOLS:
+        raise invalid("tools", f"there are more than the limit of {MAX_TOOLS}; offer fewer")
     with blaming("tools"):
         tool_offer.check_distinct(functions)
     with blaming("tool_choice"):

@@ -43,6 +43,7 @@ class HttpServer(uvicorn.Server):
                 log_level="error",
                 access_log=False,
                 server_header=False,
+                proxy_headers=False,  # a scope needs the real address too
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
                 backlog=at_once,
             )

@@ -11,6 +11,9 @@ ENDPOINTS = {
     "/v1/chat/completions": Endpoint(completions.parse_chat, replies.stream_error),
     "/v1/completions": Endpoint(completions.parse_text, replies.stream_error),
     "/v1/responses": Endpoint(response_requests.parse, response_writer.stream_error),
+    "/v1/responses/input_tokens": Endpoint(
+        response_requests.count_tokens, response_writer.stream_error
+    ),
     "/v1/messages": Endpoint(message_requests.parse, *_ANTHROPIC),
     "/v1/messages/count_tokens": Endpoint(message_requests.count_tokens, *_ANTHROPIC),
     "/tokenize": Endpoint(tokenizing.tokenize, replies.stream_error),

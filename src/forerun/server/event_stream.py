@@ -31,7 +31,7 @@ class EventStream:
     def __init__(self, send: Send, headers: Sequence[tuple[bytes, bytes]]) -> None:
         self.begun = False
         self.filler: Callable[[], bytes] = lambda: COMMENT
-        self._send, self._headers = send, [*_HEADERS, *headers]
+        self.headers, self._send = headers, send  # they may change until it has begun
         self._loop, self._turn = asyncio.get_running_loop(), asyncio.Lock()
         self._due = self._loop.time() + _HEADERS_SECONDS
         self._keeper = asyncio.create_task(self._keep_alive())
@@ -41,7 +41,11 @@ class EventStream:
         async with self._turn:
             if not self.begun:
                 self.begun = True
-                start = {"type": "http.response.start", "status": 200, "headers": self._headers}
+                start = {
+                    "type": "http.response.start",
+                    "status": 200,
+                    "headers": [*_HEADERS, *self.headers],
+                }
                 await self._send(start)
             if last:
                 self.close()

@@ -15,11 +15,12 @@ Json: TypeAlias = dict[str, Any]
 
 
 class ServedModel(NamedTuple):
-    """What a wire format may know of the server."""
+    """What a wire format may know of the server, and of who is asking it."""
 
     name: str
     capacity: int  # the most answers that it takes at once
     has_drafter: bool
+    caller: str = ""
     recalled: Mapping[str, Stored] | None = None  # what the store has of those that were asked for
 
 

@@ -34,7 +34,7 @@ def serve(config: EngineConfig, options: ServerConfig) -> None:
     listener = _listen(options)
     host, port = listener.getsockname()[:2]
     is_local = ipaddress.ip_address(host).is_loopback
-    if not options.api_key and not is_local:
+    if not options.api_keys and not is_local:
         _log.warning("anyone who can reach %s may use this server; consider --api-key", host)
     address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     routes = Routes(options, is_local)

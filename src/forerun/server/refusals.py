@@ -10,6 +10,7 @@ from forerun.server.api_errors import ApiError, json_response
 from forerun.server.endpoints import ENDPOINTS
 
 _MOST_LINES, _SECONDS = 100, 10
+_LONGEST_PATH = 200
 
 _log = logging.getLogger("forerun")
 
@@ -27,10 +28,11 @@ class _RefusalLog:
             self._left_out += 1
             return
         self._times.append(now)
-        # Any other path is the client's text.
-        place = f" to {path}" if path in ENDPOINTS else ""
+        place = path if path in ENDPOINTS else ascii(path[:_LONGEST_PATH])  # the client's text
         others = f" ({self._left_out} before it were not logged)" if self._left_out else ""
-        _log.warning("refused a request%s with %d: %s%s", place, error.status, error.logged, others)
+        _log.warning(
+            "refused a request to %s with %d: %s%s", place, error.status, error.logged, others
+        )
         self._left_out = 0
 
 

@@ -67,6 +67,8 @@ class Reply(CancellableResponse):
         self._preparation, self._driver, self._metrics, self._store = parts
         self._stream: EventStream | None = None
         self._stream_error = self._endpoint.stream_error
+        self._ignored: list[str] = []
+        self._notice: _Headers = []
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -75,16 +77,18 @@ class Reply(CancellableResponse):
             if isinstance(parsed, bytes):
                 await _send_whole(iter([parsed]), [], send)
                 return
-            headers = _notice_of(parsed.ignored)
             if parsed.streams:
-                self._stream = EventStream(send, headers)
+                self._stream = EventStream(send, [])
+            self._ignore(parsed.ignored)
+            for _, grammar in parsed.query.grammars[-1:]:
+                self._ignore(grammar.relaxed)
             exchange = await self._run(parsed)
             if stored := exchange.to_store():
                 self._store.add(stored)
             if self._stream:
                 await self._stream.write(exchange.stream_end(), last=True)
             else:
-                await _send_whole(exchange.whole(), headers, send)
+                await _send_whole(exchange.whole(), self._notice, send)
         except Exception as error:
             failure = api_error_for(error)
             if self._stream and self._stream.begun:
@@ -95,6 +99,17 @@ class Reply(CancellableResponse):
         finally:
             if self._stream:
                 self._stream.close()
+
+    def _ignore(self, names: Sequence[str]) -> None:
+        """Tells the log and the client of what the request has asked for in vain."""
+        if new := [name for name in dict.fromkeys(names) if name not in self._ignored]:
+            _log.warning(
+                "a request asked for what Forerun lacks, which is ignored: %s", ", ".join(new)
+            )
+            self._ignored += new
+            self._notice = [(IGNORED_HEADER.lower().encode(), ", ".join(self._ignored).encode())]
+            if self._stream:
+                self._stream.headers = self._notice
 
     async def _parse(self, served: ServedModel) -> ParsedBody | bytes:
         parsed = await self._preparation.parse(self._endpoint, self._body, served)
@@ -110,6 +125,8 @@ class Reply(CancellableResponse):
         async with contextlib.AsyncExitStack() as stack:
             with self._driver.holding(len(parsed.query.prompts) * parsed.query.n):
                 choices = await stack.enter_async_context(self._preparation.choices(parsed))
+            if grammar := choices[0].request.grammar:
+                self._ignore(grammar.relaxed)
             exchange = parsed.exchange(self._preparation.chat, choices)
             requests = [choice.request for choice in choices]
             news = stack.enter_context(self._driver.running(requests))
@@ -149,13 +166,6 @@ class Reply(CancellableResponse):
                         await asyncio.sleep(_PAUSE_SECONDS)
             if events:
                 yield bytes(events)
-
-
-def _notice_of(ignored: Sequence[str]) -> _Headers:
-    if not ignored:
-        return []
-    _log.warning("a request asked for what Forerun lacks, which is ignored: %s", ", ".join(ignored))
-    return [(IGNORED_HEADER.lower().encode(), ", ".join(ignored).encode())]
 
 
 async def _send_whole(parts: Iterator[bytes], headers: _Headers, send: Send) -> None:

@@ -23,6 +23,7 @@ from forerun.server.exchange import Json
 from forerun.server.refusals import refusal
 from forerun.server.reply import IGNORED_HEADER
 from forerun.server.response_store import NOT_STORED
+from forerun.server.scopes import caller_of
 from forerun.server.server_config import ServerConfig
 from forerun.server.service import Service
 from forerun.server.validation import read_json, validated
@@ -110,7 +111,7 @@ class Routes:
         service = self._ready()
         service.check_room()
         async with self._bodies.reading(Request(scope, receive)) as body:
-            response = await service.answer(path, body)
+            response = await service.answer(path, body, caller_of(scope))
             await response(scope, receive, send)
 
     def _card(self, request: Request) -> Json:

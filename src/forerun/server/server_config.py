@@ -23,7 +23,7 @@ def parse_replicas(text: str) -> tuple[int, int]:
 class ServerConfig:
     host: str
     port: int
-    api_key: str | None
+    api_keys: Sequence[str]
     admin_key: str | None
     origins: Sequence[str]
     max_running: int
@@ -49,13 +49,13 @@ class ServerConfig:
             raise refuse("--served-model-name", "1 to 256 printable characters", name)
         if not self.host:
             raise refuse("--host", "an address such as 127.0.0.1", self.host)
-        for kind, key in (("API", self.api_key), ("admin", self.admin_key)):
+        for kind, key in (*(("API", key) for key in self.api_keys), ("admin", self.admin_key)):
             if key is not None and not re.fullmatch(r"[!-~]+", key):
                 raise InputError(
                     f"the {kind} key must be printable ASCII without spaces, and not empty"
                 )
-        if self.admin_key and self.admin_key == self.api_key:
-            raise InputError("the admin key must differ from the API key, which every client holds")
+        if self.admin_key in self.api_keys:
+            raise InputError("the admin key must differ from the API keys, which clients hold")
         for origin in self.origins:
             if not re.fullmatch(r"\*|[\w+.-]+://[^/\s]+", origin):
                 raise refuse("--allow-origin", "* or such as https://example.org:8443", origin)

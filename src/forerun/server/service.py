@@ -10,7 +10,7 @@ from starlette.responses import Response
 from forerun.config import DrafterSpecs, EngineConfig
 from forerun.engine.async_driver import AsyncDriver
 from forerun.runtime.placement import place_target
-from forerun.runtime.runtime import Runtime
+from forerun.runtime.runtime import load_runtime
 from forerun.sampling.params import with_defaults
 from forerun.server.admin import Admin
 from forerun.server.exchange import ServedModel
@@ -35,8 +35,8 @@ class Service(Protocol):
     def check_room(self) -> None:
         """May refuse a request before its body is read."""
 
-    async def answer(self, path: str, body: bytes) -> Response:
-        """`path` is one of the `ENDPOINTS`."""
+    async def answer(self, path: str, body: bytes, caller: str) -> Response:
+        """`path` is one of the `ENDPOINTS`, and `caller` what `caller_of` gives."""
 
     async def stored(self, id: str, delete: bool) -> bytes | None:
         """A reply of the Responses API, if it is still kept."""
@@ -56,7 +56,8 @@ class LocalService:
         options.check_for(target.on_gpu)
         if options.chat_template is not None:
             target.model.use_template(options.chat_template)
-        runtime = Runtime(target, replace(config, max_running=options.max_running))
+        runtime = load_runtime(replace(config, max_running=options.max_running), target)
+        options.check_for(runtime.loader.on_gpu)
         runtime.chat.defaults = with_defaults(options.defaults, runtime.chat.defaults)
         self._preparation = Preparation(runtime.chat, options.max_running)
         runtime.warm_up()
@@ -72,6 +73,7 @@ class LocalService:
             "created": int(time.time()),
             "owned_by": "forerun",
             "max_model_len": runtime.target.context,
+            "has_drafter": bool(runtime.drafters.specs),
         }
         self._preparation.warm_up(self._served())
 
@@ -84,9 +86,9 @@ class LocalService:
     def check_room(self) -> None:
         self._driver.check_room(1)
 
-    async def answer(self, path: str, body: bytes) -> Response:
+    async def answer(self, path: str, body: bytes, caller: str) -> Response:
         parts = EngineParts(self._preparation, self._driver, self._metrics, self._store)
-        return Reply(path, body, self._served(), parts)
+        return Reply(path, body, self._served()._replace(caller=caller), parts)
 
     async def stored(self, id: str, delete: bool) -> bytes | None:
         found = self._store.recall([id]).get(id)
@@ -102,6 +104,7 @@ class LocalService:
 
     async def swap(self, specs: DrafterSpecs) -> None:
         await self._admin.replace(specs)
+        self.card["has_drafter"] = bool(specs)
 
     def _served(self) -> ServedModel:
         has_drafter = bool(self._runtime.drafters.specs)

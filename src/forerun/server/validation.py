@@ -37,6 +37,17 @@ class JsonObject(pydantic.BaseModel):
 _Kind = TypeVar("_Kind", bound=JsonObject)
 
 
+def one_of(*types: str) -> pydantic.AfterValidator:
+    """For a union with too many types to list in an error."""
+
+    def check(type: str) -> str:
+        if type not in types:
+            raise ValueError("this type is not known; send its content as text")
+        return type
+
+    return pydantic.AfterValidator(check)
+
+
 def parse_json(text: str) -> Any:
     """Half of a surrogate pair, as a client that cuts UTF-16 leaves it, becomes U+FFFD."""
     if "\\ud" in text or "\\uD" in text:

@@ -13,6 +13,10 @@ ROOT = 0
 TARGET = "target"
 
 
+class PrivateScope:
+    """The scope of a single request, of which no cache keeps anything once it has left."""
+
+
 @dataclass(eq=False)
 class TokenSequence:
     """One request's prompt and answer so far. The engine appends each committed token."""

@@ -49,18 +49,26 @@ class Channels(NamedTuple):
     style: Style
     markers: Mapping[int, str]  # by token
     in_text: bool = False  # the prompt ends within the answer's text
+    in_thought: bool = False
 
     def respeller(self) -> Respeller:
-        return _Gemma() if self.style == "gemma" else _Harmony(self.in_text)
+        if self.style == "gemma":
+            return _Gemma(self.in_text, self.in_thought)
+        return _Harmony(self.in_text)
 
 
 class _Gemma:
     """A thought is the one channel, and its first line is that channel's name."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_text: bool, in_thought: bool) -> None:
         self._name: str | None = None  # while it is being read
+        self._part: Literal["thought", "text", "unseen"] = "thought" if in_thought else "text"
+        self._may_think = not in_text and not in_thought  # reasoning can only open an answer
 
     def text(self, text: str) -> str:
+        if self._part == "unseen":
+            return ""
+        self._may_think &= not text.strip()
         if self._name is None:
             return text
         self._name += text
@@ -70,8 +78,14 @@ class _Gemma:
         return text
 
     def marker(self, marker: str) -> str:
-        self._name = "" if marker == GEMMA_OPEN else None
-        return OPEN if marker == GEMMA_OPEN else CLOSE
+        if marker == GEMMA_CLOSE:
+            closing, self._part, self._name = CLOSE * (self._part == "thought"), "text", None
+            return closing
+        if self._may_think:
+            self._part, self._name, self._may_think = "thought", "", False
+            return OPEN
+        self._part = "thought" if self._part == "thought" else "unseen"
+        return ""
 
     def finish(self, cut: bool) -> str:
         return ""

@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -15,6 +16,7 @@ from forerun.utils.machine import format_size
 # The largest tokenizer files are about 35 MB.
 MAX_TEXT_BYTES = 256 << 20
 _PIECE = 1 << 20
+_CONTROLS = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 # How .xlsx and .ods begin, and the older .xls.
 _OFFICE_FILES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
@@ -34,6 +36,7 @@ def read_stream(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> str
             ) from None
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{name}, line {line}: not UTF-8 text; save it as UTF-8") from None
+    _check_is_text(text, name)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -42,9 +45,21 @@ def read_lines(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> Iter
     text = io.TextIOWrapper(stream, json.detect_encoding(cast(io.BufferedReader, stream).peek(4)))
     try:
         while line := text.readline(limit):
+            _check_is_text(line, name)
             yield line.removesuffix("\n")
     except UnicodeDecodeError:
         raise InputError(f"{name} is not UTF-8 text; save it as UTF-8") from None
+
+
+def _check_is_text(text: str, name: str) -> None:
+    """UTF-16 of most alphabets is valid UTF-8, in which every other character is a control."""
+    opening = text[:_PIECE]
+    if "\0" in text or len(_CONTROLS.findall(opening)) > max(len(opening) // 4, 1):
+        line = text.count("\n", 0, max(text.find("\0"), 0)) + 1
+        raise InputError(
+            f"{name}, line {line}: NUL or other control characters, as in UTF-16 without a byte "
+            "order mark, or in a file that is no text; save it as UTF-8"
+        )
 
 
 def read_text(path: Path) -> str:

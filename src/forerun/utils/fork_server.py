@@ -3,6 +3,8 @@
 import contextlib
 import gc
 import importlib
+import logging
+import logging.handlers
 import os
 import pickle
 import resource
@@ -63,12 +65,16 @@ def _work(connection: Connection, resident: Any) -> NoReturn:
     code = 1
     try:
         _confine()
+        notices = logging.handlers.BufferingHandler(sys.maxsize)
+        logging.getLogger("forerun").addHandler(notices)
         while True:
             function, arguments, seconds = connection.recv()
             # The kernel ends the process then, whatever native code it is in.
             signal.setitimer(signal.ITIMER_PROF, seconds)
             gc.disable()  # it would take ten times as long as the parsing of a nested body
-            connection.send(_outcome(function, resident, arguments))
+            outcome = _outcome(function, resident, arguments)
+            connection.send((outcome, [record.getMessage() for record in notices.buffer]))
+            notices.flush()
             gc.enable()
     except MemoryError:
         code = OUT_OF_MEMORY

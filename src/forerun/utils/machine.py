@@ -3,7 +3,6 @@
 import contextlib
 import mmap
 import os
-import platform
 import re
 import resource
 import subprocess
@@ -66,12 +65,9 @@ def available_memory() -> int:
 
 
 def may_have_gpu() -> bool:
-    """By the drivers of NVIDIA, AMD and Windows' Linux, or by being a Mac with an Arm processor."""
+    """By the drivers of NVIDIA, AMD and Windows' Linux."""
     drivers = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
-    return any(map(os.path.exists, drivers)) or (sys.platform, platform.machine()) == (
-        "darwin",
-        "arm64",
-    )
+    return any(map(os.path.exists, drivers))
 
 
 def parse_size(name: str, size: int | str) -> int:

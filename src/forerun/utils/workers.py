@@ -1,6 +1,7 @@
 """Processes for work that a request could make crash or stall, so that it costs only that one."""
 
 import contextlib
+import logging
 import os
 import pickle
 import signal
@@ -14,7 +15,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, Protocol, TypeVar, cast
 
-from forerun.errors import LimitExceeded, ResourceError
+from forerun.errors import LimitExceeded, ResourceError, WorkerLost
 from forerun.utils import fork_server
 from forerun.utils.fork_server import FORK, MEMORY_BYTES, NUMBER, OUT_OF_MEMORY
 from forerun.utils.machine import format_size
@@ -26,6 +27,8 @@ _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "RUST_BACKTRACE": "0",
 }
+
+_log = logging.getLogger("forerun")
 
 
 class Resident(Protocol):
@@ -153,12 +156,14 @@ class Worker:
         return self._connection.poll(seconds)
 
     def receive(self) -> Any:
-        """Returns or raises what the oldest call did, or raises LimitExceeded if it was stopped."""
+        """Returns or raises what the oldest call did, or says why the process has ended."""
         seconds = self._limits.popleft()
         try:
-            outcome = self._connection.recv()
+            outcome, notices = self._connection.recv()
         except (EOFError, OSError):
-            outcome = self._loss(seconds)
+            outcome, notices = self._loss(seconds), []
+        for notice in notices:
+            _log.warning("%s", notice)
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
@@ -167,13 +172,14 @@ class Worker:
         """Ends the process at once, whatever it is doing."""
         self._end()
 
-    def _loss(self, seconds: float) -> LimitExceeded:
+    def _loss(self, seconds: float) -> LimitExceeded | WorkerLost:
         code = self._server.exit_code(self._pid) if self._end.detach() else None
-        cause = "was stopped"
         if code == -signal.SIGPROF:
             cause = f"passed its limit of {seconds:.1f} s of processor time"
-        elif code in (OUT_OF_MEMORY, -signal.SIGABRT, -signal.SIGKILL):
+        elif code in (OUT_OF_MEMORY, -signal.SIGABRT):
             cause = f"ran out of memory, of which its limit is {format_size(MEMORY_BYTES)}"
-        elif code is not None:
+        elif code in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL):
             cause = "crashed, as it does when nesting passes the limit of the stack"
+        else:
+            return WorkerLost(f"the process that worked on {self._task} was stopped; try again")
         return LimitExceeded(f"the work on {self._task} {cause}; simplify it")

@@ -1,5 +1,6 @@
 """What a model says of itself, in the terms of transformers' files, wherever it is stored."""
 
+import re
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -51,7 +52,15 @@ class Checkpoint(Packable, Protocol):
 
 
 def damaged(path: Path, reason: object) -> ModelError:
-    return ModelError(f"{path} is truncated or damaged ({reason}); delete it and download it again")
+    return ModelError(f"{path} is truncated or damaged ({reason}); {way_to_mend(path)}")
+
+
+def way_to_mend(path: Path) -> str:
+    """A file in the hub's cache is a link, and deleting that would bring the same bytes back."""
+    if found := re.search(r"/models--([^/]+)/snapshots/([^/]+)/(.+)", path.as_posix()):
+        file = f":{found[3]}" * found[3].endswith(".gguf")
+        return f"`forerun pull {found[1].replace('--', '/')}{file}` fetches it again"
+    return "delete it and download it again"
 
 
 def read_bytes(path: Path, offset: int, size: int) -> NDArray[np.uint8]:

@@ -23,6 +23,7 @@ from forerun.weights.checkpoint import (
     TOKENIZER,
     TOKENIZER_CONFIG,
     damaged,
+    way_to_mend,
 )
 from forerun.weights.hub_names import hub_name
 from forerun.weights.safetensors_reader import SafetensorsReader
@@ -76,7 +77,8 @@ class Folder:
         try:
             content = {} if text is None else parse_json(text, str(self.folder / filename))
         except InputError as error:
-            raise ModelError(f"{error}; mend the file or download it again") from None
+            fix = way_to_mend(self.folder / filename)
+            raise ModelError(f"{error}; mend the file, or {fix}") from None
         if not isinstance(content, dict):
             raise self.damaged(filename, "it holds no JSON object")
         # JSON can spell half a character, which no tokenizer takes.

@@ -2,10 +2,12 @@
 
 import contextlib
 import errno
+import hashlib
 import logging
 import re
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,6 +17,7 @@ _Result = TypeVar("_Result")
 
 _PATIENCE_SECONDS = 30
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = (0.5, 1, 2, 4, 8), 60
+_HASH = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
 _BUSY = (408, 429, 500, 502, 503, 504)
 # By name, since versions of the hub's client differ in their HTTP library.
 _DROPPED = ("RemoteProtocolError", "ReadError", "ReadTimeout", "WriteError")
@@ -55,6 +58,22 @@ def download(repo: str, filename: str, commit: str) -> Path | None:
 
 
 def cached_files(repo: str, revision: str | None) -> list[str]:
+    return list(_snapshot(repo, revision))
+
+
+def mend(repo: str, revision: str | None, wanted: Callable[[str], bool]) -> None:
+    """Fetches those of the cached files again whose bytes are not the hub's."""
+    from huggingface_hub import hf_hub_download
+
+    for name, path in _snapshot(repo, revision).items():
+        commit = path.parents[name.count("/")].name
+        if wanted(name) and _is_damaged(path, repo, name, commit):
+            _log.warning("%s of %s is damaged, and is fetched again", name, repo)
+            again = partial(hf_hub_download, repo, name, revision=commit, force_download=True)
+            _asking(repo, revision, again)
+
+
+def _snapshot(repo: str, revision: str | None) -> dict[str, Path]:
     from huggingface_hub import constants
     from huggingface_hub.file_download import repo_folder_name
 
@@ -64,9 +83,31 @@ def cached_files(repo: str, revision: str | None) -> list[str]:
         commit = reference.read_text().strip() if reference.is_file() else str(revision)
         snapshot = folder / "snapshots" / commit
         files = filter(Path.is_file, snapshot.rglob("*"))
-        return [path.relative_to(snapshot).as_posix() for path in files]
+        return {path.relative_to(snapshot).as_posix(): path for path in files}
     except (OSError, ValueError):
-        return []
+        return {}
+
+
+def _is_damaged(path: Path, repo: str, filename: str, commit: str) -> bool:
+    """A blob is named by its SHA-256, or by Git's SHA-1. For any other name, the hub is asked."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    tag, size = path.readlink().name if path.is_symlink() else "", path.stat().st_size
+    if not _HASH.fullmatch(tag):
+        try:
+            about = get_hf_file_metadata(hf_hub_url(repo, filename, revision=commit))
+        except Exception:  # without the hub, nothing is known against it
+            return False
+        if not _HASH.fullmatch(tag := about.etag or ""):
+            return about.size not in (None, size)
+    digests = [hashlib.sha256()]
+    if len(tag) == 40:  # some mirrors leave out Git's header
+        digests = [hashlib.sha1(b"blob %d\0" % size), hashlib.sha1()]
+    with path.open("rb") as stream:
+        while piece := stream.read(1 << 22):
+            for digest in digests:
+                digest.update(piece)
+    return all(digest.hexdigest() != tag for digest in digests)
 
 
 def listed_files(repo: str, revision: str | None) -> list[str]:

@@ -105,8 +105,8 @@ def _fingerprint(checkpoint: Packable, files: list[Path], layout: Layout) -> byt
     ]
     for path in files:
         status = path.stat()
-        # A hub snapshot is named by its commit, and keeps that name when it is copied elsewhere.
-        version = checkpoint.revision or (status.st_mtime_ns, status.st_ctime_ns)
+        # A copy of a hub snapshot keeps its commit and its files' times. Mending changes one.
+        version = status.st_mtime_ns, checkpoint.revision or status.st_ctime_ns
         facts.append((path.name, status.st_size, version))
     return hashlib.sha256(ascii(facts).encode()).digest()
 

@@ -63,6 +63,8 @@ class SafetensorsReader:
     def check_tensors(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             for name, place in self._locator.places(tensor).items():
+                if tensor.role.endswith("delta_taps") and name in self:
+                    self._check_is_unconverted(name)
                 if name.endswith(FOUR_BIT):
                     shape = (*place.shape[:-1], place.shape[-1] // GROUP)
                     self._check(Place(name, (*shape, GROUP // 2)), ("U8",))
@@ -98,6 +100,15 @@ class SafetensorsReader:
 
     def fault(self, tensor: Tensor, problem: str) -> ModelError:
         return self._fault(self.place(tensor).name, problem)
+
+    def _check_is_unconverted(self, convolution: str) -> None:
+        """MLX's converter moves the taps' axis, and at the same time adds 1 to the norms."""
+        match self._stored[convolution].shape:
+            case [_, taps, 1] if taps > 1:
+                raise ModelError(
+                    f"{self._name} has been converted for MLX, which changes the meaning of its "
+                    "norms; use the original weights, or a GGUF file"
+                )
 
     def _check_hash(self, module: str, ngrams: NgramEmbedding) -> None:
         constants = {

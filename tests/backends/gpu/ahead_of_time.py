@@ -1,47 +1,59 @@
-"""Compiles the launches of a Llama 3 8B layer for a compute capability, without a GPU.
+"""Compiles kernels for a compute capability through Triton's own launcher, without a GPU.
 
+They are those of a Llama 3 8B layer or, given a folder, those of whole requests to that model.
 Prints each kernel's name and its bytes of shared memory.
 """
 
 import sys
+from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from forerun.backends.gpu import matmul, ranking
+from forerun import LLM, SamplingParams
+from forerun.backends.gpu import matmul, ranking, self_check
 from forerun.backends.gpu.norms import add_and_normalise
 from forerun.backends.gpu.paged_attention import AttentionWeights, attend
 from forerun.backends.gpu.slot_copies import copy_slots
 from forerun.backends.pass_result import Scoring
 from forerun.models.layers import Attention
 from forerun.models.rope import Rope
+from forerun.runtime import speculators
 
-TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32", torch.int64: "*i64"}
+LAUNCH = triton.JITFunction.run
 
 
-def compile_launch(kernel, *values, grid, warmup, **options):
-    signature, constants, hints = {}, {}, {}
-    for index, (parameter, value) in enumerate(zip(kernel.params, values, strict=True)):
-        if parameter.is_constexpr or value is None:
-            signature[parameter.name], constants[parameter.name] = "constexpr", value
-        elif isinstance(value, torch.Tensor):
-            signature[parameter.name], hints[index,] = TYPES[value.dtype], [["tt.divisibility", 16]]
-        else:
-            signature[parameter.name] = "fp32" if isinstance(value, float) else "i32"
-    target = GPUTarget("cuda", int(sys.argv[1]), 32)
-    compiled = triton.compile(ASTSource(kernel, signature, constants, hints), target, options)
+def compile_launch(kernel, *values, warmup, **options):
+    compiled = LAUNCH(kernel, *values, warmup=True, **options)
     assert compiled.asm["cubin"]
     print(kernel.__name__, compiled.metadata.shared)
+
+
+def zeroing(make):
+    return lambda *values, **options: make(*values, **options).zero_()
+
+
+def answer_requests(folder):
+    """No kernel runs, so their results are the zeros that they would have overwritten."""
+    for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
+        setattr(owner, name, zeroing(getattr(owner, name)))
+    self_check.first_fault = lambda *_: None
+    speculators.warm_up = lambda backend, _: dict.fromkeys(backend.padded_sizes, 1.0)
+    llm = LLM(
+        folder, backend="torch", precision="bf16", draft=folder, draft_tokens=2, memory="64MB"
+    )
+    assert llm.backend.startswith("Triton")
+    sampled = {"temperature": 1, "top_p": 0.9, "logprobs": 2, "logit_bias": {1: 1}}
+    for options in ({}, sampled):
+        assert len(llm.generate("Hi", SamplingParams(max_tokens=5, **options)).token_ids) == 5
 
 
 def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def main():
-    triton.JITFunction.run = compile_launch
+def launch_a_large_layer():
     qkv, layout = matmul.Matrix(empty(6144, 4096), empty(6144)), empty(999, dtype=torch.int32)
     for tile in matmul.TILES:
         parts = matmul.partial_products(empty(tile.rows, 4096), qkv)
@@ -71,4 +83,11 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", int(sys.argv[1]), 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    triton.JITFunction.run = compile_launch
+    answer_requests(sys.argv[2]) if sys.argv[2:] else launch_a_large_layer()

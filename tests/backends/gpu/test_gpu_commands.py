@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from checkpoints import make_checkpoint
+
 ROOT = Path(__file__).parents[3]
 
 
@@ -23,6 +25,18 @@ def test_every_kernel_compiles(tmp_path, capability):
     assert {name for name, _ in compiled} == set(re.findall(r"def (\w+_kernel)\(", sources))
     # What a block may have on the smallest GPU of capability 8.
     assert capability > 80 or max(int(shared) for _, shared in compiled) <= 99 << 10
+
+
+def test_every_launch_of_a_request_passes_tritons_launcher(tmp_path):
+    model = make_checkpoint(tmp_path / "model", num_hidden_layers=1)
+    environment = {
+        "TRITON_INTERPRET": "0",
+        "TRITON_CACHE_DIR": str(tmp_path),
+        "FORERUN_TRITON": "1",
+    }
+    command = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), "90", model]
+    out = subprocess.check_output(command, env=os.environ | environment, text=True)
+    assert {"chunk_kernel", "merge_kernel"} < set(out.split())
 
 
 def test_the_benchmark_runs_at_a_tiny_size():

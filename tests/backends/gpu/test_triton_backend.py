@@ -13,7 +13,7 @@ from triton.runtime.interpreter import GridExecutor
 from checkpoints import has_side_branch, logits_of, make_checkpoint, random_tokens, watch_commits
 from families import FAMILIES
 from forerun import Drafter, Proposal, SamplingParams
-from forerun.backends.gpu import matmul
+from forerun.backends.gpu import matmul, ranking
 from forerun.backends.pytorch import device_result, devices
 from forerun.runtime import speculators
 from gpus import DEVICE, hurry_the_interpreter
@@ -199,3 +199,13 @@ def test_auto_precision_avoids_emulated_bf16(monkeypatch, capability, dtype):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     assert devices.chosen_dtype("auto", torch.device("cuda"), torch.bfloat16) == dtype
     assert devices.chosen_dtype("bf16", torch.device("cuda"), torch.bfloat16) == torch.bfloat16
+
+
+def test_the_self_check_makes_a_token(target, monkeypatch, caplog):
+    def unlaunchable(*_):
+        raise SyntaxError("duplicate argument")
+
+    monkeypatch.setattr(ranking, "summarise", unlaunchable)
+    llm = on_triton(target, draft="none", context=3 if DEVICE == "cpu" else 80)
+    assert (llm.target.exact, "duplicate argument" in caplog.text) == (False, True)
+    assert llm.generate([1], SamplingParams(max_tokens=1)).token_ids

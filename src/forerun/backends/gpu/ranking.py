@@ -52,11 +52,12 @@ def _noise(key: tl.tensor, token: tl.tensor) -> tl.tensor:
     return -tl.log(tl.where(gap < 2.0**-6, series, -tl.log(tl.maximum(1 - gap, 2.0**-24))))
 
 
+# No kernel may have a parameter named "options", which Triton's launcher has itself.
 @triton.jit(do_not_specialize=["count", "raw_count"])
 def chunk_kernel(
     logits: tl.tensor,
     adjusted: tl.tensor,
-    options: tl.tensor,
+    settings: tl.tensor,
     entries: tl.tensor,
     totals: tl.tensor,
     stride: int,
@@ -67,14 +68,14 @@ def chunk_kernel(
     index, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token = chunk * _CHUNK + tl.arange(0, _CHUNK)
     raw = tl.load(
-        logits + tl.load(options + 3 * index) * stride + token, token < width, -float("inf")
+        logits + tl.load(settings + 3 * index) * stride + token, token < width, -float("inf")
     )
     scores = raw
     if adjusted is not None:
         scores = tl.load(adjusted + index * width + token, token < width, -float("inf"))
-    temperature = tl.load(options + 3 * index + 1).to(tl.float64, bitcast=True).to(tl.float32)
+    temperature = tl.load(settings + 3 * index + 1).to(tl.float64, bitcast=True).to(tl.float32)
     if temperature > 0:
-        scores = scores / temperature + _noise(tl.load(options + 3 * index + 2), token)
+        scores = scores / temperature + _noise(tl.load(settings + 3 * index + 2), token)
     part, place = index * tl.num_programs(1) + chunk, tl.arange(0, _MOST)
     tl.store(entries + 2 * part * _MOST + place, _best_entries(_entries(scores, token), count))
     tl.store(
@@ -99,7 +100,7 @@ def _store_ranking(out: tl.tensor, entries: tl.tensor, count: int) -> tl.tensor:
 @triton.jit(do_not_specialize=["count", "raw_count"])
 def merge_kernel(
     logits: tl.tensor,
-    options: tl.tensor,
+    settings: tl.tensor,
     entries: tl.tensor,
     totals: tl.tensor,
     out: tl.tensor,
@@ -122,7 +123,7 @@ def merge_kernel(
     lists = entries + 2 * part[:, None] * _MOST + tl.arange(0, _MOST)[None, :]
     pick = _store_ranking(out + 2, tl.load(lists, real[:, None], _LOWEST), count)
     _store_ranking(out + 2 + 2 * count, tl.load(lists + _MOST, real[:, None], _LOWEST), raw_count)
-    row = logits + tl.load(options + 3 * index) * stride
+    row = logits + tl.load(settings + 3 * index) * stride
     tl.store(out + 1, tl.load(row + tl.minimum(pick, width - 1)))
 
 
@@ -136,10 +137,10 @@ def summarise(
 ) -> Tensor:
     """A `Summariser`, in two launches."""
     assert max(count, raw_count) <= _MOST.value
-    options = np.empty((len(rows), 3), np.uint64)
-    options[:, 0], options[:, 2] = rows, [one.noise_key or 0 for one in scorings]
-    options.view(np.float64)[:, 1] = [one.temperature for one in scorings]
-    given = torch.from_numpy(options.view(np.int64)).to(logits.device, non_blocking=True)
+    settings = np.empty((len(rows), 3), np.uint64)
+    settings[:, 0], settings[:, 2] = rows, [one.noise_key or 0 for one in scorings]
+    settings.view(np.float64)[:, 1] = [one.temperature for one in scorings]
+    given = torch.from_numpy(settings.view(np.int64)).to(logits.device, non_blocking=True)
     width, chunks = logits.shape[1], -(-logits.shape[1] // _CHUNK.value)
     entries = given.new_empty((len(rows), chunks, 2, _MOST.value))
     totals = logits.new_empty((len(rows), chunks, 2))

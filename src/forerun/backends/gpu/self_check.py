@@ -2,11 +2,13 @@
 
 from typing import Any
 
-import torch
+import numpy as np
 
 from forerun.backends.base import Backend
 from forerun.backends.gpu.matmul import TILES
+from forerun.backends.pass_result import PassResult, Scoring
 from forerun.backends.pytorch.devices import agreement_tolerance
+from forerun.backends.pytorch.reference import reference_logits
 from forerun.backends.segments import Segment, TokenTree
 
 # More than one block of keys.
@@ -14,16 +16,18 @@ _TOKENS = 70
 
 
 def first_fault(backend: Backend, network: Any) -> str | None:
-    """Compares a pass with transformers' own, and a row alone with that row among others."""
+    """Compares a pass with transformers' own, makes a token, and compares a row in other passes."""
     count, kv = min(_TOKENS, backend.context), backend.kv
     *prefix, last = tokens = [(31 + 97 * place) % backend.vocabulary for place in range(count)]
-    with torch.no_grad():
-        expected = network(torch.tensor([tokens], device=network.device)).logits[0].float()
+    expected = reference_logits(network, tokens)
     with kv.scratch(count) as sequence:
-        found = backend.forward([Segment(sequence, TokenTree.chain(tokens), count)]).logits
+        result = backend.forward([Segment(sequence, TokenTree.chain(tokens), count)])
+        found = result.logits
         error = float((found - expected).std() / expected.std())
         if not error <= agreement_tolerance(network.dtype):
             return f"their logits differ from transformers' by {error:.1%}"
+        if not _picks_the_best(result):
+            return "they picked another token than the likeliest"
         kv.commit(sequence, range(len(prefix)))
         # The last token once more: alone, and then as the last of many siblings, in each tile.
         for rows in (1, *(tile.rows for tile in TILES)):
@@ -32,4 +36,18 @@ def first_fault(backend: Backend, network: Any) -> str | None:
             again = backend.forward([Segment(sequence, tree, rows)]).logits
             if not again[-1].equal(found[-1]):
                 return f"a row's logits changed in a pass of {rows} rows"
+        # Keeping a guess that is not the first moves its KV, in the next pass.
+        kv.commit(sequence, [rows - 1])
+    with kv.scratch(1) as sequence:
+        backend.forward([Segment(sequence, TokenTree.chain([last]), 1)]).wait()
     return None
+
+
+def _picks_the_best(result: PassResult) -> bool:
+    """Makes a token as requests do: from the logits as they are, and from adjusted ones."""
+    logits = result.logits[0]
+    second, best = map(int, logits.argsort()[-2:])
+    ban = np.array([best]), np.array([-np.inf], np.float32)
+    plain = result.rank({0: lambda _: Scoring()}, 1)(0)[0][0]
+    adjusted = result.rank({0: lambda _: Scoring(ban)}, 1)(0)[0][0]
+    return bool(logits[plain] == logits[best] and logits[adjusted] == logits[second])

@@ -139,6 +139,8 @@ def _mixer(weights: PackedWeights, layer: int, mixer: Mixer, rope_context: int) 
                 index_block=mixer.indexer.block if mixer.indexer else 0,
                 index_chosen=mixer.indexer.chosen if mixer.indexer else 0,
                 quantises_kv=mixer.quantises_kv,
+                query_growth=mixer.rope.query_growth,
+                query_period=mixer.rope.query_period,
             )
         case DeltaNet():
             return _native.delta_net(*tensors, mixer.key_heads, mixer.tiled, mixer.sigmoid_gate)

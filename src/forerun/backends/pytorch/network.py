@@ -10,6 +10,8 @@ import torch
 import transformers
 
 from forerun.errors import ModelError, ResourceError
+from forerun.models.spec import text_config
+from forerun.models.unfit import cannot_roll_back, not_causal
 from forerun.weights.folder import Folder
 from forerun.weights.safetensors_files import open_tensors
 
@@ -21,14 +23,8 @@ _UNTRUSTED_KEYS = (
     "attn_implementation",
     "experts_implementation",
 )
+_TEXT_NAMES = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
 _MOST_LAYERS, _DEFAULT_CONTEXT = 1024, 2048
-
-
-def cannot_roll_back(name: str, architecture: str) -> ModelError:
-    return ModelError(
-        f"{name}: the architecture {architecture!r} keeps a state other than an ordinary KV cache, "
-        "which cannot be rolled back after a wrong guess; use a model with attention only"
-    )
 
 
 @contextlib.contextmanager
@@ -74,18 +70,23 @@ class ModelOutline:
     def __init__(self, name: str, given: dict[str, Any]) -> None:
         self.name, architecture = name, str(given.get("model_type"))
         with refusing(name):
-            known = architecture in transformers.CONFIG_MAPPING
-            kind = transformers.CONFIG_MAPPING[architecture] if known else None
-            if (
-                kind is None
-                or kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-                or given.get("is_encoder_decoder")
-            ):
+            if architecture not in transformers.CONFIG_MAPPING:
                 raise ModelError(
-                    f"{name}: the architecture {architecture!r:.60} is not a causal language model "
-                    f"that transformers {transformers.__version__} knows, and a model's own code "
-                    "is never run; upgrade transformers, or use another model"
+                    f"{name}: transformers {transformers.__version__} does not know the "
+                    f"architecture {architecture!r:.60}, and a model's own code is never run; "
+                    "upgrade transformers, or use another model"
                 )
+            causal, kind = (
+                transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+                transformers.CONFIG_MAPPING[architecture],
+            )
+            # Such as Mistral 3, which transformers has only with the parts that see images.
+            self.is_unwrapped = kind not in causal and text_config(given) is not given
+            if self.is_unwrapped:
+                given = {"dtype": given.get("dtype", given.get("torch_dtype"))} | text_config(given)
+                kind = transformers.CONFIG_MAPPING[given["model_type"]]
+            if kind not in causal or given.get("is_encoder_decoder"):
+                raise not_causal(name, architecture)
             self.config: Any = kind.from_dict(_trusted(given))
             text = self.config.get_text_config()
             heads = getattr(text, "num_attention_heads", None)
@@ -106,11 +107,24 @@ class ModelOutline:
                 getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len")
             )
             self.context = int(next(filter(None, lengths), _DEFAULT_CONTEXT))
-            width = getattr(text, "qk_head_dim", None) or getattr(text, "head_dim", None)
-            kv_heads = getattr(text, "num_key_value_heads", None) or heads
-            self.kv_values = int(
-                2 * text.num_hidden_layers * kv_heads * (width or text.hidden_size // heads)
-            )
+            self.kv_values = sum(map(_kv_values, _each_layer(text)))
+            rope = getattr(text, "rope_parameters", None) or {}
+            is_long = rope.get("long_factor") != rope.get("short_factor")
+            original = rope["original_max_position_embeddings"] if is_long else self.context
+            self.usual_context = min(int(original), self.context)
+
+
+def _each_layer(config: Any) -> list[Any]:
+    """Gemma 4's config varies by layer, and refuses to give one size for all."""
+    varies = getattr(config, "is_heterogeneous", False)
+    return list(config.per_layer_config) if varies else [config] * config.num_hidden_layers
+
+
+def _kv_values(layer: Any) -> int:
+    heads = layer.num_attention_heads
+    width = getattr(layer, "qk_head_dim", None) or getattr(layer, "head_dim", None)
+    kv_heads = getattr(layer, "num_key_value_heads", None) or heads
+    return int(2 * kv_heads * (width or layer.hidden_size // heads))
 
 
 def load(
@@ -137,6 +151,7 @@ def load(
             use_safetensors=True,
             trust_remote_code=False,
             generation_config=transformers.GenerationConfig(),
+            key_mapping=_TEXT_NAMES if outline.is_unwrapped else None,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # they are refused below, by name
         )

@@ -150,7 +150,7 @@ def _attend(
     if cap is None and sinks is None:
         attend = torch.nn.functional.scaled_dot_product_attention
         return attend(queries, keys, values, mask, scale=scale)
-    scores = (queries @ keys.mT).float() * (scale or queries.shape[3] ** -0.5)
+    scores = queries.float() @ keys.float().mT * (scale or queries.shape[3] ** -0.5)
     scores = (cap * torch.tanh(scores / cap) if cap else scores).masked_fill(~mask, -torch.inf)
     total = scores.logsumexp(-1, keepdim=True)
     if sinks is not None:  # a score for each head, which takes its share and adds nothing

@@ -16,14 +16,16 @@ from forerun.backends.pytorch.chain_runner import ChainRunner
 from forerun.backends.pytorch.device_result import DeviceResult
 from forerun.backends.pytorch.device_states import DeviceStates
 from forerun.backends.pytorch.devices import GPU_CHUNK_TOKENS, agreement_tolerance, dtype_name
-from forerun.backends.pytorch.network import cannot_roll_back, quietly, refusing
+from forerun.backends.pytorch.network import quietly, refusing
 from forerun.backends.pytorch.paged_runner import PagedRunner, copy_kv
 from forerun.backends.pytorch.products import choose_products
+from forerun.backends.pytorch.reference import reference_logits
 from forerun.backends.pytorch.taps import Taps
 from forerun.backends.segments import PagedSegment, Segment, TokenTree, keep_states, paged
 from forerun.errors import ModelError, ResourceError
 from forerun.kv.manager import KvManager
 from forerun.kv.pages import PagePool
+from forerun.models.unfit import cannot_roll_back
 from forerun.utils.arrays import Floats
 from forerun.utils.bugs import one_line
 
@@ -96,7 +98,7 @@ class TorchBackend:
         network = self._network
         text = [token % self.vocabulary for token in (11, 97, 31, 5, 73)]
         with refusing(name):
-            expected = network(torch.tensor([text], device=network.device)).logits[0, 3:].float()
+            expected = reference_logits(network, text)[3:]
         if not expected.isfinite().all():
             raise ModelError(f"{name} gives logits that are not finite; try another --precision")
         tolerance = agreement_tolerance(network.dtype)

@@ -8,7 +8,7 @@ from forerun.models.families.gpt_oss import GptOss
 from forerun.models.families.granite import Granite, GraniteMoe
 from forerun.models.families.lfm2 import Lfm2, Lfm2Moe
 from forerun.models.families.llama import Llama
-from forerun.models.families.mistral import Mistral
+from forerun.models.families.mistral import Ministral3, Mistral
 from forerun.models.families.mixtral import Mixtral
 from forerun.models.families.phi3 import Phi3
 from forerun.models.families.qwen2 import Qwen2
@@ -22,7 +22,8 @@ Family: TypeAlias = Llama
 FAMILIES: dict[str, Family] = {
     kind.name: kind()
     for kind in (
-        *(Llama, Mistral, Mixtral, Phi3, SmolLm3, Granite, GraniteMoe, GptOss, Lfm2, Lfm2Moe),
+        *(Mistral, Ministral3, Mixtral),
+        *(Llama, Phi3, SmolLm3, Granite, GraniteMoe, GptOss, Lfm2, Lfm2Moe),
         *(Qwen2, Qwen3, Qwen3Moe, Qwen3Next, Qwen35, Qwen35Moe, Qwen4, Qwen4Moe, Qwen4Exp),
         *(Gemma3, Gemma4, Gemma4Unified),
     )

@@ -43,6 +43,8 @@ class TargetLoader(ModelLoader, Protocol):
 
     model: Model
     precision_name: str
+    # By default. A longer one would change the RoPE of Phi-3 and its like, for short texts too.
+    usual_context: int
     parameters: int
     vocabulary: int
     layers: int

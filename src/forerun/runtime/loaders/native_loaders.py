@@ -34,6 +34,7 @@ class NativeLoader:
         self.model, self.name, self.identity = model, model.name, model.checkpoint.identity
         self.precision, self.precision_name = precision, precision.name
         self.vocabulary, self.context = spec.vocabulary, spec.context
+        self.usual_context = min(one.rope.usual_context(spec.context) for one in spec.attentions)
         self.parameters = spec.parameters_a_pass
         self.layers, self.hidden = len(spec.layers), spec.hidden
         self.layout = Layout(spec, precision)

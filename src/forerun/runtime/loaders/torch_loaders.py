@@ -1,5 +1,6 @@
 """Loaders for the PyTorch backend. Importing this imports torch."""
 
+import logging
 import math
 from typing import Any
 
@@ -21,11 +22,20 @@ from forerun.weights.head_checkpoint import HeadCheckpoint
 from forerun.weights.layout import PRECISIONS, HeadLayout
 from forerun.weights.packing import NOT_FINITE
 
+_log = logging.getLogger("forerun")
+
 
 class TorchLoader:
     state_pages = 0
 
-    def __init__(self, model: Model, precision: str, device: str | None, threads: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        precision: str,
+        device: str | None,
+        threads: int,
+        chosen_for: str | None = None,
+    ) -> None:
         assert isinstance(model.checkpoint, Folder)
         if model.is_quantised:
             raise ModelError(
@@ -40,6 +50,8 @@ class TorchLoader:
         self._dtype = devices.chosen_dtype(precision, first, self._outline.stored_dtype)
         self.precision_name = devices.dtype_name(self._dtype)
         self.vocabulary, self.context = self._outline.vocabulary, self._outline.context
+        self.usual_context = self._outline.usual_context
+        self.chosen_for = chosen_for  # why `auto` has taken this backend for a target
         self.layers, self.hidden = self._outline.layers, self._outline.hidden
         self.parameters = self._outline.parameters
         self.weight_bytes = self.parameters * self._dtype.itemsize
@@ -61,6 +73,11 @@ class TorchLoader:
             fast := triton_model(self.model, loaded, plan, context, asked)
         ):
             return fast
+        if self.chosen_for and not (self.on_gpu and len(self._devices) == 1):  # which has said so
+            _log.warning(
+                "%s runs on PyTorch, for %s, so speculation keeps only its distribution",
+                *(self.name, self.chosen_for),
+            )
         return TorchBackend(self.model.name, loaded, context, plan.pages, plan.idle_pages)
 
     def load_network(self, context: int) -> Any:

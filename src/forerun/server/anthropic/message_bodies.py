@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
+import pydantic
 from pydantic import BeforeValidator, Field
 
-from forerun.server.common_fields import MAX_MESSAGES, MAX_TOOLS, CommonBody, FunctionName
-from forerun.server.validation import JsonObject
+from forerun.server.common_fields import MAX_MESSAGES, MAX_TOOLS, Budget, CommonBody, FunctionName
+from forerun.server.validation import JsonObject, one_of
 
 
 def _as_blocks(content: Any) -> Any:
@@ -20,18 +21,35 @@ class TextBlock(JsonObject):
 _Texts = Annotated[list[TextBlock], Field(fail_fast=True), BeforeValidator(_as_blocks)]
 
 
-class ContentBlock(JsonObject):
-    """The fields of all the types that Forerun reads."""
+# Blocks by what they become. Tools that ran at Anthropic are shown as any other.
+CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
+HOSTED_RESULTS = tuple(
+    f"{tool}_tool_result"
+    for tool in (
+        *("web_search", "web_fetch", "tool_search", "advisor", "mcp"),
+        *("code_execution", "bash_code_execution", "text_editor_code_execution"),
+    )
+)
+PARTS = ("text", "image", "document", "search_result", "container_upload", "tool_reference")
+TOOL_CHANGES = ("tool_addition", "tool_removal", "mcp_tool_listing")
+_OTHERS = ("tool_result", "thinking", "redacted_thinking", "compaction", "fallback")
 
-    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+
+class ContentBlock(JsonObject):
+    """The fields that are checked. Those of rarer types are kept as they come."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    type: Annotated[str, one_of(*CALLS, *HOSTED_RESULTS, *PARTS, *TOOL_CHANGES, *_OTHERS)]
     text: str | None = None
     thinking: str | None = None
     id: str | None = None
     name: str | None = None
     input: dict[str, Any] = Field({})
     tool_use_id: str | None = None
-    content: _Texts = Field([])
+    content: Any = ""
     is_error: bool = False
+    tool: dict[str, Any] = Field({})
 
 
 class Message(JsonObject):
@@ -41,7 +59,7 @@ class Message(JsonObject):
 
 class Tool(JsonObject):
     type: str = "custom"  # the others run at Anthropic, or have a schema that only its models know
-    name: FunctionName
+    name: FunctionName | None = None
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     strict: bool = False
@@ -55,7 +73,7 @@ class ToolChoice(JsonObject):
 
 class Thinking(JsonObject):
     type: Literal["enabled", "disabled", "adaptive", "between_tools"]
-    budget_tokens: int | None = None
+    budget_tokens: Budget | None = None
     display: str | None = None
 
 

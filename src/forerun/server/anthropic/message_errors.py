@@ -16,10 +16,12 @@ _KINDS = {
 
 
 def error_body(error: ApiError) -> Json:
-    # Agents shorten their history when they read these words.
-    opening = "prompt is too long; " if error.code == "context_length_exceeded" else ""
+    message = str(error)
+    if error.overflow:  # agents shorten their history when they read Anthropic's own words
+        tokens, context = error.overflow
+        message = f"prompt is too long: {tokens} tokens > {context} maximum ({message})"
     kind = _KINDS.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": f"{opening}{error}"}}
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 def stream_error(error: ApiError) -> bytes:

@@ -5,11 +5,14 @@ from functools import partial
 from typing import Any
 
 from forerun.chat.constraint import Constraint
+from forerun.chat.content_parts import ContentReader
+from forerun.chat.efforts import EFFORT, LEVELS
 from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import Query
 from forerun.chat.tool_offer import Function
 from forerun.chat.tools import Tool
 from forerun.engine.request import RequestOptions
+from forerun.server.anthropic import message_bodies
 from forerun.server.anthropic.message_bodies import MessagesBody
 from forerun.server.anthropic.message_turns import turns_of
 from forerun.server.anthropic.message_writer import MessageWriter
@@ -25,31 +28,39 @@ _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 def parse(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody:
     body = validated(MessagesBody, read_json(data))
     body.check_drafter(served)
-    checked = chat.check(_query(chat, body), blame_on(_FIELDS))
+    reader = ContentReader()
+    checked = chat.check(_query(chat, body, served, reader), blame_on(_FIELDS))
     omits = bool(body.thinking and body.thinking.display == "omitted")
-    exchange = partial(MessageWriter, served.name, checked.params.max_tokens, omits)
-    return ParsedBody(checked, body.stream, _ignored(chat, body), _FIELDS, exchange)
+    most = 0 if body.max_tokens == 0 else checked.params.max_tokens
+    ignored = _ignored(chat, body) + sorted(reader.unseen)
+    return ParsedBody(
+        checked, body.stream, ignored, _FIELDS, partial(MessageWriter, served.name, most, omits)
+    )
 
 
-def count_tokens(chat: ChatProcessor, data: bytes, _served: ServedModel) -> bytes:
-    query = _query(chat, validated(MessagesBody, read_json(data)))
+def count_tokens(chat: ChatProcessor, data: bytes, served: ServedModel) -> bytes:
+    query = _query(chat, validated(MessagesBody, read_json(data)), served, ContentReader())
     with blaming("messages"):
         return json.dumps({"input_tokens": len(chat.prompt_tokens(query))}).encode()
 
 
-def _query(chat: ChatProcessor, body: MessagesBody) -> Query:
+def _query(
+    chat: ChatProcessor, body: MessagesBody, served: ServedModel, reader: ContentReader
+) -> Query:
     for name in ("mcp_servers", "container"):
         if getattr(body, name):
             raise invalid(name, "this server runs no tools; offer them in tools")
-    turns, (tools, calling) = turns_of(body), _offer(body)
+    turns, (tools, calling) = turns_of(body, reader), _offer(body)
     variables = _thinking(chat, body)
     if turns[-1]["role"] == "assistant":  # the API's way to begin an answer
         variables["continue_final_message"] = True
     form = body.output_config.format or body.output_format
     params = body.params(
         chat.defaults,
+        served.caller,
         _FIELDS,
-        max_tokens=body.max_tokens,
+        max_tokens=1 if body.max_tokens == 0 else body.max_tokens,  # 0 only fills the cache
+        thinking_budget=body.thinking.budget_tokens if body.thinking else None,
         stop=body.stop_sequences,
         chat_template_kwargs=variables | body.chat_template_kwargs,
     )
@@ -59,16 +70,32 @@ def _query(chat: ChatProcessor, body: MessagesBody) -> Query:
         tools=tools,
         constraint=Constraint(schema=form.definition if form else None, **calling),
         splits_answer=True,
+        streams=body.stream,
         options=RequestOptions(draft_tokens=body.speculation.draft_tokens),
     )
 
 
+def _current_tools(body: MessagesBody) -> list[message_bodies.Tool]:
+    """Those of the request, after the conversation has added and removed some."""
+    added, removed = {}, set[str | None]()
+    for block in (block for message in body.messages for block in message.content):
+        name = str(block.tool.get("name"))
+        if block.type == "tool_addition" and "definition" in block.tool:
+            tool = validated(message_bodies.Tool, block.tool["definition"])
+            added[name := str(tool.name)] = tool
+        if block.type in ("tool_addition", "tool_removal"):
+            (removed.add if block.type == "tool_removal" else removed.discard)(name)
+    tools = [*(tool for tool in body.tools if tool.name not in added), *added.values()]
+    return [tool for tool in tools if tool.name not in removed]
+
+
 def _offer(body: MessagesBody) -> tuple[list[Tool], dict[str, Any]]:
-    functions = [
-        Function(tool.name, tool.description, tool.input_schema, tool.strict)
-        for tool in body.tools
-        if tool.type == "custom"
-    ]
+    functions = []
+    for number, tool in enumerate(_current_tools(body)):
+        if tool.type == "custom":
+            if tool.name is None:
+                raise invalid(f"tools[{number}].name", "field required")
+            functions.append(Function(tool.name, tool.description, tool.input_schema, tool.strict))
     wish, names = body.tool_choice, [function.name for function in functions]
     if (wish.type == "any" and not names) or (wish.type == "tool" and wish.name not in names):
         raise invalid("tool_choice", "it asks for a call, so tools must have such a tool")
@@ -80,8 +107,8 @@ def _thinking(chat: ChatProcessor, body: MessagesBody) -> dict[str, Any]:
     """In this API a model thinks only if it is asked to, here or by the server's own default."""
     default = chat.defaults.chat_template_kwargs.get("enable_thinking", False)
     variables = {"enable_thinking": body.thinking.type != "disabled" if body.thinking else default}
-    if body.output_config.effort in chat.encoder.efforts:
-        variables["reasoning_effort"] = body.output_config.effort
+    if body.output_config.effort in LEVELS:
+        variables[EFFORT] = body.output_config.effort
     return variables
 
 
@@ -89,7 +116,6 @@ def _ignored(chat: ChatProcessor, body: MessagesBody) -> list[str]:
     effort = body.output_config.effort
     unmet = {
         "tools.type": any(tool.type != "custom" for tool in body.tools),
-        "thinking.budget_tokens": body.thinking and body.thinking.budget_tokens,
-        "output_config.effort": effort and effort not in chat.encoder.efforts,
+        "output_config.effort": effort and not (chat.encoder.reads_effort and effort in LEVELS),
     }
     return [name for name, asked in unmet.items() if asked]

@@ -1,9 +1,19 @@
 """From Anthropic's blocks to the chat layer's messages."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from forerun.server.anthropic.message_bodies import ContentBlock, Message, MessagesBody, TextBlock
-from forerun.server.api_errors import invalid
+from forerun.chat.content_parts import ContentReader
+from forerun.server.anthropic.message_bodies import (
+    CALLS,
+    HOSTED_RESULTS,
+    PARTS,
+    TOOL_CHANGES,
+    ContentBlock,
+    Message,
+    MessagesBody,
+    TextBlock,
+)
+from forerun.server.api_errors import blaming, invalid
 from forerun.server.exchange import Json
 
 # Claude Code's first system block. It differs in each request, so no prefix would ever be found.
@@ -11,18 +21,22 @@ _BILLING = "x-anthropic-billing-header"
 _NEEDS = {
     "text": ["text"],
     "thinking": ["thinking"],
-    "tool_use": ["id", "name"],
+    **{kind: ["id", "name"] for kind in CALLS},
     "tool_result": ["tool_use_id"],
 }
 _ROLES = {"tool_use": "assistant", "tool_result": "user"}
 
 
-def turns_of(body: MessagesBody) -> list[Json]:
+def turns_of(body: MessagesBody, reader: ContentReader) -> list[Json]:
     system = "\n".join(filter(None, map(_without_billing, body.system)))
     turns: list[Json] = [{"role": "system", "content": system}] if system else []
     for number, message in enumerate(body.messages):
         _check(message, number)
-        turns += [_answer(message.content)] if message.role == "assistant" else _asked(message)
+        place = f"messages[{number}].content"
+        if message.role == "assistant":
+            turns += _answered(message, place, reader)
+        else:
+            turns += _asked(message, place, reader, is_last=number == len(body.messages) - 1)
     return turns
 
 
@@ -45,26 +59,59 @@ def _check(message: Message, number: int) -> None:
                 raise invalid(f"{place}.{name}", "field required")
 
 
-def _text(blocks: Sequence[ContentBlock | TextBlock]) -> str:
-    return "\n".join(block.text or "" for block in blocks if block.type == "text")
+def _is_result(block: ContentBlock) -> bool:
+    return block.type == "tool_result" or block.type in HOSTED_RESULTS
 
 
-def _asked(message: Message) -> Iterator[Json]:
+def _result(block: ContentBlock, place: str, reader: ContentReader) -> Json:
+    with blaming(f"{place}.content"):
+        read = reader.text if block.type == "tool_result" else reader.data
+        content = "Error: " * block.is_error + read(block.content)
+    return {"role": "tool", "content": content, "tool_call_id": block.tool_use_id}
+
+
+def _texts(block: ContentBlock, place: str, reader: ContentReader, is_question: bool) -> list[str]:
+    """Of a block that is neither a call nor a result, if it has one."""
+    with blaming(f"{place}.type"):
+        if block.type in PARTS:
+            return [reader.text([block.model_dump(exclude_unset=True)], is_question)]
+        if block.type in TOOL_CHANGES:
+            return [reader.data(block.model_dump(exclude_unset=True))]
+        return [reader.text(block.content)] if block.type == "compaction" else []
+
+
+def _asked(message: Message, place: str, reader: ContentReader, is_last: bool) -> Iterator[Json]:
     """Results come first, since templates want them right after their calls."""
-    results = [block for block in message.content if block.type == "tool_result"]
-    for block in results:
-        content = "Error: " * block.is_error + _text(block.content)
-        yield {"role": "tool", "content": content, "tool_call_id": block.tool_use_id}
-    if (text := _text(message.content)) or not results:
-        yield {"role": message.role, "content": text}
+    has_results, texts = any(map(_is_result, message.content)), []
+    for index, block in enumerate(message.content):
+        if _is_result(block):
+            yield _result(block, f"{place}[{index}]", reader)
+        texts += _texts(block, f"{place}[{index}]", reader, is_last and not has_results)
+    if any(texts) or not has_results:
+        yield {"role": message.role, "content": "\n".join(texts)}
 
 
-def _answer(blocks: Sequence[ContentBlock]) -> Json:
-    thought = "\n".join(one.thinking for one in blocks if one.type == "thinking" and one.thinking)
-    calls = [
-        {"id": one.id, "type": "function", "function": {"name": one.name, "arguments": one.input}}
-        for one in blocks
-        if one.type == "tool_use"
-    ]
-    turn = {"role": "assistant", "content": _text(blocks)}
-    return turn | {"reasoning_content": thought or None, "tool_calls": calls}
+def _answered(message: Message, place: str, reader: ContentReader) -> list[Json]:
+    """One message, or several around the results of tools that ran at Anthropic."""
+    turns: list[Json] = []
+    for index, block in enumerate(message.content):
+        if _is_result(block):
+            turns.append(_result(block, f"{place}[{index}]", reader))
+            continue
+        if not turns or turns[-1]["role"] != "assistant":
+            turns.append(
+                {"role": "assistant", "content": [], "reasoning_content": [], "tool_calls": []}
+            )
+        turns[-1]["content"] += _texts(block, f"{place}[{index}]", reader, False)
+        if block.type == "thinking" and block.thinking:
+            turns[-1]["reasoning_content"].append(block.thinking)
+        if block.type in CALLS:
+            function = {"name": block.name, "arguments": block.input}
+            turns[-1]["tool_calls"].append(
+                {"id": block.id, "type": "function", "function": function}
+            )
+    for turn in turns:
+        if turn["role"] == "assistant":
+            turn["content"] = "\n".join(turn["content"])
+            turn["reasoning_content"] = "\n".join(turn["reasoning_content"]) or None
+    return turns or [{"role": "assistant", "content": ""}]

@@ -53,6 +53,9 @@ class MessageWriter(Exchange):
         return named_event({"type": "ping"})
 
     def push(self, index: int, chunk: Chunk) -> bytes:
+        if self._max_tokens == 0:  # the engine's one token is left out
+            self._answer.reason = "length"
+            return b""
         steps = self._answer.push(chunk)
         return b"".join(named_event(event) for step in steps for event in self._events(step))
 

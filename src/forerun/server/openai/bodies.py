@@ -7,7 +7,14 @@ from pydantic import BeforeValidator, Field
 from forerun.chat import tool_offer
 from forerun.sampling.params import MAX_CHOICES, MAX_LOGPROBS
 from forerun.server.api_errors import invalid
-from forerun.server.common_fields import MAX_MESSAGES, MAX_TOOLS, CommonBody, Content, FunctionName
+from forerun.server.common_fields import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Budget,
+    CommonBody,
+    Content,
+    FunctionName,
+)
 from forerun.server.openai.fields import ignored_fields
 from forerun.server.validation import JsonObject, parse_json, validated
 
@@ -30,24 +37,29 @@ class CalledFunction(JsonObject):
     arguments: str | dict[str, Any] | None = None
 
 
+class CalledCustomTool(JsonObject):
+    name: str
+    input: str
+
+
 class PastCall(JsonObject):
     id: str = ""
-    function: CalledFunction
+    function: CalledFunction | None = None
+    custom: CalledCustomTool | None = None
 
 
 class Message(JsonObject):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content | None = None
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Any = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None
     refusal: Any = None
     tool_call_id: str | None = None
     tool_calls: list[PastCall] = Field([], fail_fast=True)
-    # Only to be refused.
-    function_call: Any = Field(None, exclude=True)
-    images: Any = Field(None, exclude=True)
-    audio: Any = Field(None, exclude=True)
+    function_call: CalledFunction | None = None  # the older form of one call
+    images: Any = None
+    audio: Any = None
 
 
 class Function(JsonObject):
@@ -62,9 +74,16 @@ class Function(JsonObject):
         )
 
 
+class CustomTool(JsonObject):
+    name: FunctionName
+    description: str | None = None
+    format: dict[str, Any] | None = None
+
+
 class Tool(JsonObject):
-    type: Literal["function"]
-    function: Function
+    type: Literal["function", "custom"]
+    function: Function | None = None
+    custom: CustomTool | None = None
 
 
 class NamedSchema(JsonObject):
@@ -148,9 +167,8 @@ class ChatBody(Body):
     think: Any = None
     thinking: Any = None
     enable_thinking: Any = None
-    thinking_token_budget: Any = None
-    thinking_budget_tokens: Any = None
-    reasoning_budget_tokens: Any = None
+    thinking_budget_tokens: Budget | None = None
+    reasoning_budget_tokens: Budget | None = None
 
 
 class CompletionBody(Body):

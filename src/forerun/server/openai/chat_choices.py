@@ -1,10 +1,12 @@
 """Writes a chat completion's choice."""
 
 import secrets
+from collections.abc import Collection
 
-from forerun.chat.events import End, Event, ReasoningDelta, TextDelta, ToolCall
+from forerun.chat.events import CallDelta, End, Event, ReasoningDelta, TextDelta, ToolCall
 from forerun.chat.query import Choice
 from forerun.engine.results import Chunk, TokenLogprob
+from forerun.server.custom_tools import custom_input
 from forerun.server.exchange import Json
 from forerun.server.openai.choices import LOWEST_LOGPROB, Spelling, shown
 
@@ -16,8 +18,14 @@ class ChatWriter:
     """The `ChoiceWriter` of a message, with its reasoning and its calls."""
 
     def __init__(
-        self, choice: Choice, spelling: Spelling, streams: bool, shows_reasoning: bool
+        self,
+        choice: Choice,
+        spelling: Spelling,
+        streams: bool,
+        shows_reasoning: bool,
+        custom: Collection[str],
     ) -> None:
+        self._custom = custom  # the tools that take free text
         self.request, self._parser = choice
         self.completion_tokens = 0
         self._spelling, self._streams, self._shows_reasoning = spelling, streams, shows_reasoning
@@ -66,17 +74,28 @@ class ChatWriter:
                     return None
                 self._reasoning.append(text)
                 return dict.fromkeys(_REASONING_FIELDS, text)
-            case ToolCall(name, arguments):
-                call = {
-                    "id": f"call_{secrets.token_hex(12)}",
-                    "type": "function",
-                    "function": {"name": name, "arguments": arguments},
-                }
-                self._calls.append(call)
-                return {"tool_calls": [{"index": len(self._calls) - 1, **call}]}
+            case CallDelta(name, text, is_first):
+                return self._add_call(name, text, is_first) if name not in self._custom else None
+            case ToolCall(name, arguments, sent):
+                sent *= name not in self._custom
+                return self._add_call(name, arguments[sent:], not sent)
             case End(reason):
                 self._reason = reason
                 return None
+
+    def _add_call(self, name: str, arguments: str, is_first: bool) -> Json:
+        call: Json = {"function": {"arguments": arguments}}
+        if is_first:
+            kind, given = "function", {"arguments": arguments}
+            if name in self._custom:
+                kind, given = "custom", {"input": custom_input(arguments)}
+            call = {
+                "id": f"call_{secrets.token_hex(12)}",
+                "type": kind,
+                kind: {"name": name, **given},
+            }
+            self._calls.append(call)
+        return {"tool_calls": [{"index": len(self._calls) - 1, **call}]}
 
     def _entry(self, entry: TokenLogprob) -> Json:
         spelling = self._spelling(entry.token_id)

@@ -4,19 +4,21 @@ from functools import partial
 from typing import Any
 
 from forerun.chat.constraint import Constraint
+from forerun.chat.content_parts import ContentReader
 from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import Query
 from forerun.server.api_errors import blame_on, blaming, invalid
 from forerun.server.exchange import ParsedBody, ServedModel
 from forerun.server.openai import bodies
+from forerun.server.openai.chat_turns import turns_of
 from forerun.server.openai.constraints import offered_tools, wanted_form
 from forerun.server.openai.replies import ReplyStyle, chat_exchange, most_logprobs, text_exchange
 from forerun.server.openai.text_choices import PromptText
 from forerun.server.openai.translation import (
-    as_turn,
     request_options,
     sampling_params,
     template_variables,
+    wanted_thinking,
 )
 from forerun.server.validation import read_json
 from forerun.text.detokenizer import Detokenizer
@@ -27,36 +29,44 @@ from forerun.utils.checks import is_integer, refuse
 def parse_chat(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody:
     body, ignored = bodies.parse(bodies.ChatBody, read_json(data))
     _check(body, 1, served)
-    query, fields, unmet = chat_query(chat, body)
-    exchange = partial(chat_exchange, _style(body, served), body.include_reasoning)
+    query, fields, unmet = chat_query(chat, body, served)
+    custom = {tool.custom.name for tool in body.tools if tool.custom}
+    exchange = partial(chat_exchange, _style(body, served), body.include_reasoning, custom)
     checked = chat.check(query, blame_on(fields))
     return ParsedBody(checked, body.stream, ignored + unmet, fields, exchange)
 
 
 def chat_query(
-    chat: ChatProcessor, body: bodies.ChatBody
+    chat: ChatProcessor, body: bodies.ChatBody, served: ServedModel
 ) -> tuple[Query, dict[str, str], list[str]]:
     """With the field behind each of its parts, and the fields that ask for something in vain."""
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", 'needs "logprobs": true')
-    variables, unmet = template_variables(body, chat.encoder.efforts)
+    thinking, reader = wanted_thinking(body, chat.encoder.reads_effort), ContentReader()
     params = sampling_params(
         body,
         chat.defaults,
+        served.caller,
+        thinking_budget=thinking.budget,
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
-        chat_template_kwargs=variables,
+        chat_template_kwargs=template_variables(body, thinking.variables),
     )
     (tools, calling), (field, form) = offered_tools(body), wanted_form(body)
     query = Query(
-        prompts=[[as_turn(message, index) for index, message in enumerate(body.messages)]],
+        prompts=[turns_of(body.messages, reader)],
         params=params,
         tools=tools,
         constraint=Constraint(**form, **calling),
         n=body.n,
         splits_answer=True,
+        streams=body.stream,
         options=request_options(body),
     )
-    return query, {"prompt": "messages", "constraint": field}, unmet
+    return (
+        query,
+        {"prompt": "messages", "constraint": field},
+        thinking.ignored + sorted(reader.unseen),
+    )
 
 
 def parse_text(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody:
@@ -66,7 +76,7 @@ def parse_text(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedB
     _check(body, len(prompts), served)
     only_echo = body.echo and body.max_tokens == 0
     limit = {"max_tokens": 1} if only_echo else {}
-    params = sampling_params(body, chat.defaults, logprobs=body.logprobs, **limit)
+    params = sampling_params(body, chat.defaults, served.caller, logprobs=body.logprobs, **limit)
     with blaming("prompt"):
         for prompt in prompts:
             if not isinstance(prompt, str | list) or any(isinstance(t, dict) for t in prompt[:1]):

@@ -5,6 +5,7 @@ from typing import Any
 from forerun.chat.tools import Tool
 from forerun.server.api_errors import invalid
 from forerun.server.common_fields import checked_offer
+from forerun.server.custom_tools import custom_function
 from forerun.server.openai import bodies
 
 _ANY_OBJECT = {"type": "object"}
@@ -58,5 +59,12 @@ def _schema_of(format: bodies.ResponseFormat) -> dict[str, Any] | None:
 
 
 def offered_tools(body: bodies.ChatBody) -> tuple[list[Tool], dict[str, Any]]:
-    functions = [tool.function.described() for tool in body.tools]
+    functions = []
+    for index, tool in enumerate(body.tools):
+        if tool.type == "custom" and (custom := tool.custom):
+            functions.append(custom_function(custom.name, custom.description, custom.format))
+        elif tool.type == "function" and tool.function:
+            functions.append(tool.function.described())
+        else:
+            raise invalid(f"tools[{index}].{tool.type}", "field required")
     return checked_offer(functions, body.tool_choice, body.parallel_tool_calls)

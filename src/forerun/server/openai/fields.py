@@ -60,7 +60,8 @@ FIELDS: Mapping[str, Rule] = {
     **_refused("web_search_options", "there is no web search; offer a tool for it", False),
     **_named("verbosity", "medium"),
     **_named("moderation"),
-    **_harmless("user safety_identifier metadata store service_tier"),
+    **_applied("user safety_identifier metadata"),
+    **_harmless("store service_tier"),
     **_harmless("prompt_cache_key prompt_cache_options prompt_cache_retention"),
     # vLLM's.
     **_applied("top_k min_p repetition_penalty ignore_eos min_tokens allowed_token_ids"),
@@ -87,6 +88,7 @@ FIELDS: Mapping[str, Rule] = {
     **_harmless("media_io_kwargs mm_processor_kwargs mm_payload return_mm_kwargs"),
     # llama.cpp's.
     **_applied("json_schema grammar n_predict n_cmpl repeat_penalty"),
+    **_applied("cache_prompt", True),
     **_applied("reasoning_budget_tokens thinking_budget_tokens", -1),
     **_refused("grammar_lazy grammar_triggers", "a grammar binds the answer from its start"),
     **_refused("n_indent", "it is not supported; use stop"),
@@ -103,7 +105,7 @@ FIELDS: Mapping[str, Rule] = {
     **_harmless("dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers"),
     **_harmless("reasoning_control reasoning_budget_message reasoning_budget_start_tag"),
     **_harmless("reasoning_budget_end_tag reasoning_budget_end_tags preserved_tokens"),
-    **_harmless("cache_prompt n_cache_reuse n_keep n_discard id_slot backend_sampling"),
+    **_harmless("n_cache_reuse n_keep n_discard id_slot backend_sampling"),
     **_harmless("verbose timings_per_token return_progress sse_ping_interval"),
     # The thinking switches of Ollama, OpenRouter, DeepSeek and Qwen's own API.
     **_applied("think reasoning thinking enable_thinking"),

@@ -3,7 +3,7 @@
 import json
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from forerun.chat.processor import ChatProcessor
@@ -37,10 +37,16 @@ def most_logprobs(chat: ChatProcessor) -> int:
 
 
 def chat_exchange(
-    style: ReplyStyle, shows_reasoning: bool, chat: ChatProcessor, choices: Sequence[Choice]
+    style: ReplyStyle,
+    shows_reasoning: bool,
+    custom: Collection[str],
+    chat: ChatProcessor,
+    choices: Sequence[Choice],
 ) -> "Completions":
     spelling = chat.structure.spelling
-    writers = [ChatWriter(choice, spelling, style.streams, shows_reasoning) for choice in choices]
+    writers = [
+        ChatWriter(choice, spelling, style.streams, shows_reasoning, custom) for choice in choices
+    ]
     kind = "chat.completion.chunk" if style.streams else "chat.completion"
     return Completions(style, writers, "chatcmpl", kind, most_logprobs(chat))
 
@@ -96,7 +102,10 @@ class Completions(Exchange):
     def stream_end(self) -> bytes:
         if not self._style.streams_usage:
             return _DONE
-        return _event(self._head | {"choices": [], "usage": self._usage()}) + _DONE
+        last = self._head | {"choices": [], "usage": self._usage()}
+        if self._style.origins:
+            last["shared_passes"] = sum(one.request.stats.shared_passes for one in self._writers)
+        return _event(last) + _DONE
 
     def stream_error(self, error: ApiError) -> bytes:
         return stream_error(error)

@@ -24,13 +24,13 @@ class DetokenizeBody(JsonObject):
     tokens: list[int] = Field(fail_fast=True)
 
 
-def tokenize(chat: ChatProcessor, data: bytes, _served: ServedModel) -> bytes:
+def tokenize(chat: ChatProcessor, data: bytes, served: ServedModel) -> bytes:
     given = read_json(data)
     body = validated(TokenizeBody, given)
     if (body.prompt is None) == (given.get("messages") is None):
         raise invalid("prompt", "give either this or messages")
     if body.prompt is None:
-        query = chat_query(chat, parse(ChatBody, given)[0])[0]
+        query = chat_query(chat, parse(ChatBody, given)[0], served)[0]
         with blaming("messages"):
             tokens = chat.prompt_tokens(query)
     else:

@@ -1,12 +1,14 @@
 """From the fields of OpenAI's API to what the sampler and chat templates take."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+from forerun.chat.efforts import EFFORT, LEVELS
 from forerun.engine.request import RequestOptions
 from forerun.sampling.params import SamplingParams
 from forerun.server.api_errors import invalid
 from forerun.server.openai import bodies
+from forerun.utils.checks import is_integer
 
 _COMPLETION_TOKENS = 16
 # Other names for a parameter, each of which overrules those before it.
@@ -15,12 +17,13 @@ _ALIASES = {
     "max_completion_tokens": "max_tokens",
     "repeat_penalty": "repetition_penalty",
 }
-_UNREADABLE = {"function_call": "use tool_calls", "images": "send text", "audio": "send text"}
 _BUDGETS = ("thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens")
 _SWITCHES = ("reasoning_effort", "reasoning", "think", "thinking", "enable_thinking")
 
 
-def sampling_params(body: bodies.Body, defaults: SamplingParams, **others: Any) -> SamplingParams:
+def sampling_params(
+    body: bodies.Body, defaults: SamplingParams, caller: str, **others: Any
+) -> SamplingParams:
     values = {"max_tokens": body.max_tokens, "stop": body.stop}
     if isinstance(body, bodies.CompletionBody) and body.max_tokens is None:
         values["max_tokens"] = defaults.max_tokens or _COMPLETION_TOKENS
@@ -35,7 +38,7 @@ def sampling_params(body: bodies.Body, defaults: SamplingParams, **others: Any) 
         int(token) if token.isdecimal() and len(token) < 16 else token: bias
         for token, bias in body.logit_bias.items()
     }
-    return body.params(defaults, fields, **values | others)
+    return body.params(defaults, caller, fields, **values | others)
 
 
 def request_options(body: bodies.Body, scores_prompt: bool = False) -> RequestOptions:
@@ -51,19 +54,37 @@ def request_options(body: bodies.Body, scores_prompt: bool = False) -> RequestOp
     )
 
 
-def template_variables(body: bodies.ChatBody, efforts: Sequence[str]) -> tuple[Any, list[str]]:
-    """Also returns the fields that ask for an amount of thinking which the model cannot be told."""
+class Thinking(NamedTuple):
+    """What a body's many fields say about thinking."""
+
+    variables: dict[str, Any]
+    budget: int | None
+    ignored: list[str]  # the fields with an effort that the model cannot be told
+
+
+def wanted_thinking(body: bodies.ChatBody, reads_effort: bool) -> Thinking:
     variables: dict[str, Any] = {}
-    ignored = []
-    for name in (*_SWITCHES, *_BUDGETS):
-        if (value := getattr(body, name)) is not None:
-            thinks, asks_more = _budget(value) if name in _BUDGETS else _switch(value)
-            if thinks is not None:
-                variables["enable_thinking"] = thinks and variables.get("enable_thinking", True)
-            effort = value.get("effort") if isinstance(value, dict) and len(value) == 1 else value
-            if name in _SWITCHES and effort in efforts:
-                variables["reasoning_effort"], asks_more = effort, False
-            ignored += [name] * asks_more
+    ignored, budgets, switches = [], [getattr(body, name) for name in _BUDGETS], []
+    for name in _SWITCHES:
+        value = getattr(body, name)
+        switches.append(_switch(value))
+        details = value if isinstance(value, dict) else {"effort": value}
+        budgets += [details.get("budget_tokens"), details.get("max_tokens")]
+        if isinstance(effort := details.get("effort"), str) and effort not in ("", "none"):
+            if reads_effort and effort in LEVELS:
+                variables[EFFORT] = effort
+            else:
+                ignored.append(name)
+        elif value and switches[-1] is None and not any(budgets[-2:]):
+            ignored.append(name)
+    budget = min((one for one in budgets if is_integer(one) and one >= 0), default=None)
+    if budget == 0 or False in switches or True in switches:
+        variables["enable_thinking"] = budget != 0 and False not in switches
+    return Thinking(variables, budget, ignored)
+
+
+def template_variables(body: bodies.ChatBody, thinking: Mapping[str, Any]) -> Any:
+    variables = dict(thinking)
     if body.continue_final_message:
         if body.add_generation_prompt:
             raise invalid("add_generation_prompt", "it contradicts continue_final_message")
@@ -71,42 +92,16 @@ def template_variables(body: bodies.ChatBody, efforts: Sequence[str]) -> tuple[A
     elif body.add_generation_prompt is False:
         variables["add_generation_prompt"] = False
     own = body.chat_template_kwargs
-    return variables | (own or {}) if isinstance(own, dict | None) else own, ignored
+    return variables | (own or {}) if isinstance(own, dict | None) else own
 
 
-def _switch(value: Any) -> tuple[bool | None, bool]:
-    """Whether to think, if it says so, and whether it asks for more than that."""
+def _switch(value: Any) -> bool | None:
+    """Whether to think, if it says so."""
     match value:
         case False | "none" | {"effort": "none"} | {"enabled": False} | {"type": "disabled"}:
-            return False, False
-        case True:
-            return True, False
-        case {"enabled": True} | {"type": "enabled"}:
-            return True, len(value) > 1
-        case str() | {"effort": str()}:
-            return (True, True) if value else (None, False)
-    return None, bool(value)
-
-
-def _budget(value: Any) -> tuple[bool | None, bool]:
-    return (False, False) if value == 0 else (None, value != -1)
-
-
-def as_turn(message: bodies.Message, index: int) -> dict[str, Any]:
-    """As the chat layer expects it."""
-    if message.content is None and message.role != "assistant":
-        raise invalid(f"messages[{index}].content", "field required")
-    for name, fix in _UNREADABLE.items():
-        if getattr(message, name):
-            raise invalid(f"messages[{index}].{name}", f"it is not supported; {fix}")
-    turn = message.model_dump(exclude_defaults=True, exclude={"tool_calls", "reasoning", "refusal"})
-    refusal = message.refusal if isinstance(message.refusal, str) else ""
-    turn |= {"role": message.role, "content": message.content or refusal}
-    if isinstance(message.reasoning, str):
-        turn.setdefault("reasoning_content", message.reasoning)
-    if message.tool_calls:
-        turn["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": call.function.model_dump()}
-            for call in message.tool_calls
-        ]
-    return turn
+            return False
+        case True | {"enabled": True} | {"type": "enabled" | "adaptive"}:
+            return True
+        case str(effort) | {"effort": str(effort)} if effort:
+            return True
+    return None

@@ -1,11 +1,13 @@
 // The chat, its controls, and its copy in the tab's storage.
 const STORED = "forerun-chat-1";
 const FIELDS = {prompt: "value", key: "value", speculation: "checked", comparing: "checked"};
+// The codes of problems that are over once the server answers again.
+const PASSING = ["unreachable", "loading", "invalid_api_key"];
 const randomSalt = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 const newChat = () => ({salt: randomSalt(), turns: []});
 
 let state = {chat: newChat(), cleared: [], models: [], fields: {}};
-let context = null;  // the model's, in tokens
+let card = null;  // the model's, while the server answers
 let job = null;  // the request under way: {view, answer, controller}
 const answering = () => job && job.answer === job.view.turn.answer;
 
@@ -29,9 +31,10 @@ function load() {
   dropIfUnanswered(state.chat);
 }
 
-function complain(message) {
-  $("problem").textContent = message;
-  $("problem").hidden = !message;
+function complain(message, code) {
+  // An alert is read out whenever its text is set.
+  if ($("problem").textContent !== message) $("problem").textContent = message;
+  Object.assign($("problem"), {hidden: !message, code});
 }
 
 // A question that got no answer goes back to where it was typed.
@@ -68,7 +71,7 @@ function messagesFor(turn) {
 
 function advice(error) {
   if (error.code !== "context_length_exceeded") return error.message;
-  const limit = `the model's context${context ? ` of ${context} tokens` : ""}`;
+  const limit = `the model's context${card ? ` of ${card.max_model_len} tokens` : ""}`;
   return state.chat.turns.length > 1
     ? `This chat no longer fits ${limit}. Press New chat; your message is kept.`
     : `This message does not fit ${limit}. Shorten it.`;
@@ -84,7 +87,8 @@ async function run(view, answer, salt) {
   try {
     await generate(answer, messagesFor(view.turn), salt, mine.controller.signal, () => view.drawSoon());
   } catch (error) {
-    if (error.name !== "AbortError") complain(advice(error));
+    answer.failed = error.name !== "AbortError";
+    if (answer.failed) complain(advice(error), error.code);
   }
   if (answer.seconds && answer === view.turn.answer) $("speed").textContent = rate(answer);
   if (view.running === answer) view.running = null;
@@ -105,7 +109,9 @@ async function compare(view) {
 async function send() {
   const question = $("prompt").value.trim(), {chat} = state;
   if (!question || answering()) return;
-  const turn = {question, answer: newAnswer($("speculation").checked)};
+  const hasDrafter = card?.has_drafter !== false;
+  const turn = {question, answer: newAnswer(hasDrafter && $("speculation").checked)};
+  turn.repeats = chat.turns.some((earlier) => earlier.question === question);
   $("prompt").value = "";
   complain("");
   chat.turns.push(turn);
@@ -114,39 +120,29 @@ async function send() {
   view.note.scrollIntoView();
   const ended = await run(view, turn.answer, chat.salt);
   if (turn.answer.end === "length") {
-    const isFull = turn.answer.length >= context;
+    const isFull = turn.answer.length >= card?.max_model_len;
     turn.remark = isFull ? "The context is full. Press New chat to go on." : "Cut off at the server's --max-tokens.";
     view.draw();
   }
   if (dropIfUnanswered(chat)) view.root.remove();
   showControls();
   save();
-  if (ended && $("comparing").checked && chat === state.chat) await compare(view);
+  if (ended && hasDrafter && $("comparing").checked && chat === state.chat) await compare(view);
 }
 
+// Asked again and again, since the server may restart with another model or other drafters.
 async function showModel() {
-  clearTimeout(showModel.timer);
   try {
-    const [card] = (await (await call("v1/models")).json()).data;
-    $("model").textContent = card.id;
-    context = card.max_model_len;
-    complain("");
+    [card] = (await (await call("v1/models")).json()).data;
+    if (PASSING.includes($("problem").code)) complain("");
   } catch (error) {
-    complain(error.message);
-    if (error.code !== "invalid_api_key") showModel.timer = setTimeout(showModel, 2000);
+    card = null;
+    complain(error.message, error.code);
   }
-}
-
-async function copy(button) {
-  const code = button.parentNode.querySelector("code");
-  try {
-    await navigator.clipboard.writeText(code.textContent);
-  } catch {  // there is no clipboard object on a plain HTTP page of another machine
-    getSelection().selectAllChildren(code);
-    document.execCommand("copy");
-  }
-  button.textContent = "Copied";
-  setTimeout(() => { button.textContent = "Copy"; }, 1500);
+  $("model").title = $("model").textContent = card?.id ?? "";
+  document.body.classList.toggle("undrafted", card?.has_drafter === false);
+  clearTimeout(showModel.timer);
+  if ($("problem").code !== "invalid_api_key") showModel.timer = setTimeout(showModel, 2000);
 }
 
 function switchTo(chat) {
@@ -182,7 +178,9 @@ $("undo").onclick = () => {
   state.cleared = state.chat.turns.length ? [state.chat] : [];
   switchTo(earlier);
 };
-$("chat").addEventListener("click", ({target}) => target.matches("button.copy") && copy(target));
+$("chat").addEventListener("click", ({target}) => {
+  if (target.matches("button.copy")) copy(target, target.parentNode.querySelector("code").textContent);
+});
 $("key").onchange = showModel;
 addEventListener("pagehide", save);
 load();

@@ -5,11 +5,11 @@ async function call(path, options = {}) {
   const key = $("key").value.trim();
   if (/[^!-~]/.test(key)) throw keyError(key);
   const headers = {"Content-Type": "application/json", ...(key && {Authorization: `Bearer ${key}`})};
-  const response = await fetch(path, {...options, headers}).catch(lost(UNREACHABLE));
+  const response = await fetch(path, {...options, headers}).catch(lost(UNREACHABLE, "unreachable"));
   if (response.ok) return response;
   if (response.status === 401) throw keyError(key);
   const refusal = await response.json().catch(() => null);
-  throw apiError(refusal?.error ?? {message: `${UNREACHABLE} (HTTP ${response.status})`});
+  throw apiError(refusal?.error ?? {message: `${UNREACHABLE} (HTTP ${response.status})`, code: "unreachable"});
 }
 
 function apiError({message, code}) {
@@ -22,9 +22,9 @@ function keyError(key) {
   return apiError({message, code: "invalid_api_key"});
 }
 
-function lost(message) {
+function lost(message, code) {
   return (error) => {
-    throw error.name === "AbortError" ? error : new Error(message);
+    throw error.name === "AbortError" ? error : apiError({message, code});
   };
 }
 
@@ -63,7 +63,8 @@ async function generate(answer, messages, salt, signal, changed) {
   let started, end;
   for await (const event of events(await call("v1/chat/completions", {method: "POST", body, signal}))) {
     if (event.usage) {
-      Object.assign(answer, {end, tokens: event.usage.completion_tokens, length: event.usage.total_tokens});
+      const {completion_tokens: tokens, total_tokens: length} = event.usage;
+      Object.assign(answer, {end, tokens, length, shared: event.shared_passes > 0});
       continue;
     }
     const {delta, origin, finish_reason} = event.choices[0];

@@ -8,6 +8,21 @@ function add(parent, tag, className = "", text = "") {
   return parent.appendChild(element);
 }
 
+async function copy(button, text) {
+  try {
+    await navigator.clipboard.writeText(text);
+  } catch {  // there is no clipboard object on a plain HTTP page of another machine
+    addEventListener("copy", (event) => {
+      event.clipboardData.setData("text/plain", text);
+      event.preventDefault();
+    }, {once: true});
+    document.execCommand("copy");
+  }
+  const label = button.label ??= button.textContent;
+  button.textContent = "Copied";
+  setTimeout(() => { button.textContent = label; }, 1500);
+}
+
 // Leaves alone what is unchanged, so that it can be selected and clicked while an answer grows.
 function update(parent, fill) {
   const fresh = document.createElement("div");

@@ -1,129 +1,94 @@
-// The Markdown that models write. Each character keeps its place in the source, by which it is coloured.
-const DEEPEST = 8;
-const FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,}) *(\S*)/;
-const HEADING = /^ {0,3}(#+) +/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
-const TABLE_RULE = /^(?=.*\|)(?=.*-)[ |:-]+$/;
-const INLINE = new RegExp([
-  /\\(?<escaped>[!-\/:-@\[-`{-~])/,
-  /(?<!`)(?<ticks>`+)(?!`)(?<code>[^]{0,2000}?[^`])\k<ticks>(?!`)/,
-  /!?\[(?<label>[^\[\]]{1,500})\]\((?<href>(?:https?:\/\/|mailto:)(?:[^\s()]|\([^\s()]*\))+)\)/,
-  /\*\*(?=\S)(?<strong>[^]{0,2000}?\S)\*\*(?!\*)/,
-  /~~(?=\S)(?<del>[^]{0,2000}?\S)~~/,
-  /(?<![\w*])(?<mark>[*_])(?![\s*_])(?<em>[^]{0,2000}?[^\s*_])\k<mark>(?![\w*])/,
-].map((pattern) => pattern.source).join("|"), "gd");
+// Turns markdown-it's tokens into elements. The text is cut from the answer itself, so it is never altered.
+const PARSER = markdownit({breaks: true}).disable(["escape", "entity", "reference"]);
+// An image becomes a link too, so that no answer can make the page fetch anything.
+PARSER.disable("image");
+PARSER.validateLink = (href) => /^(https?:\/\/|mailto:)/i.test(href);
+PARSER.normalizeLink = PARSER.normalizeLinkText = (text) => text;
 
-class Excerpt {
-  constructor(text, places = Array.from({length: text.length}, (_, place) => place)) {
-    Object.assign(this, {text, places});
-  }
+// What models mean as text though Markdown takes it for markup: a**2, src/*.py, \*, __init__.
+const LITERAL = /(?<=[\w)\]])\*+(?=[\w(\[])|(?<=[\\/])\*+(?=\S)|(?<=\\)\*|\*+(?=\/)|_/g;
+const CODE_SPAN = /(?<!`)(`{1,2})[^`\n]+\1(?!`)/g;
+const NEUTRAL = "\uE000";
 
-  slice(start, end) {
-    return new Excerpt(this.text.slice(start, end), this.places.slice(start, end));
-  }
-
-  split(separator) {
-    let start = 0;
-    return this.text.split(separator).map((part) => this.slice(start, (start += part.length + 1) - 1));
-  }
-
-  get indent() {
-    return this.text.search(/[^ ]|$/);
-  }
-
-  static joined(lines) {
-    const places = lines.flatMap((line) => [...line.places, -1]).slice(0, -1);
-    return new Excerpt(lines.map((line) => line.text).join("\n"), places);
-  }
+// The same length as the source, with what the parser must not act on replaced.
+function masked(source) {
+  return source
+    .replace(LITERAL, (marks) => NEUTRAL.repeat(marks.length))
+    .replace(CODE_SPAN, (span) => span.replaceAll("|", NEUTRAL))
+    .replace(/[\0\r]/g, " ");
 }
 
-// `paint(parent, excerpt)` writes the text itself.
-function markdown(parent, source, paint) {
-  blocks(parent, new Excerpt(source).split("\n"), 0);
+const wordCharacters = (text) => text.replace(/[^\p{L}\p{N}]/gu, "").length;
+const keptBy = (token) => token.children?.map(keptBy).join("")
+  ?? token.content + (token.type === "link_open" && token.info ? "" : token.info + (token.attrGet("href") ?? ""));
 
-  function blocks(parent, lines, depth) {
-    let at = 0;
-    const text = (ahead = 0) => lines[at + ahead]?.text ?? "";
-    const takeWhile = (fits) => {
-      const start = at;
-      while (at < lines.length && fits(lines[at])) at++;
-      return lines.slice(start, at);
-    };
-    const opensTable = () => text().includes("|") && TABLE_RULE.test(text(1));
-    const opensBlock = () => opensTable() || [FENCE, HEADING, RULE, QUOTE, ITEM].some((one) => one.test(text()));
+// `paint(parent, start, end)` writes that part of the source.
+function markdown(root, source, paint) {
+  const parsed = masked(source);
+  const lineStarts = [0, ...[...parsed.matchAll(/\n/g)].map((found) => found.index + 1)];
+  let parent = root, at = 0;
 
-    while (at < lines.length) {
-      let found;
-      if (!text().trim()) {
-        at++;
-      } else if ((found = FENCE.exec(text()))) {
-        const [, indent, fence, language] = found, closer = new RegExp(`^ *${fence}+\\s*$`);
-        at++;
-        const body = takeWhile((line) => !closer.test(line.text));
-        code(parent, language, body.map((line) => line.slice(Math.min(line.indent, indent.length))));
-        at++;
-      } else if ((found = HEADING.exec(text()))) {
-        inline(add(parent, `h${Math.min(found[1].length + 1, 6)}`), lines[at++].slice(found[0].length), 0);
-      } else if (RULE.test(text())) {
-        add(parent, "hr");
-        at++;
-      } else if (depth < DEEPEST && QUOTE.test(text())) {
-        const quoted = takeWhile((line) => QUOTE.test(line.text));
-        blocks(add(parent, "blockquote"), quoted.map((line) => line.slice(QUOTE.exec(line.text)[0].length)), depth + 1);
-      } else if (depth < DEEPEST && (found = ITEM.exec(text()))) {
-        const [marker, indent, number] = found, tag = number ? "OL" : "UL";
-        const list = parent.lastChild?.tagName === tag ? parent.lastChild : add(parent, tag);
-        const item = add(list, "li"), first = lines[at++].slice(marker.length);
-        if (number) item.value = Number(number);
-        const rest = takeWhile((line) => !line.text.trim() || line.indent > indent.length);
-        blocks(item, [first, ...rest.map((line) => line.slice(Math.min(line.indent, marker.length)))], depth + 1);
-      } else if (opensTable()) {
-        const head = lines[at];
-        at += 2;
-        table(parent, [head, ...takeWhile((line) => line.text.includes("|"))]);
-      } else {
-        const first = lines[at++];
-        inline(add(parent, "p"), Excerpt.joined([first, ...takeWhile(() => text().trim() && !opensBlock())]), 0);
+  // Tokens have no offsets, but their text follows the source's order.
+  function locate(text) {
+    const start = parsed.indexOf(text, at);
+    return start < 0 ? null : [start, at = start + text.length];
+  }
+
+  function write(into, text) {
+    for (const piece of text.match(/[^\n]+|\n/g) ?? []) {
+      // The parser may have turned a tab or a line's end into spaces, or dropped the \ of a \|.
+      const isWhole = parsed.slice(at, parsed.indexOf("\n", at + piece.length + 200) >>> 0).includes(piece);
+      for (const part of isWhole ? [piece] : piece.match(/ +|[^ |]+|\|/g)) {
+        const place = isWhole || part.trim() ? locate(part) : null;
+        place ? paint(into, ...place) : into.append(part);
       }
     }
   }
 
-  function code(parent, language, lines) {
+  function open(token) {
+    if (token.type === "table_open") parent = add(parent, "div", "table");
+    // The page's own title is its only h1.
+    parent = add(parent, token.tag.replace(/^h([1-5])$/, (_, level) => `h${+level + 1}`));
+    if (token.type === "list_item_open" && token.info) {
+      parent.value = Number(token.info);
+      locate(token.info);
+    }
+    if (token.type === "link_open") {
+      const start = parsed.indexOf(token.attrGet("href"), at);
+      const href = start < 0 ? token.attrGet("href") : source.substr(start, token.attrGet("href").length);
+      Object.assign(parent, {href, title: href, target: "_blank", rel: "noreferrer"});
+    }
+  }
+
+  function code(token) {
     const box = add(parent, "div", "code");
-    add(box, "span", "quiet", language);
+    write(add(box, "span", "quiet"), token.info.trim());
     add(box, "button", "copy", "Copy").type = "button";
-    paint(add(add(box, "pre"), "code"), Excerpt.joined(lines));
+    if (token.type === "fence") at = lineStarts[token.map[0] + 1] ?? parsed.length;
+    write(add(add(box, "pre"), "code"), token.content.replace(/\n$/, ""));
   }
 
-  function table(parent, lines) {
-    const grid = add(add(parent, "div", "table"), "table");
-    for (const line of lines) {
-      const row = add(grid, "tr"), cells = line.split(/(?<!\\)\|/);
-      cells.forEach((cell, index) => {
-        const isEdge = (index === 0 || index === cells.length - 1) && !cell.text.trim();
-        if (!isEdge) inline(add(row, line === lines[0] ? "th" : "td"), cell, 0);
-      });
-    }
+  function draw(token) {
+    if (token.map) at = Math.max(at, lineStarts[token.map[0]]);
+    if (token.children) token.children.forEach(draw);
+    else if (token.nesting > 0) open(token);
+    else if (token.nesting < 0) parent = (token.type === "table_close" ? parent.parentNode : parent).parentNode;
+    else if (token.type === "text") write(parent, token.content);
+    else if (token.type === "code_inline") write(add(parent, "code"), token.content);
+    else if (token.tag === "code") code(token);
+    else if (token.tag === "br") parent.append("\n");
+    else add(parent, token.tag);
   }
 
-  function inline(parent, excerpt, depth) {
-    let done = 0;
-    for (const found of depth < DEEPEST ? excerpt.text.matchAll(INLINE) : []) {
-      const kind = ["escaped", "code", "label", "strong", "del", "em"].find((name) => found.groups[name]);
-      const inner = excerpt.slice(...found.indices.groups[kind]);
-      paint(parent, excerpt.slice(done, found.index));
-      done = found.index + found[0].length;
-      if (kind === "escaped") paint(parent, inner);
-      else if (kind === "code") paint(add(parent, "code"), inner);
-      else inline(kind === "label" ? link(parent, found.groups.href) : add(parent, kind), inner, depth + 1);
-    }
-    paint(parent, excerpt.slice(done));
+  const blocks = [];
+  for (const token of PARSER.parse(parsed, {})) {
+    if (token.level === 0 && token.nesting >= 0) blocks.push([]);
+    blocks.at(-1).push(token);
   }
-
-  // An image becomes a link too, so that no answer can make the page fetch anything.
-  function link(parent, href) {
-    return Object.assign(add(parent, "a"), {href, title: href, target: "_blank", rel: "noreferrer"});
+  for (const tokens of blocks) {
+    const [start, end] = tokens[0].map.map((line) => lineStarts[line] ?? parsed.length);
+    // Markdown drops some text, such as a row's surplus cells. Such a block is shown as it was written.
+    const isWhole = wordCharacters(tokens.map(keptBy).join("")) >= wordCharacters(parsed.slice(start, end));
+    isWhole ? tokens.forEach(draw) : paint(add(root, "p"), start, end);
   }
 }

@@ -11,16 +11,17 @@ function tint(origin, models) {
   const colour = `hsl(${hue} var(--tint))`;
   if (![...$("legend").children].some((entry) => entry.textContent === origin)) {
     add($("legend"), "span", "", origin).style.background = colour;
+    $("legend").hidden = false;
   }
   return colour;
 }
 
 function painter(pieces, models) {
-  const origins = pieces.flatMap(([text, origin]) => Array(text.length).fill(origin));
-  return (parent, {text, places}) => {
-    for (let start = 0, end; start < text.length; start = end) {
-      const origin = origins[places[start]] ?? "target";
-      for (end = start + 1; end < text.length && (origins[places[end]] ?? origin) === origin;) end++;
+  const text = textOf(pieces), origins = pieces.flatMap(([piece, origin]) => Array(piece.length).fill(origin));
+  return (parent, start = 0, limit = text.length) => {
+    for (let end; start < limit; start = end) {
+      const origin = origins[start];
+      for (end = start + 1; end < limit && origins[end] === origin;) end++;
       const span = add(parent, "span", "", text.slice(start, end));
       span.title = span.dataset.origin = origin;
       if (origin !== "target") span.style.background = tint(origin, models);
@@ -37,7 +38,10 @@ class TurnView {
     add(this.fold, "summary", "", "Reasoning");
     this.thought = add(this.fold, "div", "thought");
     this.said = add(this.root, "div", "assistant");
-    this.note = add(this.root, "div", "quiet note");
+    const footer = add(this.root, "div", "quiet note");
+    this.note = add(footer, "span");
+    this.copy = add(footer, "button", "", "Copy answer");
+    this.copy.onclick = () => copy(this.copy, textOf(turn.answer.said));
     this.comparison = add(this.root, "div", "quiet comparison");
     this.comparison.addEventListener("click", ({target}) => target.matches("button") && compare(this));
     this.thinking = false;
@@ -57,7 +61,7 @@ class TurnView {
     const drawn = `${answer.thought.length} ${answer.said.length}`;
     if (drawn !== this.drawn) {
       this.drawn = drawn;
-      update(this.thought, (to) => painter(answer.thought, this.models)(to, new Excerpt(textOf(answer.thought))));
+      update(this.thought, (to) => painter(answer.thought, this.models)(to));
       update(this.said, (to) => markdown(to, textOf(answer.said), painter(answer.said, this.models)));
     }
     // It is open for as long as the model thinks, and after that as the user leaves it.
@@ -65,6 +69,7 @@ class TurnView {
     if (thinking !== this.thinking) this.fold.open = this.thinking = thinking;
     this.fold.hidden = !answer.thought.length;
     this.note.textContent = this.noteText();
+    this.copy.hidden = !answer.said.length;
     update(this.comparison, (to) => this.drawComparison(to));
     if (this.running === answer && answer.seconds) $("speed").textContent = rate(answer);
     if (following) chat.scrollTop = chat.scrollHeight;
@@ -74,8 +79,8 @@ class TurnView {
     const {answer, remark} = this.turn;
     if (!answer.tokens) return "Reading…";
     const share = `${Math.round(100 * answer.guessed / answer.tokens)}% guessed`;
-    const cut = answer.end || this.running === answer ? "" : "Stopped.";
-    return `${answer.tokens} tokens, ${rate(answer)}, ${answer.speculating ? share : "speculation off"}. ${remark ?? cut}`;
+    const cut = answer.end || this.running === answer ? "" : answer.failed ? "Cut off by the server." : "Stopped.";
+    return `${answer.tokens} tokens, ${rate(answer)}, ${answer.speculating ? share : "speculation off"}. ${remark ?? cut} `;
   }
 
   drawComparison(parent) {
@@ -94,9 +99,20 @@ class TurnView {
       }
       const same = ["thought", "said"].every((part) => textOf(on[part]) === textOf(off[part]));
       add(parent, "span", same ? "" : "error", same ? "The text is identical." : "The texts differ.");
+      parent.append(...this.caveats(on, off).map((text) => ` ${text}`));
     } else if (answer.end) {
-      add(parent, "button", "", `Compare ${answer.speculating ? "without" : "with"} speculation`).type = "button";
+      add(parent, "button", "drafting", `Compare ${answer.speculating ? "without" : "with"} speculation`).type = "button";
     }
+  }
+
+  // Why a gain may not be what other questions get.
+  caveats(on, off) {
+    const copied = on.said.filter(([, origin]) => origin === "shared-lookup").length;
+    return [
+      (this.turn.repeats || copied > on.tokens / 3)
+        && "This repeats an earlier answer, which the drafters could copy; new text gains less.",
+      (on.shared || off.shared) && "Other requests shared the server meanwhile, so the speeds do not compare.",
+    ].filter(Boolean);
   }
 }
 

@@ -106,8 +106,8 @@ class ReplicatedService:
     def check_room(self) -> None:
         """Each replica does."""
 
-    async def answer(self, path: str, body: bytes) -> Response:
-        return Relay(self._handle, conversation_key(body), path, body)
+    async def answer(self, path: str, body: bytes, caller: str) -> Response:
+        return Relay(self._handle, conversation_key(body), path, body, caller)
 
     async def stored(self, id: str, delete: bool) -> bytes | None:
         return next(filter(None, await self._ask_all("stored", id, delete)), None)
@@ -156,6 +156,7 @@ class ReplicatedService:
         if failures:
             raise failures[0]
         self._swaps += 1
+        self.card["has_drafter"] = bool(specs)
 
     async def _ask_all(
         self, method: str, *arguments: object, seconds: float | None = _ASKING_SECONDS

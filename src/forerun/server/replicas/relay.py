@@ -15,10 +15,10 @@ from forerun.server.reply import CancellableResponse
 class Relay(CancellableResponse):
     """The response that passes on a replica's messages."""
 
-    def __init__(self, handle: Any, key: str, path: str, body: bytes) -> None:
+    def __init__(self, handle: Any, key: str, path: str, body: bytes, caller: str) -> None:
         super().__init__()
         self._method = handle.options(method_name="answer", stream=True, session_id=key)
-        self._arguments, self._endpoint = (path, body), ENDPOINTS[path]
+        self._arguments, self._endpoint = (path, body, caller), ENDPOINTS[path]
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         messages = self._method.remote(*self._arguments)

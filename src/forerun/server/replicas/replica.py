@@ -77,13 +77,13 @@ class Replica:
     async def about(self) -> tuple[dict[str, Any], str]:
         return self._service.card, self._service.description
 
-    async def answer(self, path: str, body: bytes) -> AsyncIterator[Message]:
+    async def answer(self, path: str, body: bytes, caller: str) -> AsyncIterator[Message]:
         messages: asyncio.Queue[Message] = asyncio.Queue(_MOST_MESSAGES)
 
         async def never() -> Message:
             return await asyncio.Future()
 
-        response = await self._service.answer(path, body)
+        response = await self._service.answer(path, body, caller)
         sending = asyncio.create_task(response({"type": "http"}, never, messages.put))
         try:
             while (message := await messages.get()).get("more_body") or "status" in message:

@@ -1,14 +1,12 @@
-"""From a request's items, and the stored ones that it refers to, to the chat layer's messages."""
+"""From a request's items, and the stored ones that it refers to, to the whole conversation."""
 
 import json
 import re
 from collections.abc import Mapping, Sequence
 
 from forerun.server.api_errors import invalid
-from forerun.server.exchange import Json
 from forerun.server.response_store import NOT_STORED, Stored
 from forerun.server.responses.response_bodies import Item, ResponsesBody
-from forerun.server.responses.response_tools import CUSTOM_PARAMETER, qualified
 
 # An output item's id holds that of its response, and its place there.
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{1,64})_([0-9]{1,6})")
@@ -16,6 +14,7 @@ _NEEDS = {
     "message": ["role", "content"],
     "function_call": ["call_id", "name"],
     "custom_tool_call": ["call_id", "name", "input"],
+    "agent_message": ["content"],
     "function_call_output": ["call_id", "output"],
     "custom_tool_call_output": ["call_id", "output"],
 }
@@ -51,7 +50,9 @@ def all_items(body: ResponsesBody, recalled: Mapping[str, Stored]) -> list[Item]
                 raise invalid(f"input[{number}].id", NOT_STORED, "item_not_found")
             item = Item.model_validate(outputs[id][index])
         for name in _NEEDS.get(item.type, ()):
-            if getattr(item, name) is None:
+            # A result may name its function instead of its call.
+            is_named = (item.type, name) == ("function_call_output", "call_id") and item.name
+            if getattr(item, name) is None and not is_named:
                 raise invalid(f"input[{number}].{name}", "field required")
         items.append(item)
     if not items:
@@ -63,38 +64,3 @@ def as_history(items: Sequence[Item]) -> bytes:
     return json.dumps(
         [item.model_dump(exclude_none=True, exclude={"id"}) for item in items]
     ).encode()
-
-
-def turns_of(instructions: str | None, items: Sequence[Item]) -> list[Json]:
-    turns: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
-    for item in items:
-        if item.type.endswith("_output"):
-            turns.append({"role": "tool", "content": item.output, "tool_call_id": item.call_id})
-        elif item.type == "message" and item.role != "assistant":
-            turns.append({"role": item.role, "content": item.content})
-        elif item.type != "reasoning" or item.content or item.summary:
-            _add_to_answer(turns, item)
-    return turns
-
-
-def _add_to_answer(turns: list[Json], item: Item) -> None:
-    """The items of one answer, its reasoning, text and calls, make one message."""
-    last = turns[-1] if turns else {}
-    has_ended = (
-        item.type in ("message", "reasoning") and last.get("content") and not last.get("tool_calls")
-    )
-    if last.get("role") != "assistant" or has_ended:
-        turns.append(last := {"role": "assistant", "content": ""})
-    if item.type == "message":
-        last["content"] += item.content
-    elif item.type == "reasoning":
-        last["reasoning_content"] = last.get("reasoning_content", "") + (
-            item.content or item.summary
-        )
-    else:
-        given = (
-            {CUSTOM_PARAMETER: item.input} if item.type == "custom_tool_call" else item.arguments
-        )
-        function = {"name": qualified(item.namespace, item.name or ""), "arguments": given}
-        call = {"id": item.call_id, "type": "function", "function": function}
-        last.setdefault("tool_calls", []).append(call)

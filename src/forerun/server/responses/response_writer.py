@@ -10,11 +10,12 @@ from forerun.chat.query import Choice
 from forerun.engine.results import Chunk
 from forerun.server.api_errors import ApiError
 from forerun.server.blocks import Block, Blocks, Step
+from forerun.server.custom_tools import custom_input
 from forerun.server.event_stream import named_event
 from forerun.server.exchange import Exchange, Json
 from forerun.server.response_store import Stored
 from forerun.server.responses.response_items import item_id
-from forerun.server.responses.response_tools import CUSTOM_PARAMETER, ToolName
+from forerun.server.responses.response_tools import ToolName
 
 
 class ResponsePlan(NamedTuple):
@@ -53,6 +54,7 @@ class ResponseWriter(Exchange):
     def __init__(self, plan: ResponsePlan, _chat: ChatProcessor, choices: Sequence[Choice]) -> None:
         self._plan, self._answer, self._numbers = plan, Blocks(choices[0]), itertools.count()
         self._output: list[Json] = []
+        self._input_sent = 0  # characters of the open custom call's
 
     def stream_start(self) -> bytes:
         return self._report("created") + self._report("in_progress")
@@ -104,9 +106,12 @@ class ResponseWriter(Exchange):
         )
         logprobs: Json = {"logprobs": []} if form is _TEXT else {}
         if action == "add":
-            delta = self._text(block) if block.kind == "call" else piece
-            yield f"{form.text}.delta", {**place, "delta": delta, **logprobs}
+            if form is _CUSTOM_CALL:
+                piece = self._text(block)[self._input_sent :]
+                self._input_sent += len(piece)
+            yield f"{form.text}.delta", {**place, "delta": piece, **logprobs}
             return
+        self._input_sent = 0
         item = self._item(block, "in_progress" if action == "open" else self._status)
         part = {**place, "part": item[form.parts][0]} if form.part else {}
         if action == "open":
@@ -122,7 +127,7 @@ class ResponseWriter(Exchange):
 
     def _form(self, block: Block) -> _Form:
         if block.kind == "call":
-            return _CUSTOM_CALL if self._plan.names[block.name].is_custom else _CALL
+            return _CUSTOM_CALL if self._name(block).is_custom else _CALL
         return _TEXT if block.kind == "text" else _SUMMARY if self._plan.summarises else _REASONING
 
     def _id(self, block: Block) -> str:
@@ -130,10 +135,12 @@ class ResponseWriter(Exchange):
         return item_id(prefix, self._plan.id, block.index)
 
     def _text(self, block: Block) -> str:
-        if self._form(block) is _CUSTOM_CALL and block.pieces:
-            given = json.loads(block.text).get(CUSTOM_PARAMETER)
-            return given if isinstance(given, str) else block.text
-        return block.text
+        is_custom = self._form(block) is _CUSTOM_CALL
+        return custom_input(block.text, block.is_whole) if is_custom else block.text
+
+    def _name(self, block: Block) -> ToolName:
+        """The model may call a function that it was not offered."""
+        return self._plan.names.get(block.name, ToolName(block.name, None, False))
 
     def _item(self, block: Block, status: str) -> Json:
         form, text = self._form(block), self._text(block)
@@ -148,18 +155,17 @@ class ResponseWriter(Exchange):
                 "summary": [],
                 form.parts: [{"type": kind, "text": text}],
             }
-        name, namespace, is_custom = self._plan.names[block.name]
-        return (
-            item
-            | {
-                "type": "custom_tool_call" if is_custom else "function_call",
-                "status": "completed" if block.pieces else status,  # a call is never cut off
-                "call_id": f"call_{self._plan.id[-24:]}{block.index}",
-                "name": name,
-                form.field: text,
-                **({"namespace": namespace} if namespace else {}),
-            }
-        )
+        name, namespace, is_custom = self._name(block)
+        if block.pieces:
+            status = "completed" if block.is_whole else "incomplete"
+        return item | {
+            "type": "custom_tool_call" if is_custom else "function_call",
+            "status": status,
+            "call_id": f"call_{self._plan.id[-24:]}{block.index}",
+            "name": name,
+            form.field: text,
+            **({"namespace": namespace} if namespace else {}),
+        }
 
     def _report(self, kind: str, error: Json | None = None) -> bytes:
         response = self._response("in_progress" if kind == "created" else kind, error)

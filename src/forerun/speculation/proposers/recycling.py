@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from forerun.backends.pass_result import PassResult
-from forerun.speculation.draft import ROOT, Draft, Outcome, TokenSequence
+from forerun.speculation.draft import ROOT, Draft, Outcome, PrivateScope, TokenSequence
 from forerun.speculation.policy.calibration import Calibrator, PendingEstimates, log_odds
 from forerun.speculation.policy.controller import Controller
 from forerun.speculation.proposers.base import Proposer
@@ -57,6 +57,11 @@ class RecyclingProposer(Proposer):
         for where, best in zip(read.values(), result.top_k([*read], _SUCCESSORS), strict=True):
             if best:
                 self._note(*where, best)
+
+    def release(self, sequence: TokenSequence) -> None:
+        if isinstance(sequence.scope, PrivateScope):
+            for key in [key for key in self._table if key[0] == hash(sequence.scope)]:
+                del self._table[key]
 
     def _extend_below(self, draft: Draft, node: int, value: float) -> None:
         if value < _WORTH_EXTENDING or draft.depths[node] >= _DEPTH or not draft.can_extend(node):

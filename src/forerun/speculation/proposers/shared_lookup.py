@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from forerun.speculation.answer_index import LONGEST_MATCH, AnswerIndex
 from forerun.speculation.cursor import NEARBY, Cursor
-from forerun.speculation.draft import ROOT, Draft, TokenSequence
+from forerun.speculation.draft import ROOT, Draft, PrivateScope, TokenSequence
 from forerun.speculation.policy.calibration import Calibrator, PendingEstimates
 from forerun.speculation.policy.controller import Controller
 from forerun.speculation.proposers.base import NEGLIGIBLE, Proposer
@@ -67,7 +67,8 @@ class SharedLookupProposer(Proposer):
         self._cursors.pop(sequence, None)
         start = self._added.get(sequence, sequence.prompt_length)
         # A request that turns speculation off has no part in it, and so serves as a comparison.
-        if len(sequence.tokens) > start and sequence.draft_tokens != 0:
+        takes_part = sequence.draft_tokens != 0 and not isinstance(sequence.scope, PrivateScope)
+        if len(sequence.tokens) > start and takes_part:
             self.index.add(sequence.scope, sequence.tokens, start)
             self._added[sequence] = len(sequence.tokens)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from forerun.backends.base import Backend
 from forerun.backends.pass_result import PassResult
 from forerun.backends.segments import Segment, TokenTree, pass_size
-from forerun.speculation.draft import ROOT, Draft, TokenSequence
+from forerun.speculation.draft import ROOT, Draft, PrivateScope, TokenSequence
 from forerun.speculation.policy.costs import CostModel
 from forerun.speculation.proposers.base import Clock
 from forerun.speculation.runners.view import SHORTEST_ENDING, WHOLE, View
@@ -153,7 +153,9 @@ class DraftRunner:
         if progress := self._progress.pop(sequence, None):
             self._save(sequence, progress.view)
             self._kv.release(sequence.id)
-            if progress.view.skipped and progress.view not in self._recent_views:
+            if isinstance(sequence.scope, PrivateScope):
+                self._kv.forget_scope(self._scope(sequence))
+            elif progress.view.skipped and progress.view not in self._recent_views:
                 self._recent_views.append(progress.view)
 
     def close(self) -> None:

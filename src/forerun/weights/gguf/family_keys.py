@@ -23,6 +23,8 @@ def family_keys(architecture: str, own: Keys, tensors: Mapping[str, Stored], con
     match architecture:
         case "llama" if own.get("expert_count"):
             return {"model_type": "mixtral"}
+        case "mistral3" if not own.get("expert_count"):
+            return _mistral3(own, config)
         case "granite" | "granitemoe":
             return _granite(own, config)
         case "qwen3moe":
@@ -57,6 +59,14 @@ def _each_layer(own: Keys, key: str) -> list[Any]:
 
 def _head_dim(config: Keys) -> int:
     return int(config["head_dim"] or config["hidden_size"] // config["num_attention_heads"])
+
+
+def _mistral3(own: Keys, config: Keys) -> Keys:
+    """The file does not record `mscale`, which is 1 in Mistral's configs."""
+    rope = {"mscale": 1, "mscale_all_dim": own.get("rope.scaling.yarn_log_multiplier")}
+    rope["llama_4_scaling_beta"] = growth = own.get("attention.temperature_scale")
+    kind = "ministral3" if growth else "mistral"
+    return {"model_type": kind, "rope_scaling": config["rope_scaling"] | rope}
 
 
 def _granite(own: Keys, config: Keys) -> Keys:

@@ -22,7 +22,12 @@ _PREFERRED = (
     "F16",
 )
 _ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
-_NO_MODEL = re.compile(r"mmproj|imatrix|(^|/)mtp-|-(?!00001)\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
+# Projectors, importance matrices, drafters, and a split file's later parts.
+_NO_MODEL = re.compile(
+    r"mmproj|imatrix|(^|/)(mtp|draft)[-_]|(^|[-._/])(dflash2?|dspark|eagle-?3)[-._/]"
+    r"|-(?!00001)\d{5}-of-\d{5}\.gguf$",
+    re.IGNORECASE,
+)
 _MOST_LISTED = 40
 
 _log = logging.getLogger("forerun")

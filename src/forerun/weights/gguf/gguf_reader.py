@@ -21,7 +21,7 @@ from forerun.weights.layout import PRECISIONS, Layout, Precision, Tensor, layout
 from forerun.weights.places import Locator
 
 # These store each head's queries and keys with the two values that turn together side by side.
-_INTERLEAVED = ("llama", "mixtral", "smollm3", "granite", "granitemoe")
+_INTERLEAVED = ("llama", "mistral", "ministral3", "mixtral", "smollm3", "granite", "granitemoe")
 _OF_OWN_KV = ("attn_k.weight", "attn_v.weight", "attn_k_norm.weight")
 
 _log = logging.getLogger("forerun")

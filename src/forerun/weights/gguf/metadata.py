@@ -11,6 +11,7 @@ from forerun.weights.gguf.header import Header
 _FAMILIES = {
     **{name: name for name in ("llama", "qwen2", "qwen3", "phi3", "smollm3", "lfm2", "granite")},
     "granitemoe": "granitemoe",
+    "mistral3": "mistral",
     "qwen3moe": "qwen3_moe",
     "qwen3next": "qwen3_next",
     "qwen35": "qwen3_5_text",
@@ -49,12 +50,17 @@ _ROPE_KEYS = {
     "beta_slow": "rope.scaling.yarn_beta_slow",
 }
 _SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+_TURN_WHOLE_HEADS = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
 
 
 def model_config(header: Header) -> dict[str, Any]:
     architecture = str(header.metadata.get("general.architecture"))
     own = {key.removeprefix(f"{architecture}."): value for key, value in header.metadata.items()}
     if architecture not in _FAMILIES:
+        if own.get("attention.causal") is False or own.get("pooling_type"):
+            raise InputError(
+                f"the architecture {architecture!r:.60} only encodes text; use another"
+            )
         raise InputError(
             f"the architecture {architecture!r:.60} is not supported in GGUF, where "
             f"{', '.join(_FAMILIES)} are; try its safetensors checkpoint, with forerun[torch]"
@@ -78,7 +84,7 @@ def model_config(header: Header) -> dict[str, Any]:
     heads = check_integer("attention.head_count", config["num_attention_heads"], 1)
     head_dim = check_integer("the size of a head", config["head_dim"] or hidden // heads, 1)
     turning = check_integer("rope.dimension_count", own.get("rope.dimension_count", head_dim), 1)
-    if turning != head_dim and architecture in ("llama", "smollm3", "granite", "granitemoe"):
+    if turning != head_dim and architecture in _TURN_WHOLE_HEADS:
         raise refuse("rope.dimension_count", f"{head_dim}, the size of a head", turning)
     config["partial_rotary_factor"] = (turning + 0.5) / head_dim  # it is rounded down
     config |= family_keys(architecture, own, header.tensors, config)
@@ -120,4 +126,7 @@ def sampling_config(header: Header) -> dict[str, Any]:
     found = {
         ours: header.metadata.get(f"general.sampling.{k}") for ours, k in _SAMPLING_KEYS.items()
     }
-    return found | {"do_sample": any(value is not None for value in found.values())}
+    found["do_sample"] = any(value is not None for value in found.values())
+    for key in ("penalty_repeat", "xtc_probability", "mirostat"):
+        found[key] = header.metadata.get(f"general.sampling.{key}")
+    return found | {"suppress_tokens": header.metadata.get("tokenizer.ggml.suppress_tokens")}

@@ -1,0 +1,89 @@
+"""The text of a message's parts, in the form of any API, for a model that reads only text."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from forerun.utils.checks import is_list, refuse
+
+# What a part holds, by a word in its type.
+_MEDIA = {
+    "image": "image|screenshot",
+    "audio": "audio",
+    "video": "video",
+    "file": "^(input_)?file$|^document$|^container_upload$",
+    "encrypted_content": "^encrypted_content$",
+}
+# Fields that are meant for the API's maker, and not for a model.
+_BOOKKEEPING = re.compile("encrypted_.*|signature|cache_control|citations|caller")
+
+
+class ContentReader:
+    """Reads one conversation. A part that is no text becomes a note, and its kind is `unseen`."""
+
+    def __init__(self) -> None:
+        self.unseen: set[str] = set()
+
+    def text(self, content: Any, is_question: bool = False) -> str:
+        """Of text or a list of parts. A question is refused if a part of it would be left out."""
+        if isinstance(content, str):
+            return content
+        if not is_list(content):
+            raise refuse("the content", "text or a list of text parts", content)
+        return "\n".join(self._part(part, is_question) for part in content)
+
+    def data(self, value: Any) -> str:
+        """Of any JSON, such as the result of a tool that ran at the API's maker."""
+        readable = self._readable(value)
+        if isinstance(readable, list) and all(isinstance(one, str) for one in readable):
+            return "\n".join(readable)
+        return readable if isinstance(readable, str) else json.dumps(readable, ensure_ascii=False)
+
+    def note(self, kind: str) -> str:
+        self.unseen.add(kind)
+        return f"[{kind.replace('_', ' ')} left out: you can read only plain text]"
+
+    def _part(self, part: Any, is_question: bool) -> str:
+        match part:
+            case {"type": "document", "source": {"type": "text" | "content", **source}}:
+                text = self.text(source.get("data", source.get("content")), is_question)
+                return _under(text, part.get("title"), part.get("context"))
+            case {"type": "search_result", "content": content}:
+                return _under(
+                    self.text(content, is_question), part.get("title"), part.get("source")
+                )
+            case {"type": "tool_reference", "tool_name": str(name)}:
+                return f"The tool {name} can be called."
+            case {"type": "browser_state"}:
+                return self.data(part)
+            case {"type": str(type)} if kind := _medium(type):
+                if not is_question:
+                    return self.note(kind)
+            case {"text": str(text)} | {"refusal": str(text)}:
+                return text
+        raise refuse("a part of the content", '{"type": "text", "text": ...}', part)
+
+    def _readable(self, value: Any) -> Any:
+        match value:
+            case {"type": "text" | "output_text", "text": str(text)} if "url" not in value:
+                return text
+            case {"type": str(type)} if _medium(type):
+                return self._part(value, False)
+            case Mapping():
+                fields = (name for name in value if not _BOOKKEEPING.fullmatch(name))
+                return {name: self._readable(value[name]) for name in fields}
+        return list(map(self._readable, value)) if is_list(value) else value
+
+
+def joined_parts(content: Any) -> str:
+    """A content that holds only text, as one text."""
+    return ContentReader().text(content, is_question=True)
+
+
+def _medium(type: str) -> str | None:
+    return next((kind for kind, words in _MEDIA.items() if re.search(words, type[:64])), None)
+
+
+def _under(text: str, *headings: object) -> str:
+    return "\n".join([*(one for one in headings if one and isinstance(one, str)), text])

@@ -1,0 +1,41 @@
+"""Models that no backend can run, as far as their config shows it."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from forerun.errors import ModelError
+
+_ENCODER = re.compile("bert|electra|mpnet|clip|siglip|^vit|wav2vec")
+_OTHER_TASK = re.compile(r"For(MaskedLM|\w*Classification|QuestionAnswering|PreTraining|CTC)$")
+_RECURRENT = re.compile("mamba|rwkv|xlstm|^linear_attention$|^conv$")
+
+
+def check_is_fit(name: str, config: Mapping[str, Any]) -> None:
+    """For a model that is not native."""
+    architecture, classes, layers = (
+        config.get(k) for k in ("model_type", "architectures", "layer_types")
+    )
+    architecture = str(architecture)[:60]
+    classes = [str(one)[:200] for one in classes] if isinstance(classes, list) else []
+    is_encoder = _ENCODER.search(architecture) and not config.get("is_decoder")
+    has_other_task = classes and all(map(_OTHER_TASK.search, classes))
+    if is_encoder or has_other_task or config.get("is_encoder_decoder"):
+        raise not_causal(name, classes[0] if has_other_task else architecture)
+    kinds = [architecture, *(layers if isinstance(layers, list) else ())]
+    if any(_RECURRENT.search(str(kind)) for kind in kinds):
+        raise cannot_roll_back(name, architecture)
+
+
+def not_causal(name: str, architecture: str) -> ModelError:
+    return ModelError(
+        f"{name}: the architecture {architecture!r:.60} is not a causal language model, so it "
+        "cannot continue a text; use one that is, such as an instruct model"
+    )
+
+
+def cannot_roll_back(name: str, architecture: str) -> ModelError:
+    return ModelError(
+        f"{name}: the architecture {architecture!r} keeps a state other than an ordinary KV cache, "
+        "which cannot be rolled back after a wrong guess; use a model with attention only"
+    )
