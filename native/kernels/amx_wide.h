@@ -93,8 +93,8 @@ void add_wide_band(const Band& band, Totals* totals) {
           const Ints low = sums[side][i + at];
           return kTwoBytes ? low + (sums[kSides + side][i + at] << 8) : low;
         };
-        scale_span<kFormat, has_offsets(kFormat), count, kSides>(first, inputs + row + i, sum_at,
-                                                                 totals + row + i, 0);
+        scale_span<kFormat, has_offsets(kFormat), count, kSides>(
+            PackedFactors<kFormat>{first}, inputs + row + i, sum_at, totals + row + i, 0);
       };
       int i = 0;
       for (; i + 4 <= rows; i += 4) scale_rows(i, std::integral_constant<int, 4>());

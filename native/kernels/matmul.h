@@ -121,6 +121,11 @@ FORERUN_INLINE void add_band_of(const Band& band, Totals* totals) {
         std::conditional_t<kFolds, WideTile<kFormat, ByteLevels, true>, ScaledTile<kFormat, true>>;
     if (band.rows >= kFewestUnpackedRows) return add_band<Unpacked>(band, totals);
   }
+  // Without VNNI, narrow formats are unpacked too. On Zen 3 that pays from 20 rows, by 7% at 64.
+  if constexpr (!is_wide(kFormat) && bits(kFormat) < 8 && Sums<1, 1, Format::q4>::kScales) {
+    using Levels = std::conditional_t<level_bits(kFormat) == 8, ByteInputs, ByteLevels>;
+    if (band.rows > 20) return add_band<NarrowTile<kFormat, Levels, true>>(band, totals);
+  }
   add_band<TileOf<kFormat, ByteInputs>>(band, totals);
 }
 

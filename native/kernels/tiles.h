@@ -3,7 +3,7 @@
 #pragma once
 
 #include "inputs.h"
-#include "span_job.h"
+#include "unpacked_span.h"
 
 namespace forerun {
 namespace {
@@ -56,12 +56,17 @@ struct FloatTile {
 };
 
 // Each group's integer sum is scaled by itself.
-template <Format kFormat, class Levels>
+template <Format kFormat, class Levels, bool kUnpacked = false>
 struct NarrowTile {
   using Input = NarrowSpan<kFormat, Levels>;
   static constexpr Format kWeights = kFormat;
   static constexpr int kMaxRows = level_bits(kFormat) == 8 ? kNarrowByteRows : kNarrowRows;
-  static constexpr bool kUnpacks = false;
+  static constexpr bool kUnpacks = kUnpacked;
+
+  static FORERUN_KERNEL void unpack(const Block& first, int groups, UnpackedSpan& into) {
+    into.fill<kFormat>(first, groups,
+                       [](const Block& block) { return PackedGroup<kFormat>{block}; });
+  }
 
   static FORERUN_INLINE Floats scales(const Block& block) {
     if (scaling(kFormat) == Scaling::power) return as_floats(load_bytes(block.extras) << 24 >> 1);
@@ -88,7 +93,8 @@ struct NarrowTile {
     do {
       Block block = cursor.next();
       Sums<kRows, kPanels, kFormat> sums([&](int row) { return inputs[row].start(group); });
-      sums.template add<0>(PackedGroup<kFormat>{block}, inputs, group);
+      sums.template add<0>(weights_of<kFormat, kUnpacked>(job, block, group, first_side), inputs,
+                           group);
       FORERUN_UNROLL
       for (int side = 0; side < kPanels; ++side) {
         Block own = neighbour(kFormat, block, 0, side);

@@ -2,20 +2,10 @@
 #pragma once
 
 #include "inputs.h"
-#include "span_job.h"
-#include "wide_weights.h"
+#include "unpacked_span.h"
 
 namespace forerun {
 namespace {
-
-template <Format kFormat, bool kUnpacked>
-FORERUN_INLINE auto weights_of(const SpanJob& job, const Block& block, int group, int side) {
-  if constexpr (kUnpacked) {
-    return UnpackedGroup{job.unpacked->lines + group * kQuads, side};
-  } else {
-    return PackedGroup<kFormat>{block};
-  }
-}
 
 // One integer sum runs through the span: of q8, or of q4 with its scales folded in.
 template <Format kFormat, class Levels, bool kUnpacked = false>
@@ -45,7 +35,7 @@ struct WideTile {
       }
     } while (++group < job.groups);
     scale_span<kFormat, false, kRows, kPanels>(
-        neighbour(kFormat, job.first, 0, first_side), inputs,
+        PackedFactors<kFormat>{neighbour(kFormat, job.first, 0, first_side)}, inputs,
         [&](int row, int side) FORERUN_LAMBDA { return sums.at(row, side); }, totals, first_side);
   }
 };
@@ -61,18 +51,27 @@ struct ScaledTile {
   static FORERUN_KERNEL void unpack(const Block& first, int groups, UnpackedSpan& into) {
     into.fill<kFormat>(first, groups,
                        [](const Block& block) { return PackedGroup<kFormat>{block}; });
+    into.factors.fill(PackedFactors<kFormat>{first}, groups);
+  }
+
+  static FORERUN_INLINE auto factors_of(const SpanJob& job, int side) {
+    if constexpr (kUnpacked) {
+      return DecodedFactors::View{job.unpacked->factors.sides + side};
+    } else {
+      return PackedFactors<kFormat>{neighbour(kFormat, job.first, 0, side)};
+    }
   }
 
   // Adds to `own` where its products take scales, and otherwise to `scaled`.
-  template <int kPart, int kRows, int kPanels, class Weights>
-  static FORERUN_INLINE void add_part(const Weights& weights, const Block& block,
+  template <int kPart, int kRows, int kPanels, class Weights, class Factors>
+  static FORERUN_INLINE void add_part(const Weights& weights, const Factors& factors,
                                       const Input* inputs, int group,
                                       Sums<kRows, kPanels, kFormat>& own,
                                       Ints (&scaled)[kRows][kPanels]) {
     Ints scales[kPanels];
     FORERUN_UNROLL
     for (int side = 0; side < kPanels; ++side) {
-      scales[side] = part_scales<kFormat>(neighbour(kFormat, block, 0, side), kPart);
+      scales[side] = factors.multipliers(group, kPart, side);
     }
     if constexpr (Sums<kRows, kPanels, kFormat>::kScales) {
       own.template add<kPart>(weights, inputs, group, scales);
@@ -94,21 +93,22 @@ struct ScaledTile {
     using TileSums = Sums<kRows, kPanels, kFormat>;
     TileSums own([](int) { return 0u; });
     Ints scaled[kRows][kPanels] = {};
+    const auto factors = factors_of(job, first_side);
     GroupCursor<kFormat, kPanels> cursor(job, first_side);
     int group = 0;
     do {
       Block block = cursor.next();
       auto weights = weights_of<kFormat, kUnpacks>(job, block, group, first_side);
-      add_part<0>(weights, block, inputs, group, own, scaled);
+      add_part<0>(weights, factors, inputs, group, own, scaled);
       if constexpr (scales_per_group(kFormat) == 2)
-        add_part<1>(weights, block, inputs, group, own, scaled);
+        add_part<1>(weights, factors, inputs, group, own, scaled);
     } while (++group < job.groups);
 
     const auto sum_at = [&](int row, int side) FORERUN_LAMBDA {
       return TileSums::kScales ? own.at(row, side) : scaled[row][side];
     };
-    scale_span<kFormat, kFormat != Format::q6_k, kRows, kPanels>(
-        neighbour(kFormat, job.first, 0, first_side), inputs, sum_at, totals, first_side);
+    scale_span<kFormat, kFormat != Format::q6_k, kRows, kPanels>(factors, inputs, sum_at, totals,
+                                                                 first_side);
   }
 };
 

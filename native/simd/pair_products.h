@@ -25,7 +25,7 @@ FORERUN_INLINE Words add_shorts(Words a, Words b) { return Words(Shorts(a) + Sho
 template <int kRows, int kPanels, Format kFormat>
 class Sums {
  public:
-  // Widening is a multiplication anyway.
+  // Widening is a multiplication anyway. It takes each scale in both halves of a lane.
   static constexpr bool kScales = true;
 
   template <class Start>
@@ -90,10 +90,11 @@ class Sums {
     }
     FORERUN_UNROLL
     for (int i = 0; i < kWidth; ++i) {
-      const Words scale = scales ? scales[i / kRegisters].registers[i % kRegisters] : broadcast(1u);
+      const Words scale =
+          scales ? scales[i / kRegisters].registers[i % kRegisters] : broadcast(0x10001u);
       FORERUN_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        widen(row, i, pairs[row][i], scale << 16 | (scale & 0xffff));
+        widen(row, i, pairs[row][i], scale);
       }
     }
   }
