@@ -67,5 +67,6 @@ def capped_server(gigabytes: int = 4, files: int = 1024) -> Iterator[CappedServe
         Path(folder, "tokenizer_config.json").write_text(json.dumps(settings))
         limits = ["prlimit", f"--as={gigabytes << 30}", f"--nofile={files}"]
         command = [*limits, sys.executable, "-m", "forerun", "serve", "-m", folder]
+        command.append("--disk-cache=off")
         with listening(command) as (address, pid):
             yield CappedServer(int(address.rpartition(":")[2]), psutil.Process(pid))

@@ -9,6 +9,7 @@ import select
 import signal
 import sys
 import time
+from typing import Any
 
 from forerun.config import DEFAULT_MODEL
 from releases import Side
@@ -16,12 +17,12 @@ from releases import Side
 _TURN_SECONDS = 0.1
 
 
-def read_in_turns(sides: list[Side], prompt: list[int]) -> list[float]:
+def in_turns(sides: list[Side], request: dict[str, Any] | str) -> list[float]:
     """Each one's seconds. All but one of the processes are stopped at any time."""
     seconds, reading = dict.fromkeys(sides, 0.0), list(sides)
     for side in sides:
         side.process.send_signal(signal.SIGSTOP)
-        side.send({"prompt": prompt, "params": {"max_tokens": 1}})
+        side.send(request)
     while reading:
         for side in list(reading):
             assert side.process.stdout
@@ -54,7 +55,7 @@ def main() -> None:
             side.advance({"prompt": [100], "params": {"max_tokens": 1}})
         for seed in range(options.prompts):
             prompt = random.Random(seed).choices(range(250, 5000), k=options.tokens)
-            times.append(read_in_turns(sides, prompt))
+            times.append(in_turns(sides, {"prompt": prompt, "params": {"max_tokens": 1}}))
     finally:
         for side in sides:
             side.process.kill()

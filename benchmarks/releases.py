@@ -14,16 +14,16 @@ from typing import Any
 
 
 def serve(options: dict[str, Any]) -> None:
-    """Each line is a request to begin, or null for its next token. Replies with the seconds."""
+    """Each line is a request to begin, null for its next token, or "rest". Replies the seconds."""
     from forerun import LLM, SamplingParams
 
     llm = LLM(**options)
     chunks: Iterator[Any] = iter(())
     for line in sys.stdin:
         started = time.perf_counter()
-        if request := json.loads(line):
+        if isinstance(request := json.loads(line), dict):
             chunks = llm.stream(request["prompt"], SamplingParams(**request["params"]))
-        going = next(chunks).completion is None
+        going = (list(chunks)[-1] if request == "rest" else next(chunks)).completion is None
         print(json.dumps([time.perf_counter() - started, going]), flush=True)
 
 
@@ -35,7 +35,7 @@ class Side:
         self.prompt_seconds = self.decode_seconds = 0.0
         self.tokens, self.going = 0, False
 
-    def send(self, request: dict[str, Any] | None) -> None:
+    def send(self, request: dict[str, Any] | str | None) -> None:
         assert self.process.stdin
         print(json.dumps(request), file=self.process.stdin, flush=True)
 

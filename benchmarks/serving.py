@@ -25,7 +25,7 @@ from forerun.chat.prompt_files import PromptEntry, read_prompts
 from harness import listening
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SERVE = [sys.executable, "-m", "forerun", "serve"]
+SERVE = [sys.executable, "-m", "forerun", "serve", "--disk-cache=off"]
 PARAMS = SamplingParams(max_tokens=128, ignore_eos=True, seed=0)
 
 
@@ -64,7 +64,7 @@ def beside_llama(prompts: Iterator[PromptEntry], options: argparse.Namespace) ->
 
 
 def beside_release(prompts: Iterator[PromptEntry], options: argparse.Namespace) -> None:
-    in_turns({"this": SERVE, "the other": [options.python, *SERVE[1:]]}, prompts, options)
+    in_turns({"this": SERVE, "the other": [options.python, *SERVE[1:-1]]}, prompts, options)
 
 
 def replicas(prompts: Iterator[PromptEntry], options: argparse.Namespace) -> None:
@@ -108,7 +108,8 @@ def health(prompts: Iterator[PromptEntry], _options: argparse.Namespace) -> None
 
 
 def memory(prompts: Iterator[PromptEntry], options: argparse.Namespace) -> None:
-    with forerun("-m", SMALL) as (url, pid), ThreadPool(16) as pool:
+    flags = "-m", SMALL, "--prefix-cache", "360MB"
+    with forerun(*flags) as (url, pid), ThreadPool(16) as pool:
 
         def ask(numbered: tuple[int, PromptEntry]) -> None:
             number, entry = numbered

@@ -48,10 +48,26 @@ size_t WindowPages::page_lines() const {
   return KvCache::page_bytes(shape_.kv_heads, shape_.head_dim) / sizeof(CacheLine);
 }
 
+size_t WindowPages::first_seen(int position) const {
+  return larger(position + 1 - shape_.window, 0) / kPageSlots;
+}
+
+void WindowPages::skip_to(int length) {
+  if (!shape_.window) return;
+  table_.resize(oldest_ = first_seen(length));
+  slide(length, length);
+}
+
+void WindowPages::add_pieces(int length, std::vector<Piece>& pieces) {
+  if (!shape_.window) return;
+  for (int place = int(first_seen(length)); place < ceil_div(length, kPageSlots); ++place) {
+    pieces.push_back({&memory_[table_[place] * page_lines()], page_lines() * sizeof(CacheLine)});
+  }
+}
+
 void WindowPages::slide(int start, int end) {
   if (!shape_.window) return;
-  const size_t oldest = larger(start + 1 - shape_.window, 0) / kPageSlots;
-  while (oldest_ < oldest) spare_.push_back(table_[oldest_++]);
+  while (oldest_ < first_seen(start)) spare_.push_back(table_[oldest_++]);
   const int lacking = ceil_div(end, kPageSlots) - int(table_.size());
   const int held = int(memory_.size() / page_lines()), more = lacking - int(spare_.size());
   if (more > 0) {
@@ -78,6 +94,23 @@ void WindowPages::commit(int start, const std::vector<int>& path) {
 KvCache WindowPages::cache() {
   return {reinterpret_cast<uint8_t*>(memory_.data()), page_lines() * sizeof(CacheLine),
           shape_.kv_heads, shape_.head_dim};
+}
+
+State::State(const std::vector<StateShape>& shapes, int length)
+    : shapes_(shapes), layers_(shapes.begin(), shapes.end()), length_(length) {
+  require(length >= 0, "a state's length cannot be negative");
+  for (LayerState& layer : layers_) layer.window.skip_to(length);
+}
+
+std::vector<Piece> State::pieces() {
+  std::vector<Piece> pieces;
+  for (LayerState& layer : layers_) {
+    require(!layer.trail.pending(), "the state is not settled");
+    pieces.push_back(layer.trail.piece());
+    pieces.push_back({layer.matrix.data(), layer.matrix.size() * sizeof(CacheLine)});
+    layer.window.add_pieces(length_, pieces);
+  }
+  return pieces;
 }
 
 void State::begin(const std::vector<int>& parents, int cached) {

@@ -22,6 +22,12 @@ struct StateShape {
   size_t bytes() const;
 };
 
+// Some bytes of a state.
+struct Piece {
+  void* data;
+  size_t bytes;
+};
+
 // A row of floats for each of the latest tokens, and for each node of the tree.
 //
 // Committed rows stay `pending` until the layer settles them, which for a DeltaNet means taking
@@ -43,6 +49,7 @@ class Trail {
   void commit(const std::vector<int>& path);
   void settle();
   void rewind(int tokens) { line_.resize(line_.size() - size_t(tokens) * width_); }
+  Piece piece() { return {line_.data(), line_.size() * sizeof(float)}; }
 
  private:
   int width_, rows_;
@@ -58,11 +65,17 @@ class WindowPages {
   void slide(int start, int end);
   void commit(int start, const std::vector<int>& path);
 
+  // For one that is new: makes the pages that the token at `length` sees.
+  void skip_to(int length);
+  // Adds those pages, in order.
+  void add_pieces(int length, std::vector<Piece>& pieces);
+
   KvCache cache();
   const int* pages() const { return table_.data(); }
 
  private:
   size_t page_lines() const;
+  size_t first_seen(int position) const;  // a place in the table
 
   StateShape shape_;
   std::vector<CacheLine> memory_;
@@ -83,8 +96,8 @@ struct LayerState {
 
 class State {
  public:
-  explicit State(const std::vector<StateShape>& shapes)
-      : shapes_(shapes), layers_(shapes.begin(), shapes.end()) {}
+  // With a `length`, its `pieces` have to be filled.
+  explicit State(const std::vector<StateShape>& shapes, int length = 0);
 
   const std::vector<StateShape>& shapes() const { return shapes_; }
   LayerState& layer(int index) { return layers_[index]; }
@@ -99,6 +112,9 @@ class State {
 
   void commit(const std::vector<int>& path);
   void rewind(int tokens);
+
+  // All that later tokens depend on, of a state that is settled. Their sizes follow from `length`.
+  std::vector<Piece> pieces();
 
  private:
   std::vector<StateShape> shapes_;

@@ -120,7 +120,14 @@ NB_MODULE(_native, module) {
   nb::class_<State>(module, "State")
       .def_prop_ro("length", &State::length)
       .def_prop_ro("recent", &State::recent)
-      .def("commit", &State::commit);
+      .def("commit", &State::commit)
+      .def("pieces", [](State& state) {
+        std::vector<nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>> arrays;
+        for (const Piece& piece : state.pieces()) {
+          if (piece.bytes) arrays.push_back({piece.data, {piece.bytes}, nb::find(state)});
+        }
+        return arrays;
+      });
 
   nb::class_<OwnedModel>(module, "Model")
       .def(nb::init<const OwnedWeights&, int, Array<uint8_t, 1>, const std::string&, Pool&>(),
@@ -128,7 +135,7 @@ NB_MODULE(_native, module) {
            nb::keep_alive<1, 6>())
       .def(nb::init<const OwnedWeights&, const OwnedModel&, const std::string&, Pool&>(),
            "weights"_a, "lender"_a, "kernels"_a, "pool"_a, nb::keep_alive<1, 5>())
-      .def("new_state", &OwnedModel::new_state)
+      .def("new_state", &OwnedModel::new_state, "length"_a = 0)
       .def("settle", &OwnedModel::settle)
       .def("checkpoint", &OwnedModel::checkpoint)
       .def("forward", &OwnedModel::forward, "segments"_a, "taps"_a = std::vector<int>(),

@@ -96,7 +96,7 @@ class OwnedModel {
         kv_memory_(lender.kv_memory_),
         model_(weights.view, lender.model_, kernels_named(kernels), pool) {}
 
-  State new_state() const { return State(model_.state_shapes()); }
+  State new_state(int length) const { return State(model_.state_shapes(), length); }
 
   State checkpoint(const State& state, int back) {
     const nb::gil_scoped_release release;

@@ -17,6 +17,7 @@ VerifierName: TypeAlias = Literal["coupled", "rejection"]
 PrecisionName: TypeAlias = Literal["auto", "q8", "q4", "bf16", "fp16", "fp32"]
 KvPrecisionName: TypeAlias = Literal["auto", "q8"]
 BackendName: TypeAlias = Literal["auto", "native", "torch"]
+DiskCache: TypeAlias = Literal["auto", "off"] | int  # or its cap in bytes
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MAX_DRAFT_TOKENS = 64
@@ -65,6 +66,8 @@ class EngineConfig:
     context: int | None
     threads: int
     memory: int | None
+    prefix_cache: int | None
+    disk_cache: DiskCache
     backend: BackendName
     device: str | None
     draft_device: str | None
@@ -83,6 +86,8 @@ def parse_config(
     context: int | None = None,
     threads: int | None = None,
     memory: int | str | None = None,
+    prefix_cache: int | str | None = None,
+    disk_cache: bool | int | str | None = None,
     backend: BackendName = "auto",
     device: str | None = None,
     draft_device: str | None = None,
@@ -111,6 +116,8 @@ def parse_config(
         context=None if context is None else check_integer("context", context, 2),
         threads=check_integer("threads", threads, 1, _MAX_THREADS),
         memory=None if memory is None else parse_size("memory", memory),
+        prefix_cache=None if prefix_cache is None else _cache_size("prefix_cache", prefix_cache),
+        disk_cache=_disk_cache(disk_cache),
         backend=backend,
         device=_checked_device("device", device),
         draft_device=_checked_device("draft_device", draft_device),
@@ -141,6 +148,16 @@ def _parse_drafter(choice: object) -> DrafterSpec | None:
     if choice == MTP.name and not os.path.exists(MTP.name):  # a folder of that name comes first
         return MTP
     return DrafterSpec(DrafterKind.CHECKPOINT, check_text("the drafter", os.fspath(choice)))
+
+
+def _cache_size(name: str, size: int | str) -> int:
+    return 0 if size in (0, "off") else parse_size(name, size, "off, or ")
+
+
+def _disk_cache(given: bool | int | str | None) -> DiskCache:
+    if given is True or given == "auto":
+        return "auto"
+    return (given is not None and _cache_size("disk_cache", given)) or "off"
 
 
 def _checked_device(name: str, device: object) -> str | None:

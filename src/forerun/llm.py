@@ -40,6 +40,8 @@ class LLM:
         context: The most tokens of prompt and answer together. Default: the model's own limit.
         threads: Default: the physical cores that this process may use, without efficiency cores.
         memory: A limit on weights and KV together, in bytes or as text such as "4GB".
+        prefix_cache: A limit on the KV of earlier requests. Default: what memory has room for.
+        disk_cache: Keeps long prompts for later processes: "auto", or up to a size such as "20GB".
         backend: "auto" is PyTorch if it sees a GPU or the model is not native.
         device: For PyTorch: "cpu", "mps", "cuda", or one GPU such as "cuda:1".
         draft_device: The same for draft models. Default: the target's.
@@ -58,6 +60,8 @@ class LLM:
         context: int | None = None,
         threads: int | None = None,
         memory: int | str | None = None,
+        prefix_cache: int | str | None = None,
+        disk_cache: bool | int | str | None = None,
         backend: Literal["auto", "native", "torch"] = "auto",
         device: str | None = None,
         draft_device: str | None = None,
@@ -73,6 +77,8 @@ class LLM:
             context=context,
             threads=threads,
             memory=memory,
+            prefix_cache=prefix_cache,
+            disk_cache=disk_cache,
             backend=backend,
             device=device,
             draft_device=draft_device,
@@ -91,6 +97,8 @@ class LLM:
     def close(self) -> None:
         """Frees its memory, threads and processes. Unfinished and later requests raise an error."""
         self._driver.close()
+        if self._runtime:
+            self._runtime.finish_writing()
         self._runtime = None
         gc.collect()
 

@@ -156,6 +156,18 @@ def test_a_required_call_keeps_to_its_schema(family):
     assert not allows(family, THOUGHTS[family].format("Hm") + "Hello", must_call=True)
 
 
+@pytest.mark.parametrize("family", [*CALLS, "qwen2_5", "smollm3", "phi3", "llama3_1"])
+def test_a_tool_that_is_shown_but_withheld_cannot_be_called(family):
+    syntax = chat_of(family).encoder.template.syntax
+    call = syntax.opener + '{"name": "put-it", "arguments": {"text": "a"}}' + syntax.closer
+    if family in CALLS:
+        call = as_the_template_writes(family, {"text": "a"})
+    text = "<|channel|>final<|message|>" * (family == "gptoss") + "No < call."
+    text = THOUGHTS.get(family, "").format("Hm") + text
+    found = [allows(family, written, withheld_tools={"put-it"}) for written in (text, call)]
+    assert found == [True, False]
+
+
 def test_what_bare_text_cannot_be_held_to_is_refused_when_strict():
     schema = {"type": "object", "properties": {"text": {"type": "string", "pattern": "^a"}}}
     tool = {"type": "function", "function": {"name": "put-it", "parameters": schema}}

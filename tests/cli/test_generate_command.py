@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -18,6 +19,7 @@ from checkpoints import SMALL, TEMPLATE, make_checkpoint
 from forerun import LLM, SamplingParams
 from forerun.cli.app import run
 from forerun.cli.terminal import harmless
+from forerun.utils import progress
 
 COMMAND = [sys.executable, "-m", "forerun", "generate"]
 
@@ -173,7 +175,7 @@ def test_models_are_downloaded_whole_and_then_work_offline(tmp_path, hub, no_hub
 
 def test_torch_is_not_imported(tiny):
     done = forerun("Hi", "-m", tiny, "--max-tokens=2", PYTHONPROFILEIMPORTTIME="1")
-    assert ("forerun.llm" in done.stderr, " torch" in done.stderr) == (True, False)
+    assert ("forerun.runtime.runtime" in done.stderr, " torch" in done.stderr) == (True, False)
 
 
 def start(*arguments):
@@ -280,3 +282,16 @@ def test_a_pipe_that_stays_silent_is_left_out_with_a_notice(generate, monkeypatc
 def test_an_answer_that_falls_short_says_so(generate, flags, status, said):
     found, _, err = generate("Hi", *flags)
     assert (found, said in err) == (status, True)
+
+
+def test_a_terminal_shows_bars_for_loading_and_for_the_prompt(roomy, generate, monkeypatch):
+    arguments = "word " * 60, "-m", str(roomy)
+    _, expected, err = generate(*arguments)
+    assert "reading" not in err
+    monkeypatch.setattr(progress, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "200")
+    _, out, err = generate(*arguments)
+    assert out == expected
+    assert re.search(r"loading \S*roomy.*reading 3\d\d tokens .* 20%.*:--", err, re.DOTALL)

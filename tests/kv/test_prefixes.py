@@ -1,11 +1,17 @@
 """The prefix caches of target and drafter."""
 
 import contextlib
+import itertools
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from checkpoints import assert_idle, random_tokens
+from checkpoints import assert_idle, make_checkpoint, random_tokens
 from forerun import LLM, SamplingParams
+from forerun.kv import prefix_cache
+from forerun.kv.prefix_cache import common_length
+from forerun.runtime import memory_plan
 from loaded import Loaded
 from scripted import Scripted, ScriptedBackend, cheap, hashed, mostly_right, plain
 
@@ -112,3 +118,45 @@ def test_a_scope_is_forgotten_with_its_last_page():
     assert len(backend.kv._prefixes._trees) == 5
     backend.kv.forget_prefixes()
     assert backend.kv._prefixes._trees == {}
+
+
+def test_a_chat_of_any_length_reads_only_what_is_new(tmp_path):
+    model = make_checkpoint(tmp_path, num_hidden_layers=1, max_position_embeddings=32768)
+    llm, chat = LLM(model, draft="none"), random_tokens(17000)
+    chat += llm.generate(chat, SamplingParams(max_tokens=3, ignore_eos=True)).token_ids
+    assert llm.generate([*chat, 1], SamplingParams(max_tokens=1)).stats.cached_tokens == 17002
+
+
+def test_a_limit_bounds_the_cache_and_a_shortage_leaves_it_one_context(tiny, monkeypatch):
+    def idle_pages(**options):
+        llm = Loaded(tiny, draft="none", context=128, **options)
+        llm.generate([random_tokens(64, seed) for seed in range(100)], SamplingParams(max_tokens=1))
+        return llm.target.kv.pool.idle, llm.runtime.loader.page_bytes
+
+    idle, page = idle_pages()
+    assert idle == 200
+    assert (idle_pages(prefix_cache=7 * page)[0], idle_pages(prefix_cache="off")[0]) == (7, 0)
+    monkeypatch.setattr(memory_plan, "available_memory", lambda: 0)
+    assert idle_pages()[0] == 4
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=14), max_size=30))
+def test_the_longest_known_opening_is_found(prompts):
+    model = Scripted(hashed)
+    for number, prompt in enumerate(prompts):
+        known = max((common_length(prompt[:-1], one) for one in prompts[:number]), default=0)
+        assert model.run(prompt, max_tokens=1).stats.cached_tokens == known
+
+
+def test_matching_does_not_go_through_all_earlier_prompts(monkeypatch):
+    model, compared = Scripted(hashed), []
+
+    def counting(ours, theirs):
+        compared.append(theirs)
+        return common_length(ours, theirs)
+
+    monkeypatch.setattr(prefix_cache, "common_length", counting)
+    for prompt in itertools.product(range(5), repeat=4):
+        compared.clear()
+        model.run(list(prompt), max_tokens=1)
+    assert 0 < len(compared) < 10

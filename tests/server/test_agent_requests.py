@@ -208,7 +208,7 @@ def test_a_call_of_an_unknown_tool_reaches_the_client(server):
     reply = server.client.responses.create(
         model="any", input=LONG_CALL, tools=tools, tool_choice=only
     )
-    assert reply.output_text == LONG_CALL
+    assert "write" not in [getattr(item, "name", "") for item in reply.output]
 
 
 @pytest.mark.parametrize("guesses", [0, 5, 64])

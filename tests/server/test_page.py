@@ -1,5 +1,6 @@
 """The chat page, in headless Chromium."""
 
+import itertools
 import random
 import re
 import shutil
@@ -186,8 +187,8 @@ def test_each_character_has_its_own_tokens_colour(page):
     assert page.evaluate(render) == ["CODEpy", "P1"]
 
 
-def test_an_unfinished_answer_can_be_copied_and_a_dead_server_did_not_stop_it(page):
-    said = {"choices": [{"delta": {"content": "**So** far"}, "origin": "target"}]}
+def answer_with(page, event):
+    """Sends a message, whose stream gives this event and then stays open."""
     page.evaluate(
         """(event) => {
             const body = new ReadableStream({start(stream) { window.stream = stream; }});
@@ -196,14 +197,35 @@ def test_an_unfinished_answer_can_be_copied_and_a_dead_server_did_not_stop_it(pa
             fetch = async (path, options) =>
                 options.body ? new Response(body) : real(path, options);
         }""",
-        said,
+        event,
     )
     page.get_by_label("Message").fill("Hello")
     page.keyboard.press("Enter")
+
+
+def test_an_unfinished_answer_can_be_copied_and_a_dead_server_did_not_stop_it(page):
+    answer_with(page, {"choices": [{"delta": {"content": "**So** far"}, "origin": "target"}]})
     page.get_by_role("button", name="Copy answer").click()
     assert page.evaluate("navigator.clipboard.readText()") == "**So** far"
     page.evaluate("stream.error(new TypeError())")
     expect(page.locator(".note")).to_contain_text("Cut off by the server.")
+
+
+def test_a_slow_prompt_and_a_loading_model_show_a_bar(page):
+    progress = {"total": 9000, "cache": 1000, "processed": 3000, "time_ms": 10_000}
+    answer_with(page, {"choices": [{"delta": {}}], "prompt_progress": progress})
+    expect(page.locator(".note")).to_contain_text("Reading 9000 tokens, about 30 s left")
+    expect(page.get_by_label("Reading the prompt")).to_have_js_property("value", 1 / 3)
+    shares = itertools.count(0.125, 0.125)
+    loading = {"error": {"message": "the model is still loading", "code": "loading"}}
+    page.route(
+        "**/v1/models",
+        lambda route: route.fulfill(
+            status=503, json=loading, headers={"X-Forerun-Progress": str(next(shares))}
+        ),
+    )
+    expect(page.get_by_role("alert")).to_contain_text(re.compile("loading, about"), timeout=30_000)
+    expect(page.get_by_label("Loading the model")).to_be_visible()
 
 
 def test_the_page_follows_a_restart_and_claims_no_drafter_that_it_lacks(page, roomy):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from forerun.chat import reasoning
 from forerun.chat.answer_format import AnswerFormat
+from forerun.chat.call_openings import FUNCTION
 from forerun.chat.constraint import Constraint
 from forerun.chat.json_schemas import fitted
 from forerun.chat.parameter_grammars import Lark, ParameterGrammar
@@ -60,7 +61,7 @@ class GrammarWriter:
         constraint, rules = self._constraint, self._rules
         free = not constraint.must_call and not constraint.binds_text
         if not constraint.must_call:
-            rules["value"] = self._free_text() if free else self._value()
+            rules["value"] = self._free_text(bool(tools)) if free else self._value()
         if tools:
             rules["calls"] = self._calls(after_text=free)
         answers = " | ".join(
@@ -105,9 +106,15 @@ class GrammarWriter:
             raise InputError(f"this is neither GBNF nor Lark ({one_line(error)})") from None
         return "@own"
 
-    def _free_text(self) -> str:
+    def _free_text(self, may_call: bool) -> str:
+        """A marker that is a control token is no text. Another one ends the text, if `may_call`."""
         if self._syntax.opener:
-            return f"{_ANY_TEXT}?"
+            markers = [*self._syntax.openers, *[FUNCTION] * (self._syntax == XML)]
+            spelt = "|".join(re.escape(one) for one in markers if one not in self._ids)
+            if may_call or not spelt:
+                return f"{_ANY_TEXT}?"
+            self._rules["NO_CALL"] = f"{_ANY_TEXT} & ~/(?s:.*)({spelt})(?s:.*)/"
+            return "NO_CALL?"
         # Without a marker, an answer that opens as a call does is one.
         self._rules["NO_CALL"] = _ANY_TEXT + r' & ~/\s*\{\s*"name"(?s:.*)/'
         return "NO_CALL?"

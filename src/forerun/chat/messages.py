@@ -1,6 +1,7 @@
 """The forms of a prompt, and the one form that a conversation is brought into."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -15,6 +16,8 @@ Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
 
 _DEEPEST = 250
 _DEEPEST_ARGUMENTS = 200
+# Claude Code's system prompt has it. It differs in each request, so no prefix would ever be found.
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header.*\n*", re.MULTILINE)
 
 
 def is_conversation(value: Any) -> bool:
@@ -55,7 +58,21 @@ def checked_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
     ]
     if reader.unseen:
         warn(f"the model reads only text, so this is left out: {', '.join(sorted(reader.unseen))}")
-    return checked
+    return _without_billing(checked) or checked
+
+
+def without_billing_line(text: str) -> str:
+    return _BILLING_LINE.sub("", text)
+
+
+def _without_billing(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    kept = []
+    for message in messages:
+        if message["role"] != "system" or not _BILLING_LINE.search(message["content"]):
+            kept.append(message)
+        elif text := without_billing_line(message["content"]):
+            kept.append(message | {"content": text})
+    return kept
 
 
 def _checked_message(message: Any, number: int, text_of: Callable[[Any], str]) -> dict[str, Any]:

@@ -112,7 +112,7 @@ class ChatProcessor(Portable):
         tool_offer.check_distinct(functions)
         offered, calling = tool_offer.offer(functions, tool_choice)
         chats = is_conversation(prompt if raw else self.as_turn(prompt))
-        if offered and not chats:
+        if offered and not chats and tool_choice != "none":
             raise InputError("tools need the chat template; give a conversation, without raw")
         schema = cast(Mapping[str, Any] | None, params.json_schema)
         constraint = Constraint(
@@ -126,7 +126,7 @@ class ChatProcessor(Portable):
             prompts=[prompt],
             params=params,
             raw=raw,
-            tools=offered,
+            tools=offered if chats else (),
             constraint=constraint,
             n=params.n,
             splits_answer=chats,
@@ -175,7 +175,10 @@ class ChatProcessor(Portable):
             options=options,
             format=format,
             tools=KnownTools(
-                {one["function"]["name"]: parameter_types(one["function"]) for one in query.tools},
+                {
+                    one["function"]["name"]: parameter_types(one["function"])
+                    for one in query.callable_tools
+                },
                 query.constraint.withheld_tools,
                 query.constraint.strict_tools,
             ),

@@ -38,6 +38,11 @@ class Query:
     streams: bool = False  # a long call's arguments are wanted while they are written
     options: RequestOptions = DEFAULT_OPTIONS
 
+    @property
+    def callable_tools(self) -> list[Tool]:
+        withheld = self.constraint.withheld_tools
+        return [tool for tool in self.tools if tool["function"]["name"] not in withheld]
+
 
 @dataclass(frozen=True, kw_only=True)
 class CheckedQuery:

@@ -99,15 +99,17 @@ class StructuredOutput(Portable):
         parts: list[QueryPart] = (
             ["constraint"] if wanted.binds_text and not wanted.must_call else []
         )
-        if query.tools and (parts or wanted.must_call or wanted.strict_tools):
+        tools = query.callable_tools
+        if tools and (parts or wanted.must_call or wanted.strict_tools):
             parts.append("tools")
+        if not parts and len(tools) < len(query.tools) and self.compiler:
+            parts.append("tools")  # without a grammar, a withheld tool's call would come as text
         for part in parts:
             with blame(part):
                 if self.compiler is None:
                     raise InputError("grammars cannot be used with this model's tokenizer")
-                tools = query.tools if part == "tools" else ()
                 writer = GrammarWriter(format, wanted, self._tokenizer.control_spellings.values())
-                grammars.append((part, writer.write(tools)))
+                grammars.append((part, writer.write(tools if part == "tools" else ())))
         return grammars
 
     def spelling(self, token: int) -> bytes:

@@ -42,16 +42,15 @@ def _function_of(tool: Any) -> Function:
 def offer(
     functions: Sequence[Function], choice: Any, several: bool = True
 ) -> tuple[list[Tool], dict[str, Any]]:
-    """The tools that the model may call, and how, as arguments of `Constraint`.
+    """The tools that the prompt shows, and which may be called, as arguments of `Constraint`.
 
-    `choice` is a `tool_choice` of OpenAI's.
+    `choice` is a `tool_choice` of OpenAI's. It leaves the prompt alone, whose prefix is cached.
     """
     names, must_call, allows_several = _chosen(choice, [one.name for one in functions])
-    offered = [one for one in functions if one.name in names]
-    return [one.as_tool() for one in offered], {
+    return [one.as_tool() for one in functions], {
         "must_call": must_call,
         "several_calls": several and allows_several,
-        "strict_tools": {one.name for one in offered if one.strict},
+        "strict_tools": {one.name for one in functions if one.strict} & set(names),
         "withheld_tools": {one.name for one in functions} - set(names),
     }
 

@@ -18,6 +18,7 @@ from forerun.cli.pull import pull
 from forerun.cli.serve import serve
 from forerun.cli.train import train
 from forerun.errors import ForerunError, InputError
+from forerun.kv.disk.write_behind import finish_writing
 from forerun.utils.progress import Notices, say
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
@@ -66,4 +67,6 @@ def run(arguments: list[str]) -> int:
         say("error: out of memory; free some, or try --precision q4 or a shorter --context")
     except OSError as error:
         say(f"error: {error}")
+    finally:
+        finish_writing()
     return 1

@@ -1,5 +1,7 @@
 """`forerun cache`."""
 
+import os
+import shutil
 import time
 from typing import Annotated
 
@@ -7,12 +9,16 @@ import typer
 
 from forerun.cli.measuring import print_table
 from forerun.errors import InputError
+from forerun.kv.disk.disk_store import prefix_folder
+from forerun.kv.disk.file_index import sizes_by_model
+from forerun.utils.files import cache_folder
 from forerun.utils.machine import format_size
 from forerun.utils.progress import printable
-from forerun.weights.packed_cache import cache_folder
 from forerun.weights.packed_models import packed_models
 
-cache = typer.Typer(help="List and remove packed models. Each is packed again when it is needed.")
+cache = typer.Typer(
+    help="List and remove packed models and kept prompts. Both are made again when needed."
+)
 
 
 @cache.callback(invoke_without_command=True)
@@ -23,8 +29,8 @@ def _list_by_default(context: typer.Context) -> None:
 
 @cache.command("list")
 def show() -> None:
-    """List the packed models."""
-    models = packed_models()
+    """List the packed models, and the prompts that are kept."""
+    models, prompts = packed_models(), sizes_by_model(prefix_folder())
     rows = [
         [
             m.name,
@@ -37,8 +43,22 @@ def show() -> None:
     ]
     if rows:
         print_table(["Model", "Id", "Precision", "Size", "Packed"], rows)
-    total = format_size(sum(model.size for model in models)) if models else "Nothing"
-    print(printable(f"{total} in {cache_folder()}"))
+    if prompts:
+        print("\n" * bool(rows), end="")
+        sizes = [[model, format_size(size)] for model, size in prompts.items()]
+        print_table(["Model", "Kept prompts"], sizes)
+    total = sum(model.size for model in models) + sum(prompts.values())
+    print(printable(f"{format_size(total) if total else 'Nothing'} in {cache_folder()}"))
+
+
+@cache.command()
+def clear() -> None:
+    """Remove the prompts that are kept. Packed models stay."""
+    folders = list(cache_folder().glob("prefixes-[0-9]*"))
+    size = sum(sizes_by_model(prefix_folder()).values())
+    for folder in folders:  # renamed first, so that a running server adds nothing to it
+        shutil.rmtree(folder.rename(f"{folder}.{os.getpid()}"))
+    print(f"Removed the kept prompts: {format_size(size)}" if folders else "No prompts are kept")
 
 
 @cache.command()
@@ -47,7 +67,9 @@ def remove(
         list[str] | None, typer.Argument(metavar="MODEL|ID...", help="As they are listed.")
     ] = None,
     precision: Annotated[str | None, typer.Option(metavar="P", help="Only at this one.")] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Remove every model.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Every model, and the prompts.")
+    ] = False,
 ) -> None:
     """Remove packed models. Downloads and trained drafters stay."""
     if bool(names) == everything:
@@ -62,3 +84,5 @@ def remove(
             print(
                 printable(f"Removed {model.name} at {model.precision}: {format_size(model.size)}")
             )
+    if everything and not precision and prefix_folder().exists():
+        clear()

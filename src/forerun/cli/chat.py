@@ -13,7 +13,7 @@ from forerun.chat.conversation import Conversation
 from forerun.chat.messages import Message
 from forerun.cli.answer_printer import AnswerPrinter
 from forerun.cli.chat_input import QUOTES, at_terminal, messages
-from forerun.cli.options import ModelOptions, SamplingOptions, with_groups
+from forerun.cli.options import DiskCacheOption, ModelOptions, SamplingOptions, with_groups
 from forerun.cli.statistics import statistics_line
 from forerun.cli.terminal import show
 from forerun.engine.blocking_driver import BlockingDriver
@@ -44,9 +44,10 @@ def chat(
     history: Annotated[
         bool, typer.Option(help="Keep what you type, for the arrow keys in later chats.")
     ] = True,
+    disk_cache: DiskCacheOption = "auto",
 ) -> None:
     """Hold a conversation in the terminal. Ctrl-C ends an answer."""
-    params, config = sampling.params(), model.config()
+    params, config = sampling.params(), model.config(disk_cache)
     target = place_target(config)
     if target.model.encoder.template is None:
         raise InputError(f"{target.name} has no chat template; use forerun generate")
@@ -89,7 +90,7 @@ def _take_turn(driver: BlockingDriver, conversation: Conversation, message: str)
 
 def _answer(driver: BlockingDriver, request: Request) -> Message:
     printer, reasoning, content = AnswerPrinter(apart=sys.stdout.isatty()), "", ""
-    with _interruptible(), contextlib.closing(driver.run([request])) as chunks:
+    with _interruptible(), contextlib.closing(driver.run([request], progress=True)) as chunks:
         for chunk in chunks:
             reasoning, content = reasoning + chunk.reasoning, content + chunk.content
             printer.show(chunk)

@@ -14,10 +14,18 @@ from forerun.chat.prompt_files import read_prompts
 from forerun.cli import answer_file, answers
 from forerun.cli.answer_printer import AnswerPrinter
 from forerun.cli.explain import Explanation, as_records
-from forerun.cli.options import AsJson, ModelOptions, SamplingOptions, inline_or_file, with_groups
+from forerun.cli.options import (
+    AsJson,
+    DiskCacheOption,
+    ModelOptions,
+    SamplingOptions,
+    inline_or_file,
+    with_groups,
+)
 from forerun.cli.statistics import statistics_line
+from forerun.engine.blocking_driver import BlockingDriver
 from forerun.errors import GenerationError, InputError
-from forerun.llm import LLM
+from forerun.runtime.runtime import load_runtime
 from forerun.utils.checks import refuse
 from forerun.utils.files import parse_json, read_stream, read_text
 from forerun.utils.progress import say
@@ -60,6 +68,7 @@ def generate(
     json_schema: Annotated[
         str | None, typer.Option(metavar="FILE|JSON", help="The answer is JSON of this schema.")
     ] = None,
+    disk_cache: DiskCacheOption = "auto",
 ) -> None:
     """Stream an answer, then one line of statistics on stderr. Or answer a file of prompts."""
     if input_file and (prompt is not None or explain):
@@ -79,15 +88,16 @@ def generate(
     if input_file:
         entries = read_prompts(input_file)
         entries = entries if system is None else [one.with_system(system) for one in entries]
-        answers.answer_all(entries, output, model.config(), params, raw)
+        answers.answer_all(entries, output, model.config(disk_cache), params, raw)
         return
     text = _prompt_text(prompt, raw)
     messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": text}]
 
-    llm = LLM(model.model, **model.arguments())
+    runtime = load_runtime(model.config(disk_cache))
+    requests = runtime.chat.requests(text if system is None else messages, params, raw)
     printer = Explanation() if explain else AnswerPrinter(apart=json_schema is not None)
     chunks = []
-    for chunk in llm.stream(text if system is None else messages, params, raw=raw):
+    for chunk in BlockingDriver(runtime.engine()).run(requests, progress=True):
         chunks.append(chunk)
         if not as_json:
             printer.show(chunk)
@@ -102,12 +112,11 @@ def generate(
         )
     else:
         printer.finish()
-    print(f"{statistics_line(completion.stats)}, {llm.backend}", file=sys.stderr)
+    print(f"{statistics_line(completion.stats)}, {runtime.target.description}", file=sys.stderr)
     if completion.finish_reason == "length":
         is_full = len(completion.token_ids) != params.max_tokens
-        cause = (
-            f"the context of {llm.context} tokens is full" if is_full else "--max-tokens is reached"
-        )
+        full = f"the context of {runtime.target.context} tokens is full"
+        cause = full if is_full else "--max-tokens is reached"
         if json_schema is not None:
             limit = "--context" if is_full else "it"
             raise GenerationError(f"the JSON is cut off, since {cause}; raise {limit}")

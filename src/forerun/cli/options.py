@@ -28,6 +28,10 @@ _model, _drafting, _sampling = map(_in_panel, ("Model", "Drafting", "Sampling"))
 
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+DiskCacheOption = Annotated[
+    str,
+    _model("auto|off|SIZE", "Keep long prompts on disk for later runs. auto is up to 10GB."),
+]
 PromptFile = Annotated[
     Path | None,
     typer.Option(
@@ -55,6 +59,9 @@ class ModelOptions:
     context: Annotated[int | None, _model("N", "Most tokens of prompt and answer.")] = None
     threads: Annotated[int | None, _model("N", "Default: the physical cores.")] = None
     memory: Annotated[str | None, _model("SIZE", "Limit on weights and KV, such as 4GB.")] = None
+    prefix_cache: Annotated[
+        str | None, _model("SIZE", "Limit on earlier requests' KV. Default: what is free.")
+    ] = None
     backend: Annotated[str, _model("auto|native|torch", "auto is PyTorch if it sees a GPU.")] = (
         "auto"
     )
@@ -75,19 +82,14 @@ class ModelOptions:
         str, _drafting("coupled|rejection", "The same tokens, or only the same distribution.")
     ] = "coupled"
 
-    def config(self) -> EngineConfig:
-        return parse_config(self.model, **self.arguments())
-
-    def arguments(self) -> dict[str, Any]:
-        """The keyword arguments of `LLM`."""
-        arguments = dataclasses.asdict(self) | {"draft": self.draft or "auto"}
-        del arguments["model"]
+    def config(self, disk_cache: str = "off") -> EngineConfig:
+        arguments: dict[str, Any] = dataclasses.asdict(self) | {"draft": self.draft or "auto"}
         if self.draft_tokens != "auto":
             try:
                 arguments["draft_tokens"] = int(self.draft_tokens)
             except ValueError:
                 raise refuse("draft_tokens", "auto or a whole number", self.draft_tokens) from None
-        return arguments
+        return parse_config(**arguments, disk_cache=disk_cache)
 
 
 @dataclass(frozen=True)

@@ -57,9 +57,16 @@ def serve(
     chat_template: Annotated[
         str | None, typer.Option(metavar="FILE", help="A Jinja template, in place of the model's.")
     ] = None,
+    disk_cache: Annotated[
+        str,
+        typer.Option(
+            metavar="auto|off|SIZE",
+            help="Keep long prompts on disk: auto those from this machine, a size everyone's.",
+        ),
+    ] = "auto",
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs and a chat page. Sampling options are defaults."""
-    config = model.config()
+    config = model.config(disk_cache)
     options = ServerConfig(
         host=host,
         port=port,

@@ -11,6 +11,7 @@ from forerun.engine.engine import Engine
 from forerun.engine.request import Request
 from forerun.engine.results import Chunk, Completion
 from forerun.errors import ForerunError, GenerationError, WorkerLost
+from forerun.utils.progress import late_progress_bar
 
 if TYPE_CHECKING:
     import asyncio
@@ -70,13 +71,20 @@ class BlockingDriver:
                 "or fork while the LLM is idle"
             )
 
-    def run(self, requests: list[Request]) -> Generator[Chunk, None, None]:
+    def run(self, requests: list[Request], progress: bool = False) -> Generator[Chunk, None, None]:
         """Runs the requests together, and yields the chunks of one after another.
 
-        Leaving early, by an exception or by closing the generator, cancels what is left.
+        With `progress`, a terminal shows how far a long first prompt has been read. Leaving early,
+        by an exception or by closing the generator, cancels what is left.
         """
         try:
             self.engine.add_request(*requests)
+            for first in requests[:progress]:
+                total = first.stats.prompt_tokens
+                with late_progress_bar(f"reading {total:,} tokens", total) as show:
+                    while not first.events:
+                        self._advance(unless=first.events)
+                        show(first.computed)
             for request in requests:
                 yield from self._chunks(request)
         finally:

@@ -113,7 +113,7 @@ class Engine:
     def step(self) -> None:
         plan = self._scheduler.schedule()
         if not plan:
-            if self._scheduler.running:  # all of them wait for masks
+            if self._scheduler.running:  # all of them wait for masks or the disk
                 time.sleep(_MASK_NAP_SECONDS)
             return
         # A request gets a draft, and a token, if this pass reaches the end of its sequence.
@@ -176,6 +176,8 @@ class Engine:
         for request, *_ in shares:
             if request in prefilled or self.target.kv.is_due(request.sequence.id):
                 self._scheduler.publish(request)
+            if request in prefilled and request.decoding and not request.ended:
+                self._scheduler.store(request)
 
     def _follow(
         self, share: _Share, draft: Draft, path: TruePath, logprobs: ByRow[Logprobs]

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from forerun.backends.pass_result import Logprobs
 from forerun.engine.acceptance_counts import AcceptanceCounts
@@ -55,6 +55,15 @@ class Client:
 
     turn: int = 0  # when it arrived or last got a place. The lowest goes first
     overtaken: int = 0  # by so many, while it waited for KV pages
+
+
+class PromptProgress(NamedTuple):
+    """How far a prompt has been read, under llama.cpp's names."""
+
+    total: int
+    cache: int
+    processed: int  # with those from the cache
+    time_ms: int  # since it left the queue
 
 
 class Request:
@@ -129,6 +138,7 @@ class Request:
         self.alternatives = params.logprobs  # None if it wants no logprobs
         self._logprobs: list[TokenLogprob] = []
         self._created = time.perf_counter()
+        self._admitted: float | None = None
 
     @property
     def uncomputed(self) -> int:
@@ -137,6 +147,14 @@ class Request:
     @property
     def decoding(self) -> bool:
         return self.uncomputed == 1 and self.stats.completion_tokens > 0
+
+    @property
+    def progress(self) -> PromptProgress:
+        stats, now = self.stats, time.perf_counter()
+        total = stats.prompt_tokens
+        processed = total if stats.completion_tokens else min(self.computed, total)
+        milliseconds = round(1000 * (now - (self._admitted or now)))
+        return PromptProgress(total, min(stats.cached_tokens, processed), processed, milliseconds)
 
     @property
     def stop_string(self) -> str | None:
@@ -162,6 +180,7 @@ class Request:
 
     def skip_to(self, computed: int) -> None:
         """The KV of so many tokens has been found in a cache."""
+        self._admitted = self._admitted or time.perf_counter()
         if self._counts_cached:
             self.stats.cached_tokens += computed - self.computed
             self.sequence.cached = self.stats.cached_tokens

@@ -1,7 +1,7 @@
 """Decides which requests' tokens go into the next pass, and gives them KV pages."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from forerun.engine.admission import Admission, places_of, victim_of
 from forerun.engine.request import Client, Request
@@ -35,6 +35,7 @@ class Scheduler:
         self.preemptions = 0
         self._kv, self._scope = kv, prefix_scope
         self._chunk_tokens = chunk_tokens
+        self._loading: dict[Request, Iterator[bool]] = {}  # prefixes on their way from the disk
         self.on_release = on_release
 
     def schedule(self) -> dict[Request, int]:
@@ -44,8 +45,10 @@ class Scheduler:
             request.computed = self._kv.length(request.sequence.id)
         self._give_pages()
         self._admit()
+        self._load()
         self._allow_waiting_for_masks()
-        decoding = (request for request in self.running if request.decoding and request.has_mask)
+        ready = (request for request in self.running if request not in self._loading)
+        decoding = (request for request in ready if request.decoding and request.has_mask)
         return dict.fromkeys(decoding, 1) | self._plan_prefill()
 
     def room_for_guesses(self, request: Request, slots: int) -> int:
@@ -60,6 +63,11 @@ class Scheduler:
     def publish(self, request: Request) -> None:
         """Offers what a request has computed to others of its scope."""
         self._kv.save_prefix(request.sequence.id, request.sequence.tokens, self._scope_of(request))
+
+    def store(self, request: Request) -> None:
+        """Has what it has published written to the disk."""
+        sequence = request.sequence
+        self._kv.store_prefix(sequence.id, sequence.tokens, sequence.storing_scope)
 
     def retire(self) -> None:
         for request in [request for request in self.running if request.ended]:
@@ -81,6 +89,24 @@ class Scheduler:
             self.running.append(request)
             self._reuse(request)  # first, or growing could push out the pages that it wants
             self._reserve(request)
+            sequence = request.sequence
+            if self._kv.can_load(sequence.id, _reusable(request), sequence.disk_scope):
+                self._loading[request] = self._parts(request)
+
+    def _load(self) -> None:
+        """Reads one part of one prefix, so that running answers go on meanwhile."""
+        for request, parts in list(self._loading.items()):
+            has_more = next(parts, False)
+            request.skip_to(self._kv.length(request.sequence.id))
+            if has_more:
+                return
+            del self._loading[request]
+            self.publish(request)
+
+    def _parts(self, request: Request) -> Iterator[bool]:
+        self._reuse(request)  # a neighbour may have loaded the same opening by now
+        sequence = request.sequence
+        yield from self._kv.load_prefix(sequence.id, _reusable(request), sequence.disk_scope)
 
     def _preempt(self, request: Request) -> None:
         request.preempt()
@@ -94,7 +120,7 @@ class Scheduler:
                 grammar.allow(_MASK_SHARE / clients if clients > 1 else 1)
 
     def _plan_prefill(self) -> dict[Request, int]:
-        prefilling = [request for request in self.running if not request.decoding]
+        prefilling = [one for one in self.running if not (one.decoding or one in self._loading)]
         if not prefilling:
             return {}
         left = Counter[Client]()
@@ -114,8 +140,7 @@ class Scheduler:
         return dict(plan)
 
     def _reuse(self, request: Request) -> None:
-        tokens = request.sequence.tokens[: request.first_output]
-        self._kv.reuse_prefix(request.sequence.id, tokens, self._scope_of(request))
+        self._kv.reuse_prefix(request.sequence.id, _reusable(request), self._scope_of(request))
         request.skip_to(self._kv.length(request.sequence.id))
 
     def _scope_of(self, request: Request) -> Hashable:
@@ -126,10 +151,16 @@ class Scheduler:
         return self._kv.reserve(request.sequence.id, length) >= length
 
     def _release(self, request: Request) -> None:
+        self._loading.pop(request, None)
         self.publish(request)
+        self.store(request)
         request.computed = 0
         self._kv.release(request.sequence.id)
         if isinstance(request.scope, PrivateScope):
             self._kv.forget_scope(self._scope_of(request))
         self.on_release(request.sequence)
         self.running.remove(request)
+
+
+def _reusable(request: Request) -> Sequence[int]:
+    return request.sequence.tokens[: request.first_output]

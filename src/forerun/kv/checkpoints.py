@@ -40,6 +40,9 @@ class Checkpoints:
             pool.keep(one, partial(self._drop, page))
         pool.shrink(charge)
 
+    def get(self, page: int) -> _native.State | None:
+        return self._by_page[page].state if page in self._by_page else None
+
     def use(self, page: int) -> _native.State:
         state, charge = self._by_page[page]
         self._pool.shrink([self._pool.hold(one) for one in charge])  # now the last to be evicted

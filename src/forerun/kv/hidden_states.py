@@ -106,6 +106,9 @@ class HiddenStates:
             end -= last + 1
         return end
 
+    def knows_page(self, page: int) -> bool:
+        return bool(self.taps) and min(self._eras[page]) >= max(self._since.values())
+
     def read(self, spans: Iterable[Span], taps: Sequence[int]) -> Array:
         each = (self._pool.slots(self._tables[sequence], places) for sequence, places in spans)
         return self.store.read([slot for slots in each for slot in slots], taps)

@@ -41,6 +41,10 @@ class HostStates:
         states = [self._state(tap, slot) for slot in slots for tap in taps]
         return np.concatenate(states).reshape(len(slots), -1)
 
+    def of_page(self, page: int) -> list[Floats]:
+        """[slots, width] for each tap. These are the states themselves, not copies."""
+        return [pages[page] for pages in self._taps.values()]
+
     def _state(self, tap: int, slot: int) -> Floats:
         pages, (page, place) = self._taps[tap], divmod(slot, self._size)
         if page not in pages:

@@ -29,6 +29,8 @@ class PagePool:
         self.slots_per_page = slots_per_page
         self._most_idle = total if most_idle is None else most_idle
         self.on_release = [on_release] if on_release else []
+        # Given the idle pages, how many of them the system needs back.
+        self.shortage: Callable[[int], int] = lambda _idle: 0
         self._never_used = 0  # ids from here on
         self._returned: list[int] = []
         self._holders: dict[int, int] = {}
@@ -105,6 +107,6 @@ class PagePool:
             self.forget(next(iter(self._idle)))
 
     def _release(self, page: int) -> None:
-        heapq.heappush(self._returned, page)
         for listener in self.on_release:
             listener(page)
+        heapq.heappush(self._returned, page)  # last, in case a listener is interrupted

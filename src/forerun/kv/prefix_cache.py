@@ -1,19 +1,35 @@
 """Remembers which tokens' KV lies in which pages, so that a shared opening is computed once."""
 
+import bisect
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeAlias
 
 from forerun.kv.pages import PagePool, SlotPairs
 
-_Branches: TypeAlias = dict[tuple[int, ...], "_Node"]  # by the tokens in each one's page
+_Key: TypeAlias = tuple[int, ...]  # the tokens in a page
 
 
-@dataclass(eq=False)
 class _Node:
-    page: int
-    branches: _Branches = field(default_factory=dict)
+    """A page, and those that may follow it. No key of its branches begins with another."""
+
+    def __init__(self, page: int) -> None:
+        self.page = page
+        self.branches: dict[_Key, _Node] = {}
+        self._sorted: list[_Key] = []
+
+    def add(self, key: _Key, page: int) -> None:
+        self.branches[key] = _Node(page)
+        bisect.insort(self._sorted, key)
+
+    def remove(self, key: _Key) -> None:
+        del self.branches[key], self._sorted[bisect.bisect_left(self._sorted, key)]
+
+    def nearest(self, key: _Key) -> tuple[int, _Key]:
+        """The most leading tokens that a branch shares with it, and that branch's key."""
+        at = bisect.bisect_left(self._sorted, key)
+        neighbours = self._sorted[max(at - 1, 0) : at + 1]
+        return max(((common_length(key, one), one) for one in neighbours), default=(0, ()))
 
 
 def common_length(ours: Sequence[object], theirs: Sequence[object]) -> int:
@@ -21,9 +37,9 @@ def common_length(ours: Sequence[object], theirs: Sequence[object]) -> int:
     return next(differing, min(len(ours), len(theirs)))
 
 
-def _forget_root(trees: dict[Hashable, _Branches], scope: Hashable, key: tuple[int, ...]) -> None:
-    del trees[scope][key]
-    if not trees[scope]:
+def _forget_root(trees: dict[Hashable, _Node], scope: Hashable, key: _Key) -> None:
+    trees[scope].remove(key)
+    if not trees[scope].branches:
         del trees[scope]
 
 
@@ -36,7 +52,7 @@ class PrefixCache:
     def __init__(self, pool: PagePool) -> None:
         self._pool = pool
         self._size = pool.slots_per_page
-        self._trees: dict[Hashable, _Branches] = {}
+        self._trees: dict[Hashable, _Node] = {}  # each root has no page
 
     def known(self, scope: Hashable, tokens: Sequence[int]) -> int:
         """How many of the leading tokens it has."""
@@ -74,42 +90,42 @@ class PrefixCache:
 
     def keep(self, scope: Hashable, tokens: Sequence[int], pages: list[int]) -> None:
         """The tokens' KV lies in `pages` for good. A page that is known already is exchanged."""
-        branches = self._trees.get(scope, {})
+        node = self._trees.get(scope) or _Node(-1)
         for index, start in enumerate(range(0, len(tokens), self._size)):
             key = tuple(tokens[start : start + self._size])
-            if len(key) == self._size and key in branches:
-                self._share(pages, index, branches[key].page)
-            elif any(other[: len(key)] == key for other in branches):
-                return
+            if len(key) == self._size and key in node.branches:
+                self._share(pages, index, node.branches[key].page)
             else:
-                for shorter in [other for other in branches if key[: len(other)] == other]:
-                    self._pool.forget(branches[shorter].page)
-                branches[key] = _Node(pages[index])
+                shared, other = node.nearest(key)
+                if shared == len(key):
+                    return
+                if shared and shared == len(other):
+                    self._pool.forget(node.branches[other].page)
+                node.add(key, pages[index])
                 if index:
-                    self._pool.keep(pages[index], partial(branches.pop, key))
+                    self._pool.keep(pages[index], partial(node.remove, key))
                 else:
-                    self._trees[scope] = branches
+                    self._trees[scope] = node
                     self._pool.keep(pages[0], partial(_forget_root, self._trees, scope, key))
-            branches = branches[key].branches
+            node = node.branches[key]
 
     def forget(self, scope: Hashable) -> None:
-        nodes = list(self._trees.get(scope, {}).values())
+        nodes = [self._trees[scope]] if scope in self._trees else []
         for node in nodes:
             nodes += node.branches.values()
-        for node in reversed(nodes):
+        for node in reversed(nodes[1:]):
             self._pool.forget(node.page)
 
     def _match(self, scope: Hashable, tokens: Sequence[int]) -> tuple[list[int], int]:
         pages: list[int] = []
-        branches = self._trees.get(scope, {})
+        node = self._trees.get(scope) or _Node(-1)
         for start in range(0, len(tokens), self._size):
             key = tuple(tokens[start : start + self._size])
-            if len(key) < self._size or key not in branches:
-                near = ((common_length(key, other), node.page) for other, node in branches.items())
-                length, page = max(near, default=(0, 0))
-                return [*pages, page] if length else pages, start + length
-            pages.append(branches[key].page)
-            branches = branches[key].branches
+            if len(key) < self._size or key not in node.branches:
+                shared, other = node.nearest(key)
+                return [*pages, node.branches[other].page] if shared else pages, start + shared
+            node = node.branches[key]
+            pages.append(node.page)
         return pages, len(tokens)
 
     def _share(self, pages: list[int], index: int, page: int) -> None:

@@ -12,6 +12,7 @@ from functools import partial
 
 from forerun import _native
 from forerun.kv.checkpoints import Checkpoints
+from forerun.kv.disk.entries import Entry
 from forerun.kv.manager import KvManager
 from forerun.kv.pages import PagePool, SequenceId, SlotPairs
 
@@ -30,6 +31,7 @@ class _Running:
     fork: int = 0  # where it leaves a text whose pages are known
     saved: int = 0  # its length when its prefix was last saved
     answering: bool = False
+    is_loaded: bool = False  # its state has just come from the disk
     rolling: deque[int] = field(default_factory=deque)  # pages
 
 
@@ -83,6 +85,10 @@ class StatefulKvManager(KvManager):
         if not (running := self._running.get(sequence)):
             return
         size, length = self.pool.slots_per_page, running.state.length
+        if running.is_loaded:
+            running.is_loaded, page = False, self._pages[sequence][length // size - 1]
+            if page not in self._checkpoints:
+                self._checkpoints.add(page, partial(self._model.checkpoint, running.state, 0))
         for end in self._new_page_ends(running):
             page, left = self._pages[sequence][end // size - 1], len(tokens) - end
             ends_prompt = not running.answering and 0 < left - _UNSETTLED_TOKENS <= size
@@ -105,13 +111,33 @@ class StatefulKvManager(KvManager):
     def reuse_prefix(self, sequence: SequenceId, tokens: Sequence[int], scope: Hashable) -> None:
         running, known = self._of(sequence), self._prefixes.whole_pages(scope, tokens)
         size, length = self.pool.slots_per_page, self._last_checkpoint(known)
-        running.fork = len(known) * size
+        running.fork = max(running.fork, len(known) * size)
         if length <= running.state.length:
             self._pages.setdefault(sequence, [])
             return
         state = self._model.checkpoint(self._checkpoints.use(known[length // size - 1]), 0)
         super().reuse_prefix(sequence, tokens[:length], scope)
         running.state, running.saved = state, length
+
+    def can_load(self, sequence: SequenceId, tokens: Sequence[int], scope: str | None) -> bool:
+        running, stored = self._of(sequence), self._stored(tokens, scope, 0)
+        running.fork = max(running.fork, len(stored) * self.pool.slots_per_page)
+        return self._usable(stored) * self.pool.slots_per_page > running.state.length
+
+    def _usable(self, entries: Sequence[Entry]) -> int:
+        counts, disk = range(len(entries), 0, -1), self.disk
+        return next((n for n in counts if disk and disk.has_checkpoint(entries[n - 1])), 0)
+
+    def _loaded(self, sequence: SequenceId, entries: Sequence[Entry], count: int) -> None:
+        running, size = self._of(sequence), self.pool.slots_per_page
+        while self.disk and (count := self._usable(entries[:count])) * size > running.state.length:
+            state = self._model.new_state(count * size)
+            if self.disk.read_checkpoint(entries[count - 1], state):
+                running.state, running.saved, running.is_loaded = state, state.length, True
+            count -= 1
+
+    def _checkpoint(self, page: int) -> _native.State | None:
+        return self._checkpoints.get(page)
 
     def _of(self, sequence: SequenceId) -> _Running:
         if sequence not in self._running:

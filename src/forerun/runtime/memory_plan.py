@@ -8,7 +8,8 @@ from forerun.config import EngineConfig
 from forerun.engine.scheduler import MAX_RUNNING, MAX_RUNNING_ON_GPU
 from forerun.errors import InputError, ResourceError
 from forerun.runtime.loaders.base import MemoryPlan, ModelLoader, TargetLoader
-from forerun.utils.machine import format_size
+from forerun.runtime.loaders.native_loaders import NativeLoader
+from forerun.utils.machine import available_memory, format_size
 
 # The interpreter, tokenizers and a pass's working memory, when the budget is all that is free.
 _HEADROOM = 256 << 20
@@ -16,10 +17,10 @@ _HEADROOM = 256 << 20
 _SERVER_HEADROOM = 1536 << 20
 # A context that memory cuts below this is of no use, so it is an error instead.
 _SHORTEST_CONTEXT = 256
-# Without a memory limit, the prefix cache stops at whichever of these it reaches first.
-_CACHED_TOKENS, _CACHED_BYTES = 16384, 2 << 30
-# Checkpoints of states count toward those bytes, but for the few that one chat needs.
-_CACHED_STATES, _FEWEST_STATES = 64, 3
+# A chat needs so many checkpoints of its state.
+_FEWEST_STATES = 3
+# Beyond one context, the prefix cache leaves this much to other programs, whenever they come.
+_LEFT_TO_OTHERS = 2 << 30
 
 
 def batch_size(target: TargetLoader, config: EngineConfig) -> int:
@@ -54,13 +55,22 @@ def plan_memory(
         )
     context = context or target.usual_context
     each = pages_for(context) + _FEWEST_STATES * state
-    pages = min((budget - weights) // page, batch_size(target, config) * each)
+    idle = None if config.prefix_cache is None else config.prefix_cache // page
+    pages = (budget - weights) // page
+    # Native pages take memory only once they are used. A limit leaves room for a later drafter.
+    if memory or not isinstance(target, NativeLoader):
+        pages = min(pages, batch_size(target, config) * each + (idle or 0))
     if config.max_running and not target.on_gpu:
         spare = (free - _SERVER_HEADROOM - weights) // page
         pages = min(pages, max(spare, pages_for(context)))
-    cached = pages_for(_CACHED_TOKENS) + _CACHED_STATES * state
-    idle = None if memory else min(cached, _CACHED_BYTES // page + _FEWEST_STATES * state)
-    return MemoryPlan(min(context, (pages - state) * PAGE_SLOTS), pages, idle, context)
+    return MemoryPlan(min(context, (pages - state) * PAGE_SLOTS), pages, idle, context, each)
+
+
+def shortage(fewest: int, page_bytes: int, idle: int) -> int:
+    """How many of the prefix cache's `idle` pages should go back to the system now."""
+    if idle <= fewest:
+        return 0
+    return min(max(_LEFT_TO_OTHERS - available_memory(), 0) // page_bytes, idle - fewest)
 
 
 def plan_beside(

@@ -3,19 +3,22 @@
 import gc
 import logging
 import time
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from forerun import _native
-from forerun.backends.native.native_backend import chosen_kernels
+from forerun.backends.base import Backend
+from forerun.backends.native.native_backend import NativeBackend, chosen_kernels
 from forerun.chat.processor import ChatProcessor
 from forerun.config import DrafterSpecs, EngineConfig
 from forerun.engine.engine import Engine
 from forerun.errors import InputError
 from forerun.kv.pages import PagePool
+from forerun.runtime import disk_cache
 from forerun.runtime.drafters.drafter_set import DrafterSet
-from forerun.runtime.loaders.base import TargetLoader
-from forerun.runtime.memory_plan import batch_size, plan_beside, plan_memory
+from forerun.runtime.loaders.base import MemoryPlan, TargetLoader
+from forerun.runtime.memory_plan import batch_size, plan_beside, plan_memory, shortage
 from forerun.runtime.placement import is_optional, native_instead, place_target
 from forerun.runtime.speculators import SpeculatorFactory, warm_up
 from forerun.speculation.draft import TARGET
@@ -71,6 +74,11 @@ class Runtime:
         )
         self.target = loader.load(self._plan, self._pool)
         self.drafters.load(self._plan, self._pool, self.target)
+        self._store = disk_cache.open_store(config.disk_cache, self.target)
+        if not self._store and isinstance(config.disk_cache, int):
+            _log.warning("only the native backend has a disk cache, so prompts are not kept")
+        self._equip({self.model.name: self.target}, self._plan)
+        self._equip(self.drafters.backends(), self._plan)
         self._speculators = SpeculatorFactory(self.target, config, clock)
         if self.target.context < (wanted := config.context or loader.usual_context):
             _log.warning(
@@ -105,7 +113,8 @@ class Runtime:
         """Others than the present ones. An engine may run meanwhile, on another thread."""
         drafters = DrafterSet(specs, self.loader, self.config)
         planner = partial(plan_beside, self.loader, self._plan, config=self.config)
-        drafters.load(drafters.plan_memory(planner, self._pool), self._pool, self.target)
+        drafters.load(plan := drafters.plan_memory(planner, self._pool), self._pool, self.target)
+        self._equip(drafters.backends(), plan)
         for backend in drafters.backends().values():
             if backend.kv is not self.target.kv:
                 warm_up(backend, self._clock)  # its time is not kept, as it waited for the engine
@@ -130,6 +139,17 @@ class Runtime:
         backends = self.drafters.backends().items()
         own = {name: one.kv.pool for name, one in backends if one.kv is not self.target.kv}
         return own | {TARGET: self.target.kv.pool}
+
+    def finish_writing(self) -> None:
+        if self._store:
+            self._store.writer.finish()
+
+    def _equip(self, backends: Mapping[str, Backend], plan: MemoryPlan) -> None:
+        for name, backend in backends.items():
+            disk_cache.attach(self._store, name, backend)
+            if isinstance(backend, NativeBackend):  # the others' pages are resident anyway
+                page = len(backend.memory.bytes) // backend.kv.pool.total
+                backend.kv.pool.shortage = partial(shortage, plan.fewest_idle, page)
 
     def forget_prefixes(self) -> None:
         """Empties every prefix cache, so that a measurement starts cold."""

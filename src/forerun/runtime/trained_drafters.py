@@ -13,9 +13,8 @@ from forerun.errors import ForerunError
 from forerun.runtime.model import Model
 from forerun.runtime.provenance import checked_provenance, weights_fingerprint
 from forerun.utils.checks import check_number, check_text
-from forerun.utils.files import parse_json, read_text, replacing_path
+from forerun.utils.files import cache_folder, parse_json, read_text, replacing_path
 from forerun.weights.folder import Folder
-from forerun.weights.packed_cache import cache_folder
 
 FORMAT_VERSION = 1
 

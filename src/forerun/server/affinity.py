@@ -7,6 +7,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from forerun.chat.messages import without_billing_line
+
 KEY_LENGTH = 16
 # Of a completion's prompt, so many characters or tokens say which text it goes on with.
 _OPENING = 256
@@ -41,4 +43,5 @@ def _opening(given: Any) -> Any:
 
 
 def _texts(content: Any) -> Any:
-    return [part.get("text") for part in content] if isinstance(content, list) else [content]
+    texts = [part.get("text") for part in content] if isinstance(content, list) else [content]
+    return without_billing_line("\n".join(map(str, texts)))

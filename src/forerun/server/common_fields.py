@@ -60,6 +60,7 @@ class CommonBody(JsonObject):
     ignore_eos: bool = False
     cache_salt: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] | None = None
     cache_prompt: bool = True
+    return_progress: bool = False
     user: Any = None
     safety_identifier: Any = None
     metadata: Any = None

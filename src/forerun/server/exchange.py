@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import CheckedQuery, Choice
+from forerun.engine.request import PromptProgress
 from forerun.engine.results import Chunk
 from forerun.server.api_errors import ApiError
 from forerun.server.event_stream import COMMENT
@@ -21,6 +22,7 @@ class ServedModel(NamedTuple):
     capacity: int  # the most answers that it takes at once
     has_drafter: bool
     caller: str = ""
+    uses_disk: bool = False  # the caller's text may go there
     recalled: Mapping[str, Stored] | None = None  # what the store has of those that were asked for
 
 
@@ -32,6 +34,9 @@ class Exchange(Protocol):
 
     def keep_alive(self) -> bytes:
         return COMMENT
+
+    def progress(self, index: int, progress: PromptProgress) -> bytes:
+        """What a stream sends to say how far a choice's prompt has been read."""
 
     def push(self, index: int, chunk: Chunk) -> bytes:
         """Takes the next chunk of a choice, and returns what a stream sends for it."""
@@ -56,6 +61,7 @@ class ParsedBody(NamedTuple):
     ignored: Sequence[str]  # the fields that ask for something in vain
     fields: Mapping[str, str]  # for errors: the field behind each part of the query
     exchange: Callable[[ChatProcessor, Sequence[Choice]], Exchange]
+    shows_progress: bool = False
 
 
 class Recall(NamedTuple):

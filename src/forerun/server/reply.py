@@ -25,6 +25,7 @@ IGNORED_HEADER = "X-Forerun-Ignored"
 _PART_BYTES, _PAUSE_SECONDS = 256 << 10, 0.01
 # The logprobs of a prompt take a while to write, so from so many on a thread does it.
 _MANY_LOGPROBS = 256
+_PROGRESS_SECONDS = 0.5
 
 _log = logging.getLogger("forerun")
 _Headers = Sequence[tuple[bytes, bytes]]
@@ -129,11 +130,15 @@ class Reply(CancellableResponse):
                 self._ignore(grammar.relaxed)
             exchange = parsed.exchange(self._preparation.chat, choices)
             requests = [choice.request for choice in choices]
+            for request in requests:
+                request.sequence.uses_disk = self._served.uses_disk
             news = stack.enter_context(self._driver.running(requests))
             stack.enter_context(self._metrics.watching(requests))
             if self._stream:
                 self._stream.filler, self._stream_error = exchange.keep_alive, exchange.stream_error
                 await self._stream.write(exchange.stream_start())
+                if parsed.shows_progress:
+                    await _report_progress(self._stream, requests[0], exchange, news)
             # One write for a whole round, since each takes a core from the engine.
             async for events in self._rounds(requests, exchange, news):
                 if self._stream:
@@ -166,6 +171,22 @@ class Reply(CancellableResponse):
                         await asyncio.sleep(_PAUSE_SECONDS)
             if events:
                 yield bytes(events)
+
+
+async def _report_progress(
+    stream: EventStream, request: Request, exchange: Exchange, news: asyncio.Event
+) -> None:
+    """Of the first prompt, until there are tokens to send."""
+    reported = None
+    while True:
+        is_last, progress = news.is_set(), request.progress
+        if progress.processed != reported:
+            reported = progress.processed
+            await stream.write(exchange.progress(0, progress))
+        if is_last:
+            return
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(news.wait(), _PROGRESS_SECONDS)
 
 
 async def _send_whole(parts: Iterator[bytes], headers: _Headers, send: Send) -> None:

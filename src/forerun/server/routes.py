@@ -27,6 +27,7 @@ from forerun.server.scopes import caller_of
 from forerun.server.server_config import ServerConfig
 from forerun.server.service import Service
 from forerun.server.validation import read_json, validated
+from forerun.utils import progress
 
 _MAX_ADMIN_BODY = 256 << 10  # it is parsed on the event loop
 
@@ -120,7 +121,7 @@ class Routes:
 
     def _ready(self) -> Service:
         if self.service is None:
-            headers = {"Retry-After": "2"}
+            headers = {"Retry-After": "2", "X-Forerun-Progress": f"{progress.latest_share:.3f}"}
             raise ApiError(503, "the model is still loading", code="loading", headers=headers)
         return self.service
 

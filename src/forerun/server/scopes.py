@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from typing import NamedTuple
 
 from starlette.datastructures import Headers
 from starlette.types import Scope
@@ -12,6 +13,17 @@ _FORWARDED = ("forwarded", "x-forwarded-for", "x-real-ip", "cf-connecting-ip")
 _PORT = re.compile(r"(?<=\]):\d+|(?<=\.\d):\d+|(?<=\.\d\d):\d+|(?<=\.\d\d\d):\d+")
 # Claude Code's id of a user ends with that of the conversation.
 _SESSION = re.compile(r"session(_id)?[^0-9a-f]{1,4}[0-9a-f-]{36}")
+_OF_PROXIES = re.compile("via|x-forwarded-.*")
+_LOOPBACK = re.compile(
+    r"(localhost|(::ffff:)?127(\.\d+){3}|0\.0\.0\.0|::1|\[::1?\])(:\d+)?", re.IGNORECASE
+)
+
+
+class Caller(NamedTuple):
+    """Who has sent a request."""
+
+    digest: str  # of the key and the address
+    is_local: bool  # a program on this machine, with no proxy between
 
 
 def given_keys(headers: Headers) -> list[str]:
@@ -20,11 +32,15 @@ def given_keys(headers: Headers) -> list[str]:
     return [key for key in given if key]
 
 
-def caller_of(request: Scope) -> str:
-    """A digest of the key and the address. A forged header only adds to the real address."""
+def caller_of(request: Scope) -> Caller:
+    """A forged header only adds to the real address."""
     headers, (address, _) = Headers(scope=request), request.get("client") or ("", 0)
     forwarded = [_PORT.sub("", ",".join(headers.getlist(name))) for name in _FORWARDED]
-    return _digest(sorted(set(given_keys(headers))), address, forwarded)
+    is_proxied = any(name in _FORWARDED or _OF_PROXIES.fullmatch(name) for name in headers)
+    # A proxy that adds no header shows itself by its own name, or by nginx's old protocol.
+    is_direct = _LOOPBACK.fullmatch(headers.get("host", "")) and request["http_version"] != "1.0"
+    is_local = bool(is_direct and not is_proxied and _LOOPBACK.fullmatch(address))
+    return Caller(_digest(sorted(set(given_keys(headers))), address, forwarded), is_local)
 
 
 def scope_of(salt: str | None, caller: str, *users: object) -> str:

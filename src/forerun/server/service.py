@@ -18,6 +18,7 @@ from forerun.server.metrics import Metrics
 from forerun.server.preparation import Preparation
 from forerun.server.reply import EngineParts, Reply
 from forerun.server.response_store import ResponseStore
+from forerun.server.scopes import Caller
 from forerun.server.server_config import ServerConfig
 
 
@@ -35,8 +36,8 @@ class Service(Protocol):
     def check_room(self) -> None:
         """May refuse a request before its body is read."""
 
-    async def answer(self, path: str, body: bytes, caller: str) -> Response:
-        """`path` is one of the `ENDPOINTS`, and `caller` what `caller_of` gives."""
+    async def answer(self, path: str, body: bytes, caller: Caller) -> Response:
+        """`path` is one of the `ENDPOINTS`."""
 
     async def stored(self, id: str, delete: bool) -> bytes | None:
         """A reply of the Responses API, if it is still kept."""
@@ -86,9 +87,11 @@ class LocalService:
     def check_room(self) -> None:
         self._driver.check_room(1)
 
-    async def answer(self, path: str, body: bytes, caller: str) -> Response:
+    async def answer(self, path: str, body: bytes, caller: Caller) -> Response:
         parts = EngineParts(self._preparation, self._driver, self._metrics, self._store)
-        return Reply(path, body, self._served()._replace(caller=caller), parts)
+        uses_disk = caller.is_local or self._runtime.config.disk_cache != "auto"
+        served = self._served()._replace(caller=caller.digest, uses_disk=uses_disk)
+        return Reply(path, body, served, parts)
 
     async def stored(self, id: str, delete: bool) -> bytes | None:
         found = self._store.recall([id]).get(id)

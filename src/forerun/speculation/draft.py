@@ -11,6 +11,8 @@ from forerun.sampling.sampler import Sampler
 
 ROOT = 0
 TARGET = "target"
+# A shorter prompt is read again too quickly to be worth the disk.
+_SHORTEST_STORED = 1024
 
 
 class PrivateScope:
@@ -31,6 +33,18 @@ class TokenSequence:
     draft_tokens: int | None = None  # a fixed length of its own
     cached: int = 0  # tokens of the prompt that the target did not have to read
     scope: Hashable = None  # drafters use what they know of a sequence only for those of the same
+    uses_disk: bool = True  # if the engine has a disk cache
+
+    @property
+    def disk_scope(self) -> str | None:
+        """Where its prefix may be loaded from, if anywhere."""
+        is_shared = self.uses_disk and isinstance(self.scope, str | None)
+        return ascii(self.scope) if is_shared else None
+
+    @property
+    def storing_scope(self) -> str | None:
+        """Where its prefix is to be stored, if anywhere."""
+        return self.disk_scope if self.prompt_length >= _SHORTEST_STORED else None
 
     @cached_property
     def last_message(self) -> int:

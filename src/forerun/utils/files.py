@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
+import platformdirs
+
 from forerun.errors import InputError
 from forerun.utils.machine import format_size
 
@@ -82,6 +84,10 @@ def parse_json(text: str, name: str, first_line: int = 1) -> Any:
         raise InputError(
             f"{name}, line {first_line}: the JSON nests too deeply or has too long a number"
         ) from None
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("FORERUN_CACHE") or platformdirs.user_cache_dir("forerun"))
 
 
 @contextlib.contextmanager

@@ -7,7 +7,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-_PATIENCE_SECONDS, _REDRAW_SECONDS = 2, 0.5
+_PATIENCE_SECONDS, _REDRAW_SECONDS = 1, 0.5
+
+# The share that is done of the latest work with a bar, for a server's page while it loads.
+latest_share = 0.0
 
 
 def printable(text: str) -> str:
@@ -32,6 +35,22 @@ class Notices(logging.Handler):
 @contextlib.contextmanager
 def progress_bar(label: str, total: float) -> Iterator[Callable[[float], None]]:
     """Yields a function to call with how much is done."""
+    with _drawn_bar(label, total) as draw:
+
+        def show(done: float) -> None:
+            _note(done, total)
+            draw(done)
+
+        yield show
+
+
+def _note(done: float, total: float) -> None:
+    global latest_share
+    latest_share = done / total if total else 0
+
+
+@contextlib.contextmanager
+def _drawn_bar(label: str, total: float) -> Iterator[Callable[[float], None]]:
     if sys.stderr is None or not sys.stderr.isatty():
         yield lambda _done: None
         return
@@ -54,17 +73,17 @@ def progress_bar(label: str, total: float) -> Iterator[Callable[[float], None]]:
 
 @contextlib.contextmanager
 def late_progress_bar(
-    label: str, total: float, wanted: bool
-) -> Iterator[Callable[[Callable[[], float]], None]]:
-    """A bar that appears once the work has proved long. It asks how much is done only to redraw."""
+    label: str, total: float, wanted: bool = True
+) -> Iterator[Callable[[float | Callable[[], float]], None]]:
+    """A bar that appears once the work has proved long. A function is called only to redraw."""
     due = time.monotonic() + _PATIENCE_SECONDS
     with contextlib.ExitStack() as stack:
         bar = functools.cache(lambda: stack.enter_context(progress_bar(label, total)))
 
-        def show(done: Callable[[], float]) -> None:
+        def show(done: float | Callable[[], float]) -> None:
             nonlocal due
             if wanted and time.monotonic() >= due:
                 due = time.monotonic() + _REDRAW_SECONDS
-                bar()(done())
+                bar()(done() if callable(done) else done)
 
         yield show

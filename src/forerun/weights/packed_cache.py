@@ -11,18 +11,19 @@ import re
 import shutil
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import platformdirs
 import xxhash
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun.utils.files import replacing
+from forerun.utils.files import cache_folder, replacing
 from forerun.utils.machine import Memory, format_size
+from forerun.utils.progress import late_progress_bar
 from forerun.weights.checkpoint import Packable
 from forerun.weights.layout import Layout
 from forerun.weights.packing import pack
@@ -43,17 +44,21 @@ _SLOW_TO_PACK = 64 << 20
 _log = logging.getLogger("forerun")
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("FORERUN_CACHE") or platformdirs.user_cache_dir("forerun"))
+class Packed(NamedTuple):
+    """A model's packed bytes."""
+
+    data: NDArray[np.uint8]
+    checksum: bytes
 
 
-def load_packed(checkpoint: Packable, layout: Layout, pool: _native.Pool) -> NDArray[np.uint8]:
+def load_packed(checkpoint: Packable, layout: Layout, pool: _native.Pool) -> Packed:
     files = checkpoint.weight_files()
     fingerprint = _fingerprint(checkpoint, files, layout)
     path, maps = _cache_path(checkpoint, layout), layout.size >= _MAPPED_FROM
 
-    def stored() -> NDArray[np.uint8] | None:
-        return _open(path, fingerprint, layout.size, maps, pool.threads)
+    def stored() -> Packed | None:
+        with late_progress_bar(f"loading {checkpoint.name}", layout.size) as show:
+            return _open(path, fingerprint, layout.size, maps, pool.threads, show)
 
     if (weights := stored()) is not None:
         return weights
@@ -61,10 +66,10 @@ def load_packed(checkpoint: Packable, layout: Layout, pool: _native.Pool) -> NDA
     reader.check(layout)
     label = f"packing {checkpoint.name} to {layout.precision.name}"
 
-    def packed() -> NDArray[np.uint8]:
+    def packed() -> Packed:
         memory = Memory(layout.size).bytes
         pack(reader, layout, memory, pool, label)
-        return memory
+        return Packed(memory, _checksum(memory, pool.threads))
 
     try:
         with exclusive(path):
@@ -111,7 +116,24 @@ def _fingerprint(checkpoint: Packable, files: list[Path], layout: Layout) -> byt
     return hashlib.sha256(ascii(facts).encode()).digest()
 
 
-def _checksum(weights: NDArray[np.uint8], threads: int, fill_from: int | None = None) -> bytes:
+def _each_piece(
+    work: Callable[[int], bytes], size: int, threads: int, show: Callable[[float], None]
+) -> bytes:
+    """Calls `work` with each piece's start, and joins what it returns."""
+    starts, results = range(0, size, _PIECE), bytearray()
+    with ThreadPoolExecutor(threads) as readers:
+        for start, result in zip(starts, readers.map(work, starts), strict=True):
+            results += result
+            show(start)
+    return bytes(results)
+
+
+def _checksum(
+    weights: NDArray[np.uint8],
+    threads: int,
+    show: Callable[[float], None] = lambda _done: None,
+    fill_from: int | None = None,
+) -> bytes:
     """With a file's descriptor, each piece is first read from there."""
 
     def digest(start: int) -> bytes:
@@ -120,13 +142,17 @@ def _checksum(weights: NDArray[np.uint8], threads: int, fill_from: int | None = 
             os.preadv(fill_from, [piece], _HEADER.size + start)
         return xxhash.xxh3_128_digest(piece)
 
-    with ThreadPoolExecutor(threads) as readers:
-        return xxhash.xxh3_128_digest(b"".join(readers.map(digest, range(0, len(weights), _PIECE))))
+    return xxhash.xxh3_128_digest(_each_piece(digest, len(weights), threads, show))
 
 
 def _open(
-    path: Path, fingerprint: bytes, size: int, maps: bool, threads: int
-) -> NDArray[np.uint8] | None:
+    path: Path,
+    fingerprint: bytes,
+    size: int,
+    maps: bool,
+    threads: int,
+    show: Callable[[float], None],
+) -> Packed | None:
     """A small file is read, not mapped: only anonymous memory reliably gets huge pages."""
     try:
         with path.open("rb") as stream:
@@ -138,25 +164,31 @@ def _open(
                 return None
             if not maps:
                 weights = Memory(size).bytes
-                return weights if _checksum(weights, threads, stream.fileno()) == checksum else None
-            flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-            mapping = mmap.mmap(stream.fileno(), 0, flags, mmap.PROT_READ)
+                is_whole = _checksum(weights, threads, show, stream.fileno()) == checksum
+                return Packed(weights, checksum) if is_whole else None
+            mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError:
         return None
     weights = np.frombuffer(mapping, np.uint8, offset=_HEADER.size)
-    untouched = status.st_mtime_ns == stamp * 10**9
-    return weights if untouched or _checksum(weights, threads) == checksum else None
+
+    def touch(start: int) -> bytes:
+        """Reads a piece from the disk now, rather than in the first pass."""
+        return bytes(weights[start : start + _PIECE : mmap.PAGESIZE].max(keepdims=True))
+
+    if status.st_mtime_ns == stamp * 10**9:
+        _each_piece(touch, size, threads, show)
+    elif _checksum(weights, threads, show) != checksum:
+        return None
+    return Packed(weights, checksum)
 
 
-def _write(path: Path, fingerprint: bytes, weights: NDArray[np.uint8], maps: bool) -> None:
+def _write(path: Path, fingerprint: bytes, packed: Packed, maps: bool) -> None:
     # An even second, which any file system can store, and so long past that a write will change it.
     stamp = (int(time.time()) // 2 * 2 - 2) * maps
     with replacing(path) as stream:
-        stream.write(
-            _HEADER.pack(_MAGIC, FORMAT_VERSION, fingerprint, _checksum(weights, 1), stamp)
-        )
-        for start in range(0, len(weights), _PIECE):
-            stream.write(weights[start : start + _PIECE].data)
+        stream.write(_HEADER.pack(_MAGIC, FORMAT_VERSION, fingerprint, packed.checksum, stamp))
+        for start in range(0, len(packed.data), _PIECE):
+            stream.write(packed.data[start : start + _PIECE].data)
         # Otherwise no fsync: what a power cut tears fails its checksum and is packed again.
         if maps:
             stream.flush()

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from forerun.errors import ResourceError
-from forerun.weights.packed_cache import cache_folder, exclusive, file_label
+from forerun.utils.files import cache_folder
+from forerun.weights.packed_cache import exclusive, file_label
 
 # The second form is what a killed process leaves.
 _FILE = re.compile(r"((.+)-([0-9a-f]{12})-(\w+)\.packed)(\.\d+\.part)?")

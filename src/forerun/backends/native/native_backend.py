@@ -99,7 +99,8 @@ class NativeBackend:
 
         self.memory = memory
         self.kv_share = page_bytes(layout.spec) / _native.PAGE_SLOTS / layout.bytes_per_pass
-        self.model = self._build(native_weights(weights, rope_context or context))
+        self.rope_context = rope_context or context
+        self.model = self._build(native_weights(weights, self.rope_context))
         self.kv = borrowed or _new_kv(layout.spec, self.model, memory.pages)
         self._keeps_states = borrowed is None
 

@@ -35,6 +35,7 @@ class PackedWeights:
     layout: Layout
     data: NDArray[np.uint8]
     borrowed: Mapping[str, _native.Matrix] = field(default_factory=dict)  # not in the block
+    checksum: bytes | None = None  # of a whole model, whose KV follows from its tokens alone
 
     def __contains__(self, role: str) -> bool:
         return role in self.layout.tensors or role in self.borrowed

@@ -18,6 +18,7 @@ class MemoryPlan:
     idle_pages: int | None = None  # how many of them the prefix cache may keep, if not all
     # Before any cut for want of memory, which must not change a model's RoPE.
     asked_context: int | None = None
+    fewest_idle: int = 0  # so many of the cache's pages stay even if the system runs short
 
 
 class ModelLoader(Protocol):

@@ -44,7 +44,7 @@ class NativeBlockLoader:
     ) -> NativeBlock:
         files, spec, lender = self._files, self._files.spec, cast(TargetBackend, target)
         borrowed = {role: self._table(lender, role, pool) for role in spec.borrowed}
-        weights = PackedWeights(self._layout, load_packed(files, self._layout, pool), borrowed)
+        weights = PackedWeights(self._layout, load_packed(files, self._layout, pool).data, borrowed)
         context = min(plan.context, self.context)
         memory = KvMemory(spec, plan.pages, plan.idle_pages)
         return NativeBlock(spec, weights, pool, context, memory, files.token_ids, lender.vocabulary)

@@ -53,7 +53,8 @@ class NativeLoader:
         return NativeBackend(self._weights(pool, target), pool, context, memory, asked, borrowed)
 
     def _weights(self, pool: _native.Pool, target: Backend | None) -> PackedWeights:
-        return PackedWeights(self.layout, load_packed(self.model.checkpoint, self.layout, pool))
+        data, checksum = load_packed(self.model.checkpoint, self.layout, pool)
+        return PackedWeights(self.layout, data, checksum=checksum)
 
     def _kv(self, plan: MemoryPlan, target: Backend | None) -> tuple[KvMemory, KvManager | None]:
         return KvMemory(self.layout.spec, plan.pages, plan.idle_pages), None
@@ -111,6 +112,6 @@ class NativeHeadLoader:
         self, plan: MemoryPlan, pool: _native.Pool, target: Backend | None = None
     ) -> NativeHead:
         head, context = self._head, min(plan.context, self.context)
-        weights = PackedWeights(self._layout, load_packed(head, self._layout, pool))
+        weights = PackedWeights(self._layout, load_packed(head, self._layout, pool).data)
         memory = KvMemory(head.spec, plan.pages, plan.idle_pages)
         return NativeHead(head.spec, weights, pool, context, memory, head.token_ids, head.frequent)

@@ -50,7 +50,7 @@ class OwnDrafterLoader:
     def read(self, pool: _native.Pool) -> NDArray[np.uint8]:
         """All that can fail, which needs no loaded target."""
         if self._packed is None:
-            self._packed = load_packed(self._files, self._layout, pool)
+            self._packed = load_packed(self._files, self._layout, pool).data
         return self._packed
 
     def load(

@@ -33,9 +33,8 @@ def parse(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody:
     omits = bool(body.thinking and body.thinking.display == "omitted")
     most = 0 if body.max_tokens == 0 else checked.params.max_tokens
     ignored = _ignored(chat, body) + sorted(reader.unseen)
-    return ParsedBody(
-        checked, body.stream, ignored, _FIELDS, partial(MessageWriter, served.name, most, omits)
-    )
+    exchange = partial(MessageWriter, served.name, most, omits)
+    return ParsedBody(checked, body.stream, ignored, _FIELDS, exchange, body.return_progress)
 
 
 def count_tokens(chat: ChatProcessor, data: bytes, served: ServedModel) -> bytes:

@@ -11,13 +11,10 @@ from forerun.server.anthropic.message_bodies import (
     ContentBlock,
     Message,
     MessagesBody,
-    TextBlock,
 )
 from forerun.server.api_errors import blaming, invalid
 from forerun.server.exchange import Json
 
-# Claude Code's first system block. It differs in each request, so no prefix would ever be found.
-_BILLING = "x-anthropic-billing-header"
 _NEEDS = {
     "text": ["text"],
     "thinking": ["thinking"],
@@ -28,7 +25,7 @@ _ROLES = {"tool_use": "assistant", "tool_result": "user"}
 
 
 def turns_of(body: MessagesBody, reader: ContentReader) -> list[Json]:
-    system = "\n".join(filter(None, map(_without_billing, body.system)))
+    system = "\n".join(block.text for block in body.system if block.text)
     turns: list[Json] = [{"role": "system", "content": system}] if system else []
     for number, message in enumerate(body.messages):
         _check(message, number)
@@ -38,15 +35,6 @@ def turns_of(body: MessagesBody, reader: ContentReader) -> list[Json]:
         else:
             turns += _asked(message, place, reader, is_last=number == len(body.messages) - 1)
     return turns
-
-
-def _without_billing(block: TextBlock) -> str:
-    """A proxy may have joined the blocks, so only its own line goes."""
-    return (
-        block.text.partition("\n")[2].lstrip("\n")
-        if block.text.startswith(_BILLING)
-        else block.text
-    )
 
 
 def _check(message: Message, number: int) -> None:

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import Choice
+from forerun.engine.request import PromptProgress
 from forerun.engine.results import Chunk
 from forerun.server.anthropic.message_errors import stream_error
 from forerun.server.api_errors import ApiError
@@ -51,6 +52,9 @@ class MessageWriter(Exchange):
 
     def keep_alive(self) -> bytes:
         return named_event({"type": "ping"})
+
+    def progress(self, index: int, progress: PromptProgress) -> bytes:
+        return named_event({"type": "ping", "prompt_progress": progress._asdict()})
 
     def push(self, index: int, chunk: Chunk) -> bytes:
         if self._max_tokens == 0:  # the engine's one token is left out

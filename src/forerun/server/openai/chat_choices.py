@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Collection
+from typing import ClassVar
 
 from forerun.chat.events import CallDelta, End, Event, ReasoningDelta, TextDelta, ToolCall
 from forerun.chat.query import Choice
@@ -16,6 +17,8 @@ _REASONING_FIELDS = ("reasoning", "reasoning_content")
 
 class ChatWriter:
     """The `ChoiceWriter` of a message, with its reasoning and its calls."""
+
+    nothing: ClassVar[Json] = {"delta": {}}
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """Writes one answer as OpenAI's API has it: a piece for each token, and the whole at the end."""
 
 from collections.abc import Callable
-from typing import Protocol, TypeAlias
+from typing import ClassVar, Protocol, TypeAlias
 
 from forerun.engine.request import Request
 from forerun.engine.results import Chunk
@@ -17,6 +17,7 @@ class ChoiceWriter(Protocol):
 
     request: Request
     completion_tokens: int
+    nothing: ClassVar[Json]  # a piece that adds nothing
 
     def pieces(self, chunk: Chunk) -> list[Json]:
         """What a stream sends for this token."""

@@ -33,7 +33,7 @@ def parse_chat(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedB
     custom = {tool.custom.name for tool in body.tools if tool.custom}
     exchange = partial(chat_exchange, _style(body, served), body.include_reasoning, custom)
     checked = chat.check(query, blame_on(fields))
-    return ParsedBody(checked, body.stream, ignored + unmet, fields, exchange)
+    return ParsedBody(checked, body.stream, ignored + unmet, fields, exchange, body.return_progress)
 
 
 def chat_query(
@@ -101,7 +101,7 @@ def parse_text(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedB
         )
     texts = [_prompt_text(prompt, body, scores, chat.tokenizer) for prompt in prompts]
     exchange = partial(text_exchange, _style(body, served), texts, only_echo, checked.options)
-    return ParsedBody(checked, body.stream, ignored, fields, exchange)
+    return ParsedBody(checked, body.stream, ignored, fields, exchange, body.return_progress)
 
 
 def _prompt_text(

@@ -89,6 +89,7 @@ FIELDS: Mapping[str, Rule] = {
     # llama.cpp's.
     **_applied("json_schema grammar n_predict n_cmpl repeat_penalty"),
     **_applied("cache_prompt", True),
+    **_applied("return_progress"),
     **_applied("reasoning_budget_tokens thinking_budget_tokens", -1),
     **_refused("grammar_lazy grammar_triggers", "a grammar binds the answer from its start"),
     **_refused("n_indent", "it is not supported; use stop"),
@@ -106,7 +107,7 @@ FIELDS: Mapping[str, Rule] = {
     **_harmless("reasoning_control reasoning_budget_message reasoning_budget_start_tag"),
     **_harmless("reasoning_budget_end_tag reasoning_budget_end_tags preserved_tokens"),
     **_harmless("n_cache_reuse n_keep n_discard id_slot backend_sampling"),
-    **_harmless("verbose timings_per_token return_progress sse_ping_interval"),
+    **_harmless("verbose timings_per_token sse_ping_interval"),
     # The thinking switches of Ollama, OpenRouter, DeepSeek and Qwen's own API.
     **_applied("think reasoning thinking enable_thinking"),
 }

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import Choice
-from forerun.engine.request import RequestOptions
+from forerun.engine.request import PromptProgress, RequestOptions
 from forerun.engine.results import Chunk
 from forerun.sampling.params import MAX_LOGPROBS
 from forerun.server.api_errors import ApiError, invalid
@@ -84,6 +84,11 @@ class Completions(Exchange):
             "created": int(time.time()),
             "model": style.model,
         } | ({"usage": None} if style.streams_usage else {})
+
+    def progress(self, index: int, progress: PromptProgress) -> bytes:
+        choice = {"index": index, "logprobs": None, "finish_reason": None}
+        choices = [choice | self._writers[index].nothing]
+        return _event(self._head | {"choices": choices, "prompt_progress": progress._asdict()})
 
     def push(self, index: int, chunk: Chunk) -> bytes:
         pieces = self._writers[index].pieces(chunk)

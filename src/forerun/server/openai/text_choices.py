@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from forerun.chat.events import End, TextDelta
 from forerun.chat.processor import ChatProcessor
@@ -29,6 +30,8 @@ class PromptText:
 
 class TextWriter:
     """The `ChoiceWriter` of text. With `only_echo`, the engine's one token is left out."""
+
+    nothing: ClassVar[Json] = {"text": ""}
 
     def __init__(
         self,

@@ -130,6 +130,15 @@ async function send() {
   if (ended && hasDrafter && $("comparing").checked && chat === state.chat) await compare(view);
 }
 
+// Returns the time left, in words. A share that falls is that of the next step, such as a drafter.
+function showLoading(share) {
+  share ? $("loading").value = share : $("loading").removeAttribute("value");
+  const now = performance.now() / 1000;
+  if (!(share >= showLoading.latest) || !showLoading.first.share) showLoading.first = {share, now};
+  showLoading.latest = share;
+  return timeLeft(1 - share, share - showLoading.first.share, now - showLoading.first.now);
+}
+
 // Asked again and again, since the server may restart with another model or other drafters.
 async function showModel() {
   try {
@@ -137,8 +146,9 @@ async function showModel() {
     if (PASSING.includes($("problem").code)) complain("");
   } catch (error) {
     card = null;
-    complain(error.message, error.code);
+    complain(error.message + (error.code === "loading" ? showLoading(error.share) : ""), error.code);
   }
+  $("loading").hidden = $("problem").code !== "loading";
   $("model").title = $("model").textContent = card?.id ?? "";
   document.body.classList.toggle("undrafted", card?.has_drafter === false);
   clearTimeout(showModel.timer);

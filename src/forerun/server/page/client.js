@@ -9,7 +9,8 @@ async function call(path, options = {}) {
   if (response.ok) return response;
   if (response.status === 401) throw keyError(key);
   const refusal = await response.json().catch(() => null);
-  throw apiError(refusal?.error ?? {message: `${UNREACHABLE} (HTTP ${response.status})`, code: "unreachable"});
+  const error = apiError(refusal?.error ?? {message: `${UNREACHABLE} (HTTP ${response.status})`, code: "unreachable"});
+  throw Object.assign(error, {share: Number(response.headers.get("X-Forerun-Progress"))});
 }
 
 function apiError({message, code}) {
@@ -58,6 +59,7 @@ const speedOf = (answer) => (answer.seconds ? (answer.tokens - 1) / answer.secon
 async function generate(answer, messages, salt, signal, changed) {
   const body = JSON.stringify({
     messages, stream: true, stream_options: {include_usage: true}, temperature: 0, cache_salt: salt,
+    return_progress: true,
     speculation: {draft_tokens: answer.speculating ? "auto" : 0, origins: true},
   });
   let started, end;
@@ -65,6 +67,11 @@ async function generate(answer, messages, salt, signal, changed) {
     if (event.usage) {
       const {completion_tokens: tokens, total_tokens: length} = event.usage;
       Object.assign(answer, {end, tokens, length, shared: event.shared_passes > 0});
+      continue;
+    }
+    if (event.prompt_progress) {
+      answer.reading = event.prompt_progress;
+      changed();
       continue;
     }
     const {delta, origin, finish_reason} = event.choices[0];

@@ -23,6 +23,13 @@ async function copy(button, text) {
   setTimeout(() => { button.textContent = label; }, 1500);
 }
 
+// `done` is how much of it has been done in those `seconds`.
+function timeLeft(left, done, seconds) {
+  const estimate = Math.ceil(left * seconds / done);
+  if (!(done > 0 && estimate > 0)) return "";
+  return `, about ${estimate < 100 ? `${estimate} s` : `${Math.round(estimate / 60)} min`} left`;
+}
+
 // Leaves alone what is unchanged, so that it can be selected and clicked while an answer grows.
 function update(parent, fill) {
   const fresh = document.createElement("div");

@@ -3,6 +3,7 @@ const HUES = new Map([["lookup", 45], ["shared-lookup", 20], ["grammar", 300], [
 const MODEL_HUES = [155, 215, 260, 185, 335];
 // So few tokens come from a pass or two, whose time says little.
 const FEWEST_TIMED = 8;
+const SLOW_READING_MS = 1000;
 
 // `models` lists the other origins in the order in which they were first seen, and is stored.
 function tint(origin, models) {
@@ -39,6 +40,8 @@ class TurnView {
     this.thought = add(this.fold, "div", "thought");
     this.said = add(this.root, "div", "assistant");
     const footer = add(this.root, "div", "quiet note");
+    this.bar = add(footer, "progress");
+    this.bar.ariaLabel = "Reading the prompt";
     this.note = add(footer, "span");
     this.copy = add(footer, "button", "", "Copy answer");
     this.copy.onclick = () => copy(this.copy, textOf(turn.answer.said));
@@ -69,14 +72,25 @@ class TurnView {
     if (thinking !== this.thinking) this.fold.open = this.thinking = thinking;
     this.fold.hidden = !answer.thought.length;
     this.note.textContent = this.noteText();
+    this.bar.hidden = !this.slowReading();
+    if (!this.bar.hidden) this.bar.value = answer.reading.processed / answer.reading.total;
     this.copy.hidden = !answer.said.length;
     update(this.comparison, (to) => this.drawComparison(to));
     if (this.running === answer && answer.seconds) $("speed").textContent = rate(answer);
     if (following) chat.scrollTop = chat.scrollHeight;
   }
 
+  slowReading() {
+    const {answer} = this.turn;
+    return this.running === answer && !answer.tokens && answer.reading?.time_ms > SLOW_READING_MS;
+  }
+
   noteText() {
     const {answer, remark} = this.turn;
+    if (this.slowReading()) {
+      const {total, cache, processed, time_ms} = answer.reading;
+      return `Reading ${total} tokens${timeLeft(total - processed, processed - cache, time_ms / 1000)}`;
+    }
     if (!answer.tokens) return "Reading…";
     const share = `${Math.round(100 * answer.guessed / answer.tokens)}% guessed`;
     const cut = answer.end || this.running === answer ? "" : answer.failed ? "Cut off by the server." : "Stopped.";

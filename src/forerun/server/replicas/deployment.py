@@ -20,6 +20,7 @@ from forerun.server.affinity import conversation_key
 from forerun.server.api_errors import ApiError, still_loading
 from forerun.server.replicas.relay import Relay
 from forerun.server.replicas.replica import MARK, DrafterRegistry, DrafterVersion, Replica
+from forerun.server.scopes import Caller
 from forerun.server.server_config import ServerConfig
 
 _ROUTER: dict[str, Any] = {
@@ -106,7 +107,7 @@ class ReplicatedService:
     def check_room(self) -> None:
         """Each replica does."""
 
-    async def answer(self, path: str, body: bytes, caller: str) -> Response:
+    async def answer(self, path: str, body: bytes, caller: Caller) -> Response:
         return Relay(self._handle, conversation_key(body), path, body, caller)
 
     async def stored(self, id: str, delete: bool) -> bytes | None:

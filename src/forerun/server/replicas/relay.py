@@ -10,12 +10,13 @@ from forerun.server.api_errors import ApiError, queue_full
 from forerun.server.endpoints import ENDPOINTS
 from forerun.server.refusals import refusal
 from forerun.server.reply import CancellableResponse
+from forerun.server.scopes import Caller
 
 
 class Relay(CancellableResponse):
     """The response that passes on a replica's messages."""
 
-    def __init__(self, handle: Any, key: str, path: str, body: bytes, caller: str) -> None:
+    def __init__(self, handle: Any, key: str, path: str, body: bytes, caller: Caller) -> None:
         super().__init__()
         self._method = handle.options(method_name="answer", stream=True, session_id=key)
         self._arguments, self._endpoint = (path, body, caller), ENDPOINTS[path]

@@ -16,8 +16,10 @@ from starlette.types import Message
 
 from forerun.config import DrafterSpecs, EngineConfig
 from forerun.errors import ForerunError
+from forerun.kv.disk.write_behind import finish_writing
 from forerun.server.api_errors import ApiError
 from forerun.server.replicas.cluster import keep_replica_to_loopback
+from forerun.server.scopes import Caller
 from forerun.server.server_config import ServerConfig
 from forerun.server.service import LocalService
 from forerun.utils.progress import Notices
@@ -66,6 +68,10 @@ class Replica:
         self._engine.start()
         self._catching_up: asyncio.Task[ApiError | None] | None = None
 
+    def __del__(self) -> None:
+        """Ray calls it when it stops a replica, and runs no exit handlers."""
+        finish_writing()
+
     async def check_health(self) -> None:
         """Ray calls it every few seconds, and replaces a replica for which it raises."""
         if not self._engine.is_alive():
@@ -77,7 +83,7 @@ class Replica:
     async def about(self) -> tuple[dict[str, Any], str]:
         return self._service.card, self._service.description
 
-    async def answer(self, path: str, body: bytes, caller: str) -> AsyncIterator[Message]:
+    async def answer(self, path: str, body: bytes, caller: Caller) -> AsyncIterator[Message]:
         messages: asyncio.Queue[Message] = asyncio.Queue(_MOST_MESSAGES)
 
         async def never() -> Message:

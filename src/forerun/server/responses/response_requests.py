@@ -52,7 +52,8 @@ def parse(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody |
         history=as_history(items) if body.store else None,
     )
     ignored = _ignored(chat, body) + sorted(reader.unseen)
-    return ParsedBody(checked, body.stream, ignored, _FIELDS, partial(ResponseWriter, plan))
+    exchange = partial(ResponseWriter, plan)
+    return ParsedBody(checked, body.stream, ignored, _FIELDS, exchange, body.return_progress)
 
 
 def count_tokens(chat: ChatProcessor, data: bytes, served: ServedModel) -> bytes | Recall:

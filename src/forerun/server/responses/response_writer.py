@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import Choice
+from forerun.engine.request import PromptProgress
 from forerun.engine.results import Chunk
 from forerun.server.api_errors import ApiError
 from forerun.server.blocks import Block, Blocks, Step
@@ -62,6 +63,9 @@ class ResponseWriter(Exchange):
     def keep_alive(self) -> bytes:
         """An event, since agents that time a silence do not count comments."""
         return self._report("in_progress")
+
+    def progress(self, index: int, progress: PromptProgress) -> bytes:
+        return self._report("in_progress", prompt_progress=progress._asdict())
 
     def push(self, index: int, chunk: Chunk) -> bytes:
         return b"".join(
@@ -167,9 +171,10 @@ class ResponseWriter(Exchange):
             **({"namespace": namespace} if namespace else {}),
         }
 
-    def _report(self, kind: str, error: Json | None = None) -> bytes:
+    def _report(self, kind: str, error: Json | None = None, **more: Json) -> bytes:
         response = self._response("in_progress" if kind == "created" else kind, error)
         fields = f'"type":"response.{kind}","sequence_number":{next(self._numbers)}'
+        fields += "".join(f',"{name}":{json.dumps(value)}' for name, value in more.items())
         return f'event: response.{kind}\ndata: {{{fields},"response":{response}}}\n\n'.encode()
 
     def _response(self, status: str, error: Json | None = None) -> str:

@@ -58,13 +58,15 @@ class DraftRunner:
             return
 
         def reach(view: View) -> int:
-            known = self._kv.saved_length(
-                self._key(sequence.tokens[:-1], view), self._scope(sequence)
-            )
+            known = self._known_length(sequence, view)
             past_gap = known >= (view.gap.start - view.start) * bool(view.gap) + SHORTEST_ENDING
             return known + view.skipped if past_gap or view == WHOLE else 0
 
-        self._open(sequence, max([WHOLE, *self._recent_views], key=reach))
+        views, disk, scope = [WHOLE, *self._recent_views], self._kv.disk, sequence.storing_scope
+        if disk and scope is not None:
+            notes = disk.notes(sequence.tokens, scope)
+            views += (View(start, range(first, end)) for start, first, end in notes)
+        self._open(sequence, max(views, key=reach))
 
     def visible(self, sequence: TokenSequence) -> int:
         """How many of the sequence's tokens the model is to see."""
@@ -77,8 +79,8 @@ class DraftRunner:
 
     def restart(self, sequence: TokenSequence, window: int) -> None:
         """From now on it sees the opening that it knows, and `window` more of the tokens so far."""
-        self.release(sequence)
-        known = self._kv.saved_length(sequence.tokens[:-1], self._scope(sequence))
+        self._leave(sequence)
+        known = self._known_length(sequence, WHOLE)
         self._open(
             sequence, View.window(len(sequence.tokens), window, known, sequence.last_message)
         )
@@ -150,6 +152,11 @@ class DraftRunner:
             progress.forget_tree()
 
     def release(self, sequence: TokenSequence) -> None:
+        if progress := self._progress.get(sequence):
+            self._store(sequence, progress.view)
+        self._leave(sequence)
+
+    def _leave(self, sequence: TokenSequence) -> None:
         if progress := self._progress.pop(sequence, None):
             self._save(sequence, progress.view)
             self._kv.release(sequence.id)
@@ -163,9 +170,25 @@ class DraftRunner:
 
     def _open(self, sequence: TokenSequence, view: View) -> None:
         self._progress[sequence] = _Progress(view)
-        self._kv.reuse_prefix(
-            sequence.id, self._key(sequence.tokens[:-1], view), self._scope(sequence)
-        )
+        key = self._key(sequence.tokens[:-1], view)
+        self._kv.reuse_prefix(sequence.id, key, self._scope(sequence))
+        if list(self._kv.load_prefix(sequence.id, key, sequence.storing_scope)):
+            self._save(sequence, view)
+
+    def _known_length(self, sequence: TokenSequence, view: View) -> int:
+        """How many of the view's tokens it has read before, in this process or an earlier one."""
+        key = self._key(sequence.tokens[:-1], view)
+        stored = self._kv.stored_length(key, sequence.storing_scope)
+        return max(self._kv.saved_length(key, self._scope(sequence)), stored)
+
+    def _store(self, sequence: TokenSequence, view: View) -> None:
+        """With a note of the view, by which a later process finds the pages."""
+        if self._kv.disk and (scope := sequence.storing_scope) is not None:
+            self._save(sequence, view)
+            self._kv.store_prefix(sequence.id, self._key(sequence.tokens, view), scope)
+            if view.skipped:
+                numbers = view.start, view.gap.start, view.gap.stop
+                self._kv.disk.write_note(sequence.tokens[: view.gap.stop], scope, numbers)
 
     def _scope(self, sequence: TokenSequence) -> Hashable:
         return self._own, sequence.scope

@@ -42,6 +42,7 @@ class Mirror:
             draft_tokens=original.draft_tokens,
             cached=max(prompt_length - fresh, 0),
             scope=original.scope,
+            uses_disk=original.storing_scope is not None,
         )
 
     @property

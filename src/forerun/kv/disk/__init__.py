@@ -1,0 +1,1 @@
+"""The prefix cache on disk, which outlives a process."""

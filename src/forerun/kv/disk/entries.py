@@ -1,0 +1,87 @@
+"""One file of the disk cache: a header, a label that says what it holds, and the bytes."""
+
+import contextlib
+import hashlib
+import os
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+FORMAT_VERSION = 1
+PARTIAL = ".part"
+
+Pieces: TypeAlias = Sequence[NDArray[Any]]
+
+_MAGIC = b"foreruKV"
+_HEADER = struct.Struct("<8sI16s")  # magic, format version, checksum of the pieces
+
+
+class Entry(NamedTuple):
+    """A place in a tree of entries. Its label is its parent's digest and what it adds to that."""
+
+    label: bytes
+    digest: bytes
+
+    @classmethod
+    def of(cls, label: bytes) -> "Entry":
+        return cls(label, hashlib.sha256(label).digest())
+
+    def child(self, kind: str, numbers: Sequence[int] = ()) -> "Entry":
+        return Entry.of(self.digest + kind.encode() + np.array(numbers, "<i4").tobytes())
+
+    @property
+    def name(self) -> str:
+        return self.digest[:20].hex()
+
+    def file_size(self, pieces: Pieces) -> int:
+        return _HEADER.size + len(self.label) + sum(piece.nbytes for piece in pieces)
+
+
+def exists(folder: Path, entry: Entry) -> bool:
+    return os.path.isfile(f"{folder}/{entry.name}")
+
+
+def read(folder: Path, entry: Entry, pieces: Pieces) -> bool:
+    """Fills the pieces. A file that fails a check leaves them zero, and is removed."""
+    path = folder / entry.name
+    with contextlib.suppress(OSError):
+        with path.open("rb") as stream:
+            status = os.fstat(stream.fileno())
+            if (status.st_size, status.st_uid) == (entry.file_size(pieces), os.geteuid()):
+                opening = stream.read(_HEADER.size + len(entry.label))
+                for piece in pieces:
+                    stream.readinto(piece.data)
+                if opening == _opening(entry, pieces):
+                    return True
+        path.unlink()
+    for piece in pieces:  # attention multiplies a page's unused slots by 0, so none may be NaN
+        piece.fill(0)
+    return False
+
+
+def write(folder: Path, entry: Entry, pieces: Pieces) -> None:
+    """Without fsync, since what a power cut tears fails its checksum.
+
+    The partial file has a fixed name, so the index accounts for one that a kill leaves. Processes
+    that write it at once write the same bytes.
+    """
+    partial = folder / (entry.name + PARTIAL)
+    try:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as stream:
+            stream.writelines([_opening(entry, pieces), *(piece.data for piece in pieces)])
+        with contextlib.suppress(FileNotFoundError):  # another process has finished first
+            partial.replace(folder / entry.name)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _opening(entry: Entry, pieces: Pieces) -> bytes:
+    checksum = xxhash.xxh3_128()
+    for piece in pieces:
+        checksum.update(piece.data)
+    return _HEADER.pack(_MAGIC, FORMAT_VERSION, checksum.digest()) + entry.label
