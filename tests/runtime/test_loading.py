@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import filelock
@@ -93,7 +94,7 @@ def failing(error):
 
 
 def test_an_interrupted_write_leaves_nothing(tiny, cache, monkeypatch):
-    monkeypatch.setattr(cache_module, "_checksum", failing(KeyboardInterrupt()))
+    monkeypatch.setattr(Path, "replace", failing(KeyboardInterrupt()))
     with pytest.raises(KeyboardInterrupt):
         LLM(tiny)
     assert list(cache.glob("*.packed*")) == []
@@ -115,7 +116,7 @@ READ_ONLY = filelock.FileLock, "acquire", failing(OSError(errno.EROFS, "Read-onl
     ("fault", "reason"),
     [
         (READ_ONLY, "Read-only"),
-        ((cache_module, "_checksum", failing(OSError(errno.ENOSPC, "No space"))), "No space"),
+        ((Path, "replace", failing(OSError(errno.ENOSPC, "No space"))), "No space"),
         ((shutil, "disk_usage", lambda _: SimpleNamespace(free=1000)), "KB is needed"),
         (None, "File exists"),
     ],
