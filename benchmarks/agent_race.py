@@ -17,7 +17,7 @@ from agent_tasks import TASKS
 from forerun import Stats
 from forerun.bench.comparison import total
 from forerun.bench.race import race
-from forerun.chat.events import Event
+from forerun.chat.answers.events import Event
 from forerun.chat.query import Query
 from forerun.engine.request import RequestOptions
 from harness import Rig

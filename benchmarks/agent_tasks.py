@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from forerun.chat.tools import Tool
+from forerun.chat.tools.call_syntax import Tool
 
 SYSTEM = (
     "You are a coding agent. Read a file with read_file before you change it. Save the whole new "

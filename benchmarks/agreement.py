@@ -6,8 +6,8 @@ from pathlib import Path
 
 from forerun import SamplingParams
 from forerun.bench.replay import Recording, agreement
-from forerun.chat.prompt_files import read_prompts
 from forerun.config import DEFAULT_MODEL
+from forerun.prompt_files.prompt_entries import read_prompts
 from harness import Rig
 
 

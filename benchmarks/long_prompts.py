@@ -11,7 +11,7 @@ from pathlib import Path
 from forerun import SamplingParams
 from forerun.bench.load import LoadResult, summarise_level
 from forerun.bench.race import TimedEngine, interleave
-from forerun.chat.prompt_files import read_prompts
+from forerun.prompt_files.prompt_entries import read_prompts
 from harness import Rig
 
 SIDES = {"speculation off": ["none"], "speculation on": ["auto"]}

@@ -4,8 +4,8 @@ import argparse
 import json
 from pathlib import Path
 
-from forerun.chat.prompt_files import PromptEntry, read_prompts
 from forerun.config import DEFAULT_MODEL
+from forerun.prompt_files.prompt_entries import PromptEntry, read_prompts
 from forerun.runtime.model import Model
 
 

@@ -21,7 +21,7 @@ import llama_cpp
 from forerun import LLM, SamplingParams
 from forerun.bench.load import endless
 from forerun.bench.remote import Remote
-from forerun.chat.prompt_files import PromptEntry, read_prompts
+from forerun.prompt_files.prompt_entries import PromptEntry, read_prompts
 from harness import listening
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"

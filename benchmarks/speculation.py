@@ -8,8 +8,8 @@ from pathlib import Path
 
 from forerun import SamplingParams, Stats
 from forerun.bench.comparison import total
-from forerun.chat.prompt_files import read_prompts
 from forerun.config import DEFAULT_MODEL
+from forerun.prompt_files.prompt_entries import read_prompts
 from forerun.runtime.model import Model
 from forerun.speculation.speculator import Speculator
 from harness import Rig, articles, spec_bench

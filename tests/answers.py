@@ -1,10 +1,10 @@
 """Answers that go through the parser without an engine."""
 
-from forerun.chat.answer_format import AnswerFormat
-from forerun.chat.answer_parser import AnswerParser
-from forerun.chat.call_reader import KnownTools
-from forerun.chat.events import ReasoningDelta, TextDelta
-from forerun.chat.parameter_schemas import parameter_types
+from forerun.chat.answers.answer_format import AnswerFormat
+from forerun.chat.answers.answer_parser import AnswerParser
+from forerun.chat.answers.events import ReasoningDelta, TextDelta
+from forerun.chat.tools.call_reader import KnownTools
+from forerun.chat.tools.parameter_schemas import parameter_types
 from forerun.engine.results import Chunk, Completion
 from tools import TOOLS
 

@@ -8,7 +8,7 @@ import re
 from tokenizers import Tokenizer as Core
 from tokenizers import decoders, models, pre_tokenizers
 
-from forerun.chat.encoder import ChatEncoder
+from forerun.chat.templates.encoder import ChatEncoder
 from forerun.text.tokenizer import Tokenizer
 from forerun.weights import hub
 

@@ -8,7 +8,7 @@ from pathlib import Path
 SOURCE = Path(__file__).parents[1] / "src" / "forerun"
 # Each may import only those that follow it.
 ORDER = [
-    *("__init__", "__main__", "cli", "server", "training", "bench", "llm"),
+    *("__init__", "__main__", "cli", "server", "training", "bench", "llm", "prompt_files"),
     *("runtime", "chat", "engine", "speculation", "sampling", "text"),
     *("backends", "kv", "weights", "models"),
     *("config", "drafter", "utils", "errors", "_native"),

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequen
 from typing import Any, Literal, Self, TypeAlias, overload
 
 from forerun.chat.messages import Message, Prompt, is_conversation, is_one_prompt
-from forerun.chat.tools import Tool
+from forerun.chat.tools.call_syntax import Tool
 from forerun.config import DEFAULT_MODEL, DraftChoice, parse_config
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.request import Request

@@ -6,8 +6,8 @@ from forerun import SamplingParams
 from forerun.bench.comparison import measure
 from forerun.bench.load import off_and_on
 from forerun.bench.replay import ALTERNATIVES, Recording, replay
-from forerun.chat.prompt_files import PromptEntry
 from forerun.config import LOOKUP
+from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.speculation.runners.draft_runner import DraftRunner
 from forerun.training import verdict
 from loaded import Loaded

@@ -14,11 +14,11 @@ from forerun.bench.comparison import Pair, summarise
 from forerun.bench.forecast import chain_seconds
 from forerun.bench.replay import Agreement, Recording, agreement, replay
 from forerun.bench.report import write_report
-from forerun.chat.prompt_files import PromptEntry
 from forerun.cli import bench as bench_command
 from forerun.cli.app import run
 from forerun.cli.check import verdict
 from forerun.cli.explain import Explanation
+from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.speculation.verifiers import VERIFIERS
 from loaded import Loaded
 from scripted import Scripted, reciting, tokenizer_of

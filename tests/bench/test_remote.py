@@ -10,8 +10,8 @@ import pytest
 
 from forerun import SamplingParams
 from forerun.bench import remote
-from forerun.chat.prompt_files import PromptEntry
 from forerun.cli.app import run
+from forerun.prompt_files.prompt_entries import PromptEntry
 
 
 def event(**delta):

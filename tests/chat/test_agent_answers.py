@@ -7,11 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from answers import chunk, events_of, known
-from forerun.chat.answer_format import AnswerFormat
-from forerun.chat.answer_parser import AnswerParser
-from forerun.chat.events import CallDelta, End, ReasoningDelta, TextDelta, ToolCall
-from forerun.chat.tool_parser import ToolCallParser
-from forerun.chat.tools import (
+from forerun.chat.answers.answer_format import AnswerFormat
+from forerun.chat.answers.answer_parser import AnswerParser
+from forerun.chat.answers.events import CallDelta, End, ReasoningDelta, TextDelta, ToolCall
+from forerun.chat.tools.call_syntax import (
     BARE,
     GEMMA,
     GRANITE,
@@ -23,6 +22,7 @@ from forerun.chat.tools import (
     XML,
     written_calls,
 )
+from forerun.chat.tools.tool_parser import ToolCallParser
 
 SYNTAXES = [TAGGED, BARE, LISTED, NAMED, GRANITE, XML, HARMONY, GEMMA, PYTHON]
 PROPERTIES = {

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 from forerun import ForerunError
-from forerun.chat.answer_format import AnswerFormat
-from forerun.chat.constraint import Constraint
-from forerun.chat.grammar_writer import GrammarWriter
+from forerun.chat.answers.answer_format import AnswerFormat
+from forerun.chat.grammars.constraint import Constraint
+from forerun.chat.grammars.grammar_writer import GrammarWriter
 from forerun.runtime.model import Model
 
 

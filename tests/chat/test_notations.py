@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 from forerun import ForerunError, SamplingParams
-from forerun.chat.constraint import Constraint
-from forerun.chat.events import End, ReasoningDelta, TextDelta, ToolCall
+from forerun.chat.answers.events import End, ReasoningDelta, TextDelta, ToolCall
+from forerun.chat.grammars.constraint import Constraint
 from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import Query
 from forerun.speculation.draft import ROOT, Draft

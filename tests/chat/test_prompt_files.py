@@ -5,7 +5,7 @@ import pytest
 
 from forerun import ForerunError
 from forerun.bench.comparison import BUILT_IN
-from forerun.chat.prompt_files import in_turn, read_prompts
+from forerun.prompt_files.prompt_entries import in_turn, read_prompts
 from forerun.utils.files import read_lines, read_stream
 
 USER = {"role": "user", "content": "añ\u2028b"}

@@ -5,8 +5,8 @@ import zipfile
 
 import pytest
 
-from forerun.chat.prompt_files import read_prompts
 from forerun.errors import InputError
+from forerun.prompt_files.prompt_entries import read_prompts
 
 TABLE = 'id,prompt,category\n007,"One, and\n\n""two""; añ",qa\n,,\n\nb,Three?,\n'
 EXPECTED = [("007", "qa", 'One, and\n\n"two"; añ'), ("b", "prompts", "Three?")]

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer
 
 from checkpoints import TEMPLATE, edit_json
 from forerun import SamplingParams
-from forerun.chat.constraint import Constraint
-from forerun.chat.events import End, ReasoningDelta, TextDelta, ToolCall
+from forerun.chat.answers.events import End, ReasoningDelta, TextDelta, ToolCall
+from forerun.chat.grammars.constraint import Constraint
 from forerun.chat.query import Query
 from forerun.config import parse_config
 from forerun.engine.blocking_driver import BlockingDriver

@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from checkpoints import SMALL, TEMPLATE
 from forerun.chat.content_parts import joined_parts
 from forerun.chat.messages import checked_messages
-from forerun.chat.template_sandbox import SandboxedTemplate
+from forerun.chat.templates.template_sandbox import SandboxedTemplate
 from forerun.errors import InputError
 from forerun.runtime.model import Model
 from real_templates import (

@@ -6,8 +6,8 @@ import types
 
 import pytest
 
-from forerun.chat import template_budget
-from forerun.chat.template import ChatTemplate
+from forerun.chat.templates import template_budget
+from forerun.chat.templates.template import ChatTemplate
 from forerun.errors import ModelError
 from real_templates import conversation, encoder_of, encoder_with
 

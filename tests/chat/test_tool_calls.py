@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from answers import chunk, events_of, known
 from checkpoints import TEMPLATE, edit_json
-from forerun.chat.answer_format import AnswerFormat
-from forerun.chat.answer_parser import AnswerParser
-from forerun.chat.events import End, ReasoningDelta, TextDelta, ToolCall
-from forerun.chat.tool_parser import ToolCallParser
-from forerun.chat.tools import BARE, LISTED, NAMED, TAGGED
+from forerun.chat.answers.answer_format import AnswerFormat
+from forerun.chat.answers.answer_parser import AnswerParser
+from forerun.chat.answers.events import End, ReasoningDelta, TextDelta, ToolCall
+from forerun.chat.tools.call_syntax import BARE, LISTED, NAMED, TAGGED
+from forerun.chat.tools.tool_parser import ToolCallParser
 from forerun.runtime.model import Model
 from tools import ADD, NEG, TOOLS
 

@@ -8,8 +8,8 @@ import re
 import pytest
 
 from answers import events_of
-from forerun.chat.events import End, ReasoningDelta, TextDelta, ToolCall
-from forerun.chat.tools import BARE, LISTED, NAMED, TAGGED, written_calls
+from forerun.chat.answers.events import End, ReasoningDelta, TextDelta, ToolCall
+from forerun.chat.tools.call_syntax import BARE, LISTED, NAMED, TAGGED, written_calls
 from fuzzing import SCALE
 from tools import ADD, NEG
 

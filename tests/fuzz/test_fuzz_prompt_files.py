@@ -9,11 +9,11 @@ import time
 import pytest
 
 from forerun import LLM, SamplingParams
-from forerun.chat.prompt_files import PromptEntry, read_prompts
 from forerun.cli.answer_file import AnswerFile, appending
 from forerun.cli.recipe import Recipe
 from forerun.config import parse_config
 from forerun.errors import InputError
+from forerun.prompt_files.prompt_entries import PromptEntry, read_prompts
 from forerun.runtime.placement import place_target
 from fuzzing import SCALE
 

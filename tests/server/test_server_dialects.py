@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from checkpoints import TEMPLATE, edit_json
 from forerun import LLM, SamplingParams
-from forerun.chat.reasoning import ReasoningParser
+from forerun.chat.answers.reasoning import ReasoningParser
 from serving import PARROT, serving, user
 from tools import ADD, AS_OK, NEG, TOOLS, calls_of
 

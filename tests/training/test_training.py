@@ -19,10 +19,10 @@ from dialects import byte_level, make_speaker
 from forerun import LLM, SamplingParams, Stats
 from forerun.backends.pytorch.head_network import HeadNetwork
 from forerun.bench.replay import Recording, agreement
-from forerun.chat.prompt_files import PromptEntry
 from forerun.cli.app import run
 from forerun.config import parse_config, parse_drafters
 from forerun.models.eagle3 import read_head_spec
+from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.runtime.runtime import load_runtime
 from forerun.runtime.trained_drafters import Trained, enlist
 from forerun.training import distillation

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from forerun.bench.race import race
-from forerun.chat.prompt_files import PromptEntry
 from forerun.engine.results import Stats
+from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 

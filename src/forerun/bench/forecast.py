@@ -12,10 +12,10 @@ from forerun.backends.native.native_backend import NativeBackend
 from forerun.bench.comparison import total
 from forerun.bench.probes import pass_seconds, read_bandwidth
 from forerun.bench.replay import ALTERNATIVES, Agreement, PassCost, Recording, agreement, replay
-from forerun.chat.prompt_files import PromptEntry
 from forerun.config import DrafterSpec
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.errors import InputError
+from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 

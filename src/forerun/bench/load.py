@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from forerun.bench.race import TimedEngine, interleave
-from forerun.chat.prompt_files import PromptEntry
 from forerun.engine.results import Stats
+from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 

@@ -15,9 +15,9 @@ from typing import Any
 from sseclient import SSEClient
 
 from forerun.bench.load import LoadResult, Sides
-from forerun.chat.prompt_files import PromptEntry
 from forerun.engine.results import Stats
 from forerun.errors import GenerationError
+from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.sampling.params import SamplingParams
 from forerun.utils.checks import refuse
 from forerun.utils.progress import say

@@ -10,12 +10,12 @@ from forerun.backends.host_result import HostResult
 from forerun.backends.pass_result import ByRow, PassResult
 from forerun.backends.segments import Segment, pass_size
 from forerun.bench.probes import seconds_for
-from forerun.chat.prompt_files import PromptEntry
 from forerun.config import DrafterSpec, DrafterSpecs
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.engine import Engine
 from forerun.engine.results import Completion, Stats
 from forerun.kv.manager import KvManager
+from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 from forerun.speculation.draft import ROOT, Draft

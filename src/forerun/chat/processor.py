@@ -9,17 +9,18 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakValueDictionary
 
-from forerun.chat import reasoning, tool_offer
-from forerun.chat.annotation import Annotator
-from forerun.chat.answer_parser import AnswerParser
-from forerun.chat.call_reader import KnownTools
-from forerun.chat.constraint import Constraint
-from forerun.chat.encoder import ChatEncoder
+from forerun.chat.answers import reasoning
+from forerun.chat.answers.annotation import Annotator
+from forerun.chat.answers.answer_parser import AnswerParser
+from forerun.chat.grammars.constraint import Constraint
+from forerun.chat.grammars.structured_output import StructuredOutput
 from forerun.chat.messages import Message, Prompt, checked_messages, is_conversation
-from forerun.chat.parameter_schemas import parameter_types
 from forerun.chat.prompt_tokens import PromptTokenizer
 from forerun.chat.query import Blame, CheckedQuery, Choice, Query
-from forerun.chat.structured_output import StructuredOutput
+from forerun.chat.templates.encoder import ChatEncoder
+from forerun.chat.tools import tool_offer
+from forerun.chat.tools.call_reader import KnownTools
+from forerun.chat.tools.parameter_schemas import parameter_types
 from forerun.engine.request import Request
 from forerun.errors import InputError, warn
 from forerun.sampling.params import SamplingParams, with_defaults

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from forerun.chat.encoder import ChatEncoder
 from forerun.chat.messages import Prompt, is_conversation
-from forerun.chat.tools import Tool
+from forerun.chat.templates.encoder import ChatEncoder
+from forerun.chat.tools.call_syntax import Tool
 from forerun.errors import InputError, PromptTooLong
 from forerun.utils.checks import check_integer, is_list, refuse, whole_characters
 

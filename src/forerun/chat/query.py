@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from forerun.chat.answer_format import AnswerFormat
-from forerun.chat.answer_parser import AnswerParser
-from forerun.chat.call_reader import KnownTools
-from forerun.chat.constraint import Constraint
-from forerun.chat.grammar_writer import GrammarText
+from forerun.chat.answers.answer_format import AnswerFormat
+from forerun.chat.answers.answer_parser import AnswerParser
+from forerun.chat.answers.thought_budget import ThoughtLimit
+from forerun.chat.grammars.constraint import Constraint
+from forerun.chat.grammars.grammar_writer import GrammarText
 from forerun.chat.messages import Prompt
-from forerun.chat.thought_budget import ThoughtLimit
-from forerun.chat.tools import Tool
+from forerun.chat.tools.call_reader import KnownTools
+from forerun.chat.tools.call_syntax import Tool
 from forerun.engine.request import DEFAULT_OPTIONS, Request, RequestOptions
 from forerun.sampling.params import SamplingParams
 

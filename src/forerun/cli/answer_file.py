@@ -11,10 +11,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from forerun.chat.prompt_files import PromptEntry
 from forerun.cli.recipe import Recipe
 from forerun.engine.results import Completion
 from forerun.errors import InputError
+from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.utils.checks import is_integer
 from forerun.utils.files import replacing
 from forerun.utils.progress import say

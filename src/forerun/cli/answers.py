@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from forerun.chat.prompt_files import PromptEntry
 from forerun.cli.answer_file import AnswerFile, appending, first_record
 from forerun.cli.recipe import Recipe
 from forerun.config import EngineConfig
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.request import Request
 from forerun.errors import GenerationError
+from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.runtime.placement import is_optional, on_native, on_torch, place_target

@@ -12,11 +12,11 @@ from forerun.bench.findings import verdict
 from forerun.bench.load import off_and_on
 from forerun.bench.remote import Remote, one_after_another
 from forerun.bench.table import category_table, setup_line
-from forerun.chat.prompt_files import PromptEntry
 from forerun.cli.bench_load import measure_load, parse_levels
 from forerun.cli.measuring import load_for, print_table, workload
 from forerun.cli.options import AsJson, ModelOptions, PromptFile, SamplingOptions, with_groups
 from forerun.errors import GenerationError, InputError
+from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.runtime.placement import place_target
 from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams

@@ -10,8 +10,8 @@ from typing import Any
 from forerun.bench.findings import load_verdict
 from forerun.bench.load import Sides, endless, summarise_level
 from forerun.bench.table import load_table, setup_line
-from forerun.chat.prompt_files import PromptEntry
 from forerun.cli.measuring import print_table
+from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.utils.checks import check_integer, refuse
 from forerun.utils.progress import printable, progress_bar, say
 

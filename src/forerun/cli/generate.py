@@ -10,7 +10,6 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
-from forerun.chat.prompt_files import read_prompts
 from forerun.cli import answer_file, answers
 from forerun.cli.answer_printer import AnswerPrinter
 from forerun.cli.explain import Explanation, as_records
@@ -25,6 +24,7 @@ from forerun.cli.options import (
 from forerun.cli.statistics import statistics_line
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.errors import GenerationError, InputError
+from forerun.prompt_files.prompt_entries import read_prompts
 from forerun.runtime.runtime import load_runtime
 from forerun.utils.checks import refuse
 from forerun.utils.files import parse_json, read_stream, read_text

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from forerun.bench.comparison import BUILT_IN
-from forerun.chat.prompt_files import PromptEntry, in_turn, read_prompts
 from forerun.cli.options import SamplingOptions
 from forerun.config import EngineConfig
+from forerun.prompt_files.prompt_entries import PromptEntry, in_turn, read_prompts
 from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.runtime import Runtime, load_runtime
 from forerun.sampling.params import SamplingParams

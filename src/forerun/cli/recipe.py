@@ -7,9 +7,9 @@ from typing import Any
 
 import xxhash
 
-from forerun.chat.prompt_files import PromptEntry
 from forerun.cli.model_fingerprint import model_fingerprint
 from forerun.config import EngineConfig
+from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.sampling.params import SamplingParams

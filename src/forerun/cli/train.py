@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from forerun.chat.prompt_files import read_prompts
 from forerun.cli.model_fingerprint import model_fingerprint
 from forerun.cli.options import ModelOptions, with_groups
 from forerun.config import DrafterKind
 from forerun.errors import InputError, ModelError
+from forerun.prompt_files.prompt_entries import read_prompts
 from forerun.runtime.model import Model
 from forerun.runtime.placement import has_torch, place_target
 from forerun.utils.checks import check_choice, check_number

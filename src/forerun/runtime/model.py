@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypeVar
 
-from forerun.chat.encoder import ChatEncoder
+from forerun.chat.templates.encoder import ChatEncoder
 from forerun.errors import HubUnreachable, InputError, ModelError, NotOnHub, Unsupported
 from forerun.models.dflash import is_block_drafter
 from forerun.models.eagle3 import is_head

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from forerun.chat.events import CallDelta, End, ReasoningDelta, TextDelta, ToolCall
+from forerun.chat.answers.events import CallDelta, End, ReasoningDelta, TextDelta, ToolCall
 from forerun.chat.query import Choice
 from forerun.engine.results import Chunk, FinishReason
 

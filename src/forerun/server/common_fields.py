@@ -6,9 +6,9 @@ from typing import Annotated, Any
 import pydantic
 from pydantic import BeforeValidator, Field
 
-from forerun.chat import tool_offer
 from forerun.chat.content_parts import joined_parts
-from forerun.chat.tools import Tool
+from forerun.chat.tools import tool_offer
+from forerun.chat.tools.call_syntax import Tool
 from forerun.config import MAX_DRAFT_TOKENS
 from forerun.sampling.params import MAX_SALT_LENGTH, SamplingParams
 from forerun.server.api_errors import blaming, invalid

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from forerun.chat.tool_offer import Function
+from forerun.chat.tools.tool_offer import Function
 
 _PARAMETER = "input"
 _SCHEMA = {

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from forerun.chat.prompt_files import PromptEntry
 from forerun.errors import InputError, PromptTooLong
+from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 

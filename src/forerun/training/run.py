@@ -15,10 +15,10 @@ import torch
 
 from forerun.backends.pytorch import devices
 from forerun.bench.probes import pass_seconds
-from forerun.chat.prompt_files import PromptEntry
 from forerun.config import LOOKUP, EngineConfig, parse_drafters
 from forerun.engine.scheduler import MAX_RUNNING
 from forerun.errors import ResourceError, TrainingError
+from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.runtime.drafters.drafter_set import check_drafters
 from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.loaders.native_loaders import NativeLoader

@@ -4,13 +4,13 @@ import json
 from functools import partial
 from typing import Any
 
-from forerun.chat.constraint import Constraint
 from forerun.chat.content_parts import ContentReader
-from forerun.chat.efforts import EFFORT, LEVELS
+from forerun.chat.grammars.constraint import Constraint
 from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import Query
-from forerun.chat.tool_offer import Function
-from forerun.chat.tools import Tool
+from forerun.chat.templates.efforts import EFFORT, LEVELS
+from forerun.chat.tools.call_syntax import Tool
+from forerun.chat.tools.tool_offer import Function
 from forerun.engine.request import RequestOptions
 from forerun.server.anthropic import message_bodies
 from forerun.server.anthropic.message_bodies import MessagesBody

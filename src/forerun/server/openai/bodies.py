@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field
 
-from forerun.chat import tool_offer
+from forerun.chat.tools import tool_offer
 from forerun.sampling.params import MAX_CHOICES, MAX_LOGPROBS
 from forerun.server.api_errors import invalid
 from forerun.server.common_fields import (

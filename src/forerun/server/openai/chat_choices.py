@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Collection
 from typing import ClassVar
 
-from forerun.chat.events import CallDelta, End, Event, ReasoningDelta, TextDelta, ToolCall
+from forerun.chat.answers.events import CallDelta, End, Event, ReasoningDelta, TextDelta, ToolCall
 from forerun.chat.query import Choice
 from forerun.engine.results import Chunk, TokenLogprob
 from forerun.server.custom_tools import custom_input

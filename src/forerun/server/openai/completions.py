@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Any
 
-from forerun.chat.constraint import Constraint
 from forerun.chat.content_parts import ContentReader
+from forerun.chat.grammars.constraint import Constraint
 from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import Query
 from forerun.server.api_errors import blame_on, blaming, invalid

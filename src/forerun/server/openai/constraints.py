@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from forerun.chat.tools import Tool
+from forerun.chat.tools.call_syntax import Tool
 from forerun.server.api_errors import invalid
 from forerun.server.common_fields import checked_offer
 from forerun.server.custom_tools import custom_function

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from forerun.chat.events import End, TextDelta
+from forerun.chat.answers.events import End, TextDelta
 from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import Choice
 from forerun.engine.request import RequestOptions

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from forerun.chat.efforts import EFFORT, LEVELS
+from forerun.chat.templates.efforts import EFFORT, LEVELS
 from forerun.engine.request import RequestOptions
 from forerun.sampling.params import SamplingParams
 from forerun.server.api_errors import invalid

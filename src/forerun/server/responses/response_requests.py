@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from forerun.chat.constraint import Constraint
 from forerun.chat.content_parts import ContentReader
-from forerun.chat.efforts import EFFORT, LEVELS
+from forerun.chat.grammars.constraint import Constraint
 from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import Query
+from forerun.chat.templates.efforts import EFFORT, LEVELS
 from forerun.engine.request import RequestOptions
 from forerun.sampling.params import SamplingParams
 from forerun.server.affinity import conversation_key

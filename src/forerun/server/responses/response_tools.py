@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from forerun.chat.tool_offer import Function
+from forerun.chat.tools.tool_offer import Function
 from forerun.server.api_errors import invalid
 from forerun.server.common_fields import MAX_TOOLS
 from forerun.server.custom_tools import custom_function

@@ -5,13 +5,13 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from forerun.chat import reasoning
-from forerun.chat.answer_format import AnswerFormat
-from forerun.chat.call_openings import FUNCTION
-from forerun.chat.constraint import Constraint
-from forerun.chat.json_schemas import fitted
-from forerun.chat.parameter_grammars import Lark, ParameterGrammar
-from forerun.chat.tools import BARE, GEMMA, HARMONY, NAMED, PYTHON, TAGGED, XML, Tool
+from forerun.chat.answers import reasoning
+from forerun.chat.answers.answer_format import AnswerFormat
+from forerun.chat.grammars.constraint import Constraint
+from forerun.chat.grammars.json_schemas import fitted
+from forerun.chat.grammars.parameter_grammars import Lark, ParameterGrammar
+from forerun.chat.tools.call_openings import FUNCTION
+from forerun.chat.tools.call_syntax import BARE, GEMMA, HARMONY, NAMED, PYTHON, TAGGED, XML, Tool
 from forerun.errors import InputError
 from forerun.text import channels
 from forerun.utils.bugs import one_line
@@ -90,7 +90,7 @@ class GrammarWriter:
         # llguidance is slow to import.
         from llguidance import regex_to_lark
 
-        from forerun.chat.gbnf import as_lark
+        from forerun.chat.grammars.gbnf import as_lark
 
         wanted = self._constraint
         if wanted.schema is not None:

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
-from forerun.chat.repairs import Turn, Turns, joined, kind
+from forerun.chat.templates.repairs import Turn, Turns, joined, kind
 
 _UP_TO_RESULTS = re.compile("[ac]*+(?<=c)(?=t)")
 

@@ -8,8 +8,8 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from forerun.chat.reasoning import CLOSE, OPEN
-from forerun.chat.tools import (
+from forerun.chat.answers.reasoning import CLOSE, OPEN
+from forerun.chat.tools.call_syntax import (
     HARMONY,
     CallSyntax,
     Tool,

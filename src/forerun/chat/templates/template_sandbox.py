@@ -22,7 +22,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from forerun.chat.template_budget import CONTAINERS, ITEM, Budget, OverLimit
+from forerun.chat.templates.template_budget import CONTAINERS, ITEM, Budget, OverLimit
 from forerun.errors import InputError
 
 LONGEST_SOURCE = 200_000

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from forerun.chat import reasoning
-from forerun.chat.tools import TAGGED, CallSyntax
+from forerun.chat.answers import reasoning
+from forerun.chat.tools.call_syntax import TAGGED, CallSyntax
 from forerun.text.channels import Channels
 
 

@@ -3,7 +3,7 @@
 import re
 from typing import Literal, TypeAlias
 
-from forerun.chat.trailing_space import TrailingSpace
+from forerun.chat.answers.trailing_space import TrailingSpace
 from forerun.text import channels
 from forerun.text.markers import possible_start
 

@@ -2,10 +2,10 @@
 
 import re
 
-from forerun.chat.call_reader import KnownTools, read_calls
-from forerun.chat.events import CallDelta, ToolCall
-from forerun.chat.notations import GEMMA_QUOTE
-from forerun.chat.tools import CallSyntax
+from forerun.chat.answers.events import CallDelta, ToolCall
+from forerun.chat.tools.call_reader import KnownTools, read_calls
+from forerun.chat.tools.call_syntax import CallSyntax
+from forerun.chat.tools.notations import GEMMA_QUOTE
 from forerun.kv.prefix_cache import common_length
 
 # A shorter call waits until it is known to be sound, since a stream can take nothing back.

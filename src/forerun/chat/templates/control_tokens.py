@@ -12,8 +12,8 @@ from collections.abc import Collection, Iterable
 
 import tokenizers
 
-from forerun.chat import reasoning
-from forerun.chat.tools import NAMED, RESULT_CLOSER, RESULT_OPENER, TAGGED
+from forerun.chat.answers import reasoning
+from forerun.chat.tools.call_syntax import NAMED, RESULT_CLOSER, RESULT_OPENER, TAGGED
 from forerun.text.tokenizer import Tokenizer, token_ids
 
 # Plain ASCII, which JSON, repr, trimming and changes of case all leave alone. "^" must come first.

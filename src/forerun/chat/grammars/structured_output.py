@@ -5,12 +5,12 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from forerun.chat import reasoning
-from forerun.chat.answer_format import AnswerFormat
-from forerun.chat.encoder import ChatEncoder
-from forerun.chat.grammar_writer import GrammarText, GrammarWriter
+from forerun.chat.answers import reasoning
+from forerun.chat.answers.answer_format import AnswerFormat
+from forerun.chat.answers.thought_budget import ThoughtLimit
+from forerun.chat.grammars.grammar_writer import GrammarText, GrammarWriter
 from forerun.chat.query import Blame, Query, QueryPart
-from forerun.chat.thought_budget import ThoughtLimit
+from forerun.chat.templates.encoder import ChatEncoder
 from forerun.errors import InputError, ModelError
 from forerun.sampling.params import SamplingParams
 from forerun.text.channels import MARKERS, Channels

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from forerun.chat.content_parts import joined_parts
 from forerun.chat.messages import Message, checked_messages
 from forerun.chat.processor import ChatProcessor
-from forerun.chat.prompt_tables import Table
 from forerun.engine.request import Request
 from forerun.errors import InputError
+from forerun.prompt_files.prompt_tables import Table
 from forerun.sampling.params import SamplingParams
 from forerun.utils.checks import check_text, is_integer, refuse, whole_characters
 from forerun.utils.files import parse_json, read_text

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from forerun.chat.tools import Tool
+from forerun.chat.tools.call_syntax import Tool
 
 _DEEPEST = 16
 

@@ -10,9 +10,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
-from forerun.chat import repairs
-from forerun.chat.repairs import Repair, Turn, Turns, after_empty, as_user, joined, where
-from forerun.chat.tools import CallSyntax, Tool
+from forerun.chat.templates import repairs
+from forerun.chat.templates.repairs import Repair, Turn, Turns, after_empty, as_user, joined, where
+from forerun.chat.tools.call_syntax import CallSyntax, Tool
 
 # What a template makes of a conversation and tools: nothing, if it refuses them or fails.
 Render: TypeAlias = Callable[[Turns, Sequence[Tool]], str]

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from forerun.chat.notations import GEMMA_QUOTE, WRITERS
+from forerun.chat.tools.notations import GEMMA_QUOTE, WRITERS
 from forerun.errors import InputError
 from forerun.text import channels
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from forerun.chat.json_schemas import ANNOTATIONS, DEFINITIONS, referent
+from forerun.chat.grammars.json_schemas import ANNOTATIONS, DEFINITIONS, referent
 
 # Of references and unions within each other.
 _DEEPEST = 8

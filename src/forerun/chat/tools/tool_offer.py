@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from forerun.chat.tools import Tool
+from forerun.chat.tools.call_syntax import Tool
 from forerun.errors import InputError
 from forerun.utils.checks import is_list, refuse
 

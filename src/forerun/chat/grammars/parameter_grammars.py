@@ -4,9 +4,9 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from forerun.chat.json_schemas import DEFINITIONS
-from forerun.chat.notations import GEMMA_QUOTE, gemma_value
-from forerun.chat.parameter_schemas import branches, detached, literals
+from forerun.chat.grammars.json_schemas import DEFINITIONS
+from forerun.chat.tools.notations import GEMMA_QUOTE, gemma_value
+from forerun.chat.tools.parameter_schemas import branches, detached, literals
 
 # What the form of a bare text cannot hold it to.
 _OF_TEXTS = {"pattern", "format", "minLength", "maxLength"}

@@ -7,16 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from forerun.chat import reasoning, repairs
-from forerun.chat.efforts import EFFORT, Efforts, probed_efforts
+from forerun.chat.answers import reasoning
 from forerun.chat.messages import Message, checked_messages
-from forerun.chat.repairs import Repair, Turns
-from forerun.chat.template_budget import OverLimit
-from forerun.chat.template_probes import PROBE_TOOL, example, needed_repairs, takes
-from forerun.chat.template_sandbox import SandboxedTemplate, one_line
-from forerun.chat.tool_forms import tool_forms
-from forerun.chat.tool_results import is_in_order, paired
-from forerun.chat.tools import LISTED, TAGGED, XML, CallSyntax, Tool, syntax_of
+from forerun.chat.templates import repairs
+from forerun.chat.templates.efforts import EFFORT, Efforts, probed_efforts
+from forerun.chat.templates.repairs import Repair, Turns
+from forerun.chat.templates.template_budget import OverLimit
+from forerun.chat.templates.template_probes import PROBE_TOOL, example, needed_repairs, takes
+from forerun.chat.templates.template_sandbox import SandboxedTemplate, one_line
+from forerun.chat.templates.tool_forms import tool_forms
+from forerun.chat.templates.tool_results import is_in_order, paired
+from forerun.chat.tools.call_syntax import LISTED, TAGGED, XML, CallSyntax, Tool, syntax_of
 from forerun.errors import ForerunError, InputError, ModelError
 from forerun.text.channels import Style, style_of
 from forerun.utils.portable import Portable

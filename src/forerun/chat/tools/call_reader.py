@@ -5,10 +5,10 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from forerun.chat.events import ToolCall
-from forerun.chat.notations import READERS, Types, with_missing_quote
-from forerun.chat.tool_offer import NAME_PATTERN
-from forerun.chat.tools import CallSyntax, to_json
+from forerun.chat.answers.events import ToolCall
+from forerun.chat.tools.call_syntax import CallSyntax, to_json
+from forerun.chat.tools.notations import READERS, Types, with_missing_quote
+from forerun.chat.tools.tool_offer import NAME_PATTERN
 from forerun.utils.checks import whole_characters
 
 _DECODER = json.JSONDecoder(strict=False)  # models write line breaks into strings as they are

@@ -4,8 +4,8 @@ import json
 import secrets
 from dataclasses import replace
 
-from forerun.chat import events
-from forerun.chat.answer_parser import AnswerParser
+from forerun.chat.answers import events
+from forerun.chat.answers.answer_parser import AnswerParser
 from forerun.engine.results import Chunk, ToolCall
 
 

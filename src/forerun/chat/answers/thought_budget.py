@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from forerun.chat.reasoning import CLOSE, OPEN, closer_in
+from forerun.chat.answers.reasoning import CLOSE, OPEN, closer_in
 from forerun.text import channels
 from forerun.text.tokenizer import Tokenizer
 

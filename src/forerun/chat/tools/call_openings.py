@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from forerun.chat.tools import TAGGED, XML, CallSyntax, to_json
+from forerun.chat.tools.call_syntax import TAGGED, XML, CallSyntax, to_json
 
 FUNCTION = "<function="
 LONGEST_OPENING = 160  # without its white space

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from forerun.chat.schema_numbers import check_literal, fit_bounds
+from forerun.chat.grammars.schema_numbers import check_literal, fit_bounds
 from forerun.errors import InputError
 
 MAX_DEPTH = 2000  # of schemas within schemas, references included. Twice that overflows its stack

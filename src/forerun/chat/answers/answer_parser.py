@@ -1,10 +1,10 @@
 """From an answer's tokens to events."""
 
-from forerun.chat.answer_format import AnswerFormat
-from forerun.chat.call_reader import KnownTools
-from forerun.chat.events import End, Event, ReasoningDelta, TextDelta, ToolCall
-from forerun.chat.reasoning import ReasoningParser
-from forerun.chat.tool_parser import Part, ThoughtCalls, ToolCallParser
+from forerun.chat.answers.answer_format import AnswerFormat
+from forerun.chat.answers.events import End, Event, ReasoningDelta, TextDelta, ToolCall
+from forerun.chat.answers.reasoning import ReasoningParser
+from forerun.chat.tools.call_reader import KnownTools
+from forerun.chat.tools.tool_parser import Part, ThoughtCalls, ToolCallParser
 from forerun.engine.results import Chunk
 
 

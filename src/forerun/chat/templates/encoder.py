@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from forerun.chat.control_tokens import ControlTokens, undisguised
 from forerun.chat.messages import Message, checked_messages, with_texts
-from forerun.chat.repairs import KINDS
-from forerun.chat.template import ChatTemplate, read_template
-from forerun.chat.tools import Tool
+from forerun.chat.templates.control_tokens import ControlTokens, undisguised
+from forerun.chat.templates.repairs import KINDS
+from forerun.chat.templates.template import ChatTemplate, read_template
+from forerun.chat.tools.call_syntax import Tool
 from forerun.errors import InputError
 from forerun.text.tokenizer import Tokenizer
 from forerun.utils.checks import whole_characters

@@ -3,14 +3,14 @@
 import re
 from typing import TypeAlias
 
-from forerun.chat import call_openings
-from forerun.chat.call_openings import FUNCTION, LONGEST_OPENING
-from forerun.chat.call_preview import CallPreview
-from forerun.chat.call_reader import KnownTools, read_calls, read_closed_block
-from forerun.chat.events import CallDelta, ToolCall
-from forerun.chat.reasoning import quote_before
-from forerun.chat.tools import TAGGED, XML, CallSyntax
-from forerun.chat.trailing_space import TrailingSpace
+from forerun.chat.answers.events import CallDelta, ToolCall
+from forerun.chat.answers.reasoning import quote_before
+from forerun.chat.answers.trailing_space import TrailingSpace
+from forerun.chat.tools import call_openings
+from forerun.chat.tools.call_openings import FUNCTION, LONGEST_OPENING
+from forerun.chat.tools.call_preview import CallPreview
+from forerun.chat.tools.call_reader import KnownTools, read_calls, read_closed_block
+from forerun.chat.tools.call_syntax import TAGGED, XML, CallSyntax
 from forerun.text.markers import possible_start
 
 Part: TypeAlias = str | CallDelta | ToolCall

@@ -1,0 +1,1 @@
+"""Splits a model's output into reasoning, text and tool calls while it streams."""

@@ -1,0 +1,1 @@
+"""Turns schemas and other constraints into the grammars that constrain decoding."""

@@ -1,0 +1,1 @@
+"""Reads the files of prompts that `generate`, `check`, `bench` and `train` take."""
