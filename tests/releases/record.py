@@ -69,7 +69,7 @@ def record_outputs():
 
 
 def record_surface():
-    from forerun.server.openai import bodies
+    from forerun.server.apis.openai import bodies
 
     inner = ["speculation.draft_tokens", "speculation.origins", "stream_options.include_usage"]
     with serving(MODEL, *SERVING) as server:

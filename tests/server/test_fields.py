@@ -13,8 +13,8 @@ from openai.types import completion_create_params as text_params
 from openai.types.chat import completion_create_params as chat_params
 
 from forerun import LLM, SamplingParams
-from forerun.server.openai.bodies import ChatBody, CompletionBody
-from forerun.server.openai.fields import FIELDS, Fate
+from forerun.server.apis.openai.bodies import ChatBody, CompletionBody
+from forerun.server.apis.openai.fields import FIELDS, Fate
 from serving import CHAT, COMPLETIONS, serving, user
 from tools import OK, TOOLS, as_schema
 

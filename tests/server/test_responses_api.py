@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from openai.types.responses import Response, ResponseStreamEvent
 
 from forerun.server.affinity import conversation_key
-from forerun.server.response_store import ResponseStore, Stored
+from forerun.server.apis.response_store import ResponseStore, Stored
 from serving import PARROT, RESPONSES, named_events, serving, user
 from tools import ADD, NEG, TOOLS
 

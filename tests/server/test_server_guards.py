@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forerun.server.openai.bodies import ChatBody, CompletionBody
+from forerun.server.apis.openai.bodies import ChatBody, CompletionBody
 from serving import CHAT, COMPLETIONS, serving, user
 from tools import as_schema
 from waiting import until

@@ -12,8 +12,8 @@ from forerun.config import DrafterSpecs, drafter_names
 from forerun.engine.async_driver import AsyncDriver
 from forerun.errors import ForerunError, ResourceError
 from forerun.runtime.runtime import Runtime
-from forerun.server.api_errors import ApiError, api_error_for, invalid, still_loading
-from forerun.server.validation import JsonObject
+from forerun.server.apis.api_errors import ApiError, api_error_for, invalid, still_loading
+from forerun.server.apis.validation import JsonObject
 from forerun.speculation.policy.acceptance_monitor import AcceptanceMonitor
 from forerun.utils.deferred import DeferredCall
 

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import Choice
-from forerun.server.api_errors import blame_on
-from forerun.server.endpoints import ENDPOINTS
-from forerun.server.exchange import Endpoint, Parsed, ParsedBody, ServedModel
+from forerun.server.apis.api_errors import blame_on
+from forerun.server.apis.endpoints import ENDPOINTS
+from forerun.server.apis.exchange import Endpoint, Parsed, ParsedBody, ServedModel
 from forerun.utils.workers import Worker
 
 _Result = TypeVar("_Result")

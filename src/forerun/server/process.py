@@ -18,7 +18,7 @@ from forerun.config import EngineConfig
 from forerun.errors import ResourceError
 from forerun.runtime.drafters.drafter_set import check_drafters
 from forerun.runtime.placement import place_target
-from forerun.server.connections import HttpServer
+from forerun.server.http.connections import HttpServer
 from forerun.server.replicas import cluster
 from forerun.server.routes import Routes
 from forerun.server.server_config import ServerConfig

@@ -11,14 +11,14 @@ from starlette.types import Receive, Scope, Send
 
 from forerun.engine.async_driver import AsyncDriver
 from forerun.engine.request import Request
-from forerun.server.api_errors import api_error_for
-from forerun.server.endpoints import ENDPOINTS
-from forerun.server.event_stream import EventStream
-from forerun.server.exchange import Exchange, ParsedBody, Recall, ServedModel
+from forerun.server.apis.api_errors import api_error_for
+from forerun.server.apis.endpoints import ENDPOINTS
+from forerun.server.apis.exchange import Exchange, ParsedBody, Recall, ServedModel
+from forerun.server.apis.response_store import ResponseStore
+from forerun.server.http.event_stream import EventStream
+from forerun.server.http.refusals import log_refusal, refusal
 from forerun.server.metrics import Metrics
 from forerun.server.preparation import Preparation
-from forerun.server.refusals import log_refusal, refusal
-from forerun.server.response_store import ResponseStore
 
 IGNORED_HEADER = "X-Forerun-Ignored"
 # After so much, there is a pause, in which others have the event loop and the interpreter.

@@ -12,21 +12,21 @@ from starlette.types import Receive, Scope, Send
 
 from forerun.config import parse_drafters
 from forerun.errors import QueueFull
-from forerun.server.access import Access
 from forerun.server.admin import DrafterBody
-from forerun.server.anthropic.message_writer import model_info
-from forerun.server.api_errors import ApiError, api_error_for, blaming, json_response
-from forerun.server.body_reader import BodyReader
-from forerun.server.chat_page import chat_page
-from forerun.server.endpoints import ENDPOINTS
-from forerun.server.exchange import Json
-from forerun.server.refusals import refusal
+from forerun.server.apis.anthropic.message_writer import model_info
+from forerun.server.apis.api_errors import ApiError, api_error_for, blaming, json_response
+from forerun.server.apis.endpoints import ENDPOINTS
+from forerun.server.apis.exchange import Json
+from forerun.server.apis.response_store import NOT_STORED
+from forerun.server.apis.validation import read_json, validated
+from forerun.server.http.access import Access
+from forerun.server.http.body_reader import BodyReader
+from forerun.server.http.refusals import refusal
+from forerun.server.http.scopes import caller_of
+from forerun.server.page.chat_page import chat_page
 from forerun.server.reply import IGNORED_HEADER
-from forerun.server.response_store import NOT_STORED
-from forerun.server.scopes import caller_of
 from forerun.server.server_config import ServerConfig
 from forerun.server.service import Service
-from forerun.server.validation import read_json, validated
 from forerun.utils import progress
 
 _MAX_ADMIN_BODY = 256 << 10  # it is parsed on the event loop

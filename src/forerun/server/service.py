@@ -13,12 +13,12 @@ from forerun.runtime.placement import place_target
 from forerun.runtime.runtime import load_runtime
 from forerun.sampling.params import with_defaults
 from forerun.server.admin import Admin
-from forerun.server.exchange import ServedModel
+from forerun.server.apis.exchange import ServedModel
+from forerun.server.apis.response_store import ResponseStore
+from forerun.server.http.scopes import Caller
 from forerun.server.metrics import Metrics
 from forerun.server.preparation import Preparation
 from forerun.server.reply import EngineParts, Reply
-from forerun.server.response_store import ResponseStore
-from forerun.server.scopes import Caller
 from forerun.server.server_config import ServerConfig
 
 

@@ -17,10 +17,10 @@ from starlette.responses import Response
 from forerun.config import DrafterSpecs, EngineConfig, drafter_names
 from forerun.errors import ModelError, ResourceError
 from forerun.server.affinity import conversation_key
-from forerun.server.api_errors import ApiError, still_loading
+from forerun.server.apis.api_errors import ApiError, still_loading
+from forerun.server.http.scopes import Caller
 from forerun.server.replicas.relay import Relay
 from forerun.server.replicas.replica import MARK, DrafterRegistry, DrafterVersion, Replica
-from forerun.server.scopes import Caller
 from forerun.server.server_config import ServerConfig
 
 _ROUTER: dict[str, Any] = {

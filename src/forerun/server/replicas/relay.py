@@ -6,11 +6,11 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from starlette.types import Receive, Scope, Send
 
-from forerun.server.api_errors import ApiError, queue_full
-from forerun.server.endpoints import ENDPOINTS
-from forerun.server.refusals import refusal
+from forerun.server.apis.api_errors import ApiError, queue_full
+from forerun.server.apis.endpoints import ENDPOINTS
+from forerun.server.http.refusals import refusal
+from forerun.server.http.scopes import Caller
 from forerun.server.reply import CancellableResponse
-from forerun.server.scopes import Caller
 
 
 class Relay(CancellableResponse):

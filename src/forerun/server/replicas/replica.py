@@ -17,9 +17,9 @@ from starlette.types import Message
 from forerun.config import DrafterSpecs, EngineConfig
 from forerun.errors import ForerunError
 from forerun.kv.disk.write_behind import finish_writing
-from forerun.server.api_errors import ApiError
+from forerun.server.apis.api_errors import ApiError
+from forerun.server.http.scopes import Caller
 from forerun.server.replicas.cluster import keep_replica_to_loopback
-from forerun.server.scopes import Caller
 from forerun.server.server_config import ServerConfig
 from forerun.server.service import LocalService
 from forerun.utils.progress import Notices

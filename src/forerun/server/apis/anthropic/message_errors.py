@@ -1,0 +1,28 @@
+"""Errors in Anthropic's shape."""
+
+from forerun.server.apis.api_errors import ApiError
+from forerun.server.apis.exchange import Json
+from forerun.server.http.event_stream import named_event
+
+_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+def error_body(error: ApiError) -> Json:
+    message = str(error)
+    if error.overflow:  # agents shorten their history when they read Anthropic's own words
+        tokens, context = error.overflow
+        message = f"prompt is too long: {tokens} tokens > {context} maximum ({message})"
+    kind = _KINDS.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def stream_error(error: ApiError) -> bytes:
+    return named_event(error_body(error))

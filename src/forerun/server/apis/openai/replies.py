@@ -1,0 +1,144 @@
+"""The replies of both routes: a stream of events, or one object."""
+
+import json
+import secrets
+import time
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from forerun.chat.processor import ChatProcessor
+from forerun.chat.query import Choice
+from forerun.engine.request import PromptProgress, RequestOptions
+from forerun.engine.results import Chunk
+from forerun.sampling.params import MAX_LOGPROBS
+from forerun.server.apis.api_errors import ApiError, invalid
+from forerun.server.apis.exchange import Exchange, Json
+from forerun.server.apis.openai.chat_choices import ChatWriter
+from forerun.server.apis.openai.choices import ChoiceWriter
+from forerun.server.apis.openai.text_choices import PromptText, TextWriter
+
+_DONE = b"data: [DONE]\n\n"
+_MOST_LOGPROBS = 2_000_000  # that one reply holds. They take 700 MB
+
+
+class ReplyStyle(NamedTuple):
+    """What a body says about its reply."""
+
+    model: str
+    n: int
+    streams: bool
+    streams_usage: bool
+    origins: bool
+
+
+def most_logprobs(chat: ChatProcessor) -> int:
+    """One answer, or one prompt, is always within it."""
+    return max(_MOST_LOGPROBS, chat.context * (MAX_LOGPROBS + 1))
+
+
+def chat_exchange(
+    style: ReplyStyle,
+    shows_reasoning: bool,
+    custom: Collection[str],
+    chat: ChatProcessor,
+    choices: Sequence[Choice],
+) -> "Completions":
+    spelling = chat.structure.spelling
+    writers = [
+        ChatWriter(choice, spelling, style.streams, shows_reasoning, custom) for choice in choices
+    ]
+    kind = "chat.completion.chunk" if style.streams else "chat.completion"
+    return Completions(style, writers, "chatcmpl", kind, most_logprobs(chat))
+
+
+def text_exchange(
+    style: ReplyStyle,
+    prompts: Sequence[PromptText],
+    only_echo: bool,
+    options: RequestOptions,
+    chat: ChatProcessor,
+    choices: Sequence[Choice],
+) -> "Completions":
+    writers = [
+        TextWriter(choice, chat, prompts[index // style.n], style.streams, only_echo, options)
+        for index, choice in enumerate(choices)
+    ]
+    return Completions(style, writers, "cmpl", "text_completion", most_logprobs(chat))
+
+
+def stream_error(error: ApiError) -> bytes:
+    return _event(error.body) + _DONE
+
+
+class Completions(Exchange):
+    """The `Exchange` of both routes. It has a writer for each choice, `n` for each prompt."""
+
+    def __init__(
+        self, style: ReplyStyle, writers: Sequence[ChoiceWriter], prefix: str, kind: str, most: int
+    ) -> None:
+        self._style, self._writers = style, writers
+        self._most_logprobs, self._held_logprobs = most, 0
+        self._head: Json = {
+            "id": f"{prefix}-{secrets.token_hex(12)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": style.model,
+        } | ({"usage": None} if style.streams_usage else {})
+
+    def progress(self, index: int, progress: PromptProgress) -> bytes:
+        choice = {"index": index, "logprobs": None, "finish_reason": None}
+        choices = [choice | self._writers[index].nothing]
+        return _event(self._head | {"choices": choices, "prompt_progress": progress._asdict()})
+
+    def push(self, index: int, chunk: Chunk) -> bytes:
+        pieces = self._writers[index].pieces(chunk)
+        if not self._style.streams:
+            self._held_logprobs += 1 + len(chunk.logprob.top) if chunk.logprob else 0
+            if self._held_logprobs > self._most_logprobs:
+                reason = f"the reply has passed the limit of {self._most_logprobs}; stream it"
+                raise invalid("logprobs", reason)
+            return b""
+        origin = {"origin": chunk.origin} if self._style.origins else {}
+        return b"".join(
+            _event(self._head | {"choices": [{"index": index, **piece, **origin}]})
+            for piece in pieces
+        )
+
+    def stream_end(self) -> bytes:
+        if not self._style.streams_usage:
+            return _DONE
+        last = self._head | {"choices": [], "usage": self._usage()}
+        if self._style.origins:
+            last["shared_passes"] = sum(one.request.stats.shared_passes for one in self._writers)
+        return _event(last) + _DONE
+
+    def stream_error(self, error: ApiError) -> bytes:
+        return stream_error(error)
+
+    def whole(self) -> Iterator[bytes]:
+        yield f'{json.dumps(self._head)[:-1]}, "choices": ['.encode()
+        for index, writer in enumerate(self._writers):
+            yield (", " * bool(index) + json.dumps({"index": index, **writer.whole()})).encode()
+        yield f'], "usage": {json.dumps(self._usage())}}}'.encode()
+
+    def _usage(self) -> Json:
+        requests = [writer.request for writer in self._writers]
+        prompts = [request.stats for request in requests[:: self._style.n]]
+        read = sum(stats.prompt_tokens for stats in prompts)
+        written = sum(writer.completion_tokens for writer in self._writers)
+        accepted = sum(request.counts.predicted_well for request in requests)
+        rejected = sum(request.counts.predicted for request in requests) - accepted
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": sum(s.cached_tokens for s in prompts)},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": rejected,
+            },
+        }
+
+
+def _event(content: Json) -> bytes:
+    return f"data: {json.dumps(content, separators=(',', ':'))}\n\n".encode()

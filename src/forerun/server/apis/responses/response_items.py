@@ -1,0 +1,66 @@
+"""From a request's items, and the stored ones that it refers to, to the whole conversation."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+
+from forerun.server.apis.api_errors import invalid
+from forerun.server.apis.response_store import NOT_STORED, Stored
+from forerun.server.apis.responses.response_bodies import Item, ResponsesBody
+
+# An output item's id holds that of its response, and its place there.
+_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{1,64})_([0-9]{1,6})")
+_NEEDS = {
+    "message": ["role", "content"],
+    "function_call": ["call_id", "name"],
+    "custom_tool_call": ["call_id", "name", "input"],
+    "agent_message": ["content"],
+    "function_call_output": ["call_id", "output"],
+    "custom_tool_call_output": ["call_id", "output"],
+}
+
+
+def item_id(prefix: str, response_id: str, index: int) -> str:
+    return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
+
+
+def _place_of(reference: Item) -> tuple[str, int]:
+    found = _ITEM_ID.fullmatch(reference.id or "")
+    return (f"resp_{found[1]}", int(found[2])) if found else ("", 0)
+
+
+def responses_named(body: ResponsesBody) -> frozenset[str]:
+    ids = [_place_of(item)[0] for item in body.input if item.is_reference]
+    return frozenset([*ids, *filter(None, [body.previous_response_id])])
+
+
+def all_items(body: ResponsesBody, recalled: Mapping[str, Stored]) -> list[Item]:
+    outputs = {id: json.loads(stored.response)["output"] for id, stored in recalled.items()}
+    items: list[Item] = []
+    if previous := body.previous_response_id:
+        if previous not in recalled:
+            raise invalid("previous_response_id", NOT_STORED, "previous_response_not_found")
+        items += map(
+            Item.model_validate, json.loads(recalled[previous].history) + outputs[previous]
+        )
+    for number, item in enumerate(body.input):
+        if item.is_reference:
+            id, index = _place_of(item)
+            if index >= len(outputs.get(id, ())):
+                raise invalid(f"input[{number}].id", NOT_STORED, "item_not_found")
+            item = Item.model_validate(outputs[id][index])
+        for name in _NEEDS.get(item.type, ()):
+            # A result may name its function instead of its call.
+            is_named = (item.type, name) == ("function_call_output", "call_id") and item.name
+            if getattr(item, name) is None and not is_named:
+                raise invalid(f"input[{number}].{name}", "field required")
+        items.append(item)
+    if not items:
+        raise invalid("input", "field required")
+    return items
+
+
+def as_history(items: Sequence[Item]) -> bytes:
+    return json.dumps(
+        [item.model_dump(exclude_none=True, exclude={"id"}) for item in items]
+    ).encode()

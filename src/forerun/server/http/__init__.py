@@ -1,0 +1,1 @@
+"""HTTP plumbing: connections, access control, request bodies and event streams."""

@@ -1,0 +1,60 @@
+"""Who may use the server: holders of its keys, and no web page but its own and those named."""
+
+import hmac
+import re
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from forerun.server.apis.api_errors import ApiError
+from forerun.server.http.refusals import refusal
+from forerun.server.http.scopes import given_keys
+from forerun.server.server_config import ServerConfig
+
+_OPEN_PATHS = ("/", "/health")
+_LOOPBACK = re.compile(r"https?://(([\w-]+\.)*localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1\])(:\d+)?")
+
+
+class Access:
+    """Middleware that checks a request's key and origin."""
+
+    def __init__(self, app: ASGIApp, options: ServerConfig, is_local: bool) -> None:
+        self._app, self._options, self._origins = app, options, options.origins
+        self._trusts_names = bool(options.api_keys) or not is_local
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"]
+        failure = None if path in _OPEN_PATHS else self._objection(path, Headers(scope=scope))
+        await (refusal(path, failure) if failure else self._app)(scope, receive, send)
+
+    def _objection(self, path: str, headers: Headers) -> ApiError | None:
+        if self._is_foreign(headers):
+            return ApiError(403, "pages of this origin may not call the server; see --allow-origin")
+        kind, keys, given = "API", self._options.api_keys, given_keys(headers)
+        if self._options.admin_key and path.startswith("/admin"):
+            kind, keys = "admin", [self._options.admin_key]
+        if keys and not any(
+            hmac.compare_digest(one.encode("latin-1"), key.encode())
+            for one in given
+            for key in keys
+        ):
+            return ApiError(
+                401,
+                f"the {kind} key is {'wrong' if given else 'missing'}; "
+                'send it as "Authorization: Bearer KEY" or "x-api-key: KEY"',
+                code="invalid_api_key",
+                headers={"WWW-Authenticate": "Bearer"},
+            )
+        return None
+
+    def _is_foreign(self, headers: Headers) -> bool:
+        """CORS only hides the reply, so any page could otherwise keep the engine busy."""
+        origin = headers.get("origin")
+        if origin is None or origin in self._origins or "*" in self._origins:
+            return False
+        # Any site can point its own name at this machine, and then it is the host too.
+        if not self._trusts_names and not _LOOPBACK.fullmatch(origin):
+            return True
+        # Behind a proxy the host may differ, and the browser's own word has to do.
+        ours = origin.partition("://")[2] == headers.get("host")
+        return not ours and headers.get("sec-fetch-site") != "same-origin"

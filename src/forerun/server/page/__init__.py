@@ -1,0 +1,1 @@
+"""The chat page, with its scripts and styles."""
