@@ -22,10 +22,10 @@ from forerun.speculation.proposers.draft_model import DraftModelProposer
 from forerun.speculation.runners.draft_runner import each_node
 from forerun.speculation.speculator import Speculator
 from forerun.weights.checkpoint import CONFIG, TOKENIZER
-from forerun.weights.folder import WEIGHTS
-from forerun.weights.layout import PRECISIONS, HeadLayout
+from forerun.weights.packed.layout import PRECISIONS, HeadLayout
 from forerun.weights.places import Locator
-from forerun.weights.transformers_names import SPECULATORS_PREFIX, head_tensor_names
+from forerun.weights.safetensors.folder import WEIGHTS
+from forerun.weights.safetensors.transformers_names import SPECULATORS_PREFIX, head_tensor_names
 from shapes import LLAMA_3_8B
 
 FULL_SIZE = LLAMA_3_8B | {"rope_theta": 500000.0, "dtype": "bfloat16"}

@@ -18,9 +18,9 @@ from forerun.bench.probes import read_bandwidth
 from forerun.runtime.drafters.small_models import GENERAL
 from forerun.runtime.model import Model
 from forerun.weights.checkpoint import CONFIG, TOKENIZER
-from forerun.weights.folder import Folder
-from forerun.weights.layout import PRECISIONS, Layout
-from forerun.weights.safetensors_reader import SafetensorsReader
+from forerun.weights.packed.layout import PRECISIONS, Layout
+from forerun.weights.safetensors.folder import Folder
+from forerun.weights.safetensors.safetensors_reader import SafetensorsReader
 from harness import Rig
 from shapes import LLAMA_3_8B
 

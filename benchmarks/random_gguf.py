@@ -14,7 +14,7 @@ from forerun.models.spec import ModelSpec, read_spec
 from forerun.weights.gguf.gguf_names import gguf_names
 from forerun.weights.gguf.header import read_header
 from forerun.weights.gguf.metadata import model_config
-from forerun.weights.layout import PRECISIONS, Layout, Tensor
+from forerun.weights.packed.layout import PRECISIONS, Layout, Tensor
 from forerun.weights.places import Locator
 from shapes import GGUF_SHAPES
 

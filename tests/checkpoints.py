@@ -11,7 +11,7 @@ from forerun.runtime.loaders.base import MemoryPlan
 from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.runtime.model import Model
 from forerun.speculation.proposers.draft_model import DraftModelProposer
-from forerun.weights.layout import PRECISIONS
+from forerun.weights.packed.layout import PRECISIONS
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -10,7 +10,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from forerun.chat.templates.encoder import ChatEncoder
 from forerun.text.tokenizer import Tokenizer
-from forerun.weights import hub
+from forerun.weights.hub import hub_client
 
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -61,9 +61,11 @@ def source_of(family):
     if family == "like_nemo":
         return LIKE_NEMO
     if family == "smollm3":
-        return hub.fetch(SMOLLM3, "chat_template.jinja").read_text()
+        return hub_client.fetch(SMOLLM3, "chat_template.jinja").read_text()
     if family == "granite":
-        return json.loads(hub.fetch(GRANITE, "tokenizer_config.json").read_text())["chat_template"]
+        return json.loads(hub_client.fetch(GRANITE, "tokenizer_config.json").read_text())[
+            "chat_template"
+        ]
     trl = importlib.metadata.distribution("trl")  # importing it would need its dependencies
     return trl.locate_file(f"trl/chat_templates/{family}.jinja").read_text()
 

@@ -10,7 +10,7 @@ from forerun.runtime.loaders.base import MemoryPlan
 from forerun.runtime.loaders.native_loaders import NativeDraftLoader
 from forerun.runtime.model import Model
 from forerun.runtime.runtime import load_runtime
-from forerun.weights.layout import PRECISIONS, Layout, Precision
+from forerun.weights.packed.layout import PRECISIONS, Layout, Precision
 
 TEXT = "The river rises in the northern hills, and runs for 412 kilometres before it meets the sea."
 

@@ -9,7 +9,7 @@ from forerun.backends.native.native_backend import KvMemory, NativeBackend
 from forerun.backends.native.packed_model import PackedWeights
 from forerun.backends.segments import Segment, TokenTree
 from forerun.models.spec import read_spec
-from forerun.weights.layout import PRECISIONS, Layout
+from forerun.weights.packed.layout import PRECISIONS, Layout
 
 ONE_LAYER_OF_SMOLLM3 = {
     "model_type": "smollm3",

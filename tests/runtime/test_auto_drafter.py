@@ -17,7 +17,7 @@ from forerun.runtime.model import Model
 from forerun.runtime.placement import place_target
 from forerun.runtime.provenance import Provenance, tokenizer_fingerprint, weights_fingerprint
 from forerun.runtime.trained_drafters import Trained, enlist
-from forerun.weights import hub
+from forerun.weights.hub import hub_client
 from loaded import Loaded
 
 PARAMS = SamplingParams(max_tokens=20, ignore_eos=True)
@@ -71,7 +71,7 @@ def test_offers_are_ranked_by_shape(tiny, tmp_path, cache, shape, expected):
 def test_one_line_names_the_choice_its_reason_and_a_download(tiny, tmp_path, cache, monkeypatch):
     first, *others = offers_for(shaped(tiny, tmp_path / "m", *SMOLLM3))
     for is_there in (False, True):
-        monkeypatch.setattr(hub, "has", lambda *_, is_there=is_there: is_there)
+        monkeypatch.setattr(hub_client, "has", lambda *_, is_there=is_there: is_there)
         [line] = announcement(first, others).splitlines()
         assert all(words in line for words in (SMALL, "general small model", "Llama-3.2-1B"))
         assert ("a download of 257.5 MB" in line) != is_there
@@ -93,7 +93,7 @@ def test_the_next_is_taken_after_one_that_is_gated_missing_or_unfit(
     def gated(repo, *_):
         raise ModelError(f"{repo} is gated")
 
-    monkeypatch.setattr(hub, "fetch", gated)
+    monkeypatch.setattr(hub_client, "fetch", gated)
     offering(monkeypatch, "some/gated", "/no/such/folder", speakers["words"], tiny_sibling, SMALL)
     loaded = Loaded(tiny)
     assert models_of(loaded) == [tiny_sibling.name]

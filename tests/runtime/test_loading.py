@@ -19,7 +19,7 @@ from forerun.runtime import speculators
 from forerun.runtime.drafters import drafter_set as drafters
 from forerun.runtime.drafters.offers import Offer
 from forerun.utils import machine
-from forerun.weights import packed_cache as cache_module
+from forerun.weights.packed import packed_cache as cache_module
 from loaded import Loaded
 
 SHORT = SamplingParams(max_tokens=8, logprobs=0)

@@ -13,7 +13,7 @@ from checkpoints import SMALL, random_tokens
 from forerun import LLM, SamplingParams
 from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.runtime.model import Model
-from forerun.weights.layout import PRECISIONS
+from forerun.weights.packed.layout import PRECISIONS
 from serving import CHAT, serving, user
 
 OFF, FOUR = {"draft_tokens": 0}, {"draft_tokens": 4}

@@ -25,7 +25,7 @@ from forerun import LLM, ForerunError, SamplingParams
 from forerun.cli.app import run
 from forerun.config import parse_drafters
 from forerun.runtime.drafters import block_drafter
-from forerun.weights.layout import PRECISIONS
+from forerun.weights.packed.layout import PRECISIONS
 from gguf_files import write_gguf
 from loaded import Loaded
 from outcomes import any_params, outcome

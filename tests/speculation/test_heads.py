@@ -23,7 +23,7 @@ from forerun import LLM, ForerunError, SamplingParams
 from forerun.cli.app import run
 from forerun.kv.hidden_states import Span
 from forerun.runtime.drafters import eagle3_head
-from forerun.weights.layout import PRECISIONS
+from forerun.weights.packed.layout import PRECISIONS
 from gguf_files import write_gguf
 from heads import SLIDING, TAPS, as_specforge, edit_tensors, make_head, watch
 from loaded import Loaded

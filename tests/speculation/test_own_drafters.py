@@ -15,7 +15,7 @@ from forerun.runtime.drafters.small_models import assistant_of
 from forerun.runtime.loaders import own_drafter_loader
 from forerun.speculation.runners.draft_runner import each_node
 from forerun.speculation.runners.head_runner import HeadRunner
-from forerun.weights.layout import PRECISIONS
+from forerun.weights.packed.layout import PRECISIONS
 from loaded import Loaded
 from own_drafters import Assistant, Mtp, teach
 from references import relative_error

@@ -37,7 +37,7 @@ from forerun.training.questions import asked
 from forerun.training.unrolling import Rows, unrolled
 from forerun.training.verdict import Verdict
 from forerun.training.workspace import Workspace
-from forerun.weights.layout import PRECISIONS, HeadLayout
+from forerun.weights.packed.layout import PRECISIONS, HeadLayout
 from heads import LAYER, SLIDING, TAPS, watch
 from loaded import Loaded
 from outcomes import outcome

@@ -18,7 +18,7 @@ from forerun import LLM, SamplingParams
 from forerun._native import Format
 from forerun.runtime.model import Model
 from forerun.weights.gguf.header import read_header
-from forerun.weights.layout import PRECISIONS, Precision
+from forerun.weights.packed.layout import PRECISIONS, Precision
 from gguf_headers import header_bytes, tensor_table
 from own_drafters import Assistant, Mtp
 from quantised import as_mxfp4
@@ -131,7 +131,7 @@ def test_quantised_experts_are_the_same_blocks(root, monkeypatch):
 )
 def test_own_drafters_guess_as_from_safetensors(root, monkeypatch, target, draft, original):
     from forerun.runtime.loaders import own_drafter_loader
-    from forerun.weights.layout import PRECISIONS
+    from forerun.weights.packed.layout import PRECISIONS
 
     monkeypatch.chdir(root)
     monkeypatch.setattr(own_drafter_loader, "_precision", lambda *_: PRECISIONS["bf16"])

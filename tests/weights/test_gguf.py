@@ -13,7 +13,7 @@ from checkpoints import SMALL, backend_for, logits_of, make_checkpoint, random_t
 from families import ATTENTION_ERROR, FAMILIES
 from forerun import LLM, ForerunError, SamplingParams, _native
 from forerun.runtime.model import Model
-from forerun.weights import hub
+from forerun.weights.hub import hub_client
 from gguf_files import (
     CONVERTED,
     KINDS,
@@ -130,7 +130,9 @@ def test_a_file_of_mixed_types_as_target_and_drafter_whole_or_split(
     write_gguf(wide, tmp_path / "split.gguf", mixed, split_max_tensors=8)
     parts = sorted(tmp_path.glob("split-*"))
     assert len(parts) == 3
-    monkeypatch.setattr(hub, "fetch", lambda repo, name, _: repo == "some/repo" and tmp_path / name)
+    monkeypatch.setattr(
+        hub_client, "fetch", lambda repo, name, _: repo == "some/repo" and tmp_path / name
+    )
     for model, draft in ((parts[0], file), (parts[1], tiny), (f"some/repo:{parts[0].name}", path)):
         answer = LLM(model, draft=draft, draft_tokens=3).generate("Hello", SEEDED)
         assert answer.logprobs == expected

@@ -16,8 +16,8 @@ from forerun import LLM, ForerunError, SamplingParams
 from forerun.cli.app import run
 from forerun.errors import ModelError
 from forerun.runtime.drafters.offers import Offer
-from forerun.weights import hub as client
-from forerun.weights.hub_names import hub_name
+from forerun.weights.hub import hub_client as client
+from forerun.weights.hub.hub_names import hub_name
 from gguf_files import write_gguf
 from heads import make_head
 

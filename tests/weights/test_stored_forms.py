@@ -12,7 +12,7 @@ from checkpoints import backend_for, edit_json, logits_of, random_tokens
 from forerun import LLM, ForerunError
 from forerun._native import Format
 from forerun.runtime.model import Model
-from forerun.weights import packed_cache
+from forerun.weights.packed import packed_cache
 from quantised import as_fp8, as_mxfp4, rewritten
 from references import reference
 

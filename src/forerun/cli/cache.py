@@ -14,7 +14,7 @@ from forerun.kv.disk.file_index import sizes_by_model
 from forerun.utils.files import cache_folder
 from forerun.utils.machine import format_size
 from forerun.utils.progress import printable
-from forerun.weights.packed_models import packed_models
+from forerun.weights.packed.packed_models import packed_models
 
 cache = typer.Typer(
     help="List and remove packed models and kept prompts. Both are made again when needed."

@@ -14,11 +14,11 @@ from forerun.runtime.model import drafter_kind, open_checkpoint
 from forerun.runtime.placement import place_target
 from forerun.utils.machine import format_size
 from forerun.utils.progress import printable, say
-from forerun.weights import hub
 from forerun.weights.checkpoint import CONFIG, Checkpoint
-from forerun.weights.folder import Folder
 from forerun.weights.gguf.file_choice import models_among
-from forerun.weights.hub_names import hub_name
+from forerun.weights.hub import hub_client
+from forerun.weights.hub.hub_names import hub_name
+from forerun.weights.safetensors.folder import Folder
 
 
 def pull(
@@ -52,7 +52,7 @@ def _mended(model: str) -> Checkpoint:
     if named := hub_name(model):
         # Other quantisations may take minutes to check. A split file's parts share their stem.
         stem = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", (named.file or "").lower())
-        hub.mend(named.repo, named.revision, lambda file: stem in file.lower())
+        hub_client.mend(named.repo, named.revision, lambda file: stem in file.lower())
     return open_checkpoint(model)
 
 
@@ -65,7 +65,7 @@ def _download(checkpoint: Checkpoint) -> list[Path]:
 def _list(model: str) -> None:
     if not (named := hub_name(model)):
         raise InputError("--list needs a repository on the hub, such as owner/name")
-    files = models_among(hub.listed_files(named.repo, named.revision))
+    files = models_among(hub_client.listed_files(named.repo, named.revision))
     for file in files:
         print(printable(str(named._replace(file=file))))
     if not files:

@@ -23,12 +23,12 @@ from forerun.text.tokenizer import Tokenizer
 from forerun.text.transcoder import Dialect, Transcoder
 from forerun.text.turn_markers import TurnMarkers
 from forerun.utils.checks import is_integer
-from forerun.weights import hub
 from forerun.weights.checkpoint import CONFIG, GENERATION_CONFIG, TOKENIZER, Checkpoint
-from forerun.weights.folder import Folder
 from forerun.weights.gguf.file_choice import default_file, models_among
 from forerun.weights.gguf.gguf_checkpoint import GgufCheckpoint, names_gguf
-from forerun.weights.hub_names import HubName, hub_name
+from forerun.weights.hub import hub_client
+from forerun.weights.hub.hub_names import HubName, hub_name
+from forerun.weights.safetensors.folder import Folder
 
 # Copying a tokenizer takes memory for every id up to its highest, used or not.
 _HIGHEST_ID = 1 << 22
@@ -49,7 +49,7 @@ def open_checkpoint(name: str) -> Checkpoint:
     try:
         return Folder(name)
     except (NotOnHub, HubUnreachable) as error:
-        has_gguf = models_among(hub.cached_files(named.repo, named.revision))
+        has_gguf = models_among(hub_client.cached_files(named.repo, named.revision))
         if has_gguf or isinstance(error, NotOnHub):
             with contextlib.suppress(NotOnHub, HubUnreachable):
                 if checkpoint := _default_gguf(named):

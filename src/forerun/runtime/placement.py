@@ -10,7 +10,7 @@ from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.runtime.model import Model
 from forerun.utils.bugs import one_line
 from forerun.utils.machine import may_have_gpu
-from forerun.weights.layout import PRECISIONS
+from forerun.weights.packed.layout import PRECISIONS
 
 _log = logging.getLogger("forerun")
 

@@ -14,7 +14,7 @@ from forerun.runtime.model import Model
 from forerun.runtime.provenance import checked_provenance, weights_fingerprint
 from forerun.utils.checks import check_number, check_text
 from forerun.utils.files import cache_folder, parse_json, read_text, replacing_path
-from forerun.weights.folder import Folder
+from forerun.weights.safetensors.folder import Folder
 
 FORMAT_VERSION = 1
 

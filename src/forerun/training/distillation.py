@@ -22,7 +22,7 @@ from forerun.weights.checkpoint import (
     TOKENIZER,
     TOKENIZER_CONFIG,
 )
-from forerun.weights.folder import Folder
+from forerun.weights.safetensors.folder import Folder
 
 # Of the weights' root mean square, which differs tenfold between families. At three times this,
 # SmolLM2-135M learnt a fifth less, and at nine times, nothing.

@@ -16,9 +16,9 @@ from forerun.training.dataset import Dataset, Example
 from forerun.training.head_start import first_weights, start_operations, token_counts, unit
 from forerun.training.unrolling import Rows, unrolled
 from forerun.weights.checkpoint import CONFIG, FREQUENT
-from forerun.weights.layout import PRECISIONS, HeadLayout
+from forerun.weights.packed.layout import PRECISIONS, HeadLayout
 from forerun.weights.places import Locator
-from forerun.weights.transformers_names import SPECULATORS_PREFIX, head_tensor_names
+from forerun.weights.safetensors.transformers_names import SPECULATORS_PREFIX, head_tensor_names
 
 _HEAD_DIM, _WIDENING, _WINDOW = 64, 2, 1024
 # So high that most of a head's pairs never turn, which copying needs.

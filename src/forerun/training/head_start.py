@@ -13,7 +13,7 @@ from torch import Tensor
 
 from forerun.models.eagle3 import HeadSpec
 from forerun.training.dataset import Dataset
-from forerun.weights.layout import PRECISIONS, HeadLayout
+from forerun.weights.packed.layout import PRECISIONS, HeadLayout
 
 # Whitening magnifies no direction beyond this share of the mean variance, since bf16 and int8
 # would then lose it.

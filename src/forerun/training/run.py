@@ -38,7 +38,7 @@ from forerun.training.workspace import MODEL_FILES, Workspace
 from forerun.utils.machine import format_size
 from forerun.utils.progress import progress_bar
 from forerun.weights.checkpoint import RECORD
-from forerun.weights.folder import WEIGHTS
+from forerun.weights.safetensors.folder import WEIGHTS
 
 MOST_DATA_BYTES = 32 << 30
 # Data may take this share of the free disk. With room for less than the floor, training is refused.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from forerun.errors import ModelError
 from forerun.models.spec import ModelSpec
-from forerun.weights.layout import Precision
+from forerun.weights.packed.layout import Precision
 from forerun.weights.tensor_reader import TensorReader
 
 CONFIG = "config.json"

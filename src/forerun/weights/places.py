@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from forerun.models.spec import ModelSpec
 from forerun.utils.arrays import Floats
-from forerun.weights.layout import Tensor
+from forerun.weights.packed.layout import Tensor
 
 
 class Source(NamedTuple):

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from forerun.errors import ModelError
 from forerun.utils.arrays import Floats
-from forerun.weights.layout import Layout, Tensor
+from forerun.weights.packed.layout import Layout, Tensor
 
 
 class TensorReader(Protocol):

@@ -22,9 +22,9 @@ from forerun.kv.manager import KvManager
 from forerun.kv.pages import PagePool
 from forerun.models.spec import ModelSpec
 from forerun.utils.arrays import Floats
-from forerun.weights.layout import PRECISIONS, Layout
+from forerun.weights.packed.layout import PRECISIONS, Layout
 from forerun.weights.places import Locator
-from forerun.weights.transformers_names import model_tensor_names
+from forerun.weights.safetensors.transformers_names import model_tensor_names
 
 
 class TritonBackend:

@@ -21,7 +21,7 @@ from forerun.models.layers import (
 )
 from forerun.models.streams import NgramEmbedding, StreamGate
 from forerun.utils.arrays import Floats
-from forerun.weights.layout import Layout
+from forerun.weights.packed.layout import Layout
 
 # The roles outside the layers that a pass reads.
 _MATRICES = ("embedding", "head", "rough_head", "layer_table", "layer_table_projection", "intake")

@@ -6,7 +6,7 @@ from forerun import _native
 from forerun._native import Format
 from forerun.backends.native.packed_model import PackedWeights
 from forerun.utils.machine import Memory
-from forerun.weights.layout import Layout
+from forerun.weights.packed.layout import Layout
 
 # Of the bytes that a step reads. Saving less is not worth the copy's memory.
 _LEAST_SAVING = 0.08

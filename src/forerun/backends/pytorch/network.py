@@ -12,8 +12,8 @@ import transformers
 from forerun.errors import ModelError, ResourceError
 from forerun.models.spec import text_config
 from forerun.models.unfit import cannot_roll_back, not_causal
-from forerun.weights.folder import Folder
-from forerun.weights.safetensors_files import open_tensors
+from forerun.weights.safetensors.folder import Folder
+from forerun.weights.safetensors.safetensors_files import open_tensors
 
 _ORDINARY_LAYERS = ("full_attention", "sliding_attention", "attention")
 # Through these a config could name code to fetch, or weights that are pickled.

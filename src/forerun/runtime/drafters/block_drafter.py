@@ -11,11 +11,11 @@ from forerun.runtime.loaders.block_loader import NativeBlockLoader
 from forerun.speculation.proposers.base import Proposer
 from forerun.speculation.proposers.block_proposer import BlockProposer
 from forerun.speculation.runners.block_runner import BlockRunner
-from forerun.weights.block_checkpoint import BlockCheckpoint
 from forerun.weights.checkpoint import CONFIG
-from forerun.weights.folder import Folder
-from forerun.weights.head_checkpoint import HeadTarget
-from forerun.weights.layout import Precision
+from forerun.weights.packed.layout import Precision
+from forerun.weights.safetensors.block_checkpoint import BlockCheckpoint
+from forerun.weights.safetensors.folder import Folder
+from forerun.weights.safetensors.head_checkpoint import HeadTarget
 
 # As for a head. The Markov matrices are small beside the output matrix, so they keep more bits.
 _FINER = tuple((role, Format.q8) for role in ("fuse", "markov_in", "markov_out"))

@@ -15,9 +15,9 @@ from forerun.speculation.proposers.base import Proposer
 from forerun.speculation.proposers.draft_model import DraftModelProposer
 from forerun.speculation.runners.head_runner import HeadRunner
 from forerun.weights.checkpoint import CONFIG
-from forerun.weights.folder import Folder
-from forerun.weights.head_checkpoint import HeadCheckpoint, HeadTarget
-from forerun.weights.layout import Precision
+from forerun.weights.packed.layout import Precision
+from forerun.weights.safetensors.folder import Folder
+from forerun.weights.safetensors.head_checkpoint import HeadCheckpoint, HeadTarget
 
 # A head's output matrix is a third of its step, so there q4 pays.
 _HEAD_PRECISION = Precision("q4", Format.q4, Format.q4, (("fuse", Format.q8),))

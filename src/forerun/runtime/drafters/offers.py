@@ -14,9 +14,9 @@ from forerun.runtime.loaders.native_loaders import NativeLoader, sparsity_of
 from forerun.runtime.trained_drafters import trained_for
 from forerun.speculation.policy.costs import DENSE, NOVELTY, Sparsity
 from forerun.utils.machine import format_size
-from forerun.weights import hub
-from forerun.weights.folder import WEIGHTS
-from forerun.weights.layout import OwnDrafterLayout
+from forerun.weights.hub import hub_client
+from forerun.weights.packed.layout import OwnDrafterLayout
+from forerun.weights.safetensors.folder import WEIGHTS
 
 # A drafter that is not this much smaller, or that gains less than this, costs about what it saves.
 _LEAST_RATIO, _LEAST_GAIN = 2.4, 1.05
@@ -42,7 +42,9 @@ class Offer(NamedTuple):
 
     def download(self) -> str:
         """Its size, if it is still to be made."""
-        return format_size(self.size) if self.size and not hub.has(self.name, WEIGHTS) else ""
+        return (
+            format_size(self.size) if self.size and not hub_client.has(self.name, WEIGHTS) else ""
+        )
 
 
 def offers_for(target: TargetLoader) -> list[Offer]:

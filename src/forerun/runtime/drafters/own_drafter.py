@@ -24,7 +24,7 @@ from forerun.speculation.runners.assistant_runner import AssistantRunner
 from forerun.speculation.runners.head_runner import HeadRunner
 from forerun.weights.checkpoint import CONFIG, Checkpoint
 from forerun.weights.gguf.gguf_checkpoint import GgufCheckpoint
-from forerun.weights.layout import PRECISIONS, OwnDrafterLayout
+from forerun.weights.packed.layout import PRECISIONS, OwnDrafterLayout
 
 # What to expect until guesses have been checked. Its makers report more.
 OWN_ACCEPTANCE = 0.75

@@ -22,7 +22,7 @@ from forerun.speculation.proposers.draft_model import DraftModelProposer
 from forerun.speculation.proposers.foreign_model import ForeignModelProposer
 from forerun.speculation.runners.draft_runner import DraftRunner, SelfRunner
 from forerun.text.transcoder import Transcoder
-from forerun.weights.layout import PRECISIONS, Precision
+from forerun.weights.packed.layout import PRECISIONS, Precision
 
 _FOUR_BITS = (
     Format.q4,

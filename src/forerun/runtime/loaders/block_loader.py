@@ -14,10 +14,10 @@ from forerun.errors import ModelError
 from forerun.runtime.loaders.base import MemoryPlan, TargetLoader, tapped_page_bytes
 from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.utils.machine import Memory, available_memory
-from forerun.weights.block_checkpoint import BlockCheckpoint
-from forerun.weights.layout import BlockLayout, Precision
-from forerun.weights.packed_cache import load_packed
-from forerun.weights.packing import NOT_FINITE
+from forerun.weights.packed.layout import BlockLayout, Precision
+from forerun.weights.packed.packed_cache import load_packed
+from forerun.weights.packed.packing import NOT_FINITE
+from forerun.weights.safetensors.block_checkpoint import BlockCheckpoint
 
 
 class NativeBlockLoader:

@@ -12,9 +12,9 @@ from forerun.runtime.loaders.base import MemoryPlan, tapped_page_bytes
 from forerun.runtime.model import Model
 from forerun.speculation.policy.costs import DENSE, Sparsity
 from forerun.utils.machine import available_memory
-from forerun.weights.head_checkpoint import HeadCheckpoint
-from forerun.weights.layout import HeadLayout, Layout, Precision
-from forerun.weights.packed_cache import load_packed
+from forerun.weights.packed.layout import HeadLayout, Layout, Precision
+from forerun.weights.packed.packed_cache import load_packed
+from forerun.weights.safetensors.head_checkpoint import HeadCheckpoint
 
 
 def sparsity_of(layout: Layout | None) -> Sparsity:

@@ -17,8 +17,8 @@ from forerun.runtime.loaders.base import MemoryPlan, tapped_page_bytes
 from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.utils.machine import available_memory
 from forerun.weights.checkpoint import Checkpoint
-from forerun.weights.layout import PRECISIONS, OwnDrafterLayout, Precision
-from forerun.weights.packed_cache import load_packed
+from forerun.weights.packed.layout import PRECISIONS, OwnDrafterLayout, Precision
+from forerun.weights.packed.packed_cache import load_packed
 
 
 def _precision(spec: MtpSpec | AssistantSpec, target: NativeLoader) -> Precision:

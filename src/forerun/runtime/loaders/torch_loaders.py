@@ -17,10 +17,10 @@ from forerun.kv.pages import PagePool
 from forerun.runtime.loaders.base import MemoryPlan, tapped_page_bytes
 from forerun.runtime.loaders.triton_loaders import triton_head, triton_model
 from forerun.runtime.model import Model
-from forerun.weights.folder import Folder
-from forerun.weights.head_checkpoint import HeadCheckpoint
-from forerun.weights.layout import PRECISIONS, HeadLayout
-from forerun.weights.packing import NOT_FINITE
+from forerun.weights.packed.layout import PRECISIONS, HeadLayout
+from forerun.weights.packed.packing import NOT_FINITE
+from forerun.weights.safetensors.folder import Folder
+from forerun.weights.safetensors.head_checkpoint import HeadCheckpoint
 
 _log = logging.getLogger("forerun")
 

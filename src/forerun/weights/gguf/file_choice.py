@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 
 from forerun.errors import HubUnreachable, ModelError
-from forerun.weights import hub
-from forerun.weights.hub_names import HubName
+from forerun.weights.hub import hub_client
+from forerun.weights.hub.hub_names import HubName
 
 # The first is Ollama's and llama.cpp's default. All have kernels of their own.
 _PREFERRED = (
@@ -44,11 +44,15 @@ def file_named(name: HubName) -> str:
     if _ENDING.search(name.file):
         return name.file
     if (
-        len(found := _tagged(models_among(hub.cached_files(name.repo, name.revision)), name.file))
+        len(
+            found := _tagged(
+                models_among(hub_client.cached_files(name.repo, name.revision)), name.file
+            )
+        )
         == 1
     ):
         return found[0]
-    files = models_among(hub.listed_files(name.repo, name.revision))
+    files = models_among(hub_client.listed_files(name.repo, name.revision))
     if not files:
         raise ModelError(
             f"{name.repo} has no GGUF files; leave out :{name.file}, "
@@ -61,10 +65,10 @@ def file_named(name: HubName) -> str:
 
 def default_file(name: HubName) -> str | None:
     """None if the repository has safetensors, or no GGUF."""
-    files = hub.cached_files(name.repo, name.revision)
+    files = hub_client.cached_files(name.repo, name.revision)
     if not _has_safetensors(files) and not _tagged(models_among(files), _PREFERRED[0]):
         try:
-            files = hub.listed_files(name.repo, name.revision)
+            files = hub_client.listed_files(name.repo, name.revision)
         except HubUnreachable:
             if not models_among(files):
                 raise

@@ -9,7 +9,6 @@ from typing import Any
 
 from forerun.errors import InputError, ModelError
 from forerun.models.spec import ModelSpec
-from forerun.weights import hub
 from forerun.weights.checkpoint import (
     CONFIG,
     GENERATION_CONFIG,
@@ -23,8 +22,9 @@ from forerun.weights.gguf.gguf_reader import GgufReader
 from forerun.weights.gguf.header import Header, read_header
 from forerun.weights.gguf.metadata import model_config, sampling_config
 from forerun.weights.gguf.vocabulary import Vocabulary
-from forerun.weights.hub_names import HubName, hub_name
-from forerun.weights.layout import Precision, layout_of
+from forerun.weights.hub import hub_client
+from forerun.weights.hub.hub_names import HubName, hub_name
+from forerun.weights.packed.layout import Precision, layout_of
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 _MOST_PARTS = 1000
@@ -110,7 +110,7 @@ class GgufCheckpoint:
     def _fetch(self, named: HubName) -> list[Path]:
         repo, filename, paths = named.repo, named.file or "", []
         for part in _all_parts(filename):
-            if (path := hub.fetch(repo, part, named.revision)) is None:
+            if (path := hub_client.fetch(repo, part, named.revision)) is None:
                 raise ModelError(
                     f"the hub has no {part} in {repo}; "
                     f"`forerun pull {repo} --list` shows what it has"

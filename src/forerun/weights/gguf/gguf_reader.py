@@ -17,7 +17,7 @@ from forerun.utils.machine import format_size
 from forerun.weights.checkpoint import read_bytes
 from forerun.weights.gguf.gguf_names import gguf_names
 from forerun.weights.gguf.header import Stored
-from forerun.weights.layout import PRECISIONS, Layout, Precision, Tensor, layout_of
+from forerun.weights.packed.layout import PRECISIONS, Layout, Precision, Tensor, layout_of
 from forerun.weights.places import Locator
 
 # These store each head's queries and keys with the two values that turn together side by side.

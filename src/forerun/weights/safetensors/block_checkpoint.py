@@ -8,11 +8,11 @@ from forerun.errors import InputError, ModelError, Unsupported
 from forerun.models.dflash import BlockSpec, read_block_spec
 from forerun.models.spec import ModelSpec
 from forerun.weights.checkpoint import CONFIG
-from forerun.weights.folder import Folder
-from forerun.weights.head_checkpoint import HeadTarget, output_ids
-from forerun.weights.layout import PRECISIONS, BlockLayout
-from forerun.weights.safetensors_reader import SafetensorsReader
-from forerun.weights.transformers_names import block_tensor_names
+from forerun.weights.packed.layout import PRECISIONS, BlockLayout
+from forerun.weights.safetensors.folder import Folder
+from forerun.weights.safetensors.head_checkpoint import HeadTarget, output_ids
+from forerun.weights.safetensors.safetensors_reader import SafetensorsReader
+from forerun.weights.safetensors.transformers_names import block_tensor_names
 
 # Tables are padded to a round size. Qwen2.5's largest has 399 rows beyond its tokenizer.
 _MOST_PADDING = 1024

@@ -14,15 +14,15 @@ from forerun.models.spec import ModelSpec
 from forerun.utils.arrays import Floats
 from forerun.utils.checks import is_integer
 from forerun.weights.checkpoint import CONFIG, FREQUENT, Checkpoint
-from forerun.weights.folder import Folder
-from forerun.weights.layout import Layout, Tensor
-from forerun.weights.safetensors_reader import SafetensorsReader
-from forerun.weights.tensor_reader import TensorReader
-from forerun.weights.transformers_names import (
+from forerun.weights.packed.layout import Layout, Tensor
+from forerun.weights.safetensors.folder import Folder
+from forerun.weights.safetensors.safetensors_reader import SafetensorsReader
+from forerun.weights.safetensors.transformers_names import (
     SPECFORGE_PREFIX,
     SPECULATORS_PREFIX,
     head_tensor_names,
 )
+from forerun.weights.tensor_reader import TensorReader
 
 
 class HeadTarget(NamedTuple):

@@ -15,10 +15,10 @@ from forerun.models.eagle3 import HeadSpec
 from forerun.models.spec import ModelSpec
 from forerun.models.streams import NgramEmbedding
 from forerun.utils.arrays import Floats
-from forerun.weights.layout import Layout, Tensor
+from forerun.weights.packed.layout import Layout, Tensor
 from forerun.weights.places import Locator, Names, Place
-from forerun.weights.safetensors_files import Stored, join_shards, list_tensors
-from forerun.weights.transformers_names import FOUR_BIT, model_tensor_names
+from forerun.weights.safetensors.safetensors_files import Stored, join_shards, list_tensors
+from forerun.weights.safetensors.transformers_names import FOUR_BIT, model_tensor_names
 
 _FLOAT_TYPES, _FP8_TYPES = ("BF16", "F16", "F32", "F64"), ("F8_E4M3", "F8_E5M2")
 # Where a checkpoint that also sees images keeps its text model.

@@ -25,8 +25,8 @@ from forerun.utils.files import cache_folder, replacing
 from forerun.utils.machine import Memory, format_size
 from forerun.utils.progress import late_progress_bar
 from forerun.weights.checkpoint import Packable
-from forerun.weights.layout import Layout
-from forerun.weights.packing import pack
+from forerun.weights.packed.layout import Layout
+from forerun.weights.packed.packing import pack
 
 FORMAT_VERSION = _native.LAYOUT_VERSION
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.utils.progress import progress_bar
-from forerun.weights.layout import Layout, Tensor
+from forerun.weights.packed.layout import Layout, Tensor
 from forerun.weights.tensor_reader import TensorReader
 
 # 16 MB as floats: all of a checkpoint that is ever in memory.

@@ -12,7 +12,6 @@ from forerun.models.own_drafters import is_assistant
 from forerun.models.spec import ModelSpec
 from forerun.utils.checks import whole_characters
 from forerun.utils.files import parse_json, read_text
-from forerun.weights import hub
 from forerun.weights.checkpoint import (
     CHAT_TEMPLATE,
     CONFIG,
@@ -25,8 +24,9 @@ from forerun.weights.checkpoint import (
     damaged,
     way_to_mend,
 )
-from forerun.weights.hub_names import hub_name
-from forerun.weights.safetensors_reader import SafetensorsReader
+from forerun.weights.hub import hub_client
+from forerun.weights.hub.hub_names import hub_name
+from forerun.weights.safetensors.safetensors_reader import SafetensorsReader
 
 WEIGHTS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
@@ -50,7 +50,7 @@ class Folder:
             self.identity = str(self.folder)
         elif not (named := hub_name(name)):
             raise ModelError(f"{name!r} is neither a folder nor a hub id such as owner/name")
-        elif config := hub.fetch(named.repo, CONFIG, named.revision):
+        elif config := hub_client.fetch(named.repo, CONFIG, named.revision):
             self.name = self.identity = str(named)
             self._repo, self.folder, self.revision = named.repo, config.parent, config.parent.name
         else:
@@ -124,7 +124,7 @@ class Folder:
             return path
         if self.revision is None or (self._complete and not required):
             return None
-        return hub.download(self._repo, filename, self.revision)
+        return hub_client.download(self._repo, filename, self.revision)
 
     def _require(self, filename: str) -> Path:
         if path := self._find(filename, required=True):

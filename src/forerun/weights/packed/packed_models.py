@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from forerun.errors import ResourceError
 from forerun.utils.files import cache_folder
-from forerun.weights.packed_cache import exclusive, file_label
+from forerun.weights.packed.packed_cache import exclusive, file_label
 
 # The second form is what a killed process leaves.
 _FILE = re.compile(r"((.+)-([0-9a-f]{12})-(\w+)\.packed)(\.\d+\.part)?")
