@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
 
-from forerun.backends.gpu import graphs, self_check, triton_backend, triton_head
+from forerun.backends.triton import graphs, self_check, triton_backend, triton_head
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter's products of bf16 are wrong.

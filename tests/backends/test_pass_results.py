@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forerun import ForerunError, SamplingParams
-from forerun.backends.gpu import ranking
 from forerun.backends.host_result import HostResult
 from forerun.backends.pass_result import Lottery, Scoring
 from forerun.backends.pytorch import device_scores
 from forerun.backends.pytorch.device_result import DeviceResult
+from forerun.backends.triton import ranking
 from forerun.errors import DeadEnd
 from forerun.sampling.sampler import Sampler
 from gpus import DEVICE

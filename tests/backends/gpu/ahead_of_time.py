@@ -12,11 +12,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from forerun import LLM, SamplingParams
-from forerun.backends.gpu import matmul, ranking, self_check
-from forerun.backends.gpu.norms import add_and_normalise
-from forerun.backends.gpu.paged_attention import AttentionWeights, attend
-from forerun.backends.gpu.slot_copies import copy_slots
 from forerun.backends.pass_result import Scoring
+from forerun.backends.triton import matmul, ranking, self_check
+from forerun.backends.triton.norms import add_and_normalise
+from forerun.backends.triton.paged_attention import AttentionWeights, attend
+from forerun.backends.triton.slot_copies import copy_slots
 from forerun.models.layers import Attention
 from forerun.models.rope import Rope
 from forerun.runtime import speculators

@@ -13,8 +13,8 @@ from triton.runtime.interpreter import GridExecutor
 from checkpoints import has_side_branch, logits_of, make_checkpoint, random_tokens, watch_commits
 from families import FAMILIES
 from forerun import Drafter, Proposal, SamplingParams
-from forerun.backends.gpu import matmul, ranking
 from forerun.backends.pytorch import device_result, devices
+from forerun.backends.triton import matmul, ranking
 from forerun.runtime import speculators
 from gpus import DEVICE, hurry_the_interpreter
 from heads import make_head, watch

@@ -7,13 +7,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forerun.backends.gpu import matmul
-from forerun.backends.gpu.norms import add_and_normalise
-from forerun.backends.gpu.paged_attention import AttentionWeights, attend, tile_rows
-from forerun.backends.gpu.pass_layout import lay_out
-from forerun.backends.gpu.slot_copies import copy_slots
 from forerun.backends.pytorch.device_states import copy_in_turn
 from forerun.backends.segments import PagedSegment, TokenTree
+from forerun.backends.triton import matmul
+from forerun.backends.triton.norms import add_and_normalise
+from forerun.backends.triton.paged_attention import AttentionWeights, attend, tile_rows
+from forerun.backends.triton.pass_layout import lay_out
+from forerun.backends.triton.slot_copies import copy_slots
 from forerun.kv.pages import PagePool
 from forerun.models.layers import Attention
 from forerun.models.rope import Rope

@@ -27,9 +27,9 @@ def triton_model(
     model: Model, network: Any, plan: MemoryPlan, context: int, rope_context: int
 ) -> TargetBackend | None:
     def load() -> TargetBackend:
-        from forerun.backends.gpu.layer_stack import check_supported
-        from forerun.backends.gpu.self_check import first_fault
-        from forerun.backends.gpu.triton_backend import TritonBackend
+        from forerun.backends.triton.layer_stack import check_supported
+        from forerun.backends.triton.self_check import first_fault
+        from forerun.backends.triton.triton_backend import TritonBackend
 
         if model.not_native:
             raise Unsupported(model.not_native)
@@ -47,7 +47,7 @@ def triton_head(
     name: str, network: HeadNetwork, token_ids: torch.Tensor, context: int, pool: PagePool
 ) -> HeadBackend | None:
     def load() -> HeadBackend:
-        from forerun.backends.gpu.triton_head import TritonHead
+        from forerun.backends.triton.triton_head import TritonHead
 
         return TritonHead(network, token_ids, context, pool)
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from forerun.backends.gpu.pass_layout import POSITION, SLOT
+from forerun.backends.triton.pass_layout import POSITION, SLOT
 
 
 @triton.jit(do_not_specialize=["rows", "tap"])

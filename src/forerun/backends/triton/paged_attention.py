@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from forerun.backends import base
-from forerun.backends.gpu.pass_layout import BRANCH, IN_LINE, POSITION, SLOT, TABLE, TILE_ROWS
+from forerun.backends.triton.pass_layout import BRANCH, IN_LINE, POSITION, SLOT, TABLE, TILE_ROWS
 from forerun.models.layers import Attention
 
 _PAGE = tl.constexpr(base.PAGE_SLOTS)

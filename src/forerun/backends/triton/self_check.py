@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from forerun.backends.base import Backend
-from forerun.backends.gpu.matmul import TILES
 from forerun.backends.pass_result import PassResult, Scoring
 from forerun.backends.pytorch.devices import agreement_tolerance
 from forerun.backends.pytorch.reference import reference_logits
 from forerun.backends.segments import Segment, TokenTree
+from forerun.backends.triton.matmul import TILES
 
 # More than one block of keys.
 _TOKENS = 70

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from forerun.backends.base import PAGE_SLOTS
-from forerun.backends.gpu import matmul, ranking
-from forerun.backends.gpu.graphs import SIZES, Graphs, padded_size
-from forerun.backends.gpu.layer_stack import LayerStack
-from forerun.backends.gpu.paged_attention import tile_rows
-from forerun.backends.gpu.pass_layout import OUTPUT, TOKEN
-from forerun.backends.gpu.slot_copies import copy_slots
 from forerun.backends.pass_result import PassResult
 from forerun.backends.pytorch.device_result import DeviceResult
 from forerun.backends.pytorch.device_states import DeviceStates
 from forerun.backends.pytorch.devices import GPU_CHUNK_TOKENS, dtype_name, on_device
 from forerun.backends.segments import Segment, note_states, paged
+from forerun.backends.triton import matmul, ranking
+from forerun.backends.triton.graphs import SIZES, Graphs, padded_size
+from forerun.backends.triton.layer_stack import LayerStack
+from forerun.backends.triton.paged_attention import tile_rows
+from forerun.backends.triton.pass_layout import OUTPUT, TOKEN
+from forerun.backends.triton.slot_copies import copy_slots
 from forerun.kv.manager import KvManager
 from forerun.kv.pages import PagePool
 from forerun.models.spec import ModelSpec

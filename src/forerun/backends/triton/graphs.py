@@ -6,8 +6,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from forerun.backends.gpu.pass_layout import FIELDS, lay_out
 from forerun.backends.segments import PagedSegment
+from forerun.backends.triton.pass_layout import FIELDS, lay_out
 
 # A pass is padded to one of these. A larger one is launched kernel by kernel, which it can afford.
 SIZES = (1, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768)

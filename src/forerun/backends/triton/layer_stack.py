@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from forerun.backends.gpu.matmul import Matrix, gated_product, partial_products
-from forerun.backends.gpu.norms import add_and_normalise
-from forerun.backends.gpu.paged_attention import AttentionWeights, attend
-from forerun.backends.gpu.slot_copies import copy_slots
+from forerun.backends.triton.matmul import Matrix, gated_product, partial_products
+from forerun.backends.triton.norms import add_and_normalise
+from forerun.backends.triton.paged_attention import AttentionWeights, attend
+from forerun.backends.triton.slot_copies import copy_slots
 from forerun.errors import Unsupported
 from forerun.kv.pages import SlotPairs
 from forerun.models.rope import Rope
