@@ -11,7 +11,7 @@ ORDER = [
     *("__init__", "__main__", "cli", "server", "training", "bench", "llm", "prompt_files"),
     *("runtime", "chat", "engine", "speculation", "sampling", "text"),
     *("backends", "kv", "weights", "models"),
-    *("config", "drafter", "utils", "errors", "_native"),
+    *("config", "drafter", "system", "utils", "errors", "_native"),
 ]
 MODULES = {
     ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): path

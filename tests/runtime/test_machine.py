@@ -9,7 +9,8 @@ import pytest
 
 from forerun.config import parse_config
 from forerun.runtime.runtime import load_runtime
-from forerun.utils import cgroups, machine
+from forerun.system import cgroups
+from forerun.utils import machine
 
 MB = 1 << 20
 V1 = "4:memory:/pod/app\n2:cpu,cpuacct:/pod/app\n1:cpuset:/other\n0::/\n"

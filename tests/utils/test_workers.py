@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from forerun.errors import InputError, LimitExceeded
+from forerun.system.workers import Workers
 from forerun.utils.bugs import WorkerBug
-from forerun.utils.workers import Workers
 from waiting import until
 
 

@@ -31,7 +31,7 @@ from forerun.utils.portable import Portable
 if TYPE_CHECKING:  # slow to import, and only grammars and the server need them
     from forerun.sampling.grammar import Grammar
     from forerun.sampling.grammar_compiler import Mask
-    from forerun.utils.workers import Worker, Workers
+    from forerun.system.workers import Worker, Workers
 
 # The processor time that compiling may take: so much, and more in proportion to the grammar.
 COMPILE_SECONDS, COMPILE_SECONDS_A_MB = 0.5, 10
@@ -65,7 +65,7 @@ class ChatProcessor(Portable):
 
     @cached_property
     def workers(self) -> "Workers":
-        from forerun.utils.workers import Workers
+        from forerun.system.workers import Workers
 
         return Workers(self)
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from forerun.errors import DeadEnd, LimitExceeded, MaskNotReady, WorkerLost
 from forerun.sampling.grammar_compiler import Mask, advance
-from forerun.utils.workers import Worker
+from forerun.system.workers import Worker
 
 MASK_SECONDS = 0.5  # of processor time, for one token
 _LONGEST_WAIT = 0.1  # of the engine, for all the masks of one round

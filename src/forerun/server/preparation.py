@@ -11,7 +11,7 @@ from forerun.chat.query import Choice
 from forerun.server.apis.api_errors import blame_on
 from forerun.server.apis.endpoints import ENDPOINTS
 from forerun.server.apis.exchange import Endpoint, Parsed, ParsedBody, ServedModel
-from forerun.utils.workers import Worker
+from forerun.system.workers import Worker
 
 _Result = TypeVar("_Result")
 

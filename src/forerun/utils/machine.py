@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 from forerun.errors import ResourceError
-from forerun.utils.cgroups import cpu_quotas, memory_left, read_lines, read_numbers
+from forerun.system.cgroups import cpu_quotas, memory_left, read_lines, read_numbers
 from forerun.utils.checks import check_integer, refuse
 
 _DEVICES = Path("/sys/devices")

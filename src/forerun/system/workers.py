@@ -16,8 +16,8 @@ from multiprocessing.connection import Connection
 from typing import Any, Protocol, TypeVar, cast
 
 from forerun.errors import LimitExceeded, ResourceError, WorkerLost
-from forerun.utils import fork_server
-from forerun.utils.fork_server import FORK, MEMORY_BYTES, NUMBER, OUT_OF_MEMORY
+from forerun.system import fork_server
+from forerun.system.fork_server import FORK, MEMORY_BYTES, NUMBER, OUT_OF_MEMORY
 from forerun.utils.machine import format_size
 
 _Result = TypeVar("_Result")
@@ -68,7 +68,7 @@ class Workers:
 
 
 class _ForkServer:
-    """Our end of `forerun.utils.fork_server`."""
+    """Our end of `forerun.system.fork_server`."""
 
     def __init__(self, resident: bytes) -> None:
         self._socket, theirs = socket.socketpair()

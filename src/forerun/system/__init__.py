@@ -1,0 +1,1 @@
+"""All that depends on the operating system: cores, memory, files and processes."""
