@@ -1,6 +1,7 @@
 """Records what the installed Forerun offers and stores, for later releases to be tested against.
 
-At a release, from the repository's root: PYTHONPATH=tests python tests/releases/record.py FOLDER
+At a release, from the repository's root:
+PYTHONPATH=tests/support python tests/releases/record.py FOLDER
 """
 
 import json

@@ -83,7 +83,7 @@ def root(tmp_path_factory):
         ]
         for name, flags in (dict.fromkeys([*NAMES, "assistant", "mxfp4"], ()) | VARIANTS).items()
     ]
-    script = Path(__file__).parents[1] / "convert_with_llama_cpp.py"
+    script = Path(__file__).parents[1] / "support" / "convert_with_llama_cpp.py"
     run = subprocess.run(
         [sys.executable, script, SOURCE, *map(json.dumps, jobs)], capture_output=True, text=True
     )
