@@ -9,7 +9,7 @@ from functools import cache
 
 from forerun import LLM, SamplingParams, Stats
 from forerun.bench.comparison import total
-from forerun.utils.machine import physical_cores
+from forerun.system.cores import physical_cores
 
 PARAMS = SamplingParams(max_tokens=32, ignore_eos=True)
 PROMPTS = ("Explain how tides work.", "Write a function that reverses a list.", "Name five rivers.")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from forerun import Stats
-from forerun.utils.machine import physical_cores
+from forerun.system.cores import physical_cores
 from harness import listening
 
 

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from checkpoints import make_checkpoint
 from dialects import DIALECTS, make_speaker
 from families import ALL_FAMILIES
-from forerun.utils.machine import may_have_gpu
+from forerun.system.gpu_drivers import may_have_gpu
 
 # Test files run side by side, and PyTorch's idle threads would spin against each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

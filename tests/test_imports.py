@@ -58,3 +58,28 @@ def test_no_two_modules_share_a_name():
     """Except that any package may state its interface in a `base`."""
     counts = Counter(path.stem for path in MODULES.values())
     assert {name for name, count in counts.items() if count > 1} == {"__init__", "base"}
+
+
+SYSTEM_MODULES = "ctypes fcntl mmap msvcrt psutil pty resource select signal termios"
+SYSTEM_CALLS = "fork geteuid getuid kill open pread preadv register_at_fork sched_getaffinity"
+
+
+def uses_of_the_system(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        match node:
+            case ast.Import(names=names):
+                yield from {one.name for one in names} & set(SYSTEM_MODULES.split())
+            case ast.ImportFrom(module=module) if module in SYSTEM_MODULES.split():
+                yield module
+            case ast.Attribute(value=ast.Name(id="os"), attr=name) if name in SYSTEM_CALLS.split():
+                yield f"os.{name}"
+            case ast.Attribute(value=ast.Name(id="sys"), attr="platform"):
+                yield "sys.platform"
+            case ast.Constant(value=str(text)) if text.startswith(("/proc/", "/sys/", "/dev/")):
+                yield text
+
+
+def test_only_the_system_package_depends_on_the_operating_system():
+    users = {name for name, path in MODULES.items() if any(uses_of_the_system(path))}
+    assert "system.cores" in users
+    assert {name for name in users if package(name) != "system"} == set()

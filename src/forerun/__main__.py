@@ -1,8 +1,9 @@
 """The entry point of the `forerun` command."""
 
 import os
-import signal
 import sys
+
+from forerun.system.signals import on_stop
 
 
 def main() -> None:
@@ -10,14 +11,12 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     received: list[int] = []
 
-    def stop(number: int, _frame: object) -> None:
+    def stop(number: int) -> None:
         # Ending by an exception gives unfinished files their clean-up.
         received.append(number)
         raise KeyboardInterrupt
 
-    signal.signal(signal.SIGTERM, stop)
-    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
-        signal.signal(signal.SIGINT, stop)
+    on_stop(stop)
     try:
         from forerun.cli.app import run
 

@@ -9,8 +9,9 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from forerun.drafter import Drafter
 from forerun.errors import InputError
+from forerun.system.cores import physical_cores
 from forerun.utils.checks import check_choice, check_integer, check_text, is_list, refuse
-from forerun.utils.machine import parse_size, physical_cores
+from forerun.utils.sizes import parse_size
 
 DraftChoice: TypeAlias = str | os.PathLike[str] | Drafter
 VerifierName: TypeAlias = Literal["coupled", "rejection"]

@@ -18,8 +18,9 @@ from forerun import LLM, ForerunError, SamplingParams
 from forerun.runtime import speculators
 from forerun.runtime.drafters import drafter_set as drafters
 from forerun.runtime.drafters.offers import Offer
-from forerun.utils import machine
+from forerun.utils.sizes import parse_size
 from forerun.weights.packed import packed_cache as cache_module
+from forerun.weights.packed import packed_file
 from loaded import Loaded
 
 SHORT = SamplingParams(max_tokens=8, logprobs=0)
@@ -72,7 +73,7 @@ def test_new_weights_or_a_new_layout_replace_the_cache(
     before = answer(model)
     shutil.copy2(tiny_sibling / "model.safetensors", model)
     after = answer(model)
-    monkeypatch.setattr(cache_module, "FORMAT_VERSION", cache_module.FORMAT_VERSION + 1)
+    monkeypatch.setattr(packed_file, "FORMAT_VERSION", packed_file.FORMAT_VERSION + 1)
     assert answer(model) == after != before
     assert (len(packs), len(list(cache.glob("*.packed")))) == (3, 1)
 
@@ -270,7 +271,7 @@ def test_kv_is_resident_only_while_it_is_used_or_cached():
     ("text", "size"), [("512", 512), ("4GB", 4 << 30), ("1.5 gib", 3 << 29), ("300m", 300 << 20)]
 )
 def test_sizes(text, size):
-    assert machine.parse_size("memory", text) == size
+    assert parse_size("memory", text) == size
 
 
 def test_a_drafter_whose_warm_up_was_stalled_still_drafts(tiny, tiny_sibling, monkeypatch):

@@ -7,9 +7,9 @@ from transformers import AutoModelForCausalLM
 
 from checkpoints import make_checkpoint, random_tokens
 from forerun import _native
+from forerun.system.memory import Memory
 from forerun.training import rounding
 from forerun.training.rounding import rounded
-from forerun.utils.machine import Memory
 
 
 def packed(weights):

@@ -12,7 +12,7 @@ from checkpoints import backend_for, edit_json, logits_of, random_tokens
 from forerun import LLM, ForerunError
 from forerun._native import Format
 from forerun.runtime.model import Model
-from forerun.weights.packed import packed_cache
+from forerun.weights.packed import packed_file
 from quantised import as_fp8, as_mxfp4, rewritten
 from references import reference
 
@@ -130,9 +130,9 @@ def test_a_feature_that_is_not_computed_is_named(checkpoint_of, tmp_path, family
 def test_a_large_packed_file_is_mapped_and_checked_only_once_it_has_changed(
     tiny, cache, monkeypatch
 ):
-    monkeypatch.setattr(packed_cache, "_MAPPED_FROM", 0)
-    expected, sums, checksum = logits(tiny), [], packed_cache._checksum
-    monkeypatch.setattr(packed_cache, "_checksum", lambda *a: sums.append(a) or checksum(*a))
+    monkeypatch.setattr(packed_file, "_MAPPED_FROM", 0)
+    expected, sums, checksum = logits(tiny), [], packed_file.checksum_of
+    monkeypatch.setattr(packed_file, "checksum_of", lambda *a: sums.append(a) or checksum(*a))
     assert not backend_for(tiny, "bf16").weights.data.flags.writeable
     assert np.array_equal(logits(tiny), expected)
     assert not sums

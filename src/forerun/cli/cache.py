@@ -12,8 +12,8 @@ from forerun.errors import InputError
 from forerun.kv.disk.disk_store import prefix_folder
 from forerun.kv.disk.file_index import sizes_by_model
 from forerun.utils.files import cache_folder
-from forerun.utils.machine import format_size
 from forerun.utils.progress import printable
+from forerun.utils.sizes import format_size
 from forerun.weights.packed.packed_models import packed_models
 
 cache = typer.Typer(

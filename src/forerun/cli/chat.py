@@ -2,9 +2,7 @@
 
 import contextlib
 import re
-import signal
 import sys
-from collections.abc import Iterator
 from typing import Annotated
 
 import typer
@@ -21,6 +19,7 @@ from forerun.engine.request import Request
 from forerun.errors import GenerationError, InputError
 from forerun.runtime.placement import place_target
 from forerun.runtime.runtime import load_runtime
+from forerun.system.signals import interruptible
 from forerun.utils.progress import say
 
 # "/think" and "/no_think" are meant for the model.
@@ -90,30 +89,11 @@ def _take_turn(driver: BlockingDriver, conversation: Conversation, message: str)
 
 def _answer(driver: BlockingDriver, request: Request) -> Message:
     printer, reasoning, content = AnswerPrinter(apart=sys.stdout.isatty()), "", ""
-    with _interruptible(), contextlib.closing(driver.run([request], progress=True)) as chunks:
+    guard = interruptible() if at_terminal() else contextlib.nullcontext()
+    with guard, contextlib.closing(driver.run([request], progress=True)) as chunks:
         for chunk in chunks:
             reasoning, content = reasoning + chunk.reasoning, content + chunk.content
             printer.show(chunk)
     printer.finish()
     print(statistics_line(request.stats), file=sys.stderr)
     return {"role": "assistant", "content": content, "reasoning_content": reasoning or None}
-
-
-@contextlib.contextmanager
-def _interruptible() -> Iterator[None]:
-    """At a terminal, Ctrl-C ends only the block."""
-
-    class Interrupted(BaseException):
-        pass
-
-    def interrupt(_number: int, _frame: object) -> None:
-        raise Interrupted
-
-    earlier = signal.getsignal(signal.SIGINT)
-    if at_terminal():
-        signal.signal(signal.SIGINT, interrupt)
-    try:
-        with contextlib.suppress(Interrupted):
-            yield
-    finally:
-        signal.signal(signal.SIGINT, earlier)

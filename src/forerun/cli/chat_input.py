@@ -1,7 +1,6 @@
 """The messages that a user types or pipes to `forerun chat`."""
 
 import os
-import select
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import platformdirs
 
+from forerun.system.file_access import has_input, open_private
 from forerun.utils.checks import whole_characters
 from forerun.utils.files import read_lines
 from forerun.utils.progress import say
@@ -84,7 +84,7 @@ def _history() -> "History | None":
     path = history_file()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+        os.close(open_private(path))
     except OSError as error:
         say(_NOT_KEPT.format(error))
         return None
@@ -101,7 +101,7 @@ def _keys() -> "KeyBindings":
     @keys.add("c-j", filter=~is_searching)
     def send(event: "KeyPressEvent") -> None:
         # Not every terminal marks a paste, but nobody types as fast as one arrives.
-        if event.key_processor.input_queue or select.select([sys.stdin], [], [], 0.01)[0]:
+        if event.key_processor.input_queue or has_input(sys.stdin, 0.01):
             event.current_buffer.insert_text("\n")
         else:
             event.current_buffer.validate_and_handle()

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import select
 import sys
 from pathlib import Path
 from typing import Annotated, Any, TextIO
@@ -26,6 +25,7 @@ from forerun.engine.blocking_driver import BlockingDriver
 from forerun.errors import GenerationError, InputError
 from forerun.prompt_files.prompt_entries import read_prompts
 from forerun.runtime.runtime import load_runtime
+from forerun.system.file_access import has_input
 from forerun.utils.checks import refuse
 from forerun.utils.files import parse_json, read_stream, read_text
 from forerun.utils.progress import say
@@ -150,7 +150,7 @@ def _prompt_text(prompt: str | None, raw: bool) -> str:
 def _speaks(stdin: TextIO) -> bool:
     """A program that starts us may leave a pipe open, and never write to it."""
     with contextlib.suppress(io.UnsupportedOperation):  # it is no file, and so cannot block
-        if not select.select([stdin], [], [], _PIPE_SECONDS)[0]:
+        if not has_input(stdin, _PIPE_SECONDS):
             say(
                 f"standard input has been silent for {_PIPE_SECONDS} s, so it is left out; give "
                 "</dev/null to skip the wait, or - as the prompt to wait for it"

@@ -12,8 +12,8 @@ from forerun.errors import InputError, ModelError
 from forerun.runtime.drafters.offers import offers_for
 from forerun.runtime.model import drafter_kind, open_checkpoint
 from forerun.runtime.placement import place_target
-from forerun.utils.machine import format_size
 from forerun.utils.progress import printable, say
+from forerun.utils.sizes import format_size
 from forerun.weights.checkpoint import CONFIG, Checkpoint
 from forerun.weights.gguf.file_choice import models_among
 from forerun.weights.hub import hub_client

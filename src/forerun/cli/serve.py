@@ -10,7 +10,7 @@ from forerun.cli.options import ModelOptions, SamplingDefaults, inline_or_file, 
 from forerun.engine.scheduler import MAX_RUNNING
 from forerun.errors import ResourceError
 from forerun.server.server_config import ServerConfig, parse_replicas
-from forerun.utils.machine import parse_size
+from forerun.utils.sizes import parse_size
 
 
 @with_groups

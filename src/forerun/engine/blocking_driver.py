@@ -1,6 +1,5 @@
 """The driver of the Python API and the command line."""
 
-import os
 import threading
 import weakref
 from collections import Counter
@@ -11,6 +10,7 @@ from forerun.engine.engine import Engine
 from forerun.engine.request import Request
 from forerun.engine.results import Chunk, Completion
 from forerun.errors import ForerunError, GenerationError, WorkerLost
+from forerun.system.signals import after_fork
 from forerun.utils.progress import late_progress_bar
 
 if TYPE_CHECKING:
@@ -204,4 +204,4 @@ def _after_fork() -> None:
         driver.after_fork()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+after_fork(_after_fork)

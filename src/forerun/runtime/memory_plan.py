@@ -9,7 +9,8 @@ from forerun.engine.scheduler import MAX_RUNNING, MAX_RUNNING_ON_GPU
 from forerun.errors import InputError, ResourceError
 from forerun.runtime.loaders.base import MemoryPlan, ModelLoader, TargetLoader
 from forerun.runtime.loaders.native_loaders import NativeLoader
-from forerun.utils.machine import available_memory, format_size
+from forerun.system.memory import available_memory
+from forerun.utils.sizes import format_size
 
 # The interpreter, tokenizers and a pass's working memory, when the budget is all that is free.
 _HEADROOM = 256 << 20

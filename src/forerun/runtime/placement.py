@@ -8,8 +8,8 @@ from forerun.errors import InputError, ModelError
 from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.runtime.model import Model
+from forerun.system.gpu_drivers import may_have_gpu
 from forerun.utils.bugs import one_line
-from forerun.utils.machine import may_have_gpu
 from forerun.weights.packed.layout import PRECISIONS
 
 _log = logging.getLogger("forerun")

@@ -7,7 +7,6 @@ import contextlib
 import gc
 import ipaddress
 import logging
-import signal
 import socket
 import threading
 from collections.abc import Iterator
@@ -23,6 +22,7 @@ from forerun.server.replicas import cluster
 from forerun.server.routes import Routes
 from forerun.server.server_config import ServerConfig
 from forerun.server.service import LocalService, Service
+from forerun.system.signals import on_stop
 
 # Left to itself the kernel buffers megabytes, and would hide a client that has stopped reading.
 _SEND_BUFFER = 64 << 10
@@ -89,13 +89,9 @@ def _listen(options: ServerConfig) -> socket.socket:
 def _drain_on_signal(server: uvicorn.Server) -> None:
     """A second signal meets the handlers that were there before, and ends the process at once."""
 
-    def drain(_number: int, _frame: object) -> None:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
+    def drain(_number: int) -> None:
+        restore()
         server.should_exit = True
         _log.info("finishing the requests that have begun; stop again to drop them")
 
-    earlier = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
-    for number, handler in earlier.items():
-        if handler != signal.SIG_IGN:
-            signal.signal(number, drain)
+    restore = on_stop(drain)

@@ -18,7 +18,7 @@ from typing import Any, Protocol, TypeVar, cast
 from forerun.errors import LimitExceeded, ResourceError, WorkerLost
 from forerun.system import fork_server
 from forerun.system.fork_server import FORK, MEMORY_BYTES, NUMBER, OUT_OF_MEMORY
-from forerun.utils.machine import format_size
+from forerun.utils.sizes import format_size
 
 _Result = TypeVar("_Result")
 # A process that forks must have one thread, and a backtrace takes seconds to print.

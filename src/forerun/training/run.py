@@ -35,8 +35,8 @@ from forerun.training.questions import Question, asked, invented
 from forerun.training.trainer import Trainer, has_begun
 from forerun.training.verdict import Verdict, compare
 from forerun.training.workspace import MODEL_FILES, Workspace
-from forerun.utils.machine import format_size
 from forerun.utils.progress import progress_bar
+from forerun.utils.sizes import format_size
 from forerun.weights.checkpoint import RECORD
 from forerun.weights.safetensors.folder import WEIGHTS
 

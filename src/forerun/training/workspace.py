@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from forerun.errors import InputError, ResourceError
 from forerun.utils.checks import check_number
 from forerun.utils.files import parse_json, read_text, replacing_path
-from forerun.utils.machine import format_size
+from forerun.utils.sizes import format_size
 from forerun.weights.checkpoint import RECORD
 
 FORMAT_VERSION = 1

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, cast
 import platformdirs
 
 from forerun.errors import InputError
-from forerun.utils.machine import format_size
+from forerun.utils.sizes import format_size
 
 # The largest tokenizer files are about 35 MB.
 MAX_TEXT_BYTES = 256 << 20

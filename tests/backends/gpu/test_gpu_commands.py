@@ -21,7 +21,7 @@ def test_every_kernel_compiles(tmp_path, capability):
         [sys.executable, script, str(capability)], env=environment, text=True
     )
     compiled = [line.split() for line in out.splitlines()]
-    sources = "".join(path.read_text() for path in ROOT.glob("src/forerun/backends/gpu/*.py"))
+    sources = "".join(path.read_text() for path in ROOT.glob("src/forerun/backends/triton/*.py"))
     assert {name for name, _ in compiled} == set(re.findall(r"def (\w+_kernel)\(", sources))
     # What a block may have on the smallest GPU of capability 8.
     assert capability > 80 or max(int(shared) for _, shared in compiled) <= 99 << 10

@@ -15,9 +15,9 @@ from forerun.kv.manager import KvManager
 from forerun.kv.pages import PagePool, SlotPairs
 from forerun.kv.stateful_manager import StatefulKvManager
 from forerun.models.spec import ModelSpec
+from forerun.system.memory import Memory
 from forerun.utils.arrays import Floats
 from forerun.utils.checks import check_choice
-from forerun.utils.machine import Memory
 
 # Of a prompt's chunk, each expert should get about so many rows, within a limit on the chunk.
 _ROWS_AN_EXPERT, _LARGEST_CHUNK = 32, 256

@@ -5,7 +5,7 @@ from dataclasses import replace
 from forerun import _native
 from forerun._native import Format
 from forerun.backends.native.packed_model import PackedWeights
-from forerun.utils.machine import Memory
+from forerun.system.memory import Memory
 from forerun.weights.packed.layout import Layout
 
 # Of the bytes that a step reads. Saving less is not worth the copy's memory.

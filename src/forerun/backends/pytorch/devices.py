@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from forerun.errors import InputError
-from forerun.utils.machine import available_memory
+from forerun.system.memory import available_memory
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 # The rest of a GPU's memory is for a pass's own tensors.

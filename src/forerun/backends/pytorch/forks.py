@@ -1,11 +1,11 @@
 """What is left of PyTorch in a process that was forked after a model had been loaded."""
 
 import logging
-import os
 
 import torch
 
 from forerun.errors import ForerunError
+from forerun.system.signals import after_fork
 
 # Types of device: those that have held a model, and those that did so before a fork.
 _used: set[str] = set()
@@ -40,4 +40,4 @@ def _after_fork() -> None:
         torch.set_num_threads(1)
 
 
-os.register_at_fork(after_in_child=_after_fork)
+after_fork(_after_fork)

@@ -15,7 +15,7 @@ from forerun.chat.tools.call_syntax import BARE, GEMMA, HARMONY, NAMED, PYTHON, 
 from forerun.errors import InputError
 from forerun.text import channels
 from forerun.utils.bugs import one_line
-from forerun.utils.machine import format_size
+from forerun.utils.sizes import format_size
 
 MOST_CALLS = 16
 MAX_GRAMMAR_BYTES = 2 << 20  # without descriptions and other annotations

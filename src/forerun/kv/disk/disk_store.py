@@ -10,7 +10,7 @@ from forerun.kv.disk.entries import Entry, Pieces
 from forerun.kv.disk.write_behind import Writer
 from forerun.utils.bugs import one_line
 from forerun.utils.files import cache_folder
-from forerun.utils.machine import format_size
+from forerun.utils.sizes import format_size
 
 _log = logging.getLogger("forerun")
 

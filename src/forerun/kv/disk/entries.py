@@ -12,6 +12,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from forerun.system.file_access import is_own, open_private
+
 FORMAT_VERSION = 1
 PARTIAL = ".part"
 
@@ -52,7 +54,7 @@ def read(folder: Path, entry: Entry, pieces: Pieces) -> bool:
     with contextlib.suppress(OSError):
         with path.open("rb") as stream:
             status = os.fstat(stream.fileno())
-            if (status.st_size, status.st_uid) == (entry.file_size(pieces), os.geteuid()):
+            if status.st_size == entry.file_size(pieces) and is_own(status):
                 opening = stream.read(_HEADER.size + len(entry.label))
                 for piece in pieces:
                     stream.readinto(piece.data)
@@ -72,7 +74,7 @@ def write(folder: Path, entry: Entry, pieces: Pieces) -> None:
     """
     partial = folder / (entry.name + PARTIAL)
     try:
-        with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as stream:
+        with open(open_private(partial, os.O_WRONLY), "wb") as stream:
             stream.writelines([_opening(entry, pieces), *(piece.data for piece in pieces)])
         with contextlib.suppress(FileNotFoundError):  # another process has finished first
             partial.replace(folder / entry.name)

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from forerun.kv.disk.entries import PARTIAL
+from forerun.system.file_access import open_private
 
 _DEFAULT_CAP = 10 << 30
 _INDEX = "index.sqlite"
@@ -56,7 +57,7 @@ def sizes_by_model(folder: Path) -> dict[str, int]:
 
 @contextlib.contextmanager
 def _transaction(folder: Path) -> Iterator[sqlite3.Connection]:
-    os.close(os.open(folder / _INDEX, os.O_CREAT | os.O_RDWR, 0o600))
+    os.close(open_private(folder / _INDEX))
     with contextlib.closing(sqlite3.connect(folder / _INDEX, _LOCK_SECONDS)) as index, index:
         # A kill is safe even so. An index that a power cut tears is begun anew.
         index.execute("PRAGMA synchronous = OFF")

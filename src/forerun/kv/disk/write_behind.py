@@ -1,12 +1,13 @@
 """A thread that writes behind the engine, and takes next to nothing from it."""
 
 import atexit
-import os
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+
+from forerun.system.signals import after_fork
 
 # While the engine works, the writer rests so many times as long as it has worked.
 _REST = 150
@@ -90,4 +91,4 @@ def _after_fork() -> None:
         writer.after_fork()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+after_fork(_after_fork)

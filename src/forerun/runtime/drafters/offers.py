@@ -13,7 +13,7 @@ from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.loaders.native_loaders import NativeLoader, sparsity_of
 from forerun.runtime.trained_drafters import trained_for
 from forerun.speculation.policy.costs import DENSE, NOVELTY, Sparsity
-from forerun.utils.machine import format_size
+from forerun.utils.sizes import format_size
 from forerun.weights.hub import hub_client
 from forerun.weights.packed.layout import OwnDrafterLayout
 from forerun.weights.safetensors.folder import WEIGHTS

@@ -13,7 +13,7 @@ from forerun.backends.native.packed_model import PackedWeights
 from forerun.errors import ModelError
 from forerun.runtime.loaders.base import MemoryPlan, TargetLoader, tapped_page_bytes
 from forerun.runtime.loaders.native_loaders import NativeLoader
-from forerun.utils.machine import Memory, available_memory
+from forerun.system.memory import Memory, available_memory
 from forerun.weights.packed.layout import BlockLayout, Precision
 from forerun.weights.packed.packed_cache import load_packed
 from forerun.weights.packed.packing import NOT_FINITE

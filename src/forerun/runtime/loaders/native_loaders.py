@@ -11,7 +11,7 @@ from forerun.kv.manager import KvManager
 from forerun.runtime.loaders.base import MemoryPlan, tapped_page_bytes
 from forerun.runtime.model import Model
 from forerun.speculation.policy.costs import DENSE, Sparsity
-from forerun.utils.machine import available_memory
+from forerun.system.memory import available_memory
 from forerun.weights.packed.layout import HeadLayout, Layout, Precision
 from forerun.weights.packed.packed_cache import load_packed
 from forerun.weights.safetensors.head_checkpoint import HeadCheckpoint

@@ -15,7 +15,7 @@ from forerun.backends.native.packed_model import PackedWeights
 from forerun.models.own_drafters import AssistantSpec, MtpSpec
 from forerun.runtime.loaders.base import MemoryPlan, tapped_page_bytes
 from forerun.runtime.loaders.native_loaders import NativeLoader
-from forerun.utils.machine import available_memory
+from forerun.system.memory import available_memory
 from forerun.weights.checkpoint import Checkpoint
 from forerun.weights.packed.layout import PRECISIONS, OwnDrafterLayout, Precision
 from forerun.weights.packed.packed_cache import load_packed

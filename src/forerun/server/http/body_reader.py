@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from starlette.requests import ClientDisconnect, Request
 
 from forerun.server.apis.api_errors import ApiError
-from forerun.utils.machine import format_size
+from forerun.utils.sizes import format_size
 
 _SMALL_BODY = 64 << 10  # one of these is always taken
 _LARGEST_BODIES = 16  # as many bytes as these are held at once

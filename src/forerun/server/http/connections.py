@@ -1,17 +1,16 @@
 """HTTP connections, and the limits that keep idle or slow ones from shutting others out."""
 
 import asyncio
-import contextlib
 import logging
-import resource
 import socket
 import time
 from typing import Any
 
 import h11
-import psutil
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from forerun.system.file_access import open_file_count, raise_file_limit
 
 MOST_CONNECTIONS = 8192
 _BACKLOG = 2048
@@ -64,14 +63,8 @@ class HttpServer(uvicorn.Server):
 
 
 def _files_for_connections(workers: int) -> int:
-    """It first raises the limit on open files, as far as it may and needs to."""
-    wanted, (soft, hard) = 2 * MOST_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)
-    limit, most = (wanted if one == resource.RLIM_INFINITY else one for one in (soft, hard))
-    if limit < (raised := min(wanted, most)):
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
-            limit = raised
-    return max(limit - psutil.Process().num_fds() - workers - _SPARE_FILES, limit // 4)
+    limit = raise_file_limit(2 * MOST_CONNECTIONS)
+    return max(limit - open_file_count() - workers - _SPARE_FILES, limit // 4)
 
 
 def _impatient_protocol(seconds: float, most: int) -> type[asyncio.Protocol]:

@@ -13,7 +13,7 @@ from forerun.errors import ModelError
 from forerun.models.own_drafters import MtpSpec
 from forerun.models.spec import ModelSpec
 from forerun.utils.arrays import Floats
-from forerun.utils.machine import format_size
+from forerun.utils.sizes import format_size
 from forerun.weights.checkpoint import read_bytes
 from forerun.weights.gguf.gguf_names import gguf_names
 from forerun.weights.gguf.header import Stored

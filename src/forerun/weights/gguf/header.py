@@ -5,7 +5,6 @@ The `gguf` package's reader takes many seconds on a large vocabulary, hence this
 
 import itertools
 import math
-import mmap
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 
 from forerun._native import Format
 from forerun.errors import ModelError
+from forerun.system.memory import MappedFile, map_file
 from forerun.weights.checkpoint import damaged
 
 MAGIC = b"GGUF"
@@ -98,14 +98,14 @@ def read_header(path: Path) -> Header:
                 raise ModelError(
                     f"{path} is not a GGUF file; name one, or a folder with safetensors weights"
                 )
-            with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            with map_file(stream.fileno()) as data:
                 return _Parser(path, data).header()
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: MappedFile) -> None:
         self._path, self._data = path, data
         self._at, self._limit = len(MAGIC), min(len(data), _MAX_HEADER_BYTES)
         self._items = 0

@@ -1,64 +1,47 @@
-"""Packed weights on disk: a header and a layout's bytes. A file that fails a check is rebuilt."""
+"""The cache of packed weights. A model is packed once, and again if its file fails a check."""
 
 import contextlib
 import errno
 import glob
 import hashlib
 import logging
-import mmap
 import os
 import re
 import shutil
-import struct
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
-import xxhash
-from numpy.typing import NDArray
 
 from forerun import _native
-from forerun.utils.files import cache_folder, replacing
-from forerun.utils.machine import Memory, format_size
+from forerun.system.memory import Memory
+from forerun.utils.files import cache_folder
 from forerun.utils.progress import late_progress_bar
+from forerun.utils.sizes import format_size
 from forerun.weights.checkpoint import Packable
 from forerun.weights.packed.layout import Layout
+from forerun.weights.packed.packed_file import (
+    HEADER,
+    Packed,
+    checksum_of,
+    is_outdated,
+    read_packed,
+    write_packed,
+)
 from forerun.weights.packed.packing import pack
 
-FORMAT_VERSION = _native.LAYOUT_VERSION
-
-_MAGIC = b"forerun\0"
-# Magic, format version, fingerprint of what was packed, checksum of the bytes that follow, and for
-# a file that is mapped, the time in seconds that it bears as long as nobody has changed it.
-_HEADER = struct.Struct("<8sI32s16sQ4028x")
-# To copy and checksum more than this takes several seconds at each start, and twice the memory.
-_MAPPED_FROM = 8 << 30
-# Small enough to be checksummed while still in the processor's cache.
-_PIECE = 4 << 20
 # Smaller models pack before anyone wonders what is going on.
 _SLOW_TO_PACK = 64 << 20
 
 _log = logging.getLogger("forerun")
 
 
-class Packed(NamedTuple):
-    """A model's packed bytes."""
-
-    data: NDArray[np.uint8]
-    checksum: bytes
-
-
 def load_packed(checkpoint: Packable, layout: Layout, pool: _native.Pool) -> Packed:
     files = checkpoint.weight_files()
     fingerprint = _fingerprint(checkpoint, files, layout)
-    path, maps = _cache_path(checkpoint, layout), layout.size >= _MAPPED_FROM
+    path = _cache_path(checkpoint, layout)
 
     def stored() -> Packed | None:
         with late_progress_bar(f"loading {checkpoint.name}", layout.size) as show:
-            return _open(path, fingerprint, layout.size, maps, pool.threads, show)
+            return read_packed(path, fingerprint, layout.size, pool.threads, show)
 
     if (weights := stored()) is not None:
         return weights
@@ -69,7 +52,7 @@ def load_packed(checkpoint: Packable, layout: Layout, pool: _native.Pool) -> Pac
     def packed() -> Packed:
         memory = Memory(layout.size).bytes
         pack(reader, layout, memory, pool, label)
-        return Packed(memory, _checksum(memory, pool.threads))
+        return Packed(memory, checksum_of(memory, pool.threads))
 
     try:
         with exclusive(path):
@@ -80,7 +63,7 @@ def load_packed(checkpoint: Packable, layout: Layout, pool: _native.Pool) -> Pac
             if layout.size > _SLOW_TO_PACK:
                 _log.info("%s, once (%s in %s)", label, format_size(layout.size), path.parent)
             weights = packed()
-            _write(path, fingerprint, weights, maps)
+            write_packed(path, fingerprint, weights)
     except OSError as error:
         _log.warning(
             "%s in memory, at every start, since %s cannot be written (%s); free some disk, or "
@@ -116,86 +99,6 @@ def _fingerprint(checkpoint: Packable, files: list[Path], layout: Layout) -> byt
     return hashlib.sha256(ascii(facts).encode()).digest()
 
 
-def _each_piece(
-    work: Callable[[int], bytes], size: int, threads: int, show: Callable[[float], None]
-) -> bytes:
-    """Calls `work` with each piece's start, and joins what it returns."""
-    starts, results = range(0, size, _PIECE), bytearray()
-    with ThreadPoolExecutor(threads) as readers:
-        for start, result in zip(starts, readers.map(work, starts), strict=True):
-            results += result
-            show(start)
-    return bytes(results)
-
-
-def _checksum(
-    weights: NDArray[np.uint8],
-    threads: int,
-    show: Callable[[float], None] = lambda _done: None,
-    fill_from: int | None = None,
-) -> bytes:
-    """With a file's descriptor, each piece is first read from there."""
-
-    def digest(start: int) -> bytes:
-        piece = weights[start : start + _PIECE].data
-        if fill_from is not None:
-            os.preadv(fill_from, [piece], _HEADER.size + start)
-        return xxhash.xxh3_128_digest(piece)
-
-    return xxhash.xxh3_128_digest(_each_piece(digest, len(weights), threads, show))
-
-
-def _open(
-    path: Path,
-    fingerprint: bytes,
-    size: int,
-    maps: bool,
-    threads: int,
-    show: Callable[[float], None],
-) -> Packed | None:
-    """A small file is read, not mapped: only anonymous memory reliably gets huge pages."""
-    try:
-        with path.open("rb") as stream:
-            status, header = os.fstat(stream.fileno()), stream.read(_HEADER.size)
-            if status.st_size != _HEADER.size + size:
-                return None
-            *identity, checksum, stamp = _HEADER.unpack(header)
-            if identity != [_MAGIC, FORMAT_VERSION, fingerprint]:
-                return None
-            if not maps:
-                weights = Memory(size).bytes
-                is_whole = _checksum(weights, threads, show, stream.fileno()) == checksum
-                return Packed(weights, checksum) if is_whole else None
-            mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-    except OSError:
-        return None
-    weights = np.frombuffer(mapping, np.uint8, offset=_HEADER.size)
-
-    def touch(start: int) -> bytes:
-        """Reads a piece from the disk now, rather than in the first pass."""
-        return bytes(weights[start : start + _PIECE : mmap.PAGESIZE].max(keepdims=True))
-
-    if status.st_mtime_ns == stamp * 10**9:
-        _each_piece(touch, size, threads, show)
-    elif _checksum(weights, threads, show) != checksum:
-        return None
-    return Packed(weights, checksum)
-
-
-def _write(path: Path, fingerprint: bytes, packed: Packed, maps: bool) -> None:
-    # An even second, which any file system can store, and so long past that a write will change it.
-    stamp = (int(time.time()) // 2 * 2 - 2) * maps
-    with replacing(path) as stream:
-        stream.write(_HEADER.pack(_MAGIC, FORMAT_VERSION, fingerprint, packed.checksum, stamp))
-        for start in range(0, len(packed.data), _PIECE):
-            stream.write(packed.data[start : start + _PIECE].data)
-        # Otherwise no fsync: what a power cut tears fails its checksum and is packed again.
-        if maps:
-            stream.flush()
-            os.fsync(stream.fileno())
-            os.utime(stream.fileno(), (stamp, stamp))
-
-
 @contextlib.contextmanager
 def exclusive(path: Path) -> Iterator[None]:
     from filelock import FileLock, Timeout
@@ -216,11 +119,9 @@ def _make_room(path: Path, size: int) -> None:
     for leftover in (path, *path.parent.glob(f"{glob.escape(path.name)}.*.part")):
         leftover.unlink(missing_ok=True)
     for other in path.parent.glob("*.packed"):
-        with contextlib.suppress(OSError, struct.error):
-            with other.open("rb") as stream:
-                magic, version, *_ = _HEADER.unpack(stream.read(_HEADER.size))
-            if magic == _MAGIC and version < FORMAT_VERSION:
+        if is_outdated(other):
+            with contextlib.suppress(OSError):
                 other.unlink()
     free = shutil.disk_usage(path.parent).free
-    if free < size + _HEADER.size:
+    if free < size + HEADER.size:
         raise OSError(errno.ENOSPC, f"{format_size(size)} is needed, {format_size(free)} is free")

@@ -10,7 +10,9 @@ import pytest
 from forerun.config import parse_config
 from forerun.runtime.runtime import load_runtime
 from forerun.system import cgroups
-from forerun.utils import machine
+from forerun.system import cores as counting
+from forerun.system.cores import physical_cores
+from forerun.system.memory import available_memory
 
 MB = 1 << 20
 V1 = "4:memory:/pod/app\n2:cpu,cpuacct:/pod/app\n1:cpuset:/other\n0::/\n"
@@ -20,7 +22,7 @@ V1 = "4:memory:/pod/app\n2:cpu,cpuacct:/pod/app\n1:cpuset:/other\n0::/\n"
 def system(tmp_path, monkeypatch):
     """Writes files, for a machine of eight CPUs."""
     monkeypatch.setattr(cgroups, "_PROCESS", tmp_path)
-    monkeypatch.setattr(machine, "_DEVICES", tmp_path)
+    monkeypatch.setattr(counting, "_DEVICES", tmp_path)
     monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
 
@@ -33,7 +35,7 @@ def system(tmp_path, monkeypatch):
 
 
 def found():
-    return machine.physical_cores(), machine.available_memory()
+    return physical_cores(), available_memory()
 
 
 @pytest.mark.parametrize("limited", ["", "slice/", "slice/app/"])
@@ -78,7 +80,7 @@ def test_intels_efficiency_cores_count_only_if_there_are_no_others(
     for cpu, siblings in enumerate(["0-1", "0-1", "2-3", "2-3", 4, 5, 6, 7]):
         system({f"system/cpu/cpu{cpu}/topology/thread_siblings_list": siblings})
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed))
-    assert machine.physical_cores() == cores
+    assert physical_cores() == cores
 
 
 @pytest.mark.parametrize(
@@ -94,15 +96,15 @@ def test_intels_efficiency_cores_count_only_if_there_are_no_others(
 )
 def test_arms_little_cores_are_left_out(system, capacities, cores):
     system({f"system/cpu/cpu{cpu}/cpu_capacity": size for cpu, size in enumerate(capacities)})
-    assert machine.physical_cores() == cores
+    assert physical_cores() == cores
 
 
 @pytest.mark.parametrize(("reply", "cores"), [(b"6\n", 6), (b"", 10)])
 def test_apples_performance_cores(monkeypatch, reply, cores):
     monkeypatch.setattr(sys, "platform", "darwin")
-    monkeypatch.setattr(machine.psutil, "cpu_count", lambda logical: 10)
+    monkeypatch.setattr(counting.psutil, "cpu_count", lambda logical: 10)
     monkeypatch.setattr(subprocess, "run", lambda c, **_: subprocess.CompletedProcess(c, 0, reply))
-    assert machine.physical_cores() == cores
+    assert physical_cores() == cores
 
 
 def test_memory_is_planned_for_as_many_as_may_run(tiny):

@@ -1,0 +1,129 @@
+"""The file of a model's packed weights: a header with a checksum, and then the bytes."""
+
+import contextlib
+import os
+import struct
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from forerun import _native
+from forerun.system.file_access import read_at
+from forerun.system.memory import SYSTEM_PAGE, Memory, map_file
+from forerun.utils.files import replacing
+
+FORMAT_VERSION = _native.LAYOUT_VERSION
+
+_MAGIC = b"forerun\0"
+# Magic, format version, fingerprint of what was packed, checksum of the bytes that follow, and for
+# a file that is mapped, the time in seconds that it bears as long as nobody has changed it.
+HEADER = struct.Struct("<8sI32s16sQ4028x")
+# To copy and checksum more than this takes several seconds at each start, and twice the memory.
+_MAPPED_FROM = 8 << 30
+# Small enough to be checksummed while still in the processor's cache.
+_PIECE = 4 << 20
+
+
+class Packed(NamedTuple):
+    """A model's packed bytes."""
+
+    data: NDArray[np.uint8]
+    checksum: bytes
+
+
+def _each_piece(
+    work: Callable[[int], bytes], size: int, threads: int, show: Callable[[float], None]
+) -> bytes:
+    """Calls `work` with each piece's start, and joins what it returns."""
+    starts, results = range(0, size, _PIECE), bytearray()
+    with ThreadPoolExecutor(threads) as readers:
+        for start, result in zip(starts, readers.map(work, starts), strict=True):
+            results += result
+            show(start)
+    return bytes(results)
+
+
+def checksum_of(
+    weights: NDArray[np.uint8],
+    threads: int,
+    show: Callable[[float], None] = lambda _done: None,
+    fill_from: int | None = None,
+) -> bytes:
+    """With a file's descriptor, each piece is first read from there."""
+
+    def digest(start: int) -> bytes:
+        piece = weights[start : start + _PIECE].data
+        if fill_from is not None:
+            read_at(fill_from, piece, HEADER.size + start)
+        return xxhash.xxh3_128_digest(piece)
+
+    return xxhash.xxh3_128_digest(_each_piece(digest, len(weights), threads, show))
+
+
+def read_packed(
+    path: Path,
+    fingerprint: bytes,
+    size: int,
+    threads: int,
+    show: Callable[[float], None],
+) -> Packed | None:
+    """Returns None for a file that is missing, stale or damaged.
+
+    A small file is read, not mapped: only anonymous memory reliably gets huge pages.
+    """
+    try:
+        with path.open("rb") as stream:
+            status, header = os.fstat(stream.fileno()), stream.read(HEADER.size)
+            if status.st_size != HEADER.size + size:
+                return None
+            *identity, checksum, stamp = HEADER.unpack(header)
+            if identity != [_MAGIC, FORMAT_VERSION, fingerprint]:
+                return None
+            if size < _MAPPED_FROM:
+                weights = Memory(size).bytes
+                is_whole = checksum_of(weights, threads, show, stream.fileno()) == checksum
+                return Packed(weights, checksum) if is_whole else None
+            mapping = map_file(stream.fileno())
+    except OSError:
+        return None
+    weights = np.frombuffer(mapping, np.uint8, offset=HEADER.size)
+
+    def touch(start: int) -> bytes:
+        """Reads a piece from the disk now, rather than in the first pass."""
+        return bytes(weights[start : start + _PIECE : SYSTEM_PAGE].max(keepdims=True))
+
+    if status.st_mtime_ns == stamp * 10**9:
+        _each_piece(touch, size, threads, show)
+    elif checksum_of(weights, threads, show) != checksum:
+        return None
+    return Packed(weights, checksum)
+
+
+def write_packed(path: Path, fingerprint: bytes, packed: Packed) -> None:
+    maps = len(packed.data) >= _MAPPED_FROM
+    # A file that will be mapped is backdated, and the header records that time. If the two still
+    # match at load, the checksum is skipped. The time is even because FAT counts in twos.
+    stamp = (int(time.time()) // 2 * 2 - 2) * maps
+    with replacing(path) as stream:
+        stream.write(HEADER.pack(_MAGIC, FORMAT_VERSION, fingerprint, packed.checksum, stamp))
+        for start in range(0, len(packed.data), _PIECE):
+            stream.write(packed.data[start : start + _PIECE].data)
+        # Otherwise no fsync: what a power cut tears fails its checksum and is packed again.
+        if maps:
+            stream.flush()
+            os.fsync(stream.fileno())
+            os.utime(stream.fileno(), (stamp, stamp))
+
+
+def is_outdated(path: Path) -> bool:
+    """Whether it is a packed file of an earlier format version."""
+    with contextlib.suppress(OSError, struct.error), path.open("rb") as stream:
+        magic, version, *_ = HEADER.unpack(stream.read(HEADER.size))
+        return bool(magic == _MAGIC and version < FORMAT_VERSION)
+    return False
