@@ -214,7 +214,7 @@ def test_options_that_do_not_go_together(tiny, options, reason):
 
 def test_without_torch_the_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(placement, "has_torch", lambda: False)
-    with pytest.raises(ForerunError, match=r"'gpt2' needs the PyTorch backend.*forerun\[torch\]"):
+    with pytest.raises(ForerunError, match=r"'gpt2' needs the PyTorch backend.*\.\[torch\]"):
         LLM(make_checkpoint(tmp_path, "gpt2"))
 
 

@@ -18,8 +18,10 @@ import pytest
 from checkpoints import SMALL, TEMPLATE, make_checkpoint
 from forerun import LLM, SamplingParams
 from forerun.cli.app import run
+from forerun.cli.statistics import statistics_line
 from forerun.cli.terminal import harmless
 from forerun.utils import progress
+from loaded import Loaded
 
 COMMAND = [sys.executable, "-m", "forerun", "generate"]
 
@@ -48,7 +50,17 @@ def test_the_text_goes_to_stdout_and_one_line_of_statistics_to_stderr(tiny, gene
     status, out, err = generate("Hi", "--draft", tiny, "--draft-tokens", 3)
     assert (status, out) == (0, LLM(tiny).generate("Hi", SamplingParams(max_tokens=12)).text + "\n")
     [line] = err.splitlines()
-    assert "tokens/s, acceptance 100% (8/8), 3.00 tokens a pass" in line
+    assert re.search(
+        r"tokens/s, an estimated [\d.]+ times plain decoding, 3.00 tokens a pass", line
+    )
+
+
+def test_the_estimate_is_the_speed_over_that_of_one_row_a_pass(tiny):
+    llm = Loaded(tiny, draft=tiny, cost=lambda rows: 0.05)
+    stats = llm.generate("Hi", SamplingParams(max_tokens=41, ignore_eos=True)).stats
+    stats.decode_seconds = 0.5  # for 40 tokens, which plain decoding makes in 2 s
+    estimate = re.search(r"estimated ([\d.]+) times", statistics_line(stats, llm.engine))
+    assert float(estimate[1]) == pytest.approx(4, abs=0.5)
 
 
 def test_json_and_every_sampling_flag(tiny, generate):

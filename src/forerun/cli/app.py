@@ -14,6 +14,7 @@ from forerun.cli.cache import cache
 from forerun.cli.chat import chat
 from forerun.cli.check import check
 from forerun.cli.generate import generate
+from forerun.cli.help_pages import GroupedHelp
 from forerun.cli.pull import pull
 from forerun.cli.serve import serve
 from forerun.cli.train import train
@@ -21,9 +22,9 @@ from forerun.errors import ForerunError, InputError
 from forerun.kv.disk.write_behind import finish_writing
 from forerun.utils.progress import Notices, say
 
-app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 for command in (generate, chat, serve, pull, check, bench, train):
-    app.command()(command)
+    app.command(cls=GroupedHelp)(command)
 app.add_typer(cache, name="cache")
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from forerun.cli.help_pages import GroupedHelp
 from forerun.cli.measuring import print_table
 from forerun.errors import InputError
 from forerun.kv.disk.disk_store import prefix_folder
@@ -61,7 +62,7 @@ def clear() -> None:
     print(f"Removed the kept prompts: {format_size(size)}" if folders else "No prompts are kept")
 
 
-@cache.command()
+@cache.command(cls=GroupedHelp)
 def remove(
     names: Annotated[
         list[str] | None, typer.Argument(metavar="MODEL|ID...", help="As they are listed.")

@@ -95,5 +95,5 @@ def _answer(driver: BlockingDriver, request: Request) -> Message:
             reasoning, content = reasoning + chunk.reasoning, content + chunk.content
             printer.show(chunk)
     printer.finish()
-    print(statistics_line(request.stats), file=sys.stderr)
+    print(statistics_line(request.stats, driver.engine), file=sys.stderr)
     return {"role": "assistant", "content": content, "reasoning_content": reasoning or None}

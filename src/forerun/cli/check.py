@@ -31,7 +31,7 @@ def check(
     prompts: PromptFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say in about a minute whether speculation will pay here, and rank the drafters."""
+    """Predict the gain on this machine, and rank the drafters. It takes about a minute."""
     entries, params = workload(prompts, sampling, _DEFAULT_TOKENS)
     config = model.config()
     if not config.drafters or config.draft_tokens == 0:

@@ -96,8 +96,8 @@ def generate(
     runtime = load_runtime(model.config(disk_cache))
     requests = runtime.chat.requests(text if system is None else messages, params, raw)
     printer = Explanation() if explain else AnswerPrinter(apart=json_schema is not None)
-    chunks = []
-    for chunk in BlockingDriver(runtime.engine()).run(requests, progress=True):
+    chunks, engine = [], runtime.engine()
+    for chunk in BlockingDriver(engine).run(requests, progress=True):
         chunks.append(chunk)
         if not as_json:
             printer.show(chunk)
@@ -112,7 +112,8 @@ def generate(
         )
     else:
         printer.finish()
-    print(f"{statistics_line(completion.stats)}, {runtime.target.description}", file=sys.stderr)
+    statistics = statistics_line(completion.stats, engine)
+    print(f"{statistics}, {runtime.target.description}", file=sys.stderr)
     if completion.finish_reason == "length":
         is_full = len(completion.token_ids) != params.max_tokens
         full = f"the context of {runtime.target.context} tokens is full"

@@ -28,7 +28,7 @@ def pull(
     drafter: Annotated[bool, typer.Option(help="Also get what --draft auto would take.")] = True,
     only_list: Annotated[bool, typer.Option("--list", help="Only list its GGUF files.")] = False,
 ) -> None:
-    """Download a model and its drafter, so that they work without a network."""
+    """Download a model and its drafter, for use without a network."""
     if only_list:
         _list(model)
         return

@@ -84,7 +84,9 @@ def serve(
         defaults=defaults.params(),
     )
     if options.replicas and not importlib.util.find_spec("ray"):
-        raise ResourceError("--replicas needs Ray Serve; run pip install 'forerun[ray]'")
+        raise ResourceError(
+            "--replicas needs Ray Serve; in Forerun's folder, run pip install '.[ray]'"
+        )
     if options.replicas and model.threads is None and not ray_address:
         config = replace(config, threads=max(config.threads // options.replicas[1], 1))
     from forerun.server import process  # FastAPI is slow to import

@@ -40,7 +40,7 @@ def train(
         typer.Option(metavar="FILE", help="Like those you will ask. Default: invented ones."),
     ] = None,
 ) -> None:
-    """Train a drafter for a model, and compare it with the one that you had."""
+    """Train a drafter for a model. It is compared with the one that you had."""
     started, config = time.monotonic(), model.config()
     check_choice("--kind", kind, ["head", "distill"])
     check_number("--minutes", minutes, 0.05, _MOST_MINUTES)
@@ -49,7 +49,7 @@ def train(
         raise InputError("--kind distill tunes one small model; name it with --draft MODEL")
     entries = read_prompts(prompts) if prompts else []
     if not has_torch():
-        raise ModelError("training needs PyTorch; run pip install 'forerun[train]'")
+        raise ModelError("training needs PyTorch; in Forerun's folder, run pip install '.[train]'")
     target = place_target(config)
     student = Model.open(students[0]) if kind == "distill" else None
     from forerun.training.run import TrainingJob, TrainingRun

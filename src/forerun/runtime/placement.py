@@ -90,7 +90,8 @@ def has_torch() -> bool:
 def require_torch(name: str, reason: str) -> None:
     if not has_torch():
         raise ModelError(
-            f"{name}: {reason} needs the PyTorch backend; run pip install 'forerun[torch]'"
+            f"{name}: {reason} needs the PyTorch backend; "
+            "in Forerun's folder, run pip install '.[torch]'"
         )
 
 
