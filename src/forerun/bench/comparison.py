@@ -15,7 +15,7 @@ from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 
-# Of the JSON that `bench` and `check` print.
+# The version of the JSON that `bench` and `check` print.
 FORMAT_VERSION = 1
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 
@@ -25,11 +25,11 @@ class Pair:
     """One prompt's results, with speculation off and on."""
 
     category: str
-    place: str
+    location: str  # of the prompt, in its file
     plain: Stats
     speculative: Stats
     identical: bool
-    drafted_at: Counter[int]
+    drafted_at: Counter[int]  # by position in the draft
     accepted_at: Counter[int]
 
 
@@ -54,7 +54,7 @@ def measure(
 
 
 def total(runs: Iterable[Stats]) -> Stats:
-    """Several runs as one, whose speed leaves out every first token."""
+    """Sums several runs' statistics into one, whose speed leaves out each run's first token."""
     stats = list(runs)
     sums = {f.name: sum(getattr(run, f.name) for run in stats) for f in dataclasses.fields(Stats)}
     for name in ("completion_tokens", "target_passes"):
@@ -62,25 +62,25 @@ def total(runs: Iterable[Stats]) -> Stats:
     return Stats(**sums)
 
 
-def _ratio(above: float, below: float) -> float | None:
-    return above / below if below else None
+def _ratio(numerator: float, denominator: float) -> float | None:
+    return numerator / denominator if denominator else None
 
 
 def _summary(category: str, pairs: Sequence[Pair]) -> dict[str, Any]:
-    plain, fast = total(p.plain for p in pairs), total(p.speculative for p in pairs)
-    each = [_ratio(p.speculative.tokens_per_second, p.plain.tokens_per_second) for p in pairs]
-    speedups = [speedup for speedup in each if speedup]
+    plain, speculative = total(p.plain for p in pairs), total(p.speculative for p in pairs)
+    ratios = [_ratio(p.speculative.tokens_per_second, p.plain.tokens_per_second) for p in pairs]
+    speedups = [speedup for speedup in ratios if speedup]
     drafted = sum((pair.drafted_at for pair in pairs), Counter[int]())
     accepted = sum((pair.accepted_at for pair in pairs), Counter[int]())
     return {
         "category": category,
         "prompts": len(pairs),
         "plain_tokens_per_second": plain.tokens_per_second,
-        "tokens_per_second": fast.tokens_per_second,
-        "speedup": _ratio(fast.tokens_per_second, plain.tokens_per_second),
+        "tokens_per_second": speculative.tokens_per_second,
+        "speedup": _ratio(speculative.tokens_per_second, plain.tokens_per_second),
         "lowest_speedup": min(speedups, default=None),
         "highest_speedup": max(speedups, default=None),
-        "tokens_per_pass": _ratio(fast.completion_tokens - 1, fast.target_passes - 1),
+        "tokens_per_pass": _ratio(speculative.completion_tokens - 1, speculative.target_passes - 1),
         "drafted_by_position": [drafted[position] for position in range(len(drafted))],
         "acceptance_by_position": [accepted[at] / drafted[at] for at in range(len(drafted))],
         "plain_first_token_seconds": statistics.mean(p.plain.prefill_seconds for p in pairs),
@@ -95,7 +95,7 @@ def describe_sampling(params: SamplingParams) -> dict[str, Any]:
 
 
 def describe(runtime: Runtime, params: SamplingParams) -> dict[str, Any]:
-    """What a result has to say of how it came about."""
+    """The model, machine and settings that a result was measured with."""
     config = runtime.config
     return describe_sampling(params) | {
         "model": runtime.model.name,
@@ -118,11 +118,11 @@ def summarise(pairs: Sequence[Pair], planned: int) -> dict[str, Any]:
         "planned_runs": planned,
         "complete": len(pairs) == planned,
         "overall": _summary("all", pairs),
-        "categories": [_summary(category, some) for category, some in groups.items()],
+        "categories": [_summary(category, group) for category, group in groups.items()],
         "runs": [
             {
                 "category": pair.category,
-                "prompt": pair.place,
+                "prompt": pair.location,
                 "plain": dataclasses.asdict(pair.plain),
                 "speculative": dataclasses.asdict(pair.speculative),
                 "identical": pair.identical,

@@ -1,11 +1,11 @@
-"""What `bench` has found, in one sentence."""
+"""The one-sentence summary of `bench`'s results."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from forerun.config import NO_DRAFTER
 
-# Runs that are alike differ by about this much.
+# Repeats of one run differ in speed by about this fraction.
 _NOISE = 0.03
 
 
@@ -24,30 +24,33 @@ def verdict(results: Mapping[str, Any]) -> str:
         return "The answers were too short to time."
     if not has_drafter(results):
         return f"With no drafter, decoding made {overall['plain_tokens_per_second']:.1f} tokens/s."
-    return f"With speculation, decoding was {_compared(ratio)} without it, and {texts}."
+    return f"With speculation, decoding was {_comparison_phrase(ratio)} without it, and {texts}."
 
 
 def load_verdict(results: Mapping[str, Any]) -> str:
     levels = sorted(results["levels"], key=lambda level: level["clients"])
-    ends = [levels[0], levels[-1]][: len(levels)]
+    extremes = [levels[0], levels[-1]][: len(levels)]
     first, *others = levels[0]["sides"]
     if not others:
         rates = (
-            f"{one['sides'][0]['tokens_per_second']:.1f} tokens/s {_load(one)}" for one in ends
+            f"{level['sides'][0]['tokens_per_second']:.1f} tokens/s {_clients_phrase(level)}"
+            for level in extremes
         )
         return f"{first['name']} made {', and '.join(rates)}."
-    ratios = (f"{one['sides'][1]['ratio'] or 0:.2f} {_load(one)}" for one in ends)
+    ratios = (
+        f"{level['sides'][1]['ratio'] or 0:.2f} {_clients_phrase(level)}" for level in extremes
+    )
     subject = "with speculation over that without"
     if "servers" in results:
         subject = f"of {others[0]['name']} over {first['name']}"
     return f"The throughput {subject} was {', and '.join(ratios)}."
 
 
-def _compared(ratio: float) -> str:
+def _comparison_phrase(ratio: float) -> str:
     if abs(ratio - 1) <= _NOISE:
         return f"about as fast ({ratio:.2f} times) as"
     return f"{ratio:.2f} times as fast as" if ratio > 1 else f"{1 - ratio:.0%} slower than"
 
 
-def _load(level: Mapping[str, Any]) -> str:
+def _clients_phrase(level: Mapping[str, Any]) -> str:
     return f"with {level['clients']} client{'s' * (level['clients'] != 1)}"

@@ -19,14 +19,16 @@ from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 
-SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
-LENGTHS = (1, 2, 3, 4, 5, 6, 8)
-# Together with loading and the replays, about a minute.
-_TIMING_SECONDS, _ANSWERING_SECONDS = 10, 35
-_MOST_REPEATS, _MOST_ANSWERS = 15, 24
-_PROBE_CONTEXT = 32
+_PASS_SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)  # rows
+CHAIN_LENGTHS = (1, 2, 3, 4, 5, 6, 8)  # draft tokens
+# With loading and the replays, these two budgets come to about a minute.
+_TIMING_SECONDS = 10
+_ANSWERING_SECONDS = 35
+_MAX_REPEATS = 15  # timings of each pass size
+_MAX_ANSWERS = 24
+_PROBE_CONTEXT = 32  # cached tokens before a timed pass
 # A pass is called compute-bound once it takes this many times a pass of one row.
-_COMPUTE_BOUND = 1.35
+_COMPUTE_BOUND_RATIO = 1.35
 
 
 def forecast(
@@ -35,15 +37,19 @@ def forecast(
     params: SamplingParams,
     show_progress: Callable[[float], None],
 ) -> dict[str, Any]:
-    """Progress runs from 0 to 1."""
+    """Times passes, records answers, and replays them with each drafter. Progress is 0 to 1."""
     target = runtime.target
-    if target.context < _PROBE_CONTEXT + SIZES[-1]:
-        raise InputError(f"check needs a context of {_PROBE_CONTEXT + SIZES[-1]} tokens or more")
-    first = pass_seconds(target, SIZES, _PROBE_CONTEXT, repeats=1)
-    row_seconds = first[SIZES[-1]] / SIZES[-1]
-    repeats = min(max(int(_TIMING_SECONDS / sum(first.values())), 1), _MOST_REPEATS)
-    recordings = _record(runtime, entries, params, row_seconds, lambda x: show_progress(0.6 * x))
-    table = pass_seconds(target, SIZES, _PROBE_CONTEXT, repeats)
+    if target.context < _PROBE_CONTEXT + _PASS_SIZES[-1]:
+        raise InputError(
+            f"check needs a context of {_PROBE_CONTEXT + _PASS_SIZES[-1]} tokens or more"
+        )
+    first = pass_seconds(target, _PASS_SIZES, _PROBE_CONTEXT, repeats=1)
+    row_seconds = first[_PASS_SIZES[-1]] / _PASS_SIZES[-1]
+    repeats = min(max(int(_TIMING_SECONDS / sum(first.values())), 1), _MAX_REPEATS)
+    recordings = _record_answers(
+        runtime, entries, params, row_seconds, lambda x: show_progress(0.6 * x)
+    )
+    table = pass_seconds(target, _PASS_SIZES, _PROBE_CONTEXT, repeats)
     native = isinstance(target, NativeBackend) and target
     bandwidth = read_bandwidth(native.weights.data, native.pool) if native else None
 
@@ -51,14 +57,14 @@ def forecast(
     drafters = []
     for done, spec in enumerate(runtime.drafters.contestants):
         show_progress(0.8 + 0.2 * done / len(runtime.drafters.contestants))
-        drafters.append(_judge(runtime, spec, recordings, cost))
+        drafters.append(_evaluate_drafter(runtime, spec, recordings, cost))
     drafters.sort(key=lambda drafter: drafter["speedup"], reverse=True)
     return {
         "bandwidth_bytes_per_second": bandwidth,
         "streamed_bytes_per_second": target.bytes_per_pass / table[1],
         "pass_seconds": {str(rows): seconds for rows, seconds in table.items()},
         "compute_bound_from_rows": next(
-            (rows for rows in SIZES if table[rows] > _COMPUTE_BOUND * table[1]), None
+            (rows for rows in _PASS_SIZES if table[rows] > _COMPUTE_BOUND_RATIO * table[1]), None
         ),
         "prompts": len(recordings),
         "tokens": sum(len(recording.answer.token_ids) for recording in recordings),
@@ -66,17 +72,17 @@ def forecast(
     }
 
 
-def _record(
+def _record_answers(
     runtime: Runtime,
     entries: Sequence[PromptEntry],
     params: SamplingParams,
     row_seconds: float,
     show_progress: Callable[[float], None],
 ) -> list[Recording]:
-    """Answers as many prompts as there is time for, by the coupling that replays rely on."""
+    """Answers as many prompts as time allows. Replays rely on the coupled verifier being used."""
     driver, started = BlockingDriver(runtime.engine()), time.monotonic()
-    # For each head the target has to go through the answers twice more.
-    heads = sum(one.reads_hidden_states for one in runtime.drafters.loaders())
+    # For each draft head the target has to go through the answers twice more.
+    heads = sum(loader.reads_hidden_states for loader in runtime.drafters.loaders())
     seconds = _ANSWERING_SECONDS / (1 + 1.5 * heads)
     recordings: list[Recording] = []
     for entry in entries:
@@ -84,7 +90,7 @@ def _record(
         elapsed = time.monotonic() - started
         show_progress(min(elapsed / seconds, 1))
         late = elapsed + request.stats.prompt_tokens * row_seconds > seconds
-        if recordings and (late or len(recordings) == _MOST_ANSWERS):
+        if recordings and (late or len(recordings) == _MAX_ANSWERS):
             break
         *_, last = driver.run([request])
         if last.completion and len(last.completion.token_ids) > 2:
@@ -95,6 +101,7 @@ def _record(
 
 
 def _cost_function(table: Mapping[int, float], kv_share: float) -> PassCost:
+    """Interpolates the timed passes, and adds the time for reading a longer context's KV."""
     sizes, seconds = list(table), list(table.values())
 
     def cost(rows: int, kv_tokens: int) -> float:
@@ -104,26 +111,26 @@ def _cost_function(table: Mapping[int, float], kv_share: float) -> PassCost:
     return cost
 
 
-def _judge(
+def _evaluate_drafter(
     runtime: Runtime, spec: DrafterSpec, recordings: Sequence[Recording], cost: PassCost
 ) -> dict[str, Any]:
     agreements = [agreement(runtime, spec, recording) for recording in recordings]
-    step = statistics.median(seconds for one in agreements for seconds in one.seconds)
-    plain = sum(chain_seconds(one, 0, 0, cost) for one in agreements)
-    priming = sum(max(one.seconds[0] - step, 0) for one in agreements)
+    step = statistics.median(seconds for answer in agreements for seconds in answer.seconds)
+    plain = sum(chain_seconds(answer, 0, 0, cost) for answer in agreements)
+    prefill = sum(max(answer.seconds[0] - step, 0) for answer in agreements)
     # Lookup finds a whole chain in one step; a model needs a step for each token.
-    has_model = any(one.backend for one in runtime.drafters.loaders((spec,)))
+    has_model = any(loader.backend for loader in runtime.drafters.loaders((spec,)))
     steps = (lambda length: length) if has_model else (lambda length: 1)
     by_length = {
         str(length): plain
-        / (priming + sum(chain_seconds(a, length, steps(length) * step, cost) for a in agreements))
-        for length in LENGTHS
+        / (prefill + sum(chain_seconds(a, length, steps(length) * step, cost) for a in agreements))
+        for length in CHAIN_LENGTHS
     }
     run = total(replay(runtime, (spec,), recordings, cost, runtime.config.draft_tokens))
     return {
         "draft": runtime.drafters.labels((spec,))[0],
         "step_seconds": step,
-        "acceptance": statistics.mean(hit for one in agreements for hit in one.hits),
+        "acceptance": statistics.mean(hit for answer in agreements for hit in answer.hits),
         "speedup_by_length": by_length,
         "speedup": plain / run.decode_seconds,
         "tokens_per_pass": (run.completion_tokens - 1) / (run.target_passes - 1),
@@ -131,9 +138,9 @@ def _judge(
 
 
 def chain_seconds(answer: Agreement, length: int, draft_seconds: float, cost: PassCost) -> float:
-    """A chain is accepted for as long as the drafter's first choices were right."""
-    seconds, place = 0.0, 0
-    while place < answer.stats.completion_tokens - 1:
-        seconds += draft_seconds + cost(length + 1, answer.stats.prompt_tokens + place)
-        place += [*answer.hits[place : place + length], False].index(False) + 1
+    """Predicts an answer's decoding time with chains of `length`, accepted up to the first miss."""
+    seconds, position = 0.0, 0
+    while position < answer.stats.completion_tokens - 1:
+        seconds += draft_seconds + cost(length + 1, answer.stats.prompt_tokens + position)
+        position += [*answer.hits[position : position + length], False].index(False) + 1
     return seconds

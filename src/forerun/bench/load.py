@@ -1,4 +1,4 @@
-"""Throughput by the number of clients, of sides that are given the same prompts."""
+"""Measures throughput by number of clients, for each side: an engine or a server to compare."""
 
 import itertools
 import statistics
@@ -15,7 +15,7 @@ from forerun.sampling.params import SamplingParams
 
 @dataclass(frozen=True)
 class LoadResult:
-    """One side at one load. `seconds` last from the first request to the last token."""
+    """One side's result at one load. `seconds` run from the first request to the last token."""
 
     name: str
     seconds: float
@@ -31,14 +31,15 @@ class LoadResult:
 
     @property
     def throughput(self) -> float:
-        return sum(one.completion_tokens for one in self.stats) / self.seconds
+        return sum(stats.completion_tokens for stats in self.stats) / self.seconds
 
 
-# Runs every side on the prompts, with so many clients.
-Sides: TypeAlias = Callable[[Sequence[PromptEntry], int], list[LoadResult]]
+# Runs every side on the prompts, with the given number of clients.
+RunSides: TypeAlias = Callable[[Sequence[PromptEntry], int], list[LoadResult]]
 
 
-def off_and_on(runtime: Runtime, params: SamplingParams) -> Sides:
+def off_and_on(runtime: Runtime, params: SamplingParams) -> RunSides:
+    """A runner of two local sides, with speculation off and on, or one if no drafter is set."""
     engines = {"speculation off": runtime.engine(()), "speculation on": runtime.engine()}
     if not runtime.drafters.specs:
         engines = {"Plain decoding": engines["speculation off"]}
@@ -56,7 +57,7 @@ def off_and_on(runtime: Runtime, params: SamplingParams) -> Sides:
 
 
 def endless(entries: Sequence[PromptEntry]) -> Iterator[PromptEntry]:
-    """A prompt that comes round again gets a number in front, or a cache would answer for it."""
+    """Repeats the prompts for ever. A repeat gets a number in front, to miss the caches."""
     yield from entries
     for number, entry in enumerate(itertools.cycle(entries), len(entries) + 1):
         if isinstance(entry.prompt, str):
@@ -81,7 +82,7 @@ def summarise_level(clients: int, runs: Sequence[LoadResult]) -> dict[str, Any]:
                 "first_token_seconds": statistics.median(s.prefill_seconds for s in run.stats),
                 "seconds": run.seconds,
                 **{
-                    name: sum(getattr(one, name) for one in run.stats)
+                    name: sum(getattr(stats, name) for stats in run.stats)
                     for name in ("prompt_tokens", "cached_tokens", "completion_tokens")
                 },
             }

@@ -1,4 +1,4 @@
-"""What this machine's memory and a backend's passes cost."""
+"""Measures this machine's memory bandwidth, and the time of a backend's passes."""
 
 import statistics
 import time
@@ -11,7 +11,7 @@ from forerun import _native
 from forerun.backends.base import CHUNK_TOKENS, Backend
 from forerun.backends.segments import Segment, TokenTree
 
-# Processors differ in which way of reading is fastest: streams a thread, and software prefetch.
+# (streams per thread, software prefetch). The fastest pattern differs between processors.
 _READ_PATTERNS = [(1, True), (2, False), (4, False), (4, True), (8, False), (8, True)]
 
 
@@ -22,7 +22,7 @@ def seconds_for(work: Callable[..., object], *arguments: object) -> float:
 
 
 def read_bandwidth(memory: NDArray[np.uint8], pool: _native.Pool, repeats: int = 3) -> float:
-    """Bytes a second: the median of the fastest pattern."""
+    """The read bandwidth in bytes a second: the median for the fastest pattern."""
     rounds = [
         [seconds_for(_native.read_memory, memory, *pattern, pool) for pattern in _READ_PATTERNS]
         for _ in range(repeats)
@@ -30,7 +30,7 @@ def read_bandwidth(memory: NDArray[np.uint8], pool: _native.Pool, repeats: int =
     return len(memory) / float(np.median(rounds, axis=0).min())
 
 
-def _any_tokens(backend: Backend, count: int) -> TokenTree:
+def _dummy_tokens(backend: Backend, count: int) -> TokenTree:
     return TokenTree.chain([(97 * index + 31) % backend.vocabulary for index in range(count)])
 
 
@@ -42,10 +42,12 @@ def pass_seconds(
     with backend.kv.scratch(context + max(sizes)) as sequence:
         for start in range(0, context, CHUNK_TOKENS):
             count = min(CHUNK_TOKENS, context - start)
-            backend.forward([Segment(sequence, _any_tokens(backend, count), 0)]).wait()
+            backend.forward([Segment(sequence, _dummy_tokens(backend, count), 0)]).wait()
             backend.kv.commit(sequence, range(count))
         for _ in range(repeats):
             for rows in sizes:
-                segment = Segment(sequence, _any_tokens(backend, rows), rows)
-                times[rows].append(seconds_for(lambda one: backend.forward([one]).wait(), segment))
+                segment = Segment(sequence, _dummy_tokens(backend, rows), rows)
+                times[rows].append(
+                    seconds_for(lambda timed: backend.forward([timed]).wait(), segment)
+                )
     return {rows: statistics.median(values) for rows, values in times.items()}

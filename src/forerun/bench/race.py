@@ -9,10 +9,10 @@ from forerun.engine.request import Request
 
 
 class TimedEngine:
-    """An engine, and clients that each send the next request as soon as they have an answer.
+    """An engine, and clients that each send their next request as soon as they have an answer.
 
-    Its clock runs only while it steps, and the requests' statistics are set by that clock. Unless
-    it `remembers`, its drafters meet each request as if they had seen no other.
+    The clock runs only while this engine steps, and sets the requests' statistics. Unless
+    `remembers` is set, the drafters treat each request as if they had seen no other.
     """
 
     def __init__(
@@ -24,7 +24,7 @@ class TimedEngine:
         self.seconds = 0.0
         self._clients = clients
         self._unsent = deque(requests)
-        self._times: dict[Request, list[float]] = {}  # when it was sent, and its first token
+        self._times: dict[Request, list[float]] = {}  # of sending, and of the first token
 
     @property
     def finished(self) -> bool:
@@ -35,7 +35,8 @@ class TimedEngine:
         return sum(len(r.sequence.tokens) if r.ended else r.computed for r in self.requests)
 
     @property
-    def most_pages(self) -> int:
+    def max_pages(self) -> int:
+        """The most KV pages that the running requests can need at once."""
         pages, guesses = self.engine.target.kv, self.engine.speculator.most_guesses
         needs = sorted(pages.pages_for(r.max_length + guesses(r.sequence)) for r in self.requests)
         return sum(needs[-min(self._clients, self.engine.max_running) :])
@@ -59,13 +60,13 @@ class TimedEngine:
 
 
 def interleave(sides: Sequence[TimedEngine]) -> None:
-    """If their KV does not fit side by side, they run one after another."""
-    fit = sum(side.most_pages for side in sides) <= sides[0].engine.target.kv.pool.free
-    for heat in [sides] if fit else [[side] for side in sides]:
-        while running := [side for side in heat if not side.finished]:
+    """Always steps the side that is behind. Sides whose KV does not fit together run in turn."""
+    fit = sum(side.max_pages for side in sides) <= sides[0].engine.target.kv.pool.free
+    for group in [sides] if fit else [[side] for side in sides]:
+        while running := [side for side in group if not side.finished]:
             min(running, key=lambda side: side.progress).step()
 
 
 def race(runners: Sequence[tuple[Engine, Request]], remembers: bool = False) -> None:
-    """Runs each request on its own engine."""
-    interleave([TimedEngine(engine, [one], remembers=remembers) for engine, one in runners])
+    """Runs each request on its own engine, interleaved."""
+    interleave([TimedEngine(engine, [request], remembers=remembers) for engine, request in runners])

@@ -14,7 +14,7 @@ from typing import Any
 
 from sseclient import SSEClient
 
-from forerun.bench.load import LoadResult, Sides
+from forerun.bench.load import LoadResult, RunSides
 from forerun.engine.results import Stats
 from forerun.errors import GenerationError
 from forerun.prompt_files.prompt_entries import PromptEntry
@@ -22,8 +22,10 @@ from forerun.sampling.params import SamplingParams
 from forerun.utils.checks import refuse
 from forerun.utils.progress import say
 
-_LISTING_SECONDS, _SILENT_SECONDS = 20, 1800
-_LARGEST_EVENT, _LONGEST_EXCERPT = 16 << 20, 300
+_LIST_TIMEOUT_SECONDS = 20  # for /models
+_READ_TIMEOUT_SECONDS = 1800  # without a byte of an answer
+_MAX_EVENT_BYTES = 16 << 20
+_MAX_EXCERPT_LENGTH = 300  # of a server's error, quoted in ours
 
 
 class _BadRequest(GenerationError):
@@ -31,9 +33,9 @@ class _BadRequest(GenerationError):
 
 
 class Remote:
-    """A client of one server. It asks for `model` if that is listed, or else for the first one.
+    """A client of one server, for `model` if the server lists it, or else for its first model.
 
-    It asks the server to use nothing that it knows from other requests, unless that is refused.
+    Requests ask the server not to use its caches, until the server rejects those fields.
     """
 
     def __init__(self, url: str, model: str, key: str | None = None) -> None:
@@ -43,8 +45,8 @@ class Remote:
         self._base = url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1") + "/v1"
         self._headers = {"Content-Type": "application/json"}
         self._headers |= {"Authorization": f"Bearer {key}"} if key else {}
-        with self._opened("/models", None, _LISTING_SECONDS) as reply:
-            listed = [str(card["id"]) for card in json.loads(reply.read(_LARGEST_EVENT))["data"]]
+        with self._opened("/models", None, _LIST_TIMEOUT_SECONDS) as reply:
+            listed = [str(card["id"]) for card in json.loads(reply.read(_MAX_EVENT_BYTES))["data"]]
         self.model = model if model in listed or not listed else listed[0]
 
     def run(
@@ -52,20 +54,20 @@ class Remote:
     ) -> LoadResult:
         started = time.perf_counter()
         with ThreadPool(clients) as pool:  # its threads do not hold up Ctrl-C
-            done = list(pool.imap(lambda entry: self._ask_afresh(entry, params, fields), entries))
+            done = list(pool.imap(lambda entry: self._ask_uncached(entry, params, fields), entries))
         seconds = time.perf_counter() - started
         return LoadResult(
             self.name, seconds, [stats for stats, _ in done], [text for _, text in done]
         )
 
-    def _ask_afresh(
+    def _ask_uncached(
         self, entry: PromptEntry, params: SamplingParams, fields: dict[str, Any]
     ) -> tuple[Stats, dict[str, str]]:
         if self._isolates:
-            # The first is for Forerun and vLLM, and the second for llama.cpp.
-            afresh = {"cache_salt": secrets.token_hex(16), "cache_prompt": False}
+            # `cache_salt` is for Forerun and vLLM, and `cache_prompt` for llama.cpp.
+            no_cache = {"cache_salt": secrets.token_hex(16), "cache_prompt": False}
             with contextlib.suppress(_BadRequest):
-                return self._ask(entry, params, afresh | fields)
+                return self._ask(entry, params, no_cache | fields)
         answer = self._ask(entry, params, fields)
         if self._isolates:
             self._isolates = False
@@ -86,10 +88,10 @@ class Remote:
         texts: dict[str, list[str]] = defaultdict(list)
         usage: dict[str, Any] = {}
         started, first, deltas = time.perf_counter(), 0.0, 0
-        with self._opened("/chat/completions", body | fields, _SILENT_SECONDS) as reply:
+        with self._opened("/chat/completions", body | fields, _READ_TIMEOUT_SECONDS) as reply:
             for event in _events(reply):
                 if event.get("error"):
-                    raise self._failure(f"broke off: {str(event['error'])[:_LONGEST_EXCERPT]}")
+                    raise self._failure(f"broke off: {str(event['error'])[:_MAX_EXCERPT_LENGTH]}")
                 usage = event.get("usage") or usage
                 for choice in event["choices"] or ():
                     if pieces := _pieces(choice.get("delta") or {}):
@@ -119,7 +121,7 @@ class Remote:
             with urllib.request.urlopen(request, timeout=seconds) as reply:
                 yield reply
         except urllib.error.HTTPError as error:
-            excerpt = error.read(_LONGEST_EXCERPT).decode(errors="replace")
+            excerpt = error.read(_MAX_EXCERPT_LENGTH).decode(errors="replace")
             kind = _BadRequest if error.code in (400, 422) else GenerationError
             raise self._failure(f"answered {path} with {error.code}: {excerpt}", kind) from None
         except (OSError, http.client.HTTPException) as error:
@@ -133,7 +135,7 @@ class Remote:
 
 
 def _pieces(delta: dict[str, Any]) -> list[tuple[str, str]]:
-    """What the model wrote in one delta, by the part of the answer that it belongs to."""
+    """The texts in one delta, each with its part of the answer: reasoning, content or calls."""
     # Reasoning has two names, and some servers send it under both.
     pieces = [
         ("reasoning", delta.get("reasoning") or delta.get("reasoning_content")),
@@ -147,8 +149,8 @@ def _pieces(delta: dict[str, Any]) -> list[tuple[str, str]]:
 
 def _lines(reply: http.client.HTTPResponse) -> Iterator[bytes]:
     size = 0
-    while line := reply.readline(_LARGEST_EVENT):
-        if (size := size + len(line) if line.strip() else 0) > _LARGEST_EVENT:
+    while line := reply.readline(_MAX_EVENT_BYTES):
+        if (size := size + len(line) if line.strip() else 0) > _MAX_EVENT_BYTES:
             raise ValueError("an event has no end")
         yield line
 
@@ -162,5 +164,6 @@ def _events(reply: http.client.HTTPResponse) -> Iterator[Any]:
     raise ValueError("the stream has no end mark")
 
 
-def one_after_another(remotes: Sequence[Remote], params: SamplingParams) -> Sides:
+def remote_sides(remotes: Sequence[Remote], params: SamplingParams) -> RunSides:
+    """A runner whose sides are the servers, measured one after another."""
     return lambda entries, clients: [remote.run(entries, params, clients) for remote in remotes]

@@ -24,7 +24,7 @@ from forerun.utils.arrays import Floats
 
 # Seconds for a pass, from its rows and the cached tokens that it reads.
 PassCost = Callable[[int, int], float]
-# As many alternatives as a drafter that learns from the target's logits looks at.
+# Top logprobs recorded per token: as many as a drafter that learns from the target's logits reads.
 ALTERNATIVES = 4
 
 
@@ -38,31 +38,33 @@ class Recording:
 
 
 class _RecordedTarget:
-    """A backend that knows one answer. Its passes take no time, but put its clock forward."""
+    """A backend that replays a recorded answer. A pass advances its clock by the modelled cost."""
 
     def __init__(self, runtime: Runtime, specs: DrafterSpecs, cost: PassCost) -> None:
         self.vocabulary, self.context = runtime.target.vocabulary, runtime.target.context
         self.chunk_tokens = runtime.target.chunk_tokens
         self.description, self.bytes_per_pass, self.kv_share = "a recording", 0, 0.0
         drafters = runtime.drafters.loaders(specs)
-        # One that reads the target's KV has to stand in for the target, and write some.
+        # A drafter that reads the target's KV has to write that KV in the target's stead.
         borrowers = (
-            one.backend for one in drafters if one.backend and one.backend.kv is runtime.target.kv
+            loader.backend
+            for loader in drafters
+            if loader.backend and loader.backend.kv is runtime.target.kv
         )
         self._kv_writer = next(borrowers, None)
         # Hidden states can come only from the target itself.
-        if any(one.reads_hidden_states for one in drafters):
+        if any(loader.reads_hidden_states for loader in drafters):
             self._kv_writer = runtime.target
         unwritten = KvManager(runtime.target.kv.pool, lambda _pairs: None)
         self.kv = runtime.target.kv if self._kv_writer else unwritten
         self.exact, self.padded_sizes = True, runtime.target.padded_sizes
         self._chat = runtime.chat
         self._cost = cost
-        self._skipped = 0.0
+        self._offset = 0.0  # seconds that `clock` is ahead of real time
         self._answer: Completion
 
     def clock(self) -> float:
-        return time.perf_counter() + self._skipped
+        return time.perf_counter() + self._offset
 
     def play(self, speculator: Speculator, recording: Recording) -> Stats:
         self._answer = recording.answer
@@ -78,33 +80,35 @@ class _RecordedTarget:
             self._kv_writer.forward([segment._replace(outputs=0) for segment in segments]).wait()
         [segment] = segments
         logits = self._logits(segment)
-        self._skipped += self._cost(*pass_size(self.kv, segments)) - (time.perf_counter() - started)
+        self._offset += self._cost(*pass_size(self.kv, segments)) - (time.perf_counter() - started)
         return HostResult(logits)
 
     def _logits(self, segment: Segment) -> Floats:
-        """Only the recorded alternatives, and only on the true path."""
+        """The recorded top logprobs for nodes on the answer's path. All other logits are -inf."""
         sequence, (tokens, parents), outputs, _ = segment
         start = self.kv.length(sequence)
         root, answer = len(tokens) - outputs, self._answer
         logits = np.full((outputs, self.vocabulary), -np.inf, np.float32)
-        # Where in the answer the successor of each node on that path is.
-        places = {root: start + root + 1 - answer.stats.prompt_tokens} if outputs else {}
+        # For each node on that path, its successor's position in the answer.
+        positions = {root: start + root + 1 - answer.stats.prompt_tokens} if outputs else {}
         for node in range(root + 1, len(tokens)):
-            place = places.get(parents[node])
-            if place is not None and answer.token_ids[place : place + 1] == [tokens[node]]:
-                places[node] = place + 1
-        for node, place in places.items():
-            for entry in (answer.logprobs or [])[place : place + 1]:
-                ids = [one.token_id for one in entry.top]
-                logits[node - root, ids] = [one.logprob for one in entry.top]
+            position = positions.get(parents[node])
+            if position is not None and answer.token_ids[position : position + 1] == [tokens[node]]:
+                positions[node] = position + 1
+        for node, position in positions.items():
+            for entry in (answer.logprobs or [])[position : position + 1]:
+                ids = [choice.token_id for choice in entry.top]
+                logits[node - root, ids] = [choice.logprob for choice in entry.top]
         return logits
 
     def _verify(self, nodes: Mapping[int, tuple[Draft, int]], _result: PassResult) -> ByRow[int]:
         def successor(row: int) -> int:
             draft, node = nodes[row]
-            place = len(draft.sequence.tokens) - draft.sequence.prompt_length + draft.depths[node]
-            # A guess may run past the stop string that ended the answer.
-            return self._answer.token_ids[min(place, len(self._answer.token_ids) - 1)]
+            position = (
+                len(draft.sequence.tokens) - draft.sequence.prompt_length + draft.depths[node]
+            )
+            # A draft token may run past the stop string that ended the answer.
+            return self._answer.token_ids[min(position, len(self._answer.token_ids) - 1)]
 
         return successor
 
@@ -116,7 +120,7 @@ def replay(
     cost: PassCost,
     length: int | None = None,
 ) -> list[Stats]:
-    """The real loop, controller and drafters, with the target's passes charged at `cost`."""
+    """Runs the real loop, controller and drafters, with the target's passes charged at `cost`."""
     target = _RecordedTarget(runtime, specs, cost)
     speculator = runtime.speculator(specs, length, target.clock)
     return [target.play(speculator, recording) for recording in recordings]
@@ -124,18 +128,18 @@ def replay(
 
 @dataclass(frozen=True)
 class Agreement:
-    """A drafter's first choice at each place of one answer where it could guess."""
+    """Whether a drafter's first choice was right, wherever it could draft in one answer."""
 
     hits: list[bool]
-    seconds: list[float]  # for each; the first includes the prefill
+    seconds: list[float]  # each step's drafting time; the first includes the prefill
     stats: Stats
 
 
 class _FirstChoices(Speculator):
-    """A speculator that notes its first choice at every place, and has none checked."""
+    """A speculator that records its first choice at every position, and submits no draft."""
 
-    def __init__(self, model: Speculator, answer: Completion) -> None:
-        super().__init__(model.proposers, model.controller, length=1)
+    def __init__(self, original: Speculator, answer: Completion) -> None:
+        super().__init__(original.proposers, original.controller, length=1)
         self._truth = answer.token_ids
         self.agreement = Agreement([], [], answer.stats)
 
@@ -150,6 +154,6 @@ class _FirstChoices(Speculator):
 
 
 def agreement(runtime: Runtime, spec: DrafterSpec, recording: Recording) -> Agreement:
-    onlooker = _FirstChoices(runtime.speculator((spec,)), recording.answer)
-    _RecordedTarget(runtime, (spec,), lambda _rows, _kv_tokens: 0).play(onlooker, recording)
-    return onlooker.agreement
+    recorder = _FirstChoices(runtime.speculator((spec,)), recording.answer)
+    _RecordedTarget(runtime, (spec,), lambda _rows, _kv_tokens: 0).play(recorder, recording)
+    return recorder.agreement

@@ -1,4 +1,4 @@
-"""A file of answers, one a line, that a later run can continue."""
+"""The output of `generate --input`: a JSON line for each answer, which a later run can resume."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,7 @@ from forerun.utils.files import replacing
 from forerun.utils.progress import say
 
 FORMAT_VERSION = 1
-_OPENING = b'{"format_version": %d, "index": ' % FORMAT_VERSION
+_LINE_PREFIX = b'{"format_version": %d, "index": ' % FORMAT_VERSION
 
 
 def as_json(completion: Completion) -> dict[str, Any]:
@@ -30,14 +30,16 @@ def as_json(completion: Completion) -> dict[str, Any]:
 
 
 class _Line(NamedTuple):
-    start: int
+    """Where an answer lies in the file, and how it ended."""
+
+    start: int  # in bytes
     size: int
-    is_done: bool  # another run would give the same
-    is_cut: bool
+    is_done: bool  # whether another run would give the same answer
+    is_truncated: bool
 
 
 class AnswerFile:
-    """Lines are appended, also for a prompt that is answered again. `tidy` restores the order."""
+    """A file of answers. Lines are only appended, even for a retry, until `compact` is called."""
 
     def __init__(
         self, stream: BinaryIO, path: Path | None, entries: Sequence[PromptEntry], recipe: Recipe
@@ -45,19 +47,20 @@ class AnswerFile:
         self._stream, self._entries, self._recipe = stream, entries, recipe
         self._path = path if path and path.is_file() else None
         self._lines: dict[int, _Line] = {}  # the latest for each prompt
-        self._size, self._is_tidy = 0, True
+        self._size, self._is_compact = 0, True
         if self._path:
             self._resume(self._path)
 
     @property
     def to_do(self) -> list[int]:
+        """The indices of the prompts that still need an answer."""
         lines = self._lines
         return [at for at in range(len(self._entries)) if at not in lines or not lines[at].is_done]
 
     @property
-    def cut(self) -> int:
-        """How many answers a limit has ended."""
-        return sum(line.is_cut for line in self._lines.values())
+    def truncated(self) -> int:
+        """The number of answers that --max-tokens or --context cut off."""
+        return sum(line.is_truncated for line in self._lines.values())
 
     def add(self, index: int, outcome: Completion | Exception) -> None:
         entry, recipe = self._entries[index], self._recipe
@@ -70,11 +73,11 @@ class AnswerFile:
         record["fingerprint"] = recipe.fingerprint(entry, recipe.model_name, recipe.max_tokens)
         self._stream.write(line := json.dumps(record).encode() + b"\n")
         self._stream.flush()
-        self._note(record, len(line), is_done="error" not in record)
+        self._index_line(record, len(line), is_done="error" not in record)
 
-    def tidy(self) -> None:
-        """Leaves the latest line of each prompt, in their order."""
-        if self._is_tidy or not self._path:
+    def compact(self) -> None:
+        """Rewrites the file with only each prompt's latest line, in the prompts' order."""
+        if self._is_compact or not self._path:
             return
         with self._path.open("rb") as old, replacing(self._path.resolve()) as new:
             shutil.copymode(self._path, new.name)
@@ -84,28 +87,28 @@ class AnswerFile:
             new.flush()
             os.fsync(new.fileno())
 
-    def _note(self, record: dict[str, Any], size: int, is_done: bool) -> None:
-        index, is_cut = record["index"], record.get("finish_reason") == "length"
-        self._is_tidy &= index == len(self._lines)
-        self._lines[index] = _Line(self._size, size, is_done, is_cut)
+    def _index_line(self, record: dict[str, Any], size: int, is_done: bool) -> None:
+        index, is_truncated = record["index"], record.get("finish_reason") == "length"
+        self._is_compact &= index == len(self._lines)
+        self._lines[index] = _Line(self._size, size, is_done, is_truncated)
         self._size += size
 
     def _resume(self, path: Path) -> None:
-        """Reads the answers that are there, and cuts off one that a kill left unfinished."""
+        """Indexes the existing answers, and drops a last line that a kill left half-written."""
         by_name = 0
         with path.open("rb") as lines:
             for number, line in enumerate(lines, 1):
                 whole = line.endswith(b"\n")
-                if not whole and _OPENING.startswith(line[: len(_OPENING)]):
+                if not whole and _LINE_PREFIX.startswith(line[: len(_LINE_PREFIX)]):
                     os.truncate(self._stream.fileno(), self._size)
                     break
                 if not line.strip():
                     self._size += len(line)
                     continue
-                if problem := self._problem(record := _parsed(line)):
+                if problem := self._mismatch(record := _parsed(line)):
                     fix = "choose another --output, or remove the file"
                     raise InputError(f"{path}, line {number} {problem}; {fix}")
-                self._note(record, len(line) + (not whole), self._is_done(record))
+                self._index_line(record, len(line) + (not whole), self._is_done(record))
                 by_name += "model" not in record
                 if not whole:
                     self._stream.write(b"\n")
@@ -115,7 +118,8 @@ class AnswerFile:
             name = self._recipe.model_name
             say(f"{path} knows the model of {by_name} answers only by its name, {name}")
 
-    def _problem(self, record: dict[str, Any]) -> str | None:
+    def _mismatch(self, record: dict[str, Any]) -> str | None:
+        """Why this run cannot continue from the record, or None if it can."""
         # Lines of earlier releases have no "options", and those of 0.1.0 no "model" either.
         recipe, index, options = self._recipe, record.get("index"), record.get("options")
         name = record.get("model", recipe.model_name)
@@ -132,7 +136,7 @@ class AnswerFile:
         if options is not None and (differences := recipe.differences(options)):
             return f"answers another prompt or setting: {'; '.join(differences)}"
         limits = self._earlier_limits if options is None else [options.get("max_tokens")]
-        if all(record["fingerprint"] != recipe.fingerprint(entry, name, one) for one in limits):
+        if all(record["fingerprint"] != recipe.fingerprint(entry, name, limit) for limit in limits):
             others = ", or was made with another model or other options" * (options is None)
             return f"answers another prompt than {entry.place}{others}"
         if record.get("id", entry.id) != entry.id:
@@ -153,19 +157,25 @@ class AnswerFile:
 
     @cached_property
     def _earlier_limits(self) -> list[int | None]:
-        """What --max-tokens may have been, for lines that do not say: a cut answer's length."""
+        """The values that --max-tokens may have had, for lines that do not record it.
+
+        They are the current value, none, and the length of the longest truncated answer.
+        """
         assert self._path
         with self._path.open("rb") as lines:
-            cut = (one for one in map(_parsed, lines) if one.get("finish_reason") == "length")
+            truncated = (
+                record for record in map(_parsed, lines) if record.get("finish_reason") == "length"
+            )
             return [
                 self._recipe.max_tokens,
                 None,
-                max((_lengths(one)[1] for one in cut), default=None),
+                max((_lengths(record)[1] for record in truncated), default=None),
             ]
 
 
 @contextlib.contextmanager
 def appending(path: Path | None) -> Iterator[BinaryIO]:
+    """Opens and locks the file for appending. Without a path, yields standard output."""
     if path is None:
         yield sys.stdout.buffer
         return
@@ -182,7 +192,7 @@ def appending(path: Path | None) -> Iterator[BinaryIO]:
 
 
 def first_record(path: Path) -> dict[str, Any]:
-    """Empty if there is none that can be read."""
+    """The file's first record, or an empty one if it cannot be read."""
     with contextlib.suppress(OSError), path.open("rb") as lines:
         return _parsed(next(filter(bytes.strip, lines), b""))
     return {}
@@ -197,7 +207,7 @@ def _parsed(line: bytes) -> dict[str, Any]:
 
 
 def _lengths(record: dict[str, Any]) -> tuple[int, int]:
-    """Of a line's prompt and its answer, in tokens."""
+    """The lengths of a record's prompt and answer, in tokens."""
     match record:
         case {"stats": {"prompt_tokens": int(prompt)}, "token_ids": list(answer)}:
             return prompt, len(answer)

@@ -2,38 +2,38 @@
 
 import sys
 
-from forerun.cli.terminal import harmless, show, takes_colour
+from forerun.cli.terminal import harmless, show, supports_colour
 from forerun.engine.results import Chunk
 
 _DIM, _NORMAL = "\x1b[2m", "\x1b[22m"
 
 
 class AnswerPrinter:
-    """With `apart`, reasoning goes to stderr, under a heading, and stdout has only the answer."""
+    """Prints chunks. With `separate_reasoning`, reasoning goes to stderr, under a heading."""
 
-    def __init__(self, apart: bool) -> None:
-        self._apart, self._thinking = apart, False
-        self._dims = takes_colour(sys.stderr)
+    def __init__(self, separate_reasoning: bool) -> None:
+        self._separate_reasoning, self._in_reasoning = separate_reasoning, False
+        self._dims = supports_colour(sys.stderr)
 
     def show(self, chunk: Chunk) -> None:
-        if not self._apart:
+        if not self._separate_reasoning:
             show(chunk.text)
             return
         if chunk.reasoning:
-            self._aside("Thinking:\n" * (not self._thinking) + harmless(chunk.reasoning))
-            self._thinking = True
+            self._to_stderr("Thinking:\n" * (not self._in_reasoning) + harmless(chunk.reasoning))
+            self._in_reasoning = True
         if chunk.content:
-            self._end_thought()
+            self._end_reasoning()
             show(chunk.content)
 
     def finish(self) -> None:
-        self._end_thought()
+        self._end_reasoning()
         show("\n")
 
-    def _end_thought(self) -> None:
-        if self._thinking:
-            self._aside("\n\n")
-            self._thinking = False
+    def _end_reasoning(self) -> None:
+        if self._in_reasoning:
+            self._to_stderr("\n\n")
+            self._in_reasoning = False
 
-    def _aside(self, text: str) -> None:
+    def _to_stderr(self, text: str) -> None:
         print(f"{_DIM}{text}{_NORMAL}" if self._dims else text, end="", file=sys.stderr, flush=True)

@@ -22,8 +22,9 @@ from forerun.runtime.runtime import Runtime, load_runtime
 from forerun.sampling.params import SamplingParams
 from forerun.utils.progress import progress_bar, say
 
-_PROGRESS_SECONDS = 30
-_FIRST_NATIVE = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "phi3", "smollm3")
+_PROGRESS_SECONDS = 30  # between two lines of progress in a log
+# The families that ran natively in releases whose lines do not name their backend.
+_ORIGINAL_NATIVE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "phi3", "smollm3")
 
 
 def answer_all(
@@ -33,7 +34,7 @@ def answer_all(
     params: SamplingParams,
     raw: bool,
 ) -> None:
-    target = _place(config, output)
+    target = _place_for_output(config, output)
     recipe = Recipe(target, config, params, raw)
     with appending(output) as stream:
         answers = AnswerFile(stream, output, entries, recipe)
@@ -45,19 +46,20 @@ def answer_all(
                 if runtime.loader is not target:  # the GPU has failed, so the precision differs
                     recipe = Recipe(runtime.loader, config, params, raw)
                     answers = AnswerFile(stream, output, entries, recipe)
-                _ = recipe.model_fingerprint  # of the files as they were loaded
+                _ = recipe.model_fingerprint  # cache it while the files are those just loaded
                 _answer(runtime, entries, answers, params, raw, shows_bar=output is not None)
         finally:
-            answers.tidy()
-    cut = (
-        f"{answers.cut} answers were cut off; a larger --max-tokens or --context redoes only those"
+            answers.compact()
+    notice = (
+        f"{answers.truncated} answers were cut off; a larger --max-tokens or --context redoes only "
+        "those"
     )
-    if answers.cut and (answers.to_do or params.json_schema is None):
-        say(cut)
+    if answers.truncated and (answers.to_do or params.json_schema is None):
+        say(notice)
     if failed := len(answers.to_do):
         raise GenerationError(f'{failed} prompts failed; see "error" in their lines, or run again')
-    if answers.cut and params.json_schema is not None:
-        raise GenerationError(f"not all JSON is whole: {cut}")
+    if answers.truncated and params.json_schema is not None:
+        raise GenerationError(f"not all JSON is whole: {notice}")
 
 
 def _answer(
@@ -72,7 +74,8 @@ def _answer(
         return entries[to_do[number]].request(runtime.chat, params, raw)
 
     to_do = answers.to_do
-    # Now, rather than after an hour. One is kept, and with it a grammar that they all share.
+    # Build every request first, so that a bad prompt fails at once and not after an hour. Holding
+    # the last request keeps alive the grammar that they all share.
     _kept = deque(map(request, range(len(to_do))), 1)
     outcomes = BlockingDriver(runtime.engine()).outcomes(map(request, range(len(to_do))), request)
     tokens, started, done = 0, time.perf_counter(), len(entries) - len(to_do)
@@ -89,26 +92,26 @@ def _answer(
     )
 
 
-def _place(config: EngineConfig, output: Path | None) -> TargetLoader:
-    """A file goes on with the backend that began it, though `auto` may now choose the other."""
+def _place_for_output(config: EngineConfig, output: Path | None) -> TargetLoader:
+    """Places the target on the backend that began `output`, even if `auto` prefers the other."""
     target = place_target(config)
     first = first_record(output) if output and output.is_file() else {}
     model, is_native = target.model, isinstance(target, NativeLoader)
     if first.get("backend") == "native" and is_optional(target, config):
         return on_native(model, config)
-    may_have = config.backend == "auto" and not (model.is_gguf or model.is_quantised)
-    if not (first and is_native and may_have):
+    may_have_used_torch = config.backend == "auto" and not (model.is_gguf or model.is_quantised)
+    if not (first and is_native and may_have_used_torch):
         return target
     # A line that does not name its backend is from before the later families were native.
-    unnamed = "native" if model.spec.family.name in _FIRST_NATIVE else "torch"
-    if first.get("backend", unnamed) != "torch" or config.precision in ("q8", "q4"):
+    implied = "native" if model.spec.family.name in _ORIGINAL_NATIVE_FAMILIES else "torch"
+    if first.get("backend", implied) != "torch" or config.precision in ("q8", "q4"):
         return target
     return on_torch(model, config.precision, config.device, config, f"going on with {output}")
 
 
 @contextlib.contextmanager
 def _progress(total: int, bar: bool) -> Iterator[Any]:
-    """A bar on a terminal, and now and then a line in a log."""
+    """Shows progress: as a bar on a terminal, and otherwise as an occasional line."""
     if bar and sys.stderr.isatty():
         with progress_bar(f"{total} prompts", total) as show:
             yield show

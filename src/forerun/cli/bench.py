@@ -10,10 +10,10 @@ import typer
 from forerun.bench.comparison import Pair, describe, describe_sampling, measure, summarise
 from forerun.bench.findings import verdict
 from forerun.bench.load import off_and_on
-from forerun.bench.remote import Remote, one_after_another
+from forerun.bench.remote import Remote, remote_sides
 from forerun.bench.table import category_table, setup_line
 from forerun.cli.bench_load import measure_load, parse_levels
-from forerun.cli.measuring import load_for, print_table, workload
+from forerun.cli.measuring import load_and_check_prompts, print_table, workload
 from forerun.cli.options import AsJson, ModelOptions, PromptFile, SamplingOptions, with_groups
 from forerun.errors import GenerationError, InputError
 from forerun.prompt_files.prompt_entries import PromptEntry
@@ -25,8 +25,8 @@ from forerun.utils.progress import printable, progress_bar, say
 
 _DEFAULT_TOKENS = 128
 _MAX_REPEATS = 1000
-# At each number of clients, unless --limit says otherwise.
-_FEWEST_REQUESTS = 8
+# Requests at each number of clients, unless --limit says otherwise.
+_MIN_REQUESTS = 8
 
 
 @with_groups
@@ -57,20 +57,20 @@ def bench(
     limit = None if limit is None else check_integer("limit", limit, 1)
     check_integer("repeats", repeats, 1, _MAX_REPEATS)
     levels = parse_levels("1" if concurrency is None else concurrency)
-    plan = [(clients, repeats * max(clients, limit or _FEWEST_REQUESTS)) for clients in levels]
+    plan = [(clients, repeats * max(clients, limit or _MIN_REQUESTS)) for clients in levels]
     if report:
         _check_report_path(report, prompts)
     config = model.config()
     if against:
         remotes = [Remote(url, model.model, api_key) for url in against]
-        servers = {"servers": [{"url": one.name, "model": one.model} for one in remotes]}
+        servers = {"servers": [{"url": remote.name, "model": remote.model} for remote in remotes]}
         about = describe_sampling(params) | servers
-        measure_load(one_after_another(remotes, params), entries, plan, about, report, as_json)
+        measure_load(remote_sides(remotes, params), entries, plan, about, report, as_json)
         return
     entries = entries[:limit] if concurrency is None else entries
-    runtime = load_for(place_target(config), config, entries, params)
+    runtime = load_and_check_prompts(place_target(config), config, entries, params)
     if concurrency is None:
-        identical = _measure_each(runtime, entries * repeats, params, report, as_json)
+        identical = _measure_prompts(runtime, entries * repeats, params, report, as_json)
     else:
         sides, about = off_and_on(runtime, params), describe(runtime, params)
         identical = measure_load(sides, entries, plan, about, report, as_json)
@@ -81,13 +81,14 @@ def bench(
         say(f"some texts differ, which is expected: {cause} keeps only the distribution")
 
 
-def _measure_each(
+def _measure_prompts(
     runtime: Runtime,
     entries: list[PromptEntry],
     params: SamplingParams,
     report: Path | None,
     as_json: bool,
 ) -> bool:
+    """Runs each prompt with speculation off and on. Returns whether all texts were identical."""
     pairs: list[Pair] = []
 
     def results() -> dict[str, Any]:

@@ -8,32 +8,32 @@ from pathlib import Path
 from typing import Any
 
 from forerun.bench.findings import load_verdict
-from forerun.bench.load import Sides, endless, summarise_level
+from forerun.bench.load import RunSides, endless, summarise_level
 from forerun.bench.table import load_table, setup_line
 from forerun.cli.measuring import print_table
 from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.utils.checks import check_integer, refuse
 from forerun.utils.progress import printable, progress_bar, say
 
-_MOST_CLIENTS = 256
+_MAX_CLIENTS = 256
 
 
 def parse_levels(text: str) -> list[int]:
     if not re.fullmatch(r"[0-9]{1,9}([, ]+[0-9]{1,9})*", text.strip()):
         raise refuse("--concurrency", "numbers of clients, such as 1,2,4,8", text)
     numbers = map(int, re.findall("[0-9]+", text))
-    return [check_integer("--concurrency", number, 1, _MOST_CLIENTS) for number in numbers]
+    return [check_integer("--concurrency", number, 1, _MAX_CLIENTS) for number in numbers]
 
 
 def measure_load(
-    sides: Sides,
+    sides: RunSides,
     entries: Sequence[PromptEntry],
     plan: Sequence[tuple[int, int]],
     about: dict[str, Any],
     report: Path | None,
     as_json: bool,
 ) -> bool:
-    """`plan` has the clients and requests of each level. Returns whether the sides' texts agree."""
+    """Measures each (clients, requests) level of `plan`. Returns whether the texts all agree."""
     supply, done = endless(entries), 0
     levels: list[dict[str, Any]] = []
     results = about | {"planned_levels": len(plan), "complete": False, "levels": levels}

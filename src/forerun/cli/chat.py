@@ -64,7 +64,7 @@ def chat(
             case "/help" | "/?":
                 show(_HELP)
             case "/history":
-                show("".join(f"{one['role']}: {one['content']}\n" for one in conversation.messages))
+                show("".join(f"{m['role']}: {m['content']}\n" for m in conversation.messages))
             case _ if _COMMAND.fullmatch(message):
                 say(f"there is no command {message}; /help lists them, and /{message} sends it")
             case _:
@@ -88,7 +88,7 @@ def _take_turn(driver: BlockingDriver, conversation: Conversation, message: str)
 
 
 def _answer(driver: BlockingDriver, request: Request) -> Message:
-    printer, reasoning, content = AnswerPrinter(apart=sys.stdout.isatty()), "", ""
+    printer, reasoning, content = AnswerPrinter(separate_reasoning=sys.stdout.isatty()), "", ""
     guard = interruptible() if at_terminal() else contextlib.nullcontext()
     with guard, contextlib.closing(driver.run([request], progress=True)) as chunks:
         for chunk in chunks:

@@ -14,12 +14,12 @@ from forerun.utils.checks import whole_characters
 from forerun.utils.files import read_lines
 from forerun.utils.progress import say
 
-if TYPE_CHECKING:  # slow to import, and only a terminal needs it
+if TYPE_CHECKING:  # prompt_toolkit is slow to import, and only a terminal needs it
     from prompt_toolkit.history import History
     from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
 QUOTES = '"""'
-_NOT_KEPT = "messages are not kept for later chats: {}"
+_NO_HISTORY_NOTICE = "messages are not kept for later chats: {}"
 
 
 def at_terminal() -> bool:
@@ -27,6 +27,7 @@ def at_terminal() -> bool:
 
 
 def messages(keeps_history: bool) -> Iterator[str]:
+    """Yields a message for each line, or for each run of lines in triple quotes."""
     lines = _typed(keeps_history) if at_terminal() else _piped()
     for line in lines:
         # A pasted text that opens with a docstring is whole already.
@@ -51,7 +52,8 @@ def _typed(keeps_history: bool) -> Iterator[str]:
     from prompt_toolkit import PromptSession
     from prompt_toolkit.output import create_output
 
-    os.environ.setdefault("PROMPT_TOOLKIT_NO_CPR", "1")  # it would wait for a terminal that is mute
+    # Do not ask for the cursor's position: a terminal that never replies would cause a wait.
+    os.environ.setdefault("PROMPT_TOOLKIT_NO_CPR", "1")
     session = PromptSession[str](
         "> ",
         history=_history() if keeps_history else None,
@@ -79,14 +81,14 @@ def _history() -> "History | None":
                     super().store_string(string)
             except OSError as error:
                 self.has_failed = True
-                run_in_terminal(partial(say, _NOT_KEPT.format(error)))
+                run_in_terminal(partial(say, _NO_HISTORY_NOTICE.format(error)))
 
     path = history_file()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         os.close(open_private(path))
     except OSError as error:
-        say(_NOT_KEPT.format(error))
+        say(_NO_HISTORY_NOTICE.format(error))
         return None
     return ForgivingHistory(path)
 

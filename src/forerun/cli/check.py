@@ -8,9 +8,9 @@ from typing import Any
 import typer
 
 from forerun.bench.comparison import describe
-from forerun.bench.forecast import LENGTHS, forecast
-from forerun.bench.table import setup_line, two_places
-from forerun.cli.measuring import load_for, print_table, workload
+from forerun.bench.forecast import CHAIN_LENGTHS, forecast
+from forerun.bench.table import setup_line, two_decimals
+from forerun.cli.measuring import load_and_check_prompts, print_table, workload
 from forerun.cli.options import AsJson, ModelOptions, PromptFile, SamplingOptions, with_groups
 from forerun.config import DrafterSpec, EngineConfig
 from forerun.errors import InputError, ModelError
@@ -21,7 +21,7 @@ from forerun.utils.progress import printable, progress_bar
 
 _DEFAULT_TOKENS = 48
 # A smaller gain is lost in a machine's noise.
-_PAYS = 1.05
+_MIN_SPEEDUP = 1.05
 
 
 @with_groups
@@ -42,7 +42,7 @@ def check(
     if not usable:
         raise ModelError(f"not compatible: {'; '.join(refused.values())}")
     config = dataclasses.replace(config, drafters=usable, verify="coupled")
-    runtime = load_for(target, config, entries, params, all_offers=True)
+    runtime = load_and_check_prompts(target, config, entries, params, all_offers=True)
     with progress_bar("measuring", 1) as show_progress:
         results = describe(runtime, params) | forecast(runtime, entries, params, show_progress)
     incompatible = {spec.name: reason for spec, reason in refused.items()}
@@ -76,13 +76,13 @@ def verdict(results: Mapping[str, Any]) -> str:
         limit = f"this processor turns compute-bound at {knee} rows, so few guesses are free"
     else:
         limit = f"{1 - best['acceptance']:.0%} of first guesses are wrong"
-    if best["speedup"] >= _PAYS:
+    if best["speedup"] >= _MIN_SPEEDUP:
         return (
             f"Speculation pays here: with {best['draft']}, expect about {best['speedup']:.1f} "
             f"times the speed of plain decoding. What holds it back: {limit}."
         )
-    harmless = " Left on auto, it pauses itself." if results["draft_tokens"] == "auto" else ""
-    return f"Speculation with {best['draft']} does not pay here: {limit}.{harmless}"
+    note = " Left on auto, it pauses itself." if results["draft_tokens"] == "auto" else ""
+    return f"Speculation with {best['draft']} does not pay here: {limit}.{note}"
 
 
 def _print(results: Mapping[str, Any]) -> None:
@@ -95,7 +95,7 @@ def _print(results: Mapping[str, Any]) -> None:
         ["Rows", *passes],
         [
             ["ms a pass", *(f"{seconds * 1000:.1f}" for seconds in passes.values())],
-            ["of one row", *(two_places(seconds / passes["1"]) for seconds in passes.values())],
+            ["of one row", *(two_decimals(seconds / passes["1"]) for seconds in passes.values())],
         ],
     )
     print(f"A pass turns compute-bound at {knee} rows." if knee else "No size is compute-bound.")
@@ -106,15 +106,15 @@ def _print(results: Mapping[str, Any]) -> None:
     print_table(
         [
             *("Drafter", "Step (ms)", "First guess right"),
-            *(f"K={length}" for length in LENGTHS),
+            *(f"K={length}" for length in CHAIN_LENGTHS),
             f"K={results['draft_tokens']}",
         ],
         [
             [
                 drafter["draft"],
-                two_places(drafter["step_seconds"] * 1000),
+                two_decimals(drafter["step_seconds"] * 1000),
                 f"{drafter['acceptance']:.0%}",
-                *map(two_places, [*drafter["speedup_by_length"].values(), drafter["speedup"]]),
+                *map(two_decimals, [*drafter["speedup_by_length"].values(), drafter["speedup"]]),
             ]
             for drafter in results["drafters"]
         ],

@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from forerun.cli.terminal import harmless, takes_colour
+from forerun.cli.terminal import harmless, supports_colour
 from forerun.engine.results import Chunk
 from forerun.speculation.draft import TARGET
 from forerun.utils.progress import printable
@@ -16,13 +16,13 @@ _COLOURS = ("green", "cyan", "magenta", "yellow", "blue")
 
 
 class Explanation:
-    """A printer of marked tokens: in colour on a terminal, or as [1|guessed] and {-refused-}."""
+    """Prints tokens by origin: in colour on a terminal, or as [1|accepted] and {-rejected-}."""
 
     def __init__(self) -> None:
-        self._coloured = takes_colour(sys.stdout)
+        self._coloured = supports_colour(sys.stdout)
         self._counts: Counter[str] = Counter()
         self._numbers: dict[str, int] = {}
-        self._run = ""
+        self._run = ""  # unprinted text, all of one origin
         self._origin = TARGET
 
     def show(self, chunk: Chunk) -> None:
@@ -30,10 +30,10 @@ class Explanation:
         if chunk.origin != self._origin or chunk.refused:
             self._flush()
         if chunk.refused:
-            sys.stdout.write(self._refused(chunk.refused))
+            sys.stdout.write(self._rejected(chunk.refused))
         self._origin = chunk.origin
         self._run += chunk.text
-        # A block of guesses arrives at once, so holding it for one pair of brackets delays nothing.
+        # A round's draft tokens arrive at once, so holding them for one bracket delays nothing.
         if chunk.origin == TARGET:
             self._flush()
 
@@ -44,7 +44,7 @@ class Explanation:
             f"{self._marked(printable(origin), origin)} {count}"
             for origin, count in self._counts.most_common()
         ]
-        typer.echo(f"tokens from: {', '.join(legend)}; {self._refused('refused')}", err=True)
+        typer.echo(f"tokens from: {', '.join(legend)}; {self._rejected('refused')}", err=True)
 
     def _flush(self) -> None:
         if self._run:
@@ -60,7 +60,7 @@ class Explanation:
             return typer.style(text, fg=_COLOURS[number % len(_COLOURS)])
         return f"[{number + 1}|{text}]"
 
-    def _refused(self, text: str) -> str:
+    def _rejected(self, text: str) -> str:
         if self._coloured:
             return typer.style(printable(text), fg="red", dim=True, strikethrough=True)
         return f"{{-{printable(text)}-}}"

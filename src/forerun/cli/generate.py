@@ -31,7 +31,7 @@ from forerun.utils.files import parse_json, read_stream, read_text
 from forerun.utils.progress import say
 
 _MAX_PROMPT_BYTES = 16 << 20
-_PIPE_SECONDS = 3
+_PIPE_SECONDS = 3  # how long to wait for piped text, if a prompt is given too
 
 
 @with_groups
@@ -87,7 +87,7 @@ def generate(
     )
     if input_file:
         entries = read_prompts(input_file)
-        entries = entries if system is None else [one.with_system(system) for one in entries]
+        entries = entries if system is None else [entry.with_system(system) for entry in entries]
         answers.answer_all(entries, output, model.config(disk_cache), params, raw)
         return
     text = _prompt_text(prompt, raw)
@@ -95,7 +95,9 @@ def generate(
 
     runtime = load_runtime(model.config(disk_cache))
     requests = runtime.chat.requests(text if system is None else messages, params, raw)
-    printer = Explanation() if explain else AnswerPrinter(apart=json_schema is not None)
+    printer = (
+        Explanation() if explain else AnswerPrinter(separate_reasoning=json_schema is not None)
+    )
     chunks, engine = [], runtime.engine()
     for chunk in BlockingDriver(engine).run(requests, progress=True):
         chunks.append(chunk)
@@ -134,10 +136,10 @@ def _schema(given: str | None) -> dict[str, Any] | None:
 
 
 def _prompt_text(prompt: str | None, raw: bool) -> str:
-    """Text that is piped in goes before a prompt that is given."""
+    """The prompt: any text that is piped in, followed by the argument."""
     stdin, piped = sys.stdin, ""
     is_piped = bool(stdin and stdin.readable() and not stdin.isatty())
-    if prompt == "-" or (is_piped and (prompt is None or _speaks(stdin))):
+    if prompt == "-" or (is_piped and (prompt is None or _pipe_has_input(stdin))):
         piped = read_stream(
             stdin.buffer if stdin else io.BytesIO(), "standard input", _MAX_PROMPT_BYTES
         )
@@ -148,9 +150,9 @@ def _prompt_text(prompt: str | None, raw: bool) -> str:
     return text
 
 
-def _speaks(stdin: TextIO) -> bool:
-    """A program that starts us may leave a pipe open, and never write to it."""
-    with contextlib.suppress(io.UnsupportedOperation):  # it is no file, and so cannot block
+def _pipe_has_input(stdin: TextIO) -> bool:
+    """Waits briefly for input, since a parent process may hold a pipe open and never write."""
+    with contextlib.suppress(io.UnsupportedOperation):  # stdin is no file, and so cannot block
         if not has_input(stdin, _PIPE_SECONDS):
             say(
                 f"standard input has been silent for {_PIPE_SECONDS} s, so it is left out; give "

@@ -17,7 +17,7 @@ from forerun.utils.progress import printable
 def workload(
     prompts: Path | None, sampling: SamplingOptions, default_tokens: int
 ) -> tuple[list[PromptEntry], SamplingParams]:
-    """Runs that are compared need one seed and an end."""
+    """The prompts and sampling options, with a fixed seed and length so that runs compare."""
     params = sampling.params()
     params = dataclasses.replace(
         params, seed=params.seed or 0, max_tokens=params.max_tokens or default_tokens
@@ -25,14 +25,14 @@ def workload(
     return in_turn(read_prompts(prompts or BUILT_IN)), params
 
 
-def load_for(
+def load_and_check_prompts(
     target: TargetLoader,
     config: EngineConfig,
     entries: Sequence[PromptEntry],
     params: SamplingParams,
     all_offers: bool = False,
 ) -> Runtime:
-    """A prompt that cannot run is refused now, not after an hour of measuring."""
+    """Loads the runtime, and refuses a bad prompt at once and not after an hour of measuring."""
     runtime = load_runtime(config, target, all_offers)
     for entry in entries:
         entry.request(runtime.chat, params)
@@ -40,7 +40,7 @@ def load_for(
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Iterable[str]]) -> None:
-    """Headings wrap to the width of their cells, which are never cut."""
+    """Prints a table. Headings wrap to the width of their cells, which are never cut."""
     from rich import box
     from rich.cells import cell_len
     from rich.console import Console

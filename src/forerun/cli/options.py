@@ -94,7 +94,7 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class SamplingDefaults:
-    """Those that a server takes too, for requests that leave them out."""
+    """The sampling options that `serve` takes too, as defaults for its requests."""
 
     max_tokens: Annotated[int | None, _sampling("N", "End the answer after N tokens.")] = None
     temperature: Annotated[
@@ -144,7 +144,7 @@ class SamplingOptions(SamplingDefaults):
 
 
 def inline_or_file(given: str) -> str:
-    """JSON or a template, which has a brace, or else the name of a file that holds it."""
+    """Returns `given` if it is inline JSON or a template (has a brace), or else reads the file."""
     is_inline = "{" in given and not os.path.isfile(given)
     return given if is_inline else read_text(Path(given))
 
@@ -158,7 +158,7 @@ def _bias_entry(text: str) -> tuple[int, float]:
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer the fields of each dataclass parameter, and hands the command the dataclass."""
+    """Expands each dataclass parameter into Typer options, and rebuilds it for the command."""
     own = inspect.signature(command).parameters
     groups: dict[str, Any] = {
         name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)

@@ -1,4 +1,4 @@
-"""What decides the answers of a batch besides their prompts. Drafters and threads do not."""
+"""The settings that decide a batch's answers. Drafters and threads are not among them."""
 
 import json
 from functools import cached_property
@@ -14,21 +14,23 @@ from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.sampling.params import SamplingParams
 
-_ONLY_SPEED = ("prediction", "cache_salt", "cache_prompt")
-_LONGEST_OPTION = 60  # characters. Each line records a digest of a longer one
+_SPEED_ONLY_PARAMS = ("prediction", "cache_salt", "cache_prompt")
+_MAX_OPTION_CHARACTERS = 60  # a longer value is recorded as a digest
 
 
 class Recipe:
-    """The model and the options of one run."""
+    """The model and options of one run, which are recorded on each line and checked on resuming."""
 
     def __init__(
         self, target: TargetLoader, config: EngineConfig, params: SamplingParams, raw: bool
     ) -> None:
-        usual = SamplingParams()
+        defaults = SamplingParams()
         given = {
-            k: v for k, v in vars(params).items() if v != getattr(usual, k) and k not in _ONLY_SPEED
+            k: v
+            for k, v in vars(params).items()
+            if v != getattr(defaults, k) and k not in _SPEED_ONLY_PARAMS
         }
-        if schema := given.get("json_schema"):  # the order of its keys is that of the answer's
+        if schema := given.get("json_schema"):  # its key order decides the answer's, so keep it
             given["json_schema"] = json.dumps(schema)
         self._target, self._raw, self._given = target, raw, given
         self._has_q8_kv = isinstance(target, NativeLoader) and target.quantises_kv
@@ -42,14 +44,20 @@ class Recipe:
             "context": "long" if self.context > target.usual_context else None,  # another RoPE
             "verify": config.verify if config.verify != "coupled" else None,
         }
-        self.options = {name: _short(one) for name, one in options.items() if one is not None}
+        self.options = {
+            name: _value_or_digest(value) for name, value in options.items() if value is not None
+        }
 
     @cached_property
     def model_fingerprint(self) -> str:
         return model_fingerprint(self._target.model)
 
     def fingerprint(self, entry: PromptEntry, model_name: str, max_tokens: int | None) -> str:
-        """Takes the model's name and the limit that a line was made with, since both may change."""
+        """Hashes a prompt with the options.
+
+        The model's name and `max_tokens` are those that the line was made with: both may change
+        between runs.
+        """
         given = {
             k: v for k, v in (self._given | {"max_tokens": max_tokens}).items() if v is not None
         }
@@ -58,7 +66,7 @@ class Recipe:
         return xxhash.xxh64_hexdigest(json.dumps(value, sort_keys=True).encode())
 
     def differences(self, recorded: dict[str, Any]) -> list[str]:
-        """From the options that a line has recorded, apart from the limit."""
+        """Describes how the options differ from a line's recorded ones, apart from --max-tokens."""
         return [
             f"--{name.replace('_', '-')} was {recorded.get(name, 'not given')}, and is "
             f"{self.options.get(name, 'not given')} now"
@@ -67,7 +75,7 @@ class Recipe:
         ]
 
 
-def _short(value: Any) -> Any:
+def _value_or_digest(value: Any) -> Any:
     text = json.dumps(value, sort_keys=True)
-    is_short = len(text) <= _LONGEST_OPTION
+    is_short = len(text) <= _MAX_OPTION_CHARACTERS
     return json.loads(text) if is_short else f"#{xxhash.xxh32_hexdigest(text.encode())}"

@@ -4,7 +4,7 @@ from forerun.engine.engine import Engine
 from forerun.engine.results import Stats
 
 # A shorter answer takes only a pass or two, whose time says little.
-_FEWEST_TIMED = 8
+_MIN_TIMED_TOKENS = 8
 
 
 def statistics_line(stats: Stats, engine: Engine) -> str:
@@ -23,7 +23,7 @@ def _gain(stats: Stats, engine: Engine) -> str:
     """Compares the answer's speed with what the controller's cost model gives plain decoding."""
     if not stats.drafted_tokens:
         return "nothing drafted"
-    if stats.completion_tokens < _FEWEST_TIMED:
+    if stats.completion_tokens < _MIN_TIMED_TOKENS:
         return ""
     mean_length = stats.prompt_tokens + stats.completion_tokens // 2
     plain_seconds = engine.speculator.controller.costs.seconds(1, mean_length)

@@ -15,11 +15,11 @@ def harmless(text: str) -> str:
     return _CONTROLS.sub(lambda found: printable(found[0]), text)
 
 
-def takes_colour(stream: TextIO) -> bool:
+def supports_colour(stream: TextIO) -> bool:
     return stream.isatty() and not os.environ.get("NO_COLOR")
 
 
 def show(text: str) -> None:
-    """A pipe gets the text as it is; a terminal gets none that could steer it."""
+    """Writes to stdout. Control characters are escaped on a terminal, and left alone in a pipe."""
     sys.stdout.write(harmless(text) if sys.stdout.isatty() else text)
     sys.stdout.flush()

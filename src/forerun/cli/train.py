@@ -20,7 +20,7 @@ from forerun.utils.progress import printable, say
 if TYPE_CHECKING:
     from forerun.training.run import TrainingResult
 
-_MOST_MINUTES = 7 * 24 * 60
+_MAX_MINUTES = 7 * 24 * 60
 
 
 @with_groups
@@ -43,7 +43,7 @@ def train(
     """Train a drafter for a model. It is compared with the one that you had."""
     started, config = time.monotonic(), model.config()
     check_choice("--kind", kind, ["head", "distill"])
-    check_number("--minutes", minutes, 0.05, _MOST_MINUTES)
+    check_number("--minutes", minutes, 0.05, _MAX_MINUTES)
     students = [spec.name for spec in config.drafters if spec.kind is DrafterKind.CHECKPOINT]
     if kind == "distill" and len(students) != 1:
         raise InputError("--kind distill tunes one small model; name it with --draft MODEL")
@@ -59,7 +59,7 @@ def train(
         target=target,
         config=config,
         student=student,
-        fingerprints=[model_fingerprint(one) for one in (target.model, student) if one],
+        fingerprints=[model_fingerprint(opened) for opened in (target.model, student) if opened],
         entries=entries,
         output=output.expanduser(),
         seconds=60 * minutes,
@@ -76,10 +76,10 @@ def train(
 def _report(outcome: "TrainingResult", folder: str) -> None:
     verdict = outcome.verdict
     print(
-        f"Held-out acceptance of the first guess went from {outcome.acceptance_at_first:.1%} to "
+        f"Held-out acceptance of the first guess went from {outcome.initial_acceptance:.1%} to "
         f"{outcome.acceptance:.1%}. Over plain decoding, on {verdict.prompts} held-out prompts:"
     )
-    for name, side in ((verdict.had, verdict.before), (f"lookup + {folder}", verdict.after)):
+    for name, side in ((verdict.baseline, verdict.before), (f"lookup + {folder}", verdict.after)):
         print(
             f"  {verdict.speedup(side):.2f} times the speed, {side.tokens_per_pass:.2f} tokens a "
             f"pass: {printable(name)}"

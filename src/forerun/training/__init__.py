@@ -1,1 +1,1 @@
-"""`forerun train`: makes data with the engine, fits a drafter to it, and judges the result."""
+"""`forerun train`: generates data with the engine, trains a drafter on it, and measures it."""

@@ -1,4 +1,4 @@
-"""Has the engine answer questions in full batches, and keeps what a drafter can learn from."""
+"""Generates training data: the target answers prompts in full batches, and labels are recorded."""
 
 import itertools
 import logging
@@ -20,26 +20,26 @@ from forerun.training.dataset import Example, Splits
 from forerun.training.questions import Question
 from forerun.utils.arrays import Array
 
-CHOICES = 16
-# Tokens. A full batch of long prompts would take more memory than the training does.
-_MOST_UNDER_WAY = 16384
+LABEL_TOP_K = 16  # how many of the target's likeliest tokens a label holds
+# A full batch of long prompts would take more memory than the training does.
+_MAX_TOKENS_IN_FLIGHT = 16384
 
 _log = logging.getLogger("forerun")
 
 
 @dataclass
-class _Notes:
-    """What has been recorded of one answer so far."""
+class _PartialExample:
+    """The labels and hidden states recorded so far for an answer in progress."""
 
     question: Question
     positions: list[int] = field(default_factory=list)
     choices: list[list[tuple[int, float]]] = field(default_factory=list)
     taps: list[torch.Tensor] = field(default_factory=list)
-    tapped: int = 0
+    tapped: int = 0  # how many tokens `taps` covers
     finals: list[torch.Tensor] = field(default_factory=list)
 
     def example(self, sequence: TokenSequence) -> Example:
-        def states(parts: list[torch.Tensor]) -> torch.Tensor:
+        def joined(parts: list[torch.Tensor]) -> torch.Tensor:
             return torch.cat(parts or [torch.zeros((0, 0), dtype=torch.bfloat16)])
 
         choices = np.array(self.choices)
@@ -49,41 +49,41 @@ class _Notes:
             positions=torch.tensor(self.positions),
             choices=torch.from_numpy(choices[:, :, 0]).int(),
             chances=torch.from_numpy(choices[:, :, 1]).exp().float(),
-            taps=states(self.taps),
-            finals=states(self.finals),
+            taps=joined(self.taps),
+            finals=joined(self.finals),
         )
 
 
-def _stored(states: Array) -> torch.Tensor:
+def _for_storage(states: Array) -> torch.Tensor:
     return torch.as_tensor(states).to("cpu", torch.bfloat16)
 
 
 class _Recorder:
-    """Takes the target's likeliest tokens and hidden states from each round."""
+    """Records the target's likeliest tokens and hidden states after each round."""
 
     def __init__(self, runtime: Runtime, taps: tuple[int, ...]) -> None:
-        self.notes: dict[TokenSequence, _Notes] = {}
+        self.partials: dict[TokenSequence, _PartialExample] = {}
         hidden = runtime.target.kv.hidden
         self._taps = hidden.subscribe(taps)
         self._finals = hidden.subscribe([runtime.loader.layers] if taps else [])
 
     def observe(self, outcomes: Sequence[Outcome], result: PassResult) -> None:
-        logprobs = result.logprobs({outcome.root_row: 0 for outcome in outcomes}, CHOICES)
+        logprobs = result.logprobs({outcome.root_row: 0 for outcome in outcomes}, LABEL_TOP_K)
         for outcome in outcomes:
-            self._note(outcome.draft.sequence, logprobs(outcome.root_row).top)
+            self._record(outcome.draft.sequence, logprobs(outcome.root_row).top)
 
-    def _note(self, sequence: TokenSequence, best: Ranking) -> None:
-        notes, end = self.notes[sequence], len(sequence.tokens) - 1
-        notes.positions.append(end - 1)
-        notes.choices.append(best + [(0, -np.inf)] * (CHOICES - len(best)))
+    def _record(self, sequence: TokenSequence, best: Ranking) -> None:
+        partial, end = self.partials[sequence], len(sequence.tokens) - 1
+        partial.positions.append(end - 1)
+        partial.choices.append(best + [(0, -np.inf)] * (LABEL_TOP_K - len(best)))
         if self._taps.taps:
-            notes.taps.append(
-                _stored(self._taps.read([Span(sequence.id, range(notes.tapped, end))]))
+            partial.taps.append(
+                _for_storage(self._taps.read([Span(sequence.id, range(partial.tapped, end))]))
             )
-            notes.finals.append(
-                _stored(self._finals.read([Span(sequence.id, range(end - 1, end))]))
+            partial.finals.append(
+                _for_storage(self._finals.read([Span(sequence.id, range(end - 1, end))]))
             )
-            notes.tapped = end
+            partial.tapped = end
 
 
 class DataGenerator:
@@ -97,14 +97,15 @@ class DataGenerator:
         self._data, self._chat = data, runtime.chat
         self._recorder = _Recorder(runtime, taps)
         self._requests: list[Request] = []
-        # In a full batch, rows that hold guesses cost more than they bring.
+        # In a full batch, draft tokens cost more than they gain.
         plain = runtime.speculator(())
         self._engine = Engine(runtime.target, plain, coupled, observer=self._recorder.observe)
 
     @property
     def labels(self) -> int:
-        begun = sum(len(notes.positions) for notes in self._recorder.notes.values())
-        return sum(self._data.training.labels) + sum(self._data.held_out.labels) + begun
+        """The number of labels so far, including those of unfinished answers."""
+        in_flight = sum(len(partial.positions) for partial in self._recorder.partials.values())
+        return sum(self._data.training.labels) + sum(self._data.held_out.labels) + in_flight
 
     @property
     def tokens_under_way(self) -> int:
@@ -112,70 +113,74 @@ class DataGenerator:
 
     def step(self) -> None:
         for _ in range(self._engine.max_running - len(self._requests)):
-            if self.tokens_under_way < _MOST_UNDER_WAY:
-                self._ask(_Notes(next(self._questions)), [])
+            if self.tokens_under_way < _MAX_TOKENS_IN_FLIGHT:
+                self._submit(_PartialExample(next(self._questions)), [])
         self._engine.step()
         for request in [request for request in self._requests if request.ended]:
             if isinstance(error := request.events[-1], Exception):
                 raise error
             self._requests.remove(request)
-            sequence, notes = request.sequence, self._recorder.notes.pop(request.sequence)
-            if notes.question.then:
-                notes.question = notes.question.then
-                self._ask(notes, sequence.tokens)
+            sequence, partial = request.sequence, self._recorder.partials.pop(request.sequence)
+            if partial.question.follow_up:
+                partial.question = partial.question.follow_up
+                self._submit(partial, sequence.tokens)
             else:
-                self._keep(sequence, notes)
+                self._save(sequence, partial)
 
     def has_enough(self) -> bool:
-        """Whether stopping now would leave something to learn from and something to judge by."""
-        kinds = {n.question.held_out for t, n in self._recorder.notes.items() if _answers(t, n)}
+        """Whether stopping would leave both a training example and a held-out example."""
+        kinds = {
+            partial.question.held_out
+            for sequence, partial in self._recorder.partials.items()
+            if _is_usable_answer(sequence, partial)
+        }
         return bool(
             (self._data.training or False in kinds) and (self._data.held_out or True in kinds)
         )
 
     def stop(self) -> None:
-        """Keeps the answers that are under way, as far as they have come."""
-        for sequence, notes in self._recorder.notes.items():
-            self._keep(sequence, notes)
+        """Saves the unfinished answers, as far as they have come."""
+        for sequence, partial in self._recorder.partials.items():
+            self._save(sequence, partial)
 
-    def _ask(self, notes: _Notes, opening: list[int]) -> None:
-        tokens = list(notes.question.tokens)
-        if opening[-1:] == tokens[:1]:  # the model has ended its turn itself
+    def _submit(self, partial: _PartialExample, prefix: list[int]) -> None:
+        tokens = list(partial.question.tokens)
+        if prefix[-1:] == tokens[:1]:  # the model has ended its turn itself
             del tokens[:1]
         try:
-            request = self._chat.request(opening + tokens, notes.question.params)
+            request = self._chat.request(prefix + tokens, partial.question.params)
         except PromptTooLong:
             return
-        self._recorder.notes[request.sequence] = notes
+        self._recorder.partials[request.sequence] = partial
         self._requests.append(request)
         self._engine.add_request(request)
 
-    def _keep(self, sequence: TokenSequence, notes: _Notes) -> None:
-        if _answers(sequence, notes):
-            dataset = self._data.held_out if notes.question.held_out else self._data.training
-            dataset.add(notes.question.number, notes.example(sequence))
+    def _save(self, sequence: TokenSequence, partial: _PartialExample) -> None:
+        if _is_usable_answer(sequence, partial):
+            dataset = self._data.held_out if partial.question.held_out else self._data.training
+            dataset.add(partial.question.number, partial.example(sequence))
 
 
-def _answers(sequence: TokenSequence, notes: _Notes) -> bool:
-    """An answer's first token is never guessed, so it takes two to be of use."""
-    return not notes.question.then and len(sequence.tokens) >= sequence.prompt_length + 2
+def _is_usable_answer(sequence: TokenSequence, partial: _PartialExample) -> bool:
+    """Whether this is an answer of two or more tokens: the first token is never drafted."""
+    return not partial.question.follow_up and len(sequence.tokens) >= sequence.prompt_length + 2
 
 
-def take_answers(
-    questions: Iterator[Question], data: Splits, may_go_on: Callable[[], bool]
+def import_answers(
+    questions: Iterator[Question], data: Splits, may_continue: Callable[[], bool]
 ) -> tuple[int, Iterator[Question]]:
-    """Keeps the leading questions' own answers. Returns their tokens, and the other questions.
+    """Adds the answers that the user supplied, which come first in `questions`, to the data.
 
-    Each token is its own label, so the target does not run. A student learnt as much from those
-    as from the target's 16 best.
+    Returns their token count and the remaining questions. Each token is its own label, so the
+    target does not run. A student learnt as much from such labels as from the target's top 16.
     """
     done, taken, given, tokens = set(data.training.numbers), 0, 0, 0
     while (question := next(questions)).answer:
         given += 1
         if question.number not in done:
-            if not may_go_on():
+            if not may_continue():
                 continue
-            data.training.add(question.number, _as_given(question))
+            data.training.add(question.number, _example_from_answer(question))
         taken, tokens = taken + 1, tokens + len(question.answer)
     if given:
         more = "; more --minutes would use more" * (taken < given)
@@ -183,9 +188,9 @@ def take_answers(
     return tokens, itertools.chain([question], questions)
 
 
-def _as_given(question: Question) -> Example:
+def _example_from_answer(question: Question) -> Example:
     start, answer = len(question.tokens), torch.tensor(question.answer)
-    padding = 0, CHOICES - 1
+    padding = 0, LABEL_TOP_K - 1
     return Example(
         tokens=torch.cat([torch.tensor(question.tokens), answer]),
         prompt_length=torch.tensor(start),

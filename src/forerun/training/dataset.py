@@ -1,4 +1,4 @@
-"""The target's answers with what it thought along the way, one file for each."""
+"""Training data on disk: the target's answers, labels and hidden states, a file per answer."""
 
 from typing import NamedTuple
 
@@ -15,32 +15,32 @@ class Example(NamedTuple):
 
     tokens: torch.Tensor  # [N]
     prompt_length: torch.Tensor
-    positions: torch.Tensor  # [M], ascending: those with labels
+    positions: torch.Tensor  # [M], ascending: the positions that have labels
     choices: torch.Tensor  # [M, K]: the target's likeliest tokens, best first
-    chances: torch.Tensor  # [M, K]
-    taps: torch.Tensor  # [N - 1, taps * hidden]
-    finals: torch.Tensor  # [M, hidden]: what the output matrix read
+    chances: torch.Tensor  # [M, K]: their probabilities
+    taps: torch.Tensor  # [N - 1, taps * hidden]: the inputs of the tapped layers
+    finals: torch.Tensor  # [M, hidden]: the final hidden states, which the LM head reads
 
     @property
     def prompt(self) -> list[int]:
         return self.tokens[: int(self.prompt_length)].tolist()
 
     @property
-    def guessed(self) -> torch.Tensor:
-        """Which labels a drafter would be asked about: an answer's, from its second token on."""
+    def draftable(self) -> torch.Tensor:
+        """A mask of the labels that a drafter would guess: from an answer's second token on."""
         return self.positions >= self.prompt_length
 
 
 class Dataset:
-    """Examples on disk. Each is read when it is wanted, so memory does not grow with the data."""
+    """Examples on disk, read on demand so that memory does not grow with the data."""
 
     def __init__(self, workspace: Workspace, name: str) -> None:
         self._workspace, self._name = workspace, name
         self._paths = sorted(workspace.work.glob(f"{name}-*.safetensors"))
         # Each name ends in the example's number, and how many labels it has.
-        facts = [path.stem.split("-")[-2:] for path in self._paths]
-        self.numbers = [int(number) for number, _ in facts]
-        self.labels = [int(labels) for _, labels in facts]
+        suffixes = [path.stem.split("-")[-2:] for path in self._paths]
+        self.numbers = [int(number) for number, _ in suffixes]
+        self.labels = [int(labels) for _, labels in suffixes]
         self.bytes = sum(path.stat().st_size for path in self._paths)
 
     def __len__(self) -> int:

@@ -24,10 +24,10 @@ from forerun.weights.checkpoint import (
 )
 from forerun.weights.safetensors.folder import Folder
 
-# Of the weights' root mean square, which differs tenfold between families. At three times this,
-# SmolLM2-135M learnt a fifth less, and at nine times, nothing.
+# Relative to the weights' root mean square, which differs tenfold between families. At three times
+# this rate, SmolLM2-135M learnt a fifth less, and at nine times, nothing.
 _LEARNING_RATE = 4e-4
-_COPIED = (
+_COPIED_FILES = (
     GENERATION_CONFIG,
     TOKENIZER,
     TOKENIZER_CONFIG,
@@ -39,12 +39,13 @@ _COPIED = (
 class Student:
     """The `Learner` of a small model that is tuned toward the target."""
 
+    # Feeding the target's hidden states to SmolLM2-135M did not raise its acceptance.
     taps: tuple[int, ...] = ()
-    state_bytes = 0
+    hidden_state_bytes = 0
     start_operations = 0.0
     data_share = 0.58
-    labels_a_step = 320
-    most_epochs = 3
+    labels_per_step = 320
+    max_epochs = 3
     network: Any
 
     def __init__(self, model: Model, target: Model) -> None:
@@ -63,6 +64,7 @@ class Student:
         with contextlib.suppress(ValueError), network.quietly():
             self.network.set_attn_implementation("sdpa")
         # Most tokens never occur in so little data, and their rows would only be pushed down.
+        # Training these two matrices too gave an acceptance of 47.6%, against 47.5%.
         self.network.get_input_embeddings().requires_grad_(False)
         self.network.get_output_embeddings().requires_grad_(False)
         tuned = [weights for weights in self.network.parameters() if weights.requires_grad]
@@ -71,7 +73,7 @@ class Student:
         return torch.optim.AdamW(tuned, rate, (0.9, 0.98), weight_decay=0, fused=True)
 
     def loss(self, examples: Sequence[Example]) -> torch.Tensor:
-        examples = self._in_own_tokens(examples)
+        examples = self._in_student_tokens(examples)
         with devices.mixed_precision(self.network.device):
             scores = self._logits(examples).float().log_softmax(1)
         choices = torch.cat([example.choices for example in examples]).long().to(scores.device)
@@ -80,61 +82,63 @@ class Student:
         return -(scores.gather(1, choices.clamp(max=scores.shape[1] - 1)) * chances).sum(1).mean()
 
     def hits(self, examples: Sequence[Example]) -> torch.Tensor:
-        examples = self._in_own_tokens(examples)
-        firsts = torch.cat([example.choices[:, 0] for example in examples])
+        examples = self._in_student_tokens(examples)
+        top_choices = torch.cat([example.choices[:, 0] for example in examples])
         with devices.mixed_precision(self.network.device):
-            right = self._logits(examples).argmax(1).cpu() == firsts
-        return right[torch.cat([example.guessed for example in examples])]
+            right = self._logits(examples).argmax(1).cpu() == top_choices
+        return right[torch.cat([example.draftable for example in examples])]
 
-    def round(
+    def round_to_q4(
         self, tensors: Mapping[str, torch.Tensor], batches: Iterable[Sequence[Example]]
     ) -> None:
-        """Takes those weights, and rounds them to q4 as suits the examples."""
+        """Loads `tensors` as the weights, and rounds them to q4, calibrated on `batches`."""
         self.network.load_state_dict(tensors, strict=False)  # a tied matrix is listed once
         round_for_q4(self.network.get_decoder(), lambda: [self.hits(batch) for batch in batches])
 
     def texts(self) -> Mapping[str, str]:
         config = {key: value for key, value in self._model.config.items() if key != "torch_dtype"}
-        texts = {name: text for name in _COPIED if (text := self._folder.text(name)) is not None}
+        texts = {
+            name: text for name in _COPIED_FILES if (text := self._folder.text(name)) is not None
+        }
         return texts | {CONFIG: json.dumps(config | {"dtype": "bfloat16"}, indent=2)}
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         # A tied matrix is listed once, under the name that transformers expects.
         return {name: weights.bfloat16() for name, weights in self.network.named_parameters()}
 
-    def _in_own_tokens(self, examples: Sequence[Example]) -> Sequence[Example]:
-        """The data stay in the target's tokens, so that any student can learn from them."""
+    def _in_student_tokens(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """Converts examples, which are stored in the target's tokens to suit any student."""
         if self._transcoder:
             examples = [translated(example, self._transcoder) for example in examples]
-        return [_ending(example, self._outline.context) for example in examples]
+        return [_truncated_to_context(example, self._outline.context) for example in examples]
 
     def _logits(self, examples: Sequence[Example]) -> torch.Tensor:
-        """The examples lie in one row, behind a single copy of the opening that they share."""
+        """The logits at each label. The examples are packed behind one copy of their prefix."""
         texts = [example.tokens[:-1].tolist() for example in examples]
         shared = common_length(min(texts), max(texts))
         tokens, positions = texts[0][:shared], list(range(shared))
         owners, labelled = [-1] * shared, []
         for index, (text, example) in enumerate(zip(texts, examples, strict=True)):
-            places = example.positions
-            labelled.append(torch.where(places < shared, places, places - shared + len(tokens)))
+            at = example.positions
+            labelled.append(torch.where(at < shared, at, at - shared + len(tokens)))
             tokens += text[shared:]
             positions += range(shared, len(text))
             owners += [index] * (len(text) - shared)
         device = self.network.device
         ids, owner = torch.tensor([tokens], device=device), torch.tensor(owners, device=device)
         visible = ((owner[:, None] == owner) | (owner < 0)).tril()
-        states = self.network.get_decoder()(
+        hidden = self.network.get_decoder()(
             input_ids=ids.where(ids < self._outline.vocabulary, 0),
             position_ids=torch.tensor([positions], device=device),
             attention_mask=torch.where(visible, 0.0, -1e30)[None, None],
             use_cache=False,
         ).last_hidden_state[0]
-        logits: torch.Tensor = self.network.get_output_embeddings()(states[torch.cat(labelled)])
+        logits: torch.Tensor = self.network.get_output_embeddings()(hidden[torch.cat(labelled)])
         return logits
 
 
-def _ending(example: Example, context: int) -> Example:
-    """As much of it as fits in the student's context."""
+def _truncated_to_context(example: Example, context: int) -> Example:
+    """Drops tokens from an example's start until it fits in the student's context."""
     cut = max(len(example.tokens) - context, 0)
     kept = example.positions >= cut
     return example._replace(

@@ -1,4 +1,4 @@
-"""What the fitting loop needs from each kind of drafter."""
+"""What the training loop needs from each kind of drafter."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -12,15 +12,15 @@ class Learner(Protocol):
     """One kind of drafter in training: its network, its loss and its files."""
 
     taps: tuple[int, ...]  # the target's layers whose inputs it needs
-    weights: int  # how many it has
-    state_bytes: int  # of the hidden states of one token
-    start_operations: float  # roughly, for the time that `start` takes
-    data_share: float  # of the time, which goes to making data
-    labels_a_step: int
-    most_epochs: int
+    weights: int  # the number of parameters
+    hidden_state_bytes: int  # stored for each token
+    start_operations: float  # a rough operation count, to estimate the time that `start` takes
+    data_share: float  # the fraction of the run's time that goes to generating data
+    labels_per_step: int
+    max_epochs: int
 
     def start(self, training: Dataset, device: torch.device) -> torch.optim.Optimizer:
-        """Makes `network`, and an optimiser with the peak learning rates."""
+        """Builds `network`, and returns an optimiser set to the peak learning rates."""
 
     @property
     def network(self) -> torch.nn.Module: ...
@@ -28,7 +28,7 @@ class Learner(Protocol):
     def loss(self, examples: Sequence[Example]) -> torch.Tensor: ...
 
     def hits(self, examples: Sequence[Example]) -> torch.Tensor:
-        """Whether its first guess is the target's first choice, at each label that is guessed."""
+        """For each draftable label, whether the drafter's top token is the target's."""
 
     def texts(self) -> Mapping[str, str]:
         """The drafter's files other than its weights, by name."""

@@ -1,4 +1,4 @@
-"""What the target is asked: the user's prompts, or prompts that it writes itself."""
+"""The prompts that the target answers for training: the user's, or ones that it invents."""
 
 import itertools
 import logging
@@ -12,17 +12,18 @@ from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 
-MOST_TOKENS = 2048  # of a prompt and its answer
-ANSWER_TOKENS = 192
+_MAX_EXAMPLE_TOKENS = 2048  # a prompt and its answer together
+_MAX_ANSWER_TOKENS = 192
 
-_ANSWER = SamplingParams(max_tokens=ANSWER_TOKENS, temperature=0)
+_GREEDY = SamplingParams(max_tokens=_MAX_ANSWER_TOKENS, temperature=0)
 # Small models repeat themselves when they are greedy, which teaches little.
-_VARIED = replace(_ANSWER, temperature=0.7, top_k=20, top_p=1, min_p=0)
-_INVENTING = replace(_VARIED, max_tokens=160, temperature=1, top_k=200)
-_HOLD_OUT_EVERY, _MOST_HELD_OUT = 16, 48
+_SAMPLED = replace(_GREEDY, temperature=0.7, top_k=20, top_p=1, min_p=0)
+_INVENTING = replace(_SAMPLED, max_tokens=160, temperature=1, top_k=200)
+_HOLD_OUT_EVERY = 16  # prompts
+_MAX_HELD_OUT = 48  # prompts
 # Left to itself, a model nearly always asks for advice or examples. These words steer most of its
 # prompts elsewhere, and have it write passages that the answer then draws on.
-_OPENINGS = (
+_PROMPT_STARTERS = (
     *("",) * 8,
     *("Who", "When", "Where", "Why", "What", "Which", "How", "Is"),
     *("Write", "Explain", "Compare", "Describe", "List", "Imagine", "Write a function"),
@@ -38,78 +39,81 @@ _log = logging.getLogger("forerun")
 class Question(NamedTuple):
     """A prompt for the target.
 
-    With `then`, the model first goes on from `tokens`, and `then` turns that into a prompt.
+    With `follow_up`, the target first continues `tokens` to invent a user's message. The tokens of
+    `follow_up` then close that turn, and the target answers it.
     """
 
     number: int
     held_out: bool
     tokens: Sequence[int]
     params: SamplingParams
-    then: "Question | None" = None
-    answer: Sequence[int] = ()  # the target's, if the user has it already
+    follow_up: "Question | None" = None
+    answer: Sequence[int] = ()  # the target's answer, if the user supplied it
 
 
 def _is_held_out(index: int) -> bool:
-    return index % _HOLD_OUT_EVERY == 0 and index < _HOLD_OUT_EVERY * _MOST_HELD_OUT
+    return index % _HOLD_OUT_EVERY == 0 and index < _HOLD_OUT_EVERY * _MAX_HELD_OUT
 
 
-def asked(runtime: Runtime, entries: Sequence[PromptEntry], author: str = "") -> Iterator[Question]:
-    """Each prompt once, greedily, and then those that are not held out again and again, sampled.
+def asked(
+    runtime: Runtime, entries: Sequence[PromptEntry], fingerprint: str = ""
+) -> Iterator[Question]:
+    """Yields the user's prompts: each once greedily, then the training ones for ever, sampled.
 
-    Those come first that the model with the fingerprint `author` has answered already.
+    Prompts that have an answer from the model with `fingerprint` come first.
     """
-    # No run gets through more, and tokenising them would take its time.
-    some = random.Random(0).sample(entries, min(len(entries), 100_000))
-    limit = min(MOST_TOKENS - ANSWER_TOKENS, runtime.target.context - 3)
-    tokens = [_tokens(runtime, entry) for entry in some]
-    prompts = list(dict.fromkeys(one for one in tokens if 0 < len(one) <= limit))
+    # No run gets through more prompts, and tokenising the rest would waste its time.
+    sample = random.Random(0).sample(entries, min(len(entries), 100_000))
+    limit = min(_MAX_EXAMPLE_TOKENS - _MAX_ANSWER_TOKENS, runtime.target.context - 3)
+    tokens = [_prompt_tokens(runtime, entry) for entry in sample]
+    prompts = list(dict.fromkeys(prompt for prompt in tokens if 0 < len(prompt) <= limit))
     if len(prompts) < 2:
         raise InputError(
             f"training needs two or more different prompts of at most {limit} tokens, since some "
             "are held out; add some, or leave out --prompts"
         )
-    if too_long := sum(not 0 < len(one) <= limit for one in tokens):
+    if too_long := sum(not 0 < len(prompt) <= limit for prompt in tokens):
         _log.warning("leaving out %d prompts of more than %d tokens", too_long, limit)
 
     answers = {
         prompt: ids
-        for prompt, entry in zip(tokens, some, strict=True)
-        if (ids := _answer(entry, prompt, author, runtime.target.vocabulary))
+        for prompt, entry in zip(tokens, sample, strict=True)
+        if (ids := _supplied_answer(entry, prompt, fingerprint, runtime.target.vocabulary))
     }
-    if author and (others := sum(bool(entry.answer) for entry in some) - len(answers)):
+    if fingerprint and (others := sum(bool(entry.answer) for entry in sample) - len(answers)):
         _log.warning(
             "%d answers count only as prompts: they repeat a prompt, are too short, or were made "
             "with other files of the model, or with another template",
             others,
         )
     # A held-out prompt is answered anew, since the user's answer may have been sampled.
-    firsts = [
-        Question(index, held, prompt, _ANSWER, answer=() if held else answers.get(prompt, ()))
+    first_round = [
+        Question(index, held, prompt, _GREEDY, answer=() if held else answers.get(prompt, ()))
         for index, prompt in enumerate(prompts)
         for held in [_is_held_out(index)]
     ]
 
     def questions() -> Iterator[Question]:
-        yield from sorted(firsts, key=lambda question: not question.answer)
-        again = enumerate(itertools.cycle(enumerate(prompts)), len(prompts))
-        for number, (index, prompt) in again:
+        yield from sorted(first_round, key=lambda question: not question.answer)
+        repeats = enumerate(itertools.cycle(enumerate(prompts)), len(prompts))
+        for number, (index, prompt) in repeats:
             if not _is_held_out(index):
-                yield Question(number, False, prompt, replace(_VARIED, seed=number))
+                yield Question(number, False, prompt, replace(_SAMPLED, seed=number))
 
     return questions()
 
 
-def _answer(
-    entry: PromptEntry, prompt: Sequence[int], author: str, vocabulary: int
+def _supplied_answer(
+    entry: PromptEntry, prompt: Sequence[int], fingerprint: str, vocabulary: int
 ) -> Sequence[int]:
-    """Empty unless the target gave it to this very prompt."""
-    if not entry.answer or entry.answer[:2] != (author, len(prompt)):
+    """The entry's answer, if the target gave it to this very prompt. Otherwise empty."""
+    if not entry.answer or entry.answer[:2] != (fingerprint, len(prompt)):
         return ()
-    ids = entry.answer.token_ids[: MOST_TOKENS - len(prompt)]
+    ids = entry.answer.token_ids[: _MAX_EXAMPLE_TOKENS - len(prompt)]
     return ids if len(ids) > 1 and 0 <= min(ids) <= max(ids) < vocabulary else ()
 
 
-def _tokens(runtime: Runtime, entry: PromptEntry) -> tuple[int, ...]:
+def _prompt_tokens(runtime: Runtime, entry: PromptEntry) -> tuple[int, ...]:
     try:
         return tuple(runtime.chat.prompts.tokens(runtime.chat.as_turn(entry.prompt)))
     except PromptTooLong:
@@ -118,8 +122,8 @@ def _tokens(runtime: Runtime, entry: PromptEntry) -> tuple[int, ...]:
         raise InputError(f"{entry.place}: {error}") from None
 
 
-def invented(runtime: Runtime) -> Iterator[Question]:
-    """A chat model that is given its template up to the user's turn writes a user's prompt."""
+def invented_questions(runtime: Runtime) -> Iterator[Question]:
+    """Yields questions whose prompts the target writes, by continuing its template's user turn."""
     tokenizer = runtime.model.tokenizer
     template, (before, after) = (
         runtime.chat.encoder.template,
@@ -128,9 +132,9 @@ def invented(runtime: Runtime) -> Iterator[Question]:
     closing = tokenizer.encode(after, add_special_tokens=False)
     blank = [min(runtime.model.end_tokens(), default=0)]
     for number in itertools.count():
-        words = random.Random(number).choice(_OPENINGS)
-        opening = tokenizer.encode(before + words, add_special_tokens=not template) or blank
+        words = random.Random(number).choice(_PROMPT_STARTERS)
+        prefix = tokenizer.encode(before + words, add_special_tokens=not template) or blank
         held_out = _is_held_out(number)
-        answer = _ANSWER if held_out else replace(_VARIED, seed=number)
-        then = Question(number, held_out, closing, answer)
-        yield Question(number, held_out, opening, replace(_INVENTING, seed=number), then)
+        answer = _GREEDY if held_out else replace(_SAMPLED, seed=number)
+        follow_up = Question(number, held_out, closing, answer)
+        yield Question(number, held_out, prefix, replace(_INVENTING, seed=number), follow_up)

@@ -26,39 +26,43 @@ from forerun.runtime.model import Model
 from forerun.runtime.provenance import Provenance, tokenizer_fingerprint, weights_fingerprint
 from forerun.runtime.runtime import Runtime
 from forerun.runtime.trained_drafters import Trained, enlist, withdraw
-from forerun.training.data_generation import CHOICES, DataGenerator, take_answers
+from forerun.training.data_generation import LABEL_TOP_K, DataGenerator, import_answers
 from forerun.training.dataset import Splits
 from forerun.training.distillation import Student
 from forerun.training.head_learner import HeadLearner
 from forerun.training.learner import Learner
-from forerun.training.questions import Question, asked, invented
-from forerun.training.trainer import Trainer, has_begun
+from forerun.training.questions import Question, asked, invented_questions
+from forerun.training.trainer import Trainer, has_training_checkpoint
 from forerun.training.verdict import Verdict, compare
-from forerun.training.workspace import MODEL_FILES, Workspace
+from forerun.training.workspace import MODEL_FILES_KEY, Workspace
 from forerun.utils.progress import progress_bar
 from forerun.utils.sizes import format_size
 from forerun.weights.checkpoint import RECORD
 from forerun.weights.safetensors.folder import WEIGHTS
 
-MOST_DATA_BYTES = 32 << 30
-# Data may take this share of the free disk. With room for less than the floor, training is refused.
-_DISK_SHARE, _LEAST_DATA_BYTES = 0.8, 256 << 20
+_MAX_DATA_BYTES = 32 << 30
+_LEAST_DATA_BYTES = 256 << 20  # with room for less, training is refused
+_DISK_SHARE = 0.8  # of the free disk, which the data may take
 
-_VERDICT_SHARE, _MOST_VERDICT_SECONDS = 0.05, 120
-_ROUNDING_SHARE, _MOST_ROUNDING_SECONDS = 0.025, 120
-# Rounding reads a batch for so many of the run's seconds.
-_SECONDS_A_BATCH, _MOST_BATCHES = 120, 64
-# Weights, gradients and two moments in memory. On disk, an old and a new copy of the weights and
-# moments, and of the drafter itself.
-_MEMORY_A_WEIGHT, _DISK_A_WEIGHT = 16, 28
-# Prompts are read faster than answers are written, and a machine's speed drifts.
+_VERDICT_SHARE = 0.05  # of the run's time, kept for the final race
+_MAX_VERDICT_SECONDS = 120
+_ROUNDING_SHARE = 0.025  # of the run's time, kept for rounding to q4
+_MAX_ROUNDING_SECONDS = 120
+_RUN_SECONDS_PER_CALIBRATION_BATCH = 120  # a longer run calibrates its rounding on more text
+_MAX_CALIBRATION_BATCHES = 64
+_MEMORY_BYTES_PER_WEIGHT = 16  # the weight, its gradient and two moments
+# An old and a new copy of the weights and moments, and of the drafter itself.
+_DISK_BYTES_PER_WEIGHT = 28
+# Pads the estimate of the data's size: prefill is faster than decoding, and speed drifts.
 _RATE_MARGIN = 1.5
-# An answer that the user has saves its own rows and its prompt's. Copying such answers may take
-# this share of the time for data, and the held-out prompts get at least as much again.
-_ROWS_A_LABEL, _COPYING_SHARE = 1.5, 0.1
-_REPORTS = 5
-# If so many tokens give no answer to learn from, none will.
-_PATIENCE_LABELS = 100_000
+# Each token of an answer that the user supplies saves its own row, and a share of its prompt's.
+_ROWS_SAVED_PER_LABEL = 1.5
+# Importing such answers may take this share of the time for data. The held-out prompts get at
+# least as much again.
+_IMPORT_SHARE = 0.1
+_REPORTS = 5  # log lines while data are generated
+# If so many tokens give no answer to learn from, more will not either.
+_MAX_TOKENS_WITHOUT_EXAMPLE = 100_000
 
 _log = logging.getLogger("forerun")
 
@@ -69,9 +73,9 @@ class TrainingJob:
 
     kind: str
     target: TargetLoader
-    config: EngineConfig  # its drafters are what the user had
+    config: EngineConfig  # its drafters are the baseline that the new one is compared with
     student: Model | None
-    # Of the target and any student, with their configs, tokenizers and templates.
+    # The `model_fingerprint` of the target, and of the student if there is one.
     fingerprints: Sequence[str]
     entries: Sequence[PromptEntry]
     output: Path
@@ -80,24 +84,24 @@ class TrainingJob:
 
 
 class TrainingResult(NamedTuple):
-    acceptance_at_first: float
+    initial_acceptance: float
     acceptance: float
     verdict: Verdict
-    enlisted: bool  # `--draft auto` knows of it
+    enlisted: bool  # whether the drafter is listed as a candidate for `--draft auto`
 
 
-def _token_bytes(learner: Learner) -> int:
-    return learner.state_bytes + 8 * (CHOICES + 2)
+def _disk_bytes_per_token(learner: Learner) -> int:
+    return learner.hidden_state_bytes + 8 * (LABEL_TOP_K + 2)
 
 
 def _tokens_a_second(runtime: Runtime) -> float:
-    """In a full batch."""
+    """Measures the target's throughput in a full batch."""
     rows = min(MAX_RUNNING, runtime.target.context - 1)
     return rows / pass_seconds(runtime.target, [rows], 1, repeats=3)[rows]
 
 
 class TrainingRun:
-    """The stages of a job: make data, train, and compare."""
+    """The stages of a job: generate data, train, and compare."""
 
     def __init__(self, job: TrainingJob) -> None:
         self._job = job
@@ -109,7 +113,7 @@ class TrainingRun:
             "--model": self._weights,
             "--draft": weights_fingerprint(job.student.checkpoint) if job.student else "",
             "--prompts": hashlib.sha256(prompts).hexdigest(),
-            MODEL_FILES: " ".join(job.fingerprints),
+            MODEL_FILES_KEY: " ".join(job.fingerprints),
         }
         self._workspace = Workspace(job.output, recipe, job.started)
         self._device = devices.named_device(job.config.device)
@@ -117,36 +121,38 @@ class TrainingRun:
 
     def complete(self) -> TrainingResult:
         job, workspace = self._job, self._workspace
-        alone = dataclasses.replace(job.config, drafters=())
+        without_drafters = dataclasses.replace(job.config, drafters=())
         check_drafters(job.target, job.config)
-        runtime = Runtime(job.target, alone)
+        runtime = Runtime(job.target, without_drafters)
         learner = self._learner(runtime)
-        # A head needs the target's states, which no answer has.
-        author = job.fingerprints[0] if job.student else ""
-        questions = asked(runtime, job.entries, author) if job.entries else invented(runtime)
+        # A draft head needs the target's hidden states, which supplied answers lack.
+        fingerprint = job.fingerprints[0] if job.student else ""
+        questions = (
+            asked(runtime, job.entries, fingerprint) if job.entries else invented_questions(runtime)
+        )
         self._check_memory(learner)
-        with workspace.claimed(), progress_bar("training", job.seconds) as show:
-            withdraw(str(job.output.resolve()))  # what won there before is gone
+        with workspace.locked(), progress_bar("training", job.seconds) as show:
+            withdraw(str(job.output.resolve()))  # the folder's earlier drafter is gone
             if workspace.resumed:
                 _log.info("resuming after %.1f min", workspace.seconds / 60)
             data = Splits(workspace)
             rate = _tokens_a_second(runtime)
             room = self._plan_disk(rate, learner, data)
-            if not has_begun(workspace):
-                deadline, questions = self._use_answers(questions, data, learner, room, rate)
+            if not has_training_checkpoint(workspace):
+                deadline, questions = self._import_answers(questions, data, learner, room, rate)
                 generator = DataGenerator(runtime, questions, data, learner.taps)
-                self._make_data(generator, data, learner, room, deadline, show)
+                self._generate_data(generator, data, learner, room, deadline, show)
                 del generator
                 data = Splits(workspace)  # in the order in which a resumed run will find them
             del runtime, questions
             gc.collect()
-            at_first, best = self._fit(learner, data, show)
+            initial_acceptance, best_acceptance = self._fit(learner, data, show)
             del learner
             gc.collect()
             verdict = self._compare(data)
             enlisted = verdict.better and self._enlist(verdict)
             workspace.finish()
-        return TrainingResult(at_first, best, verdict, enlisted)
+        return TrainingResult(initial_acceptance, best_acceptance, verdict, enlisted)
 
     def _enlist(self, verdict: Verdict) -> bool:
         speedup = verdict.speedup(verdict.after)
@@ -159,7 +165,7 @@ class TrainingRun:
         return HeadLearner(runtime)
 
     def _check_memory(self, learner: Learner) -> None:
-        need, free = _MEMORY_A_WEIGHT * learner.weights, devices.free_memory(self._device)
+        need, free = _MEMORY_BYTES_PER_WEIGHT * learner.weights, devices.free_memory(self._device)
         if need > min(free, self._job.config.memory or free):
             raise ResourceError(
                 f"training this drafter needs {format_size(need)} of memory on {self._device}, "
@@ -169,12 +175,12 @@ class TrainingRun:
     def _plan_disk(self, rate: float, learner: Learner, data: Splits) -> int:
         """Returns the bytes that the data may take."""
         tokens = _RATE_MARGIN * rate * learner.data_share * self._job.seconds
-        wanted = min(int(tokens * _token_bytes(learner)), MOST_DATA_BYTES)
-        wanted = data.bytes if has_begun(self._workspace) else max(wanted, data.bytes)
-        least = max(min(wanted, _LEAST_DATA_BYTES), data.bytes)
-        weights = _DISK_A_WEIGHT * learner.weights
-        spare = self._workspace.room_beyond(least + weights)
-        room = min(wanted, least + int(_DISK_SHARE * spare))
+        wanted = min(int(tokens * _disk_bytes_per_token(learner)), _MAX_DATA_BYTES)
+        wanted = data.bytes if has_training_checkpoint(self._workspace) else max(wanted, data.bytes)
+        minimum = max(min(wanted, _LEAST_DATA_BYTES), data.bytes)
+        weights = _DISK_BYTES_PER_WEIGHT * learner.weights
+        spare = self._workspace.spare_bytes(minimum + weights)
+        room = min(wanted, minimum + int(_DISK_SHARE * spare))
         _log.info(
             "training on %s needs up to %s of disk in %s",
             *(self._device, format_size(room + weights), self._workspace.folder),
@@ -185,21 +191,21 @@ class TrainingRun:
             )
         return room
 
-    def _use_answers(
+    def _import_answers(
         self, questions: Iterator[Question], data: Splits, learner: Learner, room: int, rate: float
     ) -> tuple[float, Iterator[Question]]:
-        """Returns until when more data are to be made, and the questions for that."""
+        """Imports supplied answers. Returns the deadline and questions for generating the rest."""
         starting = learner.start_operations / devices.operations_a_second(self._device)
         deadline = learner.data_share * max(self._job.seconds - starting, 1)
-        until = self._workspace.seconds + _COPYING_SHARE * deadline
-        tokens, questions = take_answers(
+        until = self._workspace.seconds + _IMPORT_SHARE * deadline
+        tokens, questions = import_answers(
             questions, data, lambda: self._workspace.seconds < until and data.bytes < room
         )
         return max(
-            deadline - _ROWS_A_LABEL * tokens / rate, 2 * _COPYING_SHARE * deadline
+            deadline - _ROWS_SAVED_PER_LABEL * tokens / rate, 2 * _IMPORT_SHARE * deadline
         ), questions
 
-    def _make_data(
+    def _generate_data(
         self,
         generator: DataGenerator,
         data: Splits,
@@ -211,13 +217,13 @@ class TrainingRun:
         workspace, reports, saved, rounds = self._workspace, 0, data.bytes, 0
 
         def has_room() -> bool:
-            return data.bytes + generator.tokens_under_way * _token_bytes(learner) < room
+            return data.bytes + generator.tokens_under_way * _disk_bytes_per_token(learner) < room
 
         while not generator.has_enough() or (workspace.seconds < deadline and has_room()):
             generator.step()
             show(workspace.seconds)
             rounds += 1
-            if rounds * MAX_RUNNING > _PATIENCE_LABELS and not generator.has_enough():
+            if rounds * MAX_RUNNING > _MAX_TOKENS_WITHOUT_EXAMPLE and not generator.has_enough():
                 raise TrainingError(
                     "the answers end within two tokens, which leaves nothing to guess; give "
                     "--prompts with longer answers, or a longer --context"
@@ -231,6 +237,7 @@ class TrainingRun:
     def _fit(
         self, learner: Learner, data: Splits, show: Callable[[float], None]
     ) -> tuple[float, float]:
+        """Trains, and rounds a student. Returns the initial and the best held-out acceptance."""
         job, workspace = self._job, self._workspace
 
         def publish(acceptance: float) -> None:
@@ -240,33 +247,36 @@ class TrainingRun:
             for name, text in {RECORD: record.to_json(), **learner.texts()}.items():
                 workspace.write_text(job.output / name, text)
 
-        deadline = job.seconds - min(_VERDICT_SHARE * job.seconds, _MOST_VERDICT_SECONDS)
+        deadline = job.seconds - min(_VERDICT_SHARE * job.seconds, _MAX_VERDICT_SECONDS)
         # Only the native backend runs a draft model at q4.
-        rounds = isinstance(job.target, NativeLoader) and job.student
-        deadline -= min(_ROUNDING_SHARE * job.seconds, _MOST_ROUNDING_SECONDS) if rounds else 0
+        will_round = isinstance(job.target, NativeLoader) and job.student
+        deadline -= min(_ROUNDING_SHARE * job.seconds, _MAX_ROUNDING_SECONDS) if will_round else 0
         try:
             trainer = Trainer(learner, data, workspace, self._device, publish)
             trainer.run(deadline, lambda: show(workspace.seconds))
-            if rounds and isinstance(learner, Student):
-                count = min(max(int(job.seconds / _SECONDS_A_BATCH), 1), _MOST_BATCHES)
-                batches = itertools.islice(trainer.shuffled(), count)
-                learner.round(workspace.read_tensors(job.output / WEIGHTS), batches)
-                publish(trainer.best)
+            if will_round and isinstance(learner, Student):
+                count = min(
+                    max(int(job.seconds / _RUN_SECONDS_PER_CALIBRATION_BATCH), 1),
+                    _MAX_CALIBRATION_BATCHES,
+                )
+                batches = itertools.islice(trainer.shuffled_batches(), count)
+                learner.round_to_q4(workspace.read_tensors(job.output / WEIGHTS), batches)
+                publish(trainer.best_acceptance)
         except torch.OutOfMemoryError:
             raise ResourceError(
                 f"{self._device} ran out of memory; free some, and run the same command again"
             ) from None
-        return trainer.at_first, trainer.best
+        return trainer.initial_acceptance, trainer.best_acceptance
 
     def _compare(self, data: Splits) -> Verdict:
         job, held_out = self._job, data.held_out
-        had = job.config.drafters
-        if job.student and LOOKUP not in had:
-            had = (LOOKUP, *had)
+        baseline = job.config.drafters
+        if job.student and LOOKUP not in baseline:
+            baseline = (LOOKUP, *baseline)
         return compare(
             job.target,
             job.config,
-            (had, parse_drafters([LOOKUP.name, job.output.resolve()])),
+            (baseline, parse_drafters([LOOKUP.name, job.output.resolve()])),
             [held_out[index].prompt for index in range(len(held_out))],
             lambda: job.seconds - self._workspace.seconds,
         )

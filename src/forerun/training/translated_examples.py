@@ -1,4 +1,4 @@
-"""An example in the tokens of a student that has another tokenizer than the target."""
+"""Translates an example into the tokens of a student whose tokenizer is not the target's."""
 
 import itertools
 from collections import defaultdict
@@ -10,21 +10,21 @@ from forerun.training.dataset import Example
 
 
 def translated(example: Example, transcoder: Transcoder) -> Example:
-    """Every token of the answer gets a label, as the student would see it when it drafts.
+    """The example in the student's tokens, with a label for every token of the answer.
 
-    Where both models begin a token, the target's choices count for the first token of their text.
-    Elsewhere the only choice is the one that the text took.
+    Where both tokenizers begin a token, each of the target's choices counts for the first student
+    token of its text. Elsewhere the only choice is the token that the text has.
     """
     target, student = transcoder.target, transcoder.drafter
     tokens, prompt_length = example.tokens.tolist(), int(example.prompt_length)
-    opening, rest = transcoder.opening(tokens[:prompt_length])
-    opening += student.codec.encode(rest)
+    prompt, rest = transcoder.opening(tokens[:prompt_length])
+    prompt += student.codec.encode(rest)
     text = target.codec.decode(tokens[prompt_length:])
     answer = student.codec.encode(text)
     if student.end_token is not None and (tokens[-1] in target.end_tokens or not answer):
         answer.append(student.end_token)
 
-    def first_of(token: int) -> int | None:
+    def first_student_token(token: int) -> int | None:
         if token in target.end_tokens:
             return student.end_token
         return next(iter(student.codec.encode(target.codec.spelling(token))), None)
@@ -48,16 +48,16 @@ def translated(example: Example, transcoder: Transcoder) -> Example:
                 example.choices[label].tolist(), example.chances[label].tolist(), strict=True
             )
             for choice, chance in pairs:
-                shares[token if choice == taken else first_of(choice)] += chance
+                shares[token if choice == taken else first_student_token(choice)] += chance
         known = {first: share for first, share in shares.items() if first is not None and share > 0}
         ranked = sorted(known.items(), key=lambda entry: -entry[1]) or [(token, 1.0)]
         choices[row, : len(ranked)] = torch.tensor([first for first, _ in ranked])
         chances[row, : len(ranked)] = torch.tensor([share for _, share in ranked])
         offset += len(student.codec.spelling(token))
     return example._replace(
-        tokens=torch.tensor(opening + answer),
-        prompt_length=torch.tensor(len(opening)),
-        positions=torch.arange(len(answer)) + len(opening) - 1,
+        tokens=torch.tensor(prompt + answer),
+        prompt_length=torch.tensor(len(prompt)),
+        positions=torch.arange(len(answer)) + len(prompt) - 1,
         choices=choices,
         chances=chances,
     )

@@ -1,4 +1,4 @@
-"""Races a new drafter against what the user had, on held-out prompts."""
+"""Races a new drafter against the user's current drafters, on held-out prompts."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -12,25 +12,26 @@ from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 
-_ANSWER = SamplingParams(max_tokens=64, seed=0)
+_PARAMS = SamplingParams(max_tokens=64, seed=0)
 # A smaller gain is lost in a machine's noise.
-_BETTER = 1.03
+_MIN_GAIN = 1.03
 
 
 class Verdict(NamedTuple):
-    """The speeds of plain decoding, of the drafters that the user had, and of the new one."""
+    """The speeds of plain decoding, the user's drafters (`before`) and the new one (`after`)."""
 
-    had: str
+    baseline: str  # the names of the user's drafters
     prompts: int
     plain: Stats
     before: Stats
     after: Stats
-    rival: str = ""  # the model or head that the user had, if there was just one
+    rival: str = ""  # the user's draft model or draft head, if there was just one
 
     @property
     def better(self) -> bool:
-        guesses_right = self.after.tokens_per_pass > _BETTER  # or any gain is the machine's noise
-        return guesses_right and self.speedup(self.after) > _BETTER * max(
+        # Without accepted draft tokens, any gain is the machine's noise.
+        accepts_drafts = self.after.tokens_per_pass > _MIN_GAIN
+        return accepts_drafts and self.speedup(self.after) > _MIN_GAIN * max(
             self.speedup(self.before), 1
         )
 
@@ -45,7 +46,7 @@ def compare(
     prompts: Sequence[Sequence[int]],
     seconds_left: Callable[[], float],
 ) -> Verdict:
-    """Runs as many prompts as there is time for, and at least one."""
+    """Races plain decoding and both sides on as many prompts as time allows, and at least one."""
     drafters = tuple(dict.fromkeys([*sides[0], *sides[1]]))
     runtime = Runtime(target, dataclasses.replace(config, drafters=drafters))
     engines = [runtime.engine(specs) for specs in ((), *sides)]
@@ -55,11 +56,13 @@ def compare(
         left = seconds_left()
         if rounds and left < longest:
             break
-        requests = [runtime.chat.request(prompt, _ANSWER) for _ in engines]
+        requests = [runtime.chat.request(prompt, _PARAMS) for _ in engines]
         race(list(zip(engines, requests, strict=True)))
         rounds.append([request.stats for request in requests])
         longest = max(longest, left - seconds_left())
-    had = " + ".join(runtime.drafters.labels(sides[0]))
-    rivals = [one.spec.name for one in runtime.drafters.loaders(sides[0]) if one.weights]
+    baseline = " + ".join(runtime.drafters.labels(sides[0]))
+    rivals = [loader.spec.name for loader in runtime.drafters.loaders(sides[0]) if loader.weights]
     plain, before, after = map(total, zip(*rounds, strict=True))
-    return Verdict(had, len(rounds), plain, before, after, rivals[0] if len(rivals) == 1 else "")
+    return Verdict(
+        baseline, len(rounds), plain, before, after, rivals[0] if len(rivals) == 1 else ""
+    )

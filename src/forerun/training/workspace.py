@@ -21,31 +21,33 @@ from forerun.utils.sizes import format_size
 from forerun.weights.checkpoint import RECORD
 
 FORMAT_VERSION = 1
-# An entry of the recipe that runs of release 0.1.0 do not have.
-MODEL_FILES = "model, config or tokenizer"
+# A key of the recipe that runs of release 0.1.0 do not have.
+MODEL_FILES_KEY = "model, config or tokenizer"
 
-_WORK, _RUN = "unfinished", "run.json"
-# What file browsers leave in any folder that they show.
-_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
+_WORK_FOLDER = "unfinished"
+_RUN_FILE = "run.json"
+# File browsers and file systems leave these in a folder that is otherwise empty.
+_IGNORED_NAMES = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
 
 class Workspace:
-    """A run's folder and clock. `recipe` is what it must share with an earlier run to resume it."""
+    """A run's folder and clock. An earlier run is resumed only if it had the same `recipe`."""
 
     def __init__(self, folder: Path, recipe: Mapping[str, str], started: float) -> None:
-        self.folder, self.work = folder, folder / _WORK
-        self.caution = 1.0  # scales the learning rate; a run that diverges lowers it
+        self.folder, self.work = folder, folder / _WORK_FOLDER
+        self.learning_rate_scale = 1.0  # halved whenever the run diverges
         self._recipe, self._started = recipe, started
         self._earlier_seconds = 0.0
-        self.resumed = self._take_up()
+        self.resumed = self._resume_or_check_empty()
 
     @property
     def seconds(self) -> float:
-        """Spent on this drafter, by earlier runs too."""
+        """The time spent on this drafter, including that of the runs that this one resumes."""
         return self._earlier_seconds + time.monotonic() - self._started
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
+        """Locks the folder against other runs, and deletes half-written files."""
         with self._writing():
             self.work.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.work / "lock")
@@ -64,8 +66,8 @@ class Workspace:
         finally:
             lock.release()
 
-    def room_beyond(self, need: int) -> int:
-        """The free bytes that would be left if the folder grew to `need`."""
+    def spare_bytes(self, need: int) -> int:
+        """The free bytes left if the folder grew to `need` bytes. Raises if it could not."""
         held = sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
         if (free := shutil.disk_usage(self.folder).free) < need - held:
             raise ResourceError(
@@ -75,8 +77,12 @@ class Workspace:
         return free + held - need
 
     def save_clock(self) -> None:
-        run = {"format_version": FORMAT_VERSION, "seconds": self.seconds, "caution": self.caution}
-        self.write_text(self.work / _RUN, json.dumps(run | {"recipe": self._recipe}))
+        run = {
+            "format_version": FORMAT_VERSION,
+            "seconds": self.seconds,
+            "caution": self.learning_rate_scale,
+        }
+        self.write_text(self.work / _RUN_FILE, json.dumps(run | {"recipe": self._recipe}))
 
     def write_text(self, path: Path, text: str) -> None:
         with self._writing(), replacing_path(path) as partial:
@@ -88,7 +94,7 @@ class Workspace:
             partial.touch()
             mode = partial.stat().st_mode
             save_file(on_host, partial, {"format": "pt"})
-            partial.chmod(mode)  # safetensors would keep it from other users
+            partial.chmod(mode)  # safetensors makes the file unreadable to other users
             with partial.open("rb") as stream:
                 os.fsync(stream.fileno())
 
@@ -113,17 +119,19 @@ class Workspace:
                 "what was saved is kept, so free some disk and run the same command again"
             ) from None
 
-    def _take_up(self) -> bool:
-        if (self.work / _RUN).is_file() and any(self.work.glob("*.safetensors")):
-            self._resume(parse_json(read_text(self.work / _RUN), str(self.work / _RUN)))
+    def _resume_or_check_empty(self) -> bool:
+        """Resumes an unfinished run, and returns whether there was one. Refuses other content."""
+        if (self.work / _RUN_FILE).is_file() and any(self.work.glob("*.safetensors")):
+            self._resume(parse_json(read_text(self.work / _RUN_FILE), str(self.work / _RUN_FILE)))
             return True
         if self.folder.exists() and not self.folder.is_dir():
             raise InputError(f"{self.folder} is a file; give --output a new or empty folder")
-        names = {path.name for path in self.folder.glob("*")} - _LITTER
+        names = {path.name for path in self.folder.glob("*")} - _IGNORED_NAMES
         if all(
-            path.name in ("lock", _RUN) or path.suffix == ".part" for path in self.work.glob("*")
+            path.name in ("lock", _RUN_FILE) or path.suffix == ".part"
+            for path in self.work.glob("*")
         ):
-            names.discard(_WORK)  # a run that stopped before it had made anything
+            names.discard(_WORK_FOLDER)  # a run that stopped before it had made anything
         if names:
             content = "a finished drafter" if RECORD in names else min(names)
             raise InputError(f"{self.folder} holds {content}; give --output a new or empty folder")
@@ -132,13 +140,19 @@ class Workspace:
     def _resume(self, run: Any) -> None:
         start_over = f"choose another --output, or delete {self.folder} to start again"
         if not isinstance(run, dict) or run.get("format_version") != FORMAT_VERSION:
-            raise InputError(f"{self.work / _RUN} is not of this version of Forerun; {start_over}")
+            raise InputError(
+                f"{self.work / _RUN_FILE} is not of this version of Forerun; {start_over}"
+            )
         recipe = run["recipe"] if isinstance(run.get("recipe"), dict) else {}
         for option, value in self._recipe.items():
-            if recipe.get(option, value if option == MODEL_FILES else None) != value:
+            if recipe.get(option, value if option == MODEL_FILES_KEY else None) != value:
                 raise InputError(
                     f"{self.folder} holds an unfinished run with another {option}; repeat its "
                     f"command, {start_over}"
                 )
-        self._earlier_seconds = check_number(f"seconds in {_RUN}", run.get("seconds", -1), 0, 1e9)
-        self.caution = check_number(f"caution in {_RUN}", run.get("caution", -1), 0, 1)
+        self._earlier_seconds = check_number(
+            f"seconds in {_RUN_FILE}", run.get("seconds", -1), 0, 1e9
+        )
+        self.learning_rate_scale = check_number(
+            f"caution in {_RUN_FILE}", run.get("caution", -1), 0, 1
+        )
