@@ -1,4 +1,4 @@
-"""The drafters of a running server: how they fare, and putting others in their place."""
+"""Reports on the drafters of a running server, and swaps them for others."""
 
 import asyncio
 import gc
@@ -29,16 +29,16 @@ class DrafterBody(JsonObject):
 
 
 class Admin:
-    """What `/admin/drafter` does in one engine's process."""
+    """Implements `/admin/drafter` for one engine."""
 
     def __init__(self, runtime: Runtime, driver: AsyncDriver) -> None:
         self._runtime, self._driver = runtime, driver
         self._loading: list[str] | None = None
         self._swaps = 0
         self._warned: set[AcceptanceMonitor] = set()
-        driver.after_step = self._warn
+        driver.after_step = self._warn_if_degraded
 
-    def state(self) -> dict[str, Any]:
+    def status(self) -> dict[str, Any]:
         engine = self._driver.engine
         return {
             "draft": drafter_names(self._runtime.drafters.specs),
@@ -57,7 +57,7 @@ class Admin:
         }
 
     async def replace(self, specs: DrafterSpecs) -> None:
-        """Returns once they serve. It is finished even if the caller stops waiting."""
+        """Loads and swaps in new drafters. The swap completes even if the caller is cancelled."""
         if self._loading is not None:
             raise still_loading()
         self._loading = drafter_names(specs)
@@ -81,17 +81,17 @@ class Admin:
         except Exception as error:
             raise api_error_for(error) from None
         finally:
-            # The old drafter may have been frozen at the start, and has cycles.
+            # The old drafter has reference cycles, and `gc.freeze` may have exempted it.
             gc.unfreeze()
             gc.collect()
             gc.freeze()
             self._loading = None
 
-    def _warn(self) -> None:
+    def _warn_if_degraded(self) -> None:
         degraded = {
-            one: name
-            for name, one in self._driver.engine.speculator.monitors().items()
-            if one.degraded
+            monitor: name
+            for name, monitor in self._driver.engine.speculator.monitors().items()
+            if monitor.degraded
         }
         for monitor in degraded.keys() - self._warned:
             _log.warning(

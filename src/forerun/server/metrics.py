@@ -1,4 +1,4 @@
-"""What `/metrics` reports. docs/serving.md lists it."""
+"""The Prometheus metrics behind `/metrics`, which docs/serving.md lists."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,7 +14,8 @@ from forerun.engine.results import Chunk
 from forerun.kv.pages import PagePool
 
 _Pools = Callable[[], Mapping[str, PagePool]]
-_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500)
+# The histograms' upper bounds, in seconds.
+_BUCKETS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500)
 
 
 class Metrics:
@@ -22,35 +23,41 @@ class Metrics:
 
     def __init__(self, engine: Engine, pools: _Pools) -> None:
         self.registry = CollectorRegistry()
-        self.registry.register(_EngineState(engine, pools))
+        self.registry.register(_EngineCollector(engine, pools))
         ProcessCollector(registry=self.registry)
-        ours: dict[str, Any] = {"namespace": "forerun", "registry": self.registry}
-        self._ended = Counter("requests", "Answers that have ended.", ["outcome"], **ours)
-        self._read = Counter("prompt_tokens", "Tokens of prompts.", **ours)
-        self._cached = Counter("cached_prompt_tokens", "Those found in the prefix cache.", **ours)
-        self._written = Counter("generation_tokens", "Tokens of answers.", **ours)
-        ours["buckets"] = _SECONDS
-        self._first = Histogram("time_to_first_token_seconds", "Queueing included.", **ours)
-        self._each = Histogram("time_per_output_token_seconds", "An answer's mean.", **ours)
-        self._whole = Histogram("request_duration_seconds", "Arrival to last token.", **ours)
+        common: dict[str, Any] = {"namespace": "forerun", "registry": self.registry}
+        self._ended = Counter("requests", "Answers that have ended.", ["outcome"], **common)
+        self._prompt_tokens = Counter("prompt_tokens", "Tokens of prompts.", **common)
+        self._cached_tokens = Counter(
+            "cached_prompt_tokens", "Those found in the prefix cache.", **common
+        )
+        self._generated_tokens = Counter("generation_tokens", "Tokens of answers.", **common)
+        common["buckets"] = _BUCKETS
+        self._first_token_time = Histogram(
+            "time_to_first_token_seconds", "Queueing included.", **common
+        )
+        self._token_time = Histogram("time_per_output_token_seconds", "An answer's mean.", **common)
+        self._duration = Histogram("request_duration_seconds", "Arrival to last token.", **common)
         self._unfinished: set[Request] = set()
 
-    def note(self, request: Request, chunk: Chunk, first: bool) -> None:
+    def record(self, request: Request, chunk: Chunk, first: bool) -> None:
+        """Records one generated token. `first` marks the request's first token."""
         stats = request.stats
-        self._written.inc()
+        self._generated_tokens.inc()
         if first:
-            self._read.inc(stats.prompt_tokens)
-            self._cached.inc(stats.cached_tokens)
-            self._first.observe(stats.prefill_seconds)
+            self._prompt_tokens.inc(stats.prompt_tokens)
+            self._cached_tokens.inc(stats.cached_tokens)
+            self._first_token_time.observe(stats.prefill_seconds)
         if chunk.completion:
             self._unfinished.discard(request)
             self._ended.labels(chunk.completion.finish_reason).inc()
-            self._whole.observe(stats.prefill_seconds + stats.decode_seconds)
+            self._duration.observe(stats.prefill_seconds + stats.decode_seconds)
             if stats.tokens_per_second:
-                self._each.observe(1 / stats.tokens_per_second)
+                self._token_time.observe(1 / stats.tokens_per_second)
 
     @contextlib.contextmanager
-    def watching(self, requests: list[Request]) -> Iterator[None]:
+    def tracking(self, requests: list[Request]) -> Iterator[None]:
+        """Counts any request that is unfinished on exit as "error" or "cancelled"."""
         self._unfinished.update(requests)
         try:
             yield
@@ -60,20 +67,20 @@ class Metrics:
                 self._ended.labels("error" if request.failed else "cancelled").inc()
 
 
-class _EngineState(Collector):
-    """A collector of the engine's own counts. The engine runs meanwhile, so it copies them."""
+class _EngineCollector(Collector):
+    """Collects the engine's own counters, copying them since the engine keeps running."""
 
     def __init__(self, engine: Engine, pools: _Pools) -> None:
         self._engine, self._pools = engine, pools
 
     def collect(self) -> Iterable[Metric]:
         state, counts = self._engine.state(), self._engine.counts
-        for name, about, value in (
+        for name, help_text, value in (
             ("requests_running", "Answers in the batch.", state.running),
             ("requests_waiting", "Answers in the queue.", state.waiting),
             ("draft_length", "Guesses for each answer, now.", state.draft_length),
         ):
-            yield GaugeMetricFamily(f"forerun_{name}", about, value)
+            yield GaugeMetricFamily(f"forerun_{name}", help_text, value)
         yield CounterMetricFamily("forerun_preemptions", "For want of KV.", state.preemptions)
         yield CounterMetricFamily(
             "forerun_drafts", "Rounds of one answer with a guess.", counts.drafts
@@ -88,29 +95,29 @@ class _EngineState(Collector):
             for key, count in list(counter.items()):
                 family.add_metric([str(key)], count)
             yield family
-        yield from self._kv()
-        yield from self._fitness()
+        yield from self._kv_gauges()
+        yield from self._acceptance_gauges()
 
-    def _fitness(self) -> Iterable[Metric]:
+    def _acceptance_gauges(self) -> Iterable[Metric]:
         drafters = self._engine.speculator.monitors()
-        for name, about, field in (
+        for name, help_text, field in (
             ("acceptance_ratio", "Right first guesses, lately.", "recent"),
             ("trained_acceptance_ratio", "The same at training.", "trained"),
             ("degraded", "1 while the first is well below the second.", "degraded"),
         ):
-            family = GaugeMetricFamily(f"forerun_drafter_{name}", about, labels=["drafter"])
+            family = GaugeMetricFamily(f"forerun_drafter_{name}", help_text, labels=["drafter"])
             for drafter, monitor in drafters.items():
                 if (value := getattr(monitor, field)) is not None:
                     family.add_metric([drafter], float(value))
             yield family
 
-    def _kv(self) -> Iterable[Metric]:
+    def _kv_gauges(self) -> Iterable[Metric]:
         pages = GaugeMetricFamily("forerun_kv_pages", "Pages of KV.", labels=["model", "state"])
-        use = GaugeMetricFamily("forerun_kv_usage_ratio", "Share in use.", labels=["model"])
+        usage = GaugeMetricFamily("forerun_kv_usage_ratio", "Share in use.", labels=["model"])
         for model, pool in self._pools().items():
             free, idle = pool.free, pool.idle
             pages.add_metric([model, "used"], pool.total - free)
             pages.add_metric([model, "cached"], idle)
             pages.add_metric([model, "free"], free - idle)
-            use.add_metric([model], 1 - free / pool.total)
-        return pages, use
+            usage.add_metric([model], 1 - free / pool.total)
+        return pages, usage

@@ -1,4 +1,4 @@
-"""Prepares requests in worker processes, a few at a time, and for as long as their clients stay."""
+"""Parses requests and compiles their grammars in worker processes, a few at a time."""
 
 import asyncio
 import contextlib
@@ -15,45 +15,47 @@ from forerun.system.workers import Worker
 
 _Result = TypeVar("_Result")
 
-# The processor time for a body: to parse it, render its template and tokenize it.
-PARSE_SECONDS, PARSE_SECONDS_A_MB = 2, 4
-# Larger ones wait in queues of their own, so that they cannot hold up the usual kind.
-LARGE_BODY, _LARGE_GRAMMAR = 256 << 10, 32 << 10
-# How many are worked on at once: of the usual kind, and large ones.
-_BODIES, _GRAMMARS = (4, 2), (2, 1)
-# Beyond one for each place in the batch. Each takes a process, which is idle while it waits.
+# The CPU time limit for parsing a body, rendering its template and tokenizing it.
+PARSE_SECONDS = 2
+PARSE_SECONDS_PER_MB = 4  # added for each MB of the body
+# Larger bodies and grammars wait in queues of their own, so that they cannot hold up small ones.
+LARGE_BODY_BYTES = 256 << 10
+_LARGE_GRAMMAR_CHARS = 32 << 10
+_MAX_PARSING = (4, 2)  # bodies parsed at once: (small, large)
+_MAX_COMPILING = (2, 1)  # grammars compiled at once: (small, large)
+# Live grammars allowed beyond `max_running`. Each holds a process, idle while its request waits.
 _SPARE_GRAMMARS = 8
-_SAMPLE = b'{"messages": [{"role": "user", "content": "Hi"}], "prompt": "Hi", "input": "Hi"}'
+_SAMPLE_BODY = b'{"messages": [{"role": "user", "content": "Hi"}], "prompt": "Hi", "input": "Hi"}'
 
 
 class Preparation:
-    """The event loop's side of the chat layer. Cancelling a call ends its worker."""
+    """Calls the chat layer in workers for the event loop. Cancelling a call ends its worker."""
 
     def __init__(self, chat: ChatProcessor, max_running: int) -> None:
         self.chat = chat
-        self._bodies = [asyncio.Semaphore(count) for count in _BODIES]
-        self._grammars = [asyncio.Semaphore(count) for count in _GRAMMARS]
+        self._parse_slots = [asyncio.Semaphore(count) for count in _MAX_PARSING]
+        self._compile_slots = [asyncio.Semaphore(count) for count in _MAX_COMPILING]
         self._live_grammars = asyncio.Semaphore(max_running + _SPARE_GRAMMARS)
-        self._threads = ThreadPoolExecutor(sum(_BODIES + _GRAMMARS) + 2)
-        self._idle: list[Worker] = []
+        self._threads = ThreadPoolExecutor(sum(_MAX_PARSING + _MAX_COMPILING) + 2)
+        self._idle_workers: list[Worker] = []
         chat.workers.modules += {endpoint.parse.__module__ for endpoint in ENDPOINTS.values()}
         chat.workers.start()
 
     def warm_up(self, served: ServedModel) -> None:
-        """Waits for the first worker, and pays for its first use."""
+        """Forks a worker and parses a sample body, so the first request does not pay for it."""
         _ = self.chat.structure.compiler, self.chat.tokenizer.control_spellings
         worker = self.chat.workers.fork("the body")
         for endpoint in ENDPOINTS.values():
-            with contextlib.suppress(Exception):  # a real request will be told
-                worker.call(endpoint.parse, _SAMPLE, served, seconds=PARSE_SECONDS)
-        self._idle.append(worker)
+            with contextlib.suppress(Exception):  # a real request will report the error
+                worker.call(endpoint.parse, _SAMPLE_BODY, served, seconds=PARSE_SECONDS)
+        self._idle_workers.append(worker)
 
     async def parse(self, endpoint: Endpoint, body: bytes, served: ServedModel) -> Parsed:
         size = len(body) + sum(stored.size for stored in (served.recalled or {}).values())
-        large = size > LARGE_BODY
-        seconds = PARSE_SECONDS + PARSE_SECONDS_A_MB * size / 2**20
-        async with self._bodies[large]:
-            worker = self._idle.pop() if self._idle and not large else None
+        large = size > LARGE_BODY_BYTES
+        seconds = PARSE_SECONDS + PARSE_SECONDS_PER_MB * size / 2**20
+        async with self._parse_slots[large]:
+            worker = self._idle_workers.pop() if self._idle_workers and not large else None
             if not (worker and worker.usable):
                 worker = await self._in_thread(self.chat.workers.fork, "the body")
             try:
@@ -64,20 +66,20 @@ class Preparation:
                 worker.close()
                 raise
             finally:
-                # One that has parsed a large body keeps much of the memory for it.
+                # A worker that has parsed a large body would keep much of that memory.
                 if large or not worker.usable:
                     worker.close()
                 else:
-                    self._idle.append(worker)
+                    self._idle_workers.append(worker)
 
     @contextlib.asynccontextmanager
     async def choices(self, parsed: ParsedBody) -> AsyncIterator[list[Choice]]:
-        """Their grammar, if they have one, lasts as long as the block."""
+        """Yields the query's choices. Their grammar's worker lives until the context exits."""
         chat, query, grammar = self.chat, parsed.query, None
         async with contextlib.AsyncExitStack() as stack:
             if query.grammars:
-                large = len(query.grammars[-1][1].text) > _LARGE_GRAMMAR
-                async with self._grammars[large]:
+                large = len(query.grammars[-1][1].text) > _LARGE_GRAMMAR_CHARS
+                async with self._compile_slots[large]:
                     await stack.enter_async_context(self._live_grammars)
                     worker = await self._in_thread(chat.workers.fork, "the grammar")
                     stack.callback(worker.close)

@@ -1,4 +1,4 @@
-"""The server's life: it listens, loads, serves, and drains when it is told to stop.
+"""The server's lifecycle: listen, load the model, serve, and drain on a stop signal.
 
 The engine has the main thread, so that loading can be interrupted like any other command.
 """
@@ -24,8 +24,8 @@ from forerun.server.server_config import ServerConfig
 from forerun.server.service import LocalService, Service
 from forerun.system.signals import on_stop
 
-# Left to itself the kernel buffers megabytes, and would hide a client that has stopped reading.
-_SEND_BUFFER = 64 << 10
+# By default the kernel buffers megabytes, which would hide a client that has stopped reading.
+_SEND_BUFFER_BYTES = 64 << 10
 
 _log = logging.getLogger("forerun")
 
@@ -48,8 +48,8 @@ def serve(config: EngineConfig, options: ServerConfig) -> None:
                 routes.service.stop()
 
     threading.Thread(target=run_http, daemon=True).start()
-    with _loaded(config, options) as service:
-        gc.freeze()  # or each full collection would walk all that was loaded, and pause streams
+    with _loaded_service(config, options) as service:
+        gc.freeze()  # or every full collection would walk the loaded objects and stall streams
         _drain_on_signal(server)
         routes.service = service
         _log.info("serving %s, %s, at %s", service.card["id"], service.description, address)
@@ -58,11 +58,11 @@ def serve(config: EngineConfig, options: ServerConfig) -> None:
 
 
 @contextlib.contextmanager
-def _loaded(config: EngineConfig, options: ServerConfig) -> Iterator[Service]:
+def _loaded_service(config: EngineConfig, options: ServerConfig) -> Iterator[Service]:
     if not options.replicas:
         yield LocalService(config, options)
         return
-    if not options.ray_address:  # said at once, not after Ray has started
+    if not options.ray_address:  # report a bad drafter before Ray's slow start
         check_drafters(place_target(config), config)
     with cluster.connected(options.ray_address, options.replicas[1] * config.threads):
         from forerun.server.replicas.deployment import deployed
@@ -81,13 +81,13 @@ def _listen(options: ServerConfig) -> socket.socket:
             f"cannot listen on {options.host}, port {options.port}: {reason}; "
             "choose another --host or --port"
         ) from None
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
 def _drain_on_signal(server: uvicorn.Server) -> None:
-    """A second signal meets the handlers that were there before, and ends the process at once."""
+    """Makes the first stop signal drain the server. A second ends the process at once."""
 
     def drain(_number: int) -> None:
         restore()

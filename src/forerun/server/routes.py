@@ -19,7 +19,7 @@ from forerun.server.apis.endpoints import ENDPOINTS
 from forerun.server.apis.exchange import Json
 from forerun.server.apis.response_store import NOT_STORED
 from forerun.server.apis.validation import read_json, validated
-from forerun.server.http.access import Access
+from forerun.server.http.access import AccessMiddleware
 from forerun.server.http.body_reader import BodyReader
 from forerun.server.http.refusals import refusal
 from forerun.server.http.scopes import caller_of
@@ -29,10 +29,12 @@ from forerun.server.server_config import ServerConfig
 from forerun.server.service import Service
 from forerun.utils import progress
 
-_MAX_ADMIN_BODY = 256 << 10  # it is parsed on the event loop
+_MAX_ADMIN_BODY_BYTES = 256 << 10  # small, since it is parsed on the event loop
 
 
-class _Collected(NamedTuple):
+class _CollectedMetrics(NamedTuple):
+    """Wraps metrics that are already collected, for `generate_latest`."""
+
     families: list[Metric]
 
     def collect(self) -> list[Metric]:
@@ -54,13 +56,13 @@ class Routes:
         app.get("/v1/models/{name:path}")(self.model)
         app.api_route("/v1/responses/{id}", methods=["GET", "DELETE"])(self.stored)
         for path in ENDPOINTS:
-            app.routes.append(Route(path, _Generating(self, path), methods=["POST"]))
+            app.routes.append(Route(path, _EndpointApp(self, path), methods=["POST"]))
         if options.admin_key:
             app.get("/admin/drafter")(self.drafter)
             app.put("/admin/drafter")(self.swap)
         for kind in (ApiError, QueueFull, HTTPException):
-            app.add_exception_handler(kind, _refused)
-        app.add_middleware(Access, options=options, is_local=is_local)
+            app.add_exception_handler(kind, _handle_error)
+        app.add_middleware(AccessMiddleware, options=options, is_local=is_local)
         if options.origins:
             app.add_middleware(
                 CORSMiddleware,
@@ -71,11 +73,11 @@ class Routes:
             )
 
     async def health(self) -> Response:
-        self._ready()
+        self._loaded_service()
         return json_response({"status": "ok"})
 
     async def metrics(self) -> Response:
-        text = generate_latest(_Collected(await self._ready().metrics()))
+        text = generate_latest(_CollectedMetrics(await self._loaded_service().metrics()))
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def models(self, request: Request) -> Response:
@@ -84,24 +86,24 @@ class Routes:
         return json_response({"object": "list", "data": [card], **paging})
 
     async def model(self, name: str, request: Request) -> Response:
-        if name != self._ready().card["id"]:
+        if name != self._loaded_service().card["id"]:
             raise ApiError(404, "no such model; /v1/models lists them", "model", "model_not_found")
         return json_response(self._card(request))
 
     async def stored(self, id: str, request: Request) -> Response:
         delete = request.method == "DELETE"
-        if not (found := await self._ready().stored(id, delete)):
+        if not (found := await self._loaded_service().stored(id, delete)):
             raise ApiError(404, NOT_STORED, code="response_not_found")
         if delete:
             return json_response({"id": id, "object": "response", "deleted": True})
         return Response(found, media_type="application/json")
 
     async def drafter(self) -> Response:
-        return json_response(await self._ready().drafter())
+        return json_response(await self._loaded_service().drafter())
 
     async def swap(self, request: Request) -> Response:
-        service = self._ready()
-        async with self._bodies.reading(request, _MAX_ADMIN_BODY) as data:
+        service = self._loaded_service()
+        async with self._bodies.reading(request, _MAX_ADMIN_BODY_BYTES) as data:
             body = validated(DrafterBody, read_json(data))
         with blaming("draft"):
             specs = parse_drafters(body.draft)
@@ -109,25 +111,25 @@ class Routes:
         return json_response(await service.drafter())
 
     async def generate(self, path: str, scope: Scope, receive: Receive, send: Send) -> None:
-        service = self._ready()
+        service = self._loaded_service()
         service.check_room()
         async with self._bodies.reading(Request(scope, receive)) as body:
             response = await service.answer(path, body, caller_of(scope))
             await response(scope, receive, send)
 
     def _card(self, request: Request) -> Json:
-        card = self._ready().card
+        card = self._loaded_service().card
         return card | model_info(card) if "anthropic-version" in request.headers else card
 
-    def _ready(self) -> Service:
+    def _loaded_service(self) -> Service:
         if self.service is None:
             headers = {"Retry-After": "2", "X-Forerun-Progress": f"{progress.latest_share:.3f}"}
             raise ApiError(503, "the model is still loading", code="loading", headers=headers)
         return self.service
 
 
-class _Generating:
-    """A route as a bare ASGI app, since its body counts for as long as its reply is sent."""
+class _EndpointApp:
+    """A POST route as a bare ASGI app, so that its body stays counted while the reply is sent."""
 
     def __init__(self, routes: Routes, path: str) -> None:
         self._routes, self._path = routes, path
@@ -136,7 +138,7 @@ class _Generating:
         await self._routes.generate(self._path, scope, receive, send)
 
 
-async def _refused(request: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         hint = f"POST to {', '.join(ENDPOINTS)}, or GET /v1/models"
         error = ApiError(error.status_code, f"{error.detail}; {hint}", headers=error.headers)

@@ -1,4 +1,4 @@
-"""The server's own settings, checked."""
+"""The server's own settings, and their validation."""
 
 import re
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ from forerun.errors import InputError
 from forerun.sampling.params import SamplingParams
 from forerun.utils.checks import check_integer, check_number, refuse
 
-# A native pass takes at most 4,096 rows, and each answer may bring 65.
-_MOST_RUNNING, _MOST_RUNNING_ON_GPU = 60, 256
+_MAX_RUNNING_ON_CPU = 60  # a native pass takes at most 4,096 rows, and a request may need 65
+_MAX_RUNNING_ON_GPU = 256
 
 
 def parse_replicas(text: str) -> tuple[int, int]:
@@ -30,15 +30,15 @@ class ServerConfig:
     max_waiting: int
     max_body: int
     stall_seconds: float
-    replicas: tuple[int, int] | None  # the fewest and the most
+    replicas: tuple[int, int] | None  # (min, max)
     ray_address: str | None
     served_name: str | None = None
-    chat_template: str | None = None  # its source
+    chat_template: str | None = None  # the template's source text
     defaults: SamplingParams = field(default_factory=SamplingParams)
 
     def __post_init__(self) -> None:
         check_integer("--port", self.port, 0, 65535)
-        check_integer("--max-running", self.max_running, 1, _MOST_RUNNING_ON_GPU)
+        check_integer("--max-running", self.max_running, 1, _MAX_RUNNING_ON_GPU)
         check_integer("--max-waiting", self.max_waiting, 0)
         check_integer("--max-body", self.max_body, 1)
         check_number("--stall-seconds", self.stall_seconds, 0.1, 86400)
@@ -61,5 +61,6 @@ class ServerConfig:
                 raise refuse("--allow-origin", "* or such as https://example.org:8443", origin)
 
     def check_for(self, on_gpu: bool) -> None:
+        """Checks the limits that depend on the device."""
         if not on_gpu:
-            check_integer("--max-running, without a GPU,", self.max_running, 1, _MOST_RUNNING)
+            check_integer("--max-running, without a GPU,", self.max_running, 1, _MAX_RUNNING_ON_CPU)

@@ -1,4 +1,4 @@
-"""What the routes need of whatever answers them, and the one engine that usually does."""
+"""The interface between the routes and the engine, and its single-engine implementation."""
 
 import time
 from dataclasses import replace
@@ -23,24 +23,24 @@ from forerun.server.server_config import ServerConfig
 
 
 class Service(Protocol):
-    """Whatever answers the routes: an engine in this process, or replicas."""
+    """What serves the routes: an engine in this process, or a set of replicas."""
 
-    card: dict[str, Any]  # as /v1/models lists it
+    card: dict[str, Any]  # the model's entry in /v1/models
     description: str
 
     def run(self) -> None:
-        """Works, or just waits, until `stop`."""
+        """Blocks until `stop` is called. A local service steps its engine meanwhile."""
 
     def stop(self) -> None: ...
 
     def check_room(self) -> None:
-        """May refuse a request before its body is read."""
+        """May raise `QueueFull`, to refuse a request before its body is read."""
 
     async def answer(self, path: str, body: bytes, caller: Caller) -> Response:
-        """`path` is one of the `ENDPOINTS`."""
+        """Returns the response to a request body. `path` is a key of `ENDPOINTS`."""
 
     async def stored(self, id: str, delete: bool) -> bytes | None:
-        """A reply of the Responses API, if it is still kept."""
+        """Returns a stored Responses API reply, or None. With `delete`, also removes it."""
 
     async def metrics(self) -> list[Metric]: ...
 
@@ -103,7 +103,7 @@ class LocalService:
         return list(self._metrics.registry.collect())
 
     async def drafter(self) -> dict[str, Any]:
-        return self._admin.state()
+        return self._admin.status()
 
     async def swap(self, specs: DrafterSpecs) -> None:
         await self._admin.replace(specs)

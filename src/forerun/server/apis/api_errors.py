@@ -19,7 +19,8 @@ from forerun.errors import (
 )
 from forerun.utils.bugs import report_bug
 
-_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+# Where a message may begin to quote the request.
 _QUOTATION = re.compile(r", not |: | \(")
 
 
@@ -30,9 +31,9 @@ def json_response(
 
 
 class ApiError(ForerunError):
-    """`param` names the field of the request that caused it.
+    """An error with an HTTP status. `param` names the request field that caused it.
 
-    `logged` stands for the message in the log, if that may quote the request.
+    `logged` replaces the message in the log, for a message that may quote the request.
     """
 
     def __init__(
@@ -47,19 +48,19 @@ class ApiError(ForerunError):
         super().__init__(message)
         self.status, self.param, self.code, self.headers = status, param, code, headers
         self.logged = logged or message
-        self.overflow: tuple[int, int] | None = None  # a prompt's tokens, and the context's
+        self.overflow: tuple[int, int] | None = None  # (prompt tokens, context length)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It travels from a replica or a worker."""
+        """Makes the error picklable, so that a replica or a worker can send it."""
         return ApiError, (self.status, str(self)), self.__dict__
 
     @property
     def body(self) -> dict[str, Any]:
-        """In OpenAI's shape."""
-        usual = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = _KINDS.get(self.status, usual)
+        """The error as JSON in OpenAI's format."""
+        default_type = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = _ERROR_TYPES.get(self.status, default_type)
         message = str(self)
-        if self.overflow:  # clients shorten their history when they read OpenAI's own words
+        if self.overflow:  # clients match OpenAI's wording to know when to trim their history
             tokens, context = self.overflow
             message += (
                 f". This model's maximum context length is {context} tokens. However, your "
@@ -72,7 +73,7 @@ class ApiError(ForerunError):
 def invalid(
     param: str | None, reason: str, code: str | None = None, quotes: bool = False
 ) -> ApiError:
-    """A reason that `quotes` the request is logged only up to where a quotation could begin."""
+    """Returns a 400 error. With `quotes`, the log cuts the reason where a quotation could begin."""
     prefix = "" if not param or reason.startswith(param) else f"{param}: "
     logged = _QUOTATION.split(reason, maxsplit=1)[0] if quotes else reason
     return ApiError(400, prefix + reason, param, code, logged=prefix + logged)
@@ -105,7 +106,7 @@ def blaming(param: str | None) -> Iterator[None]:
 
 
 def blame_on(fields: Mapping[str, str]) -> Blame:
-    """A part of a query that is not listed has its field's name."""
+    """Returns a `Blame` that maps query parts to request fields. Unlisted parts keep their name."""
     return lambda part: blaming(fields.get(part, part))
 
 

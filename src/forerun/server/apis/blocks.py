@@ -1,4 +1,4 @@
-"""An answer as a row of blocks, which is how the Responses and Messages APIs both have it."""
+"""An answer as a list of content blocks, as both the Responses and Messages APIs present it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,36 +10,40 @@ from forerun.engine.results import Chunk, FinishReason
 
 
 @dataclass
-class Block:
+class AnswerBlock:
+    """A content block: a run of reasoning or text, or one tool call."""
+
     index: int
     kind: Literal["reasoning", "text", "call"]
-    name: str = ""  # of the function
+    name: str = ""  # the called function's name
     pieces: list[str] = field(default_factory=list)
-    is_whole: bool = False  # of a call. One that is streamed may be cut off, or come to nothing
+    is_whole: bool = False  # for a call: a streamed call may be cut off, or turn out invalid
 
     @property
     def text(self) -> str:
         return "".join(self.pieces)
 
 
-class Step(NamedTuple):
+class BlockChange(NamedTuple):
+    """A change to a content block, from which an API writes its stream events."""
+
     action: Literal["open", "add", "close"]
-    block: Block
+    block: AnswerBlock
     piece: str = ""
 
 
-class Blocks:
-    """Gathers one answer's events. One block is open at a time."""
+class AnswerBlocks:
+    """Groups one answer's events into content blocks, of which one is open at a time."""
 
     def __init__(self, choice: Choice) -> None:
         self.request, self._parser = choice
-        self.blocks: list[Block] = []
+        self.blocks: list[AnswerBlock] = []
         self.tokens = self.reasoning_tokens = 0
         self.reason: FinishReason | None = None
-        self._open: Block | None = None
-        self._held = ""  # white space, which around calls would make blocks of its own
+        self._open: AnswerBlock | None = None
+        self._held = ""  # whitespace, held back so that it makes no text blocks around calls
 
-    def push(self, chunk: Chunk) -> Iterator[Step]:
+    def push(self, chunk: Chunk) -> Iterator[BlockChange]:
         self.tokens += 1
         for event in self._parser.push(chunk):
             match event:
@@ -61,11 +65,13 @@ class Blocks:
                         yield from self._add_held()
                     yield from self._close()
 
-    def _add_held(self) -> Iterator[Step]:
+    def _add_held(self) -> Iterator[BlockChange]:
         text, self._held = self._held, ""
         return self._add("text", text)
 
-    def _add_call(self, name: str, piece: str, is_first: bool, is_last: bool) -> Iterator[Step]:
+    def _add_call(
+        self, name: str, piece: str, is_first: bool, is_last: bool
+    ) -> Iterator[BlockChange]:
         self._held = ""
         if is_first:
             yield from self._close()
@@ -77,17 +83,17 @@ class Blocks:
         piece: str,
         name: str = "",
         is_last: bool = False,
-    ) -> Iterator[Step]:
+    ) -> Iterator[BlockChange]:
         if not self._open or self._open.kind != kind:
             yield from self._close()
-            self._open = Block(len(self.blocks), kind, name)
+            self._open = AnswerBlock(len(self.blocks), kind, name)
             self.blocks.append(self._open)
-            yield Step("open", self._open)
+            yield BlockChange("open", self._open)
         self._open.pieces.append(piece)
         self._open.is_whole = is_last
-        yield Step("add", self._open, piece)
+        yield BlockChange("add", self._open, piece)
 
-    def _close(self) -> Iterator[Step]:
+    def _close(self) -> Iterator[BlockChange]:
         if self._open:
-            yield Step("close", self._open)
+            yield BlockChange("close", self._open)
             self._open = None

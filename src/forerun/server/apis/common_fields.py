@@ -1,4 +1,4 @@
-"""The fields that every API takes here, though its makers may not have them."""
+"""Request fields that Forerun accepts in every API, even where the vendor's API lacks them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
@@ -19,7 +19,8 @@ from forerun.server.http.scopes import scope_of
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
 
-_AS_GIVEN = (
+# Fields that go to `SamplingParams` under the same name.
+_SAMPLING_FIELDS = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos", "cache_prompt"),
     *("repetition_penalty", "frequency_penalty", "presence_penalty"),
 )
@@ -30,7 +31,7 @@ def _joined(content: Any) -> Any:
 
 
 Content = Annotated[str, BeforeValidator(_joined)]
-Budget = Annotated[int, Field(ge=-1)]  # of a thought. -1 is none
+Budget = Annotated[int, Field(ge=-1)]  # in reasoning tokens; -1 is no limit
 FunctionName = Annotated[str, Field(pattern=tool_offer.NAME_PATTERN)]
 
 
@@ -45,7 +46,7 @@ class Speculation(JsonObject):
 
 
 class CommonBody(JsonObject):
-    """`SamplingParams` checks the fields of type Any."""
+    """The fields common to all APIs. `SamplingParams` validates those of type Any."""
 
     model: str = ""
     stream: bool = False
@@ -70,10 +71,13 @@ class CommonBody(JsonObject):
     def params(
         self, defaults: SamplingParams, caller: str, fields: Mapping[str, str], **others: Any
     ) -> SamplingParams:
-        """`others` are further arguments, and `fields` has the API's own names for any."""
-        values = {name: getattr(self, name) for name in _AS_GIVEN} | others
-        named = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
-        users = self.user, self.safety_identifier, named
+        """Builds the request's `SamplingParams`, with `others` as further arguments.
+
+        `fields` maps a parameter to the API's name for it, for error messages.
+        """
+        values = {name: getattr(self, name) for name in _SAMPLING_FIELDS} | others
+        user_id = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
+        users = self.user, self.safety_identifier, user_id
         values["cache_salt"] = scope_of(self.cache_salt, caller, *users)
         if values.get("thinking_budget") is None:
             values["thinking_budget"] = self.thinking_token_budget
@@ -81,12 +85,12 @@ class CommonBody(JsonObject):
             values["max_tokens"] = defaults.max_tokens
         if self.temperature is None and defaults.temperature is None:
             values["temperature"] = 1.0
-        # Other servers' ways to say "only the best" and "no stop string".
+        # On other servers, a top_p of 0 means greedy, and "" means no stop string.
         if self.top_p == 0 and self.top_p is not False:
             values["top_p"] = 1e-9
         if isinstance(stops := values.get("stop"), str | list):
             values["stop"] = [
-                one for one in ([stops] if isinstance(stops, str) else stops) if one != ""
+                stop for stop in ([stops] if isinstance(stops, str) else stops) if stop != ""
             ]
         try:
             return SamplingParams(**values)
@@ -104,7 +108,7 @@ class CommonBody(JsonObject):
 def checked_offer(
     functions: Sequence[tool_offer.Function], choice: Any, several: bool
 ) -> tuple[list[Tool], dict[str, Any]]:
-    """As `tool_offer.offer`."""
+    """Calls `tool_offer.offer`, limits the number of tools, and raises API errors."""
     if len(functions) > MAX_TOOLS:
         raise invalid("tools", f"there are more than the limit of {MAX_TOOLS}; offer fewer")
     with blaming("tools"):

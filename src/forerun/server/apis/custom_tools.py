@@ -18,7 +18,7 @@ _SCHEMA = {
 def custom_function(
     name: str, description: str | None, format: Mapping[str, Any] | None
 ) -> Function:
-    nested = (format or {}).get("grammar")  # as Chat Completions has it
+    nested = (format or {}).get("grammar")  # Chat Completions nests the definition here
     grammar = (nested if isinstance(nested, Mapping) else format or {}).get("definition")
     if isinstance(grammar, str):
         description = f"{description or ''}\nThe input follows this grammar:\n{grammar}".strip()
@@ -30,7 +30,10 @@ def custom_arguments(input: object) -> dict[str, object]:
 
 
 def custom_input(arguments: str, is_whole: bool = True) -> str:
-    """The input so far. Whole arguments that lack the parameter are the input themselves."""
+    """Extracts a custom tool's input from a call's JSON arguments, which may be partial.
+
+    Complete arguments that lack the parameter are themselves taken as the input.
+    """
     try:
         given = from_json(arguments, allow_partial="trailing-strings").get(_PARAMETER)
     except ValueError:

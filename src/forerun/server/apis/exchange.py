@@ -1,4 +1,4 @@
-"""What the server needs from a wire format."""
+"""The interface between the server and an API's wire format."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
@@ -10,33 +10,33 @@ from forerun.engine.request import PromptProgress
 from forerun.engine.results import Chunk
 from forerun.server.apis.api_errors import ApiError
 from forerun.server.apis.response_store import Stored
-from forerun.server.http.event_stream import COMMENT
+from forerun.server.http.event_stream import KEEP_ALIVE_COMMENT
 
 Json: TypeAlias = dict[str, Any]
 
 
 class ServedModel(NamedTuple):
-    """What a wire format may know of the server, and of who is asking it."""
+    """What a wire format may know about the server and the caller."""
 
     name: str
-    capacity: int  # the most answers that it takes at once
+    capacity: int  # the limit on answers running or queued at once
     has_drafter: bool
-    caller: str = ""
-    uses_disk: bool = False  # the caller's text may go there
-    recalled: Mapping[str, Stored] | None = None  # what the store has of those that were asked for
+    caller: str = ""  # `Caller.digest`
+    uses_disk: bool = False  # the caller's text may go to the disk cache
+    recalled: Mapping[str, Stored] | None = None  # responses that the body refers to
 
 
 class Exchange(Protocol):
-    """The writer of one HTTP request's answers."""
+    """Writes the answers to one HTTP request in an API's format, streamed or whole."""
 
     def stream_start(self) -> bytes:
         return b""
 
     def keep_alive(self) -> bytes:
-        return COMMENT
+        return KEEP_ALIVE_COMMENT
 
     def progress(self, index: int, progress: PromptProgress) -> bytes:
-        """What a stream sends to say how far a choice's prompt has been read."""
+        """Returns the stream event that reports a choice's prefill progress."""
 
     def push(self, index: int, chunk: Chunk) -> bytes:
         """Takes the next chunk of a choice, and returns what a stream sends for it."""
@@ -46,39 +46,39 @@ class Exchange(Protocol):
     def stream_error(self, error: ApiError) -> bytes: ...
 
     def whole(self) -> Iterator[bytes]:
-        """The reply, if it is not streamed, in parts that are each quick to make."""
+        """Yields the non-streamed reply, in parts that are each quick to build."""
 
     def to_store(self) -> Stored | None:
-        """What later requests may refer to, once it has ended."""
+        """Returns the finished response, if later requests may refer to it."""
         return None
 
 
 class ParsedBody(NamedTuple):
-    """What a worker makes of a body. It is pickled, so it holds little of that body."""
+    """A worker's result for a request body. It is pickled, so it holds little of that body."""
 
     query: CheckedQuery
     streams: bool
-    ignored: Sequence[str]  # the fields that ask for something in vain
+    ignored: Sequence[str]  # fields that ask for something unsupported
     fields: Mapping[str, str]  # for errors: the field behind each part of the query
-    exchange: Callable[[ChatProcessor, Sequence[Choice]], Exchange]
+    make_writer: Callable[[ChatProcessor, Sequence[Choice]], Exchange]
     shows_progress: bool = False
 
 
-class Recall(NamedTuple):
-    """A body that has to be parsed again, with these stored responses at hand."""
+class RecallNeeded(NamedTuple):
+    """A worker's request to parse the body again, with these stored responses supplied."""
 
     ids: frozenset[str]
-    with_history: str | None  # of the others, only the output is wanted
+    with_history: str | None  # the one id whose history is needed as well as its output
 
 
-# Bytes are the whole reply, in JSON, of a route that generates nothing.
-Parsed: TypeAlias = ParsedBody | Recall | bytes
+# A route that generates nothing returns its whole JSON reply, as bytes.
+Parsed: TypeAlias = ParsedBody | RecallNeeded | bytes
 
 
 class Endpoint(NamedTuple):
     """A route that takes a body."""
 
-    # It runs in a worker, and may raise an ApiError.
+    # `parse` runs in a worker, and may raise an ApiError.
     parse: Callable[[ChatProcessor, bytes, ServedModel], Parsed]
-    stream_error: Callable[[ApiError], bytes]  # ends a stream that has no `Exchange` at hand
+    stream_error: Callable[[ApiError], bytes]  # ends a stream that has no `ReplyWriter`
     error_body: Callable[[ApiError], Json] = attrgetter("body")

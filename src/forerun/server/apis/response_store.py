@@ -1,10 +1,11 @@
-"""The latest replies of the Responses API, in memory, for requests that go on from them."""
+"""Keeps recent Responses API replies in memory, for requests that continue from them."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-MOST_RESPONSES, MOST_BYTES = 10_000, 128 << 20
+MAX_RESPONSES = 10_000
+MAX_BYTES = 128 << 20  # of all stored responses together
 NOT_STORED = (
     "no such response is stored, as only the latest are, and none from before a restart; "
     "send the whole conversation"
@@ -12,11 +13,11 @@ NOT_STORED = (
 
 
 class Stored(NamedTuple):
-    """It has the whole conversation, so that it outlives the responses that led to it."""
+    """A response with its whole conversation, so that it outlives the responses before it."""
 
     id: str
     history: bytes  # the items before its output, as JSON
-    response: bytes  # as its client got it
+    response: bytes  # the JSON that the client received
 
     @property
     def size(self) -> int:
@@ -24,16 +25,16 @@ class Stored(NamedTuple):
 
 
 class ResponseStore:
-    """The one that has gone longest without use makes way. Only the event loop uses it."""
+    """An LRU cache of responses. Only the event loop uses it, so it has no lock."""
 
-    def __init__(self, most_responses: int = MOST_RESPONSES, most_bytes: int = MOST_BYTES) -> None:
-        self._most_responses, self._room = most_responses, most_bytes
+    def __init__(self, most_responses: int = MAX_RESPONSES, most_bytes: int = MAX_BYTES) -> None:
+        self._max_responses, self._free_bytes = most_responses, most_bytes
         self._entries = OrderedDict[str, Stored]()
 
     def add(self, stored: Stored) -> None:
         self._entries[stored.id] = stored
-        self._room -= stored.size
-        while self._room < 0 or len(self._entries) > self._most_responses:
+        self._free_bytes -= stored.size
+        while self._free_bytes < 0 or len(self._entries) > self._max_responses:
             self.remove(next(iter(self._entries)))
 
     def recall(self, ids: Iterable[str]) -> dict[str, Stored]:
@@ -44,4 +45,4 @@ class ResponseStore:
 
     def remove(self, id: str) -> None:
         if stored := self._entries.pop(id, None):
-            self._room += stored.size
+            self._free_bytes += stored.size

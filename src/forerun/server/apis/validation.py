@@ -1,4 +1,4 @@
-"""From a request's bytes to a checked object, or to an error that names the field."""
+"""Parses and validates a request's JSON, with errors that name the field."""
 
 import io
 import re
@@ -14,11 +14,11 @@ from forerun.utils.files import read_stream
 _ESCAPES = re.compile(
     r"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(?P<half>u[dD][89a-fA-F][0-9a-fA-F]{2}))"
 )
-_FIELD_NAMES: set[str] = set()  # any other key in an error's place is the user's text
+_FIELD_NAMES: set[str] = set()  # any other key in an error's path is user text, and is not logged
 
 
 class JsonObject(pydantic.BaseModel):
-    """The base of a body's objects: no type is coerced, and null is the same as absent."""
+    """The base class of a body's objects. No type is coerced, and null is the same as absent."""
 
     model_config = pydantic.ConfigDict(strict=True)
 
@@ -38,7 +38,7 @@ _Kind = TypeVar("_Kind", bound=JsonObject)
 
 
 def one_of(*types: str) -> pydantic.AfterValidator:
-    """For a union with too many types to list in an error."""
+    """Validates a `type` field that has too many allowed values to list in an error."""
 
     def check(type: str) -> str:
         if type not in types:
@@ -49,7 +49,7 @@ def one_of(*types: str) -> pydantic.AfterValidator:
 
 
 def parse_json(text: str) -> Any:
-    """Half of a surrogate pair, as a client that cuts UTF-16 leaves it, becomes U+FFFD."""
+    """Parses JSON. A lone surrogate, left by a client that cuts UTF-16, becomes U+FFFD."""
     if "\\ud" in text or "\\uD" in text:
         text = _ESCAPES.sub(lambda found: "\ufffd" if found["half"] else found[0], text)
     return from_json(text, allow_inf_nan=False)
@@ -78,5 +78,6 @@ def validated(kind: type[_Kind], given: Any) -> _Kind:
         raise failure from None
 
 
-def _param(place: Sequence[int | str]) -> str | None:
-    return "".join(f"[{s}]" if isinstance(s, int) else f".{s[:64]}" for s in place)[1:] or None
+def _param(location: Sequence[int | str]) -> str | None:
+    """Formats pydantic's error location as a field path, such as `messages[0].role`."""
+    return "".join(f"[{s}]" if isinstance(s, int) else f".{s[:64]}" for s in location)[1:] or None

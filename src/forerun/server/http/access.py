@@ -1,4 +1,4 @@
-"""Who may use the server: holders of its keys, and no web page but its own and those named."""
+"""Access control: API keys, and which web origins may call the server."""
 
 import hmac
 import re
@@ -15,27 +15,27 @@ _OPEN_PATHS = ("/", "/health")
 _LOOPBACK = re.compile(r"https?://(([\w-]+\.)*localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1\])(:\d+)?")
 
 
-class Access:
+class AccessMiddleware:
     """Middleware that checks a request's key and origin."""
 
     def __init__(self, app: ASGIApp, options: ServerConfig, is_local: bool) -> None:
         self._app, self._options, self._origins = app, options, options.origins
-        self._trusts_names = bool(options.api_keys) or not is_local
+        self._trusts_hostnames = bool(options.api_keys) or not is_local
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
-        failure = None if path in _OPEN_PATHS else self._objection(path, Headers(scope=scope))
+        failure = None if path in _OPEN_PATHS else self._denial(path, Headers(scope=scope))
         await (refusal(path, failure) if failure else self._app)(scope, receive, send)
 
-    def _objection(self, path: str, headers: Headers) -> ApiError | None:
-        if self._is_foreign(headers):
+    def _denial(self, path: str, headers: Headers) -> ApiError | None:
+        if self._is_foreign_origin(headers):
             return ApiError(403, "pages of this origin may not call the server; see --allow-origin")
         kind, keys, given = "API", self._options.api_keys, given_keys(headers)
         if self._options.admin_key and path.startswith("/admin"):
             kind, keys = "admin", [self._options.admin_key]
         if keys and not any(
-            hmac.compare_digest(one.encode("latin-1"), key.encode())
-            for one in given
+            hmac.compare_digest(candidate.encode("latin-1"), key.encode())
+            for candidate in given
             for key in keys
         ):
             return ApiError(
@@ -47,14 +47,17 @@ class Access:
             )
         return None
 
-    def _is_foreign(self, headers: Headers) -> bool:
-        """CORS only hides the reply, so any page could otherwise keep the engine busy."""
+    def _is_foreign_origin(self, headers: Headers) -> bool:
+        """Whether the request comes from a web page that is neither ours nor allowed.
+
+        CORS only hides the reply, so without this check any page could keep the engine busy.
+        """
         origin = headers.get("origin")
         if origin is None or origin in self._origins or "*" in self._origins:
             return False
-        # Any site can point its own name at this machine, and then it is the host too.
-        if not self._trusts_names and not _LOOPBACK.fullmatch(origin):
+        # DNS rebinding: a site can point its name at this machine, so that Origin matches Host.
+        if not self._trusts_hostnames and not _LOOPBACK.fullmatch(origin):
             return True
-        # Behind a proxy the host may differ, and the browser's own word has to do.
+        # Behind a proxy the host may differ, so the browser's Sec-Fetch-Site also counts.
         ours = origin.partition("://")[2] == headers.get("host")
         return not ours and headers.get("sec-fetch-site") != "same-origin"

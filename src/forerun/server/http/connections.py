@@ -12,25 +12,26 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from forerun.system.file_access import open_file_count, raise_file_limit
 
-MOST_CONNECTIONS = 8192
+MAX_CONNECTIONS = 8192
 _BACKLOG = 2048
-_PLAIN_READ, _SMALL_READ = 256 << 10, 4 << 10
-_SPARE_FILES = 64  # for workers and swaps
+_BODY_READ_BYTES = 256 << 10  # the size of a socket read within a body that is not chunked
+_SMALL_READ_BYTES = 4 << 10  # the size of any other read
+_SPARE_FILES = 64  # file descriptors reserved for workers and drafter swaps
 _KEEP_ALIVE_SECONDS = 75
-_COMPLAINT_SECONDS = 60
+_WARNING_SECONDS = 60  # between warnings of failed connections
 
 _log = logging.getLogger("forerun")
 
 
 class HttpServer(uvicorn.Server):
-    """uvicorn, with those limits."""
+    """A uvicorn server with a connection limit and timeouts for stalled clients."""
 
     def __init__(self, app: Any, stall_seconds: float, workers: int) -> None:
-        self._complained = -float("inf")
+        self._warned_at = -float("inf")
         files = _files_for_connections(workers)
-        # asyncio accepts so many in a turn of its loop, and four turns pass before any is dropped.
-        at_once = min(max(files // 16, 1), 128)
-        protocol = _impatient_protocol(stall_seconds, min(files - 4 * at_once, MOST_CONNECTIONS))
+        # asyncio accepts this many connections per loop iteration, and dropping one takes four.
+        accept_batch = min(max(files // 16, 1), 128)
+        protocol = _limited_protocol(stall_seconds, min(files - 4 * accept_batch, MAX_CONNECTIONS))
         super().__init__(
             uvicorn.Config(
                 app,
@@ -42,47 +43,47 @@ class HttpServer(uvicorn.Server):
                 log_level="error",
                 access_log=False,
                 server_header=False,
-                proxy_headers=False,  # a scope needs the real address too
+                proxy_headers=False,  # a caller's cache scope needs the real address too
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-                backlog=at_once,
+                backlog=accept_batch,
             )
         )
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().set_exception_handler(self._complain)
+        asyncio.get_running_loop().set_exception_handler(self._handle_loop_error)
         await super().startup(sockets)
         for listener in sockets or ():
             listener.listen(_BACKLOG)
 
-    def _complain(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    def _handle_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         if not isinstance(error := context.get("exception"), OSError):
             loop.default_exception_handler(context)
-        elif time.monotonic() > self._complained + _COMPLAINT_SECONDS:
-            self._complained = time.monotonic()
+        elif time.monotonic() > self._warned_at + _WARNING_SECONDS:
+            self._warned_at = time.monotonic()
             _log.warning("a connection failed (%s); check ulimit -n", error.strerror)
 
 
 def _files_for_connections(workers: int) -> int:
-    limit = raise_file_limit(2 * MOST_CONNECTIONS)
+    limit = raise_file_limit(2 * MAX_CONNECTIONS)
     return max(limit - open_file_count() - workers - _SPARE_FILES, limit // 4)
 
 
-def _impatient_protocol(seconds: float, most: int) -> type[asyncio.Protocol]:
-    class Impatient(H11Protocol):
-        """Cuts off a client that dawdles over its headers, or has stopped reading.
+def _limited_protocol(seconds: float, max_connections: int) -> type[asyncio.Protocol]:
+    class LimitedProtocol(H11Protocol):
+        """Drops a client that is slow to send its headers, or has stopped reading.
 
-        With too many connections, it drops the one that has gone longest without a whole request.
+        Over the connection limit, drops the connection that has waited longest for a whole request.
         """
 
-        _reading: asyncio.TimerHandle | None = None
-        _writing: asyncio.TimerHandle | None = None
+        _read_timer: asyncio.TimerHandle | None = None
+        _write_timer: asyncio.TimerHandle | None = None
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-            transport.set_write_buffer_limits(0)  # any byte that has to wait starts the clock
+            transport.set_write_buffer_limits(0)  # any unsent byte starts the write timer
             super().connection_made(transport)
-            everyone.add(self)
+            connections.add(self)
             self._note_progress()
-            if len(everyone) > most:
+            if len(connections) > max_connections:
                 next(iter(incomplete))._drop()
 
         def connection_lost(self, exc: Exception | None) -> None:
@@ -99,28 +100,30 @@ def _impatient_protocol(seconds: float, most: int) -> type[asyncio.Protocol]:
 
         def pause_writing(self) -> None:
             super().pause_writing()
-            self._watch(self.transport.get_write_buffer_size())
+            self._watch_writes(self.transport.get_write_buffer_size())
 
         def resume_writing(self) -> None:
             super().resume_writing()
-            if self._writing:
-                self._writing.cancel()
+            if self._write_timer:
+                self._write_timer.cancel()
 
         def _note_progress(self, idle: bool = False) -> None:
-            if self not in everyone:
+            if self not in connections:
                 return
             state = self.conn.their_state
-            # A body in chunks of one byte takes a second for each read of asyncio's usual size.
-            is_plain = state is h11.SEND_BODY and b"transfer-encoding" not in dict(self.headers)
-            self.transport.max_size = _PLAIN_READ if is_plain else _SMALL_READ  # type: ignore[attr-defined]
-            # A body that a route reads has that route's limit, and uvicorn ends an idle connection.
+            # With one-byte HTTP chunks, parsing a read of asyncio's default size takes a second.
+            in_plain_body = state is h11.SEND_BODY and b"transfer-encoding" not in dict(
+                self.headers
+            )
+            self.transport.max_size = _BODY_READ_BYTES if in_plain_body else _SMALL_READ_BYTES  # type: ignore[attr-defined]
+            # A route times out the body that it reads, and uvicorn closes idle connections.
             unread = state is h11.SEND_BODY and self.conn.our_state is h11.DONE
             if (state is h11.IDLE or unread) and not idle:
-                self._reading = self._reading or self.loop.call_later(seconds, self._drop)
-            elif self._reading:
-                self._reading.cancel()
-                self._reading = None
-            if state is not h11.IDLE:  # a body that still arrives goes to the back
+                self._read_timer = self._read_timer or self.loop.call_later(seconds, self._drop)
+            elif self._read_timer:
+                self._read_timer.cancel()
+                self._read_timer = None
+            if state is not h11.IDLE:  # a body that is still arriving moves to the back
                 incomplete.pop(self, None)
             if state in (h11.IDLE, h11.SEND_BODY):
                 incomplete[self] = None
@@ -130,21 +133,21 @@ def _impatient_protocol(seconds: float, most: int) -> type[asyncio.Protocol]:
             self.transport.abort()
 
         def _forget(self) -> None:
-            everyone.discard(self)
+            connections.discard(self)
             incomplete.pop(self, None)
-            for timer in filter(None, (self._reading, self._writing)):
+            for timer in filter(None, (self._read_timer, self._write_timer)):
                 timer.cancel()
 
-        def _watch(self, unsent: int) -> None:
-            self._writing = self.loop.call_later(seconds, self._check, unsent)
+        def _watch_writes(self, unsent: int) -> None:
+            self._write_timer = self.loop.call_later(seconds, self._check_writes, unsent)
 
-        def _check(self, unsent_before: int) -> None:
+        def _check_writes(self, unsent_before: int) -> None:
             unsent = self.transport.get_write_buffer_size()
             if 0 < unsent < unsent_before:
-                self._watch(unsent)
+                self._watch_writes(unsent)
             elif unsent:
                 self._drop()
 
-    everyone: set[Impatient] = set()
-    incomplete: dict[Impatient, None] = {}  # those without a whole request, longest first
-    return Impatient
+    connections: set[LimitedProtocol] = set()
+    incomplete: dict[LimitedProtocol, None] = {}  # awaiting a whole request, oldest first
+    return LimitedProtocol

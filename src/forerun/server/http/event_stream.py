@@ -1,4 +1,4 @@
-"""A response of server-sent events that is never silent for long."""
+"""A server-sent event stream with keep-alives."""
 
 import asyncio
 import json
@@ -7,10 +7,10 @@ from typing import Any
 
 from starlette.types import Send
 
-# While a grammar compiles, the headers wait so long, since its refusal deserves a status.
-_HEADERS_SECONDS = 2
+# The headers wait this long while a grammar compiles, so that a bad grammar gets an error status.
+_HEADER_DELAY_SECONDS = 2
 KEEP_ALIVE_SECONDS = 5
-COMMENT = b": waiting\n\n"
+KEEP_ALIVE_COMMENT = b": waiting\n\n"
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -19,26 +19,26 @@ _HEADERS = [
 
 
 def named_event(content: Mapping[str, Any]) -> bytes:
-    """An event that is named for its content's type."""
+    """Encodes a server-sent event whose name is the content's `type`."""
     return (
         f"event: {content['type']}\ndata: {json.dumps(content, separators=(',', ':'))}\n\n".encode()
     )
 
 
 class EventStream:
-    """Until it is closed, it sends its `filler` whenever it has had nothing to say for a while."""
+    """Sends events, and its `keep_alive` whenever it has been silent for a while, until closed."""
 
     def __init__(self, send: Send, headers: Sequence[tuple[bytes, bytes]]) -> None:
         self.begun = False
-        self.filler: Callable[[], bytes] = lambda: COMMENT
-        self.headers, self._send = headers, send  # they may change until it has begun
-        self._loop, self._turn = asyncio.get_running_loop(), asyncio.Lock()
-        self._due = self._loop.time() + _HEADERS_SECONDS
-        self._keeper = asyncio.create_task(self._keep_alive())
+        self.keep_alive: Callable[[], bytes] = lambda: KEEP_ALIVE_COMMENT
+        self.headers, self._send = headers, send  # headers may change until `begun`
+        self._loop, self._lock = asyncio.get_running_loop(), asyncio.Lock()
+        self._due = self._loop.time() + _HEADER_DELAY_SECONDS
+        self._keep_alive_task = asyncio.create_task(self._send_keep_alives())
 
     async def write(self, events: bytes, last: bool = False) -> None:
-        """The first call sends the headers."""
-        async with self._turn:
+        """Sends encoded events. The first call also sends the headers."""
+        async with self._lock:
             if not self.begun:
                 self.begun = True
                 start = {
@@ -55,10 +55,10 @@ class EventStream:
             self._due = self._loop.time() + KEEP_ALIVE_SECONDS
 
     def close(self) -> None:
-        self._keeper.cancel()
+        self._keep_alive_task.cancel()
 
-    async def _keep_alive(self) -> None:
+    async def _send_keep_alives(self) -> None:
         while True:
             await asyncio.sleep(self._due - self._loop.time())
             if self._loop.time() >= self._due:
-                await self.write(self.filler())
+                await self.write(self.keep_alive())

@@ -1,4 +1,4 @@
-"""Turns an error into a reply in its route's shape, and into a line of the log."""
+"""Turns an error into a response in its route's format, and logs it."""
 
 import logging
 import time
@@ -9,34 +9,35 @@ from starlette.responses import Response
 from forerun.server.apis.api_errors import ApiError, json_response
 from forerun.server.apis.endpoints import ENDPOINTS
 
-_MOST_LINES, _SECONDS = 100, 10
-_LONGEST_PATH = 200
+_MAX_LINES = 100  # logged in any one window
+_WINDOW_SECONDS = 10
+_MAX_PATH_CHARS = 200  # a longer path is cut in the log
 
 _log = logging.getLogger("forerun")
 
 
 class _RefusalLog:
-    """A flood of bad requests must not fill the disk."""
+    """Logs refused requests at a limited rate, so that a flood cannot fill the disk."""
 
     def __init__(self) -> None:
-        self._times: deque[float] = deque(maxlen=_MOST_LINES)
-        self._left_out = 0
+        self._times: deque[float] = deque(maxlen=_MAX_LINES)
+        self._suppressed = 0
 
-    def note(self, path: str, error: ApiError) -> None:
+    def record(self, path: str, error: ApiError) -> None:
         now = time.monotonic()
-        if len(self._times) == _MOST_LINES and now - self._times[0] < _SECONDS:
-            self._left_out += 1
+        if len(self._times) == _MAX_LINES and now - self._times[0] < _WINDOW_SECONDS:
+            self._suppressed += 1
             return
         self._times.append(now)
-        place = path if path in ENDPOINTS else ascii(path[:_LONGEST_PATH])  # the client's text
-        others = f" ({self._left_out} before it were not logged)" if self._left_out else ""
+        route = path if path in ENDPOINTS else ascii(path[:_MAX_PATH_CHARS])  # untrusted text
+        others = f" ({self._suppressed} before it were not logged)" if self._suppressed else ""
         _log.warning(
-            "refused a request to %s with %d: %s%s", place, error.status, error.logged, others
+            "refused a request to %s with %d: %s%s", route, error.status, error.logged, others
         )
-        self._left_out = 0
+        self._suppressed = 0
 
 
-log_refusal = _RefusalLog().note
+log_refusal = _RefusalLog().record
 
 
 def refusal(path: str, error: ApiError) -> Response:

@@ -1,43 +1,43 @@
-// The chat, its controls, and its copy in the tab's storage.
-const STORED = "forerun-chat-1";
+// The chat, its controls, and its copy in sessionStorage.
+const STORAGE_KEY = "forerun-chat-1";
 const FIELDS = {prompt: "value", key: "value", speculation: "checked", comparing: "checked"};
-// The codes of problems that are over once the server answers again.
-const PASSING = ["unreachable", "loading", "invalid_api_key"];
+// Error codes that are cleared once the server answers again.
+const TRANSIENT_ERRORS = ["unreachable", "loading", "invalid_api_key"];
 const randomSalt = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 const newChat = () => ({salt: randomSalt(), turns: []});
 
 let state = {chat: newChat(), cleared: [], models: [], fields: {}};
-let card = null;  // the model's, while the server answers
+let card = null;  // the model's entry in /v1/models, or null while the server is unavailable
 let job = null;  // the request under way: {view, answer, controller}
 const answering = () => job && job.answer === job.view.turn.answer;
 
 function save() {
   for (const [id, property] of Object.entries(FIELDS)) state.fields[id] = $(id)[property];
-  // If the storage is full, the chat that was cleared makes way.
+  // If the storage is full, retry without the cleared chat that Undo would restore.
   for (const cleared of [state.cleared, []]) {
     try {
-      return sessionStorage.setItem(STORED, JSON.stringify({...state, cleared}));
+      return sessionStorage.setItem(STORAGE_KEY, JSON.stringify({...state, cleared}));
     } catch {}
   }
-  complain("The browser cannot store this chat, so a reload would lose it.");
+  showError("The browser cannot store this chat, so a reload would lose it.");
 }
 
 function load() {
   try {
-    state = JSON.parse(sessionStorage.getItem(STORED)) ?? state;
+    state = JSON.parse(sessionStorage.getItem(STORAGE_KEY)) ?? state;
   } catch {}
   for (const [id, value] of Object.entries(state.fields)) $(id)[FIELDS[id]] = value;
   $("key").hidden = !$("key").value;
   dropIfUnanswered(state.chat);
 }
 
-function complain(message, code) {
-  // An alert is read out whenever its text is set.
+function showError(message, code) {
+  // Screen readers announce an alert whenever its text is set.
   if ($("problem").textContent !== message) $("problem").textContent = message;
   Object.assign($("problem"), {hidden: !message, code});
 }
 
-// A question that got no answer goes back to where it was typed.
+// Moves a question that got no answer back to the input box. Returns whether it did.
 function dropIfUnanswered(chat) {
   const {question, answer} = chat.turns.at(-1) ?? {};
   if (!answer || answer.end || answer.said.length || answer.thought.length) return false;
@@ -69,7 +69,7 @@ function messagesFor(turn) {
   return [...messages, {role: "user", content: turn.question}];
 }
 
-function advice(error) {
+function errorMessage(error) {
   if (error.code !== "context_length_exceeded") return error.message;
   const limit = `the model's context${card ? ` of ${card.max_model_len} tokens` : ""}`;
   return state.chat.turns.length > 1
@@ -77,22 +77,22 @@ function advice(error) {
     : `This message does not fit ${limit}. Shorten it.`;
 }
 
-// Returns whether the answer came to its end.
+// Generates `answer` and draws it in `view`. Returns whether it finished.
 async function run(view, answer, salt) {
   job?.controller.abort();
-  const mine = job = {view, answer, controller: new AbortController()};
+  const ownJob = job = {view, answer, controller: new AbortController()};
   view.running = answer;
   view.draw();
   showControls();
   try {
-    await generate(answer, messagesFor(view.turn), salt, mine.controller.signal, () => view.drawSoon());
+    await generate(answer, messagesFor(view.turn), salt, ownJob.controller.signal, () => view.drawSoon());
   } catch (error) {
     answer.failed = error.name !== "AbortError";
-    if (answer.failed) complain(advice(error), error.code);
+    if (answer.failed) showError(errorMessage(error), error.code);
   }
   if (answer.seconds && answer === view.turn.answer) $("speed").textContent = rate(answer);
   if (view.running === answer) view.running = null;
-  if (job === mine) job = null;
+  if (job === ownJob) job = null;
   view.draw();
   showControls();
   return Boolean(answer.end);
@@ -113,7 +113,7 @@ async function send() {
   const turn = {question, answer: newAnswer(hasDrafter && $("speculation").checked)};
   turn.repeats = chat.turns.some((earlier) => earlier.question === question);
   $("prompt").value = "";
-  complain("");
+  showError("");
   chat.turns.push(turn);
   save();
   const view = new TurnView(turn, state.models, compare);
@@ -130,7 +130,8 @@ async function send() {
   if (ended && hasDrafter && $("comparing").checked && chat === state.chat) await compare(view);
 }
 
-// Returns the time left, in words. A share that falls is that of the next step, such as a drafter.
+// Updates the loading bar, and returns the time left in words.
+// A drop in `share` means that the next step, such as loading a drafter, has begun.
 function showLoading(share) {
   share ? $("loading").value = share : $("loading").removeAttribute("value");
   const now = performance.now() / 1000;
@@ -139,26 +140,26 @@ function showLoading(share) {
   return timeLeft(1 - share, share - showLoading.first.share, now - showLoading.first.now);
 }
 
-// Asked again and again, since the server may restart with another model or other drafters.
-async function showModel() {
+// Polls /v1/models, since the server may restart with another model or other drafters.
+async function pollModel() {
   try {
     [card] = (await (await call("v1/models")).json()).data;
-    if (PASSING.includes($("problem").code)) complain("");
+    if (TRANSIENT_ERRORS.includes($("problem").code)) showError("");
   } catch (error) {
     card = null;
-    complain(error.message + (error.code === "loading" ? showLoading(error.share) : ""), error.code);
+    showError(error.message + (error.code === "loading" ? showLoading(error.share) : ""), error.code);
   }
   $("loading").hidden = $("problem").code !== "loading";
   $("model").title = $("model").textContent = card?.id ?? "";
   document.body.classList.toggle("undrafted", card?.has_drafter === false);
-  clearTimeout(showModel.timer);
-  if ($("problem").code !== "invalid_api_key") showModel.timer = setTimeout(showModel, 2000);
+  clearTimeout(pollModel.timer);
+  if ($("problem").code !== "invalid_api_key") pollModel.timer = setTimeout(pollModel, 2000);
 }
 
 function switchTo(chat) {
   job?.controller.abort();
   state.chat = chat;
-  complain("");
+  showError("");
   $("speed").textContent = "";
   showChat();
   save();
@@ -191,8 +192,8 @@ $("undo").onclick = () => {
 $("chat").addEventListener("click", ({target}) => {
   if (target.matches("button.copy")) copy(target, target.parentNode.querySelector("code").textContent);
 });
-$("key").onchange = showModel;
+$("key").onchange = pollModel;
 addEventListener("pagehide", save);
 load();
 showChat();
-showModel();
+pollModel();

@@ -1,4 +1,4 @@
-"""The chat page, put together as one file that loads nothing from elsewhere."""
+"""Serves the chat page, assembled into one file that loads nothing from elsewhere."""
 
 import functools
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import jinja2
 from starlette.responses import Response
 
-_POLICY = (
+_CONTENT_SECURITY_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
     "connect-src 'self'; frame-ancestors 'none'"
 )
@@ -20,4 +20,8 @@ def _html() -> str:
 
 
 async def chat_page() -> Response:
-    return Response(_html(), headers={"Content-Security-Policy": _POLICY}, media_type="text/html")
+    return Response(
+        _html(),
+        headers={"Content-Security-Policy": _CONTENT_SECURITY_POLICY},
+        media_type="text/html",
+    )

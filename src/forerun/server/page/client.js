@@ -1,11 +1,11 @@
-// Talks to the server. Every error that it throws has a message for the user.
+// The API client. Every error that it throws has a message for the user.
 const UNREACHABLE = "The server cannot be reached. Check that `forerun serve` is running, and try again.";
 
 async function call(path, options = {}) {
   const key = $("key").value.trim();
   if (/[^!-~]/.test(key)) throw keyError(key);
   const headers = {"Content-Type": "application/json", ...(key && {Authorization: `Bearer ${key}`})};
-  const response = await fetch(path, {...options, headers}).catch(lost(UNREACHABLE, "unreachable"));
+  const response = await fetch(path, {...options, headers}).catch(rethrowAs(UNREACHABLE, "unreachable"));
   if (response.ok) return response;
   if (response.status === 401) throw keyError(key);
   const refusal = await response.json().catch(() => null);
@@ -23,7 +23,8 @@ function keyError(key) {
   return apiError({message, code: "invalid_api_key"});
 }
 
-function lost(message, code) {
+// Returns a `catch` handler that rethrows any failure but an abort with this message.
+function rethrowAs(message, code) {
   return (error) => {
     throw error.name === "AbortError" ? error : apiError({message, code});
   };
@@ -33,7 +34,7 @@ async function* events(response) {
   const cut = "The server stopped in the middle of the answer. Check that `forerun serve` is running.";
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = ""; ;) {
-    const {value, done} = await reader.read().catch(lost(cut));
+    const {value, done} = await reader.read().catch(rethrowAs(cut));
     if (done) throw new Error(cut);
     const lines = (rest + value).split("\n\n");
     rest = lines.pop();
@@ -47,7 +48,8 @@ async function* events(response) {
   }
 }
 
-// `thought` and `said` are lists of [text, origin]. `seconds` begin with the first token.
+// `thought` (the reasoning) and `said` (the content) are lists of [text, origin].
+// `guessed` counts accepted draft tokens, and `seconds` runs from the first token.
 function newAnswer(speculating) {
   return {speculating, thought: [], said: [], tokens: 0, guessed: 0, seconds: 0, end: null};
 }
@@ -55,8 +57,8 @@ function newAnswer(speculating) {
 const textOf = (pieces) => pieces.map(([text]) => text).join("");
 const speedOf = (answer) => (answer.seconds ? (answer.tokens - 1) / answer.seconds : 0);
 
-// Only requests with the same `salt` teach the drafters anything about each other.
-async function generate(answer, messages, salt, signal, changed) {
+// Streams a chat completion into `answer`. Drafters learn only from requests with the same `salt`.
+async function generate(answer, messages, salt, signal, onChange) {
   const body = JSON.stringify({
     messages, stream: true, stream_options: {include_usage: true}, temperature: 0, cache_salt: salt,
     return_progress: true,
@@ -71,7 +73,7 @@ async function generate(answer, messages, salt, signal, changed) {
     }
     if (event.prompt_progress) {
       answer.reading = event.prompt_progress;
-      changed();
+      onChange();
       continue;
     }
     const {delta, origin, finish_reason} = event.choices[0];
@@ -83,6 +85,6 @@ async function generate(answer, messages, salt, signal, changed) {
     answer.guessed += origin !== "target";
     started ??= performance.now();
     answer.seconds = (performance.now() - started) / 1000;
-    changed();
+    onChange();
   }
 }

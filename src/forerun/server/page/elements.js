@@ -1,4 +1,4 @@
-// Text enters the page only through `add`, and so always stays text.
+// DOM helpers. Text enters the page only as text nodes, and so is never parsed as HTML.
 const $ = (id) => document.getElementById(id);
 
 function add(parent, tag, className = "", text = "") {
@@ -11,7 +11,7 @@ function add(parent, tag, className = "", text = "") {
 async function copy(button, text) {
   try {
     await navigator.clipboard.writeText(text);
-  } catch {  // there is no clipboard object on a plain HTTP page of another machine
+  } catch {  // navigator.clipboard is missing on a plain HTTP page from another machine
     addEventListener("copy", (event) => {
       event.clipboardData.setData("text/plain", text);
       event.preventDefault();
@@ -23,14 +23,14 @@ async function copy(button, text) {
   setTimeout(() => { button.textContent = label; }, 1500);
 }
 
-// `done` is how much of it has been done in those `seconds`.
+// Estimates, in words, the time for `left` units of work, given that `done` units took `seconds`.
 function timeLeft(left, done, seconds) {
   const estimate = Math.ceil(left * seconds / done);
   if (!(done > 0 && estimate > 0)) return "";
   return `, about ${estimate < 100 ? `${estimate} s` : `${Math.round(estimate / 60)} min`} left`;
 }
 
-// Leaves alone what is unchanged, so that it can be selected and clicked while an answer grows.
+// Redraws `parent` with `fill`. Unchanged children stay, so they can be selected and clicked meanwhile.
 function update(parent, fill) {
   const fresh = document.createElement("div");
   fill(fresh);

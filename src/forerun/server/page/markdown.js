@@ -5,24 +5,25 @@ PARSER.disable("image");
 PARSER.validateLink = (href) => /^(https?:\/\/|mailto:)/i.test(href);
 PARSER.normalizeLink = PARSER.normalizeLinkText = (text) => text;
 
-// What models mean as text though Markdown takes it for markup: a**2, src/*.py, \*, __init__.
+// Characters that models mean literally but Markdown takes for markup: a**2, src/*.py, \*, __init__.
 const LITERAL = /(?<=[\w)\]])\*+(?=[\w(\[])|(?<=[\\/])\*+(?=\S)|(?<=\\)\*|\*+(?=\/)|_/g;
 const CODE_SPAN = /(?<!`)(`{1,2})[^`\n]+\1(?!`)/g;
-const NEUTRAL = "\uE000";
+const PLACEHOLDER = "\uE000";
 
-// The same length as the source, with what the parser must not act on replaced.
+// Replaces the characters that the parser must not act on, keeping every offset the same.
 function masked(source) {
   return source
-    .replace(LITERAL, (marks) => NEUTRAL.repeat(marks.length))
-    .replace(CODE_SPAN, (span) => span.replaceAll("|", NEUTRAL))
+    .replace(LITERAL, (marks) => PLACEHOLDER.repeat(marks.length))
+    .replace(CODE_SPAN, (span) => span.replaceAll("|", PLACEHOLDER))
     .replace(/[\0\r]/g, " ");
 }
 
 const wordCharacters = (text) => text.replace(/[^\p{L}\p{N}]/gu, "").length;
+// The source text that survives in a token.
 const keptBy = (token) => token.children?.map(keptBy).join("")
   ?? token.content + (token.type === "link_open" && token.info ? "" : token.info + (token.attrGet("href") ?? ""));
 
-// `paint(parent, start, end)` writes that part of the source.
+// Renders `source` into `root`. `paint(parent, start, end)` writes a range of the source.
 function markdown(root, source, paint) {
   const parsed = masked(source);
   const lineStarts = [0, ...[...parsed.matchAll(/\n/g)].map((found) => found.index + 1)];
@@ -39,8 +40,8 @@ function markdown(root, source, paint) {
       // The parser may have turned a tab or a line's end into spaces, or dropped the \ of a \|.
       const isWhole = parsed.slice(at, parsed.indexOf("\n", at + piece.length + 200) >>> 0).includes(piece);
       for (const part of isWhole ? [piece] : piece.match(/ +|[^ |]+|\|/g)) {
-        const place = isWhole || part.trim() ? locate(part) : null;
-        place ? paint(into, ...place) : into.append(part);
+        const range = isWhole || part.trim() ? locate(part) : null;
+        range ? paint(into, ...range) : into.append(part);
       }
     }
   }

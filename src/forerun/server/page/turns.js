@@ -1,11 +1,12 @@
-// Shows one turn: a question, its answer, and the same answer made the other way.
+// Shows one turn: a question, its answer, and the comparison run with speculation switched.
 const HUES = new Map([["lookup", 45], ["shared-lookup", 20], ["grammar", 300], ["recycling", 85]]);
 const MODEL_HUES = [155, 215, 260, 185, 335];
-// So few tokens come from a pass or two, whose time says little.
-const FEWEST_TIMED = 8;
-const SLOW_READING_MS = 1000;
+// Fewer tokens than this come from a pass or two, which is too short to time.
+const MIN_TIMED_TOKENS = 8;
+const SLOW_PREFILL_MS = 1000;  // a longer prefill gets a progress bar
 
-// `models` lists the other origins in the order in which they were first seen, and is stored.
+// Returns an origin's colour, and adds it to the legend. `models` lists the origins without a fixed
+// hue in the order first seen, and is stored with the chat.
 function tint(origin, models) {
   if (!HUES.has(origin) && !models.includes(origin)) models.push(origin);
   const hue = HUES.get(origin) ?? MODEL_HUES[models.indexOf(origin) % MODEL_HUES.length];
@@ -17,6 +18,7 @@ function tint(origin, models) {
   return colour;
 }
 
+// Returns a function that writes a range of the pieces' text, coloured by origin.
 function painter(pieces, models) {
   const text = textOf(pieces), origins = pieces.flatMap(([piece, origin]) => Array(piece.length).fill(origin));
   return (parent, start = 0, limit = text.length) => {
@@ -67,12 +69,12 @@ class TurnView {
       update(this.thought, (to) => painter(answer.thought, this.models)(to));
       update(this.said, (to) => markdown(to, textOf(answer.said), painter(answer.said, this.models)));
     }
-    // It is open for as long as the model thinks, and after that as the user leaves it.
+    // The reasoning is unfolded while the model thinks. After that, the user decides.
     const thinking = this.running === answer && !answer.said.length;
     if (thinking !== this.thinking) this.fold.open = this.thinking = thinking;
     this.fold.hidden = !answer.thought.length;
     this.note.textContent = this.noteText();
-    this.bar.hidden = !this.slowReading();
+    this.bar.hidden = !this.isSlowPrefill();
     if (!this.bar.hidden) this.bar.value = answer.reading.processed / answer.reading.total;
     this.copy.hidden = !answer.said.length;
     update(this.comparison, (to) => this.drawComparison(to));
@@ -80,14 +82,14 @@ class TurnView {
     if (following) chat.scrollTop = chat.scrollHeight;
   }
 
-  slowReading() {
+  isSlowPrefill() {
     const {answer} = this.turn;
-    return this.running === answer && !answer.tokens && answer.reading?.time_ms > SLOW_READING_MS;
+    return this.running === answer && !answer.tokens && answer.reading?.time_ms > SLOW_PREFILL_MS;
   }
 
   noteText() {
     const {answer, remark} = this.turn;
-    if (this.slowReading()) {
+    if (this.isSlowPrefill()) {
       const {total, cache, processed, time_ms} = answer.reading;
       return `Reading ${total} tokens${timeLeft(total - processed, processed - cache, time_ms / 1000)}`;
     }
@@ -105,7 +107,7 @@ class TurnView {
     } else if (other?.end) {
       const [on, off] = answer.speculating ? [answer, other] : [other, answer];
       const gain = Number((speedOf(on) / speedOf(off)).toFixed(2));
-      if (answer.tokens < FEWEST_TIMED || !Number.isFinite(gain)) {
+      if (answer.tokens < MIN_TIMED_TOKENS || !Number.isFinite(gain)) {
         parent.append("Too short to time. ");
       } else {
         add(parent, "strong", gain < 1 ? "slower" : "faster", `${gain.toFixed(2)}× the speed`);
@@ -119,7 +121,7 @@ class TurnView {
     }
   }
 
-  // Why a gain may not be what other questions get.
+  // Returns the reasons why this speedup may not be typical.
   caveats(on, off) {
     const copied = on.said.filter(([, origin]) => origin === "shared-lookup").length;
     return [

@@ -1,1 +1,1 @@
-"""Several engines on Ray Serve, behind the same routes as one."""
+"""Runs several engines on Ray Serve, behind the same routes as a single engine."""

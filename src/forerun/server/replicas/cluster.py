@@ -1,4 +1,4 @@
-"""Joins a Ray cluster, or starts one that nothing outside this machine hears of."""
+"""Joins a Ray cluster, or starts a private one that listens only on loopback."""
 
 import contextlib
 import importlib
@@ -16,13 +16,13 @@ from typing import Any
 from forerun.errors import ResourceError
 
 _QUIET: dict[str, Any] = {"logging_level": logging.CRITICAL}
-# Only requests and their events pass through it. Ray would reserve a third of the memory.
+# The object store carries only requests and their events. Ray's default is a third of the memory.
 _OBJECT_STORE_BYTES = 512 << 20
 
 
 @contextlib.contextmanager
 def connected(address: str | None, cpus: int) -> Iterator[None]:
-    """Call it before anything imports Ray, which reads its environment then."""
+    """Connects to Ray. Enter it before anything imports Ray, which reads os.environ on import."""
     with contextlib.ExitStack() as stack:
         try:
             if address:
@@ -33,11 +33,11 @@ def connected(address: str | None, cpus: int) -> Iterator[None]:
                 )
         except ResourceError:
             raise
-        except Exception as error:  # Ray raises whatever it meets
+        except Exception as error:  # Ray raises exceptions of any type
             reason = " ".join(str(error).split())[:200]
-            place = f"reach Ray at {address}" if address else "start Ray"
+            action = f"reach Ray at {address}" if address else "start Ray"
             fix = "check --ray-address and RAY_AUTH_TOKEN" if address else "leave out --replicas"
-            raise ResourceError(f"cannot {place} ({reason}); {fix}") from None
+            raise ResourceError(f"cannot {action} ({reason}); {fix}") from None
         import ray
 
         stack.callback(ray.shutdown)
@@ -45,24 +45,24 @@ def connected(address: str | None, cpus: int) -> Iterator[None]:
 
 
 def keep_replica_to_loopback() -> None:
-    """Each replica opens a gRPC port on every interface, for which Ray has no setting."""
+    """Binds a replica's gRPC port to loopback. Ray binds every interface, with no setting."""
     replica = _replica_module()
     bind = replica.add_port_to_grpc_server
     replica.add_port_to_grpc_server = lambda server, _address: bind(server, "127.0.0.1:0")
 
 
 def _replica_module() -> Any:
-    """The private part of Ray that opens that port. Any version may change it."""
+    """Returns Ray's private module that opens the gRPC port. Any Ray version may change it."""
     try:
         replica = importlib.import_module("ray.serve._private.replica")
     except ImportError:
         replica = None
     if not callable(getattr(replica, "add_port_to_grpc_server", None)):
-        raise _exposed("its replicas")
+        raise _exposure_error("its replicas")
     return replica
 
 
-def _exposed(what: str) -> ResourceError:
+def _exposure_error(what: str) -> ResourceError:
     return ResourceError(
         f"this version of Ray cannot keep {what} to loopback, so other machines could reach them; "
         "run pip install 'ray[serve]==2.61.*', or leave out --replicas"
@@ -87,9 +87,9 @@ def _start(cpus: int, folder: Path) -> None:
     )
     import ray
 
-    # Both are refused before anything listens.
+    # Check for both kinds of exposed port before anything listens.
     if not ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
-        raise _exposed("its own ports")
+        raise _exposure_error("its own ports")
     _replica_module()
     # Even with its reporting off, Ray asks the clouds' metadata addresses where it is running,
     # unless its home holds this file.
@@ -109,6 +109,7 @@ def _start(cpus: int, folder: Path) -> None:
 
 @contextlib.contextmanager
 def _environment(changes: Mapping[str, str]) -> Iterator[None]:
+    """Sets environment variables until the context exits."""
     earlier = {name: os.environ.get(name) for name in changes}
     os.environ.update(changes)
     try:

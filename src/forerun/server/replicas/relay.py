@@ -1,4 +1,4 @@
-"""Hands a request to the replica that holds its prefix, and the reply to the client."""
+"""Forwards a request to the replica that caches its prefix, and the reply to the client."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from forerun.server.reply import CancellableResponse
 
 
 class Relay(CancellableResponse):
-    """The response that passes on a replica's messages."""
+    """A response that forwards a replica's ASGI messages."""
 
     def __init__(self, handle: Any, key: str, path: str, body: bytes, caller: Caller) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class Relay(CancellableResponse):
                 begun, ended = True, "status" not in message and not message.get("more_body")
                 await send(message)
         except (RayError, RayServeException) as error:
-            failure = queue_full() if isinstance(error, BackPressureError) else _lost()
+            failure = queue_full() if isinstance(error, BackPressureError) else _replica_lost()
             if not begun:
                 await refusal(self._arguments[0], failure)(scope, receive, send)
             elif not ended:
@@ -41,7 +41,7 @@ class Relay(CancellableResponse):
                 messages.cancel()
 
 
-def _lost() -> ApiError:
+def _replica_lost() -> ApiError:
     return ApiError(
         503,
         "the replica that was answering has stopped; send the request again",

@@ -1,4 +1,4 @@
-"""What runs in each of Ray's replicas: one engine, whose replies go back as ASGI messages."""
+"""A Ray replica: one engine, whose replies go back as ASGI messages."""
 
 import asyncio
 import dataclasses
@@ -24,10 +24,10 @@ from forerun.server.server_config import ServerConfig
 from forerun.server.service import LocalService
 from forerun.utils.progress import Notices
 
-# Brackets a message, so that it can be found again in the traceback that Ray makes of it.
-MARK = "<forerun>{}</forerun>"
+# Wraps an error message, so that it can be extracted from Ray's traceback.
+ERROR_MARKER = "<forerun>{}</forerun>"
 
-_MOST_MESSAGES = 16  # that wait to be sent, so that a large reply is not made all at once
+_MAX_QUEUED_MESSAGES = 16  # so that a large reply is not built all at once
 
 _log = logging.getLogger("forerun")
 
@@ -40,7 +40,7 @@ class DrafterVersion(NamedTuple):
 
 
 class DrafterRegistry:
-    """An actor that tells a replica which starts later of the swaps that it has missed."""
+    """A Ray actor with the current drafters, for replicas that start after a swap."""
 
     def __init__(self, wanted: DrafterVersion) -> None:
         self._wanted = wanted
@@ -63,34 +63,34 @@ class Replica:
         try:
             self._service = LocalService(config, options)
         except ForerunError as error:
-            raise RuntimeError(MARK.format(error)) from None
+            raise RuntimeError(ERROR_MARKER.format(error)) from None
         self._engine = threading.Thread(target=self._service.run, daemon=True)
         self._engine.start()
         self._catching_up: asyncio.Task[ApiError | None] | None = None
 
     def __del__(self) -> None:
-        """Ray calls it when it stops a replica, and runs no exit handlers."""
+        """Finishes the disk cache's writes. Ray calls this on stopping, but no exit handlers."""
         finish_writing()
 
     async def check_health(self) -> None:
-        """Ray calls it every few seconds, and replaces a replica for which it raises."""
+        """Ray's health check, every few seconds. Ray replaces the replica if this raises."""
         if not self._engine.is_alive():
             raise RuntimeError("the engine has stopped")
         wanted = await self._registry.read.remote()
-        if wanted.number > self._wanted.number:  # it was starting during a swap
+        if wanted.number > self._wanted.number:  # this replica was starting during a swap
             self._catching_up = asyncio.create_task(self.swap(wanted))
 
     async def about(self) -> tuple[dict[str, Any], str]:
         return self._service.card, self._service.description
 
     async def answer(self, path: str, body: bytes, caller: Caller) -> AsyncIterator[Message]:
-        messages: asyncio.Queue[Message] = asyncio.Queue(_MOST_MESSAGES)
+        messages: asyncio.Queue[Message] = asyncio.Queue(_MAX_QUEUED_MESSAGES)
 
-        async def never() -> Message:
+        async def never_receive() -> Message:
             return await asyncio.Future()
 
         response = await self._service.answer(path, body, caller)
-        sending = asyncio.create_task(response({"type": "http"}, never, messages.put))
+        sending = asyncio.create_task(response({"type": "http"}, never_receive, messages.put))
         try:
             while (message := await messages.get()).get("more_body") or "status" in message:
                 yield message
@@ -107,11 +107,12 @@ class Replica:
     async def drafter(self) -> dict[str, Any]:
         return {"replica": self._name, "pid": os.getpid(), **await self._service.drafter()}
 
-    async def swap(self, wanted: DrafterVersion, unless_there: bool = False) -> ApiError | None:
+    async def swap(self, wanted: DrafterVersion, skip_if_same: bool = False) -> ApiError | None:
+        """Swaps the drafters, and returns the error if that fails."""
         earlier = self._wanted
         self._wanted = wanted
         try:
-            if not (unless_there and earlier.specs == wanted.specs):
+            if not (skip_if_same and earlier.specs == wanted.specs):
                 await self._service.swap(wanted.specs)
         except ApiError as failure:
             self._wanted = DrafterVersion(wanted.number, earlier.specs)

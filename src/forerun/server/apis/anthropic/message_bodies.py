@@ -1,4 +1,4 @@
-"""What the JSON of a request for a message may hold. Unknown fields are harmless."""
+"""The schema of a Messages API request. Unknown fields are ignored."""
 
 from typing import Annotated, Any, Literal
 
@@ -27,7 +27,7 @@ class TextBlock(JsonObject):
 _Texts = Annotated[list[TextBlock], Field(fail_fast=True), BeforeValidator(_as_blocks)]
 
 
-# Blocks by what they become. Tools that ran at Anthropic are shown as any other.
+# Content block types, grouped by what they become. Tools hosted by Anthropic are shown like others.
 CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 HOSTED_RESULTS = tuple(
     f"{tool}_tool_result"
@@ -42,7 +42,7 @@ _OTHERS = ("tool_result", "thinking", "redacted_thinking", "compaction", "fallba
 
 
 class ContentBlock(JsonObject):
-    """The fields that are checked. Those of rarer types are kept as they come."""
+    """A content block of any type. Fields that are not listed here are kept unchecked."""
 
     model_config = pydantic.ConfigDict(extra="allow")
 
@@ -64,7 +64,7 @@ class Message(JsonObject):
 
 
 class Tool(JsonObject):
-    type: str = "custom"  # the others run at Anthropic, or have a schema that only its models know
+    type: str = "custom"  # other types run at Anthropic, or have a schema only its models know
     name: FunctionName | None = None
     description: str | None = None
     input_schema: dict[str, Any] | None = None
@@ -102,8 +102,8 @@ class MessagesBody(CommonBody):
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
-    output_format: OutputFormat | None = None  # its name while it was in beta
+    output_format: OutputFormat | None = None  # the beta name of `output_config.format`
     chat_template_kwargs: dict[str, Any] = Field({})
-    # Only to be refused.
+    # Declared only so that they can be refused.
     mcp_servers: Any = None
     container: Any = None

@@ -1,10 +1,10 @@
-"""Errors in Anthropic's shape."""
+"""Errors in Anthropic's format."""
 
 from forerun.server.apis.api_errors import ApiError
 from forerun.server.apis.exchange import Json
 from forerun.server.http.event_stream import named_event
 
-_KINDS = {
+_ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
@@ -17,10 +17,10 @@ _KINDS = {
 
 def error_body(error: ApiError) -> Json:
     message = str(error)
-    if error.overflow:  # agents shorten their history when they read Anthropic's own words
+    if error.overflow:  # agents match Anthropic's wording to know when to trim their history
         tokens, context = error.overflow
         message = f"prompt is too long: {tokens} tokens > {context} maximum ({message})"
-    kind = _KINDS.get(error.status, "invalid_request_error")
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 

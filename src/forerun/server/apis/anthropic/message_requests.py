@@ -1,4 +1,4 @@
-"""Anthropic's messages: from a body to a query. It runs in a worker."""
+"""Turns a Messages API request body into a query, in a worker."""
 
 import json
 from functools import partial
@@ -22,7 +22,7 @@ from forerun.server.apis.exchange import ParsedBody, ServedModel
 from forerun.server.apis.validation import read_json, validated
 
 _FIELDS = {"prompt": "messages", "constraint": "output_config.format", "stop": "stop_sequences"}
-_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+_TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
 def parse(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody:
@@ -30,11 +30,11 @@ def parse(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody:
     body.check_drafter(served)
     reader = ContentReader()
     checked = chat.check(_query(chat, body, served, reader), blame_on(_FIELDS))
-    omits = bool(body.thinking and body.thinking.display == "omitted")
-    most = 0 if body.max_tokens == 0 else checked.params.max_tokens
-    ignored = _ignored(chat, body) + sorted(reader.unseen)
-    exchange = partial(MessageWriter, served.name, most, omits)
-    return ParsedBody(checked, body.stream, ignored, _FIELDS, exchange, body.return_progress)
+    omits_reasoning = bool(body.thinking and body.thinking.display == "omitted")
+    max_new_tokens = 0 if body.max_tokens == 0 else checked.params.max_tokens
+    ignored = _ignored_fields(chat, body) + sorted(reader.unseen)
+    make_writer = partial(MessageWriter, served.name, max_new_tokens, omits_reasoning)
+    return ParsedBody(checked, body.stream, ignored, _FIELDS, make_writer, body.return_progress)
 
 
 def count_tokens(chat: ChatProcessor, data: bytes, served: ServedModel) -> bytes:
@@ -50,15 +50,15 @@ def _query(
         if getattr(body, name):
             raise invalid(name, "this server runs no tools; offer them in tools")
     turns, (tools, calling) = turns_of(body, reader), _offer(body)
-    variables = _thinking(chat, body)
-    if turns[-1]["role"] == "assistant":  # the API's way to begin an answer
+    variables = _thinking_variables(chat, body)
+    if turns[-1]["role"] == "assistant":  # the answer continues this message
         variables["continue_final_message"] = True
-    form = body.output_config.format or body.output_format
+    output_format = body.output_config.format or body.output_format
     params = body.params(
         chat.defaults,
         served.caller,
         _FIELDS,
-        max_tokens=1 if body.max_tokens == 0 else body.max_tokens,  # 0 only fills the cache
+        max_tokens=1 if body.max_tokens == 0 else body.max_tokens,  # 0 asks only for prefill
         thinking_budget=body.thinking.budget_tokens if body.thinking else None,
         stop=body.stop_sequences,
         chat_template_kwargs=variables | body.chat_template_kwargs,
@@ -67,7 +67,9 @@ def _query(
         prompts=[turns],
         params=params,
         tools=tools,
-        constraint=Constraint(schema=form.definition if form else None, **calling),
+        constraint=Constraint(
+            schema=output_format.definition if output_format else None, **calling
+        ),
         splits_answer=True,
         streams=body.stream,
         options=RequestOptions(draft_tokens=body.speculation.draft_tokens),
@@ -75,7 +77,7 @@ def _query(
 
 
 def _current_tools(body: MessagesBody) -> list[message_bodies.Tool]:
-    """Those of the request, after the conversation has added and removed some."""
+    """Returns the request's tools, after the conversation's additions and removals."""
     added, removed = {}, set[str | None]()
     for block in (block for message in body.messages for block in message.content):
         name = str(block.tool.get("name"))
@@ -95,15 +97,20 @@ def _offer(body: MessagesBody) -> tuple[list[Tool], dict[str, Any]]:
             if tool.name is None:
                 raise invalid(f"tools[{number}].name", "field required")
             functions.append(Function(tool.name, tool.description, tool.input_schema, tool.strict))
-    wish, names = body.tool_choice, [function.name for function in functions]
-    if (wish.type == "any" and not names) or (wish.type == "tool" and wish.name not in names):
+    requested, names = body.tool_choice, [function.name for function in functions]
+    if (requested.type == "any" and not names) or (
+        requested.type == "tool" and requested.name not in names
+    ):
         raise invalid("tool_choice", "it asks for a call, so tools must have such a tool")
-    choice = _CHOICES.get(wish.type) or {"type": "function", "name": wish.name}
-    return checked_offer(functions, choice, not wish.disable_parallel_tool_use)
+    choice = _TOOL_CHOICES.get(requested.type) or {"type": "function", "name": requested.name}
+    return checked_offer(functions, choice, not requested.disable_parallel_tool_use)
 
 
-def _thinking(chat: ChatProcessor, body: MessagesBody) -> dict[str, Any]:
-    """In this API a model thinks only if it is asked to, here or by the server's own default."""
+def _thinking_variables(chat: ChatProcessor, body: MessagesBody) -> dict[str, Any]:
+    """Returns the template variables for reasoning.
+
+    In this API reasoning is off unless the request or the server's default turns it on.
+    """
     default = chat.defaults.chat_template_kwargs.get("enable_thinking", False)
     variables = {"enable_thinking": body.thinking.type != "disabled" if body.thinking else default}
     if body.output_config.effort in LEVELS:
@@ -111,10 +118,10 @@ def _thinking(chat: ChatProcessor, body: MessagesBody) -> dict[str, Any]:
     return variables
 
 
-def _ignored(chat: ChatProcessor, body: MessagesBody) -> list[str]:
+def _ignored_fields(chat: ChatProcessor, body: MessagesBody) -> list[str]:
     effort = body.output_config.effort
-    unmet = {
+    unsupported = {
         "tools.type": any(tool.type != "custom" for tool in body.tools),
         "output_config.effort": effort and not (chat.encoder.reads_effort and effort in LEVELS),
     }
-    return [name for name, asked in unmet.items() if asked]
+    return [name for name, asked in unsupported.items() if asked]

@@ -1,4 +1,4 @@
-"""Writes an answer as Anthropic's message, or as the events that build one."""
+"""Writes an answer as a Messages API message, or as the stream events that build one."""
 
 import json
 import secrets
@@ -11,11 +11,11 @@ from forerun.engine.request import PromptProgress
 from forerun.engine.results import Chunk
 from forerun.server.apis.anthropic.message_errors import stream_error
 from forerun.server.apis.api_errors import ApiError
-from forerun.server.apis.blocks import Block, Blocks, Step
+from forerun.server.apis.blocks import AnswerBlock, AnswerBlocks, BlockChange
 from forerun.server.apis.exchange import Exchange, Json
 from forerun.server.http.event_stream import named_event
 
-# Clients drop a thought that has none. It proves nothing, and is never checked.
+# Clients drop a thinking block that has no signature. This placeholder is never checked.
 _SIGNATURE = "unsigned"
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -25,7 +25,7 @@ _DELTAS = {
 
 
 def model_info(card: Json) -> Json:
-    """What Anthropic's list of models has beyond OpenAI's."""
+    """Returns the fields that Anthropic's model list has beyond OpenAI's."""
     return {
         "type": "model",
         "display_name": card["id"],
@@ -40,12 +40,12 @@ class MessageWriter(Exchange):
         self,
         model: str,
         max_tokens: int | None,
-        omits_thoughts: bool,
+        omits_reasoning: bool,
         _chat: ChatProcessor,
         choices: Sequence[Choice],
     ) -> None:
-        self._model, self._max_tokens, self._omits_thoughts = model, max_tokens, omits_thoughts
-        self._answer, self._id = Blocks(choices[0]), secrets.token_hex(12)
+        self._model, self._max_tokens, self._omits_reasoning = model, max_tokens, omits_reasoning
+        self._answer, self._id = AnswerBlocks(choices[0]), secrets.token_hex(12)
 
     def stream_start(self) -> bytes:
         return named_event({"type": "message_start", "message": self._message()})
@@ -60,11 +60,11 @@ class MessageWriter(Exchange):
         if self._max_tokens == 0:  # the engine's one token is left out
             self._answer.reason = "length"
             return b""
-        steps = self._answer.push(chunk)
-        return b"".join(named_event(event) for step in steps for event in self._events(step))
+        changes = self._answer.push(chunk)
+        return b"".join(named_event(event) for change in changes for event in self._events(change))
 
     def stream_end(self) -> bytes:
-        end = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        end = {"type": "message_delta", "delta": self._stop_fields(), "usage": self._usage()}
         return named_event(end) + named_event({"type": "message_stop"})
 
     def stream_error(self, error: ApiError) -> bytes:
@@ -73,28 +73,36 @@ class MessageWriter(Exchange):
     def whole(self) -> Iterator[bytes]:
         yield json.dumps(self._message()).encode()
 
-    def _events(self, step: Step) -> Iterator[Json]:
-        action, block, piece = step
-        place, thinks = {"index": block.index}, block.kind == "reasoning"
+    def _events(self, change: BlockChange) -> Iterator[Json]:
+        action, block, piece = change
+        block_index, is_reasoning = {"index": block.index}, block.kind == "reasoning"
         if action == "open":
-            yield {"type": "content_block_start", **place, "content_block": self._content(block)}
+            yield {
+                "type": "content_block_start",
+                **block_index,
+                "content_block": self._content(block),
+            }
         elif action == "close":
-            if thinks:
+            if is_reasoning:
                 delta = {"type": "signature_delta", "signature": _SIGNATURE}
-                yield {"type": "content_block_delta", **place, "delta": delta}
-            yield {"type": "content_block_stop", **place}
-        elif not (thinks and self._omits_thoughts):
+                yield {"type": "content_block_delta", **block_index, "delta": delta}
+            yield {"type": "content_block_stop", **block_index}
+        elif not (is_reasoning and self._omits_reasoning):
             kind, field = _DELTAS[block.kind]
-            yield {"type": "content_block_delta", **place, "delta": {"type": kind, field: piece}}
+            yield {
+                "type": "content_block_delta",
+                **block_index,
+                "delta": {"type": kind, field: piece},
+            }
 
-    def _content(self, block: Block) -> Json:
+    def _content(self, block: AnswerBlock) -> Json:
         if block.kind == "text":
             return {"type": "text", "text": block.text}
         if block.kind == "reasoning":
-            thought = "" if self._omits_thoughts else block.text
+            reasoning = "" if self._omits_reasoning else block.text
             return {
                 "type": "thinking",
-                "thinking": thought,
+                "thinking": reasoning,
                 "signature": _SIGNATURE * bool(block.pieces),
             }
         id, arguments = f"toolu_{self._id}{block.index}", json.loads(block.text or "{}")
@@ -107,11 +115,11 @@ class MessageWriter(Exchange):
             "role": "assistant",
             "model": self._model,
             "content": list(map(self._content, self._answer.blocks)),
-            **self._ending(),
+            **self._stop_fields(),
             "usage": self._usage(),
         }
 
-    def _ending(self) -> Json:
+    def _stop_fields(self) -> Json:
         answer, reason = self._answer, None
         stop = answer.request.stop_string if answer.reason == "stop" else None
         if answer.reason == "length":
@@ -122,7 +130,7 @@ class MessageWriter(Exchange):
         return {"stop_reason": "stop_sequence" if stop else reason, "stop_sequence": stop}
 
     def _usage(self) -> Json:
-        """Here `input_tokens` leaves out those that were cached."""
+        """Returns the token counts. In this API `input_tokens` excludes cached tokens."""
         stats = self._answer.request.stats
         return {
             "input_tokens": stats.prompt_tokens - stats.cached_tokens,

@@ -1,4 +1,4 @@
-"""What a request's JSON may hold. Null is the same as absent, and `fields.py` has the rest."""
+"""The schemas of chat and text completion requests. `fields.py` covers the other fields."""
 
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -21,12 +21,12 @@ from forerun.server.apis.validation import JsonObject, parse_json, validated
 _MAX_TOKEN_IDS = 1 << 19  # more than any vocabulary
 
 
-def _parsed(schema: Any) -> Any:
-    """vLLM also takes a schema as JSON text."""
+def _parse_schema(schema: Any) -> Any:
+    """Parses a schema that is given as JSON text, which vLLM accepts."""
     return parse_json(schema) if isinstance(schema, str) and schema else schema
 
 
-_Schema = Annotated[dict[str, Any] | Literal[""], BeforeValidator(_parsed)]
+_Schema = Annotated[dict[str, Any] | Literal[""], BeforeValidator(_parse_schema)]
 _Texts = Annotated[list[str], Field(fail_fast=True)]
 _TokenIds = Annotated[list[int], Field(max_length=_MAX_TOKEN_IDS, fail_fast=True)]
 _Logprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
@@ -94,13 +94,13 @@ class NamedSchema(JsonObject):
 class ResponseFormat(JsonObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
-    # llama.cpp and the Responses API have these two here.
+    # llama.cpp and the Responses API put `schema` and `strict` at this level.
     definition: dict[str, Any] | None = Field(default=None, alias="schema")
     strict: Any = None
 
 
 class StructuredOutputs(JsonObject):
-    """vLLM's."""
+    """vLLM's `structured_outputs` field."""
 
     definition: _Schema | None = Field(default=None, alias="json")
     json_object: bool = False
@@ -123,7 +123,7 @@ class StreamOptions(JsonObject):
 
 
 class Body(CommonBody):
-    """The fields of both routes. `SamplingParams` checks those of type Any, and other ranges."""
+    """The fields of both routes. `SamplingParams` validates those of type Any, and other ranges."""
 
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     n_cmpl: int | None = Field(None, ge=1, le=MAX_CHOICES)
@@ -182,7 +182,7 @@ _Kind = TypeVar("_Kind", bound=Body)
 
 
 def parse(kind: type[_Kind], given: Any) -> tuple[_Kind, list[str]]:
-    """Also returns the names of the fields that are ignored, though they ask for something."""
+    """Returns the validated body, and the names of the unsupported fields that it sets."""
     body = validated(kind, given)
     body.n = body.n_cmpl or body.n
     if body.best_of not in (None, 1, body.n):

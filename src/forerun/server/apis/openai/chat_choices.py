@@ -9,16 +9,16 @@ from forerun.chat.query import Choice
 from forerun.engine.results import Chunk, TokenLogprob
 from forerun.server.apis.custom_tools import custom_input
 from forerun.server.apis.exchange import Json
-from forerun.server.apis.openai.choices import LOWEST_LOGPROB, Spelling, shown
+from forerun.server.apis.openai.choices import MIN_LOGPROB, Spelling, token_text
 
 # Clients read one name or the other.
 _REASONING_FIELDS = ("reasoning", "reasoning_content")
 
 
 class ChatWriter:
-    """The `ChoiceWriter` of a message, with its reasoning and its calls."""
+    """The `ChoiceWriter` for a chat message, with its reasoning and tool calls."""
 
-    nothing: ClassVar[Json] = {"delta": {}}
+    empty_piece: ClassVar[Json] = {"delta": {}}
 
     def __init__(
         self,
@@ -40,15 +40,15 @@ class ChatWriter:
 
     def pieces(self, chunk: Chunk) -> list[Json]:
         self.completion_tokens += 1
-        deltas = [delta for event in self._parser.push(chunk) if (delta := self._take(event))]
+        deltas = [delta for event in self._parser.push(chunk) if (delta := self._record(event))]
         if self.completion_tokens == 1:
             deltas.insert(0, {"role": "assistant", "content": ""})
         if not deltas:
             deltas.append({"content": ""})
         pieces = [{"delta": delta, "logprobs": None, "finish_reason": None} for delta in deltas]
         if chunk.logprob:
-            top = [self._entry(other) for other in chunk.logprob.top]
-            entries = [self._entry(chunk.logprob) | {"top_logprobs": top}]
+            top = [self._logprob_entry(other) for other in chunk.logprob.top]
+            entries = [self._logprob_entry(chunk.logprob) | {"top_logprobs": top}]
             self._logprobs += [] if self._streams else entries
             pieces[-1]["logprobs"] = {"content": entries}
         if chunk.completion:
@@ -66,8 +66,8 @@ class ChatWriter:
         logprobs = {"content": self._logprobs} if self._logprobs else None
         return {"message": message, "logprobs": logprobs, "finish_reason": self._reason}
 
-    def _take(self, event: Event) -> Json | None:
-        """Notes an event for the whole message, and returns its delta."""
+    def _record(self, event: Event) -> Json | None:
+        """Records an event for the whole message, and returns its stream delta, if any."""
         match event:
             case TextDelta(text):
                 self._text.append(text)
@@ -100,7 +100,7 @@ class ChatWriter:
             self._calls.append(call)
         return {"tool_calls": [{"index": len(self._calls) - 1, **call}]}
 
-    def _entry(self, entry: TokenLogprob) -> Json:
+    def _logprob_entry(self, entry: TokenLogprob) -> Json:
         spelling = self._spelling(entry.token_id)
-        logprob = max(entry.logprob, LOWEST_LOGPROB)
-        return {"token": shown(spelling), "logprob": logprob, "bytes": list(spelling)}
+        logprob = max(entry.logprob, MIN_LOGPROB)
+        return {"token": token_text(spelling), "logprob": logprob, "bytes": list(spelling)}

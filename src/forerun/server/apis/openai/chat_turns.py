@@ -1,4 +1,4 @@
-"""From the messages of a chat completion to the chat layer's."""
+"""Converts a chat completion's messages to the chat layer's."""
 
 from collections.abc import Sequence
 
@@ -14,41 +14,41 @@ def turns_of(messages: Sequence[Message], reader: ContentReader) -> list[Json]:
     roles = ["tool" if message.role == "function" else message.role for message in messages]
     turns = []
     for index, message in enumerate(messages):
-        place, is_question = f"messages[{index}]", asks_anew(roles, index)
+        path, is_question = f"messages[{index}]", asks_anew(roles, index)
         turn = message.model_dump(
             include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True
         )
-        turn |= {"role": roles[index], "content": _text(message, reader, place, is_question)}
+        turn |= {"role": roles[index], "content": _text(message, reader, path, is_question)}
         if isinstance(message.reasoning, str):
             turn.setdefault("reasoning_content", message.reasoning)
-        older = [PastCall(function=message.function_call)] if message.function_call else []
-        if calls := message.tool_calls or older:
+        legacy = [PastCall(function=message.function_call)] if message.function_call else []
+        if calls := message.tool_calls or legacy:
             turn["tool_calls"] = [
-                _call(call, f"{place}.tool_calls[{n}]") for n, call in enumerate(calls)
+                _call(call, f"{path}.tool_calls[{n}]") for n, call in enumerate(calls)
             ]
         turns.append(turn)
     return turns
 
 
-def _text(message: Message, reader: ContentReader, place: str, is_question: bool) -> str:
+def _text(message: Message, reader: ContentReader, path: str, is_question: bool) -> str:
     if message.content is None and message.role not in ("assistant", "function"):
-        raise invalid(f"{place}.content", "field required")
-    with blaming(f"{place}.content"):
+        raise invalid(f"{path}.content", "field required")
+    with blaming(f"{path}.content"):
         texts = [reader.text("" if message.content is None else message.content, is_question)]
     for name, kind in (("images", "image"), ("audio", "audio")):
         if getattr(message, name):
             if is_question:
-                raise invalid(f"{place}.{name}", "it is not supported; send text")
+                raise invalid(f"{path}.{name}", "it is not supported; send text")
             texts.append(reader.note(kind))
     refusal = message.refusal if isinstance(message.refusal, str) else ""
     return "\n".join(filter(None, texts)) or refusal
 
 
-def _call(call: PastCall, place: str) -> Json:
+def _call(call: PastCall, path: str) -> Json:
     if call.function:
         function = call.function.model_dump()
     elif call.custom:
         function = {"name": call.custom.name, "arguments": custom_arguments(call.custom.input)}
     else:
-        raise invalid(f"{place}.function", "field required")
+        raise invalid(f"{path}.function", "field required")
     return {"id": call.id, "type": "function", "function": function}

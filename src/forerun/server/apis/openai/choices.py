@@ -1,4 +1,4 @@
-"""Writes one answer as OpenAI's API has it: a piece for each token, and the whole at the end."""
+"""The interface for writing one choice of a completion, token by token or whole."""
 
 from collections.abc import Callable
 from typing import ClassVar, Protocol, TypeAlias
@@ -9,7 +9,7 @@ from forerun.server.apis.exchange import Json
 
 Spelling: TypeAlias = Callable[[int], bytes]
 
-LOWEST_LOGPROB = -9999.0
+MIN_LOGPROB = -9999.0  # reported logprobs are clamped, since JSON has no -inf
 
 
 class ChoiceWriter(Protocol):
@@ -17,15 +17,16 @@ class ChoiceWriter(Protocol):
 
     request: Request
     completion_tokens: int
-    nothing: ClassVar[Json]  # a piece that adds nothing
+    empty_piece: ClassVar[Json]  # a piece that adds no text, for progress events
 
     def pieces(self, chunk: Chunk) -> list[Json]:
-        """What a stream sends for this token."""
+        """Takes the next token, and returns the pieces that a stream sends for it."""
 
     def whole(self) -> Json: ...
 
 
-def shown(spelling: bytes) -> str:
+def token_text(spelling: bytes) -> str:
+    """Returns a token's bytes as text, or as escapes if they are not valid UTF-8."""
     try:
         return spelling.decode()
     except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""OpenAI's chat completions and text completions: from a body to a query. It runs in a worker."""
+"""Turns a chat or text completion request body into a query, in a worker."""
 
 from functools import partial
 from typing import Any
@@ -11,19 +11,19 @@ from forerun.server.apis.api_errors import blame_on, blaming, invalid
 from forerun.server.apis.exchange import ParsedBody, ServedModel
 from forerun.server.apis.openai import bodies
 from forerun.server.apis.openai.chat_turns import turns_of
-from forerun.server.apis.openai.constraints import offered_tools, wanted_form
+from forerun.server.apis.openai.constraints import offered_tools, requested_constraint
 from forerun.server.apis.openai.replies import (
     ReplyStyle,
-    chat_exchange,
-    most_logprobs,
-    text_exchange,
+    chat_reply_writer,
+    max_reply_logprobs,
+    text_reply_writer,
 )
 from forerun.server.apis.openai.text_choices import PromptText
 from forerun.server.apis.openai.translation import (
     request_options,
+    requested_thinking,
     sampling_params,
     template_variables,
-    wanted_thinking,
 )
 from forerun.server.apis.validation import read_json
 from forerun.text.detokenizer import Detokenizer
@@ -34,20 +34,22 @@ from forerun.utils.checks import is_integer, refuse
 def parse_chat(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody:
     body, ignored = bodies.parse(bodies.ChatBody, read_json(data))
     _check(body, 1, served)
-    query, fields, unmet = chat_query(chat, body, served)
+    query, fields, unsupported = chat_query(chat, body, served)
     custom = {tool.custom.name for tool in body.tools if tool.custom}
-    exchange = partial(chat_exchange, _style(body, served), body.include_reasoning, custom)
+    make_writer = partial(chat_reply_writer, _style(body, served), body.include_reasoning, custom)
     checked = chat.check(query, blame_on(fields))
-    return ParsedBody(checked, body.stream, ignored + unmet, fields, exchange, body.return_progress)
+    return ParsedBody(
+        checked, body.stream, ignored + unsupported, fields, make_writer, body.return_progress
+    )
 
 
 def chat_query(
     chat: ChatProcessor, body: bodies.ChatBody, served: ServedModel
 ) -> tuple[Query, dict[str, str], list[str]]:
-    """With the field behind each of its parts, and the fields that ask for something in vain."""
+    """Returns the query, the request field behind each of its parts, and the ignored fields."""
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", 'needs "logprobs": true')
-    thinking, reader = wanted_thinking(body, chat.encoder.reads_effort), ContentReader()
+    thinking, reader = requested_thinking(body, chat.encoder.reads_effort), ContentReader()
     params = sampling_params(
         body,
         chat.defaults,
@@ -56,12 +58,12 @@ def chat_query(
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
         chat_template_kwargs=template_variables(body, thinking.variables),
     )
-    (tools, calling), (field, form) = offered_tools(body), wanted_form(body)
+    (tools, calling), (field, constraint_args) = offered_tools(body), requested_constraint(body)
     query = Query(
         prompts=[turns_of(body.messages, reader)],
         params=params,
         tools=tools,
-        constraint=Constraint(**form, **calling),
+        constraint=Constraint(**constraint_args, **calling),
         n=body.n,
         splits_answer=True,
         streams=body.stream,
@@ -86,27 +88,30 @@ def parse_text(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedB
         for prompt in prompts:
             if not isinstance(prompt, str | list) or any(isinstance(t, dict) for t in prompt[:1]):
                 raise refuse("prompt", "text, token ids, or a list of either", prompt)
-    field, form = wanted_form(body)
+    field, constraint_args = requested_constraint(body)
     scores = body.echo and body.logprobs is not None
     query = Query(
         prompts=prompts,
         params=params,
         raw=True,
         adds_bos=body.add_special_tokens,
-        constraint=Constraint(**form),
+        constraint=Constraint(**constraint_args),
         n=body.n,
         options=request_options(body, scores),
     )
     fields = {"constraint": field}
     checked = chat.check(query, blame_on(fields))
     wanted = sum(map(len, checked.prompts)) * (1 + (body.logprobs or 0)) * scores
-    if wanted > (most := most_logprobs(chat)):
+    if wanted > (max_entries := max_reply_logprobs(chat)):
         raise invalid(
-            "logprobs", f"echo would give {wanted}, and the limit is {most}; send fewer prompts"
+            "logprobs",
+            f"echo would give {wanted}, and the limit is {max_entries}; send fewer prompts",
         )
     texts = [_prompt_text(prompt, body, scores, chat.tokenizer) for prompt in prompts]
-    exchange = partial(text_exchange, _style(body, served), texts, only_echo, checked.options)
-    return ParsedBody(checked, body.stream, ignored, fields, exchange, body.return_progress)
+    make_writer = partial(
+        text_reply_writer, _style(body, served), texts, only_echo, checked.options
+    )
+    return ParsedBody(checked, body.stream, ignored, fields, make_writer, body.return_progress)
 
 
 def _prompt_text(

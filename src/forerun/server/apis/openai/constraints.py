@@ -1,4 +1,4 @@
-"""From the many fields that can constrain an answer to the one constraint that they mean."""
+"""Reduces the many request fields that can constrain an answer to a single constraint."""
 
 from typing import Any
 
@@ -9,16 +9,16 @@ from forerun.server.apis.custom_tools import custom_function
 from forerun.server.apis.openai import bodies
 
 _ANY_OBJECT = {"type": "object"}
-_LACKING = (
+_UNSUPPORTED = (
     *("structural_tag", "whitespace_pattern"),
     *("disable_any_whitespace", "disable_additional_properties"),
 )
 
 
-def wanted_form(body: bodies.Body) -> tuple[str, dict[str, Any]]:
-    """The field that asks for a form, and that form as arguments of `Constraint`."""
+def requested_constraint(body: bodies.Body) -> tuple[str, dict[str, Any]]:
+    """Returns the field that asks for a constraint, and the arguments for `Constraint`."""
     format, vllm = body.response_format, body.structured_outputs
-    for name in _LACKING:
+    for name in _UNSUPPORTED:
         if getattr(vllm, name):
             raise invalid(f"structured_outputs.{name}", "it is not supported; use a grammar")
     fields = [
@@ -35,17 +35,17 @@ def wanted_form(body: bodies.Body) -> tuple[str, dict[str, Any]]:
         ("structured_outputs.grammar", "grammar", vllm.grammar),
     ]
     asked = [(field, {kind: value}) for field, kind, value in fields if value not in (None, "", [])]
-    # Any schema says more exactly what is wanted than a wish for JSON does.
-    has_schema = any("schema" in form for _, form in asked)
+    # A schema is more specific than `json_object`, and so takes precedence.
+    has_schema = any("schema" in arguments for _, arguments in asked)
     if (format.type == "json_object" or vllm.json_object) and not has_schema:
         field = "structured_outputs.json_object" if vllm.json_object else "response_format"
         asked.insert(0, (field, {"schema": _ANY_OBJECT}))
-    field, form = asked[0] if asked else ("response_format", {})
-    for other, its in asked:
-        if its != form:
+    field, arguments = asked[0] if asked else ("response_format", {})
+    for other, other_arguments in asked:
+        if other_arguments != arguments:
             raise invalid(other, f"it cannot be enforced together with {field}; leave one out")
     strict = format.strict is True or bool(format.json_schema and format.json_schema.strict is True)
-    return field, form | {"strict": strict}
+    return field, arguments | {"strict": strict}
 
 
 def _schema_of(format: bodies.ResponseFormat) -> dict[str, Any] | None:

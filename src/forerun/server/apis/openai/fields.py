@@ -1,6 +1,6 @@
-"""What becomes of each request field of OpenAI's API, vLLM and llama.cpp's server.
+"""How each request field of OpenAI's API, vLLM and llama.cpp's server is handled.
 
-A field that is not listed is unknown, and harmless. So is a listed one with a neutral value.
+A field that is not listed is silently ignored. So is a listed one with a neutral value.
 """
 
 import enum
@@ -11,10 +11,10 @@ from forerun.server.apis.api_errors import invalid
 
 
 class Fate(enum.Enum):
-    APPLIED = enum.auto()  # by a route whose body has it. On the other it is named
-    REFUSED = enum.auto()  # ignoring it would give an answer to another question
-    NAMED = enum.auto()  # it is ignored, and the reply's header and the log say so
-    HARMLESS = enum.auto()  # it cannot change the answer
+    APPLIED = enum.auto()  # if the route's body declares it, and otherwise as IGNORED
+    REFUSED = enum.auto()  # ignoring the field would answer a different question
+    NAMED = enum.auto()  # the reply's header and the log name the field
+    HARMLESS = enum.auto()  # silently ignored, since it cannot change the answer
 
 
 class Rule(NamedTuple):
@@ -34,7 +34,7 @@ def _refused(names: str, reason: str, *neutral: Any) -> dict[str, Rule]:
     return dict.fromkeys(names.split(), Rule(Fate.REFUSED, neutral or _EMPTY, reason))
 
 
-def _named(names: str, *neutral: Any) -> dict[str, Rule]:
+def _ignored(names: str, *neutral: Any) -> dict[str, Rule]:
     return dict.fromkeys(names.split(), Rule(Fate.NAMED, neutral or _EMPTY))
 
 
@@ -58,8 +58,8 @@ FIELDS: Mapping[str, Rule] = {
     **_refused("audio", "only text is supported"),
     **_refused("modalities", "only text is supported", [], ["text"]),
     **_refused("web_search_options", "there is no web search; offer a tool for it", False),
-    **_named("verbosity", "medium"),
-    **_named("moderation"),
+    **_ignored("verbosity", "medium"),
+    **_ignored("moderation"),
     **_applied("user safety_identifier metadata"),
     **_harmless("store service_tier"),
     **_harmless("prompt_cache_key prompt_cache_options prompt_cache_retention"),
@@ -77,11 +77,11 @@ FIELDS: Mapping[str, Rule] = {
     **_refused("documents", "they would not reach the prompt; put them in a message"),
     **_refused("prompt_embeds", "only text and token ids are supported"),
     **_refused("truncate_prompt_tokens", "prompts are never cut; shorten it yourself", 0),
-    **_named("use_beam_search watermarking repetition_detection logits_processors vllm_xargs"),
-    **_named("length_penalty", 1),
-    **_named("prompt_logprobs", ""),
-    **_named("logprob_token_ids return_token_ids return_tokens_as_token_ids"),
-    **_named("return_token_offsets return_prompt_text return_weight_versions"),
+    **_ignored("use_beam_search watermarking repetition_detection logits_processors vllm_xargs"),
+    **_ignored("length_penalty", 1),
+    **_ignored("prompt_logprobs", ""),
+    **_ignored("logprob_token_ids return_token_ids return_tokens_as_token_ids"),
+    **_ignored("return_token_offsets return_prompt_text return_weight_versions"),
     **_harmless("priority request_id session_id stream_interval guided_decoding_backend"),
     **_harmless("spaces_between_special_tokens truncation_side routed_experts_prompt_start"),
     **_harmless("kv_transfer_params ec_transfer_params"),
@@ -94,14 +94,14 @@ FIELDS: Mapping[str, Rule] = {
     **_refused("grammar_lazy grammar_triggers", "a grammar binds the answer from its start"),
     **_refused("n_indent", "it is not supported; use stop"),
     **_refused("lora", "adapters are not supported; merge it into the model"),
-    **_named("mirostat xtc_probability dry_multiplier dynatemp_range samplers"),
-    **_named("typical_p tfs_z", 1),
-    **_named("top_n_sigma adaptive_target t_max_predict_ms", -1, 0),
-    **_named("repeat_last_n", -1),
-    **_named("min_keep", 0, 1),
-    **_named("reasoning_format", "auto", "deepseek"),
-    **_named("n_probs post_sampling_probs return_tokens response_fields"),
-    # These only tune something above, or a cache, or what is reported on the side.
+    **_ignored("mirostat xtc_probability dry_multiplier dynatemp_range samplers"),
+    **_ignored("typical_p tfs_z", 1),
+    **_ignored("top_n_sigma adaptive_target t_max_predict_ms", -1, 0),
+    **_ignored("repeat_last_n", -1),
+    **_ignored("min_keep", 0, 1),
+    **_ignored("reasoning_format", "auto", "deepseek"),
+    **_ignored("n_probs post_sampling_probs return_tokens response_fields"),
+    # These only tune a feature above, a cache, or extra reporting.
     **_harmless("mirostat_tau mirostat_eta xtc_threshold dynatemp_exponent adaptive_decay"),
     **_harmless("dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers"),
     **_harmless("reasoning_control reasoning_budget_message reasoning_budget_start_tag"),
@@ -114,7 +114,7 @@ FIELDS: Mapping[str, Rule] = {
 
 
 def ignored_fields(given: Mapping[str, Any], applied: Collection[str]) -> list[str]:
-    """The names for the reply's header. It raises for a field that is refused."""
+    """Returns the ignored fields' names for the reply's header. Raises for a refused field."""
     ignored = []
     for name, rule in FIELDS.items():
         value = given.get(name)

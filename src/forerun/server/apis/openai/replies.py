@@ -1,4 +1,4 @@
-"""The replies of both routes: a stream of events, or one object."""
+"""Writes chat and text completion replies: a stream of events, or one object."""
 
 import json
 import secrets
@@ -18,11 +18,11 @@ from forerun.server.apis.openai.choices import ChoiceWriter
 from forerun.server.apis.openai.text_choices import PromptText, TextWriter
 
 _DONE = b"data: [DONE]\n\n"
-_MOST_LOGPROBS = 2_000_000  # that one reply holds. They take 700 MB
+_MAX_REPLY_LOGPROBS = 2_000_000  # held for one reply; this many take 700 MB
 
 
 class ReplyStyle(NamedTuple):
-    """What a body says about its reply."""
+    """The settings from a request body that shape its reply."""
 
     model: str
     n: int
@@ -31,54 +31,59 @@ class ReplyStyle(NamedTuple):
     origins: bool
 
 
-def most_logprobs(chat: ChatProcessor) -> int:
-    """One answer, or one prompt, is always within it."""
-    return max(_MOST_LOGPROBS, chat.context * (MAX_LOGPROBS + 1))
+def max_reply_logprobs(chat: ChatProcessor) -> int:
+    """Returns the limit on a reply's logprobs. A single answer or prompt always fits."""
+    return max(_MAX_REPLY_LOGPROBS, chat.context * (MAX_LOGPROBS + 1))
 
 
-def chat_exchange(
+def chat_reply_writer(
     style: ReplyStyle,
     shows_reasoning: bool,
     custom: Collection[str],
     chat: ChatProcessor,
     choices: Sequence[Choice],
-) -> "Completions":
+) -> "CompletionsWriter":
     spelling = chat.structure.spelling
     writers = [
         ChatWriter(choice, spelling, style.streams, shows_reasoning, custom) for choice in choices
     ]
     kind = "chat.completion.chunk" if style.streams else "chat.completion"
-    return Completions(style, writers, "chatcmpl", kind, most_logprobs(chat))
+    return CompletionsWriter(style, writers, "chatcmpl", kind, max_reply_logprobs(chat))
 
 
-def text_exchange(
+def text_reply_writer(
     style: ReplyStyle,
     prompts: Sequence[PromptText],
     only_echo: bool,
     options: RequestOptions,
     chat: ChatProcessor,
     choices: Sequence[Choice],
-) -> "Completions":
+) -> "CompletionsWriter":
     writers = [
         TextWriter(choice, chat, prompts[index // style.n], style.streams, only_echo, options)
         for index, choice in enumerate(choices)
     ]
-    return Completions(style, writers, "cmpl", "text_completion", most_logprobs(chat))
+    return CompletionsWriter(style, writers, "cmpl", "text_completion", max_reply_logprobs(chat))
 
 
 def stream_error(error: ApiError) -> bytes:
     return _event(error.body) + _DONE
 
 
-class Completions(Exchange):
-    """The `Exchange` of both routes. It has a writer for each choice, `n` for each prompt."""
+class CompletionsWriter(Exchange):
+    """The `ReplyWriter` of both routes. It has a `ChoiceWriter` per choice, `n` per prompt."""
 
     def __init__(
-        self, style: ReplyStyle, writers: Sequence[ChoiceWriter], prefix: str, kind: str, most: int
+        self,
+        style: ReplyStyle,
+        writers: Sequence[ChoiceWriter],
+        prefix: str,
+        kind: str,
+        max_logprobs: int,
     ) -> None:
         self._style, self._writers = style, writers
-        self._most_logprobs, self._held_logprobs = most, 0
-        self._head: Json = {
+        self._max_logprobs, self._held_logprobs = max_logprobs, 0
+        self._common_fields: Json = {
             "id": f"{prefix}-{secrets.token_hex(12)}",
             "object": kind,
             "created": int(time.time()),
@@ -87,36 +92,40 @@ class Completions(Exchange):
 
     def progress(self, index: int, progress: PromptProgress) -> bytes:
         choice = {"index": index, "logprobs": None, "finish_reason": None}
-        choices = [choice | self._writers[index].nothing]
-        return _event(self._head | {"choices": choices, "prompt_progress": progress._asdict()})
+        choices = [choice | self._writers[index].empty_piece]
+        return _event(
+            self._common_fields | {"choices": choices, "prompt_progress": progress._asdict()}
+        )
 
     def push(self, index: int, chunk: Chunk) -> bytes:
         pieces = self._writers[index].pieces(chunk)
         if not self._style.streams:
             self._held_logprobs += 1 + len(chunk.logprob.top) if chunk.logprob else 0
-            if self._held_logprobs > self._most_logprobs:
-                reason = f"the reply has passed the limit of {self._most_logprobs}; stream it"
+            if self._held_logprobs > self._max_logprobs:
+                reason = f"the reply has passed the limit of {self._max_logprobs}; stream it"
                 raise invalid("logprobs", reason)
             return b""
         origin = {"origin": chunk.origin} if self._style.origins else {}
         return b"".join(
-            _event(self._head | {"choices": [{"index": index, **piece, **origin}]})
+            _event(self._common_fields | {"choices": [{"index": index, **piece, **origin}]})
             for piece in pieces
         )
 
     def stream_end(self) -> bytes:
         if not self._style.streams_usage:
             return _DONE
-        last = self._head | {"choices": [], "usage": self._usage()}
+        last = self._common_fields | {"choices": [], "usage": self._usage()}
         if self._style.origins:
-            last["shared_passes"] = sum(one.request.stats.shared_passes for one in self._writers)
+            last["shared_passes"] = sum(
+                writer.request.stats.shared_passes for writer in self._writers
+            )
         return _event(last) + _DONE
 
     def stream_error(self, error: ApiError) -> bytes:
         return stream_error(error)
 
     def whole(self) -> Iterator[bytes]:
-        yield f'{json.dumps(self._head)[:-1]}, "choices": ['.encode()
+        yield f'{json.dumps(self._common_fields)[:-1]}, "choices": ['.encode()
         for index, writer in enumerate(self._writers):
             yield (", " * bool(index) + json.dumps({"index": index, **writer.whole()})).encode()
         yield f'], "usage": {json.dumps(self._usage())}}}'.encode()
@@ -124,14 +133,14 @@ class Completions(Exchange):
     def _usage(self) -> Json:
         requests = [writer.request for writer in self._writers]
         prompts = [request.stats for request in requests[:: self._style.n]]
-        read = sum(stats.prompt_tokens for stats in prompts)
-        written = sum(writer.completion_tokens for writer in self._writers)
+        prompt_tokens = sum(stats.prompt_tokens for stats in prompts)
+        generated = sum(writer.completion_tokens for writer in self._writers)
         accepted = sum(request.counts.predicted_well for request in requests)
         rejected = sum(request.counts.predicted for request in requests) - accepted
         return {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": generated,
+            "total_tokens": prompt_tokens + generated,
             "prompt_tokens_details": {"cached_tokens": sum(s.cached_tokens for s in prompts)},
             "completion_tokens_details": {
                 "accepted_prediction_tokens": accepted,

@@ -11,7 +11,7 @@ from forerun.chat.query import Choice
 from forerun.engine.request import RequestOptions
 from forerun.engine.results import Chunk, TokenLogprob
 from forerun.server.apis.exchange import Json
-from forerun.server.apis.openai.choices import LOWEST_LOGPROB, shown
+from forerun.server.apis.openai.choices import MIN_LOGPROB, token_text
 from forerun.text.detokenizer import Detokenizer
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
@@ -20,18 +20,18 @@ _Row = tuple[str, float | None, dict[str, float] | None, int]
 
 @dataclass
 class PromptText:
-    """One prompt, as all of its choices show it."""
+    """A prompt's text and logprobs, shared by all of its choices."""
 
-    echo: str | None  # its text, if the reply repeats it
-    length: int
-    offsets: Sequence[int]  # of its tokens in the text, if they are scored
-    rows: Sequence[_Row] = ()  # their logprobs, once the first choice has written them
+    echo: str | None  # the prompt's text, if the reply echoes it
+    length: int  # in characters
+    offsets: Sequence[int]  # where each token starts in the text, if the prompt is scored
+    rows: Sequence[_Row] = ()  # the tokens' logprobs, filled in by the first choice
 
 
 class TextWriter:
-    """The `ChoiceWriter` of text. With `only_echo`, the engine's one token is left out."""
+    """The `ChoiceWriter` for text. With `only_echo`, the one generated token is left out."""
 
-    nothing: ClassVar[Json] = {"text": ""}
+    empty_piece: ClassVar[Json] = {"text": ""}
 
     def __init__(
         self,
@@ -67,7 +67,9 @@ class TextWriter:
             text = "".join(event.text for event in events if isinstance(event, TextDelta))
             self._reason = next((event.reason for event in events if isinstance(event, End)), None)
             if chunk.logprob:
-                rows.append(self._row(chunk.token_id, chunk.logprob, self._offset, self._shown))
+                rows.append(
+                    self._row(chunk.token_id, chunk.logprob, self._offset, self._token_name)
+                )
                 self._offset += len(self._text.push(chunk.token_id))
         if self._streams:
             return [self._piece(text, rows, first)]
@@ -86,14 +88,16 @@ class TextWriter:
 
     def _prompt_rows(self) -> list[_Row]:
         entries = [None, *self.request.prompt_logprobs]
-        tokens, remembered = self.request.sequence.tokens, functools.cache(self._shown)
+        tokens, cached_name = self.request.sequence.tokens, functools.cache(self._token_name)
         return [
-            self._row(tokens[place], entry, offset, remembered)
-            for place, (entry, offset) in enumerate(zip(entries, self._prompt.offsets, strict=True))
+            self._row(tokens[position], entry, offset, cached_name)
+            for position, (entry, offset) in enumerate(
+                zip(entries, self._prompt.offsets, strict=True)
+            )
         ]
 
-    def _shown(self, token: int) -> str:
-        return shown(self._spelling(token))
+    def _token_name(self, token: int) -> str:
+        return token_text(self._spelling(token))
 
     @staticmethod
     def _row(
@@ -103,5 +107,5 @@ class TextWriter:
             return name(token), None, None, offset
         top: dict[str, float] = {}
         for other in (*entry.top, entry):
-            top.setdefault(name(other.token_id), max(other.logprob, LOWEST_LOGPROB))
-        return name(token), max(entry.logprob, LOWEST_LOGPROB), top, offset
+            top.setdefault(name(other.token_id), max(other.logprob, MIN_LOGPROB))
+        return name(token), max(entry.logprob, MIN_LOGPROB), top, offset

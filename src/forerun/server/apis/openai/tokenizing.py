@@ -1,4 +1,4 @@
-"""vLLM's `/tokenize` and `/detokenize`. They run in a worker, and the context is no limit."""
+"""vLLM's `/tokenize` and `/detokenize`. Both run in a worker, and ignore the context limit."""
 
 import json
 
@@ -13,7 +13,7 @@ from forerun.server.apis.validation import JsonObject, read_json, validated
 
 
 class TokenizeBody(JsonObject):
-    """One with `messages` is also a `ChatBody`."""
+    """The body of `/tokenize`. A body with `messages` is also parsed as a `ChatBody`."""
 
     prompt: str | None = None
     add_special_tokens: bool = True

@@ -1,4 +1,4 @@
-"""From the fields of OpenAI's API to what the sampler and chat templates take."""
+"""Translates OpenAI's request fields into sampling parameters and template variables."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,15 +10,15 @@ from forerun.server.apis.api_errors import invalid
 from forerun.server.apis.openai import bodies
 from forerun.utils.checks import is_integer
 
-_COMPLETION_TOKENS = 16
-# Other names for a parameter, each of which overrules those before it.
+_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default `max_tokens` for a text completion
+# Other names for a parameter. A later alias overrides an earlier one.
 _ALIASES = {
     "n_predict": "max_tokens",
     "max_completion_tokens": "max_tokens",
     "repeat_penalty": "repetition_penalty",
 }
-_BUDGETS = ("thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens")
-_SWITCHES = ("reasoning_effort", "reasoning", "think", "thinking", "enable_thinking")
+_BUDGET_FIELDS = ("thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens")
+_SWITCH_FIELDS = ("reasoning_effort", "reasoning", "think", "thinking", "enable_thinking")
 
 
 def sampling_params(
@@ -26,10 +26,10 @@ def sampling_params(
 ) -> SamplingParams:
     values = {"max_tokens": body.max_tokens, "stop": body.stop}
     if isinstance(body, bodies.CompletionBody) and body.max_tokens is None:
-        values["max_tokens"] = defaults.max_tokens or _COMPLETION_TOKENS
+        values["max_tokens"] = defaults.max_tokens or _DEFAULT_COMPLETION_TOKENS
     fields = {}
     for alias, name in _ALIASES.items():
-        # Clients send every engine's name for it, and leave all but one at its neutral value.
+        # Clients send every engine's name for a parameter, and leave all but one neutral.
         neutral = (-1 if name == "max_tokens" else 1) if name in body.model_fields_set else None
         if getattr(body, alias) not in (None, neutral):
             values[name], fields[name] = getattr(body, alias), alias
@@ -55,17 +55,17 @@ def request_options(body: bodies.Body, scores_prompt: bool = False) -> RequestOp
 
 
 class Thinking(NamedTuple):
-    """What a body's many fields say about thinking."""
+    """The reasoning settings, gathered from the many fields that can set them."""
 
     variables: dict[str, Any]
     budget: int | None
-    ignored: list[str]  # the fields with an effort that the model cannot be told
+    ignored: list[str]  # fields with an effort or value that cannot be passed to the model
 
 
-def wanted_thinking(body: bodies.ChatBody, reads_effort: bool) -> Thinking:
+def requested_thinking(body: bodies.ChatBody, reads_effort: bool) -> Thinking:
     variables: dict[str, Any] = {}
-    ignored, budgets, switches = [], [getattr(body, name) for name in _BUDGETS], []
-    for name in _SWITCHES:
+    ignored, budgets, switches = [], [getattr(body, name) for name in _BUDGET_FIELDS], []
+    for name in _SWITCH_FIELDS:
         value = getattr(body, name)
         switches.append(_switch(value))
         details = value if isinstance(value, dict) else {"effort": value}
@@ -77,7 +77,7 @@ def wanted_thinking(body: bodies.ChatBody, reads_effort: bool) -> Thinking:
                 ignored.append(name)
         elif value and switches[-1] is None and not any(budgets[-2:]):
             ignored.append(name)
-    budget = min((one for one in budgets if is_integer(one) and one >= 0), default=None)
+    budget = min((tokens for tokens in budgets if is_integer(tokens) and tokens >= 0), default=None)
     if budget == 0 or False in switches or True in switches:
         variables["enable_thinking"] = budget != 0 and False not in switches
     return Thinking(variables, budget, ignored)
@@ -96,7 +96,7 @@ def template_variables(body: bodies.ChatBody, thinking: Mapping[str, Any]) -> An
 
 
 def _switch(value: Any) -> bool | None:
-    """Whether to think, if it says so."""
+    """Returns whether a field's value turns reasoning on or off, or None if it does neither."""
     match value:
         case False | "none" | {"effort": "none"} | {"enabled": False} | {"type": "disabled"}:
             return False

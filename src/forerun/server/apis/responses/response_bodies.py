@@ -1,4 +1,4 @@
-"""What the JSON of a request for a response may hold. Unknown fields are harmless."""
+"""The schema of a Responses API request. Unknown fields are ignored."""
 
 from typing import Annotated, Any, Literal
 
@@ -17,7 +17,7 @@ from forerun.server.apis.validation import JsonObject, one_of
 _Short = Annotated[str, Field(max_length=512)]
 
 
-# Items by what they become. A tool that ran at OpenAI has its result in the item of its call.
+# Item types, grouped by what they become. An OpenAI-hosted tool has its result in its call's item.
 HOSTED_CALLS = (
     *("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"),
     "mcp_call",
@@ -40,7 +40,7 @@ _OTHERS = (
 
 
 class Item(JsonObject):
-    """The fields that are checked. Those of rarer types are kept as they come."""
+    """An input item of any type. Fields that are not listed here are kept unchecked."""
 
     model_config = pydantic.ConfigDict(extra="allow")
 
@@ -90,7 +90,7 @@ class Reasoning(JsonObject):
 
 
 class Settings(JsonObject):
-    """What an item can change for the rest of a conversation, besides the tools."""
+    """The settings, besides tools, that a `configuration_update` item can change."""
 
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
@@ -115,7 +115,7 @@ class ResponsesBody(CommonBody, Settings):
     include: list[_Short] = Field([], fail_fast=True)
     chat_template_kwargs: dict[str, Any] = Field({})
     truncation: Literal["auto", "disabled"] = "disabled"
-    # Only to be refused, or named as ignored.
+    # Declared only so that they can be refused, or reported as ignored.
     background: Any = None
     conversation: Any = None
     prompt: Any = None

@@ -1,4 +1,4 @@
-"""From a request's items, and the stored ones that it refers to, to the whole conversation."""
+"""Builds the whole conversation from a request's items and the stored responses it refers to."""
 
 import json
 import re
@@ -8,9 +8,9 @@ from forerun.server.apis.api_errors import invalid
 from forerun.server.apis.response_store import NOT_STORED, Stored
 from forerun.server.apis.responses.response_bodies import Item, ResponsesBody
 
-# An output item's id holds that of its response, and its place there.
+# An output item's id holds its response's id and its index in that response.
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{1,64})_([0-9]{1,6})")
-_NEEDS = {
+_REQUIRED_FIELDS = {
     "message": ["role", "content"],
     "function_call": ["call_id", "name"],
     "custom_tool_call": ["call_id", "name", "input"],
@@ -24,13 +24,14 @@ def item_id(prefix: str, response_id: str, index: int) -> str:
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
 
 
-def _place_of(reference: Item) -> tuple[str, int]:
+def _locate(reference: Item) -> tuple[str, int]:
+    """Returns the id of the response that holds a referenced item, and the item's index there."""
     found = _ITEM_ID.fullmatch(reference.id or "")
     return (f"resp_{found[1]}", int(found[2])) if found else ("", 0)
 
 
-def responses_named(body: ResponsesBody) -> frozenset[str]:
-    ids = [_place_of(item)[0] for item in body.input if item.is_reference]
+def referenced_responses(body: ResponsesBody) -> frozenset[str]:
+    ids = [_locate(item)[0] for item in body.input if item.is_reference]
     return frozenset([*ids, *filter(None, [body.previous_response_id])])
 
 
@@ -45,11 +46,11 @@ def all_items(body: ResponsesBody, recalled: Mapping[str, Stored]) -> list[Item]
         )
     for number, item in enumerate(body.input):
         if item.is_reference:
-            id, index = _place_of(item)
+            id, index = _locate(item)
             if index >= len(outputs.get(id, ())):
                 raise invalid(f"input[{number}].id", NOT_STORED, "item_not_found")
             item = Item.model_validate(outputs[id][index])
-        for name in _NEEDS.get(item.type, ()):
+        for name in _REQUIRED_FIELDS.get(item.type, ()):
             # A result may name its function instead of its call.
             is_named = (item.type, name) == ("function_call_output", "call_id") and item.name
             if getattr(item, name) is None and not is_named:

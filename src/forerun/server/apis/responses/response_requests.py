@@ -1,4 +1,4 @@
-"""OpenAI's responses: from a body to a query. It runs in a worker."""
+"""Turns a Responses API request body into a query, in a worker."""
 
 import json
 import secrets
@@ -17,10 +17,10 @@ from forerun.sampling.params import SamplingParams
 from forerun.server.affinity import conversation_key
 from forerun.server.apis.api_errors import blame_on, blaming, invalid
 from forerun.server.apis.common_fields import checked_offer
-from forerun.server.apis.exchange import Json, ParsedBody, Recall, ServedModel
+from forerun.server.apis.exchange import Json, ParsedBody, RecallNeeded, ServedModel
 from forerun.server.apis.responses.response_bodies import Item, ResponsesBody, Settings
-from forerun.server.apis.responses.response_items import all_items, as_history, responses_named
-from forerun.server.apis.responses.response_tools import KINDS, ToolName, flattened
+from forerun.server.apis.responses.response_items import all_items, as_history, referenced_responses
+from forerun.server.apis.responses.response_tools import KINDS, ToolName, flatten_tools
 from forerun.server.apis.responses.response_turns import turns_of
 from forerun.server.apis.responses.response_writer import ResponsePlan, ResponseWriter
 from forerun.server.apis.responses.truncation import truncated
@@ -34,11 +34,11 @@ _REFUSED = {
 }
 
 
-def parse(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody | Recall:
+def parse(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody | RecallNeeded:
     body = validated(ResponsesBody, read_json(data))
     body.check_drafter(served)
-    if served.recalled is None and (ids := responses_named(body)):
-        return Recall(ids, body.previous_response_id)
+    if served.recalled is None and (ids := referenced_responses(body)):
+        return RecallNeeded(ids, body.previous_response_id)
     items, reader = all_items(body, served.recalled or {}), ContentReader()
     query, names = _query(chat, body, items, served, reader)
     checked = chat.check(query, blame_on(_FIELDS))
@@ -51,15 +51,15 @@ def parse(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody |
         summarises=body.reasoning.summary not in (None, "none"),
         history=as_history(items) if body.store else None,
     )
-    ignored = _ignored(chat, body) + sorted(reader.unseen)
-    exchange = partial(ResponseWriter, plan)
-    return ParsedBody(checked, body.stream, ignored, _FIELDS, exchange, body.return_progress)
+    ignored = _ignored_fields(chat, body) + sorted(reader.unseen)
+    make_writer = partial(ResponseWriter, plan)
+    return ParsedBody(checked, body.stream, ignored, _FIELDS, make_writer, body.return_progress)
 
 
-def count_tokens(chat: ChatProcessor, data: bytes, served: ServedModel) -> bytes | Recall:
+def count_tokens(chat: ChatProcessor, data: bytes, served: ServedModel) -> bytes | RecallNeeded:
     body = validated(ResponsesBody, read_json(data))
-    if served.recalled is None and (ids := responses_named(body)):
-        return Recall(ids, body.previous_response_id)
+    if served.recalled is None and (ids := referenced_responses(body)):
+        return RecallNeeded(ids, body.previous_response_id)
     query, _ = _query(chat, body, all_items(body, served.recalled or {}), served, ContentReader())
     with blaming("input"):
         count = len(chat.prompt_tokens(query))
@@ -73,7 +73,10 @@ def _query(
     served: ServedModel,
     reader: ContentReader,
 ) -> tuple[Query, dict[str, ToolName]]:
-    """Also returns how the client knows each function. The body takes the items' settings."""
+    """Returns the query, and the client's name for each function.
+
+    Also applies the `configuration_update` items to `body`, in place.
+    """
     for name, reason in _REFUSED.items():
         if getattr(body, name):
             raise invalid(name, reason)
@@ -83,7 +86,7 @@ def _query(
             body.reasoning.effort = update.reasoning.effort or body.reasoning.effort
             if "format" in update.text.model_fields_set:
                 body.text.format = update.text.format
-    named = flattened(body.tools, items)
+    named = flatten_tools(body.tools, items)
     functions = [function for function, _ in named]
     tools, calling = checked_offer(functions, body.tool_choice, body.parallel_tool_calls)
     params = body.params(
@@ -91,13 +94,13 @@ def _query(
         served.caller,
         _FIELDS,
         max_tokens=body.max_output_tokens,
-        chat_template_kwargs=_thinking(body) | body.chat_template_kwargs,
+        chat_template_kwargs=_thinking_variables(body) | body.chat_template_kwargs,
     )
     query = Query(
         prompts=[turns_of(body.instructions, items, len(items) - len(body.input), reader)],
         params=params,
         tools=tools,
-        constraint=Constraint(**_form(body), **calling),
+        constraint=Constraint(**_constraint_arguments(body), **calling),
         splits_answer=True,
         streams=body.stream,
         options=RequestOptions(draft_tokens=body.speculation.draft_tokens),
@@ -107,7 +110,7 @@ def _query(
     return query, {function.name: name for function, name in named}
 
 
-def _form(body: ResponsesBody) -> dict[str, Any]:
+def _constraint_arguments(body: ResponsesBody) -> dict[str, Any]:
     wanted = body.text.format
     if wanted.type == "json_schema" and wanted.definition is None:
         raise invalid("text.format.schema", "field required")
@@ -115,16 +118,16 @@ def _form(body: ResponsesBody) -> dict[str, Any]:
     return {"schema": schemas[wanted.type], "strict": bool(wanted.strict)}
 
 
-def _thinking(body: ResponsesBody) -> dict[str, Any]:
+def _thinking_variables(body: ResponsesBody) -> dict[str, Any]:
     effort = body.reasoning.effort
     if effort in LEVELS:
         return {"enable_thinking": True, EFFORT: effort}
     return {"enable_thinking": effort != "none"} if effort else {}
 
 
-def _ignored(chat: ChatProcessor, body: ResponsesBody) -> list[str]:
+def _ignored_fields(chat: ChatProcessor, body: ResponsesBody) -> list[str]:
     efforts = (None, "none", *LEVELS * chat.encoder.reads_effort)
-    unmet = {
+    unsupported = {
         "tools.type": any(tool.type not in KINDS for tool in body.tools),
         "reasoning.effort": body.reasoning.effort not in efforts,
         "text.verbosity": body.text.verbosity not in (None, "medium"),
@@ -132,12 +135,12 @@ def _ignored(chat: ChatProcessor, body: ResponsesBody) -> list[str]:
         "context_management": body.context_management,
         "moderation": body.moderation,
     }
-    return [name for name, asked in unmet.items() if asked]
+    return [name for name, asked in unsupported.items() if asked]
 
 
 def _settings(body: ResponsesBody, params: SamplingParams, served: ServedModel) -> str:
-    """The fields that a response repeats from its request, as JSON."""
-    repeated = {
+    """Returns the fields that a response echoes from its request, as JSON."""
+    echoed = {
         "instructions",
         "previous_response_id",
         "store",
@@ -147,7 +150,7 @@ def _settings(body: ResponsesBody, params: SamplingParams, served: ServedModel) 
         "reasoning",
         "truncation",
     }
-    settings: Json = body.model_dump(include=repeated) | {
+    settings: Json = body.model_dump(include=echoed) | {
         "object": "response",
         "created_at": int(time.time()),
         "model": served.name,
@@ -155,6 +158,6 @@ def _settings(body: ResponsesBody, params: SamplingParams, served: ServedModel) 
         "temperature": params.temperature,
         "top_p": params.top_p or 1.0,
         "text": body.text.model_dump(exclude_none=True, by_alias=True),
-        "tools": [one.model_dump(exclude_none=True) for one in body.tools if one.type in KINDS],
+        "tools": [tool.model_dump(exclude_none=True) for tool in body.tools if tool.type in KINDS],
     }
     return json.dumps(settings)

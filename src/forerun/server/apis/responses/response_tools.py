@@ -1,4 +1,4 @@
-"""The Responses API's kinds of tool, as the plain functions that models know."""
+"""Converts the Responses API's tool types to the plain functions that models know."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ KINDS = ("function", "custom", "namespace")
 
 
 class ToolName(NamedTuple):
-    """How the client knows a function."""
+    """The client's name for a function, and whether it is a custom tool."""
 
     name: str
     namespace: str | None
@@ -26,16 +26,16 @@ def qualified(namespace: str | None, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def flattened(tools: Sequence[Tool], items: Sequence[Item]) -> list[tuple[Function, ToolName]]:
-    """The request's tools, after the conversation's items have added and removed some."""
+def flatten_tools(tools: Sequence[Tool], items: Sequence[Item]) -> list[tuple[Function, ToolName]]:
+    """Returns the request's tools as functions, after the items' additions and removals."""
     found = list(_functions(tools, "tools", None))
     known = {pair[0].name: pair for pair in found}
     for item in items:
-        added, removed = _changes(item)
-        definitions = [validated(Tool, one) for one in added if "reference" not in one]
+        added, removed = _tool_changes(item)
+        definitions = [validated(Tool, entry) for entry in added if "reference" not in entry]
         new = {pair[0].name: pair for pair in _functions(definitions, "input.tools", None)}
         known |= new
-        restored = [one["reference"] for one in added if "reference" in one]
+        restored = [entry["reference"] for entry in added if "reference" in entry]
         new |= {name: pair for name, pair in known.items() if _is_among(name, restored)}
         if new or removed is None or removed:
             kept = (pair for pair in found if removed is not None and pair[0].name not in new)
@@ -46,8 +46,8 @@ def flattened(tools: Sequence[Tool], items: Sequence[Item]) -> list[tuple[Functi
     return found
 
 
-def _changes(item: Item) -> tuple[list[Json], list[Any] | None]:
-    """The definitions and references that an item adds, and those that it removes: None is all."""
+def _tool_changes(item: Item) -> tuple[list[Json], list[Any] | None]:
+    """Returns the tools that an item adds, and those that it removes (None means all)."""
     removed: Any = []
     match item.type, item.tools:
         case "additional_tools" | "tool_search_output", list(added):
@@ -58,18 +58,19 @@ def _changes(item: Item) -> tuple[list[Json], list[Any] | None]:
             added, removed = changes.get("add") or [], changes.get("remove") or []
         case _:
             return [], []
-    is_objects = isinstance(added, list) and all(isinstance(one, dict) for one in added)
+    is_objects = isinstance(added, list) and all(isinstance(entry, dict) for entry in added)
     if not is_objects or not isinstance(removed, list | None) or len(added) > MAX_TOOLS:
         raise invalid("input", f"the tools of {item.type} must be up to {MAX_TOOLS} objects")
     return [
-        one["definition"] if isinstance(one.get("definition"), dict) else one for one in added
+        entry["definition"] if isinstance(entry.get("definition"), dict) else entry
+        for entry in added
     ], removed
 
 
 def _is_among(name: str, references: Sequence[Any] | None) -> bool:
-    """A reference names a function, or a whole namespace."""
-    named = (one for one in references or () if isinstance(one, dict))
-    prefixes = (qualified(one.get("namespace"), str(one.get("name"))) + "." for one in named)
+    """Whether a function is named by one of the references, directly or through its namespace."""
+    named = (ref for ref in references or () if isinstance(ref, dict))
+    prefixes = (qualified(ref.get("namespace"), str(ref.get("name"))) + "." for ref in named)
     return f"{name}.".startswith(tuple(prefixes))
 
 

@@ -1,4 +1,4 @@
-"""From the items of the Responses API to the chat layer's messages."""
+"""Converts the Responses API's items to the chat layer's messages."""
 
 from collections.abc import Sequence
 
@@ -15,28 +15,37 @@ from forerun.server.apis.responses.response_bodies import (
 )
 from forerun.server.apis.responses.response_tools import qualified
 
-_BOOKKEEPING = {"type", "id", "call_id", "status", "execution", "agent", "caller", "fingerprint"}
-_OUTCOMES = {"results", "result", "outputs", "output", "error"}
+_BOOKKEEPING_FIELDS = {
+    "type",
+    "id",
+    "call_id",
+    "status",
+    "execution",
+    "agent",
+    "caller",
+    "fingerprint",
+}
+_RESULT_FIELDS = {"results", "result", "outputs", "output", "error"}
 
 
 def turns_of(
     instructions: str | None, items: Sequence[Item], first_own: int, reader: ContentReader
 ) -> list[Json]:
-    """The items before `first_own` are those of a previous response."""
+    """Converts items to messages. Items before `first_own` come from a previous response."""
     turns: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     for number, item in enumerate(items):
         field = "output" if item.type in RESULTS else "content"
         with blaming(f"input[{number - first_own}].{field}" if number >= first_own else "input"):
-            _add(turns, item, reader, is_last=number == len(items) - 1)
+            _add_item(turns, item, reader, is_last=number == len(items) - 1)
     return turns
 
 
-def _add(turns: list[Json], item: Item, reader: ContentReader, is_last: bool) -> None:
-    details = item.model_dump(exclude_none=True, exclude=_BOOKKEEPING)
+def _add_item(turns: list[Json], item: Item, reader: ContentReader, is_last: bool) -> None:
+    details = item.model_dump(exclude_none=True, exclude=_BOOKKEEPING_FIELDS)
     if item.type in CALLS:
         _add_call(turns, item, details, reader)
     elif item.type in RESULTS:
-        given = next((details[name] for name in _OUTCOMES if name in details), details)
+        given = next((details[name] for name in _RESULT_FIELDS if name in details), details)
         is_parts = item.type in ("function_call_output", "custom_tool_call_output")
         content = reader.text(given) if is_parts else reader.data(given)
         turns.append({"role": "tool", "content": content, "tool_call_id": item.call_id or item.id})
@@ -54,25 +63,25 @@ def _add(turns: list[Json], item: Item, reader: ContentReader, is_last: bool) ->
         is_question = is_last and not (turns and turns[-1]["role"] == "tool")
         turns.append({"role": item.role, "content": reader.text(item.content, is_question)})
     elif item.type == "message":
-        _answer(turns, begins_anew=True)["content"] += reader.text(item.content)
+        _assistant_turn(turns, may_start_turn=True)["content"] += reader.text(item.content)
     elif item.type == "reasoning" and (text := reader.text(item.content or item.summary or "")):
-        answer = _answer(turns, begins_anew=True)
+        answer = _assistant_turn(turns, may_start_turn=True)
         answer["reasoning_content"] = answer.get("reasoning_content", "") + text
     elif item.type == "compaction_trigger":
         reader.unseen.add(item.type)
 
 
-def _answer(turns: list[Json], begins_anew: bool) -> Json:
-    """The items of one answer, its reasoning, text and calls, make one message."""
+def _assistant_turn(turns: list[Json], may_start_turn: bool) -> Json:
+    """Returns the assistant message to add to. An answer's reasoning, text and calls share one."""
     last = turns[-1] if turns else {}
-    has_ended = begins_anew and last.get("content") and not last.get("tool_calls")
+    has_ended = may_start_turn and last.get("content") and not last.get("tool_calls")
     if last.get("role") != "assistant" or has_ended:
         turns.append(last := {"role": "assistant", "content": ""})
     return last
 
 
 def _add_call(turns: list[Json], item: Item, details: Json, reader: ContentReader) -> None:
-    outcome = {name: details.pop(name) for name in sorted(_OUTCOMES & details.keys())}
+    outcome = {name: details.pop(name) for name in sorted(_RESULT_FIELDS & details.keys())}
     arguments = details
     if item.type == "custom_tool_call":
         arguments = custom_arguments(item.input)
@@ -81,7 +90,7 @@ def _add_call(turns: list[Json], item: Item, details: Json, reader: ContentReade
     name = qualified(item.namespace, item.name or item.type.removesuffix("_call"))
     id = item.call_id or f"call_{len(turns)}"
     call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-    _answer(turns, begins_anew=False).setdefault("tool_calls", []).append(call)
+    _assistant_turn(turns, may_start_turn=False).setdefault("tool_calls", []).append(call)
     if item.type in HOSTED_CALLS:
         is_image = item.type == "image_generation_call" and "result" in outcome
         content = reader.note("image") if is_image else reader.data(outcome or "(not recorded)")
