@@ -7,21 +7,21 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class DraftRequest:
-    """A request that wants guesses. You may first see it midway, and not in every round."""
+    """A request that wants draft tokens. You may first see it midway, and not in every round."""
 
     id: int
     tokens: Sequence[int]  # the prompt, and the answer so far
     prompt_length: int
-    max_depth: int  # deeper guesses are dropped
+    max_depth: int  # deeper draft tokens are dropped
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """A tree of guesses.
+    """A tree of draft tokens.
 
     `parents[i]` is an earlier index, or -1 for a token that follows the text; the default is a
     chain. `chances[i]` is a rough chance that token i is right if its parent is. Forerun corrects
-    it from experience, and learns it if it is left out.
+    the chances from the acceptance that it observes, and learns them if they are left out.
     """
 
     tokens: Sequence[int]
@@ -34,10 +34,10 @@ class Drafter(ABC):
 
     @abstractmethod
     def propose(self, requests: Sequence[DraftRequest]) -> Sequence[Proposal | Sequence[int]]:
-        """One answer for each request: a list of next token ids, perhaps empty, or a tree."""
+        """Returns a draft for each request: a list of next token ids, perhaps empty, or a tree."""
 
     def commit(self, request_id: int, tokens: Sequence[int]) -> None:  # noqa: B027
-        """Hears the tokens that a round added to a request that it has been asked about."""
+        """Called with the tokens that a round added to a request that `propose` has seen."""
 
     def finish(self, request_id: int) -> None:  # noqa: B027
-        """Hears that a request has ended, or has been put aside and may be asked about again."""
+        """Called when a request ends, or is preempted and so may come to `propose` again."""

@@ -20,24 +20,24 @@ from forerun.utils.progress import late_progress_bar
 
 _Tools: TypeAlias = Sequence[Tool] | None
 _ToolChoice: TypeAlias = Literal["auto", "none", "required"] | Mapping[str, Any]
-_EachParams: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+_BatchParams: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A loaded model and its drafter. Threads and tasks may share one, and then make a batch.
+    """A loaded model and its drafter. Threads and tasks may share it; their requests are batched.
 
     Args:
         model: A Hugging Face hub id, a folder, or a GGUF file, as a path or as "repo:file".
-        draft: What guesses: "auto" (lookup, and the drafter that should gain most), "none",
+        draft: The drafter: "auto" (lookup, and the drafter that should gain most), "none",
             "lookup", "self", a model, a `Drafter`, or a list of these.
-        draft_tokens: "auto" sizes each round's guesses by what pays. A number fixes a chain.
+        draft_tokens: "auto" sizes each round's draft for speed. A number fixes a chain's length.
         shared_lookup: Whether lookup also searches the latest answers to other requests.
         verify: "coupled" gives plain decoding's tokens, "rejection" only its distribution.
         precision: The format of the weights. Natively "auto" is q8, or a GGUF file's own. On
             PyTorch it is fp32 on the CPU, and the checkpoint's type on a GPU.
         kv_precision: "q8" keeps the KV cache in 53% of the memory, on the native backend. It
             changes the tokens a little, with speculation or without.
-        context: The most tokens of prompt and answer together. Default: the model's own limit.
+        context: The limit on tokens of prompt and answer together. Default: the model's own.
         threads: Default: the physical cores that this process may use, without efficiency cores.
         memory: A limit on weights and KV together, in bytes or as text such as "4GB".
         prefix_cache: A limit on the KV of earlier requests. Default: what memory has room for.
@@ -95,7 +95,7 @@ class LLM:
         self.close()
 
     def close(self) -> None:
-        """Frees its memory, threads and processes. Unfinished and later requests raise an error."""
+        """Frees the memory, threads and processes. Unfinished and later requests raise an error."""
         self._driver.close()
         if self._runtime:
             self._runtime.finish_writing()
@@ -104,12 +104,12 @@ class LLM:
 
     @property
     def context(self) -> int:
-        """The most tokens of prompt and answer together."""
+        """The limit on tokens of prompt and answer together."""
         return self._context
 
     @property
     def backend(self) -> str:
-        """What runs the model, in words, such as "native q8 on avx2"."""
+        """A description of what runs the model, such as "native q8 on avx2"."""
         return self._backend
 
     @overload
@@ -128,7 +128,7 @@ class LLM:
     def generate(
         self,
         prompt: Sequence[Prompt],
-        params: _EachParams = None,
+        params: _BatchParams = None,
         *,
         raw: bool = False,
         tools: _Tools = None,
@@ -139,7 +139,7 @@ class LLM:
     def generate(
         self,
         prompt: Prompt | Sequence[Prompt],
-        params: _EachParams = None,
+        params: _BatchParams = None,
         *,
         raw: bool = False,
         tools: _Tools = None,
@@ -153,16 +153,16 @@ class LLM:
         `tool_choice` are as in OpenAI's API. A long batch shows its `progress` on a terminal.
         """
         requests = self._batch(prompt, params, raw, tools, tool_choice)
-        ends, shown = [], progress and len(requests) > 1
+        last_chunks, shown = [], progress and len(requests) > 1
         with (
             late_progress_bar(f"{len(requests)} answers", len(requests), shown) as show,
             contextlib.closing(self._driver.run(requests)) as chunks,
         ):
             for chunk in chunks:
                 if chunk.completion:
-                    ends.append(chunk)
+                    last_chunks.append(chunk)
                 show(lambda: sum(request.ended for request in requests))
-        return _gathered(ends, prompt)
+        return _collect_completions(last_chunks, prompt)
 
     @overload
     async def agenerate(  # type: ignore[overload-overlap]
@@ -179,7 +179,7 @@ class LLM:
     async def agenerate(
         self,
         prompt: Sequence[Prompt],
-        params: _EachParams = None,
+        params: _BatchParams = None,
         *,
         raw: bool = False,
         tools: _Tools = None,
@@ -189,18 +189,18 @@ class LLM:
     async def agenerate(
         self,
         prompt: Prompt | Sequence[Prompt],
-        params: _EachParams = None,
+        params: _BatchParams = None,
         *,
         raw: bool = False,
         tools: _Tools = None,
         tool_choice: _ToolChoice = "auto",
     ) -> Completion | list[Completion]:
-        """As `generate`, without blocking the event loop. Cancelling it cancels its requests."""
+        """Like `generate`, without blocking the event loop. Cancelling it cancels the requests."""
         import asyncio  # slow to import
 
         requests = await asyncio.to_thread(self._batch, prompt, params, raw, tools, tool_choice)
-        return _gathered(
-            [one async for one in self._driver.arun(requests) if one.completion], prompt
+        return _collect_completions(
+            [chunk async for chunk in self._driver.arun(requests) if chunk.completion], prompt
         )
 
     def chat(
@@ -237,7 +237,7 @@ class LLM:
         tools: _Tools = None,
         tool_choice: _ToolChoice = "auto",
     ) -> AsyncGenerator[Chunk, None]:
-        """As `stream`, without blocking the event loop."""
+        """Like `stream`, without blocking the event loop."""
         import asyncio
 
         requests = await asyncio.to_thread(self._requests, prompt, params, raw, tools, tool_choice)
@@ -245,12 +245,14 @@ class LLM:
             async for chunk in chunks:
                 yield chunk
 
-    def _batch(self, prompt: Any, params: _EachParams, *options: Any) -> list[Request]:
+    def _batch(self, prompt: Any, params: _BatchParams, *options: Any) -> list[Request]:
         prompts = [prompt] if is_one_prompt(prompt) else prompt
-        each = params if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise InputError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
-        pairs = zip(prompts, each, strict=True)
+        all_params = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(all_params) != len(prompts):
+            raise InputError(
+                f"there are {len(prompts)} prompts but {len(all_params)} SamplingParams"
+            )
+        pairs = zip(prompts, all_params, strict=True)
         return [request for pair in pairs for request in self._requests(*pair, *options)]
 
     def _requests(
@@ -262,10 +264,12 @@ class LLM:
         return runtime.chat.requests(prompt, params, *options)
 
 
-def _gathered(ends: Iterable[Chunk], prompt: Any) -> Completion | list[Completion]:
-    """From the last chunk of each answer. A prompt's further choices go into its first."""
+def _collect_completions(
+    last_chunks: Iterable[Chunk], prompt: Any
+) -> Completion | list[Completion]:
+    """Takes each answer's completion. A prompt's further choices go into its first's `others`."""
     answers: list[Completion] = []
-    for chunk in ends:
+    for chunk in last_chunks:
         assert chunk.completion
         (answers[-1].others if chunk.index else answers).append(chunk.completion)
     return answers[0] if is_one_prompt(prompt) else answers

@@ -1,4 +1,4 @@
-"""The text of a message's parts, in the form of any API, for a model that reads only text."""
+"""Turns a message's content parts, in any API's form, into text for a text-only model."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from typing import Any
 
 from forerun.utils.checks import is_list, refuse
 
-# What a part holds, by a word in its type.
+# Each kind of media, and a pattern that recognises it in a part's type.
 _MEDIA = {
     "image": "image|screenshot",
     "audio": "audio",
@@ -15,18 +15,21 @@ _MEDIA = {
     "file": "^(input_)?file$|^document$|^container_upload$",
     "encrypted_content": "^encrypted_content$",
 }
-# Fields that are meant for the API's maker, and not for a model.
-_BOOKKEEPING = re.compile("encrypted_.*|signature|cache_control|citations|caller")
+# Fields that are meant for the API's provider, and not for a model.
+_PROVIDER_FIELDS = re.compile("encrypted_.*|signature|cache_control|citations|caller")
 
 
 class ContentReader:
-    """Reads one conversation. A part that is no text becomes a note, and its kind is `unseen`."""
+    """Turns one conversation's content into text.
+
+    A part that is not text becomes a note to the model, and its kind is added to `omitted`.
+    """
 
     def __init__(self) -> None:
         self.unseen: set[str] = set()
 
     def text(self, content: Any, is_question: bool = False) -> str:
-        """Of text or a list of parts. A question is refused if a part of it would be left out."""
+        """Joins text or a list of parts. With `is_question`, a non-text part is refused."""
         if isinstance(content, str):
             return content
         if not is_list(content):
@@ -34,9 +37,9 @@ class ContentReader:
         return "\n".join(self._part(part, is_question) for part in content)
 
     def data(self, value: Any) -> str:
-        """Of any JSON, such as the result of a tool that ran at the API's maker."""
+        """Returns any JSON as text, such as the result of a tool that the API's provider ran."""
         readable = self._readable(value)
-        if isinstance(readable, list) and all(isinstance(one, str) for one in readable):
+        if isinstance(readable, list) and all(isinstance(item, str) for item in readable):
             return "\n".join(readable)
         return readable if isinstance(readable, str) else json.dumps(readable, ensure_ascii=False)
 
@@ -48,16 +51,16 @@ class ContentReader:
         match part:
             case {"type": "document", "source": {"type": "text" | "content", **source}}:
                 text = self.text(source.get("data", source.get("content")), is_question)
-                return _under(text, part.get("title"), part.get("context"))
+                return _with_headings(text, part.get("title"), part.get("context"))
             case {"type": "search_result", "content": content}:
-                return _under(
+                return _with_headings(
                     self.text(content, is_question), part.get("title"), part.get("source")
                 )
             case {"type": "tool_reference", "tool_name": str(name)}:
                 return f"The tool {name} can be called."
             case {"type": "browser_state"}:
                 return self.data(part)
-            case {"type": str(type)} if kind := _medium(type):
+            case {"type": str(type)} if kind := _media_kind(type):
                 if not is_question:
                     return self.note(kind)
             case {"text": str(text)} | {"refusal": str(text)}:
@@ -68,22 +71,24 @@ class ContentReader:
         match value:
             case {"type": "text" | "output_text", "text": str(text)} if "url" not in value:
                 return text
-            case {"type": str(type)} if _medium(type):
+            case {"type": str(type)} if _media_kind(type):
                 return self._part(value, False)
             case Mapping():
-                fields = (name for name in value if not _BOOKKEEPING.fullmatch(name))
+                fields = (name for name in value if not _PROVIDER_FIELDS.fullmatch(name))
                 return {name: self._readable(value[name]) for name in fields}
         return list(map(self._readable, value)) if is_list(value) else value
 
 
 def joined_parts(content: Any) -> str:
-    """A content that holds only text, as one text."""
+    """Joins content into one string, and refuses any part that is not text."""
     return ContentReader().text(content, is_question=True)
 
 
-def _medium(type: str) -> str | None:
+def _media_kind(type: str) -> str | None:
     return next((kind for kind, words in _MEDIA.items() if re.search(words, type[:64])), None)
 
 
-def _under(text: str, *headings: object) -> str:
-    return "\n".join([*(one for one in headings if one and isinstance(one, str)), text])
+def _with_headings(text: str, *headings: object) -> str:
+    return "\n".join(
+        [*(heading for heading in headings if heading and isinstance(heading, str)), text]
+    )

@@ -1,4 +1,4 @@
-"""The forms of a prompt, and the one form that a conversation is brought into."""
+"""The forms that a prompt may take, and the checking and normalising of a conversation."""
 
 import json
 import re
@@ -14,42 +14,44 @@ Message: TypeAlias = Mapping[str, Any]
 # Text, token ids or a conversation.
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
 
-_DEEPEST = 250
-_DEEPEST_ARGUMENTS = 200
-# Claude Code's system prompt has it. It differs in each request, so no prefix would ever be found.
+_MAX_DEPTH = 250  # levels of nesting in a message, a tool or a template variable
+_MAX_ARGUMENTS_DEPTH = 200  # levels of nesting in a past call's arguments
+# A line in Claude Code's system prompt that differs in each request, and defeats the prefix cache.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header.*\n*", re.MULTILINE)
 
 
 def is_conversation(value: Any) -> bool:
-    return is_list(value) and len(value) > 0 and all(isinstance(one, Mapping) for one in value)
+    return is_list(value) and len(value) > 0 and all(isinstance(item, Mapping) for item in value)
 
 
 def is_one_prompt(value: Any) -> bool:
     return not is_list(value) or is_conversation(value) or any(map(is_integer, value[:1]))
 
 
-def with_texts(change: Callable[[str], str], value: Any, depth: int = _DEEPEST) -> Any:
-    """A copy of JSON-like data with every text changed, keys included."""
+def map_strings(change: Callable[[str], str], value: Any, depth: int = _MAX_DEPTH) -> Any:
+    """Returns a copy of JSON-like data with `change` applied to every string, keys included."""
     if isinstance(value, str):
         return change(value)
     if depth < 0:
-        raise InputError(f"a message, tool or variable nests more than {_DEEPEST} deep; flatten it")
+        raise InputError(
+            f"a message, tool or variable nests more than {_MAX_DEPTH} deep; flatten it"
+        )
     if isinstance(value, Mapping):
-        return {with_texts(change, k): with_texts(change, v, depth - 1) for k, v in value.items()}
-    return [with_texts(change, one, depth - 1) for one in value] if is_list(value) else value
+        return {map_strings(change, k): map_strings(change, v, depth - 1) for k, v in value.items()}
+    return [map_strings(change, item, depth - 1) for item in value] if is_list(value) else value
 
 
 def asks_anew(roles: Sequence[object], index: int) -> bool:
-    """Whether a message is the question itself, and neither history nor an addition to results."""
+    """Whether a message is the current question: not history, nor a follow-up to tool results."""
     return index == len(roles) - 1 and "tool" not in roles[-2:]
 
 
 def checked_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """Copies in the form that templates expect: text for content, and objects for arguments."""
+    """Returns checked copies in the form templates expect: content as text, arguments as dicts."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise refuse("messages", "a list of one or more messages", messages)
     reader = ContentReader()
-    roles = [one.get("role") if isinstance(one, Mapping) else None for one in messages]
+    roles = [item.get("role") if isinstance(item, Mapping) else None for item in messages]
     checked = [
         _checked_message(
             message, index + 1, partial(reader.text, is_question=asks_anew(roles, index))
@@ -77,7 +79,7 @@ def _without_billing(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _checked_message(message: Any, number: int, text_of: Callable[[Any], str]) -> dict[str, Any]:
     fields = message.items() if isinstance(message, Mapping) else ()
-    # A client's own objects come with every field that they lack as null, or as an empty list.
+    # Client libraries send each unset field as null, or as an empty list.
     given = {key: value for key, value in fields if key == "content" or not _is_empty(value)}
     if "tool_calls" in given and given.get("content") is None:
         given["content"] = ""
@@ -111,22 +113,22 @@ def _checked_calls(calls: Any, number: int) -> list[dict[str, Any]]:
 
     if not is_list(calls) or not all(map(is_call, calls)):
         raise refuse(f"the tool_calls of message {number}", "objects with a named function", calls)
-    copies: list[dict[str, Any]] = with_texts(whole_characters, calls)
+    copies: list[dict[str, Any]] = map_strings(whole_characters, calls)
     for call in copies:
         call["function"]["arguments"] = _past_arguments(call["function"].get("arguments"))
     return copies
 
 
 def _past_arguments(given: Any) -> Any:
-    """An object if they spell one, even encoded twice. Other text stays as it is."""
+    """Parses a past call's arguments to an object, even if encoded twice. Other text is kept."""
     value = given
     try:
         for _ in range(2):
             if isinstance(value, str):
                 value = json.loads(value.strip() or "{}", strict=False)
         if value is None or isinstance(value, Mapping):
-            json.dumps(value, allow_nan=False, default=str)  # NaN and infinity are no JSON
-            return with_texts(whole_characters, value or {}, _DEEPEST_ARGUMENTS)
+            json.dumps(value, allow_nan=False, default=str)  # NaN and infinity are not valid JSON
+            return map_strings(whole_characters, value or {}, _MAX_ARGUMENTS_DEPTH)
     except (ValueError, TypeError, RecursionError):
         pass
     return given

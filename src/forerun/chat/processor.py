@@ -1,4 +1,4 @@
-"""The chat layer's entrance: every way in gets its requests here."""
+"""The chat layer's entry point: the server, the commands and `LLM` get their requests here."""
 
 import contextlib
 import json
@@ -33,17 +33,18 @@ if TYPE_CHECKING:  # slow to import, and only grammars and the server need them
     from forerun.sampling.grammar_compiler import Mask
     from forerun.system.workers import Worker, Workers
 
-# The processor time that compiling may take: so much, and more in proportion to the grammar.
-COMPILE_SECONDS, COMPILE_SECONDS_A_MB = 0.5, 10
+COMPILE_SECONDS = 0.5  # of processor time, allowed for compiling any grammar
+COMPILE_SECONDS_PER_MB = 10  # allowed on top, for each MB of the grammar's text
 
-_ESCAPED_MESSAGES, _MOST_ESCAPED = 8, 1 << 14
+_MAX_ESCAPED_MESSAGES = 8  # the latest messages that lookup also gets as JSON strings
+_MAX_ESCAPED_CHARACTERS = 1 << 14  # of those strings together
 
 
 class ChatProcessor(Portable):
-    """Makes requests of queries, in three steps: `check`, `compile` and `choices`.
+    """Turns queries into engine requests, in three steps: `check`, `compile` and `choices`.
 
-    Any thread may use it, and so may its workers, each of which has a copy. `context` is the
-    engine's, and `longest_context` the most that the model would allow.
+    Any thread may use the processor, and each of its workers has a copy. `context` is the engine's
+    context length, and `max_context` the longest that the model allows.
     """
 
     def __init__(
@@ -80,7 +81,7 @@ class ChatProcessor(Portable):
         _ = self.structure.compiler
 
     def prepare(self, query: Query) -> list[Choice]:
-        """All three steps. Queries that are under way with the same grammar share it."""
+        """Runs all three steps. Running queries with the same grammar share its compiled form."""
         checked = self.check(query)
         if not checked.grammars:
             return self.choices(checked, None)
@@ -94,7 +95,7 @@ class ChatProcessor(Portable):
         return self.choices(checked, grammar)
 
     def request(self, prompt: Prompt, params: SamplingParams | None, raw: bool = False) -> Request:
-        """For one answer."""
+        """Returns the request for a prompt's first answer."""
         return self.requests(prompt, params, raw)[0]
 
     def requests(
@@ -105,15 +106,15 @@ class ChatProcessor(Portable):
         tools: Any = None,
         tool_choice: Any = "auto",
     ) -> list[Request]:
-        """For the `n` answers to a prompt, as the Python API gives them."""
+        """Returns the requests for a prompt's `n` answers, annotated for the Python API."""
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise refuse("params", "a SamplingParams", params)
-        functions = tool_offer.functions_of(() if tools is None else tools)
+        functions = tool_offer.parse_functions(() if tools is None else tools)
         tool_offer.check_distinct(functions)
         offered, calling = tool_offer.offer(functions, tool_choice)
-        chats = is_conversation(prompt if raw else self.as_turn(prompt))
-        if offered and not chats and tool_choice != "none":
+        is_chat = is_conversation(prompt if raw else self.as_turn(prompt))
+        if offered and not is_chat and tool_choice != "none":
             raise InputError("tools need the chat template; give a conversation, without raw")
         schema = cast(Mapping[str, Any] | None, params.json_schema)
         constraint = Constraint(
@@ -127,10 +128,10 @@ class ChatProcessor(Portable):
             prompts=[prompt],
             params=params,
             raw=raw,
-            tools=offered if chats else (),
+            tools=offered if is_chat else (),
             constraint=constraint,
             n=params.n,
-            splits_answer=chats,
+            splits_answer=is_chat,
         )
         choices = self.prepare(query)
         for request, parser in choices:
@@ -138,26 +139,26 @@ class ChatProcessor(Portable):
         return [choice.request for choice in choices]
 
     def as_turn(self, prompt: Prompt) -> Prompt:
-        """Text becomes a user's message, if the model has a chat template."""
-        chats = isinstance(prompt, str) and self.encoder.template
-        return [{"role": "user", "content": check_text("the prompt", prompt)}] if chats else prompt
+        """Wraps text as a user's message, if the model has a chat template."""
+        wraps = isinstance(prompt, str) and self.encoder.template
+        return [{"role": "user", "content": check_text("the prompt", prompt)}] if wraps else prompt
 
     def check(self, query: Query, blame: Blame = contextlib.nullcontext) -> CheckedQuery:
         """Renders the template, tokenizes, and writes the grammar."""
         params, options = with_defaults(query.params, self.defaults), query.options
         self._check_ids(query, blame)
-        prompts = [one if query.raw else self.as_turn(one) for one in query.prompts]
-        variables, chats = params.chat_template_kwargs, is_conversation(prompts[0])
+        prompts = [prompt if query.raw else self.as_turn(prompt) for prompt in query.prompts]
+        variables, is_chat = params.chat_template_kwargs, is_conversation(prompts[0])
         with blame("prompt"):
             tokens = [
                 self.prompts.tokens(p, query.tools, variables, query.adds_bos) for p in prompts
             ]
             prediction = self.prompts.prediction(params.prediction or "")
-            writes_json = chats and (query.tools or query.constraint.schema is not None)
-            escaped = self.prompts.prediction(_escaped(prompts[0]) if writes_json else "")
-            begun = _begun(prompts[0], variables) if chats else None
+            writes_json = is_chat and (query.tools or query.constraint.schema is not None)
+            escaped = self.prompts.prediction(_escaped_messages(prompts[0]) if writes_json else "")
+            begun = _partial_answer(prompts[0], variables) if is_chat else None
             thinking = channels = None
-            if chats:
+            if is_chat:
                 thinking = self.structure.thinking(query, tokens[0], begun)
                 channels = self.structure.channels(query, begun is not None, thinking == "does")
             format = replace(self.structure.format(query, thinking), channels=channels)
@@ -168,7 +169,7 @@ class ChatProcessor(Portable):
             options = replace(options, thought=thought)
         return CheckedQuery(
             prompts=tokens,
-            continues=not chats or bool(begun),
+            continues=not is_chat or bool(begun),
             prediction=prediction,
             escaped=escaped,
             params=replace(params, prediction=None, chat_template_kwargs={}),
@@ -177,18 +178,18 @@ class ChatProcessor(Portable):
             format=format,
             tools=KnownTools(
                 {
-                    one["function"]["name"]: parameter_types(one["function"])
-                    for one in query.callable_tools
+                    tool["function"]["name"]: parameter_types(tool["function"])
+                    for tool in query.callable_tools
                 },
                 query.constraint.withheld_tools,
                 query.constraint.strict_tools,
             ),
-            thought_limit=self.structure.thought_limit(query, params, thinking),
+            reasoning_limit=self.structure.reasoning_limit(query, params, thinking),
             grammars=self.structure.grammars(query, format, blame),
         )
 
     def prompt_tokens(self, query: Query) -> list[int]:
-        """Those of its conversation, whether they fit the context or not."""
+        """Tokenizes the query's conversation, whether it fits the context or not."""
         variables = with_defaults(query.params, self.defaults).chat_template_kwargs
         return self.encoder.encode(
             cast(Sequence[Message], query.prompts[0]), query.tools, variables
@@ -197,19 +198,19 @@ class ChatProcessor(Portable):
     def compile(
         self, query: CheckedQuery, worker: "Worker", blame: Blame = contextlib.nullcontext
     ) -> "Grammar":
-        """The worker must be new, and from then on belongs to the grammar."""
+        """Compiles the query's grammar in `worker`, which must be new and then belongs to it."""
         from forerun.sampling.grammar import Grammar
 
         for part, grammar in query.grammars:
-            seconds = COMPILE_SECONDS + COMPILE_SECONDS_A_MB * len(grammar.text) / 2**20
+            seconds = COMPILE_SECONDS + COMPILE_SECONDS_PER_MB * len(grammar.text) / 2**20
             with blame(part):
                 mask, relaxed = worker.call(_open_grammar, grammar.text, seconds=seconds)
         return Grammar(worker, mask, self._vocabulary, sorted({*grammar.relaxed, *relaxed}))
 
     def choices(self, query: CheckedQuery, grammar: "Grammar | None") -> list[Choice]:
-        """Those for one prompt after another."""
+        """Returns a request and a parser for each of the `n` answers, prompt by prompt."""
         choices: list[Choice] = []
-        forcing = query.thought_limit.start(self.tokenizer) if query.thought_limit else None
+        forcing = query.reasoning_limit.start(self.tokenizer) if query.reasoning_limit else None
         options = replace(
             query.options, grammar=grammar, forcing=forcing, suppressed=self._suppressed
         )
@@ -239,16 +240,23 @@ class ChatProcessor(Portable):
             self.prompts.checked_ids("allowed_token_ids", query.options.allowed_tokens or ())
 
 
-def _escaped(messages: Any) -> str:
-    """For lookup, which would lose a file that is copied into a call at every line's end."""
-    latest = checked_messages(messages[-_ESCAPED_MESSAGES:])
-    texts = (one["content"][:_MOST_ESCAPED] for one in latest if one["role"] in ("user", "tool"))
+def _escaped_messages(messages: Any) -> str:
+    """Returns the latest user and tool messages as JSON strings, for lookup to match against.
+
+    Otherwise, when the model copies a file into a call, the match would break at every line's end.
+    """
+    latest = checked_messages(messages[-_MAX_ESCAPED_MESSAGES:])
+    texts = (
+        message["content"][:_MAX_ESCAPED_CHARACTERS]
+        for message in latest
+        if message["role"] in ("user", "tool")
+    )
     quoted = (json.dumps(text, ensure_ascii=False) for text in texts)
-    return " ".join(text for text in quoted if "\\" in text)[-_MOST_ESCAPED:]
+    return " ".join(text for text in quoted if "\\" in text)[-_MAX_ESCAPED_CHARACTERS:]
 
 
-def _begun(messages: Any, variables: Mapping[str, Any]) -> str | None:
-    """The answer so far, if it is to be continued."""
+def _partial_answer(messages: Any, variables: Mapping[str, Any]) -> str | None:
+    """Returns the last message's text if the model is to continue it, or else None."""
     if variables.get("continue_final_message") is not True:
         return None
     return str(checked_messages(messages[-1:])[0]["content"])

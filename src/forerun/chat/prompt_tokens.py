@@ -1,4 +1,4 @@
-"""From a prompt in any form to tokens that fit the model and its context."""
+"""Turns a prompt in any form into tokens that fit the model's vocabulary and context."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -9,14 +9,17 @@ from forerun.chat.tools.call_syntax import Tool
 from forerun.errors import InputError, PromptTooLong
 from forerun.utils.checks import check_integer, is_list, refuse, whole_characters
 
-# Text has far fewer characters to a token. More than this is counted in slices before it is
-# tokenized whole, which takes a second and 100 MB for each million.
-_CHARACTERS_A_TOKEN = 8
-_SLICE = 1 << 15
+# Ordinary text averages far fewer. A text longer than this times the context is first counted in
+# slices, since tokenizing it whole takes a second and 100 MB for each million characters.
+_MAX_CHARACTERS_PER_TOKEN = 8
+_SLICE_CHARACTERS = 1 << 15
 
 
 class PromptTokenizer:
-    """`context` is the engine's, and `longest_context` the most that the model would allow."""
+    """Tokenizes prompts, and refuses those that leave no room for an answer.
+
+    `context` is the engine's context length, and `max_context` the longest that the model allows.
+    """
 
     def __init__(
         self, encoder: ChatEncoder, vocabulary: int, context: int, longest_context: int
@@ -31,7 +34,7 @@ class PromptTokenizer:
         variables: Mapping[str, Any] | None = None,
         adds_bos: bool = True,
     ) -> list[int]:
-        """Text is taken as it is, without the chat template."""
+        """Returns a prompt's checked tokens. Only a conversation goes through the chat template."""
         tokens = self._encode(prompt, tools, variables, adds_bos)
         if not tokens:
             raise InputError("the prompt is empty; give at least one token")
@@ -39,18 +42,18 @@ class PromptTokenizer:
             raise self._too_long(f"{len(tokens)} tokens", len(tokens))
         return self.checked_ids("the prompt", tokens)
 
-    def checked_ids(self, place: str, ids: Iterable[int]) -> list[int]:
-        name, size = f"a token id in {place}", self._vocabulary
+    def checked_ids(self, field: str, ids: Iterable[int]) -> list[int]:
+        name, size = f"a token id in {field}", self._vocabulary
         return [
             id if type(id) is int and 0 <= id < size else check_integer(name, id, 0, size - 1)
             for id in ids
         ]
 
     def prediction(self, text: str) -> list[int]:
-        """Only as much as an answer is likely to use is kept."""
+        """Tokenizes a prediction, keeping only as much as an answer is likely to use."""
         if not text:
             return []
-        tokens = self._tokenizer.encode(text[: self._context * _CHARACTERS_A_TOKEN], False)
+        tokens = self._tokenizer.encode(text[: self._context * _MAX_CHARACTERS_PER_TOKEN], False)
         return [token for token in tokens[: self._context] if token < self._vocabulary]
 
     def _encode(
@@ -66,8 +69,10 @@ class PromptTokenizer:
         if is_conversation(prompt):
             size = sum(len(str(value)) for part in (*prompt, *tools) for value in part.values())
             # A template may leave out an earlier answer's reasoning.
-            kept = (one.get("content") for one in prompt if one.get("role") != "assistant")
-            self._check_text("".join(text for text in kept if isinstance(text, str)), size)
+            contents = (
+                message.get("content") for message in prompt if message.get("role") != "assistant"
+            )
+            self._check_text("".join(text for text in contents if isinstance(text, str)), size)
             return self._encoder.encode(prompt, tools, variables)
         if not is_list(prompt):
             raise refuse("a prompt", "text, token ids or messages", prompt)
@@ -78,12 +83,14 @@ class PromptTokenizer:
         context = self._context
         if characters > context and characters > context * self._tokenizer.longest_token:
             raise self._too_long(f"{characters} characters", context + 1)
-        if len(text) <= max(context * _CHARACTERS_A_TOKEN, _SLICE):
+        if len(text) <= max(context * _MAX_CHARACTERS_PER_TOKEN, _SLICE_CHARACTERS):
             return
         count = 0
-        for start in range(0, len(text), _SLICE):
-            count += len(self._tokenizer.encode(whole_characters(text[start : start + _SLICE])))
-            if count > 2 * context:  # far beyond what cutting it up could add
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            count += len(
+                self._tokenizer.encode(whole_characters(text[start : start + _SLICE_CHARACTERS]))
+            )
+            if count > 2 * context:  # far more than slicing the text could add
                 raise self._too_long(f"{characters} characters", count)
 
     def _too_long(self, size: str, tokens: int) -> PromptTooLong:

@@ -1,4 +1,4 @@
-"""What any way in asks of the chat layer."""
+"""The chat layer's inputs and outputs, shared by the server, the commands and `LLM`."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from forerun.chat.answers.answer_format import AnswerFormat
 from forerun.chat.answers.answer_parser import AnswerParser
-from forerun.chat.answers.thought_budget import ThoughtLimit
+from forerun.chat.answers.thought_budget import ReasoningLimit
 from forerun.chat.grammars.constraint import Constraint
 from forerun.chat.grammars.grammar_writer import GrammarText
 from forerun.chat.messages import Prompt
@@ -16,10 +16,10 @@ from forerun.chat.tools.call_syntax import Tool
 from forerun.engine.request import DEFAULT_OPTIONS, Request, RequestOptions
 from forerun.sampling.params import SamplingParams
 
-# Encloses the work on one part of a query, so that an API can name its own field in an error.
 QueryPart: TypeAlias = Literal[
     "prompt", "constraint", "tools", "logit_bias", "stop_token_ids", "allowed_token_ids"
 ]
+# Wraps the work on one part of a query, so that an API can name its own field in an error.
 Blame: TypeAlias = Callable[[QueryPart], contextlib.AbstractContextManager[object]]
 
 
@@ -30,12 +30,12 @@ class Query:
     prompts: Sequence[Prompt]
     params: SamplingParams
     raw: bool = False  # text skips the chat template
-    adds_bos: bool = True  # to raw text, if the tokenizer does
+    adds_bos: bool = True  # raw text gets a BOS token, if the tokenizer adds one
     tools: Sequence[Tool] = ()
     constraint: Constraint = field(default_factory=Constraint)
     n: int = 1
-    splits_answer: bool = False  # reasoning and tool calls come apart from the text
-    streams: bool = False  # a long call's arguments are wanted while they are written
+    splits_answer: bool = False  # parse reasoning and tool calls out of the text
+    streams: bool = False  # stream a long call's arguments while the model writes them
     options: RequestOptions = DEFAULT_OPTIONS
 
     @property
@@ -46,19 +46,19 @@ class Query:
 
 @dataclass(frozen=True, kw_only=True)
 class CheckedQuery:
-    """A query as tokens. It holds none of the user's nested data, so it is cheap to pass on."""
+    """A tokenized query. It holds none of the user's nested data, so it is cheap to pickle."""
 
     prompts: Sequence[list[int]]
     continues: bool  # the answer goes on from the prompt's text
     prediction: list[int]
-    escaped: list[int]
+    escaped: list[int]  # the latest messages as JSON strings, for lookup
     params: SamplingParams
     n: int
     options: RequestOptions
     format: AnswerFormat
     tools: KnownTools
-    thought_limit: ThoughtLimit | None
-    # The last is to be enforced. Any before it is a part of that, and only shows whose fault it is.
+    reasoning_limit: ReasoningLimit | None
+    # Only the last grammar is enforced. An earlier one is a subset, compiled to attribute errors.
     grammars: Sequence[tuple[QueryPart, GrammarText]]
 
 

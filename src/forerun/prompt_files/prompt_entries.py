@@ -26,22 +26,22 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _FENCE = re.compile(r"```\w* *(?=\n)")
-_NO_CATEGORY = "prompts"
+_DEFAULT_CATEGORY = "prompts"
 _MESSAGE_FIELDS = ("role", "content", "tool_calls", "tool_call_id")
-# Each field of an entry, under the names that it may have. The first that is given is read.
+# The accepted names of each field of an entry. The first name that is present is read.
 _FIELDS = (
     ("prompt", "turns", "messages"),
     ("system", "system_prompt"),
     ("id", "question_id"),
     ("category",),
 )
-_MOST_NAMED = 20
+_MAX_FIELDS_LISTED = 20  # in the warning about fields that are not read
 
 _log = logging.getLogger("forerun")
 
 
-class Answer(NamedTuple):
-    """What `generate --output` has recorded beside a prompt."""
+class RecordedAnswer(NamedTuple):
+    """The answer that `generate --output` has recorded beside a prompt."""
 
     model_fingerprint: str
     prompt_tokens: int
@@ -54,17 +54,17 @@ class PromptEntry:
 
     prompt: str | Sequence[Message]
     category: str
-    place: str  # for messages, such as "prompts.txt, line 3"
+    place: str  # for error messages, such as "prompts.txt, line 3"
     id: str | float | None = None
-    answer: Answer | None = None
+    answer: RecordedAnswer | None = None
 
     @property
     def messages(self) -> Sequence[Message]:
-        asked = self.prompt
-        return [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
+        prompt = self.prompt
+        return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
     def with_system(self, system: str) -> "PromptEntry":
-        """A conversation's own system prompt stays."""
+        """Returns the entry with this system prompt, unless its conversation already has one."""
         if self.messages[0]["role"] == "system":
             return self
         return replace(self, prompt=[{"role": "system", "content": system}, *self.messages])
@@ -85,28 +85,30 @@ def read_prompts(path: Path) -> list[PromptEntry]:
         text = _unfenced(text)
     records: Iterable[tuple[Any, str]]
     if suffix in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.match(text):
-        records = _records(text, str(path))
+        records = _json_records(text, str(path))
     elif (table := Table(text, str(path))).is_unmistakable or suffix in _TABLE_SUFFIXES:
         records = table.records()
     else:
         records = ((line.strip(), f"{path}, line {number}") for number, line in _lines(text))
     entries, unread = [], set[str]()
-    for record, place in records:
+    for record, location in records:
         if isinstance(record, dict):
             record, left_out = _fields(record)
             unread |= left_out
-        entries.append(_entry(record, place))
+        entries.append(_entry(record, location))
     if unread:
-        listed = (f'"{name[:40]}"' for name in sorted(unread)[:_MOST_NAMED])
+        listed = (f'"{name[:40]}"' for name in sorted(unread)[:_MAX_FIELDS_LISTED])
         names = ", ".join(listed).replace('"messages"', '"messages" beside a prompt')
-        _log.warning("%s: not read: %s", path, names + " and more" * (len(unread) > _MOST_NAMED))
+        _log.warning(
+            "%s: not read: %s", path, names + " and more" * (len(unread) > _MAX_FIELDS_LISTED)
+        )
     if not entries:
         raise InputError(f"{path} holds no prompts; write one on each line")
     return entries
 
 
 def in_turn(entries: Sequence[PromptEntry]) -> list[PromptEntry]:
-    """One of each category after another, so that any first few are a fair sample."""
+    """Interleaves the categories, so that any prefix of the list is a fair sample."""
     groups: dict[str, list[PromptEntry]] = defaultdict(list)
     for entry in entries:
         groups[entry.category].append(entry)
@@ -114,9 +116,9 @@ def in_turn(entries: Sequence[PromptEntry]) -> list[PromptEntry]:
 
 
 def _unfenced(text: str) -> str:
-    """What was copied from a chat may be in a Markdown fence. Lines keep their numbers."""
-    if (opening := _FENCE.match(text)) and text.rstrip().endswith("\n```"):
-        return text[opening.end() :].rstrip().removesuffix("```")
+    """Strips a Markdown fence, which text copied from a chat may have. Lines keep their numbers."""
+    if (fence := _FENCE.match(text)) and text.rstrip().endswith("\n```"):
+        return text[fence.end() :].rstrip().removesuffix("```")
     return text
 
 
@@ -127,8 +129,8 @@ def _lines(text: str) -> list[tuple[int, str]]:
     return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
 
 
-def _records(text: str, name: str) -> Iterator[tuple[Any, str]]:
-    """JSON Lines, or one JSON document that spans lines."""
+def _json_records(text: str, name: str) -> Iterator[tuple[Any, str]]:
+    """Yields each record and its location, from JSON Lines or one multi-line JSON document."""
     lines = _lines(text)
     if len(lines) > 1 and not _starts_a_document(lines[0][1]):
         for number, line in lines:
@@ -151,45 +153,45 @@ def _starts_a_document(line: str) -> bool:
 
 def _is_conversation(record: Any) -> bool:
     return isinstance(record, list) and any(
-        isinstance(m, dict) and "role" in _lowered(m) for m in record
+        isinstance(m, dict) and "role" in _lowercase_keys(m) for m in record
     )
 
 
-def _entry(record: Any, place: str) -> PromptEntry:
+def _entry(record: Any, location: str) -> PromptEntry:
     try:
         fields = record if isinstance(record, dict) else {}
-        category = _mended(fields.get("category"))
-        id = _mended(fields.get("id", fields.get("question_id")))
-        category = _NO_CATEGORY if category in (None, "") else whole_characters(str(category))
+        category = _cleaned(fields.get("category"))
+        id = _cleaned(fields.get("id", fields.get("question_id")))
+        category = _DEFAULT_CATEGORY if category in (None, "") else whole_characters(str(category))
         id = id if isinstance(id, str | int | float) else None
-        entry = PromptEntry(_prompt(record), category, place, id, _answer(record))
-        system = _mended(fields.get("system", fields.get("system_prompt")))
+        entry = PromptEntry(_prompt(record), category, location, id, _recorded_answer(record))
+        system = _cleaned(fields.get("system", fields.get("system_prompt")))
         return entry.with_system(_system_text(system)) if system else entry
     except InputError as error:
-        raise InputError(f"{place}: {error}") from None
+        raise InputError(f"{location}: {error}") from None
 
 
-def _answer(record: Any) -> Answer | None:
+def _recorded_answer(record: Any) -> RecordedAnswer | None:
     match record:
         case {
             "model_fingerprint": str(model),
             "stats": {"prompt_tokens": int(length)},
             "token_ids": list(ids),
         } if all(map(is_integer, ids)):
-            return Answer(model, length, ids)
+            return RecordedAnswer(model, length, ids)
     return None
 
 
-def _lowered(record: dict[str, Any]) -> dict[str, Any]:
-    """Its keys in lower case. One that was written so wins over another spelling."""
+def _lowercase_keys(record: dict[str, Any]) -> dict[str, Any]:
+    """Lowercases a record's keys. If two collide, the key that was already in lower case wins."""
     pairs = sorted(record.items(), key=lambda pair: pair[0] == pair[0].lower())
     return {key.strip().lower(): value for key, value in pairs}
 
 
 def _fields(record: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
-    """An entry with its keys in lower case, and the names of its values that are not read."""
-    fields = _lowered(record)
-    if "model_fingerprint" in fields or "fingerprint" in fields:  # a line of our own answers
+    """Returns a record with lowercased keys, and the keys whose values will not be read."""
+    fields = _lowercase_keys(record)
+    if "model_fingerprint" in fields or "fingerprint" in fields:  # a line from `generate --output`
         return fields, set()
     read = {next((name for name in names if name in fields), "") for names in _FIELDS}
     if not fields.get("turns") and "prompt" not in fields:
@@ -198,7 +200,7 @@ def _fields(record: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
     return fields, {
         key
         for key, name, value in given
-        if _mended(value) not in (None, "", [], {}) and (name not in read or fields[name] != value)
+        if _cleaned(value) not in (None, "", [], {}) and (name not in read or fields[name] != value)
     }
 
 
@@ -209,7 +211,7 @@ def _system_text(system: Any) -> str:
         raise refuse("system", "text or a list of text parts", system) from None
 
 
-def _mended(value: Any) -> Any:
+def _cleaned(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return None  # a data frame's empty cell, which JSON proper cannot hold
     return whole_characters(value) if isinstance(value, str) else value
@@ -218,30 +220,31 @@ def _mended(value: Any) -> Any:
 def _prompt(record: Any) -> str | Sequence[Message]:
     match record:
         case {"prompt": messages} if _is_conversation(messages):
-            return _up_to_the_question(messages)
+            return _without_final_answer(messages)
         case str() | {"prompt": _} | {"turns": [_, *_]}:
             if isinstance(record, dict):
                 record = record["prompt"] if "prompt" in record else record["turns"][0]
-            record = _mended(record)
+            record = _cleaned(record)
             if not check_text("the prompt", record).strip():
                 raise InputError("the prompt is empty")
             if "\0" in record:
                 raise InputError("the prompt holds a NUL character; take it out")
             return str(record)
         case {"messages": messages}:
-            return _up_to_the_question(messages)
+            return _without_final_answer(messages)
         case list() if _is_conversation(record):
-            return _up_to_the_question(record)
+            return _without_final_answer(record)
     raise refuse("an entry", 'an object with "prompt", "messages" or a list of "turns"', record)
 
 
-def _up_to_the_question(messages: Any) -> Sequence[Message]:
-    """A data set's conversation ends with its answer, which is what the model is to write."""
+def _without_final_answer(messages: Any) -> Sequence[Message]:
+    """Checks a data set's conversation, and drops its final answer: the model is to write that."""
     if isinstance(messages, list) and all(isinstance(message, dict) for message in messages):
-        lowered = map(_lowered, messages)
-        messages = [{k: _mended(m[k]) for k in _MESSAGE_FIELDS if k in m} for m in lowered]
+        lowered = map(_lowercase_keys, messages)
+        messages = [{k: _cleaned(m[k]) for k in _MESSAGE_FIELDS if k in m} for m in lowered]
     kept: list[Message] = [
-        {**one, "role": one["role"].strip().lower()} for one in checked_messages(messages)
+        {**message, "role": message["role"].strip().lower()}
+        for message in checked_messages(messages)
     ]
     while len(kept) > 1 and kept[-1]["role"] == "assistant":
         kept.pop()

@@ -14,18 +14,19 @@ from forerun.utils.files import MAX_TEXT_BYTES
 
 _PROMPT_NAMES = ("prompt", "question", "instruction", "query", "input", "text")
 _PLURALS = ("prompts", "questions", "instructions", "queries", "inputs", "texts")
-# The names of each field's column. The first one wins over the others.
+# The accepted column names for each field. The first name wins over the others.
 _COLUMNS = {
     "prompt": (*_PROMPT_NAMES, *_PLURALS),
     "id": ("id", "question_id", "prompt_id"),
     "category": ("category",),
 }
 _DELIMITERS = ",;\t|"
-# No text holds it, so each row is one cell.
-_WHOLE_ROWS = "\0"
+# No text holds a NUL, so with this delimiter each row is one cell.
+_NO_DELIMITER = "\0"
 _DECLARATION = re.compile(r'"?sep=([,;:|\t])"?[,;\t ]*\n', re.IGNORECASE)
 _RULE = re.compile(":?-+:?")  # under the header of a Markdown table
-_ROWS_SEARCHED, _COLUMNS_LISTED = 30, 20
+_MAX_ROWS_SEARCHED = 30  # for the header
+_MAX_COLUMNS_LISTED = 20  # in a warning or an error
 
 _log = logging.getLogger("forerun")
 
@@ -33,7 +34,7 @@ _log = logging.getLogger("forerun")
 class Row(NamedTuple):
     """A row that is not empty."""
 
-    line: int  # where it starts
+    line: int  # the line on which the row starts
     cells: list[str]
     delimiter: str
 
@@ -48,7 +49,7 @@ class Row(NamedTuple):
 
     @property
     def fields(self) -> list[str]:
-        """Those that it would give as a header."""
+        """The fields whose columns this row would name if it were the header."""
         found = set(self.names)
         return [field for field, names in _COLUMNS.items() if found.intersection(names)]
 
@@ -60,30 +61,32 @@ class Table:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_BYTES))
         self._name, self._declared = name, _DECLARATION.match(text)
         self._text = "\n" + text[self._declared.end() :] if self._declared else text
-        self._tops = {
-            delimiter: list(itertools.islice(self._rows(delimiter, strict=False), _ROWS_SEARCHED))
+        self._top_rows = {
+            delimiter: list(
+                itertools.islice(self._rows(delimiter, strict=False), _MAX_ROWS_SEARCHED)
+            )
             for delimiter in (self._declared[1] if self._declared else _DELIMITERS)
         }
         self._header = self._find_header()
 
     @property
     def is_unmistakable(self) -> bool:
-        """Whether this is a table whatever its name: its first line is wholly a header."""
+        """Whether the text is a table whatever the file's name: its first line is only a header."""
         header = self._header
         if self._declared or not header or header.delimiter == "|":
             return bool(self._declared)
-        return header == self._tops[header.delimiter][0] and self._is_only_names(header)
+        return header == self._top_rows[header.delimiter][0] and self._is_only_names(header)
 
     def records(self) -> Iterator[tuple[dict[str, str], str]]:
-        """Each row's fields, and its place."""
+        """Yields each row's fields, and its location in the file."""
         header = self._header
         if header is None:
             rows, columns = self._without_header()
         else:
-            rows, columns = self._below(header), self._columns(header)
+            rows, columns = self._rows_below(header), self._columns(header)
         for line, cells, _ in rows:
             record = {field: "".join(cells[at : at + 1]) for field, at in columns.items()}
-            yield {"prompt": ""} | {k: v for k, v in record.items() if v}, self._place(line)
+            yield {"prompt": ""} | {k: v for k, v in record.items() if v}, self._location(line)
 
     def _rows(self, delimiter: str, strict: bool = True) -> Iterator[Row]:
         # Files that were joined together have a byte order mark at the start of each.
@@ -97,22 +100,25 @@ class Table:
                 line = reader.line_num + 1
         except csv.Error:
             raise InputError(
-                f"{self._place(line)}: a quoted cell does not end where it should; put quotes "
+                f"{self._location(line)}: a quoted cell does not end where it should; put quotes "
                 'around the whole cell, and write each one inside it as ""'
             ) from None
 
     def _find_header(self) -> Row | None:
-        found = [row for top in self._tops.values() for row in _possible_headers(top)]
+        found = [row for top in self._top_rows.values() for row in _possible_headers(top)]
         found = [row for row in found if not self._is_sentence(row)]
         if not found:
             return None
         # Under another delimiter, the lines inside a quoted cell look like rows.
         first = min(found, key=lambda row: (row.line, -len(row.cells)))
-        starts = {row.line for row in self._tops[first.delimiter]}
+        starts = {row.line for row in self._top_rows[first.delimiter]}
         return max((row for row in found if row.line in starts), key=self._rank_as_header)
 
     def _rank_as_header(self, row: Row) -> tuple[int, ...]:
-        """The first that is plainly one wins. A title may be "Prompts", or "Questions, March"."""
+        """A sort key under which the first row that is clearly a header wins.
+
+        A title above the header may also name a column: "Prompts", or "Questions, March".
+        """
         singular = any(name in _PROMPT_NAMES for name in row.names)
         plain = len(row.fields) > 1 or (
             singular and len(row.filled) > 1 and not self._is_prose(row)
@@ -126,25 +132,28 @@ class Table:
         return len(names) > 1 and (is_known or is_terse)
 
     def _is_sentence(self, row: Row) -> bool:
-        """Such as "Make a table with the columns name, id, text"."""
+        """Whether a row is a sentence, such as "Make a table with the columns name, id, text"."""
         return self._is_prose(row) and any(len(cell.split()) > 2 for cell in row.cells)
 
     def _is_prose(self, row: Row) -> bool:
+        """Whether the row's line has a space after a delimiter, as prose has after a comma."""
         line = self._text.split("\n", row.line)[row.line - 1]
         return f"{row.delimiter} " in line
 
-    def _below(self, header: Row) -> Iterator[Row]:
-        if self._tops[header.delimiter][0] != header:
-            _log.info("%s is the header, so what is above it is left out", self._place(header.line))
+    def _rows_below(self, header: Row) -> Iterator[Row]:
+        if self._top_rows[header.delimiter][0] != header:
+            _log.info(
+                "%s is the header, so what is above it is left out", self._location(header.line)
+            )
         delimiter, width = header.delimiter, len(header.cells)
         if width == 1 and not self._declared:
-            # Only the delimiter is quoted, and a single column does not show which that was.
-            delimiter = _WHOLE_ROWS
-            for top in self._tops.values():
+            # Only cells that hold the delimiter are quoted, and one column does not show which.
+            delimiter = _NO_DELIMITER
+            for top in self._top_rows.values():
                 rest = [row for row in top if row.line > header.line]
                 widths = {len(row.filled) for row in rest}
                 if len(rest) > 1 and min(widths) == max(widths) > 1 and not self._is_prose(rest[0]):
-                    raise self._no_column(rest[0])
+                    raise self._no_column_error(rest[0])
         for row in self._rows(delimiter):
             if row.line <= header.line or (width > 1 and row.cells == header.cells):
                 continue
@@ -152,8 +161,8 @@ class Table:
                 continue
             if any(row.cells[width:]):
                 raise InputError(
-                    f"{self._place(row.line)}: the row has {len(row.cells)} cells and the header "
-                    f"{width}; put quotes around a cell that holds {delimiter!r}"
+                    f"{self._location(row.line)}: the row has {len(row.cells)} cells and the "
+                    f"header {width}; put quotes around a cell that holds {delimiter!r}"
                 )
             yield row
 
@@ -161,50 +170,50 @@ class Table:
         columns, names = {}, header.names
         for field in header.fields:
             known = (field,) if field in names else _COLUMNS[field]
-            places = [at for at, name in enumerate(names) if name in known]
-            if len(places) > 1:
+            indices = [at for at, name in enumerate(names) if name in known]
+            if len(indices) > 1:
                 raise InputError(
-                    f"{self._place(header.line)}: the {field} could be in any of the columns "
-                    f'{_listed([header.cells[at] for at in places])}; name just one "{field}"'
+                    f"{self._location(header.line)}: the {field} could be in any of the columns "
+                    f'{_listed([header.cells[at] for at in indices])}; name just one "{field}"'
                 )
-            columns[field] = places[0]
+            columns[field] = indices[0]
         if others := [c for at, c in enumerate(header.cells) if c and at not in columns.values()]:
             used = _listed([header.cells[columns["prompt"]]])
             _log.info("%s: the prompts are in %s; not read: %s", self._name, used, _listed(others))
         return columns
 
     def _without_header(self) -> tuple[Iterable[Row], dict[str, int]]:
-        """A single column needs none."""
-        top = max(self._tops.values(), key=_share_split)
+        """Returns the rows and the prompt's column. Only a single column may lack a header."""
+        top = max(self._top_rows.values(), key=_split_fraction)
         if not top:
             return [], {}
-        split = self._declared or _share_split(top) >= 0.5
-        rows = list(self._rows(top[0].delimiter if split else _WHOLE_ROWS))
+        split = self._declared or _split_fraction(top) >= 0.5
+        rows = list(self._rows(top[0].delimiter if split else _NO_DELIMITER))
         used = {at for row in rows for at, cell in enumerate(row.cells) if cell}
         if len(used) > 1:
-            raise self._no_column(max(top, key=lambda row: len(row.filled)))
+            raise self._no_column_error(max(top, key=lambda row: len(row.filled)))
         if rows:
             first = _listed(rows[0].filled)
             _log.warning('%s has no header "prompt", so %s is a prompt too', self._name, first)
         return rows, {"prompt": min(used, default=0)}
 
-    def _no_column(self, row: Row) -> InputError:
+    def _no_column_error(self, row: Row) -> InputError:
         return InputError(
-            f"{self._place(row.line)}: none of the columns {_listed(row.filled)} is known to hold "
-            'the prompts; name one "prompt", or for one prompt a line name the file .txt'
+            f"{self._location(row.line)}: none of the columns {_listed(row.filled)} is known to "
+            'hold the prompts; name one "prompt", or for one prompt a line name the file .txt'
         )
 
-    def _place(self, line: int) -> str:
+    def _location(self, line: int) -> str:
         return f"{self._name}, line {line}"
 
 
 def _possible_headers(top: Sequence[Row]) -> Iterator[Row]:
-    widest = 0  # of the rows right above
+    widest = 0  # the most filled cells in the unbroken run of rows right above
     header: Row | None = None
     for above, row in zip([None, *top], top, strict=False):
         widest = max(widest, len(above.filled)) if above and above.line == row.line - 1 else 0
-        # One known word under a row as wide is a value, such as the category "question". So is
-        # one further down a single column.
+        # A lone column name under a row as wide is a value, such as the category "question".
+        # So is a column name further down a single column.
         in_body = 1 < len(row.filled) <= widest or (
             len(row.filled) == 1 and header not in (None, above)
         )
@@ -212,10 +221,12 @@ def _possible_headers(top: Sequence[Row]) -> Iterator[Row]:
             yield (header := row)
 
 
-def _share_split(rows: Sequence[Row]) -> float:
+def _split_fraction(rows: Sequence[Row]) -> float:
     return sum(len(row.cells) > 1 for row in rows) / max(len(rows), 1)
 
 
 def _listed(cells: Sequence[str]) -> str:
-    more = f" and {len(cells) - _COLUMNS_LISTED} more" if len(cells) > _COLUMNS_LISTED else ""
-    return ", ".join(map(reprlib.repr, cells[:_COLUMNS_LISTED])) + more
+    more = (
+        f" and {len(cells) - _MAX_COLUMNS_LISTED} more" if len(cells) > _MAX_COLUMNS_LISTED else ""
+    )
+    return ", ".join(map(reprlib.repr, cells[:_MAX_COLUMNS_LISTED])) + more

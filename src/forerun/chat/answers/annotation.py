@@ -1,4 +1,4 @@
-"""Gives the Python API's results the parts of their answer."""
+"""Adds an answer's reasoning, content and tool calls to the Python API's results."""
 
 import json
 import secrets
@@ -10,7 +10,7 @@ from forerun.engine.results import Chunk, ToolCall
 
 
 class Annotator:
-    """Takes one answer's chunks in order."""
+    """Fills in the reasoning, content and tool calls of one answer's chunks, given in order."""
 
     def __init__(self, parser: AnswerParser) -> None:
         self._parser = parser

@@ -10,12 +10,12 @@ from forerun.text.channels import Channels
 
 @dataclass(frozen=True)
 class AnswerFormat:
-    """How one answer is to be written."""
+    """How one answer marks its reasoning and its tool calls, for the parser and the grammar."""
 
     syntax: CallSyntax = TAGGED
     several_calls: bool = False
     thinking: reasoning.Thinking = "no"
-    # Markers that are tokens of their own, which no text in a grammar can stand for.
+    # Markers that are special tokens. A grammar must name these by id, since no text matches them.
     marker_ids: Mapping[str, int] = field(default_factory=dict)
     channels: Channels | None = None
-    previews: bool = False  # a long call's arguments are shown while they are written
+    previews: bool = False  # stream a long call's arguments while the model writes them

@@ -1,4 +1,4 @@
-"""What an answer is made of, in terms that belong to no API."""
+"""The events that make up an answer, independent of any API's wire format."""
 
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -18,7 +18,7 @@ class ReasoningDelta:
 
 @dataclass(frozen=True)
 class CallDelta:
-    """More of the arguments of a long call, in a stream. Only a `ToolCall` makes the call whole."""
+    """A streamed piece of a long call's arguments. Only a `ToolCall` completes the call."""
 
     name: str
     text: str
@@ -29,7 +29,7 @@ class CallDelta:
 class ToolCall:
     name: str
     arguments: str  # JSON
-    sent: int = field(default=0, compare=False)  # so many of its characters have come as deltas
+    sent: int = field(default=0, compare=False)  # characters of `arguments` already sent as deltas
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 
 class TrailingSpace:
-    """Beside a marker, white space is layout. So it waits here until text follows it."""
+    """Holds back trailing white space until text follows, since before a marker it is layout."""
 
     def __init__(self) -> None:
         self._pieces: list[str] = []
 
     def hold(self, text: str) -> str:
-        """What is certain now: all that has come, but for the white space at its end."""
+        """Takes more text, and releases everything held except the white space at its end."""
         words = text.rstrip()
         certain = self.take() + words if words else ""
         self._pieces.append(text[len(words) :])

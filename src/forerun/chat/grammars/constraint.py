@@ -7,7 +7,11 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Constraint:
-    """At most one of the first four is given. It binds the answer, unless that calls a tool."""
+    """The form that an answer's text must have, and the rules for its tool calls.
+
+    At most one of `schema`, `regex`, `choices` and `grammar` is given. An answer that calls a tool
+    is exempt from it.
+    """
 
     schema: Mapping[str, Any] | None = None
     regex: str | None = None
@@ -16,9 +20,11 @@ class Constraint:
     strict: bool = False  # a schema that cannot be enforced in full is refused, not relaxed
     must_call: bool = False
     several_calls: bool = True
-    strict_tools: Collection[str] = ()  # their arguments are enforced even if a call is optional
-    withheld_tools: Collection[str] = ()  # the client has them, but does not allow them now
+    strict_tools: Collection[str] = ()  # whose arguments are enforced even if a call is optional
+    withheld_tools: Collection[str] = ()  # in the prompt, but ruled out by `tool_choice`
 
     @property
-    def binds_text(self) -> bool:
-        return any(one is not None for one in (self.schema, self.regex, self.choices, self.grammar))
+    def constrains_text(self) -> bool:
+        return any(
+            form is not None for form in (self.schema, self.regex, self.choices, self.grammar)
+        )

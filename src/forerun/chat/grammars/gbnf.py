@@ -1,4 +1,4 @@
-"""llama.cpp's grammars, in llguidance's Lark syntax."""
+"""Converts llama.cpp's GBNF grammars to llguidance's Lark syntax."""
 
 import re
 
@@ -12,19 +12,20 @@ _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
 
 
 def as_lark(grammar: str) -> str:
-    """Lark stays as it is.
+    """Converts GBNF to Lark. A grammar that is already Lark is returned unchanged.
 
-    llguidance's converter garbles \\u escapes, and confuses names that differ in case or dashes.
+    llguidance's converter garbles \\u escapes, and confuses names that differ in case or dashes,
+    so both are rewritten first.
     """
-    defined = [one["name"] for one in _PIECE.finditer(grammar) if one["defined"] is not None]
+    defined = [piece["name"] for piece in _PIECE.finditer(grammar) if piece["defined"] is not None]
     if is_lark_syntax(grammar) and "root" not in defined:
         return grammar
     names = {name: f"rule{number}" for number, name in enumerate(defined)} | {"root": "root"}
 
-    def mended(piece: re.Match[str]) -> str:
+    def rewritten(piece: re.Match[str]) -> str:
         return _ESCAPE.sub(_unescaped, piece[0]) if piece["text"] else names.get(piece[0], piece[0])
 
-    return gbnf_to_lark(_PIECE.sub(mended, grammar))
+    return gbnf_to_lark(_PIECE.sub(rewritten, grammar))
 
 
 def _unescaped(escape: re.Match[str]) -> str:

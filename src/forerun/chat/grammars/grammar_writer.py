@@ -9,19 +9,19 @@ from forerun.chat.answers import reasoning
 from forerun.chat.answers.answer_format import AnswerFormat
 from forerun.chat.grammars.constraint import Constraint
 from forerun.chat.grammars.json_schemas import fitted
-from forerun.chat.grammars.parameter_grammars import Lark, ParameterGrammar
-from forerun.chat.tools.call_openings import FUNCTION
+from forerun.chat.grammars.parameter_grammars import LarkHelpers, ParameterGrammar
+from forerun.chat.tools.call_openings import XML_FUNCTION_OPENER
 from forerun.chat.tools.call_syntax import BARE, GEMMA, HARMONY, NAMED, PYTHON, TAGGED, XML, Tool
 from forerun.errors import InputError
 from forerun.text import channels
 from forerun.utils.bugs import one_line
 from forerun.utils.sizes import format_size
 
-MOST_CALLS = 16
+MAX_CALLS = 16  # tool calls in one answer
 MAX_GRAMMAR_BYTES = 2 << 20  # without descriptions and other annotations
 
 # Free white space would let a model pad for ever, and without line breaks it writes worse JSON.
-_LAYOUT = {"whitespace_pattern": r"( |\n {0,24})"}
+_JSON_LAYOUT = {"whitespace_pattern": r"( |\n {0,24})"}
 _ANY_TEXT = "/(?s:.+)/"
 _AROUND_ARGUMENTS = {
     "xml": ("<function=NAME>\n", "</function>"),
@@ -34,7 +34,7 @@ class GrammarText(NamedTuple):
     """A grammar that is ready to compile."""
 
     text: str
-    relaxed: Sequence[str]  # keywords of its schemas that it leaves out
+    relaxed: Sequence[str]  # schema keywords that the grammar does not enforce
 
 
 class GrammarWriter:
@@ -52,14 +52,14 @@ class GrammarWriter:
         own = format.channels.markers if format.channels else {}
         self._ids = {**format.marker_ids, **{marker: id for id, marker in own.items()}}
         self._rules: dict[str, str] = {}
-        self._names: dict[str, str] = {}  # of the rules for parts, by their text
+        self._names: dict[str, str] = {}  # the name of each generated rule, by its text
         self._size = 0
-        self._others: list[dict[str, str]] = []
+        self._subgrammars: list[dict[str, str]] = []
         self._relaxed: set[str] = set()
 
     def write(self, tools: Sequence[Tool]) -> GrammarText:
         constraint, rules = self._constraint, self._rules
-        free = not constraint.must_call and not constraint.binds_text
+        free = not constraint.must_call and not constraint.constrains_text
         if not constraint.must_call:
             rules["value"] = self._free_text(bool(tools)) if free else self._value()
         if tools:
@@ -69,7 +69,7 @@ class GrammarWriter:
             for name in ("value", "calls")
             if name in rules
         )
-        rules["start"] = f"{self._thought()} ({answers})"
+        rules["start"] = f"{self._reasoning()} ({answers})"
         if tools:
             rules["call"] = " | ".join(self._call(index, tool) for index, tool in enumerate(tools))
         for index, tool in enumerate(tools):
@@ -84,7 +84,9 @@ class GrammarWriter:
         return GrammarText(text, sorted(self._relaxed))
 
     def _joined(self, lark: str) -> str:
-        return json.dumps({"grammars": [{"lark_grammar": lark}, *self._others]}, ensure_ascii=False)
+        return json.dumps(
+            {"grammars": [{"lark_grammar": lark}, *self._subgrammars]}, ensure_ascii=False
+        )
 
     def _value(self) -> str:
         # llguidance is slow to import.
@@ -92,41 +94,49 @@ class GrammarWriter:
 
         from forerun.chat.grammars.gbnf import as_lark
 
-        wanted = self._constraint
-        if wanted.schema is not None:
-            return self._json(wanted.schema, wanted.strict)
-        if wanted.regex is not None:
-            return f"/{regex_to_lark(wanted.regex, 'd')}/"
-        if wanted.choices is not None:
-            return " | ".join(json.dumps(choice, ensure_ascii=False) for choice in wanted.choices)
-        _check_size(len(wanted.grammar or ""))
+        constraint = self._constraint
+        if constraint.schema is not None:
+            return self._json(constraint.schema, constraint.strict)
+        if constraint.regex is not None:
+            return f"/{regex_to_lark(constraint.regex, 'd')}/"
+        if constraint.choices is not None:
+            return " | ".join(
+                json.dumps(choice, ensure_ascii=False) for choice in constraint.choices
+            )
+        _check_size(len(constraint.grammar or ""))
         try:
-            self._others.append({"name": "own", "lark_grammar": as_lark(wanted.grammar or "")})
+            self._subgrammars.append(
+                {"name": "own", "lark_grammar": as_lark(constraint.grammar or "")}
+            )
         except Exception as error:  # its parser raises nothing narrower
             raise InputError(f"this is neither GBNF nor Lark ({one_line(error)})") from None
         return "@own"
 
     def _free_text(self, may_call: bool) -> str:
-        """A marker that is a control token is no text. Another one ends the text, if `may_call`."""
+        """Returns the rule for unconstrained text.
+
+        A call marker that is a control token never matches as text. Any other marker ends the text
+        if `may_call`, and is otherwise forbidden.
+        """
         if self._syntax.opener:
-            markers = [*self._syntax.openers, *[FUNCTION] * (self._syntax == XML)]
-            spelt = "|".join(re.escape(one) for one in markers if one not in self._ids)
+            markers = [*self._syntax.openers, *[XML_FUNCTION_OPENER] * (self._syntax == XML)]
+            spelt = "|".join(re.escape(marker) for marker in markers if marker not in self._ids)
             if may_call or not spelt:
                 return f"{_ANY_TEXT}?"
             self._rules["NO_CALL"] = f"{_ANY_TEXT} & ~/(?s:.*)({spelt})(?s:.*)/"
             return "NO_CALL?"
-        # Without a marker, an answer that opens as a call does is one.
+        # In a syntax without markers, an answer that starts like a call is a call.
         self._rules["NO_CALL"] = _ANY_TEXT + r' & ~/\s*\{\s*"name"(?s:.*)/'
         return "NO_CALL?"
 
     def _json(self, schema: Mapping[str, Any], strict: bool) -> str:
         schema, relaxed = fitted(schema, strict)
         self._relaxed |= relaxed
-        options = {"x-guidance": _LAYOUT | {"lenient": not strict}}
+        options = {"x-guidance": _JSON_LAYOUT | {"lenient": not strict}}
         return f"%json {json.dumps(schema | options, ensure_ascii=False)}"
 
     def _arguments(self, function: Mapping[str, Any], free: bool) -> str:
-        """Parameters that a tool does not declare are left out, unless its schema invites them."""
+        """Returns the rule for a tool's arguments: only those declared, unless it allows more."""
         strict = function["name"] in self._constraint.strict_tools
         schema: dict[str, Any] = {"type": "object"}
         if strict or not free:
@@ -137,7 +147,9 @@ class GrammarWriter:
         if self._syntax.is_json:
             return self._json(schema, strict)
         schema, relaxed = fitted(schema, strict)
-        lark = Lark(self._rule, lambda part: self._json(part, strict), self._marker, self._up_to)
+        lark = LarkHelpers(
+            self._rule, lambda part: self._json(part, strict), self._marker, self._up_to
+        )
         grammar = ParameterGrammar(self._syntax.notation, schema, lark)
         text = grammar.write()
         if strict and grammar.relaxed:
@@ -152,29 +164,29 @@ class GrammarWriter:
         name = self._names.setdefault(text, f"part{len(self._names)}")
         self._rules[name + options] = text
         self._size += len(text)
-        _check_size(self._size)  # parts may repeat a definition, and so grow with the square
+        _check_size(self._size)  # rules may repeat a definition, and so grow quadratically
         return name
 
     def _marker(self, text: str) -> str:
         return f"<[{self._ids[text]}]>" if text in self._ids else json.dumps(text)
 
     def _up_to(self, marker: str) -> str:
-        """Any text, and then a marker."""
+        """Returns a rule for any text followed by the marker."""
         if marker in self._ids:
             return f"{_ANY_TEXT}? {self._marker(marker)}"
         return self._rule(f"/(?s:.*)/ {json.dumps(marker)}", "[lazy]")
 
-    def _thought(self) -> str:
+    def _reasoning(self) -> str:
         if self._format.thinking in ("no", "closed"):
             return ""
         if self._style == "harmony":
-            opening, rest = self._header("analysis"), self._end_of_message()
+            opener, rest = self._header("analysis"), self._end_of_message()
         elif self._style == "gemma":
-            opening, rest = self._marker(channels.GEMMA_OPEN), self._up_to(channels.GEMMA_CLOSE)
+            opener, rest = self._marker(channels.GEMMA_OPEN), self._up_to(channels.GEMMA_CLOSE)
         else:
-            opening = self._marker(reasoning.OPEN)
+            opener = self._marker(reasoning.OPEN)
             rest = self._up_to(reasoning.CLOSE) + r" /\n\n?/?"
-        return rest if self._format.thinking == "does" else f"({opening} {rest})?"
+        return rest if self._format.thinking == "does" else f"({opener} {rest})?"
 
     def _answer(self) -> str:
         has_header = self._format.channels and not self._format.channels.in_text
@@ -183,24 +195,24 @@ class GrammarWriter:
         )
 
     def _header(self, channel: str) -> str:
-        """Of a message in harmony, with or without its type."""
+        """Returns the rule for a harmony message's header, with or without a content type."""
         kind = f'(" " {self._marker(channels.CONSTRAIN)}? "json")?'
-        opening, closing = map(self._marker, (channels.CHANNEL, channels.MESSAGE))
-        return f"{opening} {json.dumps(channel)} {kind} {closing}"
+        opener, closer = map(self._marker, (channels.CHANNEL, channels.MESSAGE))
+        return f"{opener} {json.dumps(channel)} {kind} {closer}"
 
     def _end_of_message(self) -> str:
         return f'{self._up_to(channels.END)} {self._marker(channels.START)} "assistant"'
 
     def _calls(self, after_text: bool) -> str:
         syntax = self._syntax
-        if syntax == BARE:  # its templates take back only one call
+        if syntax == BARE:  # Llama 3's templates accept only one call in a message
             return "call"
         if syntax == HARMONY:  # a call ends the answer
             preamble = f"({self._header('commentary')} {self._end_of_message()})? "
             return preamble * after_text + "call"
 
         def more(further: str) -> str:
-            return f"({further}){{0,{MOST_CALLS - 1}}}" if self._format.several_calls else ""
+            return f"({further}){{0,{MAX_CALLS - 1}}}" if self._format.several_calls else ""
 
         opener, closer = self._marker(syntax.opener), self._marker(syntax.closer)
         first = self._up_to(syntax.opener) if after_text else opener
@@ -213,16 +225,20 @@ class GrammarWriter:
             return f'{first} "[" call ' + more('", " call') + f' "]" {closer}'
         if syntax == GEMMA:
             return f"{first} call {closer} {more(f'{opener} call {closer}')}"
-        block = rf'"\n"? call "\n"? {closer}'
+        closed_call = rf'"\n"? call "\n"? {closer}'
         if syntax == XML:
-            return f"{first} {block} " + more(rf'"\n" {opener} {block}')
+            return f"{first} {closed_call} " + more(rf'"\n" {opener} {closed_call}')
         if syntax != TAGGED:
             return f'{first} " "? {listed}'
-        return f"{first} ({listed} {closer} | {block} " + more(rf'"\n" {opener} {block}') + ")"
+        return (
+            f"{first} ({listed} {closer} | {closed_call} "
+            + more(rf'"\n" {opener} {closed_call}')
+            + ")"
+        )
 
     def _call(self, index: int, tool: Tool) -> str:
         name, syntax = json.dumps(tool["function"]["name"]), self._syntax
-        if syntax == HARMONY:  # its recipient comes before the channel, or after it
+        if syntax == HARMONY:  # the recipient comes before the channel, or after it
             to = f" to=functions.{tool['function']['name']}"
             headers = (
                 f"{json.dumps(to)} {self._header('commentary')} | {self._header(f'commentary{to}')}"
@@ -235,12 +251,12 @@ class GrammarWriter:
         if syntax == NAMED:
             id = f"({self._marker(syntax.before_id)} /[a-zA-Z0-9]{{9}}/)?"
             return f"{name} {id} {self._marker(syntax.before_arguments)} arguments{index}"
-        opening = json.dumps(f'{{"name": {name}, "{syntax.arguments_key}": ')
-        return f'{opening} arguments{index} "}}"'
+        prefix = json.dumps(f'{{"name": {name}, "{syntax.arguments_key}": ')
+        return f'{prefix} arguments{index} "}}"'
 
 
 def _declares_all(schema: Mapping[str, Any]) -> bool:
-    """Whether its own `properties` are all that it names."""
+    """Whether a schema names no property beyond its own `properties`."""
     names, required = schema.get("properties"), schema.get("required")
     if not isinstance(names, dict) or schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
         return False

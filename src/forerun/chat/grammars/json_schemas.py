@@ -10,16 +10,16 @@ from urllib.parse import unquote
 from forerun.chat.grammars.schema_numbers import check_literal, fit_bounds
 from forerun.errors import InputError
 
-MAX_DEPTH = 2000  # of schemas within schemas, references included. Twice that overflows its stack
-MAX_OPTIONAL = 1000  # properties of one object. Their cost grows with the square
+MAX_DEPTH = 2000  # of nested schemas, references included. Twice that overflows llguidance's stack
+MAX_OPTIONAL = 1000  # optional properties of one object, whose cost grows quadratically
 MAX_LITERAL = 1 << 16  # characters of one const or enum value, which each step tokenizes anew
 
-_ONE_OR_LIST = (
+_SUBSCHEMA_KEYWORDS = (
     *("items", "prefixItems", "additionalItems", "additionalProperties"),
     *("allOf", "anyOf", "oneOf"),
 )
-_BY_NAME = ("properties", "patternProperties")
-# llguidance would name these too, but only once it has compiled, when a stream may have begun.
+_SUBSCHEMA_MAP_KEYWORDS = ("properties", "patternProperties")
+# llguidance would report these too, but only after compiling, when a stream may have begun.
 _UNENFORCED = {
     *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
     *("propertyNames", "dependentRequired", "dependentSchemas", "dependencies"),
@@ -32,7 +32,7 @@ _Schema = dict[str, Any]
 
 
 def fitted(schema: Mapping[str, Any], strict: bool) -> tuple[_Schema, set[str]]:
-    """A copy to compile, and the keywords that it has lost, which `strict` forbids.
+    """Returns a copy of the schema to compile, and the keywords dropped. `strict` refuses any.
 
     llguidance itself reports or refuses the keywords that it does not know.
     """
@@ -59,7 +59,7 @@ def fitted(schema: Mapping[str, Any], strict: bool) -> tuple[_Schema, set[str]]:
 
 
 def _nodes(root: _Schema) -> Iterator[_Schema]:
-    """Each once, depth first and through references, as the compiler goes."""
+    """Yields each subschema once, depth first and through references, in the compiler's order."""
     seen: set[int] = set()
     stack, defined = [(root, 1)], list[tuple[_Schema, int]]()
     while stack or defined:
@@ -73,22 +73,27 @@ def _nodes(root: _Schema) -> Iterator[_Schema]:
                 "included; flatten it"
             )
         yield node
-        inner = [one for name in _ONE_OR_LIST for one in _listed(node.get(name))]
-        inner += [*_values(node, _BY_NAME), referent(node, root)]
-        stack += [(one, depth + 1) for one in reversed(inner) if isinstance(one, dict)]
-        defined += [(one, 1) for one in _values(node, DEFINITIONS) if isinstance(one, dict)]
+        children = [child for name in _SUBSCHEMA_KEYWORDS for child in _as_list(node.get(name))]
+        children += [*_values(node, _SUBSCHEMA_MAP_KEYWORDS), resolve_ref(node, root)]
+        stack += [(child, depth + 1) for child in reversed(children) if isinstance(child, dict)]
+        defined += [(child, 1) for child in _values(node, DEFINITIONS) if isinstance(child, dict)]
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _values(node: _Schema, names: tuple[str, ...]) -> list[Any]:
-    return [one for name in names if isinstance(by := node.get(name), dict) for one in by.values()]
+    return [
+        value
+        for name in names
+        if isinstance(mapping := node.get(name), dict)
+        for value in mapping.values()
+    ]
 
 
-def referent(node: Any, root: _Schema) -> Any:
-    """What a reference within the document points to, or None."""
+def resolve_ref(node: Any, root: _Schema) -> Any:
+    """Returns what a node's `$ref` points to within the document, or None."""
     reference = node.get("$ref") if isinstance(node, dict) else None
     if not isinstance(reference, str) or not reference.startswith("#/"):
         return None
@@ -100,14 +105,14 @@ def referent(node: Any, root: _Schema) -> Any:
 
 
 def _check_size(node: _Schema) -> None:
-    required = {name for name in _listed(node.get("required")) if isinstance(name, str)}
+    required = {name for name in _as_list(node.get("required")) if isinstance(name, str)}
     names = properties.keys() if isinstance(properties := node.get("properties"), dict) else set()
     if (optional := len(names - required)) > MAX_OPTIONAL:
         raise InputError(
             f"an object has {optional} optional properties, and the limit is {MAX_OPTIONAL}; "
             "require some, or nest them"
         )
-    for literal in (node.get("const"), *_listed(node.get("enum")), *names):
+    for literal in (node.get("const"), *_as_list(node.get("enum")), *names):
         if (length := len(str(literal))) > MAX_LITERAL:
             raise InputError(
                 f"a const, enum value or name has {length} characters, and the limit is "
@@ -116,22 +121,22 @@ def _check_size(node: _Schema) -> None:
 
 
 def _require_tag(node: _Schema, root: _Schema) -> None:
-    """A discriminated union's branches exclude each other once their tag has to be written."""
+    """Makes a discriminated union's tag required, so that its `oneOf` can become an `anyOf`."""
     match node:
         case {"discriminator": {"propertyName": str(tag)}, "oneOf": list(branches)} if (
             "anyOf" not in node
         ):
             for branch in branches:
-                match object_ := referent(branch, root) or branch:
+                match object_ := resolve_ref(branch, root) or branch:
                     case {"properties": dict(properties)} if tag in properties:
-                        if tag not in (required := _listed(object_.get("required"))):
+                        if tag not in (required := _as_list(object_.get("required"))):
                             object_["required"] = [*required, tag]
             del node["discriminator"]
             node["anyOf"] = node.pop("oneOf")
 
 
 def _relax(node: _Schema, strict: bool) -> Iterator[str]:
-    """Takes out what llguidance refuses even when it is told to be lenient."""
+    """Removes and yields the keywords that llguidance refuses even in lenient mode."""
     yield from fit_bounds(node)
     for keyword in () if strict else _UNENFORCED & node.keys():
         del node[keyword]
@@ -139,28 +144,30 @@ def _relax(node: _Schema, strict: bool) -> Iterator[str]:
     if not strict and _needs_optional_properties(node):
         del node["minProperties"]
         yield "minProperties"
-    if isinstance(pattern := node.get("pattern"), str) and _is_beyond_reach(pattern):
+    if isinstance(pattern := node.get("pattern"), str) and _is_unsupported_pattern(pattern):
         del node["pattern"]
         yield "pattern"
     patterns = node.get("patternProperties")
-    if isinstance(patterns, dict) and any(map(_is_beyond_reach, patterns)):
+    if isinstance(patterns, dict) and any(map(_is_unsupported_pattern, patterns)):
         del node["patternProperties"]
         node["additionalProperties"] = {"anyOf": list(patterns.values())}
         yield "patternProperties"
-    # It would look into a reference to see whether branches overlap, and a recursive one fails.
-    refers = any(isinstance(one, dict) and "$ref" in one for one in _listed(node.get("oneOf")))
+    # llguidance follows references to see whether branches overlap, and fails on a recursive one.
+    refers = any(
+        isinstance(branch, dict) and "$ref" in branch for branch in _as_list(node.get("oneOf"))
+    )
     if refers and not strict and "anyOf" not in node:
         node["anyOf"] = node.pop("oneOf")
         yield "oneOf"
 
 
 def _needs_optional_properties(node: _Schema) -> bool:
-    least, required = node.get("minProperties"), _listed(node.get("required"))
+    minimum, required = node.get("minProperties"), _as_list(node.get("required"))
     named = len(_values(node, ("properties",)))
-    return isinstance(least, int) and max(len(required), 1) < least and len(required) < named
+    return isinstance(minimum, int) and max(len(required), 1) < minimum and len(required) < named
 
 
-def _string_fault(**keywords: str) -> str:
+def _string_schema_error(**keywords: str) -> str:
     from forerun.sampling.grammar_compiler import fault_of  # llguidance is slow to import
 
     return fault_of(f"start: %json {json.dumps({'type': 'string', **keywords})}")
@@ -168,12 +175,12 @@ def _string_fault(**keywords: str) -> str:
 
 @functools.lru_cache(64)
 def _knows_format(name: str) -> bool:
-    return not _string_fault(format=name)
+    return not _string_schema_error(format=name)
 
 
-def _is_beyond_reach(pattern: str) -> bool:
-    """It is valid, but llguidance does not take it: it looks around, refers back, or the like."""
-    if not (fault := _string_fault(pattern=pattern)):
+def _is_unsupported_pattern(pattern: str) -> bool:
+    """Whether a regex is valid but llguidance refuses it, as for look-around or backreferences."""
+    if not (fault := _string_schema_error(pattern=pattern)):
         return False
     if re.search("^error: (look-around|backreferences)", fault, re.MULTILINE):
         return True

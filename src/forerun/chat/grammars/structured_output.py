@@ -1,4 +1,4 @@
-"""Works out how an answer is to be written, and the grammar that holds it to that."""
+"""Works out an answer's format, and the grammar that enforces it."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from forerun.chat.answers import reasoning
 from forerun.chat.answers.answer_format import AnswerFormat
-from forerun.chat.answers.thought_budget import ThoughtLimit
+from forerun.chat.answers.thought_budget import ReasoningLimit
 from forerun.chat.grammars.grammar_writer import GrammarText, GrammarWriter
 from forerun.chat.query import Blame, Query, QueryPart
 from forerun.chat.templates.encoder import ChatEncoder
@@ -23,7 +23,7 @@ _log = logging.getLogger("forerun")
 
 
 class StructuredOutput(Portable):
-    """One model's formats and grammars. Nothing is built until one is asked for."""
+    """Builds one model's answer formats and grammars. The compiler is built on first use."""
 
     def __init__(self, encoder: ChatEncoder, vocabulary: int, end_tokens: Collection[int]) -> None:
         self._encoder, self._tokenizer = encoder, encoder.tokenizer
@@ -31,7 +31,7 @@ class StructuredOutput(Portable):
 
     @cached_property
     def compiler(self) -> "GrammarCompiler | None":
-        """None if grammars cannot be used with the tokenizer."""
+        """The grammar compiler, or None if grammars cannot be used with the tokenizer."""
         # llguidance is slow to import.
         from forerun.sampling.grammar_compiler import GrammarCompiler
 
@@ -45,7 +45,10 @@ class StructuredOutput(Portable):
     def thinking(
         self, query: Query, prompt: Sequence[int], begun: str | None
     ) -> reasoning.Thinking | None:
-        """None if the model never thinks. `begun` is the answer so far, if that is continued."""
+        """Returns where the prompt leaves the model's reasoning, or None if it never reasons.
+
+        `begun` is the partial answer, if the model is to continue one.
+        """
         template = self._encoder.template_for(query.tools)
         has_closer = self._tokenizer.core.token_to_id(reasoning.CLOSE) is not None
         if not (template.thinks or template.channel_style or has_closer):
@@ -55,24 +58,24 @@ class StructuredOutput(Portable):
             return "does" if is_open else "no"
         return reasoning.thinking_after(self._tokenizer.decode(prompt[-16:], True))
 
-    def thought_limit(
+    def reasoning_limit(
         self, query: Query, params: SamplingParams, thinking: reasoning.Thinking | None
-    ) -> ThoughtLimit | None:
+    ) -> ReasoningLimit | None:
         if thinking in (None, "no"):
             return None
         template, budget = self._encoder.template_for(query.tools), params.thinking_budget
         is_off = params.chat_template_kwargs.get("enable_thinking") is False
         if is_off and thinking == "may" and not template.has_switch:
-            budget = 0  # the prompt could not say so
+            budget = 0  # the template has no switch for turning reasoning off
         style = template.channel_style
-        return None if budget is None else ThoughtLimit(budget, style, thinking == "does")
+        return None if budget is None else ReasoningLimit(budget, style, thinking == "does")
 
-    def channels(self, query: Query, continues: bool, in_thought: bool) -> Channels | None:
+    def channels(self, query: Query, continues: bool, in_reasoning: bool) -> Channels | None:
         if not (style := self._encoder.template_for(query.tools).channel_style):
             return None
         found = {marker: self._tokenizer.core.token_to_id(marker) for marker in MARKERS[style]}
         ids = {id: marker for marker, id in found.items() if id is not None}
-        return Channels(style, ids, continues, in_thought) if len(ids) == len(found) else None
+        return Channels(style, ids, continues, in_reasoning) if len(ids) == len(found) else None
 
     def format(self, query: Query, thinking: reasoning.Thinking | None) -> AnswerFormat:
         if not query.splits_answer:
@@ -86,21 +89,24 @@ class StructuredOutput(Portable):
         return AnswerFormat(syntax, several, thinking or "no", ids, previews=query.streams)
 
     def _is_opaque(self, query: Query, token: int) -> bool:
-        """Where no grammar can follow, the compiler is not worth building."""
-        if query.tools or query.constraint.binds_text:
+        """Whether a token is special, so that only its id identifies it.
+
+        If the query can have no grammar, this avoids building the compiler.
+        """
+        if query.tools or query.constraint.constrains_text:
             return bool(self.compiler and self.compiler.is_opaque(token))
         return token in self._tokenizer.control_spellings
 
     def grammars(
         self, query: Query, format: AnswerFormat, blame: Blame
     ) -> list[tuple[QueryPart, GrammarText]]:
-        """As `CheckedQuery` has them."""
-        wanted, grammars = query.constraint, list[tuple[QueryPart, GrammarText]]()
+        """Writes the query's grammars, for `CheckedQuery.grammars`."""
+        constraint, grammars = query.constraint, list[tuple[QueryPart, GrammarText]]()
         parts: list[QueryPart] = (
-            ["constraint"] if wanted.binds_text and not wanted.must_call else []
+            ["constraint"] if constraint.constrains_text and not constraint.must_call else []
         )
         tools = query.callable_tools
-        if tools and (parts or wanted.must_call or wanted.strict_tools):
+        if tools and (parts or constraint.must_call or constraint.strict_tools):
             parts.append("tools")
         if not parts and len(tools) < len(query.tools) and self.compiler:
             parts.append("tools")  # without a grammar, a withheld tool's call would come as text
@@ -108,7 +114,9 @@ class StructuredOutput(Portable):
             with blame(part):
                 if self.compiler is None:
                     raise InputError("grammars cannot be used with this model's tokenizer")
-                writer = GrammarWriter(format, wanted, self._tokenizer.control_spellings.values())
+                writer = GrammarWriter(
+                    format, constraint, self._tokenizer.control_spellings.values()
+                )
                 grammars.append((part, writer.write(tools if part == "tools" else ())))
         return grammars
 

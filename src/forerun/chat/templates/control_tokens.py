@@ -2,7 +2,7 @@
 
 A template may trim, cut and join texts, so looking for whole spellings in them is not enough.
 Instead each bracket in them is disguised, and all control tokens in the rendered prompt are then
-the template's. Those get secret spellings, which are the only ones that the tokenizer here knows.
+the template's. These are respelt as secret strings, the only spellings that our tokenizer knows.
 """
 
 import itertools
@@ -20,14 +20,14 @@ from forerun.text.tokenizer import Tokenizer, token_ids
 _DISGUISES = {character: f"^`{number}" for number, character in enumerate("^<>[]")}
 _BREAK = "^`9"  # goes inside a spelling that has no bracket, and stands for nothing
 
-_MODELS_OWN = {reasoning.OPEN, reasoning.CLOSE, *TAGGED.markers, *NAMED.markers}
+_GENERATED_MARKERS = {reasoning.OPEN, reasoning.CLOSE, *TAGGED.markers, *NAMED.markers}
 _MARKER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
-_BARRED = re.compile(r"<[|｜].*>|<.*[|｜]>")
+_PIPE_MARKER = re.compile(r"<[|｜].*>|<.*[|｜]>")
 _HTML = {"<code>", "</code>"}  # SmolLM3's template mentions them, but they are everyday text
 
 
 def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest. It is a tree, as thousands of alternatives would be tried in turn."""
+    """Returns a regex for the longest of `spellings`: a trie, since there may be thousands."""
 
     def tree(endings: list[str], depth: int) -> str:
         if len(endings) == 1 or depth > 32:
@@ -60,22 +60,26 @@ class ControlTokens:
         self._name, core = tokenizer.name, tokenizer.core
         added = core.get_added_tokens_decoder()
         mentioned = {marker for source in templates for marker in _MARKER.findall(source)}
-        markers = (mentioned | _MODELS_OWN | {RESULT_OPENER, RESULT_CLOSER}) - _HTML
+        markers = (mentioned | _GENERATED_MARKERS | {RESULT_OPENER, RESULT_CLOSER}) - _HTML
         special = {token.content for token in added.values() if token.special}
         controls = special | {
             token.content
             for token in added.values()
-            if token.content in markers or _BARRED.fullmatch(token.content)
+            if token.content in markers or _PIPE_MARKER.fullmatch(token.content)
         }
         self._controls = _any_of(controls)
-        self._bracketless = _any_of(one for one in controls if not set(one) & set("<>[]"))
+        self._bracketless = _any_of(
+            control for control in controls if not set(control) & set("<>[]")
+        )
         # A template may look for these in a text, and they make no control token.
-        harmless = {one for one in mentioned if not self._controls.search(one)}
+        harmless = {marker for marker in mentioned if not self._controls.search(marker)}
         self._harmless = _any_of(map(_without_brackets, harmless))
-        self._in_answers = _any_of(map(_without_brackets, harmless | (_MODELS_OWN - special)))
+        self._in_answers = _any_of(
+            map(_without_brackets, harmless | (_GENERATED_MARKERS - special))
+        )
 
         secret = secrets.token_hex(8)
-        self._secrets = {one: f"<{secret}{number}>" for number, one in enumerate(controls)}
+        self._secrets = {control: f"<{secret}{number}>" for number, control in enumerate(controls)}
         self._core = tokenizers.Tokenizer(core.model)  # shared, not copied
         self._core.normalizer, self._core.pre_tokenizer = core.normalizer, core.pre_tokenizer
         respelt = {
@@ -95,14 +99,17 @@ class ControlTokens:
         return self._disguised(text, self._harmless)
 
     def disguised_answer(self, text: str) -> str:
-        """The markers of thoughts and calls stay, if the model itself writes them as text."""
+        """Disguises a past answer, but keeps the reasoning and call markers that models generate.
+
+        A marker that is a special token, or that the answer only mentions, is still disguised.
+        """
         # A marker that is cut after its bracket is not recognised, and so is disguised.
         cuts = [0, *(at + 1 for at in reasoning.mentions(text)), len(text)]
         pieces = (text[start:end] for start, end in itertools.pairwise(cuts))
         return "".join(self._disguised(piece, self._in_answers) for piece in pieces)
 
     def encode(self, prompt: str) -> list[int]:
-        """The tokens of what a template has made of disguised texts."""
+        """Tokenizes a prompt that a template has rendered from disguised texts."""
         text = undisguised(self._controls.sub(lambda found: self._secrets[found[0]], prompt))
         ids = token_ids(self._core, text, False, self._name)
         return list(map(self._ids.get, ids, ids))

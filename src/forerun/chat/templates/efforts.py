@@ -1,37 +1,44 @@
-"""Tells a template how hard to think, by the variable and the levels that it has."""
+"""Maps a reasoning effort to the variable and the levels that a template has."""
 
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 EFFORT = "reasoning_effort"
 LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")
-_USUAL = ("low", "medium", "high")
+_USUAL_LEVELS = ("low", "medium", "high")
 
 
 class Efforts(NamedTuple):
-    """The levels that one template knows. Without any, it reads no effort."""
+    """The effort levels that one template knows. With no levels, the template ignores effort."""
 
     levels: tuple[str, ...] = ()
-    variable: str | None = None  # or else a level is a flag, such as Nemotron's low_effort
+    variable: str | None = None  # if None, each level is a flag, such as Nemotron's low_effort
 
     def variables(self, wanted: object) -> dict[str, Any]:
-        """For the nearest level, and between two the higher. Other values pass as they are."""
+        """Returns the template variables for the nearest known level, the higher in a tie.
+
+        A value that is not in `LEVELS` gives none, and so reaches the template unchanged.
+        """
         if wanted not in LEVELS or not self.levels:
             return {}
         level = min(
-            reversed(self.levels), key=lambda one: abs(LEVELS.index(one) - LEVELS.index(wanted))
+            reversed(self.levels), key=lambda known: abs(LEVELS.index(known) - LEVELS.index(wanted))
         )
         return {self.variable: level} if self.variable else {f"{level}_effort": True}
 
 
 def probed_efforts(source: str, names: Collection[str], render: Callable[..., str]) -> Efforts:
-    """`names` are the template's variables. `render` takes some, and gives nothing if refused."""
+    """Finds a template's effort levels by rendering it with each.
+
+    `names` are the template's variables. `render` takes variables, and returns "" if they are
+    refused.
+    """
     for variable in (EFFORT, "reasoning_strength"):
         if variable in names:
-            taken = tuple(level for level in LEVELS if render(**{variable: level}))
-            if len(taken) == len(LEVELS):  # it refuses nothing, so go by what it spells
-                spelt = tuple(one for one in LEVELS if f"'{one}'" in source.replace('"', "'"))
-                taken = spelt if len(spelt) > 1 else _USUAL
-            return Efforts(taken, variable)
+            accepted = tuple(level for level in LEVELS if render(**{variable: level}))
+            if len(accepted) == len(LEVELS):  # no level is refused, so go by those in the source
+                spelt = tuple(level for level in LEVELS if f"'{level}'" in source.replace('"', "'"))
+                accepted = spelt if len(spelt) > 1 else _USUAL_LEVELS
+            return Efforts(accepted, variable)
     flags = tuple(level for level in ("low", "medium") if f"{level}_effort" in names)
     return Efforts((*flags, "high") if flags else ())

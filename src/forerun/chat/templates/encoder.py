@@ -1,10 +1,10 @@
-"""From a conversation to the tokens of a prompt."""
+"""Turns a conversation into the tokens of a prompt."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from forerun.chat.messages import Message, checked_messages, with_texts
+from forerun.chat.messages import Message, checked_messages, map_strings
 from forerun.chat.templates.control_tokens import ControlTokens, undisguised
 from forerun.chat.templates.repairs import KINDS
 from forerun.chat.templates.template import ChatTemplate, read_template
@@ -21,22 +21,24 @@ _PLACEHOLDER = "\ue000"
 class ChatEncoder(Portable):
     """A checkpoint's chat templates together with its tokenizer. `template` may be None.
 
-    `instead` is the source of a template that takes the place of them all.
+    `override` is the source of a template that replaces all of the checkpoint's.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, checkpoint: Checkpoint, instead: str | None = None
+        self, tokenizer: Tokenizer, checkpoint: Checkpoint, override: str | None = None
     ) -> None:
         self.tokenizer = tokenizer
         settings, named = checkpoint.json(TOKENIZER_CONFIG), tokenizer.named_tokens
         self.template = read_template(checkpoint, settings, named, "default")
         self._tool_template = read_template(checkpoint, settings, named, "tool_use")
-        if instead is not None:
+        if override is not None:
             self.template, self._tool_template = (
-                ChatTemplate(instead, "--chat-template", named),
+                ChatTemplate(override, "--chat-template", named),
                 None,
             )
-        self._templates = [one for one in (self.template, self._tool_template) if one]
+        self._templates = [
+            template for template in (self.template, self._tool_template) if template
+        ]
 
     @property
     def reads_effort(self) -> bool:
@@ -58,12 +60,12 @@ class ChatEncoder(Portable):
         return template
 
     def around_a_question(self) -> tuple[str, str]:
-        """What the template writes before and after a user's first message."""
-        before, _, after = self._with_a_question().partition(_PLACEHOLDER)
+        """Returns what the template writes before and after a user's first message."""
+        before, _, after = self._render_placeholder().partition(_PLACEHOLDER)
         return before, after
 
     def shows_a_question(self) -> bool:
-        return _PLACEHOLDER in self._with_a_question()
+        return _PLACEHOLDER in self._render_placeholder()
 
     def encode(
         self,
@@ -73,14 +75,15 @@ class ChatEncoder(Portable):
         *,
         continues: bool = False,
     ) -> list[int]:
-        """Only the template makes control tokens; in a message, their spelling stays text.
+        """Renders a conversation with the chat template, and tokenizes the prompt.
 
+        Only the template makes control tokens; in a message, their spelling stays text.
         With `continues`, or the variable `continue_final_message`, the last message is left open.
         """
         template, controls = self.template_for(tools), self._controls
 
         def disguised(value: Any) -> Any:
-            return with_texts(lambda text: controls.disguised(whole_characters(text)), value)
+            return map_strings(lambda text: controls.disguised(whole_characters(text)), value)
 
         turns = []
         for message in checked_messages(messages):
@@ -95,7 +98,7 @@ class ChatEncoder(Portable):
         except InputError as error:  # a template's refusal may quote a message
             raise InputError(undisguised(str(error))) from None
 
-    def _with_a_question(self) -> str:
+    def _render_placeholder(self) -> str:
         turn = [{"role": "user", "content": _PLACEHOLDER}]
         return self.template.render(turn) if self.template else ""
 

@@ -1,4 +1,4 @@
-"""Changes that make a conversation fit a template. None loses a text or alters what it is given."""
+"""Repairs that make a conversation fit a template. No repair loses text or mutates its input."""
 
 import hashlib
 import itertools
@@ -25,14 +25,14 @@ Repair: TypeAlias = Callable[[Turns], Turns]
 
 KINDS = {"system": "s", "user": "u", "assistant": "a", "tool": "t"}
 EMPTY_THOUGHT = f"{OPEN}\n\n{CLOSE}\n"
-_BETWEEN_TEXTS = "\n\n"
-_THOUGHTS = ("reasoning_content", "thinking")
-_NOTE = secrets.token_hex(12)
-_NOTE_ID_BYTES = 16
+_TEXT_SEPARATOR = "\n\n"
+_REASONING_FIELDS = ("reasoning_content", "thinking")
+_NOTE_DELIMITER = secrets.token_hex(12)
+_NOTE_ID_BYTES = 16  # a UUID, which keeps equal notes distinct
 
 
 def kind(turn: Turn) -> str:
-    """One letter: that of its role, "c" if it holds calls, or "x" for an unusual role."""
+    """Returns a turn's letter: its role's, "c" if it holds calls, or "x" for an unusual role."""
     return "c" if "tool_calls" in turn else KINDS.get(turn["role"], "x")
 
 
@@ -51,16 +51,17 @@ def where(pattern: str, change: Repair) -> Repair:
 
 
 def joined(turns: Turns) -> Turns:
-    """One turn, with the last one's role and calls."""
-    fields = {"content", *(name for turn in turns for name in _THOUGHTS if name in turn)}
+    """Merges turns into one, with the last turn's role and calls."""
+    fields = {"content", *(name for turn in turns for name in _REASONING_FIELDS if name in turn)}
     texts = {
-        name: _BETWEEN_TEXTS.join(turn[name] for turn in turns if turn.get(name)) for name in fields
+        name: _TEXT_SEPARATOR.join(turn[name] for turn in turns if turn.get(name))
+        for name in fields
     }
     return [turns[-1] | texts]
 
 
 def into_result(turns: Turns) -> Turns:
-    """The messages after a result are added to it."""
+    """Appends the messages that follow a tool's result to that result."""
     return [{**turns[0], "content": joined(turns)[0]["content"]}]
 
 
@@ -76,18 +77,22 @@ def results_as_user(syntax: CallSyntax | None) -> Repair:
     return change
 
 
-def after_empty(role: str) -> Repair:
-    """Puts an empty message before the last of the turns."""
+def insert_empty(role: str) -> Repair:
+    """Returns a repair that inserts an empty message of `role` before the last turn."""
     return lambda turns: [*turns[:-1], {"role": role, "content": ""}, turns[-1]]
 
 
 def system_into_user(turns: Turns) -> Turns:
-    """The system prompt opens the user's first message, or stands in for it."""
+    """Prepends the system prompt to the user's first message, or makes it that message."""
     return where("^su?", lambda found: joined(as_user(found)))(turns)
 
 
 def system_into_last_user(turns: Turns) -> Turns:
-    """For a template that puts it there itself, but only if the conversation ends there."""
+    """Moves the system prompt into the user's last message.
+
+    This is for templates that do so themselves, but only if the conversation ends with that
+    message.
+    """
     kinds = "".join(map(kind, turns))
     if kinds[0] != "s" or kinds[-1] == "u" or (last := kinds.rfind("u")) < 0:
         return turns
@@ -115,8 +120,11 @@ def calls_as_text(syntax: CallSyntax | None) -> Repair:
     return where("c", change)
 
 
-def after_empty_thought(turns: Turns) -> Turns:
-    """After a call with no thought before it, SmolLM3 thinks its answer and then rambles."""
+def with_empty_reasoning(turns: Turns) -> Turns:
+    """Puts empty reasoning before a call that has none.
+
+    Otherwise SmolLM3 gives its next answer as reasoning, and then rambles.
+    """
     [turn] = turns
     if CLOSE in turn["content"]:
         return turns
@@ -124,28 +132,28 @@ def after_empty_thought(turns: Turns) -> Turns:
 
 
 def thoughts_apart(turns: Turns) -> Turns:
-    """A template of channels wants a thought in a field of its own, and knows no tags."""
+    """Moves reasoning from <think> tags to its own field, where templates with channels read it."""
 
     def change(turn: Turn) -> Turn:
-        thought, content = turn.get("reasoning_content"), turn["content"]
-        begun_by_prompt = not thought and f"\n{CLOSE}" in content and OPEN not in content
+        reasoning, content = turn.get("reasoning_content"), turn["content"]
+        begun_by_prompt = not reasoning and f"\n{CLOSE}" in content and OPEN not in content
         if content.lstrip().startswith(OPEN) or begun_by_prompt:
-            thought, _, content = content.lstrip().removeprefix(OPEN).partition(CLOSE)
-            thought, content = thought.strip(), content.lstrip()
-        if not thought:
+            reasoning, _, content = content.lstrip().removeprefix(OPEN).partition(CLOSE)
+            reasoning, content = reasoning.strip(), content.lstrip()
+        if not reasoning:
             return {**turn, "content": content}
-        return {**turn, "content": content, **dict.fromkeys(_THOUGHTS, thought)}
+        return {**turn, "content": content, **dict.fromkeys(_REASONING_FIELDS, reasoning)}
 
     return [change(turn) if turn["role"] == "assistant" else turn for turn in turns]
 
 
 def one_call_each(turns: Turns) -> Turns:
-    """Each call gets a turn, which its own result follows."""
+    """Splits a turn of several calls into one turn for each, followed by that call's result."""
     turn, *results = turns
     first, *others = turn["tool_calls"]
     later = [{"role": turn["role"], "content": "", "tool_calls": [call]} for call in others]
     pairs = itertools.zip_longest([{**turn, "tool_calls": [first]}, *later], results)
-    return [one for pair in pairs for one in pair if one]
+    return [item for pair in pairs for item in pair if item]
 
 
 def text_before_calls(turns: Turns) -> Turns:
@@ -159,27 +167,30 @@ def _with_function(call: Turn, **changes: Any) -> Turn:
 
 
 def text_as_note(turns: Turns) -> Turns:
-    """The text travels through the template in its first call's name, for `notes_restored`."""
+    """Hides the text beside a turn's calls in the first call's name, as a hex-encoded *note*.
+
+    The note passes through the template, and `notes_restored` turns it back into text.
+    """
     [turn] = turns
     if not turn["content"]:
         return turns
     first, *others = turn["tool_calls"]
     name = (
-        _NOTE
+        _NOTE_DELIMITER
         + uuid.uuid4().hex
         + turn["content"].encode().hex()
-        + _NOTE
+        + _NOTE_DELIMITER
         + first["function"]["name"]
     )
     return [{**turn, "content": "", "tool_calls": [_with_function(first, name=name), *others]}]
 
 
 def notes_restored(rendered: str, syntax: CallSyntax | None) -> str:
-    """Moves each note to where the model wrote it: just before the calls' opening marker."""
+    """Decodes each note of `text_as_note`, and puts it just before its calls' opening marker."""
     opener, frame = syntax.opener if syntax else "", "{}"
     if syntax == HARMONY:
         opener, frame = START, f"{START}assistant{CHANNEL}commentary{MESSAGE}{{}}{END}"
-    pieces = rendered.split(_NOTE)
+    pieces = rendered.split(_NOTE_DELIMITER)
     # Gemma 4 repeats a call's name in its result.
     firsts = {pieces[index]: index for index in reversed(range(1, len(pieces), 2))}
     for note, index in firsts.items():
@@ -199,7 +210,7 @@ def arguments_as_object(turns: Turns) -> Turns:
 
 
 def with_short_ids(turns: Turns) -> Turns:
-    """Mistral's templates refuse an id of other than nine letters and digits."""
+    """Hashes call ids to nine letters and digits, the only form that Mistral's templates accept."""
 
     def short(id: object) -> str:
         return hashlib.sha256(str(id).encode()).hexdigest()[:9]
@@ -218,8 +229,8 @@ def content_as_parts(turns: Turns) -> Turns:
 
 
 def alternating(turns: Turns, syntax: CallSyntax | None) -> Turns:
-    """The form that any template takes: the user and the assistant in turn, with only text."""
+    """Returns the form that any template accepts: user and assistant in turn, with only text."""
     turns = where("t+", results_as_user(syntax))(calls_as_text(syntax)(turns))
     turns = where("[sx]+", as_user)([turn for turn in turns if turn["content"]] or turns)
     runs = itertools.groupby(turns, kind)
-    return where("^a", after_empty("user"))([joined(list(run))[0] for _, run in runs])
+    return where("^a", insert_empty("user"))([joined(list(run))[0] for _, run in runs])

@@ -1,8 +1,9 @@
-"""Learns which repairs a template needs, by showing it small conversations.
+"""Learns which repairs a template needs, by rendering small probe conversations.
 
-A conversation is spelt with a letter for each message: s, u, a and t for the system, the user, the
-assistant and a tool; x for an unusual role; c for a call, m for two, b for one beside text, and o
-for one whose arguments are no object.
+A conversation's *shape* has a letter for each message: s, u, a and t for the system, the user, the
+assistant and a tool; x for an unusual role; c for a call, m for two calls, b for a call beside
+text, and o for a call whose arguments are not an object. r is a tool's result that must also render
+differently from a user's message.
 """
 
 import itertools
@@ -11,14 +12,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from forerun.chat.templates import repairs
-from forerun.chat.templates.repairs import Repair, Turn, Turns, after_empty, as_user, joined, where
+from forerun.chat.templates.repairs import Repair, Turn, Turns, as_user, insert_empty, joined, where
 from forerun.chat.tools.call_syntax import CallSyntax, Tool
 
-# What a template makes of a conversation and tools: nothing, if it refuses them or fails.
+# Renders a conversation and tools. Returns "" if the template refuses them or fails.
 Render: TypeAlias = Callable[[Turns, Sequence[Tool]], str]
 
 _ROLES = {letter: role for role, letter in repairs.KINDS.items()} | {"x": "narrator", "r": "tool"}
-_DESCRIPTION, _THOUGHT = "Zq9described", "Zq9thought"
+# Strings that no template has, so they can be found in the prompt.
+_DESCRIPTION = "Zq9described"
+_REASONING = "Zq9thought"
 PROBE_TOOL: Tool = {
     "type": "function",
     "function": {
@@ -34,7 +37,7 @@ PROBE_TOOL: Tool = {
 
 
 def example(shape: str) -> tuple[Turns, list[str], list[str]]:
-    """A conversation, the texts in it, and the words in its calls' arguments."""
+    """Builds a conversation of this shape. Also returns its texts and its calls' arguments."""
     turns: Turns = []
     texts: list[str] = []
     words: list[str] = []
@@ -60,14 +63,14 @@ def example(shape: str) -> tuple[Turns, list[str], list[str]]:
 
 
 def takes(render: Render, shape: str, tools: Sequence[Tool]) -> bool:
-    """Whether the prompt has the tools, the calls, and each text once, in order and apart."""
+    """Whether a shape's prompt has the tools, the calls, and each text once, in order and apart."""
     turns, texts, words = example(shape)
     prompt = render(turns, tools)
     if any(prompt.count(text) != 1 for text in texts):
         return False
     if not all(word in prompt for word in words + [_DESCRIPTION] * len(tools)):
         return False
-    # Llama 3.1 takes any first message for the user's, and SmolLM3 any result ("r").
+    # Llama 3.1 renders any first message as the user's, and SmolLM3 any tool result ("r").
     if found := re.search("^s*a|r", shape):
         at = found.end() - 1
         if prompt == render([*turns[:at], *as_user([turns[at]]), *turns[at + 1 :]], tools):
@@ -78,28 +81,28 @@ def takes(render: Render, shape: str, tools: Sequence[Tool]) -> bool:
 
 
 def _user_ends_reasoning(render: Render, tools: Sequence[Tool]) -> bool:
-    """Whether the thought before a call is shown only until the user speaks."""
+    """Whether the template drops the reasoning before a call once a user's message follows."""
     turns = example("uctu")[0]
-    turns[1] |= {"reasoning_content": _THOUGHT}
-    return _THOUGHT in render(turns[:-1], tools) and _THOUGHT not in render(turns, tools)
+    turns[1] |= {"reasoning_content": _REASONING}
+    return _REASONING in render(turns[:-1], tools) and _REASONING not in render(turns, tools)
 
 
 def _rules(
     syntax: CallSyntax | None, source: str, user_ends_reasoning: bool
 ) -> Iterator[tuple[str, Repair]]:
-    """Shapes, and the repair for a template that fails any. A repair may need the later ones."""
+    """Yields shapes, and the repair for a template that fails any. A repair may need later ones."""
 
     def unknown_as_user(turns: Turns) -> Turns:
         [turn] = turns
         return turns if any(q + turn["role"] + q in source for q in "'\"") else as_user(turns)
 
     if repairs.EMPTY_THOUGHT.replace("\n", r"\n") in source:
-        yield "uct", where("c", repairs.after_empty_thought)
+        yield "uct", where("c", repairs.with_empty_reasoning)
     yield "uct uctauct", repairs.calls_as_text(syntax)
     yield "ucr", where("t+", repairs.results_as_user(syntax))
     yield "uot", where("c", repairs.arguments_as_object)
     yield "umtt", where("ct*", repairs.one_call_each)
-    if user_ends_reasoning:  # so nothing within a loop of calls may become the user's
+    if user_ends_reasoning:  # so nothing within a loop of calls may become a user's message
         yield "uctsu suctsu", where("ts+", repairs.into_result)
         yield "uctxu", where("t[sx]*x", repairs.into_result)
     yield "uxu", where("x", unknown_as_user)
@@ -112,23 +115,23 @@ def _rules(
     yield "su suau", repairs.system_into_user
     yield "s", where("^s+$", as_user)
     yield "uu uauu", where("uu+", joined)
-    yield "au", where("^a", after_empty("user"))
-    yield "sau", where("^s+a", after_empty("user"))
-    yield "ctau sctau", where("^s*c", after_empty("user"))
-    yield "a sa ct sct", where("^s*[ac](?!.*u)", after_empty("user"))
+    yield "au", where("^a", insert_empty("user"))
+    yield "sau", where("^s+a", insert_empty("user"))
+    yield "ctau sctau", where("^s*c", insert_empty("user"))
+    yield "a sa ct sct", where("^s*[ac](?!.*u)", insert_empty("user"))
     yield "sua suct", repairs.system_into_last_user
     yield "uacta", where("a+c", joined)
     has_opener = syntax and syntax.opener
     yield "ubt ubtau", where("c", repairs.text_as_note if has_opener else repairs.text_before_calls)
     yield "uaau", where("aa+", joined)
-    yield "uctu", where("(?<=t)u", after_empty("assistant"))
-    yield "ucu", where("(?<=c)u", after_empty("assistant"))
+    yield "uctu", where("(?<=t)u", insert_empty("assistant"))
+    yield "ucu", where("(?<=c)u", insert_empty("assistant"))
 
 
 def needed_repairs(
     render: Render, tools: Sequence[Tool], syntax: CallSyntax | None, source: str
 ) -> list[Repair]:
-    """In the order to apply them. Each is judged with those before it in place."""
+    """Returns the repairs that a template needs, in order. Each is probed after those before it."""
     needed: list[Repair] = []
 
     def repaired(turns: Turns, tools: Sequence[Tool]) -> str:
@@ -136,9 +139,9 @@ def needed_repairs(
             turns = repair(turns)
         return render(turns, tools)
 
-    if syntax is None:  # whatever it would make of calls, we could not read them back
+    if syntax is None:  # we could not parse calls in whatever form the template writes
         needed += [repairs.calls_as_text(None), where("t+", repairs.results_as_user(syntax))]
-    # If even a question fails, as for want of a variable, the probes would show nothing.
+    # If even a lone user's message fails, say for a missing variable, probes would show nothing.
     if takes(render, "u", tools):
         for shapes, repair in _rules(syntax, source, _user_ends_reasoning(render, tools)):
             if not all(takes(repaired, shape, tools) for shape in shapes.split()):

@@ -6,11 +6,11 @@ from typing import Any
 
 from forerun.chat.tools.call_syntax import Tool
 
-_DEEPEST = 16
+_MAX_DEPTH = 16  # a schema that is nested deeper becomes {"type": "any"}
 
 
 def tool_forms(tools: Sequence[Tool]) -> Iterator[Sequence[Tool]]:
-    """The tools as given, and then with all that templates take for granted."""
+    """Yields the tools as given, and then with every field that templates take for granted."""
     yield tools
     yield [_completed(tool) for tool in tools]
 
@@ -18,13 +18,16 @@ def tool_forms(tools: Sequence[Tool]) -> Iterator[Sequence[Tool]]:
 def _completed(tool: Tool) -> Tool:
     function = tool.get("function", tool)
     parameters = {"type": "object", "properties": {}, **(function.get("parameters") or {})}
-    filled = {"description": function.get("description") or "", "parameters": _plain(parameters, 0)}
+    filled = {
+        "description": function.get("description") or "",
+        "parameters": _simplified(parameters, 0),
+    }
     return {"type": "function", "function": {"name": function.get("name"), **filled}}
 
 
-def _plain(schema: Any, depth: int) -> dict[str, Any]:
-    """Each schema is an object with one type, and what templates join to text is text."""
-    if not isinstance(schema, Mapping) or depth > _DEEPEST:
+def _simplified(schema: Any, depth: int) -> dict[str, Any]:
+    """Gives each subschema a single type string, and makes text of what templates concatenate."""
+    if not isinstance(schema, Mapping) or depth > _MAX_DEPTH:
         return {"type": "any"}
     plain = dict(schema)
     kind = plain.get("type") or "any"
@@ -35,12 +38,12 @@ def _plain(schema: Any, depth: int) -> dict[str, Any]:
             plain[name] = json.dumps(plain[name], ensure_ascii=False)
     if "properties" in plain:
         named = plain["properties"] if isinstance(plain["properties"], Mapping) else {}
-        plain["properties"] = {name: _plain(one, depth + 1) for name, one in named.items()}
+        plain["properties"] = {name: _simplified(child, depth + 1) for name, child in named.items()}
     if "items" in plain:
-        plain["items"] = _plain(plain["items"], depth + 1)
+        plain["items"] = _simplified(plain["items"], depth + 1)
     for name in ("required", "enum", "oneOf", "anyOf"):
         if not isinstance(plain.get(name, []), list):
             del plain[name]
         elif name.endswith("Of") and name in plain:
-            plain[name] = [_plain(one, depth + 1) for one in plain[name]]
+            plain[name] = [_simplified(child, depth + 1) for child in plain[name]]
     return plain

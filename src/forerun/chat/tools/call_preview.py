@@ -1,4 +1,4 @@
-"""Shows a long call's arguments while the model is still writing them."""
+"""Streams a long call's arguments while the model is still writing them."""
 
 import re
 
@@ -8,10 +8,11 @@ from forerun.chat.tools.call_syntax import CallSyntax
 from forerun.chat.tools.notations import GEMMA_QUOTE
 from forerun.kv.prefix_cache import common_length
 
-# A shorter call waits until it is known to be sound, since a stream can take nothing back.
-_SHORTEST = 128
-# The block is read again after so many more characters, or such a share, to keep the cost linear.
-_STEP, _STEP_SHARE = 16, 1 / 256
+# In characters. A shorter call waits until it is known to be valid: a stream can take nothing back.
+_MIN_PREVIEW_LENGTH = 128
+# The body is parsed again once it has grown by the larger of these, to keep the cost linear.
+_MIN_REPARSE_STEP = 16  # characters
+_REPARSE_FRACTION = 1 / 256  # of the body's length
 
 _STRING = r"(?P<{0}>{1})(?:[^{1}\\]|\\.)*+(?:(?P<{0}_end>{1})|\\?\Z)"
 _JSON_STRING = _STRING.format("double", '"')
@@ -20,28 +21,34 @@ _STRINGS = {
     "python": _STRING.format("single", "'") + "|" + _JSON_STRING,
 }
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
-_HALF_AN_ESCAPE = re.compile(r"(\\(\\|[uUx][0-9a-fA-F]{0,8})?)+\Z|<\|?\"?\|?\Z")
-_HALF_A_TAG = re.compile(r"\s*(</parameter>\s*)?(<[^<>]*)?\Z")
-_TAIL = 200
+_PARTIAL_ESCAPE = re.compile(r"(\\(\\|[uUx][0-9a-fA-F]{0,8})?)+\Z|<\|?\"?\|?\Z")
+_PARTIAL_TAG = re.compile(r"\s*(</parameter>\s*)?(<[^<>]*)?\Z")
+_TAIL = 200  # the last characters searched for a partial tag or escape; also caps brackets closed
 
 
 class CallPreview:
-    """Follows one block. It closes what is open, reads that, and shows what two readings share."""
+    """Streams the arguments in one call body as it grows.
+
+    Each step closes the open strings and brackets, parses the result, and sends the prefix that it
+    shares with the previous parse.
+    """
 
     def __init__(self, syntax: CallSyntax, tools: KnownTools) -> None:
         self._syntax, self._tools = syntax, tools
-        self._size, self._due = 0, _SHORTEST
-        self._whole = 0  # calls that have been given in full
-        self._last: ToolCall | None = None  # the latest reading of the call after those
+        self._size, self._next_parse_size = 0, _MIN_PREVIEW_LENGTH
+        self._calls_sent = 0  # calls that have been returned in full
+        self._last: ToolCall | None = None  # the latest parse of the call in progress
         self._sent = ""
 
-    def grow(self, block: list[str], added: int) -> list[CallDelta | ToolCall]:
+    def grow(self, pieces: list[str], added: int) -> list[CallDelta | ToolCall]:
         self._size += added
-        if self._size < self._due:
+        if self._size < self._next_parse_size:
             return []
-        self._due = self._size + max(_STEP, int(self._size * _STEP_SHARE))
-        calls = read_calls(self._closed("".join(block)), self._syntax, self._tools) or []
-        if len(calls) <= self._whole:
+        self._next_parse_size = self._size + max(
+            _MIN_REPARSE_STEP, int(self._size * _REPARSE_FRACTION)
+        )
+        calls = read_calls(self._closed("".join(pieces)), self._syntax, self._tools) or []
+        if len(calls) <= self._calls_sent:
             return []
         events: list[CallDelta | ToolCall] = [*self.finish(calls[:-1])]
         earlier, self._last = self._last, calls[-1]
@@ -55,17 +62,17 @@ class CallPreview:
         return events
 
     def finish(self, calls: list[ToolCall]) -> list[ToolCall]:
-        """Of the block's whole calls, those that have not been given yet."""
-        if not (new := calls[self._whole :]):
+        """Returns those of the body's complete calls that have not been returned yet."""
+        if not (new := calls[self._calls_sent :]):
             return []
         sent = len(self._sent) * new[0].arguments.startswith(self._sent)
-        self._whole, self._last, self._sent = len(calls), None, ""
+        self._calls_sent, self._last, self._sent = len(calls), None, ""
         return [ToolCall(new[0].name, new[0].arguments, sent), *new[1:]]
 
     def _closed(self, body: str) -> str:
         if self._syntax.notation != "xml":
             return _with_closers(body, self._syntax.notation)
-        body = body[:-_TAIL] + _HALF_A_TAG.sub("", body[-_TAIL:], count=1)
+        body = body[:-_TAIL] + _PARTIAL_TAG.sub("", body[-_TAIL:], count=1)
         before, _, parameter = body.rpartition("<parameter=")
         key, _, value = parameter.partition(">")
         name = before.rpartition("<function=")[2].partition(">")[0].strip()
@@ -76,13 +83,13 @@ class CallPreview:
 
 
 def _with_closers(text: str, notation: str) -> str:
-    """Cut back to within a string or to the last whole value, with all that is open closed."""
+    """Closes the open string and brackets. Outside a string, first cuts back to a whole value."""
     opened: list[str] = []
     end, closing = 0, ""
     strings = _STRINGS.get(notation, _JSON_STRING)
     for part in re.finditer(strings + r"|[][{}(),]", text, re.DOTALL):
         if part.lastgroup and not part.lastgroup.endswith("_end"):
-            whole = text[:-_TAIL] + _HALF_AN_ESCAPE.sub("", text[-_TAIL:])
+            whole = text[:-_TAIL] + _PARTIAL_ESCAPE.sub("", text[-_TAIL:])
             quote = GEMMA_QUOTE if part.lastgroup == "token" else part[0][0]
             return whole + quote + "".join(reversed(opened))
         if part[0] in _CLOSERS:

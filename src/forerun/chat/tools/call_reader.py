@@ -1,4 +1,4 @@
-"""Reads the calls in one block: what a model wrote between a syntax's markers."""
+"""Parses the tool calls in one body: the text that a model wrote between a syntax's markers."""
 
 import json
 import re
@@ -11,29 +11,33 @@ from forerun.chat.tools.notations import READERS, Types, with_missing_quote
 from forerun.chat.tools.tool_offer import NAME_PATTERN
 from forerun.utils.checks import whole_characters
 
-_DECODER = json.JSONDecoder(strict=False)  # models write line breaks into strings as they are
+_DECODER = json.JSONDecoder(strict=False)  # models write unescaped line breaks in strings
 _SPACE = re.compile(r"\s*")
 _BETWEEN = re.compile(r"[\s;,]*")
 
 
 class KnownTools(NamedTuple):
-    """What the reading of calls needs to know of a request's tools."""
+    """What the call parser needs to know about a request's tools."""
 
     offered: Types
-    withheld: Collection[str] = ()  # by `tool_choice`. The client could run them, and must not
-    strict: Collection[str] = ()  # only a call with its marker has been held to their schemas
+    withheld: Collection[str] = ()  # ruled out by `tool_choice`, though the client could run them
+    strict: Collection[str] = ()  # these need a marker: only then did the grammar check the call
 
 
 def read_calls(
     body: str, syntax: CallSyntax, tools: KnownTools, cut: bool = False
 ) -> list[ToolCall] | None:
-    """None if it is no calls. If it was `cut` off, the calls that are whole.
+    """Returns the calls in `body`, or None if it is not calls. If `cut` off, the complete ones.
 
-    The call of a tool that does not exist is a call, so that the client can correct the model.
+    A call of a tool that does not exist still counts, so that the client can correct the model.
     """
     calls = []
     try:
-        items = _named(body, syntax, cut) if syntax.before_arguments else _objects(body, syntax)
+        items = (
+            _named_calls(body, syntax, cut)
+            if syntax.before_arguments
+            else _json_objects(body, syntax)
+        )
         if not syntax.is_json:
             items = READERS[syntax.notation](body, tools.offered)
         for item in items:
@@ -47,61 +51,63 @@ def read_calls(
     return calls
 
 
-def read_closed_block(body: str, syntax: CallSyntax, tools: KnownTools) -> list[ToolCall] | None:
-    """The model has finished this block, so one marker that it lacks is filled in."""
-    mended = [body, body + ("</function>" if syntax.notation == "xml" else "}")]
+def read_closed_body(body: str, syntax: CallSyntax, tools: KnownTools) -> list[ToolCall] | None:
+    """Like `read_calls` for a body that the model has closed, supplying one missing delimiter."""
+    candidates = [body, body + ("</function>" if syntax.notation == "xml" else "}")]
     if syntax.notation == "gemma":
-        mended.append(with_missing_quote(body, tools.offered))
-    readings = (read_calls(one, syntax, tools) for one in mended)
-    return next((calls for calls in readings if calls is not None), None)
+        candidates.append(with_missing_quote(body, tools.offered))
+    parses = (read_calls(candidate, syntax, tools) for candidate in candidates)
+    return next((calls for calls in parses if calls is not None), None)
 
 
 def _is_unknown_call(item: dict[str, Any] | Any, syntax: CallSyntax, tools: KnownTools) -> bool:
-    """Without a marker, an object that merely has a name is an answer in JSON."""
+    """Whether an item is a call of a tool that does not exist.
+
+    Without a marker, an object that merely has a name is an answer in JSON.
+    """
     if not re.fullmatch(NAME_PATTERN, item["name"]) or item["name"] in tools.withheld:
         return False
     return bool(syntax.opener) or item.keys() - {"type"} == {"name", syntax.arguments_key}
 
 
-def _past(pattern: re.Pattern[str], text: str, start: int) -> int:
+def _skip(pattern: re.Pattern[str], text: str, start: int) -> int:
     found = pattern.match(text, start)
     return found.end() if found else start
 
 
-def _past_gap(body: str, start: int, syntax: CallSyntax) -> int:
-    """Where the next call begins."""
-    at = _past(_BETWEEN, body, start)
-    return _past(_SPACE, body, at + len(syntax.opener) * body.startswith(syntax.opener, at))
+def _next_call_start(body: str, start: int, syntax: CallSyntax) -> int:
+    at = _skip(_BETWEEN, body, start)
+    return _skip(_SPACE, body, at + len(syntax.opener) * body.startswith(syntax.opener, at))
 
 
-def _objects(body: str, syntax: CallSyntax) -> Iterator[Any]:
-    """Objects, alone or in lists. A list is read item by item, as its end may be missing."""
-    at = _past(_SPACE, body, 0)
+def _json_objects(body: str, syntax: CallSyntax) -> Iterator[Any]:
+    """Yields JSON objects, alone or in lists. A list may be cut off, so is read item by item."""
+    at = _skip(_SPACE, body, 0)
     while True:
         if body.startswith("[", at):
-            at = _past(_SPACE, body, at + 1)
+            at = _skip(_SPACE, body, at + 1)
             while not body.startswith("]", at):
                 item, at = _DECODER.raw_decode(body, at)
                 yield item
-                at = _past(_BETWEEN, body, at)
+                at = _skip(_BETWEEN, body, at)
             at += 1
         else:
             item, at = _DECODER.raw_decode(body, at)
             yield item
-        if (at := _past_gap(body, at, syntax)) == len(body):
+        if (at := _next_call_start(body, at, syntax)) == len(body):
             return
 
 
-def _named(body: str, syntax: CallSyntax, cut: bool) -> Iterator[Any]:
+def _named_calls(body: str, syntax: CallSyntax, cut: bool) -> Iterator[Any]:
     at = 0
     while True:
         end = body.index(syntax.before_arguments, at)
         name = body[at:end].partition(syntax.before_id)[0].strip()
-        at, arguments = _past(_SPACE, body, end + len(syntax.before_arguments)), None
+        at, arguments = _skip(_SPACE, body, end + len(syntax.before_arguments)), None
         if not body.startswith(syntax.opener, at) and (cut or at < len(body)):
             arguments, at = _DECODER.raw_decode(body, at)
         yield {"name": name, "arguments": arguments}
-        if (at := _past_gap(body, at, syntax)) == len(body):
+        if (at := _next_call_start(body, at, syntax)) == len(body):
             return
 
 

@@ -15,18 +15,18 @@ Tool: TypeAlias = Mapping[str, Any]
 class CallSyntax(NamedTuple):
     """The markers with which a family writes tool calls."""
 
-    opener: str  # without one, calls can only begin an answer
-    closer: str = ""  # without one, they run to its end
+    opener: str  # if empty, calls can come only at the start of an answer
+    closer: str = ""  # if empty, calls run to the end of the answer
     arguments_key: str = "arguments"
-    # A call is a JSON object or, with these, its name, perhaps an id, and its arguments.
+    # With these two markers, a call is a name, perhaps an id, and arguments, not one JSON object.
     before_id: str = ""
     before_arguments: str = ""
     notation: Literal["json", "harmony", "xml", "gemma", "python"] = "json"
-    misspelt_opener: str = ""  # what models write for it, whatever their template tells them
+    misspelt_opener: str = ""  # an opener that models write, whatever their template says
 
     @property
     def openers(self) -> list[str]:
-        return [one for one in (self.opener, self.misspelt_opener) if one]
+        return [opener for opener in (self.opener, self.misspelt_opener) if opener]
 
     @property
     def markers(self) -> list[str]:
@@ -73,9 +73,11 @@ def syntax_of(template: str) -> CallSyntax | None:
         return XML if "<function=" in template else TAGGED
     if channels.style_of(template) == "harmony":
         return HARMONY
-    if "List of tools: " in template:  # the earlier ones never spell a call
+    if "List of tools: " in template:  # LFM2's earlier templates never spell a call
         return PYTHON
-    if spelt := next((one for one in (GEMMA, GRANITE, PYTHON) if one.opener in template), None):
+    if spelt := next(
+        (syntax for syntax in (GEMMA, GRANITE, PYTHON) if syntax.opener in template), None
+    ):
         return spelt
     return BARE if "ipython" in template and '"parameters": ' in template else None
 
@@ -88,9 +90,9 @@ def _call_json(value: object) -> str:
 
 
 def written_calls(functions: Sequence[Mapping[str, Any]], syntax: CallSyntax | None) -> str:
-    """Calls as a model writes them. One without a syntax of its own is asked for a tagged list."""
+    """Returns calls as a model would write them. Without a syntax, they form one tagged list."""
     key = (syntax or TAGGED).arguments_key
-    calls = [{"name": one["name"], key: one["arguments"]} for one in functions]
+    calls = [{"name": function["name"], key: function["arguments"]} for function in functions]
     if syntax is None:
         return f"{TAGGED.opener}{_call_json(calls)}{TAGGED.closer}"
     if not syntax.is_json:
@@ -107,11 +109,11 @@ def written_calls(functions: Sequence[Mapping[str, Any]], syntax: CallSyntax | N
 
 
 def written_result(text: str, syntax: CallSyntax | None) -> str:
-    """A model that has learnt tagged calls has seen results, too, on lines of their own."""
-    edge = "\n" * (syntax in (TAGGED, XML))
-    return f"{RESULT_OPENER}{edge}{text}{edge}{RESULT_CLOSER}"
+    """Wraps a tool's result in tags, on lines of their own for models trained on tagged calls."""
+    newline = "\n" * (syntax in (TAGGED, XML))
+    return f"{RESULT_OPENER}{newline}{text}{newline}{RESULT_CLOSER}"
 
 
 def instructions(tools: Sequence[Tool], syntax: CallSyntax | None) -> str:
-    """The tools in words, for a template that does not show them."""
+    """Returns a system prompt that describes the tools, for a template that does not show them."""
     return _INSTRUCTIONS.format(tools=_call_json(tools), example=written_calls([_EXAMPLE], syntax))

@@ -1,6 +1,6 @@
 """Reads and writes the calls of families that do not use JSON for them.
 
-A reader yields each call as JSON would have it, and raises ValueError where they stop making sense.
+A reader yields each call as {"name": ..., "arguments": ...}, and raises ValueError at bad syntax.
 """
 
 import ast
@@ -21,13 +21,13 @@ _DECODER = json.JSONDecoder(strict=False)
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?")
 _FUNCTION_END = re.compile(r"\s*</function>\s*")
-# A value may mention the closing tag, so it ends only at one before which something else begins.
+# A value may mention the closing tag, so the tag counts only before another parameter or the end.
 _PARAMETER_END = re.compile(
     r"\n?</parameter>(?=\s*(<parameter=|</function>))|\n?(?=</function>\s*(<function=|\Z))"
 )
 _NEXT_PARAMETER = re.compile(r"\n?<parameter=([^>\n]+)>")
-# Where Gemma's missing quote could stand, and how many such places are tried at each end.
-_QUOTE_PLACE, _MOST_PLACES = re.compile(r"(?<=[:\[,])|(?=[,\]}])"), 48
+_QUOTE_POSITION = re.compile(r"(?<=[:\[,])|(?=[,\]}])")  # where Gemma's missing quote could go
+_MAX_QUOTE_POSITIONS = 48  # tried at each end of a call
 _GEMMA_CALL = re.compile(r"\s*call:([^\s{]+)\s*")
 _GEMMA_PART = re.compile(
     r'<\|"\|>(?P<text>.*?)(?:<\|"\|>|(?P<open>\Z))|"(?:[^"\\]|\\.)*+"?'
@@ -51,12 +51,12 @@ _CONSTANTS = {
 
 
 def read_xml(body: str, types: Types) -> Iterator[Call]:
-    """Nothing in it says whether 42 is a number or a text, so the tool's schema has to."""
+    """Reads calls in Qwen's XML. Only the tool's schema says whether 42 is a number or a string."""
     at = 0
     while function := _FUNCTION.match(body, at):
         name, at = function[1].strip(), function.end()
         declared, arguments = types.get(name, {}), dict[str, Any]()
-        if (start := _past_space(body, at)) < len(body) and body[start] == "{":
+        if (start := _skip_space(body, at)) < len(body) and body[start] == "{":
             arguments, at = _DECODER.raw_decode(body, start)
         while (parameter := _PARAMETER.match(body, at)) and (
             end := _PARAMETER_END.search(body, parameter.end())
@@ -74,7 +74,7 @@ def read_xml(body: str, types: Types) -> Iterator[Call]:
     raise ValueError
 
 
-def _past_space(text: str, at: int) -> int:
+def _skip_space(text: str, at: int) -> int:
     while text[at : at + 1].isspace():
         at += 1
     return at
@@ -83,7 +83,7 @@ def _past_space(text: str, at: int) -> int:
 def _unclosed_before(
     value: str, given: Collection[str], declared: Collection[str], body: str, rest: int
 ) -> re.Match[str] | None:
-    """The tag within a value that begins another parameter, if the value lacks its closer."""
+    """Finds the next parameter's tag inside a value, if the value lacks its closing tag."""
     for inner in _NEXT_PARAMETER.finditer(value, max(value.rfind("</parameter>"), 0)):
         key = inner[1].strip()
         is_lacking = key not in given and body.find(f"<parameter={key}>", rest) < 0
@@ -93,7 +93,10 @@ def _unclosed_before(
 
 
 def _typed(value: str, kinds: Collection[str]) -> Any:
-    """Raises LookupError for a value that is empty, and can be neither text nor null."""
+    """Converts an XML value to one of the JSON types in `kinds`.
+
+    Raises LookupError for a value that is empty, and can be neither a string nor null.
+    """
     if "string" in kinds:
         return None if "null" in kinds and value in ("null", "None") else value
     if kinds and not value.strip():
@@ -111,25 +114,25 @@ def _typed(value: str, kinds: Collection[str]) -> Any:
 
 
 def read_gemma(body: str, types: Types) -> Iterator[Call]:
-    """It is JSON with bare keys, and with a token of its own around texts."""
+    """Reads a call in Gemma's notation: JSON with bare keys, and a special token for quotes."""
     if not (call := _GEMMA_CALL.match(body)):
         raise ValueError
     yield {"name": call[1], "arguments": _gemma_arguments(body[call.end() :])}
 
 
 def with_missing_quote(body: str, types: Types) -> str:
-    """Adds a quote that Gemma's call lacks, if just one place gives the most arguments."""
+    """Adds a quote that Gemma's call lacks, if just one position gives the most arguments."""
     if body.count(GEMMA_QUOTE) % 2 == 0 or not (call := _GEMMA_CALL.match(body)):
         return body
-    places = [found.start() for found in _QUOTE_PLACE.finditer(body, call.end())]
-    declared, readings = types.get(call[1]), dict[int, dict[str, str]]()
-    for at in {*places[:_MOST_PLACES], *places[-_MOST_PLACES:]}:
-        mended = body[:at] + GEMMA_QUOTE + body[at:]
+    positions = [found.start() for found in _QUOTE_POSITION.finditer(body, call.end())]
+    declared, parses = types.get(call[1]), dict[int, dict[str, str]]()
+    for at in {*positions[:_MAX_QUOTE_POSITIONS], *positions[-_MAX_QUOTE_POSITIONS:]}:
+        repaired = body[:at] + GEMMA_QUOTE + body[at:]
         with contextlib.suppress(ValueError):
-            found = _gemma_arguments(mended[call.end() :])
+            found = _gemma_arguments(repaired[call.end() :])
             if isinstance(found, dict) and (not declared or found.keys() <= declared.keys()):
-                readings.setdefault(len(found), {})[repr(found)] = mended
-    best = list(readings[max(readings)].values()) if readings else []
+                parses.setdefault(len(found), {})[repr(found)] = repaired
+    best = list(parses[max(parses)].values()) if parses else []
     return best[0] if len(best) == 1 else body
 
 
@@ -145,7 +148,10 @@ def _gemma_arguments(source: str) -> Any:
 
 
 def read_python(body: str, types: Types) -> Iterator[Call]:
-    """A list of calls with keywords. Names such as `from` and `get-it` are no Python, but occur."""
+    """Reads a list of Python calls with keyword arguments.
+
+    The list is not parsed as Python, since names such as `from` and `get-it` occur.
+    """
     at = _PYTHON_START.match(body).end()  # type: ignore[union-attr]  # it matches anywhere
     while name := _PYTHON_CALL.match(body, at):
         at, arguments = name.end(), {}
@@ -171,10 +177,10 @@ def _end_of_value(body: str, start: int) -> int:
 
 
 def _read_value(source: str) -> Any:
-    """As JSON, which a grammar has it write, or else as a literal. It is parsed, and never run."""
+    """Parses a value as JSON, which grammars produce, or as a Python literal. Nothing is run."""
     with contextlib.suppress(ValueError):
         return _DECODER.decode(source)
-    # Models write line breaks into texts as they are.
+    # Models write unescaped line breaks in strings.
     source = _PYTHON_PART.sub(lambda part: part[0].replace("\n", "\\n"), source)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -206,12 +212,15 @@ def _items(call: Call) -> Collection[tuple[str, Any]]:
 
 
 def _write_xml(calls: Sequence[Call], opener: str, closer: str) -> str:
-    def block(call: Call) -> str:
-        texts = ((key, one if isinstance(one, str) else _to_json(one)) for key, one in _items(call))
+    def written(call: Call) -> str:
+        texts = (
+            (key, value if isinstance(value, str) else _to_json(value))
+            for key, value in _items(call)
+        )
         parameters = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts)
         return f"{opener}\n<function={call['name']}>\n{parameters}</function>\n{closer}"
 
-    return "\n".join(map(block, calls))
+    return "\n".join(map(written, calls))
 
 
 def gemma_value(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""Which tools a model is offered, in one form whichever way they came in."""
+"""Normalises a request's tools and `tool_choice`, whichever API they came through."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -18,19 +18,19 @@ class Function(NamedTuple):
     strict: bool = False
 
     def as_tool(self) -> Tool:
-        """Templates print it, so the order of its keys decides the prompt."""
+        """Returns OpenAI's form. Templates print it, so the order of keys affects the prompt."""
         given = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": {k: v for k, v in given.items() if v is not None}}
 
 
-def functions_of(tools: Any) -> list[Function]:
-    """From OpenAI's form, or from the functions alone."""
+def parse_functions(tools: Any) -> list[Function]:
+    """Parses a list of tools in OpenAI's form, or of bare function objects."""
     if not is_list(tools):
         raise refuse("tools", "a list", tools)
-    return [_function_of(tool) for tool in tools]
+    return [_parse_function(tool) for tool in tools]
 
 
-def _function_of(tool: Any) -> Function:
+def _parse_function(tool: Any) -> Function:
     match tool.get("function", tool) if isinstance(tool, Mapping) else None:
         case {"name": str(name), **rest} if re.fullmatch(NAME_PATTERN, name):
             description, parameters = rest.get("description"), rest.get("parameters")
@@ -42,26 +42,28 @@ def _function_of(tool: Any) -> Function:
 def offer(
     functions: Sequence[Function], choice: Any, several: bool = True
 ) -> tuple[list[Tool], dict[str, Any]]:
-    """The tools that the prompt shows, and which may be called, as arguments of `Constraint`.
+    """Returns the tools for the prompt, and the `Constraint` arguments that govern calls.
 
-    `choice` is a `tool_choice` of OpenAI's. It leaves the prompt alone, whose prefix is cached.
+    `choice` is OpenAI's `tool_choice`. It never changes the prompt, so cached prefixes still match.
     """
-    names, must_call, allows_several = _chosen(choice, [one.name for one in functions])
-    return [one.as_tool() for one in functions], {
+    names, must_call, allows_several = _parse_tool_choice(
+        choice, [function.name for function in functions]
+    )
+    return [function.as_tool() for function in functions], {
         "must_call": must_call,
         "several_calls": several and allows_several,
-        "strict_tools": {one.name for one in functions if one.strict} & set(names),
-        "withheld_tools": {one.name for one in functions} - set(names),
+        "strict_tools": {function.name for function in functions if function.strict} & set(names),
+        "withheld_tools": {function.name for function in functions} - set(names),
     }
 
 
 def check_distinct(functions: Sequence[Function]) -> None:
-    if len({one.name for one in functions}) < len(functions):
+    if len({function.name for function in functions}) < len(functions):
         raise InputError("two functions have the same name")
 
 
-def _chosen(choice: Any, names: list[str]) -> tuple[list[Any], bool, bool]:
-    """Which tools, whether one must be called, and whether several may."""
+def _parse_tool_choice(choice: Any, names: list[str]) -> tuple[list[Any], bool, bool]:
+    """Returns the callable names, whether a call is required, and whether several are allowed."""
     match choice:
         case "none" | "auto":
             return names if choice == "auto" else [], False, True
@@ -70,7 +72,7 @@ def _chosen(choice: Any, names: list[str]) -> tuple[list[Any], bool, bool]:
         case {"type": "function" | "custom"} if _name_of(choice) in names:
             return [_name_of(choice)], True, False
         case {"type": "allowed_tools"}:
-            match choice.get("allowed_tools", choice):  # the Responses API has it flat
+            match choice.get("allowed_tools", choice):  # the Responses API does not nest it
                 case {"mode": "auto" | "required" as mode, "tools": list(listed)}:
                     allowed = list(map(_name_of, listed))
                     if all(name in names for name in allowed) and (allowed or mode == "auto"):
