@@ -16,11 +16,11 @@ class NotOnHub(ModelError):
 
 
 class HubUnreachable(ModelError):
-    """The hub cannot be asked."""
+    """The hub cannot be reached."""
 
 
 class Unsupported(ModelError):
-    """The native backend lacks something. The message is only its name."""
+    """A backend lacks a feature of the model. The message is only the feature's name."""
 
 
 class ResourceError(ForerunError):
@@ -28,7 +28,7 @@ class ResourceError(ForerunError):
 
 
 class QueueFull(ResourceError):
-    """An engine has as many requests as it was told to take."""
+    """An engine already holds its maximum number of requests."""
 
 
 class InputError(ForerunError, ValueError):
@@ -36,13 +36,13 @@ class InputError(ForerunError, ValueError):
 
 
 class PromptTooLong(InputError):
-    """A prompt leaves no room for an answer. It has at least `tokens`."""
+    """A prompt leaves no room for an answer. `tokens` is a lower bound on its length."""
 
     tokens = context = 0
 
 
 class LimitExceeded(InputError):
-    """A request needs more time or memory for its preparation than one may have."""
+    """Preparing a request exceeded the limit on time or memory."""
 
 
 class GenerationError(ForerunError):
@@ -50,7 +50,7 @@ class GenerationError(ForerunError):
 
 
 class WorkerLost(ResourceError, GenerationError):
-    """A worker process was ended from outside, so the same request may succeed the next time."""
+    """A worker process was killed from outside, so a retry of the request may succeed."""
 
 
 class TrainingError(ForerunError):
@@ -58,11 +58,11 @@ class TrainingError(ForerunError):
 
 
 class DeadEnd(GenerationError):
-    """A request's own grammar and options leave it no next token."""
+    """A request's grammar and sampling options together allow no next token."""
 
 
 class MaskNotReady(GenerationError):
-    """A grammar's mask is still being made. Its request goes on in a later round."""
+    """A grammar's token mask is still being computed. The request resumes in a later round."""
 
 
 class ForerunWarning(UserWarning):

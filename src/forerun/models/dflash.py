@@ -12,7 +12,8 @@ from forerun.models.layers import Attention
 from forerun.models.spec import ModelSpec, read_spec
 from forerun.utils.checks import check_integer, refuse
 
-_MOST_TAPS, _LARGEST_BLOCK = 16, 64
+_MAX_TAPS = 16  # target layers whose hidden states are read
+_MAX_BLOCK_SIZE = 64  # tokens in a draft block
 # The layers are Qwen3's whatever the model_type, so a config's other keys have no effect on them.
 _LAYER_KEYS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "hidden_act"),
@@ -25,8 +26,8 @@ _KNOWN_KEYS = (
     *("block_size", "mask_token_id", "target_layer_ids", "num_target_layers", "markov_rank"),
     *("markov_head_type", "enable_confidence_head", "confidence_head_with_markov"),
 )
-# Options that are not computed, with the value at which each does nothing.
-_NEUTRAL = {
+# Options that are not implemented, each with the value at which it has no effect.
+_NEUTRAL_VALUES = {
     "input_embedding_scale": 1,
     "output_multiplier": 1,
     "final_logit_softcapping": 0,
@@ -36,7 +37,7 @@ _NEUTRAL = {
 
 
 class _Format(Enum):
-    """By the architecture or the speculator that a config names."""
+    """A checkpoint format, identified by the architecture or speculator type in its config."""
 
     Z_LAB = ("DFlashDraftModel",)
     DEEPSPEC = ("Qwen3DSparkModel",)
@@ -47,25 +48,27 @@ class _Format(Enum):
 class BlockSpec(HeadSpec):
     """The description of a block drafter: layers that see the target's hidden states as context.
 
-    A block is the newest token, called the anchor, and then masks. One pass guesses from them all.
+    A draft block is the newest token (the anchor) followed by mask tokens. One pass drafts it all.
     """
 
     block_size: int
     mask_token: int
-    anchor_guesses: bool  # each row guesses the next token; or else each mask guesses its own
-    target_layers: int | None  # if the config says
-    markov_rank: int  # of the bias that a guess gets from the token before it; 0 is none
-    confidence_inputs: int  # a row's state, and perhaps that token's Markov vector; 0 is no head
-    borrowed: tuple[str, ...] = ()  # the roles of the target's tables that it uses
+    sample_from_anchor: bool  # each row predicts the next token; else a mask predicts its own
+    target_layers: int | None  # the target's layer count, if the config states it
+    markov_rank: int  # rank of the bias that a draft token gets from the previous one; 0 if none
+    # The confidence predictor's input width: a hidden state, and optionally the previous token's
+    # Markov vector. 0 if there is no predictor.
+    confidence_inputs: int
+    borrowed: tuple[str, ...] = ()  # roles shared with the target: embedding, LM head
 
     @property
     def depth(self) -> int:
-        """The guesses in a block."""
-        return self.block_size - (not self.anchor_guesses)
+        """The number of draft tokens that one draft block yields."""
+        return self.block_size - (not self.sample_from_anchor)
 
     @property
     def reach(self) -> int:
-        """How far back any layer sees; 0 is all the way."""
+        """The widest sliding window of any layer, or 0 if a layer has full attention."""
         windows = [mixer.window for mixer in self.attentions]
         return max(windows) if all(windows) else 0
 
@@ -76,39 +79,39 @@ def is_block_drafter(config: Mapping[str, Any]) -> bool:
 
 
 def read_block_spec(config: Mapping[str, Any]) -> BlockSpec:
-    """Raises Unsupported for what cannot be run, and InputError for what makes no sense."""
+    """Raises Unsupported for a feature that cannot be run, and InputError for a bad value."""
     format = _format(config)
-    inner = _object(config, "transformer_layer_config") or config
+    inner = _json_object(config, "transformer_layer_config") or config
     settings = _settings(config, inner)
-    plain = read_spec(_layer_config(inner))
-    size = settings.size("block_size", highest=_LARGEST_BLOCK)
-    anchor_guesses = format is _Format.DEEPSPEC or settings.flag("sample_from_anchor")
-    if size < 2 and not anchor_guesses:
+    base = read_spec(_layer_config(inner))
+    size = settings.size("block_size", highest=_MAX_BLOCK_SIZE)
+    sample_from_anchor = format is _Format.DEEPSPEC or settings.flag("sample_from_anchor")
+    if size < 2 and not sample_from_anchor:
         raise refuse("block_size", "2 or more", size)
     sliding = ConfigReader(dict(inner)).listed_sliding()
-    if any(sliding or ()) and not any(mixer.window for mixer in plain.attentions):
+    if any(sliding or ()) and not any(mixer.window for mixer in base.attentions):
         raise refuse("sliding_window", "a whole number, as some layers slide", None)
     layers = tuple(
         replace(layer, mixer=_attention(mixer, format, settings, size))
-        for layer, mixer in zip(plain.layers, plain.attentions, strict=True)
+        for layer, mixer in zip(base.layers, base.attentions, strict=True)
     )
     rank = check_integer("markov_rank", settings.get("markov_rank", 0), 0, MAX_DIMENSION)
     if rank and (kind := settings.get("markov_head_type", "vanilla")) != "vanilla":
         raise Unsupported(f"the markov_head_type {kind!r:.40}")
-    confidence_inputs = plain.hidden + rank * settings.flag("confidence_head_with_markov")
-    plain = replace(plain, layers=layers)
+    confidence_inputs = base.hidden + rank * settings.flag("confidence_head_with_markov")
+    base = replace(base, layers=layers)
     return BlockSpec(
-        **{field.name: getattr(plain, field.name) for field in fields(ModelSpec)},
-        outputs=settings.size("draft_vocab_size", plain.vocabulary),
+        **{field.name: getattr(base, field.name) for field in fields(ModelSpec)},
+        outputs=settings.size("draft_vocab_size", base.vocabulary),
         taps=_taps(settings, format),
-        target_hidden=settings.size("target_hidden_size", plain.hidden),
+        target_hidden=settings.size("target_hidden_size", base.hidden),
         tap_norms=(),
         norm_output=True,
         block_size=size,
         mask_token=check_integer(
-            "mask_token_id", settings.get("mask_token_id"), 0, plain.vocabulary - 1
+            "mask_token_id", settings.get("mask_token_id"), 0, base.vocabulary - 1
         ),
-        anchor_guesses=anchor_guesses,
+        sample_from_anchor=sample_from_anchor,
         target_layers=settings.get("num_target_layers") and settings.size("num_target_layers"),
         markov_rank=rank,
         confidence_inputs=confidence_inputs * settings.flag("enable_confidence_head"),
@@ -126,44 +129,44 @@ def _format(config: Mapping[str, Any]) -> _Format:
     raise Unsupported(f"the {kind} {name!r:.60}")
 
 
-def _object(config: Mapping[str, Any], key: str) -> dict[str, Any]:
+def _json_object(config: Mapping[str, Any], key: str) -> dict[str, Any]:
     if not isinstance(value := config.get(key) or {}, dict):
         raise refuse(key, "an object", value)
     return value
 
 
 def _settings(config: Mapping[str, Any], inner: Mapping[str, Any]) -> ConfigReader:
-    """The drafter's own, which z-lab may nest, over speculators' defaults for DSpark."""
-    nested, defaults = _object(config, "dflash_config"), dict[str, Any]()
+    """The drafter's settings: z-lab's `dflash_config`, then the config, then DSpark's defaults."""
+    nested, defaults = _json_object(config, "dflash_config"), dict[str, Any]()
     if config.get("speculators_model_type") == "dspark":
         flags = ("sample_from_anchor", "enable_confidence_head", "confidence_head_with_markov")
         defaults = {**dict.fromkeys(flags, True), "markov_rank": 256}
     for key, value in nested.items():
-        if value and key not in _KNOWN_KEYS and key not in _NEUTRAL:
+        if value and key not in _KNOWN_KEYS and key not in _NEUTRAL_VALUES:
             raise Unsupported(f"dflash_config's {key!r:.40}")
-    for part in (config, inner, nested, _rope(inner)):
-        for key, neutral in _NEUTRAL.items():
+    for part in (config, inner, nested, _rope_parameters(inner)):
+        for key, neutral in _NEUTRAL_VALUES.items():
             if part.get(key) not in (None, neutral):
                 raise Unsupported(key)
     return ConfigReader({**defaults, **config, **nested})
 
 
-def _rope(inner: Mapping[str, Any]) -> dict[str, Any]:
-    """One serves all layers. Of those that are given by type, speculators takes the sliding one."""
-    given = _object(inner, "rope_parameters")
-    return _object(given, "sliding_attention") or given
+def _rope_parameters(inner: Mapping[str, Any]) -> dict[str, Any]:
+    """The RoPE settings of all layers. If given by layer type, speculators uses the sliding one."""
+    given = _json_object(inner, "rope_parameters")
+    return _json_object(given, "sliding_attention") or given
 
 
 def _layer_config(inner: Mapping[str, Any]) -> dict[str, Any]:
     config = {key: inner[key] for key in _LAYER_KEYS if key in inner}
-    if inner.get("model_type", "qwen3") != "qwen3":  # only Qwen3 has a default of its own
+    if inner.get("model_type", "qwen3") != "qwen3":  # only Qwen3 has a fixed default head_dim
         config.setdefault("head_dim", None)
-    return config | {"model_type": "qwen3", "rope_parameters": _rope(inner)}
+    return config | {"model_type": "qwen3", "rope_parameters": _rope_parameters(inner)}
 
 
 def _attention(mixer: Attention, format: _Format, settings: ConfigReader, size: int) -> Attention:
     if format is _Format.SPECULATORS:
-        # Every row sees `window` tokens of context, which do not count the anchor.
+        # Every row sees `window` tokens of context, not counting the anchor.
         return replace(
             mixer,
             window=mixer.window and mixer.window + 1,
@@ -181,10 +184,10 @@ def _attention(mixer: Attention, format: _Format, settings: ConfigReader, size: 
 
 
 def _taps(settings: ConfigReader, format: _Format) -> tuple[int, ...]:
-    """The authors name a tap by the layer that it comes out of, and speculators by the next."""
+    """The layers whose inputs are read. z-lab and DeepSpec number by output, so theirs get +1."""
     key, shift = "target_layer_ids", 1
     if format is _Format.SPECULATORS:
         key, shift = "aux_hidden_state_layer_ids", 0
-    if not isinstance(taps := settings.get(key), list) or not 0 < len(taps) <= _MOST_TAPS:
-        raise refuse(key, f"a list of 1 to {_MOST_TAPS} layers", taps)
+    if not isinstance(taps := settings.get(key), list) or not 0 < len(taps) <= _MAX_TAPS:
+        raise refuse(key, f"a list of 1 to {_MAX_TAPS} layers", taps)
     return tuple(check_integer(f"a layer in {key}", tap, -shift) + shift for tap in taps)

@@ -1,6 +1,6 @@
 """What a layer is made of: a mixer, through which a token sees earlier ones, and a feed-forward.
 
-Each block lists its tensors by role, which is all that the layout and the readers of files need.
+Each sublayer lists its tensors by role, which is all that the layout and the file readers need.
 """
 
 import math
@@ -12,23 +12,23 @@ from forerun.models.rope import Rope
 from forerun.models.streams import NgramEmbedding, StreamGate
 
 Activation: TypeAlias = Literal["silu", "gelu", "clamped"]
-# A matrix has outputs and inputs. Before those, a stack of experts has their number.
+# Shapes by role. A matrix is (outputs, inputs), and a stack of experts (experts, outputs, inputs).
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 
-def _optional(**sizes: int) -> Shapes:
-    """Vectors, of which those without a size are left out."""
+def _optional_vectors(**sizes: int) -> Shapes:
+    """Vector shapes by role, leaving out the roles whose size is 0."""
     return {role: (int(size),) for role, size in sizes.items() if size}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Indexer:
-    """Chooses the blocks of earlier tokens that a token attends to."""
+    """Sparse attention: chooses the runs of earlier tokens that a token attends to."""
 
     heads: int
     head_dim: int
-    block: int  # tokens
-    chosen: int  # blocks
+    block: int  # tokens in a run
+    chosen: int  # runs that a token attends to
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,19 +42,19 @@ class Attention:
     score_scale: float
     rope: Rope
     window: int  # the positions that a token sees, its own included; 0 is all
-    head_norms: bool  # of each query and key, before RoPE
-    output_norm: bool  # before the result joins the residual
-    keeps_only_window: bool = False  # in each sequence's state, and not in the pages
+    head_norms: bool  # QK-norm: each query and key is normalised before RoPE
+    output_norm: bool  # a norm before the result is added to the residual
+    keeps_only_window: bool = False  # KV is in the recurrent state, not in the pages
     quantises_kv: bool = False  # to 8 bits, in the pages
-    gated: bool = False  # each query is followed by gates for its result
+    gated: bool = False  # the query projection also yields gates for each head's output
     sinks: bool = False
     norms_values: bool = False
     keys_as_values: bool = False
     kv_layer: int | None = None  # the layer whose KV it reads, if it has none
-    # An EAGLE-3 head reads a state beside each embedding, and keeps the state as its residual.
+    # An EAGLE-3 head reads a hidden state beside each embedding, and uses it as the residual.
     reads_state: bool = False
     norm_before_residual: bool = False
-    # A block drafter's rows may see the later ones of their block, and share the first's window.
+    # A block drafter's rows may see later rows of the draft block, and share the anchor's window.
     bidirectional: bool = False
     shared_window: bool = False
     indexer: Indexer | None = None
@@ -65,7 +65,7 @@ class Attention:
 
     @property
     def vectors(self) -> Shapes:
-        return _optional(
+        return _optional_vectors(
             attention_norm=self.hidden,
             query_norm=self.head_dim * self.head_norms,
             key_norm=self.head_dim * self.head_norms * (self.kv_layer is None),
@@ -80,11 +80,11 @@ class Attention:
     def matrices(self) -> Shapes:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         inputs = 2 * self.hidden if self.reads_state else self.hidden
-        own = ["key"] if self.keys_as_values else ["key", "value"]
+        kv_roles = ["key"] if self.keys_as_values else ["key", "value"]
         index = {"index_query": self.indexer.heads, "index_key": 1} if self.indexer else {}
         return {
             "query": (queries * (1 + self.gated), inputs),
-            **dict.fromkeys(own if self.kv_layer is None else [], (keys, inputs)),
+            **dict.fromkeys(kv_roles if self.kv_layer is None else [], (keys, inputs)),
             **{role: (heads * self.index_dim, inputs) for role, heads in index.items()},
             "output": (self.hidden, queries),
         }
@@ -99,9 +99,9 @@ class DeltaNet:
     key_dim: int
     value_heads: int
     value_dim: int
-    taps: int  # of its convolution
-    tiled: bool  # value head j has key head j % key_heads, where otherwise neighbours share one
-    sigmoid_gate: bool = False  # or else SiLU
+    taps: int  # the convolution's kernel size
+    tiled: bool  # value head j uses key head j % key_heads; else adjacent value heads share one
+    sigmoid_gate: bool = False  # else the output gate is SiLU
 
     @property
     def channels(self) -> int:
@@ -111,7 +111,7 @@ class DeltaNet:
     def vectors(self) -> Shapes:
         return {
             "attention_norm": (self.hidden,),
-            "delta_gain": (self.value_dim,),  # of the norm of each head's result
+            "delta_gain": (self.value_dim,),  # the weights of each value head's output norm
             "delta_taps": (self.channels, self.taps),
             "decay_bias": (self.value_heads,),
             "decay_scale": (self.value_heads,),  # negative
@@ -133,13 +133,13 @@ class ShortConvolution:
     """A gated convolution over the last few tokens."""
 
     hidden: int
-    taps: int
+    taps: int  # the kernel size
     biased: bool
 
     @property
     def vectors(self) -> Shapes:
-        own = _optional(attention_norm=self.hidden, conv_bias=self.hidden * self.biased)
-        return own | {"conv_taps": (self.hidden, self.taps)}
+        shapes = _optional_vectors(attention_norm=self.hidden, conv_bias=self.hidden * self.biased)
+        return shapes | {"conv_taps": (self.hidden, self.taps)}
 
     @property
     def matrices(self) -> Shapes:
@@ -157,12 +157,12 @@ class GatedMlp:
 
     @property
     def vectors(self) -> Shapes:
-        return _optional(mlp_norm=self.hidden, mlp_out_norm=self.hidden * self.output_norm)
+        return _optional_vectors(mlp_norm=self.hidden, mlp_out_norm=self.hidden * self.output_norm)
 
     @property
     def matrices(self) -> Shapes:
-        widening = self.intermediate, self.hidden
-        return {"gate": widening, "up": widening, "down": (self.hidden, self.intermediate)}
+        up_shape = self.intermediate, self.hidden
+        return {"gate": up_shape, "up": up_shape, "down": (self.hidden, self.intermediate)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,24 +172,24 @@ class Experts:
     hidden: int
     intermediate: int
     count: int
-    chosen: int
+    chosen: int  # active experts for each token (top-k)
     activation: Activation
-    limit: float = 0  # of the clamped activation, like `slope`
-    slope: float = 0
-    sigmoid: bool = False  # or else a softmax gives the weights
-    normalised: bool = True  # those of the chosen add up to one
+    limit: float = 0  # where the clamped activation clamps
+    slope: float = 0  # the factor inside the clamped activation's sigmoid
+    sigmoid: bool = False  # whether routing weights come from a sigmoid, not a softmax
+    normalised: bool = True  # the chosen experts' weights sum to one
     scale: float = 1
     choice_bias: bool = False
-    shared: int = 0  # the width of an MLP that every token takes
+    shared: int = 0  # the width of the shared expert, which every token uses; 0 if none
     shared_gate: bool = False
     # As in Gemma 4, each part has norms before and after it, and each expert a scale.
     own_norms: bool = False
-    four_bit: bool = False  # the checkpoint holds them as MXFP4
+    four_bit: bool = False  # the checkpoint stores the experts as MXFP4
 
     @property
     def vectors(self) -> Shapes:
         norms = ("router", "experts", "experts_out", "shared_out", "mlp_out") * self.own_norms
-        return _optional(
+        return _optional_vectors(
             mlp_norm=self.hidden,
             **{f"{part}_norm": self.hidden for part in norms},
             choice_bias=self.count * self.choice_bias,
@@ -199,22 +199,23 @@ class Experts:
     @property
     def matrices(self) -> Shapes:
         def mlp(width: int) -> Shapes:
-            widening = width, self.hidden
-            return {"gate": widening, "up": widening, "down": widening[::-1]}
+            up_shape = width, self.hidden
+            return {"gate": up_shape, "up": up_shape, "down": up_shape[::-1]}
 
         return {
             **(mlp(self.shared) if self.shared else {}),
             **({"shared_gate": (1, self.hidden)} if self.shared_gate else {}),
             "router": (self.count, self.hidden),
             **{
-                f"expert_{role}": (self.count, *one) for role, one in mlp(self.intermediate).items()
+                f"expert_{role}": (self.count, *shape)
+                for role, shape in mlp(self.intermediate).items()
             },
         }
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerEmbedding:
-    """Where a layer takes in its part of a token's second embedding."""
+    """Gemma 4's per-layer embedding: feeds a layer its slice of a second token embedding."""
 
     hidden: int
     size: int
@@ -242,30 +243,34 @@ class Layer:
     feed_forward: FeedForward
     biased: tuple[str, ...]  # the roles of the matrices that have a bias
     embedding: LayerEmbedding | None = None
-    scaled: bool = False  # a number multiplies the whole residual at its end
-    gates: tuple[
-        StreamGate, ...
-    ] = ()  # for the mixer and the feed-forward, in place of their norms
+    scaled: bool = False  # a scalar multiplies the residual at the layer's end
+    # One gate for the mixer and one for the feed-forward, in place of their norms.
+    gates: tuple[StreamGate, ...] = ()
     ngrams: NgramEmbedding | None = None
 
     @property
     def blocks(self) -> list[Block]:
-        each = self.ngrams, *self.gates[:1], self.mixer, *self.gates[1:], self.feed_forward
-        return [block for block in (*each, self.embedding) if block]
+        in_order = self.ngrams, *self.gates[:1], self.mixer, *self.gates[1:], self.feed_forward
+        return [sublayer for sublayer in (*in_order, self.embedding) if sublayer]
 
     @cached_property
     def vectors(self) -> Shapes:
-        own = {role: shape for block in self.blocks for role, shape in block.vectors.items()}
+        shapes = {
+            role: shape for sublayer in self.blocks for role, shape in sublayer.vectors.items()
+        }
         if self.gates:
-            del own["attention_norm"], own["mlp_norm"]
-        return own | _optional(layer_scale=self.scaled)
+            del shapes["attention_norm"], shapes["mlp_norm"]
+        return shapes | _optional_vectors(layer_scale=self.scaled)
 
     @cached_property
     def matrices(self) -> Shapes:
-        return {role: shape for block in self.blocks for role, shape in block.matrices.items()}
+        return {
+            role: shape for sublayer in self.blocks for role, shape in sublayer.matrices.items()
+        }
 
     @property
-    def parameters_a_token(self) -> int:
+    def active_parameters(self) -> int:
+        """The matrix weights that one token uses, counting only the chosen experts."""
         chosen = self.feed_forward.chosen if isinstance(self.feed_forward, Experts) else 1
         shapes = self.matrices.values()
         return sum(math.prod(shape[-2:]) * (chosen if len(shape) > 2 else 1) for shape in shapes)

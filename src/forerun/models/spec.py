@@ -10,7 +10,10 @@ from forerun.models.families.llama import Scales
 from forerun.models.layers import Attention, Experts, Layer
 from forerun.models.streams import FINAL_GATE, StreamGate
 
-_WRAPPED = {family.wrapper: name for name, family in reversed(FAMILIES.items()) if family.wrapper}
+# From a multimodal model's model_type to that of its text model.
+_TEXT_MODEL_TYPES = {
+    family.wrapper: name for name, family in reversed(FAMILIES.items()) if family.wrapper
+}
 
 
 @dataclass(frozen=True)
@@ -25,16 +28,16 @@ class ModelSpec:
     norm_epsilon: float
     scales: Scales
     tied_embedding: bool
-    own_drafter: Layer | None  # what it would be like, if the files have it
+    own_drafter: Layer | None  # the MTP layer's description; the checkpoint may lack its weights
 
     @property
     def attention(self) -> Attention:
-        """Of the first layer that has any."""
+        """The attention of the first layer that has any."""
         return self.attentions[0]
 
     @property
     def attentions(self) -> list[Attention]:
-        return [one.mixer for one in self.layers if isinstance(one.mixer, Attention)]
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
 
     @property
     def head_dim(self) -> int:
@@ -42,62 +45,62 @@ class ModelSpec:
 
     @property
     def experts(self) -> Experts | None:
-        """Those of all layers are alike."""
-        blocks = (layer.feed_forward for layer in self.layers)
-        return next((block for block in blocks if isinstance(block, Experts)), None)
+        """The mixture of experts, which is the same in every layer that has one."""
+        feed_forwards = (layer.feed_forward for layer in self.layers)
+        return next((sublayer for sublayer in feed_forwards if isinstance(sublayer, Experts)), None)
 
     @property
     def final_gate(self) -> StreamGate | None:
-        """It takes the place of the final norm."""
+        """The gate that replaces the final norm in a model with streams."""
         gates = self.layers[0].gates
         return replace(gates[0], name=FINAL_GATE) if gates else None
 
     @property
     def parameters_a_pass(self) -> int:
-        """For one token."""
-        in_layers = sum(layer.parameters_a_token for layer in self.layers)
+        """The matrix weights that a pass uses for one token, LM head included."""
+        in_layers = sum(layer.active_parameters for layer in self.layers)
         return in_layers + self.vocabulary * self.hidden
 
     def with_quantised_kv(self) -> "ModelSpec":
         layers = (
-            replace(one, mixer=replace(one.mixer, quantises_kv=True))
-            if isinstance(one.mixer, Attention)
-            else one
-            for one in self.layers
+            replace(layer, mixer=replace(layer.mixer, quantises_kv=True))
+            if isinstance(layer.mixer, Attention)
+            else layer
+            for layer in self.layers
         )
         return replace(self, layers=tuple(layers))
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """That of the text model, if this one also sees images."""
-    name, text = _WRAPPED.get(str(config.get("model_type"))), config.get("text_config")
+    """The text model's config, unwrapped if the model is multimodal."""
+    name, text = _TEXT_MODEL_TYPES.get(str(config.get("model_type"))), config.get("text_config")
     if not name or not isinstance(text, dict):
         return config
-    if config["model_type"] == "mistral3":  # it wraps several kinds
+    if config["model_type"] == "mistral3":  # mistral3 wraps several model types
         name = str(text.get("model_type", name))
     tied = {"tie_word_embeddings": True} if config.get("tie_word_embeddings") is True else {}
     return text | tied | {"model_type": name}
 
 
-def family_reader(config: dict[str, Any]) -> tuple[Family, ConfigReader]:
+def family_and_reader(config: dict[str, Any]) -> tuple[Family, ConfigReader]:
     config = text_config(config)
     family = FAMILIES.get(str(config.get("model_type")))
     if family is None:
         raise Unsupported(f"the architecture {config.get('model_type')!r:.60}")
     reader = ConfigReader({**family.defaults, **config})
-    for key in family.lacks:
+    for key in family.unsupported_keys:
         if reader.get(key):
             raise Unsupported(key)
     return family, reader
 
 
 def read_spec(config: dict[str, Any]) -> ModelSpec:
-    """Raises Unsupported for what is not native, and InputError for what makes no sense."""
-    family, reader = family_reader(config)
-    return spec_with(family, reader, family.layers(reader))
+    """Raises Unsupported for what the native backend lacks, and InputError for a bad value."""
+    family, reader = family_and_reader(config)
+    return build_spec(family, reader, family.layers(reader))
 
 
-def spec_with(family: Family, reader: ConfigReader, layers: tuple[Layer, ...]) -> ModelSpec:
+def build_spec(family: Family, reader: ConfigReader, layers: tuple[Layer, ...]) -> ModelSpec:
     tied_key = "tie_word_embeddings" if reader.get("tie_embedding") is None else "tie_embedding"
     return ModelSpec(
         family=family,

@@ -1,4 +1,4 @@
-"""The blocks of a model whose residual is several streams side by side, as Qwen4's is."""
+"""The sublayers of a model whose residual is several streams side by side, as Qwen4's is."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,11 @@ FINAL_GATE = "final_mix"
 
 @dataclass(frozen=True, kw_only=True)
 class StreamGate:
-    """Mixes the streams into a block's input, and shares its result out among them."""
+    """A hyper-connection: mixes the streams into a sublayer's input, and adds its output back."""
 
-    name: str  # that its roles begin with
+    name: str  # the prefix of the gate's roles
     hidden: int
-    count: int
+    count: int  # streams
     rank: int
 
     @property
@@ -29,15 +29,15 @@ class StreamGate:
 
 @dataclass(frozen=True, kw_only=True)
 class NgramEmbedding:
-    """Adds to the streams what a table has for the last two tokens, the last three, and so on."""
+    """Adds hashed embeddings of the last two tokens, the last three and so on to the streams."""
 
     hidden: int
     streams: int
-    width: int  # of all heads' rows together
-    taps: int  # of a convolution, as many tokens apart as the longest n-gram has
-    multipliers: tuple[int, ...]  # of the hash, for the newest token first
-    sizes: tuple[int, ...]  # of each head's part of the table
-    rows: int  # of the table, padding included
+    width: int  # the rows of all hash heads, concatenated
+    taps: int  # a convolution's kernel size; the dilation is the longest n-gram's length
+    multipliers: tuple[int, ...]  # the hash's multipliers, newest token first
+    sizes: tuple[int, ...]  # table rows for each hash head
+    rows: int  # table rows in all, padding included
     boundary: int  # the token that no n-gram looks past
 
     @property

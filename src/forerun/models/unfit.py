@@ -1,4 +1,4 @@
-"""Models that no backend can run, as far as their config shows it."""
+"""Detects, from the config alone, models that no backend can run."""
 
 import re
 from collections.abc import Mapping
@@ -12,12 +12,12 @@ _RECURRENT = re.compile("mamba|rwkv|xlstm|^linear_attention$|^conv$")
 
 
 def check_is_fit(name: str, config: Mapping[str, Any]) -> None:
-    """For a model that is not native."""
+    """Raises ModelError if a model that is not native is recurrent, or is no causal LM."""
     architecture, classes, layers = (
         config.get(k) for k in ("model_type", "architectures", "layer_types")
     )
     architecture = str(architecture)[:60]
-    classes = [str(one)[:200] for one in classes] if isinstance(classes, list) else []
+    classes = [str(class_name)[:200] for class_name in classes] if isinstance(classes, list) else []
     is_encoder = _ENCODER.search(architecture) and not config.get("is_decoder")
     has_other_task = classes and all(map(_OTHER_TASK.search, classes))
     if is_encoder or has_other_task or config.get("is_encoder_decoder"):

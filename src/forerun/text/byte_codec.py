@@ -1,4 +1,4 @@
-"""A tokenizer as a code for bytes, which is all that two tokenizers have in common."""
+"""Converts between tokens and raw bytes, which are all that two tokenizers have in common."""
 
 import itertools
 import json
@@ -15,14 +15,14 @@ from forerun.text.tokenizer import Tokenizer, token_ids
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _TO_LETTERS = {byte: 256 + index for index, byte in enumerate(_UNPRINTABLE)}
 _FROM_LETTERS = {letter: byte for byte, letter in _TO_LETTERS.items()}
-_FALLBACK = re.compile("<0x([0-9A-F]{2})>")
-_STRAYS = re.compile("([\udc80-\udcff]+)")  # bytes that are no whole character
+_BYTE_FALLBACK = re.compile("<0x([0-9A-F]{2})>")
+_STRAY_BYTES = re.compile("([\udc80-\udcff]+)")  # bytes of incomplete characters
 
 
 class ByteCodec:
-    """Spells tokens and encodes bytes, which may begin or end inside a word or a character.
+    """Converts between tokens and bytes, which may begin or end mid-word or mid-character.
 
-    No space is put before a text, and no text becomes a control token.
+    Encoding adds no prefix space, and never yields a control token.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -53,46 +53,50 @@ class ByteCodec:
         self._spellings |= {id: text.encode() for id, text in plain.items()}
 
     def spelling(self, token: int) -> bytes:
-        """Nothing for a control token, or for padding."""
+        """A token's bytes. Empty for a control token or padding."""
         if (known := self._spellings.get(token)) is None:
-            known = self._spellings[token] = self._spelt(self._core.model.id_to_token(token) or "")
+            known = self._spellings[token] = self._piece_bytes(
+                self._core.model.id_to_token(token) or ""
+            )
         return known
 
     def decode(self, tokens: Iterable[int]) -> bytes:
         return b"".join(map(self.spelling, tokens))
 
     def encode(self, data: bytes) -> list[int]:
-        """What the vocabulary cannot spell is left out."""
-        pieces = _STRAYS.split(data.decode(errors="surrogateescape"))
+        """Tokenises bytes, dropping any that the vocabulary cannot represent."""
+        pieces = _STRAY_BYTES.split(data.decode(errors="surrogateescape"))
         ids: list[int] = []
         for text, strays in itertools.zip_longest(pieces[::2], pieces[1::2]):
-            ids += self._whole(text) if text else ()
-            ids += self._partial(strays.encode(errors="surrogateescape")) if strays else ()
+            ids += self._encode_text(text) if text else ()
+            ids += self._encode_strays(strays.encode(errors="surrogateescape")) if strays else ()
         return ids
 
-    def _whole(self, text: str) -> list[int]:
+    def _encode_text(self, text: str) -> list[int]:
         try:
             ids = token_ids(self._core, text, False, self._name)
         except InputError:
             return []
         return list(map(self._ids.get, ids, ids))
 
-    def _partial(self, data: bytes) -> list[int]:
+    def _encode_strays(self, data: bytes) -> list[int]:
         model = self._core.model
         if self._byte_level:
-            return [one.id for one in model.tokenize(data.decode("latin-1").translate(_TO_LETTERS))]
+            return [
+                token.id for token in model.tokenize(data.decode("latin-1").translate(_TO_LETTERS))
+            ]
         return [id for byte in data if (id := model.token_to_id(f"<0x{byte:02X}>")) is not None]
 
-    def _spelt(self, piece: str) -> bytes:
+    def _piece_bytes(self, piece: str) -> bytes:
         if self._byte_level:
             return piece.translate(_FROM_LETTERS).encode("latin-1", "ignore")
-        if found := _FALLBACK.fullmatch(piece):
+        if found := _BYTE_FALLBACK.fullmatch(piece):
             return bytes.fromhex(found[1])
         return piece.replace("▁", " ").encode()
 
 
 def _without_prefix(step: dict[str, Any]) -> dict[str, Any]:
-    """One of a tokenizer's steps, without the space that it puts before a text."""
+    """A step of a tokenizer's pipeline, changed so that it adds or strips no prefix space."""
     if step.get("type") in ("Prepend", "Strip"):
         return {"type": "Sequence", "normalizers": [], "decoders": []}
     changes = {"add_prefix_space": False, "prepend_scheme": "never"}

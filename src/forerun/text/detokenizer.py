@@ -25,36 +25,37 @@ class Detokenizer:
         channels: Channels | None = None,
     ) -> None:
         self._markers = channels.markers if channels else {}
-        self._respeller = channels.respeller() if channels else None
+        self._rewriter = channels.rewriter() if channels else None
         self._tokenizer, self._stops, self._shows_controls = tokenizer, stops, shows_controls
         self._decoder = self._decoder_after(lead_in[-_LEAD_IN_TOKENS:])
-        self._undecoded: list[int] = []  # they end inside a character
+        self._undecoded: list[int] = []  # tokens that end inside a character
 
     @property
     def stopped(self) -> bool:
         return bool(self._stops and self._stops.stopped)
 
     def push(self, token: int, may_stop: bool = True) -> str:
+        """Adds a token, and returns the text that has become safe to show."""
         text, marker = self._decode(token), self._markers.get(token)
-        if respeller := self._respeller:
-            text = respeller.text(text.removesuffix(marker or ""))
-            text += respeller.marker(marker) if marker else ""
+        if rewriter := self._rewriter:
+            text = rewriter.text(text.removesuffix(marker or ""))
+            text += rewriter.marker(marker) if marker else ""
         if not self._stops:
             return text
         control = (
             None if self._shows_controls or marker else self._tokenizer.control_spellings.get(token)
         )
         if control and self._stops.watches(control):
-            return self._stops.push(control, shown=False, armed=may_stop)
-        return self._stops.push(text, armed=may_stop)
+            return self._stops.push(control, shown=False, may_stop=may_stop)
+        return self._stops.push(text, may_stop=may_stop)
 
     def finish(self, cut: bool = False) -> str:
-        """Whatever is still held back. `cut`: a limit has ended the answer."""
+        """Returns the text that is still held back. `cut` means that a limit ended the answer."""
         if self.stopped:
             return ""
         text = self._tokenizer.decode(self._undecoded, self._shows_controls)
-        if self._respeller:
-            text = self._respeller.text(text) + self._respeller.finish(cut)
+        if self._rewriter:
+            text = self._rewriter.text(text) + self._rewriter.finish(cut)
         return self._stops.push(text, last=True) if self._stops else text
 
     def _decode(self, token: int) -> str:

@@ -1,4 +1,4 @@
-"""Ends a text that is still arriving at a stop string."""
+"""Finds stop strings in a text that is still arriving."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,71 +8,73 @@ from forerun.text.markers import possible_start
 
 
 class Thought(NamedTuple):
-    """The reasoning with which an answer may open."""
+    """The markers around the reasoning with which an answer may begin."""
 
     opener: str
     closer: str
-    begun: bool  # by the prompt
+    begun: bool  # the prompt has already opened the reasoning
 
 
 class StopStrings:
-    """Holds text back while it may be the start of a stop string.
+    """Ends a text at a stop string, holding back whatever may be the start of one.
 
-    Within a thought, and the white space after it, only strings that hold its closer count.
+    In the reasoning and the white space after it, only stop strings that contain its closer count.
     """
 
     def __init__(
-        self, stops: Sequence[str], thought: Thought | None = None, keeps_stop: bool = False
+        self, stops: Sequence[str], reasoning: Thought | None = None, keeps_stop: bool = False
     ) -> None:
         self.stops = stops
         self.found: str | None = None
-        self._thought, self._keeps_stop = thought, keeps_stop
-        self._closing = [stop for stop in stops if thought and thought.closer in stop]
-        self._part: Literal["opening", "thought", "gap", "answer"] = (
-            "answer" if thought is None else "thought" if thought.begun else "opening"
+        self._reasoning, self._keeps_stop = reasoning, keeps_stop
+        self._closer_stops = [stop for stop in stops if reasoning and reasoning.closer in stop]
+        self._part: Literal["start", "reasoning", "gap", "answer"] = (
+            "answer" if reasoning is None else "reasoning" if reasoning.begun else "start"
         )
         self._held = ""
-        self._shown: list[bool] = []  # for each character that is held
-        self._part_start = 0  # in what is held
+        self._shown: list[bool] = []  # whether each held character belongs in the output
+        self._part_start = 0  # an index into `_held`
 
     @property
     def stopped(self) -> bool:
         return self.found is not None
 
     def watches(self, spelling: str) -> bool:
-        """Whether it has to hear of this control token, though the text leaves it out."""
-        markers = self._thought[:2] if self._thought else ()
+        """Whether a control token must be pushed, although the output leaves it out."""
+        markers = self._reasoning[:2] if self._reasoning else ()
         return spelling in markers or any(spelling in stop for stop in self.stops)
 
-    def push(self, text: str, shown: bool = True, armed: bool = True, last: bool = False) -> str:
-        """The text that has become safe to show. Unless it is `armed`, nothing stops it."""
+    def push(self, text: str, shown: bool = True, may_stop: bool = True, last: bool = False) -> str:
+        """Adds text, and returns what has become safe to show. Stops only if `may_stop`."""
         self._held += text
         self._shown += [shown] * len(text)
-        if self._thought and self._part != "answer":
-            self._follow(self._thought, last)
-        if self._part == "opening":
+        if self._reasoning and self._part != "answer":
+            self._advance_part(self._reasoning, last)
+        if self._part == "start":
             return ""
         held, start = self._held, self._part_start
-        searches = [(self._closing, 0), (self.stops if self._part == "answer" else (), start)]
-        searches *= armed
+        searches = [(self._closer_stops, 0), (self.stops if self._part == "answer" else (), start)]
+        searches *= may_stop
         found = [(held.find(stop, at), len(stop)) for stops, at in searches for stop in stops]
         if first := min((pair for pair in found if pair[0] >= 0), default=None):
             self.found = held[first[0] : first[0] + first[1]]
             return self._release(first[0] + first[1] * self._keeps_stop)
-        if self._thought and self._part == "thought":
-            searches.append(([self._thought.closer], 0))
-        doubts = (at + possible_start(held[at:], stops) for stops, at in searches if not last)
-        return self._release(min(doubts, default=len(held)))
+        if self._reasoning and self._part == "reasoning":
+            searches.append(([self._reasoning.closer], 0))
+        partial_starts = (
+            at + possible_start(held[at:], stops) for stops, at in searches if not last
+        )
+        return self._release(min(partial_starts, default=len(held)))
 
-    def _follow(self, thought: Thought, last: bool) -> None:
+    def _advance_part(self, reasoning: Thought, last: bool) -> None:
         held = self._held
-        if self._part == "opening":
-            if held.lstrip().startswith(thought.opener):
-                self._part = "thought"
-            elif last or not thought.opener.startswith(held.lstrip()):
+        if self._part == "start":
+            if held.lstrip().startswith(reasoning.opener):
+                self._part = "reasoning"
+            elif last or not reasoning.opener.startswith(held.lstrip()):
                 self._part = "answer"
-        if self._part == "thought" and (end := held.find(thought.closer)) >= 0:
-            self._part, self._part_start = "gap", end + len(thought.closer)
+        if self._part == "reasoning" and (end := held.find(reasoning.closer)) >= 0:
+            self._part, self._part_start = "gap", end + len(reasoning.closer)
         if self._part == "gap":
             self._part_start = len(held) - len(held[self._part_start :].lstrip())
             if self._part_start < len(held):

@@ -12,7 +12,7 @@ from forerun.utils.portable import Portable
 from forerun.weights.checkpoint import SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, Checkpoint
 
 # Longer texts are tokenised in a way that lets other threads run meanwhile.
-_LONG_TEXT = 10_000
+_MAX_BLOCKING_CHARS = 10_000
 
 
 class Tokenizer(Portable):
@@ -46,16 +46,16 @@ class Tokenizer(Portable):
         return max(map(len, self.vocabulary), default=1)
 
     def warm_up(self) -> None:
-        """Builds what is otherwise built on first use."""
+        """Builds the cached properties that would otherwise be built on first use."""
         _ = self.longest_token, self.control_spellings
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """Text that spells a control token becomes that token."""
+        """Tokenises text. Text that spells a control token becomes that token."""
         ids = self._encode(check_text("the prompt", text), add_special_tokens)
         return ids[add_special_tokens and self._repeats_bos(ids) :]
 
     def offsets(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """Where each token of `encode` begins. One that was added is as wide as nothing."""
+        """The character offset of each token of `encode`. Inserted tokens have zero width."""
         encoding = self.core.encode(text, add_special_tokens=add_special_tokens)
         starts, reached = [], 0
         for start, end in encoding.offsets:
@@ -73,7 +73,7 @@ class Tokenizer(Portable):
         return {id: token.content for id, token in added.items() if token.special}
 
     def _repeats_bos(self, ids: Sequence[int]) -> bool:
-        """Whether the text began with the token that the tokenizer puts before any text."""
+        """Whether BOS is doubled, because the text spelt it and the tokenizer also added it."""
         if len(ids) < 2 or ids[0] != ids[1]:
             return False
         plain, marked = (self._encode("a", add)[:1] for add in (False, True))
@@ -86,9 +86,9 @@ class Tokenizer(Portable):
 def token_ids(
     core: tokenizers.Tokenizer, text: str, add_special_tokens: bool, name: str
 ) -> list[int]:
-    """`name` is the model's, for an error."""
+    """Tokenises text, raising InputError on failure. `name` is the model's, for the message."""
     try:
-        if len(text) > _LONG_TEXT:
+        if len(text) > _MAX_BLOCKING_CHARS:
             return core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return core.encode(text, add_special_tokens=add_special_tokens).ids
     except Exception as error:  # such as a word outside a vocabulary that has no unknown token

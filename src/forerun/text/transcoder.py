@@ -1,4 +1,4 @@
-"""Carries text between the tokens of a target and those of a draft model with another tokenizer."""
+"""Converts between a target's tokens and those of a draft model with another tokenizer."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from forerun.text.turn_markers import TurnMarkers
 
 
 class Dialect(NamedTuple):
-    """How one model writes."""
+    """One model's way of writing text: its tokenizer, turn markers and end tokens."""
 
     codec: ByteCodec
     turns: TurnMarkers
@@ -16,23 +16,23 @@ class Dialect(NamedTuple):
 
     @property
     def end_token(self) -> int | None:
-        usual = self.turns.turn_end
-        return usual if usual in self.end_tokens else min(self.end_tokens, default=None)
+        turn_end = self.turns.turn_end
+        return turn_end if turn_end in self.end_tokens else min(self.end_tokens, default=None)
 
 
 class Transcoder:
-    """The two share bytes and turns. Control tokens and templates are each one's own."""
+    """Converts text by way of bytes and turns. Each model keeps its control tokens and template."""
 
     def __init__(self, target: Dialect, drafter: Dialect) -> None:
         self.target, self.drafter = target, drafter
 
     def opening(self, tokens: Sequence[int]) -> tuple[list[int], bytes]:
-        """A text of the target's as the drafter would have it: some tokens, and then bytes."""
-        known, rest = self.drafter.turns.write(self.target.turns.read(tokens))
-        return known or [self.drafter.end_token or 0], rest
+        """Converts a target's prompt to the drafter's format: tokens, and then trailing bytes."""
+        prefix, rest = self.drafter.turns.write(self.target.turns.read(tokens))
+        return prefix or [self.drafter.end_token or 0], rest
 
     def unfinished(self, text: bytes) -> list[int]:
-        """The drafter's tokens for a text that goes on."""
+        """The drafter's tokens for a text that will be continued."""
         encode = self.drafter.codec.encode
         # Many tokenizers split line breaks in another way when a word follows them.
         if text.endswith(b"\n") and (tokens := encode(text + b"a"))[-1:] == encode(b"a"):
@@ -40,11 +40,11 @@ class Transcoder:
         return encode(text)
 
     def cut(self, last: int, text: bytes) -> tuple[int, ...] | None:
-        """The target's tokens for a text after its token `last`. None if they would have merged."""
+        """The target's tokens for `text` after the token `last`. None if the two would merge."""
         codec = self.target.codec
         before = codec.spelling(last)
         tokens = codec.encode(before + text)
         if tokens[:1] == [last]:
             return tuple(tokens[1:])
-        # After a token that its tokenizer would not have made, there is no telling.
+        # If the tokenizer would never produce `last` itself, a merge cannot be detected.
         return None if codec.encode(before) == [last] else tuple(codec.encode(text))

@@ -1,4 +1,4 @@
-"""Finds the turns in one model's prompt, and writes turns for another, without their templates."""
+"""Splits one model's prompt into turns and writes turns for another, without a template."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -10,22 +10,22 @@ from forerun.text.byte_codec import ByteCodec
 
 EncodeChat: TypeAlias = Callable[[Sequence[dict[str, str]]], list[int]]
 
-# In a marked text, the first 256 characters stand for bytes, and the others for control tokens.
+# In marked text, code points below 256 stand for bytes, and higher ones for control tokens.
 _CONTROL = re.compile("([^\0-\xff])")
-_WORD = "Zq9text"
-_SPACE = " \t\r\n"  # other white space would be a part of a character here
-_EMPTY_THOUGHT = re.compile(r"^\s*<think>\s*</think>\s*", re.ASCII)
+_PLACEHOLDER = "Zq9text"
+_SPACE = " \t\r\n"  # in marked text, other white space is a byte of a UTF-8 character
+_EMPTY_REASONING = re.compile(r"^\s*<think>\s*</think>\s*", re.ASCII)
 
 
 class Turn(NamedTuple):
-    role: Literal["system", "user", "assistant", "none"]  # the last is a plain prompt
+    role: Literal["system", "user", "assistant", "none"]  # "none" is a plain prompt
     text: bytes
 
 
-class _Frames(NamedTuple):
-    """What a template writes around texts, as marked text."""
+class _Separators(NamedTuple):
+    """What a chat template writes around the contents of messages, as marked text."""
 
-    opening: str  # before the user's first, without a system prompt
+    to_first_user: str  # when there is no system prompt
     to_assistant: str
     to_user: str
     to_answer: str  # as `to_assistant`, for the answer that is still to come
@@ -34,11 +34,11 @@ class _Frames(NamedTuple):
 
 
 # For a model without a template.
-_PLAIN = _Frames("User: ", "\n\nAssistant: ", "\n\nUser: ", "\n\nAssistant: ", "", "\n\nUser: ")
+_PLAIN = _Separators("User: ", "\n\nAssistant: ", "\n\nUser: ", "\n\nAssistant: ", "", "\n\nUser: ")
 
 
 class TurnMarkers:
-    """What a chat template puts between turns, as two small conversations show it.
+    """What a chat template puts between turns, found by rendering two small conversations.
 
     `start` is what the tokenizer puts before a plain prompt.
     """
@@ -47,53 +47,56 @@ class TurnMarkers:
         self._codec, self._start = codec, list(start)
         self._controls = sorted(codec.controls)
         self._marks = {id: chr(256 + index) for index, id in enumerate(self._controls)}
-        found = encode and self._probed(encode)
-        self._frames = frames = found or _PLAIN
-        self._chats = bool(found)
-        ending = _shared(frames.after_system[::-1], frames.to_user[::-1])[::-1]
-        self._user = ending if ending.strip(_SPACE) else frames.to_user
-        assistant = _shared(frames.to_assistant, frames.to_answer)
-        headers = [one for one in (self._user, assistant) if found and one.strip(_SPACE)]
+        found = encode and self._probe_template(encode)
+        self._separators = separators = found or _PLAIN
+        self._has_template = bool(found)
+        ending = _common_prefix(separators.after_system[::-1], separators.to_user[::-1])[::-1]
+        self._user_header = ending if ending.strip(_SPACE) else separators.to_user
+        assistant = _common_prefix(separators.to_assistant, separators.to_answer)
+        headers = [
+            header for header in (self._user_header, assistant) if found and header.strip(_SPACE)
+        ]
         self._headers = re.compile(f"({'|'.join(map(re.escape, headers)) or '(?!)'})")
 
     @property
     def turn_end(self) -> int | None:
         """The control token with which the assistant ends a turn."""
-        found = _CONTROL.search(self._frames.to_user)
+        found = _CONTROL.search(self._separators.to_user)
         return self._controls[ord(found[0]) - 256] if found else None
 
     def read(self, tokens: Sequence[int]) -> list[Turn]:
-        """The last turn is still open. The template's own system prompt is left out."""
-        frames, text = self._frames, self._marked(tokens)
-        if self._chats and text.startswith(frames.opening):
-            text = self._user + text.removeprefix(frames.opening)
+        """Splits a prompt into turns, the last still open. Drops the template's system prompt."""
+        separators, text = self._separators, self._marked(tokens)
+        if self._has_template and text.startswith(separators.to_first_user):
+            text = self._user_header + text.removeprefix(separators.to_first_user)
         first, *rest = self._headers.split(text)
         if not rest:
             return [Turn("none", _unmarked(first))]
-        shared = _shared(first, frames.before_system)
-        if shared != frames.before_system:  # such as SmolLM3's, from its date on
+        shared = _common_prefix(first, separators.before_system)
+        if shared != separators.before_system:  # SmolLM3's, for one, differs from its date on
             shared = shared[: shared.rfind("\n") + 1]
-        turns = [Turn("system" if rest[0] == self._user else "user", _bare(first[len(shared) :]))]
+        user = self._user_header
+        turns = [Turn("system" if rest[0] == user else "user", _turn_text(first[len(shared) :]))]
         for header, content in zip(rest[::2], rest[1::2], strict=True):
-            turns.append(Turn("user" if header == self._user else "assistant", _bare(content)))
+            turns.append(Turn("user" if header == user else "assistant", _turn_text(content)))
         closed = [Turn(role, text.strip()) for role, text in turns[:-1]]
         return [turn for turn in closed if turn.text] + turns[-1:]
 
     def write(self, turns: Sequence[Turn]) -> tuple[list[int], bytes]:
-        """The tokens up to the last control token, and the text after that."""
-        frames, text, previous = self._frames, "", None
+        """Renders turns as the tokens up to the last control token, and the bytes after it."""
+        separators, text, previous = self._separators, "", None
         for number, (role, content) in enumerate(turns, 1):
             if role == "system":
-                text += frames.before_system
+                text += separators.before_system
             elif role != "none" and previous in (None, "system"):
-                text += frames.after_system if previous else frames.opening
+                text += separators.after_system if previous else separators.to_first_user
             elif role == "user":
-                text += frames.to_user
+                text += separators.to_user
             if role == "assistant":
-                text += frames.to_answer if number == len(turns) else frames.to_assistant
+                text += separators.to_answer if number == len(turns) else separators.to_assistant
             text, previous = text + content.decode("latin-1"), role
         *pieces, last = _CONTROL.split(text)
-        tokens = [] if self._chats and previous != "none" else list(self._start)
+        tokens = [] if self._has_template and previous != "none" else list(self._start)
         for piece, mark in zip(pieces[::2], pieces[1::2], strict=True):
             tokens += [*self._codec.encode(_unmarked(piece)), self._controls[ord(mark) - 256]]
         return tokens, _unmarked(last)
@@ -102,25 +105,28 @@ class TurnMarkers:
         marks, spelling = self._marks, self._codec.spelling
         return "".join(marks.get(id) or spelling(id).decode("latin-1") for id in tokens)
 
-    def _probed(self, encode: EncodeChat) -> _Frames | None:
+    def _probe_template(self, encode: EncodeChat) -> _Separators | None:
         def around(*roles: str) -> list[str]:
-            messages = [{"role": role, "content": _WORD} for role in roles]
-            return self._marked(encode(messages)).split(_WORD)
+            messages = [{"role": role, "content": _PLACEHOLDER} for role in roles]
+            return self._marked(encode(messages)).split(_PLACEHOLDER)
 
         try:
             chat, with_system = around("user", "assistant", "user"), around("system", "user")
-        except ForerunError:  # that is reported to whoever sends a chat
+        except ForerunError:  # the error is reported when a chat is sent
             return None
-        return _Frames(*chat, *with_system[:2]) if (len(chat), len(with_system)) == (4, 3) else None
+        if (len(chat), len(with_system)) != (4, 3):
+            return None
+        return _Separators(*chat, *with_system[:2])
 
 
-def _shared(ours: str, theirs: str) -> str:
-    return ours[: common_length(ours, theirs)]
+def _common_prefix(first: str, second: str) -> str:
+    return first[: common_length(first, second)]
 
 
 def _unmarked(text: str) -> bytes:
     return text.encode("latin-1", "ignore")
 
 
-def _bare(text: str) -> bytes:
-    return _unmarked(_EMPTY_THOUGHT.sub("", _CONTROL.sub("", text), count=1))
+def _turn_text(text: str) -> bytes:
+    """A turn's bytes, without control tokens or an empty <think> at the start."""
+    return _unmarked(_EMPTY_REASONING.sub("", _CONTROL.sub("", text), count=1))

@@ -1,4 +1,4 @@
-"""Reports errors that nobody foresaw."""
+"""Reports unexpected errors."""
 
 import logging
 import traceback
@@ -8,25 +8,25 @@ _log = logging.getLogger("forerun")
 
 
 class WorkerBug(Exception):
-    """An unforeseen error in another process. The message is its description."""
+    """An unexpected error in a worker process. The message is the result of `describe_bug`."""
 
 
 def describe_bug(error: Exception) -> str:
-    """Without the error's message, which could quote a prompt."""
+    """The error's type and last frames. Its message is left out, as it could quote a prompt."""
     if isinstance(error, WorkerBug):
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)[-3:]
-    places = ", ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
-    return f"{type(error).__name__} at {places}"
+    locations = ", ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
+    return f"{type(error).__name__} at {locations}"
 
 
 def report_bug(error: Exception) -> str:
-    """Logs an unforeseen error, and returns what its request is told."""
+    """Logs an unexpected error, and returns the message for the failed request."""
     reason = f"{describe_bug(error)}, which is a bug in Forerun; report it"
     _log.error("a request failed with %s", reason)
     return reason
 
 
 def one_line(error: Exception) -> str:
-    """Another library's error, short enough for a message of ours."""
+    """Shortens another library's error to one line, for use in our own messages."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

@@ -24,6 +24,7 @@ def is_list(value: object) -> bool:
 
 
 def refuse(name: str, expected: str, value: object) -> InputError:
+    """Builds the error for an invalid value. The caller raises it."""
     return InputError(f"{name} must be {expected}, not {reprlib.repr(value)}")
 
 
@@ -59,5 +60,5 @@ def check_text(name: str, value: object) -> str:
 
 
 def whole_characters(text: str) -> str:
-    """Half of a surrogate pair, as a client that cuts UTF-16 leaves it, becomes U+FFFD."""
+    """Replaces lone surrogates, which a client leaves when it cuts UTF-16 text, with U+FFFD."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 
 
 class DeferredCall:
-    """A function call with a future for its end. It cannot be cancelled."""
+    """A function call whose completion is signalled by the future `done`. Not cancellable."""
 
     def __init__(self, work: Callable[[], None]) -> None:
         self._work = work

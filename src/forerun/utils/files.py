@@ -1,4 +1,4 @@
-"""Reading files as people save them, and writing them whole or not at all."""
+"""Reads text files in any Unicode encoding, and writes files atomically."""
 
 import contextlib
 import io
@@ -17,22 +17,22 @@ from forerun.utils.sizes import format_size
 
 # The largest tokenizer files are about 35 MB.
 MAX_TEXT_BYTES = 256 << 20
-_PIECE = 1 << 20
+_READ_BYTES = 1 << 20  # in one read
 _CONTROLS = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f]")
-# How .xlsx and .ods begin, and the older .xls.
-_OFFICE_FILES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+# The first bytes of .xlsx and .ods files, and of the older .xls.
+_OFFICE_MAGICS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 def read_stream(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> str:
     """Reads UTF-8, UTF-16 or UTF-32, with any kind of line ending."""
-    pieces = iter(lambda: stream.read(_PIECE), b"")  # one read would allocate the whole limit
-    data = b"".join(itertools.islice(pieces, limit // _PIECE + 1))
+    pieces = iter(lambda: stream.read(_READ_BYTES), b"")  # one read would allocate the whole limit
+    data = b"".join(itertools.islice(pieces, limit // _READ_BYTES + 1))
     if len(data) > limit:
         raise InputError(f"{name} is larger than the limit of {format_size(limit)}")
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        if data.startswith(_OFFICE_FILES):
+        if data.startswith(_OFFICE_MAGICS):
             raise InputError(
                 f"{name} is a workbook or an archive, not text; save it as CSV or text in UTF-8"
             ) from None
@@ -43,7 +43,7 @@ def read_stream(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> str
 
 
 def read_lines(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> Iterator[str]:
-    """The same a line at a time, each as soon as it arrives."""
+    """Like `read_stream`, but yields each line as soon as it arrives."""
     text = io.TextIOWrapper(stream, json.detect_encoding(cast(io.BufferedReader, stream).peek(4)))
     try:
         while line := text.readline(limit):
@@ -54,9 +54,12 @@ def read_lines(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> Iter
 
 
 def _check_is_text(text: str, name: str) -> None:
-    """UTF-16 of most alphabets is valid UTF-8, in which every other character is a control."""
-    opening = text[:_PIECE]
-    if "\0" in text or len(_CONTROLS.findall(opening)) > max(len(opening) // 4, 1):
+    """Rejects binary data, and UTF-16 that was decoded as UTF-8.
+
+    In most alphabets UTF-16 is valid UTF-8, with a control as every other character.
+    """
+    prefix = text[:_READ_BYTES]
+    if "\0" in text or len(_CONTROLS.findall(prefix)) > max(len(prefix) // 4, 1):
         line = text.count("\n", 0, max(text.find("\0"), 0)) + 1
         raise InputError(
             f"{name}, line {line}: NUL or other control characters, as in UTF-16 without a byte "
@@ -92,7 +95,7 @@ def cache_folder() -> Path:
 
 @contextlib.contextmanager
 def replacing_path(path: Path) -> Iterator[Path]:
-    """Yields a path whose file takes the place of `path` if the block ends normally."""
+    """Yields a temporary path, which replaces `path` if the `with` body ends normally."""
     partial = path.with_name(f"{path.name}.{os.getpid()}.part")
     try:
         yield partial

@@ -5,7 +5,7 @@ from typing import Any
 
 
 class Portable:
-    """It is pickled without its cached properties, which the other process builds for itself."""
+    """A base class that pickles without its cached properties. The receiver rebuilds them."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {

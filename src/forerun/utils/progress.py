@@ -7,21 +7,22 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-_PATIENCE_SECONDS, _REDRAW_SECONDS = 1, 0.5
+_PATIENCE_SECONDS = 1  # before a delayed bar appears
+_REDRAW_SECONDS = 0.5
 
-# The share that is done of the latest work with a bar, for a server's page while it loads.
+# The latest progress bar's completed fraction, which the server's page shows during loading.
 latest_share = 0.0
 
 
 def printable(text: str) -> str:
-    """One line of text that cannot steer a terminal."""
+    """Escapes unprintable characters, so the text is one line and cannot control a terminal."""
     return "".join(
         character if character.isprintable() else ascii(character)[1:-1] for character in text
     )
 
 
 def say(message: str) -> None:
-    """One line on stderr."""
+    """Prints a one-line notice to stderr."""
     print(f"forerun: {printable(message)}", file=sys.stderr, flush=True)
 
 
@@ -38,13 +39,13 @@ def progress_bar(label: str, total: float) -> Iterator[Callable[[float], None]]:
     with _drawn_bar(label, total) as draw:
 
         def show(done: float) -> None:
-            _note(done, total)
+            _record_progress(done, total)
             draw(done)
 
         yield show
 
 
-def _note(done: float, total: float) -> None:
+def _record_progress(done: float, total: float) -> None:
     global latest_share
     latest_share = done / total if total else 0
 
@@ -73,16 +74,19 @@ def _drawn_bar(label: str, total: float) -> Iterator[Callable[[float], None]]:
 
 @contextlib.contextmanager
 def late_progress_bar(
-    label: str, total: float, wanted: bool = True
+    label: str, total: float, enabled: bool = True
 ) -> Iterator[Callable[[float | Callable[[], float]], None]]:
-    """A bar that appears once the work has proved long. A function is called only to redraw."""
+    """A progress bar that appears only if the work is slow.
+
+    Progress may be given as a function, which is called only when the bar is redrawn.
+    """
     due = time.monotonic() + _PATIENCE_SECONDS
     with contextlib.ExitStack() as stack:
         bar = functools.cache(lambda: stack.enter_context(progress_bar(label, total)))
 
         def show(done: float | Callable[[], float]) -> None:
             nonlocal due
-            if wanted and time.monotonic() >= due:
+            if enabled and time.monotonic() >= due:
                 due = time.monotonic() + _REDRAW_SECONDS
                 bar()(done() if callable(done) else done)
 

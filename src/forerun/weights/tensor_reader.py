@@ -14,13 +14,16 @@ class TensorReader(Protocol):
     """Reads a layout's tensors out of a checkpoint's files."""
 
     def check(self, layout: Layout) -> None:
-        """Raises unless the files hold these tensors."""
+        """Raises ModelError unless the files hold the layout's tensors."""
 
     def rows(self, tensor: Tensor, start: int, end: int) -> Floats:
-        """Rows count through a stack, and never span two of its matrices. A vector comes whole."""
+        """Reads rows as floats. A vector is returned whole.
 
-    def blocks(self, tensor: Tensor, start: int, end: int) -> NDArray[np.uint8] | None:
-        """The same rows as stored, if they are quantised in the tensor's very format."""
+        Row numbers run through a stack of experts, but a range never spans two of its matrices.
+        """
+
+    def quantised_blocks(self, tensor: Tensor, start: int, end: int) -> NDArray[np.uint8] | None:
+        """The same rows as stored, if the file has them quantised in exactly `tensor.format`."""
 
     def holds(self, tensor: Tensor) -> bool: ...
 

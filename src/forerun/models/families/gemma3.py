@@ -1,4 +1,4 @@
-"""Gemma 3's text model: norms around each block, GELU, and a window on five layers in six."""
+"""Gemma 3's text model: norms around each sublayer, GELU, and a window on five layers in six."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar

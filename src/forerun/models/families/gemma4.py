@@ -1,4 +1,4 @@
-"""Gemma 4's text model: wider heads where there is no window, shared KV, and a second embedding."""
+"""Gemma 4's text model: a larger head_dim in global layers, shared KV, per-layer embeddings."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -45,28 +45,30 @@ class Gemma4(Gemma3):
         "layer_scale": "layer_scalar",
     }
     norm_offset = 0.0
-    lacks = ("attn_logit_softcapping",)
+    unsupported_keys = ("attn_logit_softcapping",)
 
     def layers(self, config: ConfigReader) -> tuple[Layer, ...]:
         if config.get("use_bidirectional_attention") not in (None, False, "vision"):
             raise Unsupported("use_bidirectional_attention")
         sliding, embedding = self.sliding(config), self.layer_embedding(config)
-        own = len(sliding) - config.count("num_kv_shared_layers", len(sliding))
+        first_shared = len(sliding) - config.count("num_kv_shared_layers", len(sliding))
         layers: list[Layer] = []
-        for number, its in enumerate(self.layer_configs(config)):
-            mixer = self.attention(its, sliding[number])
-            if number >= own:
-                if not (reading := self.reading(mixer, layers)):
+        for number, layer_config in enumerate(self.layer_configs(config)):
+            mixer = self.attention(layer_config, sliding[number])
+            if number >= first_shared:
+                if not (sharing := self.with_shared_kv(mixer, layers)):
                     raise Unsupported("a layer that shares KV with none of its type and size")
-                mixer = reading
-                width = its.size("intermediate_size") * (1 + its.flag("use_double_wide_mlp"))
-                its = its.changed({"intermediate_size": width})
-            feed_forward = self.feed_forward(its, number)
+                mixer = sharing
+                width = layer_config.size("intermediate_size") * (
+                    1 + layer_config.flag("use_double_wide_mlp")
+                )
+                layer_config = layer_config.with_overrides({"intermediate_size": width})
+            feed_forward = self.feed_forward(layer_config, number)
             layers.append(Layer(mixer, feed_forward, self.biased(config), embedding, scaled=True))
         return tuple(layers)
 
-    def reading(self, mixer: Attention, layers: Sequence[Layer]) -> Attention | None:
-        """A layer without KV reads that of the last of its own type that has some."""
+    def with_shared_kv(self, mixer: Attention, layers: Sequence[Layer]) -> Attention | None:
+        """Points `mixer` at the KV of the last layer of its type that has KV, if the sizes fit."""
         for number, layer in reversed(list(enumerate(layers))):
             other = layer.mixer
             if not isinstance(other, Attention) or other.kv_layer is not None:
@@ -79,11 +81,13 @@ class Gemma4(Gemma3):
 
     def layer_configs(self, config: ConfigReader) -> list[ConfigReader]:
         if config.get("per_layer_config") is not None:
-            return config.of_each_layer()
+            return config.per_layer_configs()
         sizes = {"head_dim": config.size("global_head_dim", highest=MAX_HEAD_DIM)}
         if config.flag("attention_k_eq_v") and config.get("num_global_key_value_heads"):
             sizes["num_key_value_heads"] = config.size("num_global_key_value_heads")
-        return [config if slides else config.changed(sizes) for slides in self.sliding(config)]
+        return [
+            config if slides else config.with_overrides(sizes) for slides in self.sliding(config)
+        ]
 
     def layer_embedding(self, config: ConfigReader) -> LayerEmbedding | None:
         if not (size := config.count("hidden_size_per_layer_input", MAX_HEAD_DIM)):

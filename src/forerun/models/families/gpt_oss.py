@@ -48,11 +48,11 @@ class GptOss(Llama):
         return replace(super().attention(config, slides), sinks=True, keeps_only_window=slides)
 
     def feed_forward(self, config: ConfigReader, layer: int) -> FeedForward:
-        experts, method = (
+        experts, quantisation = (
             self.experts(config, "intermediate_size"),
             config.get("quantization_config"),
         )
-        four_bit = isinstance(method, dict) and method.get("quant_method") == "mxfp4"
+        four_bit = isinstance(quantisation, dict) and quantisation.get("quant_method") == "mxfp4"
         if four_bit and (experts.hidden % 32 or experts.intermediate % 32):
             raise refuse("each side of an MXFP4 expert", "a multiple of 32", experts.intermediate)
         return replace(

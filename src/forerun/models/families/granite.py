@@ -1,4 +1,4 @@
-"""Granite 3: Llama with four multipliers, and perhaps with experts."""
+"""Granite 3: Llama with four multipliers, and optionally experts."""
 
 from collections.abc import Mapping
 from dataclasses import replace

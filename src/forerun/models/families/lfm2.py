@@ -1,11 +1,11 @@
-"""LFM2: a short convolution in most layers, and perhaps experts that a sigmoid chooses."""
+"""LFM2: a short convolution in most layers, and optionally experts with a sigmoid router."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from forerun.models.config_reader import ConfigReader
-from forerun.models.families.llama import MAX_TAPS, Llama, expert_modules
+from forerun.models.families.llama import MAX_CONV_TAPS, Llama, expert_modules
 from forerun.models.layers import (
     FeedForward,
     Mixer,
@@ -56,11 +56,11 @@ class Lfm2(Llama):
         attention = self.attention(config, False)
         convolution = ShortConvolution(
             hidden=attention.hidden,
-            taps=config.size("conv_L_cache", highest=MAX_TAPS),
+            taps=config.size("conv_L_cache", highest=MAX_CONV_TAPS),
             biased=config.flag("conv_bias"),
         )
         kinds = config.require_full_attention(convolves)
-        return [convolution if one else attention for one in kinds]
+        return [convolution if is_conv else attention for is_conv in kinds]
 
     def feed_forward(self, config: ConfigReader, layer: int) -> FeedForward:
         width = config.size("block_ff_dim", config.get("intermediate_size"))
@@ -69,7 +69,7 @@ class Lfm2(Llama):
             if config.get("block_ffn_dim_multiplier") is not None:
                 width = int(width * config.number("block_ffn_dim_multiplier", 1, 1e-3, 1e3))
                 width += -width % config.size("block_multiple_of")
-        return super().feed_forward(config.changed({"intermediate_size": width}), layer)
+        return super().feed_forward(config.with_overrides({"intermediate_size": width}), layer)
 
     def biased(self, config: ConfigReader) -> tuple[str, ...]:
         return ("conv_input", "conv_output") * config.flag("conv_bias")

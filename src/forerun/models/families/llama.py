@@ -1,4 +1,4 @@
-"""Llama, and so SmolLM2. Every other family states how it differs from this one."""
+"""Llama, which includes SmolLM2. Every other family states how it differs from Llama."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,21 +18,23 @@ from forerun.models.layers import (
 from forerun.models.rope import Rope
 from forerun.utils.checks import refuse
 
-MAX_HEAD_DIM, MAX_TAPS = 4096, 16
-_MAX_EXPERTS, _MAX_CHOSEN = 4096, 64
+MAX_HEAD_DIM = 4096  # also bounds head counts and other small sizes
+MAX_CONV_TAPS = 16  # a convolution's kernel size
+_MAX_EXPERTS = 4096  # in one layer
+_MAX_ACTIVE_EXPERTS = 64  # for one token
 
 
 class Scales(NamedTuple):
-    """What multiplies a model's embedding, each block's result, and its logits."""
+    """The multipliers of a model's embedding, of each sublayer's output, and of its logits."""
 
     embedding: float = 1
     branch: float = 1
     logits: float = 1
-    logit_cap: float = 0  # if they are squeezed toward one
+    logit_cap: float = 0  # the soft cap on logits; 0 if none
 
 
 def expert_modules(prefix: str, *names: str) -> dict[str, tuple[str, ...]]:
-    """Each expert's gate, up and down by these names, or else all of them in two stacks."""
+    """Module names for the experts' gate, up and down: `names` in each expert, or two stacks."""
     stacks = "gate_up_proj", "gate_up_proj", "down_proj"
     return {
         f"expert_{role}": (f"{prefix}.{{expert}}.{name}", f"{prefix}.{stack}")
@@ -42,21 +44,21 @@ def expert_modules(prefix: str, *names: str) -> dict[str, tuple[str, ...]]:
 
 class Llama:
     name = "llama"  # transformers' model_type
-    wrapper = ""  # that of a model which has this one as its text_config
+    wrapper = ""  # the model_type of a multimodal model with this family as its text_config
     defaults: ClassVar[Mapping[str, Any]] = {}  # for keys that a config leaves out
     # The module of each norm. Packed weights keep this order.
     norms: ClassVar[Mapping[str, str]] = {
         "attention_norm": "input_layernorm",
         "mlp_norm": "post_attention_layernorm",
     }
-    # Those of other roles, where they are not Llama's. Several are alternatives.
+    # The module of each other role, where it differs from Llama's. A tuple lists alternatives.
     modules: ClassVar[Mapping[str, str | tuple[str, ...]]] = {}
     final_norm = "model.norm"
     epsilon_key = "rms_norm_eps"
     norm_offset = 0.0  # added to a checkpoint's norm weights
     scales_embedding = False
-    # Keys for features that it is run without.
-    lacks: tuple[str, ...] = (
+    # A config that sets one of these keys is unsupported.
+    unsupported_keys: tuple[str, ...] = (
         "final_logit_softcapping",
         "attn_logit_softcapping",
         "use_bidirectional_attention",
@@ -81,8 +83,8 @@ class Llama:
         sliding = self.sliding(config) if windowed else [False for _ in config.layers]
         kinds = {slides: self.attention(config, slides) for slides in set(sliding)}
         return [
-            kinds[slides] if turns else replace(kinds[slides], rope=Rope())
-            for slides, turns in zip(sliding, config.turning(), strict=True)
+            kinds[slides] if has_rope else replace(kinds[slides], rope=Rope())
+            for slides, has_rope in zip(sliding, config.uses_rope(), strict=True)
         ]
 
     def attention(self, config: ConfigReader, slides: bool) -> Attention:
@@ -120,7 +122,7 @@ class Llama:
             hidden=config.size("hidden_size"),
             intermediate=config.size(width_key),
             count=count,
-            chosen=config.size(chosen_key, highest=min(count, _MAX_CHOSEN)),
+            chosen=config.size(chosen_key, highest=min(count, _MAX_ACTIVE_EXPERTS)),
             activation=self.activation(config),
         )
 
@@ -130,9 +132,10 @@ class Llama:
         return "silu"
 
     def sliding(self, config: ConfigReader) -> list[bool]:
-        """Which layers have the window, given that the config states one."""
+        """Whether each layer has a sliding window, given that the config states a window."""
         return [False for _ in config.layers]
 
     def biased(self, config: ConfigReader) -> tuple[str, ...]:
+        """The roles of the matrices that have a bias."""
         attention = ("query", "key", "value", "output") * config.flag("attention_bias")
         return attention + ("gate", "up", "down") * config.flag("mlp_bias")

@@ -32,7 +32,9 @@ class Ministral3(Mistral):
 
     def attention(self, config: ConfigReader, slides: bool) -> Attention:
         attention = super().attention(config, slides)
-        settings = config.changed(config.get("rope_scaling") or config.get("rope_parameters", {}))
+        settings = config.with_overrides(
+            config.get("rope_scaling") or config.get("rope_parameters", {})
+        )
         rope = replace(
             attention.rope,
             query_growth=settings.number("llama_4_scaling_beta", 0, 0, 100),

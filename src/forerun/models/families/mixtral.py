@@ -10,7 +10,7 @@ from forerun.models.layers import (
     FeedForward,
 )
 
-_MOVED = expert_modules("mlp.experts", "w1", "w3", "w2")
+_MLP_EXPERTS = expert_modules("mlp.experts", "w1", "w3", "w2")
 
 
 class Mixtral(Mistral):
@@ -26,7 +26,7 @@ class Mixtral(Mistral):
     modules: ClassVar[Mapping[str, str | tuple[str, ...]]] = {
         "router": ("block_sparse_moe.gate", "mlp.gate"),
         **{
-            role: (*names, *_MOVED[role])
+            role: (*names, *_MLP_EXPERTS[role])
             for role, names in expert_modules("block_sparse_moe.experts", "w1", "w3", "w2").items()
         },
     }

@@ -1,4 +1,4 @@
-"""Qwen2 and 2.5: biased queries, keys and values, and perhaps a window on the later layers."""
+"""Qwen2 and 2.5: biased queries, keys and values, and optionally a window on the later layers."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from forerun.errors import Unsupported
 from forerun.models.config_reader import ConfigReader
-from forerun.models.families.llama import MAX_HEAD_DIM, MAX_TAPS, Llama
+from forerun.models.families.llama import MAX_CONV_TAPS, MAX_HEAD_DIM, Llama
 from forerun.models.families.qwen3_moe import Qwen3Moe
 from forerun.models.layers import (
     Attention,
@@ -18,9 +18,9 @@ from forerun.models.layers import (
 )
 from forerun.utils.checks import refuse
 
-# Not a key of transformers': llama.cpp's converter reorders the value heads.
+# Our own config key, set for GGUF files: llama.cpp's converter reorders the value heads.
 TILED = "linear_value_heads_tiled"
-_PARTS = "delta_query", "delta_key", "delta_value"
+_DELTA_QKV = "delta_query", "delta_key", "delta_value"
 
 
 class Qwen3Next(Qwen3Moe):
@@ -45,7 +45,7 @@ class Qwen3Next(Qwen3Moe):
     modules: ClassVar[Mapping[str, str | tuple[str, ...]]] = {
         **Qwen3Moe.modules,
         **{r: (f"mlp.{r}_proj", f"mlp.shared_expert.{r}_proj") for r in ("gate", "up", "down")},
-        **dict.fromkeys((*_PARTS, "delta_gate"), "linear_attn.in_proj_qkvz"),
+        **dict.fromkeys((*_DELTA_QKV, "delta_gate"), "linear_attn.in_proj_qkvz"),
         **dict.fromkeys(("delta_rate", "delta_decay"), "linear_attn.in_proj_ba"),
         "delta_output": "linear_attn.out_proj",
         "delta_gain": "linear_attn.norm",
@@ -62,7 +62,10 @@ class Qwen3Next(Qwen3Moe):
             (layer + 1) % config.size("full_attention_interval") > 0 for layer in config.layers
         ]
         delta_net, attention = self.delta_net(config), self.attention(config, False)
-        return [delta_net if one else attention for one in config.require_full_attention(linear)]
+        return [
+            delta_net if is_linear else attention
+            for is_linear in config.require_full_attention(linear)
+        ]
 
     def attention(self, config: ConfigReader, slides: bool) -> Attention:
         if config.get("attn_output_gate", True) is not True:
@@ -86,7 +89,7 @@ class Qwen3Next(Qwen3Moe):
             key_dim=key_dim,
             value_heads=value_heads,
             value_dim=value_dim,
-            taps=config.size("linear_conv_kernel_dim", highest=MAX_TAPS),
+            taps=config.size("linear_conv_kernel_dim", highest=MAX_CONV_TAPS),
             tiled=config.flag(TILED),
             sigmoid_gate=gate == "sigmoid",
         )
@@ -112,7 +115,7 @@ class Qwen35Moe(Qwen3Next):
     }
     modules: ClassVar[Mapping[str, str | tuple[str, ...]]] = {
         **Qwen3Next.modules,
-        **dict.fromkeys(_PARTS, "linear_attn.in_proj_qkv"),
+        **dict.fromkeys(_DELTA_QKV, "linear_attn.in_proj_qkv"),
         "delta_gate": "linear_attn.in_proj_z",
         "delta_rate": "linear_attn.in_proj_b",
         "delta_decay": "linear_attn.in_proj_a",

@@ -1,4 +1,4 @@
-"""Qwen4: Qwen3.5 with streams, sparse attention and, beside experts, embeddings of n-grams."""
+"""Qwen4: Qwen3.5 with streams and sparse attention, and n-gram embeddings in MoE models."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 from forerun.errors import Unsupported
 from forerun.models import ngram_hashing
 from forerun.models.config_reader import FULL, ConfigReader
-from forerun.models.families.llama import MAX_HEAD_DIM, MAX_TAPS, Llama
+from forerun.models.families.llama import MAX_CONV_TAPS, MAX_HEAD_DIM, Llama
 from forerun.models.families.qwen3_5 import Qwen35Moe
 from forerun.models.layers import Attention, FeedForward, Indexer, Layer, Mixer
 from forerun.models.streams import NgramEmbedding, StreamGate
 from forerun.utils.checks import check_integer, refuse
 
-# Not keys of transformers': a GGUF file has these in place of what they follow from.
+# Our own config keys: a GGUF file stores the hash's constants, not the settings that yield them.
 MULTIPLIERS, SIZES = "ngram_multipliers", "ngram_sizes"
 GATE_PARTS = {
     "norm": "hc_norm",
@@ -22,8 +22,12 @@ GATE_PARTS = {
     "inject": "block_inject_weight",
 }
 _GATES = {"attention_mix": "attn_hyper_connection", "mlp_mix": "mlp_hyper_connection"}
-_MAX_STREAMS, _MAX_NGRAM, _MAX_HEADS, _MAX_TABLES, _MAX_ROWS = 32, 16, 256, 8, 1 << 30
-_STREAMS = {
+_MAX_STREAMS = 32
+_MAX_NGRAM = 16  # tokens
+_MAX_HEADS = 256  # indexer heads, or hash heads of one n-gram table
+_MAX_TABLES = 8  # layers with an n-gram table
+_MAX_ROWS = 1 << 30  # in one n-gram table
+_STREAM_AND_INDEXER_DEFAULTS = {
     "hc_count": 4,
     "hc_lowrank": 320,
     "indexer_kv_heads": 1,
@@ -37,7 +41,7 @@ class Qwen4Moe(Qwen35Moe):
     name, wrapper = "qwen4_moe_text", "qwen4_moe"
     defaults: ClassVar[Mapping[str, Any]] = {
         **Qwen35Moe.defaults,
-        **_STREAMS,
+        **_STREAM_AND_INDEXER_DEFAULTS,
         "indexer_n_heads": 4,
         "partial_rotary_factor": 1,
         "num_experts": 512,
@@ -70,11 +74,17 @@ class Qwen4Moe(Qwen35Moe):
         if (hidden := config.size("hidden_size", highest=1 << 16)) % 32:
             raise Unsupported("streams whose hidden_size is no multiple of 32")
         count, rank = config.size("hc_count", highest=_MAX_STREAMS), config.size("hc_lowrank")
-        gates = tuple(StreamGate(name=one, hidden=hidden, count=count, rank=rank) for one in _GATES)
-        numbers = sorted(set(config.indexes("ple_layer_ids") or ()))  # they count from one
-        if len(numbers) > _MAX_TABLES or not all(one - 1 in config.layers for one in numbers):
-            raise refuse("ple_layer_ids", f"at most {_MAX_TABLES} layers, from 1", numbers)
-        ngrams = {one - 1: self.ngrams(config, table) for table, one in enumerate(numbers)}
+        gates = tuple(
+            StreamGate(name=name, hidden=hidden, count=count, rank=rank) for name in _GATES
+        )
+        layer_ids = sorted(set(config.indexes("ple_layer_ids") or ()))  # 1-based
+        if len(layer_ids) > _MAX_TABLES or not all(
+            layer_id - 1 in config.layers for layer_id in layer_ids
+        ):
+            raise refuse("ple_layer_ids", f"at most {_MAX_TABLES} layers, from 1", layer_ids)
+        ngrams = {
+            layer_id - 1: self.ngrams(config, table) for table, layer_id in enumerate(layer_ids)
+        }
         return tuple(
             replace(layer, gates=gates, ngrams=ngrams.get(number))
             for number, layer in enumerate(super().layers(config))
@@ -82,8 +92,8 @@ class Qwen4Moe(Qwen35Moe):
 
     def mixers(self, config: ConfigReader) -> Sequence[Mixer]:
         if isinstance(listed := config.get("layer_types"), list):
-            listed = [FULL if one == "indexed_attention" else one for one in listed]
-        return super().mixers(config.changed({"layer_types": listed}))
+            listed = [FULL if kind == "indexed_attention" else kind for kind in listed]
+        return super().mixers(config.with_overrides({"layer_types": listed}))
 
     def attention(self, config: ConfigReader, slides: bool) -> Attention:
         attention = super().attention(config, slides)
@@ -108,40 +118,44 @@ class Qwen4Moe(Qwen35Moe):
         return replace(experts, normalised=config.flag("norm_topk_prob"))
 
     def ngrams(self, config: ConfigReader, table: int) -> NgramEmbedding:
-        longest = check_integer("ngram_size", config.get("ngram_size"), 2, _MAX_NGRAM)
-        heads = (longest - 1) * config.size("heads_per_ngram", highest=_MAX_HEADS // longest)
+        ngram_size = check_integer("ngram_size", config.get("ngram_size"), 2, _MAX_NGRAM)
+        heads = (ngram_size - 1) * config.size("heads_per_ngram", highest=_MAX_HEADS // ngram_size)
         hidden, vocabulary = config.size("hidden_size"), config.size("vocab_size")
         if (width := config.size("ple_embed_dim", hidden)) % heads:
             raise refuse("ple_embed_dim", f"a multiple of the {heads} heads", width)
-        least = config.size("ngram_vocab_size_base", highest=_MAX_ROWS // 8)
+        min_size = config.size("ngram_vocab_size_base", highest=_MAX_ROWS // 8)
         seed = config.count("seed", 1 << 63)
         multipliers = config.indexes(MULTIPLIERS) or ngram_hashing.multipliers(
-            seed, table, longest, vocabulary
+            seed, table, ngram_size, vocabulary
         )
-        sizes = config.indexes(SIZES) or ngram_hashing.sizes(least, table, heads)
+        sizes = config.indexes(SIZES) or ngram_hashing.sizes(min_size, table, heads)
         unit = config.size("make_ngram_vocab_size_divisible_by", highest=_MAX_ROWS)
         rows = -(-sum(sizes) // unit) * unit
-        if (len(multipliers), len(sizes)) != (longest, heads) or not all(sizes) or rows > _MAX_ROWS:
+        if (
+            (len(multipliers), len(sizes)) != (ngram_size, heads)
+            or not all(sizes)
+            or rows > _MAX_ROWS
+        ):
             raise Unsupported("a table of n-grams that is too large, or does not fit its hash")
-        ends = config.get("eos_token_id")
+        eos = config.get("eos_token_id")
         return NgramEmbedding(
             hidden=hidden,
             streams=config.size("hc_count"),
             width=width,
-            taps=config.size("ple_conv_kernel_size", highest=MAX_TAPS),
+            taps=config.size("ple_conv_kernel_size", highest=MAX_CONV_TAPS),
             multipliers=tuple(multipliers),
             sizes=tuple(sizes),
             rows=rows,
             boundary=check_integer(
                 "eos_token_id",
-                ends[0] if isinstance(ends, list) and ends else ends,
+                eos[0] if isinstance(eos, list) and eos else eos,
                 0,
                 vocabulary - 1,
             ),
         )
 
     def own_drafter(self, config: ConfigReader) -> Layer | None:
-        """Its layer for multi-token prediction reads all streams, which no drafter here does."""
+        """Returns None: Qwen4's MTP layer reads all streams, which no drafter supports."""
         return None
 
 

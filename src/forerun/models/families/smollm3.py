@@ -19,5 +19,5 @@ class SmolLm3(Llama):
 
     def sliding(self, config: ConfigReader) -> list[bool]:
         return config.listed_sliding() or [
-            config.flag("use_sliding_window") and not turns for turns in config.turning()
+            config.flag("use_sliding_window") and not has_rope for has_rope in config.uses_rope()
         ]

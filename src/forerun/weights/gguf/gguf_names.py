@@ -6,7 +6,7 @@ from forerun.models.streams import FINAL_GATE
 from forerun.weights.places import Names, Source
 from forerun.weights.safetensors.transformers_names import key_heads
 
-_WHOLE = {
+_TOP_LEVEL = {
     "embedding": "token_embd",
     "final_norm": "output_norm",
     "head": "output",
@@ -16,8 +16,8 @@ _WHOLE = {
     **{f"{FINAL_GATE}_{part}": f"output_hc_{part}" for part in ("norm", "down", "up")},
     "ngram_table": "per_layer_token_embd",
 }
-# Alternatives are parted by spaces.
-_IN_A_LAYER = {
+# Alternatives are separated by spaces.
+_PER_LAYER = {
     "attention_norm": "attn_norm",
     "query": "attn_q attn_qkv",
     "key": "attn_k attn_qkv",
@@ -80,21 +80,21 @@ _MTP = {
 
 
 def gguf_names(spec: ModelSpec) -> Names:
-    whole, in_a_layer, prefix = dict(_WHOLE), dict(_IN_A_LAYER), "blk.{layer}"
-    if isinstance(spec, MtpSpec):  # it is stored as one more layer
+    top_level, per_layer, prefix = dict(_TOP_LEVEL), dict(_PER_LAYER), "blk.{layer}"
+    if isinstance(spec, MtpSpec):  # the MTP layer is stored after the last layer
         prefix = f"blk.{spec.taps[0]}"
-        whole = {role: f"{prefix}.nextn.{name}" for role, name in _MTP.items()}
+        top_level = {role: f"{prefix}.nextn.{name}" for role, name in _MTP.items()}
     if isinstance(spec, AssistantSpec):
-        whole |= {"intake": "nextn.pre_projection", "next_state": "nextn.post_projection"}
-        whole["head"] = whole["embedding" if spec.tied_embedding else "head"]
+        top_level |= {"intake": "nextn.pre_projection", "next_state": "nextn.post_projection"}
+        top_level["head"] = top_level["embedding" if spec.tied_embedding else "head"]
     if not spec.attention.output_norm:
-        in_a_layer["mlp_norm"] += " post_attention_norm"
+        per_layer["mlp_norm"] += " post_attention_norm"
     if spec.family.name == "phi3":
-        in_a_layer["gate"] += " ffn_up"
+        per_layer["gate"] += " ffn_up"
     if spec.family.name.startswith("lfm2"):
-        whole["final_norm"] = "token_embd_norm"
-    turns = {"ssm_ba": key_heads(spec)}
-    return {role: (Source(name),) for role, name in whole.items()} | {
-        role: tuple(Source(f"{prefix}.{name}", turns.get(name, 1)) for name in names.split())
-        for role, names in in_a_layer.items()
+        top_level["final_norm"] = "token_embd_norm"
+    interleave = {"ssm_ba": key_heads(spec)}
+    return {role: (Source(name),) for role, name in top_level.items()} | {
+        role: tuple(Source(f"{prefix}.{name}", interleave.get(name, 1)) for name in names.split())
+        for role, names in per_layer.items()
     }

@@ -1,4 +1,4 @@
-"""A GGUF file's metadata as transformers' config would have it."""
+"""Converts a GGUF file's metadata to a transformers config."""
 
 from typing import Any
 
@@ -50,14 +50,14 @@ _ROPE_KEYS = {
     "beta_slow": "rope.scaling.yarn_beta_slow",
 }
 _SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-_TURN_WHOLE_HEADS = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
+_NO_PARTIAL_ROPE = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
 
 
 def model_config(header: Header) -> dict[str, Any]:
     architecture = str(header.metadata.get("general.architecture"))
-    own = {key.removeprefix(f"{architecture}."): value for key, value in header.metadata.items()}
+    meta = {key.removeprefix(f"{architecture}."): value for key, value in header.metadata.items()}
     if architecture not in _FAMILIES:
-        if own.get("attention.causal") is False or own.get("pooling_type"):
+        if meta.get("attention.causal") is False or meta.get("pooling_type"):
             raise InputError(
                 f"the architecture {architecture!r:.60} only encodes text; use another"
             )
@@ -66,8 +66,8 @@ def model_config(header: Header) -> dict[str, Any]:
             f"{', '.join(_FAMILIES)} are; try its safetensors checkpoint, with forerun[torch]"
         )
     embedding = header.tensors.get("token_embd.weight")
-    config: dict[str, Any] = {ours: own.get(theirs) for ours, theirs in _KEYS.items()}
-    config |= {ours: own[key] for ours, key in _OPTIONAL_KEYS.items() if own.get(key) is not None}
+    config: dict[str, Any] = {ours: meta.get(theirs) for ours, theirs in _KEYS.items()}
+    config |= {ours: meta[key] for ours, key in _OPTIONAL_KEYS.items() if meta.get(key) is not None}
     if not config["head_dim"] and (norm := header.tensors.get("blk.0.attn_q_norm.weight")):
         config["head_dim"] = norm.shape[0]
     config |= {
@@ -76,29 +76,31 @@ def model_config(header: Header) -> dict[str, Any]:
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "attention_bias": any(name.endswith("attn_output.bias") for name in header.tensors),
         "mlp_bias": "blk.0.ffn_down.bias" in header.tensors,
-        "sliding_window": own.get("attention.sliding_window"),
-        "use_bidirectional_attention": own.get("attention.causal") is False,
-        "rope_scaling": _rope(header, own),
+        "sliding_window": meta.get("attention.sliding_window"),
+        "use_bidirectional_attention": meta.get("attention.causal") is False,
+        "rope_scaling": _rope(header, meta),
     }
     hidden = check_integer("embedding_length", config["hidden_size"], 1)
     heads = check_integer("attention.head_count", config["num_attention_heads"], 1)
     head_dim = check_integer("the size of a head", config["head_dim"] or hidden // heads, 1)
-    turning = check_integer("rope.dimension_count", own.get("rope.dimension_count", head_dim), 1)
-    if turning != head_dim and architecture in _TURN_WHOLE_HEADS:
-        raise refuse("rope.dimension_count", f"{head_dim}, the size of a head", turning)
-    config["partial_rotary_factor"] = (turning + 0.5) / head_dim  # it is rounded down
-    config |= family_keys(architecture, own, header.tensors, config)
+    rotary_dim = check_integer(
+        "rope.dimension_count", meta.get("rope.dimension_count", head_dim), 1
+    )
+    if rotary_dim != head_dim and architecture in _NO_PARTIAL_ROPE:
+        raise refuse("rope.dimension_count", f"{head_dim}, the size of a head", rotary_dim)
+    config["partial_rotary_factor"] = (rotary_dim + 0.5) / head_dim  # read_rope rounds down
+    config |= family_keys(architecture, meta, header.tensors, config)
     if architecture == "gemma4-assistant":
         return {
             "model_type": "gemma4_assistant",
-            "backbone_hidden_size": own.get("embedding_length_out"),
+            "backbone_hidden_size": meta.get("embedding_length_out"),
             "tie_word_embeddings": config["tie_word_embeddings"],
             "text_config": config,
         }
     return config
 
 
-def _rope(header: Header, own: dict[str, Any]) -> dict[str, Any]:
+def _rope(header: Header, meta: dict[str, Any]) -> dict[str, Any]:
     def divisors(name: str) -> list[float] | None:
         stored = header.tensors.get(f"{name}.weight")
         if stored is None or len(stored.shape) > 1 or stored.shape[0] > 4096:
@@ -106,9 +108,9 @@ def _rope(header: Header, own: dict[str, Any]) -> dict[str, Any]:
         values: list[float] = read_floats(stored).tolist()
         return values
 
-    rope = {ours: own[theirs] for ours, theirs in _ROPE_KEYS.items() if theirs in own}
+    rope = {ours: meta[theirs] for ours, theirs in _ROPE_KEYS.items() if theirs in meta}
     # A factor without a type is linear, and the oldest files have another name for it.
-    if factor := rope.get("factor", own.get("rope.scale_linear")):
+    if factor := rope.get("factor", meta.get("rope.scale_linear")):
         rope = {"rope_type": "linear", "factor": factor} | rope
     if rope.get("rope_type") == "none" or (rope.get("rope_type") == "linear" and not factor):
         rope = {}
@@ -117,7 +119,7 @@ def _rope(header: Header, own: dict[str, Any]) -> dict[str, Any]:
         rope |= {
             "long_factor": long,
             "short_factor": divisors("rope_factors_short") or long,
-            "attention_factor": own.get("rope.scaling.attn_factor", 1),
+            "attention_factor": meta.get("rope.scaling.attn_factor", 1),
         }
     return rope
 

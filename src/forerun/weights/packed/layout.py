@@ -1,4 +1,4 @@
-"""Where each tensor of a model lies in its one block of packed weights."""
+"""Where each tensor of a model lies in the one buffer of its packed weights."""
 
 import math
 from dataclasses import dataclass
@@ -11,9 +11,9 @@ from forerun.models.layers import Experts, Layer
 from forerun.models.own_drafters import AssistantSpec, MtpSpec
 from forerun.models.spec import ModelSpec
 
-_ALIGNMENT = 64
-# They are small, and an error in them decides much.
-_UNROUNDED = (
+_ALIGNMENT = 64  # bytes
+# These matrices are not quantised: they are small, and errors in them have a large effect.
+_BF16_ROLES = (
     "router",
     "shared_gate",
     "delta_rate",
@@ -29,8 +29,8 @@ class Precision:
 
     name: str
     layers: Format
-    tables: Format  # the embedding and the output matrix
-    exceptions: tuple[tuple[str, Format], ...] = ()  # by role
+    tables: Format  # the embedding and the LM head
+    exceptions: tuple[tuple[str, Format], ...] = ()  # roles that have another format
 
 
 PRECISIONS = {
@@ -42,7 +42,7 @@ PRECISIONS = {
 
 @dataclass(frozen=True)
 class Tensor:
-    """One tensor's place. Its repr, names included, is part of the key of stored packed weights."""
+    """A tensor's location. Its repr, names included, is in the key of stored packed weights."""
 
     role: str
     shape: tuple[int, ...]
@@ -52,7 +52,7 @@ class Tensor:
 
     @property
     def count(self) -> int:
-        """Of the matrices in it, which is more than one for experts."""
+        """The number of matrices in the tensor: more than one for a stack of experts."""
         return math.prod(self.shape[:-2])
 
 
@@ -80,8 +80,8 @@ class Layout:
     def distinct_tensors(self) -> list[Tensor]:
         return list(dict.fromkeys(self.tensors.values()))
 
-    def _end_of_pass(self) -> None:
-        """What follows is not streamed."""
+    def _record_bytes_per_pass(self) -> None:
+        """Sets `bytes_per_pass`. Tensors added later are not streamed in every pass."""
         experts = self.spec.experts
         unread = (
             self.expert_bytes * (experts.count - experts.chosen) // experts.count if experts else 0
@@ -92,12 +92,12 @@ class Layout:
         spec, precision = self.spec, self.precision
         table = (spec.vocabulary, spec.hidden)
         self._add("embedding" if spec.tied_embedding else "head", table, precision.tables)
-        if part := spec.layers[0].embedding:
-            width = len(spec.layers) * part.size
-            self._add("layer_table_norm", (part.size,))
+        if layer_embedding := spec.layers[0].embedding:
+            width = len(spec.layers) * layer_embedding.size
+            self._add("layer_table_norm", (layer_embedding.size,))
             self._add("layer_table_projection", (width, spec.hidden), precision.tables)
-        self._end_of_pass()
-        if part:
+        self._record_bytes_per_pass()
+        if layer_embedding:
             self._add("layer_table", (spec.vocabulary, width), precision.tables)
         for number, layer in enumerate(spec.layers):
             if layer.ngrams:
@@ -113,7 +113,7 @@ class Layout:
                 self._add(f"{number}.{role}", layer.vectors[role])
         four_bit = isinstance(layer.feed_forward, Experts) and layer.feed_forward.four_bit
         for role, shape in layer.matrices.items():
-            format = Format.bf16 if role in _UNROUNDED else self.precision.layers
+            format = Format.bf16 if role in _BF16_ROLES else self.precision.layers
             start, stacked = self.size, len(shape) > 2
             self._add(f"{number}.{role}", shape, Format.mxfp4 if stacked and four_bit else format)
             self.expert_bytes += (self.size - start) * stacked
@@ -142,12 +142,12 @@ class HeadLayout(Layout):
             self._add(role, (width // len(spec.tap_norms),))
         self._add("fuse", (spec.hidden, width), self.precision.tables)
         self._add("head", (spec.outputs, spec.hidden), self.precision.tables)
-        self._end_of_pass()
+        self._record_bytes_per_pass()
         self._add("embedding", (spec.vocabulary, spec.hidden), self.precision.tables)
 
 
 class BlockLayout(Layout):
-    """Without the tables that the drafter borrows from its target."""
+    """A block drafter's layout, without any embedding or LM head borrowed from the target."""
 
     spec: BlockSpec
 
@@ -158,7 +158,7 @@ class BlockLayout(Layout):
         spec, tables = self.spec, self.precision.tables
         if "head" not in spec.borrowed:
             self._add("head", (spec.outputs, spec.hidden), tables)
-        self._end_of_pass()
+        self._record_bytes_per_pass()
         self._add("fuse", (spec.hidden, len(spec.taps) * spec.target_hidden), tables)
         self._add("context_norm", (spec.hidden,))
         if spec.markov_rank:
@@ -172,7 +172,7 @@ class BlockLayout(Layout):
 
 
 class OwnDrafterLayout(Layout):
-    """Without the tables that the drafter borrows from its target."""
+    """An MTP layer's or assistant's layout, without the tables borrowed from the target."""
 
     spec: MtpSpec | AssistantSpec
 
@@ -188,11 +188,11 @@ class OwnDrafterLayout(Layout):
         else:
             self._add("next_state", (spec.target_hidden, spec.hidden), precision.layers)
             self._add("head", (spec.outputs, spec.hidden), precision.tables)
-        self._end_of_pass()
+        self._record_bytes_per_pass()
 
 
 def layout_of(spec: ModelSpec, precision: Precision) -> Layout:
-    """Of a whole model, or of its own drafter."""
+    """The layout of a whole model, or of a model's own drafter."""
     if isinstance(spec, MtpSpec | AssistantSpec):
         return OwnDrafterLayout(spec, precision)
     return Layout(spec, precision)

@@ -28,8 +28,8 @@ from forerun.weights.packed.packed_file import (
 )
 from forerun.weights.packed.packing import pack
 
-# Smaller models pack before anyone wonders what is going on.
-_SLOW_TO_PACK = 64 << 20
+# Smaller models pack too quickly to need a notice.
+_MAX_SILENT_BYTES = 64 << 20
 
 _log = logging.getLogger("forerun")
 
@@ -55,12 +55,12 @@ def load_packed(checkpoint: Packable, layout: Layout, pool: _native.Pool) -> Pac
         return Packed(memory, checksum_of(memory, pool.threads))
 
     try:
-        with exclusive(path):
+        with packing_lock(path):
             # Another process may have packed it while this one waited.
             if (weights := stored()) is not None:
                 return weights
-            _make_room(path, layout.size)
-            if layout.size > _SLOW_TO_PACK:
+            _free_disk_space(path, layout.size)
+            if layout.size > _MAX_SILENT_BYTES:
                 _log.info("%s, once (%s in %s)", label, format_size(layout.size), path.parent)
             weights = packed()
             write_packed(path, fingerprint, weights)
@@ -93,14 +93,15 @@ def _fingerprint(checkpoint: Packable, files: list[Path], layout: Layout) -> byt
     ]
     for path in files:
         status = path.stat()
-        # A copy of a hub snapshot keeps its commit and its files' times. Mending changes one.
+        # For hub files the commit replaces ctime, so that a copied download still matches.
+        # Repairing a file changes its mtime.
         version = status.st_mtime_ns, checkpoint.revision or status.st_ctime_ns
         facts.append((path.name, status.st_size, version))
     return hashlib.sha256(ascii(facts).encode()).digest()
 
 
 @contextlib.contextmanager
-def exclusive(path: Path) -> Iterator[None]:
+def packing_lock(path: Path) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -114,8 +115,11 @@ def exclusive(path: Path) -> Iterator[None]:
         yield
 
 
-def _make_room(path: Path, size: int) -> None:
-    """Removes the stale file, what a killed process left of a new one, and all outdated ones."""
+def _free_disk_space(path: Path, size: int) -> None:
+    """Removes the stale file, its partial writes and all files of older format versions.
+
+    Raises OSError if `size` bytes still do not fit.
+    """
     for leftover in (path, *path.parent.glob(f"{glob.escape(path.name)}.*.part")):
         leftover.unlink(missing_ok=True)
     for other in path.parent.glob("*.packed"):

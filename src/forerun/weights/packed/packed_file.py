@@ -22,12 +22,12 @@ FORMAT_VERSION = _native.LAYOUT_VERSION
 
 _MAGIC = b"forerun\0"
 # Magic, format version, fingerprint of what was packed, checksum of the bytes that follow, and for
-# a file that is mapped, the time in seconds that it bears as long as nobody has changed it.
+# a file that is mapped, its mtime in seconds when it was written.
 HEADER = struct.Struct("<8sI32s16sQ4028x")
-# To copy and checksum more than this takes several seconds at each start, and twice the memory.
+# Larger files are mapped: a copy and checksum takes seconds at each start, and twice the memory.
 _MAPPED_FROM = 8 << 30
 # Small enough to be checksummed while still in the processor's cache.
-_PIECE = 4 << 20
+_PIECE_BYTES = 4 << 20
 
 
 class Packed(NamedTuple):
@@ -37,11 +37,11 @@ class Packed(NamedTuple):
     checksum: bytes
 
 
-def _each_piece(
+def _map_pieces(
     work: Callable[[int], bytes], size: int, threads: int, show: Callable[[float], None]
 ) -> bytes:
-    """Calls `work` with each piece's start, and joins what it returns."""
-    starts, results = range(0, size, _PIECE), bytearray()
+    """Calls `work` with each piece's start, on several threads, and joins the results in order."""
+    starts, results = range(0, size, _PIECE_BYTES), bytearray()
     with ThreadPoolExecutor(threads) as readers:
         for start, result in zip(starts, readers.map(work, starts), strict=True):
             results += result
@@ -55,15 +55,15 @@ def checksum_of(
     show: Callable[[float], None] = lambda _done: None,
     fill_from: int | None = None,
 ) -> bytes:
-    """With a file's descriptor, each piece is first read from there."""
+    """Hashes the weights. With a descriptor `fill_from`, each piece is first read from it."""
 
     def digest(start: int) -> bytes:
-        piece = weights[start : start + _PIECE].data
+        piece = weights[start : start + _PIECE_BYTES].data
         if fill_from is not None:
             read_at(fill_from, piece, HEADER.size + start)
         return xxhash.xxh3_128_digest(piece)
 
-    return xxhash.xxh3_128_digest(_each_piece(digest, len(weights), threads, show))
+    return xxhash.xxh3_128_digest(_map_pieces(digest, len(weights), threads, show))
 
 
 def read_packed(
@@ -87,8 +87,8 @@ def read_packed(
                 return None
             if size < _MAPPED_FROM:
                 weights = Memory(size).bytes
-                is_whole = checksum_of(weights, threads, show, stream.fileno()) == checksum
-                return Packed(weights, checksum) if is_whole else None
+                is_intact = checksum_of(weights, threads, show, stream.fileno()) == checksum
+                return Packed(weights, checksum) if is_intact else None
             mapping = map_file(stream.fileno())
     except OSError:
         return None
@@ -96,33 +96,33 @@ def read_packed(
 
     def touch(start: int) -> bytes:
         """Reads a piece from the disk now, rather than in the first pass."""
-        return bytes(weights[start : start + _PIECE : SYSTEM_PAGE].max(keepdims=True))
+        return bytes(weights[start : start + _PIECE_BYTES : SYSTEM_PAGE].max(keepdims=True))
 
     if status.st_mtime_ns == stamp * 10**9:
-        _each_piece(touch, size, threads, show)
+        _map_pieces(touch, size, threads, show)
     elif checksum_of(weights, threads, show) != checksum:
         return None
     return Packed(weights, checksum)
 
 
 def write_packed(path: Path, fingerprint: bytes, packed: Packed) -> None:
-    maps = len(packed.data) >= _MAPPED_FROM
+    will_be_mapped = len(packed.data) >= _MAPPED_FROM
     # A file that will be mapped is backdated, and the header records that time. If the two still
     # match at load, the checksum is skipped. The time is even because FAT counts in twos.
-    stamp = (int(time.time()) // 2 * 2 - 2) * maps
+    stamp = (int(time.time()) // 2 * 2 - 2) * will_be_mapped
     with replacing(path) as stream:
         stream.write(HEADER.pack(_MAGIC, FORMAT_VERSION, fingerprint, packed.checksum, stamp))
-        for start in range(0, len(packed.data), _PIECE):
-            stream.write(packed.data[start : start + _PIECE].data)
-        # Otherwise no fsync: what a power cut tears fails its checksum and is packed again.
-        if maps:
+        for start in range(0, len(packed.data), _PIECE_BYTES):
+            stream.write(packed.data[start : start + _PIECE_BYTES].data)
+        # A small file needs no fsync: torn by a power cut, it fails its checksum and is repacked.
+        if will_be_mapped:
             stream.flush()
             os.fsync(stream.fileno())
             os.utime(stream.fileno(), (stamp, stamp))
 
 
 def is_outdated(path: Path) -> bool:
-    """Whether it is a packed file of an earlier format version."""
+    """Whether `path` is a packed file of an earlier format version."""
     with contextlib.suppress(OSError, struct.error), path.open("rb") as stream:
         magic, version, *_ = HEADER.unpack(stream.read(HEADER.size))
         return bool(magic == _MAGIC and version < FORMAT_VERSION)

@@ -1,4 +1,4 @@
-"""What lies in the cache of packed weights."""
+"""Lists and removes the files in the cache of packed weights."""
 
 import re
 from pathlib import Path
@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from forerun.errors import ResourceError
 from forerun.utils.files import cache_folder
-from forerun.weights.packed.packed_cache import exclusive, file_label
+from forerun.weights.packed.packed_cache import file_label, packing_lock
 
-# The second form is what a killed process leaves.
+# A killed process leaves a file with the .part suffix.
 _FILE = re.compile(r"((.+)-([0-9a-f]{12})-(\w+)\.packed)(\.\d+\.part)?")
 
 
@@ -21,14 +21,14 @@ class PackedModel(NamedTuple):
     size: int
     time: float
     path: Path
-    whole: Path  # the same, unless it is unfinished
+    final_path: Path  # `path` without any .part suffix
 
     def goes_by(self, name: str) -> bool:
         return name == self.id or file_label(name) == self.name
 
     def remove(self) -> None:
         try:
-            with exclusive(self.whole):
+            with packing_lock(self.final_path):
                 self.path.unlink(missing_ok=True)
         except OSError as error:
             raise ResourceError(f"cannot remove {self.path}: {error.strerror}") from None
@@ -38,9 +38,9 @@ def packed_models() -> list[PackedModel]:
     models = []
     for path in sorted(cache_folder().glob("*.packed*")):
         if (found := _FILE.fullmatch(path.name)) and path.is_file():
-            whole, name, id, precision, _ = found.groups()
+            final_name, name, id, precision, _ = found.groups()
             precision = precision.removesuffix("_mixed")  # to users, a draft model is at q4
             status = path.stat()
-            facts = status.st_size, status.st_mtime, path, path.with_name(whole)
+            facts = status.st_size, status.st_mtime, path, path.with_name(final_name)
             models.append(PackedModel(name, id, precision, *facts))
     return models

@@ -10,7 +10,7 @@ from forerun.utils.progress import progress_bar
 from forerun.weights.packed.layout import Layout, Tensor
 from forerun.weights.tensor_reader import TensorReader
 
-# 16 MB as floats: all of a checkpoint that is ever in memory.
+# 16 MB as floats. No more of a checkpoint than this is in memory at once.
 _WEIGHTS_PER_SLICE = 4 << 20
 NOT_FINITE = "holds NaN, infinite or enormous values"
 
@@ -27,7 +27,7 @@ def pack(
 def _pack_tensor(
     reader: TensorReader, tensor: Tensor, into: NDArray[np.uint8], pool: _native.Pool
 ) -> Iterator[int]:
-    """Yields its progress, in bytes of the whole layout."""
+    """Packs one tensor, yielding progress as a byte offset into the whole layout."""
     if tensor.format is None:
         values = reader.rows(tensor, 0, tensor.shape[0])
         if not np.isfinite(values).all():
@@ -39,7 +39,7 @@ def _pack_tensor(
     for index, packed in enumerate(into[tensor.start : tensor.end].reshape(tensor.count, -1)):
         for first in range(0, outputs, step):
             start, end = (index * outputs + row for row in (first, min(first + step, outputs)))
-            if (blocks := reader.blocks(tensor, start, end)) is not None:
+            if (blocks := reader.quantised_blocks(tensor, start, end)) is not None:
                 finite = _native.pack_ggml(tensor.format, outputs, first, blocks, packed, pool)
             else:
                 rows = reader.rows(tensor, start, end)

@@ -10,19 +10,20 @@ from forerun.models.spec import ModelSpec
 from forerun.weights.checkpoint import CONFIG
 from forerun.weights.packed.layout import PRECISIONS, BlockLayout
 from forerun.weights.safetensors.folder import Folder
-from forerun.weights.safetensors.head_checkpoint import HeadTarget, output_ids
+from forerun.weights.safetensors.head_checkpoint import HeadTarget, output_token_ids
 from forerun.weights.safetensors.safetensors_reader import SafetensorsReader
 from forerun.weights.safetensors.transformers_names import block_tensor_names
 
-# Tables are padded to a round size. Qwen2.5's largest has 399 rows beyond its tokenizer.
-_MOST_PADDING = 1024
-_NOT_WEIGHTS = ("d2t", "t2d", "verifier_lm_head.weight", "verifier_norm.weight")
+# Embeddings are padded to a round size. Qwen2.5's largest has 399 rows beyond its tokenizer.
+_MAX_VOCABULARY_PADDING = 1024  # rows
+_UNPACKED_TENSORS = ("d2t", "t2d", "verifier_lm_head.weight", "verifier_norm.weight")
 
 
 class BlockCheckpoint:
-    """A block drafter's folder as something to pack.
+    """A block drafter's folder, as a `Packable`.
 
-    Its config is checked before its weights are downloaded. `tokens` counts the target's tokenizer.
+    The config is checked before the weights are downloaded. `tokens` returns the size of the
+    target's tokenizer.
     """
 
     def __init__(self, folder: Folder, target: HeadTarget, tokens: Callable[[], int]) -> None:
@@ -37,20 +38,20 @@ class BlockCheckpoint:
         self._check_fit(spec, tokens)
         names = block_tensor_names(spec)
         self._reader = SafetensorsReader(self.name, folder.weight_files(), spec, names)
-        # A cut output matrix is always the drafter's own.
-        lendable = ("embedding", "head") if spec.outputs == spec.vocabulary else ("embedding",)
+        # An LM head with a reduced vocabulary cannot be borrowed from the target.
+        borrowable = ("embedding", "head") if spec.outputs == spec.vocabulary else ("embedding",)
         borrowed = tuple(
-            role for role in lendable if f"{names[role][0].name}.weight" not in self._reader
+            role for role in borrowable if f"{names[role][0].name}.weight" not in self._reader
         )
         if borrowed and spec.hidden != target.hidden:
-            raise self._misfit(
+            raise self._mismatch(
                 f"has no {names[borrowed[0]][0].name}, and is not as wide as the target's"
             )
         if "embedding" in borrowed and spec.mask_token >= target.vocabulary:
-            raise self._misfit(f"has the mask_token_id {spec.mask_token}, which the target lacks")
+            raise self._mismatch(f"has the mask_token_id {spec.mask_token}, which the target lacks")
         self.spec = replace(spec, borrowed=borrowed)
         self._check_tensors()
-        self.token_ids = output_ids(self._reader, spec, self._misfit)
+        self.token_ids = output_token_ids(self._reader, spec, self._mismatch)
 
     def weight_files(self) -> list[Path]:
         return self._folder.weight_files()
@@ -61,24 +62,27 @@ class BlockCheckpoint:
     def _check_fit(self, spec: BlockSpec, tokens: Callable[[], int]) -> None:
         _, _, layers, hidden, vocabulary = self._target
         if spec.target_hidden != hidden:
-            raise self._misfit(f"reads states of {spec.target_hidden} values, not {hidden}")
-        if spec.vocabulary != vocabulary and not 0 <= spec.vocabulary - tokens() < _MOST_PADDING:
-            raise self._misfit(f"knows {spec.vocabulary} tokens, not {vocabulary}")
+            raise self._mismatch(f"reads states of {spec.target_hidden} values, not {hidden}")
+        if (
+            spec.vocabulary != vocabulary
+            and not 0 <= spec.vocabulary - tokens() < _MAX_VOCABULARY_PADDING
+        ):
+            raise self._mismatch(f"knows {spec.vocabulary} tokens, not {vocabulary}")
         if spec.target_layers and spec.target_layers != layers:
-            raise self._misfit(f"was made for {spec.target_layers} layers, not {layers}")
+            raise self._mismatch(f"was made for {spec.target_layers} layers, not {layers}")
         if max(spec.taps) >= layers:
-            raise self._misfit(
+            raise self._mismatch(
                 f"reads the output of layer {max(spec.taps) - 1}, and only those of layers up to "
                 f"{layers - 2} can be read"
             )
 
     def _check_tensors(self) -> None:
-        """One that nothing reads belongs to a variant, which would guess badly without it."""
+        """Checks the tensors. An unknown one marks a variant that would draft badly without it."""
         tensors = BlockLayout(self.spec, PRECISIONS["bf16"]).distinct_tensors
         self._reader.check_tensors(tensors)
-        known = {*_NOT_WEIGHTS, *(self._reader.place(tensor).name for tensor in tensors)}
-        if others := sorted(set(self._reader) - known):
-            raise self._unsupported(f"the tensor {others[0]!r:.80}")
+        known = {*_UNPACKED_TENSORS, *(self._reader.locate(tensor).name for tensor in tensors)}
+        if unknown := sorted(set(self._reader) - known):
+            raise self._unsupported(f"the tensor {unknown[0]!r:.80}")
 
     def _unsupported(self, feature: str) -> ModelError:
         return ModelError(
@@ -86,7 +90,7 @@ class BlockCheckpoint:
             "DSpark, as z-lab, DeepSpec or speculators store them"
         )
 
-    def _misfit(self, reason: str) -> ModelError:
+    def _mismatch(self, reason: str) -> ModelError:
         return ModelError(
             f"the block drafter {self.name} does not fit {self._target.checkpoint.name}: it "
             f"{reason}; use the model that it was made for, or another --draft"

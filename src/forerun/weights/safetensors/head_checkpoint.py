@@ -1,4 +1,4 @@
-"""A head's files, checked against the target that it is to draft for."""
+"""A draft head's files, checked against the target that it is to draft for."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -26,36 +26,36 @@ from forerun.weights.tensor_reader import TensorReader
 
 
 class HeadTarget(NamedTuple):
-    """What a head has to fit."""
+    """The target that a draft head or block drafter has to fit."""
 
     checkpoint: Checkpoint
-    spec: ModelSpec | None  # if the native backend can read its embedding
+    spec: ModelSpec | None  # None unless the native backend can read the target's embedding
     layers: int
     hidden: int
     vocabulary: int
 
 
-def output_ids(
-    reader: SafetensorsReader, spec: HeadSpec, misfit: Callable[[str], ModelError]
+def output_token_ids(
+    reader: SafetensorsReader, spec: HeadSpec, mismatch: Callable[[str], ModelError]
 ) -> NDArray[np.int64]:
-    """The token that each of a drafter's outputs scores."""
+    """The target's token id for each output of a drafter's LM head."""
     shifted = spec.outputs != spec.vocabulary or "d2t" in reader
-    # Read first, so that a count which the file belies allocates nothing.
+    # d2t is read first, so that a wrong size in the config fails before anything is allocated.
     shifts = reader.integers("d2t", spec.outputs) if shifted else 0
     ids = np.arange(spec.outputs) + shifts
     if ids.min() < 0 or ids.max() >= spec.vocabulary:
-        raise misfit("has a d2t that leads outside the vocabulary")
+        raise mismatch("has a d2t that leads outside the vocabulary")
     return ids
 
 
 class HeadCheckpoint:
-    """A head's folder as something to pack, with the target's embedding if it has none."""
+    """A draft head's folder, as a `Packable`. Uses the target's embedding if it has none."""
 
-    # Packed weights are then known by their files' times, as some may be the target's.
+    # Without a revision, packed weights are keyed by file times. Some files may be the target's.
     revision: str | None = None
 
     def __init__(self, folder: Folder, target: HeadTarget) -> None:
-        name, (_, lendable, layers, hidden, vocabulary) = folder.name, target
+        name, (_, target_spec, layers, hidden, vocabulary) = folder.name, target
         self.name, self.checkpoint, self._target = name, folder, target
         self.identity = self.checkpoint.identity
         try:
@@ -67,21 +67,21 @@ class HeadCheckpoint:
         except InputError as error:
             raise ModelError(f"{name}, {CONFIG}: {error}") from None
         if spec.target_hidden != hidden:
-            raise self._misfit(f"reads states of {spec.target_hidden} values, not {hidden}")
+            raise self._mismatch(f"reads states of {spec.target_hidden} values, not {hidden}")
         if spec.vocabulary != vocabulary:
-            raise self._misfit(f"knows {spec.vocabulary} tokens, not {vocabulary}")
+            raise self._mismatch(f"knows {spec.vocabulary} tokens, not {vocabulary}")
         if max(spec.taps) >= layers:
-            raise self._misfit(f"reads layer {max(spec.taps)} ({TAPS_KEY}), of 0 to {layers - 1}")
-        self._borrows = "embed_tokens.weight" not in self._reader
-        if self._borrows and (not lendable or spec.hidden != hidden):
-            raise self._misfit("has no embed_tokens, and cannot use the target's")
+            raise self._mismatch(f"reads layer {max(spec.taps)} ({TAPS_KEY}), of 0 to {layers - 1}")
+        self._borrows_embedding = "embed_tokens.weight" not in self._reader
+        if self._borrows_embedding and (not target_spec or spec.hidden != hidden):
+            raise self._mismatch("has no embed_tokens, and cannot use the target's")
 
         self._read_outputs()
 
     def _read_outputs(self) -> None:
-        """`token_ids` has the target's id of each output, with the `frequent` ones put first."""
+        """Sets `token_ids`, the target's id for each output, with the `frequent` ones first."""
         spec = self.spec
-        ids = output_ids(self._reader, spec, self._misfit)
+        ids = output_token_ids(self._reader, spec, self._mismatch)
         listed = self.checkpoint.json(FREQUENT).get("tokens", [])
         if not isinstance(listed, list) or not all(map(is_integer, listed)):
             raise self.checkpoint.damaged(FREQUENT, "its tokens must be a list of ids")
@@ -91,14 +91,18 @@ class HeadCheckpoint:
         self.frequent = int((~rare).sum()) or spec.outputs
 
     def weight_files(self) -> list[Path]:
-        """All that the packed weights depend on."""
-        borrowed = self._target.checkpoint.weight_files() if self._borrows else []
+        """Every file that the packed weights depend on."""
+        borrowed = self._target.checkpoint.weight_files() if self._borrows_embedding else []
         return [*self.checkpoint.weight_files(), *self.checkpoint.folder.glob(FREQUENT), *borrowed]
 
     def weights(self, spec: ModelSpec) -> TensorReader:
         target = self._target
-        lender = target.checkpoint.weights(target.spec) if self._borrows and target.spec else None
-        return _HeadReader(self._reader, lender, self._order)
+        lender = (
+            target.checkpoint.weights(target.spec)
+            if self._borrows_embedding and target.spec
+            else None
+        )
+        return _DraftHeadReader(self._reader, lender, self._order)
 
     @cached_property
     def _reader(self) -> SafetensorsReader:
@@ -111,15 +115,15 @@ class HeadCheckpoint:
                 break
         return reader
 
-    def _misfit(self, reason: str) -> ModelError:
+    def _mismatch(self, reason: str) -> ModelError:
         return ModelError(
             f"the head {self.name} does not fit {self._target.checkpoint.name}: it {reason}; use "
             "the model that it was made for, or make one for this model with forerun train"
         )
 
 
-class _HeadReader:
-    """A head's own, with its outputs in `order`, and perhaps the embedding of its target."""
+class _DraftHeadReader:
+    """Reads a draft head, with its LM head's rows in `order` and any embedding from `lender`."""
 
     def __init__(
         self, own: SafetensorsReader, lender: TensorReader | None, order: NDArray[np.intp]
@@ -128,23 +132,25 @@ class _HeadReader:
         self._outputs: Floats | None = None
 
     def check(self, layout: Layout) -> None:
-        self._own.check_tensors(t for t in layout.distinct_tensors if self._holder(t) is self._own)
+        self._own.check_tensors(
+            t for t in layout.distinct_tensors if self._reader_for(t) is self._own
+        )
 
     def rows(self, tensor: Tensor, start: int, end: int) -> Floats:
         if tensor.role != "head":
-            return self._holder(tensor).rows(tensor, start, end)
+            return self._reader_for(tensor).rows(tensor, start, end)
         if self._outputs is None:
             self._outputs = self._own.rows(tensor, 0, len(self._order))
         return self._outputs[self._order[start:end]]
 
-    def blocks(self, tensor: Tensor, start: int, end: int) -> None:
+    def quantised_blocks(self, tensor: Tensor, start: int, end: int) -> None:
         return None
 
     def holds(self, tensor: Tensor) -> bool:
-        return self._holder(tensor).holds(tensor)
+        return self._reader_for(tensor).holds(tensor)
 
     def fault(self, tensor: Tensor, problem: str) -> ModelError:
-        return self._holder(tensor).fault(tensor, problem)
+        return self._reader_for(tensor).fault(tensor, problem)
 
-    def _holder(self, tensor: Tensor) -> TensorReader:
+    def _reader_for(self, tensor: Tensor) -> TensorReader:
         return self._lender if self._lender and tensor.role == "embedding" else self._own

@@ -27,18 +27,18 @@ _TYPES = {
 }
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     """Where one tensor lies in a file."""
 
     path: Path
     offset: int
     shape: tuple[int, ...]
     type: str
-    shards: tuple["Stored", ...] = ()  # if its rows are those of several tensors
+    shards: tuple["StoredTensor", ...] = ()  # the parts, if its rows are split over several tensors
 
     def read(self, start: int, end: int, width: int) -> NDArray[Any]:
-        """Some rows, if the tensor is taken as rows of so many values."""
-        # It teaches numpy bfloat16 and the 8-bit floats. Importing it takes a second.
+        """Reads rows `start` to `end`, viewing the tensor as rows of `width` values."""
+        # ml_dtypes adds bfloat16 and FP8 to numpy. It is imported late, as that takes a second.
         import ml_dtypes  # noqa: F401
 
         if self.shards:
@@ -58,29 +58,37 @@ class Stored(NamedTuple):
             start, end = start - shard.shape[0], end - shard.shape[0]
 
 
-def join_shards(tensors: dict[str, Stored]) -> dict[str, Stored]:
+def join_shards(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Adds each matrix that is stored as `shard_0`, `shard_1` and so on, if those fit together."""
-    found: dict[str, dict[int, Stored]] = {}
+    found: dict[str, dict[int, StoredTensor]] = {}
     for name, stored in tensors.items():
         if match := _SHARD.fullmatch(name):
             found.setdefault(match[1] + match[3], {})[int(match[2])] = stored
     for name, by_number in found.items():
         shards = tuple(by_number[number] for number in sorted(by_number))
-        if len({(one.type, one.shape[1:]) for one in shards}) == 1 and len(shards[0].shape) == 2:
-            shape = sum(one.shape[0] for one in shards), shards[0].shape[1]
+        if (
+            len({(shard.type, shard.shape[1:]) for shard in shards}) == 1
+            and len(shards[0].shape) == 2
+        ):
+            shape = sum(shard.shape[0] for shard in shards), shards[0].shape[1]
             tensors = tensors | {name: shards[0]._replace(shape=shape, shards=shards)}
     return tensors
 
 
-def list_tensors(path: Path) -> dict[str, Stored]:
-    """The library checks the header. It would parse it anew for each read, and lacks FP8."""
+def list_tensors(path: Path) -> dict[str, StoredTensor]:
+    """Lists a file's tensors.
+
+    The library only checks the header: it would reparse it for each read, and lacks FP8.
+    """
     with open_tensors(path), path.open("rb") as stream:
         size = int.from_bytes(stream.read(8), "little")
         entries = json.loads(stream.read(size))
     entries.pop("__metadata__", None)
     return {
-        name: Stored(path, 8 + size + one["data_offsets"][0], tuple(one["shape"]), one["dtype"])
-        for name, one in entries.items()
+        name: StoredTensor(
+            path, 8 + size + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"]
+        )
+        for name, entry in entries.items()
     }
 
 

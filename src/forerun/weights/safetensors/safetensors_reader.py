@@ -1,4 +1,4 @@
-"""A layout's tensors from safetensors files, be they floats, FP8 or MXFP4."""
+"""Reads a layout's tensors from safetensors files, as floats, FP8 or MXFP4."""
 
 import itertools
 import re
@@ -17,11 +17,11 @@ from forerun.models.streams import NgramEmbedding
 from forerun.utils.arrays import Floats
 from forerun.weights.packed.layout import Layout, Tensor
 from forerun.weights.places import Locator, Names, Place
-from forerun.weights.safetensors.safetensors_files import Stored, join_shards, list_tensors
-from forerun.weights.safetensors.transformers_names import FOUR_BIT, model_tensor_names
+from forerun.weights.safetensors.safetensors_files import StoredTensor, join_shards, list_tensors
+from forerun.weights.safetensors.transformers_names import MXFP4_SUFFIX, model_tensor_names
 
 _FLOAT_TYPES, _FP8_TYPES = ("BF16", "F16", "F32", "F64"), ("F8_E4M3", "F8_E5M2")
-# Where a checkpoint that also sees images keeps its text model.
+# The prefix of the text model's tensors in a multimodal checkpoint.
 _TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.|^model\.(?=mtp\.)")
 
 
@@ -45,34 +45,34 @@ class SafetensorsReader:
     def __iter__(self) -> Iterator[str]:
         return iter(self._stored)
 
-    def place(self, tensor: Tensor) -> Place:
+    def locate(self, tensor: Tensor) -> Place:
         return self._locator.place(tensor)
 
     def holds(self, tensor: Tensor) -> bool:
-        return self.place(tensor).name in self._stored
+        return self.locate(tensor).name in self._stored
 
     def check(self, layout: Layout) -> None:
         self.check_tensors(layout.distinct_tensors)
         for name in () if isinstance(layout.spec, HeadSpec) else self._stored:
             if name.startswith(f"model.layers.{len(layout.spec.layers)}."):
-                raise self._fault(name, "lies beyond the config's last layer")
+                raise self._error(name, "lies beyond the config's last layer")
         for number, layer in enumerate(layout.spec.layers):
             if layer.ngrams:
                 self._check_hash(f"model.layers.{number}.ple.ple_embedding", layer.ngrams)
 
     def check_tensors(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            for name, place in self._locator.places(tensor).items():
+            for name, location in self._locator.places(tensor).items():
                 if tensor.role.endswith("delta_taps") and name in self:
-                    self._check_is_unconverted(name)
-                if name.endswith(FOUR_BIT):
-                    shape = (*place.shape[:-1], place.shape[-1] // GROUP)
+                    self._check_is_not_mlx(name)
+                if name.endswith(MXFP4_SUFFIX):
+                    shape = (*location.shape[:-1], location.shape[-1] // GROUP)
                     self._check(Place(name, (*shape, GROUP // 2)), ("U8",))
                     self._check(Place(_exponents_of(name), shape), ("U8",))
-                elif tensor.format is None or place.transposed:
-                    self._check(place, _FLOAT_TYPES)
-                elif self._check(place, _FLOAT_TYPES + _FP8_TYPES).type in _FP8_TYPES:
-                    self._fp8_scales(place)
+                elif tensor.format is None or location.transposed:
+                    self._check(location, _FLOAT_TYPES)
+                elif self._check(location, _FLOAT_TYPES + _FP8_TYPES).type in _FP8_TYPES:
+                    self._fp8_scales(location)
 
     def integers(self, name: str, count: int) -> NDArray[np.int64]:
         return self._check(Place(name, (count,)), ("I64", "I32")).whole().astype(np.int64).ravel()
@@ -80,29 +80,29 @@ class SafetensorsReader:
     def rows(self, tensor: Tensor, start: int, end: int) -> Floats:
         if tensor.format is None:
             return self._vector(tensor)
-        place, rows = self._stored_rows(tensor, start, end)
-        if place.name.endswith(FOUR_BIT):
-            return _native.dequantise(Format.mxfp4, self._four_bit_rows(place, rows))
-        stored = self._stored[place.name]
-        if place.transposed:
-            height, width = place.shape[-2:]
+        location, rows = self._stored_rows(tensor, start, end)
+        if location.name.endswith(MXFP4_SUFFIX):
+            return _native.dequantise(Format.mxfp4, self._mxfp4_rows(location, rows))
+        stored = self._stored[location.name]
+        if location.transposed:
+            height, width = location.shape[-2:]
             first = int(rows[0]) // width * height
             values = stored.read(first, first + height, width).T[rows % width]
         else:
-            values = _some_rows(stored, rows, place.shape[-1])
+            values = _read_rows(stored, rows, location.shape[-1])
         floats = np.ascontiguousarray(values, np.float32)
-        return self._scaled(floats, place, rows) if stored.type in _FP8_TYPES else floats
+        return self._scaled(floats, location, rows) if stored.type in _FP8_TYPES else floats
 
-    def blocks(self, tensor: Tensor, start: int, end: int) -> NDArray[np.uint8] | None:
+    def quantised_blocks(self, tensor: Tensor, start: int, end: int) -> NDArray[np.uint8] | None:
         if tensor.format != Format.mxfp4:
             return None
-        return self._four_bit_rows(*self._stored_rows(tensor, start, end))
+        return self._mxfp4_rows(*self._stored_rows(tensor, start, end))
 
     def fault(self, tensor: Tensor, problem: str) -> ModelError:
-        return self._fault(self.place(tensor).name, problem)
+        return self._error(self.locate(tensor).name, problem)
 
-    def _check_is_unconverted(self, convolution: str) -> None:
-        """MLX's converter moves the taps' axis, and at the same time adds 1 to the norms."""
+    def _check_is_not_mlx(self, convolution: str) -> None:
+        """Rejects MLX weights, in which the norms have 1 added and the kernel's axis is moved."""
         match self._stored[convolution].shape:
             case [_, taps, 1] if taps > 1:
                 raise ModelError(
@@ -118,7 +118,7 @@ class SafetensorsReader:
         }
         for name, implied in constants.items():
             if name in self and tuple(self.integers(name, len(implied)).tolist()) != implied:
-                raise self._fault(name, "is not what the config implies")
+                raise self._error(name, "is not what the config implies")
 
     def _vector(self, tensor: Tensor) -> Floats:
         values = self._locator.vector(
@@ -133,51 +133,56 @@ class SafetensorsReader:
 
     def _stored_rows(self, tensor: Tensor, start: int, end: int) -> tuple[Place, NDArray[np.int64]]:
         expert, first = divmod(start, tensor.shape[-2])
-        place = self._locator.place(tensor, expert)
-        return place, place.rows(np.arange(first, first + end - start))
+        location = self._locator.place(tensor, expert)
+        return location, location.rows(np.arange(first, first + end - start))
 
-    def _four_bit_rows(self, place: Place, rows: NDArray[np.int64]) -> NDArray[np.uint8]:
-        """As GGUF has them: an exponent, then values 0 to 15 in the low halves of 16 bytes."""
-        groups = place.shape[-1] // GROUP
-        pairs = _some_rows(self._stored[place.name], rows, groups * GROUP // 2).reshape(-1, 2, 8)
+    def _mxfp4_rows(self, location: Place, rows: NDArray[np.int64]) -> NDArray[np.uint8]:
+        """Repacks rows as GGUF's MXFP4 quantisation blocks.
+
+        Each is an exponent and 16 bytes, whose low halves hold values 0 to 15.
+        """
+        groups = location.shape[-1] // GROUP
+        pairs = _read_rows(self._stored[location.name], rows, groups * GROUP // 2).reshape(-1, 2, 8)
         low, high = pairs[:, 0], pairs[:, 1]
         blocks = np.empty((len(pairs), 1 + GROUP // 2), np.uint8)
-        blocks[:, 0] = _some_rows(self._stored[_exponents_of(place.name)], rows, groups).ravel()
+        blocks[:, 0] = _read_rows(self._stored[_exponents_of(location.name)], rows, groups).ravel()
         blocks[:, 1::2], blocks[:, 2::2] = low & 15 | high << 4, low >> 4 | high & 0xF0
         return blocks.reshape(len(rows), -1)
 
-    def _fp8_scales(self, place: Place) -> tuple[Stored, tuple[int, ...]]:
-        """One for each matrix, row or block. Returns them, and their shape for one matrix."""
-        names = [place.name + ending for ending in ("_scale_inv", "_scale")]
-        name = next((one for one in names if one in self._stored), names[0])
+    def _fp8_scales(self, location: Place) -> tuple[StoredTensor, tuple[int, ...]]:
+        """An FP8 tensor's scales (one per matrix, row or tile), and their shape for one matrix."""
+        names = [location.name + ending for ending in ("_scale_inv", "_scale")]
+        name = next((candidate for candidate in names if candidate in self._stored), names[0])
         if name not in self._stored:
-            raise self._fault(name, "is missing")
-        *stack, outputs, inputs = place.shape
-        own = (*self._stored[name].shape[len(stack) :], 1, 1)[:2]
-        if not all(map(_block_size, (outputs, inputs), own)):
-            raise self._fault(name, f"does not divide a matrix of {outputs} by {inputs}")
-        return self._check(Place(name, (*stack, *own)), (*_FLOAT_TYPES, "F8_E8M0")), own
+            raise self._error(name, "is missing")
+        *stack, outputs, inputs = location.shape
+        grid = (*self._stored[name].shape[len(stack) :], 1, 1)[:2]
+        if not all(map(_tile_size, (outputs, inputs), grid)):
+            raise self._error(name, f"does not divide a matrix of {outputs} by {inputs}")
+        return self._check(Place(name, (*stack, *grid)), (*_FLOAT_TYPES, "F8_E8M0")), grid
 
-    def _scaled(self, values: Floats, place: Place, rows: NDArray[np.int64]) -> Floats:
-        (outputs, inputs), (stored, (height, width)) = place.shape[-2:], self._fp8_scales(place)
-        matrix, own = np.divmod(rows, outputs)
-        scales = _some_rows(stored, matrix * height + own // _block_size(outputs, height), width)
+    def _scaled(self, values: Floats, location: Place, rows: NDArray[np.int64]) -> Floats:
+        outputs, inputs = location.shape[-2:]
+        stored, (height, width) = self._fp8_scales(location)
+        matrix, row = np.divmod(rows, outputs)
+        scales = _read_rows(stored, matrix * height + row // _tile_size(outputs, height), width)
         with np.errstate(over="ignore", invalid="ignore"):
-            values *= scales.astype(np.float32).repeat(_block_size(inputs, width), 1)[:, :inputs]
+            values *= scales.astype(np.float32).repeat(_tile_size(inputs, width), 1)[:, :inputs]
         return values
 
-    def _check(self, place: Place, types: tuple[str, ...]) -> Stored:
-        if (stored := self._stored.get(place.name)) is None:
-            raise self._fault(place.name, "is missing")
-        if not place.fits(stored.shape):
-            raise self._fault(
-                place.name, f"has the shape {stored.shape}, where the config implies {place.shape}"
+    def _check(self, location: Place, types: tuple[str, ...]) -> StoredTensor:
+        if (stored := self._stored.get(location.name)) is None:
+            raise self._error(location.name, "is missing")
+        if not location.fits(stored.shape):
+            raise self._error(
+                location.name,
+                f"has the shape {stored.shape}, where the config implies {location.shape}",
             )
         if stored.type not in types:
-            raise self._fault(place.name, f"holds {stored.type}, not one of {', '.join(types)}")
+            raise self._error(location.name, f"holds {stored.type}, not one of {', '.join(types)}")
         return stored
 
-    def _fault(self, name: str, problem: str) -> ModelError:
+    def _error(self, name: str, problem: str) -> ModelError:
         return ModelError(
             f"{self._name}: the tensor {name} {problem}; use a complete checkpoint with its own "
             "config"
@@ -185,17 +190,17 @@ class SafetensorsReader:
 
 
 def _exponents_of(name: str) -> str:
-    return name.removesuffix(FOUR_BIT) + "_scales"
+    return name.removesuffix(MXFP4_SUFFIX) + "_scales"
 
 
-def _some_rows(stored: Stored, rows: NDArray[np.int64], width: int) -> NDArray[np.uint8]:
-    """They ascend."""
+def _read_rows(stored: StoredTensor, rows: NDArray[np.int64], width: int) -> NDArray[np.uint8]:
+    """Reads the given rows, which must be in ascending order."""
     lowest, highest = int(rows[0]), int(rows[-1])
     found = stored.read(lowest, highest + 1, width)
     return found if np.array_equal(rows, np.arange(lowest, highest + 1)) else found[rows - lowest]
 
 
-def _block_size(size: int, scales: int) -> int:
-    """The power of two that parts a side among so many scales, or 0 if none does."""
+def _tile_size(size: int, scales: int) -> int:
+    """The power-of-two tile size that divides `size` among `scales` scales, or 0 if none does."""
     sizes = (1 << power for power in range(size.bit_length() + 1))
-    return next((block for block in sizes if -(-size // block) == scales), 0)
+    return next((tile for tile in sizes if -(-size // tile) == scales), 0)

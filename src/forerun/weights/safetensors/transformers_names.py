@@ -11,7 +11,7 @@ from forerun.models.streams import FINAL_GATE
 from forerun.weights.places import Names, Source
 
 SPECULATORS_PREFIX, SPECFORGE_PREFIX = "layers.0", "midlayer"
-FOUR_BIT = "_blocks"  # the ending of a name in MXFP4
+MXFP4_SUFFIX = "_blocks"
 
 _LLAMA = {
     **{role: f"self_attn.{role[0]}_proj" for role in ("query", "key", "value", "output")},
@@ -22,14 +22,14 @@ _LLAMA = {
 
 def model_tensor_names(spec: ModelSpec) -> Names:
     if isinstance(spec, MtpSpec):
-        whole = {
+        top_level = {
             "final_norm": "mtp.norm",
             "intake": "mtp.fc",
             "intake_embedding_norm": "mtp.pre_fc_norm_embedding",
             "intake_state_norm": "mtp.pre_fc_norm_hidden",
         }
-        return _names(spec, whole, "mtp.layers.{layer}")
-    whole = {
+        return _names(spec, top_level, "mtp.layers.{layer}")
+    top_level = {
         "embedding": "model.embed_tokens",
         "final_norm": spec.family.final_norm,
         "head": "lm_head",
@@ -39,18 +39,18 @@ def model_tensor_names(spec: ModelSpec) -> Names:
         **{f"{FINAL_GATE}_{k}": f"model.hyper_connection_mixer.{v}" for k, v in GATE_PARTS.items()},
     }
     if isinstance(spec, AssistantSpec):
-        whole |= {"intake": "pre_projection", "next_state": "post_projection"}
-        whole["head"] = whole["embedding" if spec.tied_embedding else "head"]
-    return _names(spec, whole, "model.layers.{layer}")
+        top_level |= {"intake": "pre_projection", "next_state": "post_projection"}
+        top_level["head"] = top_level["embedding" if spec.tied_embedding else "head"]
+    return _names(spec, top_level, "model.layers.{layer}")
 
 
 def head_tensor_names(spec: HeadSpec, prefix: str) -> Names:
-    whole = {"embedding": "embed_tokens", "final_norm": "norm", "head": "lm_head", "fuse": "fc"}
-    return _names(spec, whole | {role: role for role in spec.tap_norms}, prefix)
+    top_level = {"embedding": "embed_tokens", "final_norm": "norm", "head": "lm_head", "fuse": "fc"}
+    return _names(spec, top_level | {role: role for role in spec.tap_norms}, prefix)
 
 
 def block_tensor_names(spec: ModelSpec) -> Names:
-    whole = {
+    top_level = {
         "embedding": "embed_tokens",
         "final_norm": "norm",
         "head": "lm_head",
@@ -60,14 +60,16 @@ def block_tensor_names(spec: ModelSpec) -> Names:
         "markov_out": "markov_head.markov_w2",
         "confidence": "confidence_head.proj",
     }
-    return _names(spec, whole, "layers.{layer}")
+    return _names(spec, top_level, "layers.{layer}")
 
 
-def _names(spec: ModelSpec, whole: Mapping[str, str], prefix: str) -> Names:
-    names: dict[str, tuple[Source, ...]] = {role: (Source(name),) for role, name in whole.items()}
+def _names(spec: ModelSpec, top_level: Mapping[str, str], prefix: str) -> Names:
+    names: dict[str, tuple[Source, ...]] = {
+        role: (Source(name),) for role, name in top_level.items()
+    }
     for role, modules in {**_LLAMA, **spec.family.norms, **spec.family.modules}.items():
-        each = (modules,) if isinstance(modules, str) else modules
-        names[role] = tuple(_source(spec, f"{prefix}.{module}") for module in each)
+        alternatives = (modules,) if isinstance(modules, str) else modules
+        names[role] = tuple(_source(spec, f"{prefix}.{module}") for module in alternatives)
     return names
 
 
@@ -76,11 +78,15 @@ def _source(spec: ModelSpec, name: str) -> Source:
         return Source(name, turns=key_heads(spec))
     if spec.family.name != "gpt_oss" or not spec.experts or ".experts." not in name:
         return Source(name)
-    turns = spec.experts.intermediate if name.endswith("gate_up_proj") else 1
-    return Source(name + FOUR_BIT, turns) if spec.experts.four_bit else Source(name, turns, True)
+    interleave = spec.experts.intermediate if name.endswith("gate_up_proj") else 1
+    return (
+        Source(name + MXFP4_SUFFIX, interleave)
+        if spec.experts.four_bit
+        else Source(name, interleave, True)
+    )
 
 
 def key_heads(spec: ModelSpec) -> int:
-    """Qwen3-Next's fused tensors have each key head's rows together."""
+    """The number of DeltaNet key heads, by which Qwen3-Next's fused tensors group their rows."""
     mixers = (layer.mixer for layer in spec.layers)
     return next((mixer.key_heads for mixer in mixers if isinstance(mixer, DeltaNet)), 1)
