@@ -1,4 +1,4 @@
-"""What the engine and the drafters need from whatever runs a model."""
+"""The interfaces through which the engine and the drafters run a model."""
 
 from collections.abc import Iterable, Sequence
 from typing import Protocol
@@ -18,55 +18,59 @@ PAGE_SLOTS = _native.PAGE_SLOTS
 
 
 class Backend(Protocol):
-    """A loaded model. It runs passes, and its `kv` is told what to keep of them."""
+    """A loaded model. `forward` runs a pass, and `kv` is then told which tokens to commit."""
 
-    description: str  # for users
+    description: str  # shown to users
     vocabulary: int
     context: int
     kv: KvManager
-    chunk_tokens: int  # of prompts, in one pass
-    bytes_per_pass: int  # of weights
-    kv_share: float  # one cached token's bytes over those
+    chunk_tokens: int  # the most prompt tokens in one pass
+    bytes_per_pass: int  # bytes of weights that a pass reads
+    kv_share: float  # one token's KV bytes, divided by `bytes_per_pass`
     exact: bool  # whether a row's logits are the same, bit for bit, in any pass
-    padded_sizes: Sequence[int]  # if a pass's rows are padded to one of these
+    padded_sizes: Sequence[int]  # row counts that passes are padded to; empty for no padding
 
     def forward(self, segments: Sequence[Segment]) -> PassResult:
-        """Needs room reserved for every node. On a GPU, it may return before the pass has run."""
+        """Runs a pass, for which every node needs a reserved KV slot.
+
+        On a GPU, the call may return before the pass has run.
+        """
 
 
 class TargetBackend(Backend, Protocol):
-    """A backend whose passes also keep the hidden states that `kv.hidden` has subscribers for."""
+    """A backend whose passes also store the hidden states that `kv.hidden` has subscribers for."""
 
     def table(self, role: str) -> Floats:
-        """A copy of the "embedding" or of the output matrix, the "head"."""
+        """A float32 copy of the embedding table (role "embedding") or LM head (role "head")."""
 
 
 class HeadBackend(Backend, Protocol):
-    """A loaded EAGLE-3 head. Its logits are over the target's vocabulary."""
+    """A loaded draft head, such as EAGLE-3. Its logits are over the target's vocabulary."""
 
     @property
     def spec(self) -> HeadSpec: ...
 
     def fuse(self, taps: Array) -> Array:
-        """Makes a state of each row of the target's taps."""
+        """Combines each row of the target's tapped hidden states into one input hidden state."""
 
     def forward(
         self, segments: Sequence[Segment], states: Sequence[Array] = (), nearby: Iterable[int] = ()
     ) -> PassResult:
-        """Each new node is read with the next row of `states`. Leaving them out is only for timing.
+        """Runs a pass, in which each new node takes the next row of hidden `states` as input.
 
-        It may pass over tokens that are rare, unless they are among the `nearby` ones.
+        `states` may be left out only for timing. Rare tokens may go unscored, unless they are among
+        the `nearby` tokens.
         """
 
 
 class BlockBackend(HeadBackend, Protocol):
     """A loaded block drafter.
 
-    With `states`, `forward` only writes the KV of those, as context. Without, each segment is a
-    block, and the result is for `after`.
+    With hidden `states`, `forward` only writes their KV, as context. Without them, each segment is
+    a draft block, and the result goes to `logits_after`.
     """
 
-    context_share: float  # of a block's time, what a row of context takes
+    context_share: float  # the time for one row of context, as a fraction of a draft block's
 
     @property
     def spec(self) -> BlockSpec: ...
@@ -74,8 +78,8 @@ class BlockBackend(HeadBackend, Protocol):
     def after(
         self, blocks: PassResult, rows: Sequence[int], previous: Sequence[int]
     ) -> tuple[PassResult, list[float]]:
-        """Some rows of a pass, each given the token before the one that it guesses.
+        """Finishes `rows` of a draft block's pass, each given the token before the one it drafts.
 
-        Returns their logits over the target's vocabulary, and the log-odds of acceptance by the
-        confidence head, which are 0 if there is none.
+        Returns their logits over the target's vocabulary, and the confidence head's log-odds of
+        acceptance, which are 0 if the drafter has no confidence head.
         """

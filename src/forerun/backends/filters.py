@@ -1,4 +1,4 @@
-"""Top-k, top-p and min-p. Each is a floor under the scores, so ties stay or go together."""
+"""Top-k, top-p and min-p, each as a minimum score, so tied tokens stay or go together."""
 
 import math
 
@@ -21,7 +21,7 @@ def floor_of(scores: Floats, top_k: int, top_p: float, min_p: float) -> float:
 def _nucleus_floor(scores: Floats, top_p: float) -> float:
     weights = np.exp(scores)
     total = float(weights.sum(dtype=np.float64))
-    # Tokens this light cannot add up to the excluded mass, so none is needed. Few are left to sort.
+    # Tokens below this weight cannot add up to the excluded mass, so only the rest need sorting.
     heavy = np.sort(scores[weights >= (1 - top_p) * total / len(scores)])[::-1]
     reached = np.searchsorted(np.exp(heavy).cumsum(dtype=np.float64), top_p * total)
     return float(heavy[min(int(reached), len(heavy) - 1)])

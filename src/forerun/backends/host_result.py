@@ -23,7 +23,7 @@ from forerun.utils.arrays import Array, Floats
 
 
 class HostResult:
-    """A `PassResult` in numpy. Most rows of a tree are never reached, so each waits to be read."""
+    """A `PassResult` in numpy. Rows are scored lazily, since most of a tree is never reached."""
 
     def __init__(self, logits: Floats, states: Array = None) -> None:
         self.logits, self.states = logits, states
@@ -52,10 +52,10 @@ class HostResult:
 
         return ranking
 
-    def draw(self, lotteries: Mapping[int, Lottery]) -> ByRow[Draw]:
+    def draw(self, samplers: Mapping[int, Lottery]) -> ByRow[Draw]:
         def drawn(row: int) -> Draw:
-            q = self.distribution(row, lotteries[row].scorer)
-            token = _pick(q, lotteries[row].uniform())
+            q = self.distribution(row, samplers[row].scorer)
+            token = _pick(q, samplers[row].uniform())
             return Draw(token, q[token], q)
 
         return drawn
@@ -90,11 +90,12 @@ class HostResult:
 def accept_or_resample(
     p: NDArray[np.float64], guess: int, q: NDArray[np.float64], uniform: Callable[[], float]
 ) -> int:
+    """Rejection sampling of a `guess` drawn from `q`. The token returned is distributed as `p`."""
     if uniform() * q[guess] < p[guess]:
         return guess
-    surplus = np.maximum(p - q, 0)
-    # Nothing is left only if p and q differ by rounding alone.
-    return _pick(surplus if surplus.any() else p, uniform())
+    residual = np.maximum(p - q, 0)
+    # The residual is all zero only if p and q differ by rounding alone.
+    return _pick(residual if residual.any() else p, uniform())
 
 
 def _pick(weights: NDArray[np.float64], uniform: float) -> int:
@@ -103,7 +104,7 @@ def _pick(weights: NDArray[np.float64], uniform: float) -> int:
 
 
 def _scores(logits: Floats, scoring: Scoring) -> tuple[Floats, float]:
-    """And the floor under those that the filters let through."""
+    """Returns a row's scores, and the lowest score that top-k, top-p and min-p let through."""
     scores = _adjusted(logits, scoring)
     best = check_finite(float(scores.max()))
     if scoring.forbidden is not None:

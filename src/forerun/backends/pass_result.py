@@ -1,4 +1,4 @@
-"""What can be asked of a pass once it has run."""
+"""The interface to a pass's output: picks, rankings, draws and logprobs."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,9 +11,9 @@ from forerun.errors import DeadEnd, GenerationError
 from forerun.utils.arrays import Array, Floats
 
 _Answer = TypeVar("_Answer")
-# Gives a row's answer, or raises the GenerationError that is that row's alone.
+# Returns the answer for a row, or raises a GenerationError that concerns only that row.
 ByRow: TypeAlias = Callable[[int], _Answer]
-# Tokens and their scores, best first, without any of minus infinity.
+# Tokens and their scores, best first, leaving out scores of minus infinity.
 Ranking: TypeAlias = list[tuple[int, float]]
 Amounts: TypeAlias = tuple[NDArray[np.intp], Floats]  # token ids, and a number for each
 
@@ -21,32 +21,32 @@ Amounts: TypeAlias = tuple[NDArray[np.intp], Floats]  # token ids, and a number 
 class Scoring(NamedTuple):
     """How one row's logits become scores, in the order of these fields."""
 
-    bias: Amounts | None = None  # added
-    repeated: NDArray[np.intp] | None = None  # their logits move away from being picked...
-    repetition_penalty: float = 1.0  # ...by this factor
-    penalties: Amounts | None = None  # subtracted
-    forbidden: NDArray[np.bool_] | None = None  # one for each token
-    temperature: float = 0.0  # with 0, the rest is left out
+    bias: Amounts | None = None  # added to the logits
+    repeated: NDArray[np.intp] | None = None  # tokens whose logits get the repetition penalty
+    repetition_penalty: float = 1.0  # divides positive logits, and multiplies negative ones
+    penalties: Amounts | None = None  # subtracted from the logits
+    forbidden: NDArray[np.bool_] | None = None  # a mask over the vocabulary
+    temperature: float = 0.0  # 0 is greedy, without filters or noise
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
-    noise_key: int | None = None  # of the Gumbel noise that ranking adds
+    noise_key: int | None = None  # seeds the Gumbel noise that `rank` adds
     alternatives: int = 0  # how many logprobs of the row will be asked for later
 
 
-# Makes a row's scoring, given the row's width. That may take a grammar's mask, so it is put off.
+# Makes a row's scoring, given the row's width. It is lazy because it may need a grammar's mask.
 Scorer: TypeAlias = Callable[[int], Scoring]
 
 
 class Lottery(NamedTuple):
-    """A row to draw from, with randomness that is independent of the shared noise."""
+    """How to sample one row: its scorer, and an RNG independent of the shared Gumbel noise."""
 
     scorer: Scorer
     uniform: Callable[[], float]
 
 
 class Draw(NamedTuple):
-    """A token that was drawn from the distribution `q`, which stays where it was made."""
+    """A sampled token, its probability, and its distribution `q`, which stays on its device."""
 
     token: int
     chance: float
@@ -54,7 +54,7 @@ class Draw(NamedTuple):
 
 
 class Logprobs(NamedTuple):
-    """A row's log-probabilities: of the token that was asked about, and of the likeliest."""
+    """A row's log-probabilities: of the token that was asked about, and of the top tokens."""
 
     chosen: float
     top: Ranking
@@ -63,10 +63,10 @@ class Logprobs(NamedTuple):
 class PassResult(Protocol):
     """The output rows of a pass, numbered through all its segments, on the device that made them.
 
-    Each question is about many rows. A GPU answers all that have been asked with one copy to the
-    host, when the first answer is read. That copy also holds what `top_k` and `logprobs` will need
-    of those rows. The host works an answer out only if it is read, so read it before its scorer's
-    state changes.
+    Each method asks about many rows. A GPU answers all pending requests with one copy to the host,
+    when the first answer is read. That copy also holds what `top_k` and `logprobs` will need of
+    those rows. The CPU computes an answer only when it is read, so read it before anything that its
+    scorer depends on changes.
     """
 
     @property
@@ -75,35 +75,36 @@ class PassResult(Protocol):
 
     @property
     def states(self) -> Array:
-        """Of a head: the hidden state that each row hands to its children."""
+        """For a draft head: the hidden state that each row passes to its children."""
 
     def wait(self) -> None:
-        """Returns when the pass has run, so that it can be timed."""
+        """Blocks until the pass has run, so that it can be timed."""
 
     def resized(self, width: int) -> "PassResult":
-        """With the vocabulary cut, or padded with tokens that are never picked."""
+        """This result with its vocabulary cut to `width`, or padded with tokens never picked."""
 
     def top_k(self, rows: Sequence[int], count: int) -> list[Ranking]:
-        """By the logits as they are."""
+        """Each row's `count` best tokens by raw logits."""
 
     def rank(self, scorers: Mapping[int, Scorer], count: int) -> ByRow[Ranking]:
-        """By scores with their noise. The first is the row's pick."""
+        """Each row's `count` best tokens by score plus noise. The first is the sampled token."""
 
-    def draw(self, lotteries: Mapping[int, Lottery]) -> ByRow[Draw]:
-        """From the softmax of the scores."""
+    def draw(self, samplers: Mapping[int, Lottery]) -> ByRow[Draw]:
+        """Samples a token for each row from the softmax of its scores."""
 
     def judge(self, guesses: Mapping[int, tuple[Lottery, Draw]]) -> ByRow[int]:
-        """Keeps x, drawn from q, with chance min(1, p(x) / q(x)), or else draws from max(p - q, 0).
+        """Verifies each row's draft token x, drawn from q, by rejection sampling.
 
-        The first case gives t with chance min(p(t), q(t)), and the second adds the rest of p(t).
+        Gives x with probability min(1, p(x) / q(x)), or else a draw from max(p - q, 0). The first
+        case gives a token t with probability min(p(t), q(t)), and the second adds the rest of p(t).
         """
 
     def logprobs(self, tokens: Mapping[int, int], count: int) -> ByRow[Logprobs]:
-        """Of one token in each row and of the `count` likeliest, by the logits as they are."""
+        """Logprobs, from raw logits, of one given token in each row and of its `count` best."""
 
 
 def softmax(ranking: Ranking) -> dict[int, float]:
-    """The chances of its tokens, as if there were no others. None at all unless they are finite."""
+    """Probabilities normalised over the ranking's tokens alone. Empty if they are not finite."""
     weights = {token: math.exp(score - ranking[0][1]) for token, score in ranking}
     total = sum(weights.values())
     return {token: weight / total for token, weight in weights.items()} if total < math.inf else {}

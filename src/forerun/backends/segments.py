@@ -10,7 +10,7 @@ from forerun.utils.arrays import Array
 
 
 class TokenTree(NamedTuple):
-    """Tokens that continue a sequence: a prompt's chunk, one token, or a tree of guesses.
+    """Tokens that continue a sequence: a prefill chunk, one token, or a tree of draft tokens.
 
     A parent is an earlier index, or -1 for the sequence itself.
     """
@@ -54,12 +54,13 @@ def paged(kv: KvManager, segments: Sequence[Segment]) -> list[PagedSegment]:
 
 
 def pass_size(kv: KvManager, segments: Sequence[Segment]) -> tuple[int, int]:
-    """The rows that a pass computes, and the cached tokens that it reads."""
-    return sum(one.rows for one in segments), sum(kv.length(one.sequence) for one in segments)
+    """Returns the number of rows that a pass computes, and of cached tokens that it reads."""
+    rows = sum(segment.rows for segment in segments)
+    return rows, sum(kv.length(segment.sequence) for segment in segments)
 
 
-def note_states(kv: KvManager, segments: Sequence[Segment]) -> list[Span]:
-    """Records that a pass has stored its rows' hidden states, and returns their places."""
+def mark_hidden_states(kv: KvManager, segments: Sequence[Segment]) -> list[Span]:
+    """Records that a pass has stored its rows' hidden states, and returns their spans."""
     spans = []
     for sequence, (tokens, _), _, cached in segments:
         start = kv.length(sequence)
@@ -69,6 +70,7 @@ def note_states(kv: KvManager, segments: Sequence[Segment]) -> list[Span]:
 
 
 def keep_states(kv: KvManager, segments: Sequence[Segment], states: Array) -> None:
-    """`states` is [rows of the pass, taps, width]."""
-    each = (kv.pool.slots(kv.pages(one), places) for one, places in note_states(kv, segments))
-    kv.hidden.store.write([slot for slots in each for slot in slots], states)
+    """Stores a pass's hidden states, of shape [rows, taps, width]."""
+    spans = mark_hidden_states(kv, segments)
+    by_span = (kv.pool.slots(kv.pages(sequence), positions) for sequence, positions in spans)
+    kv.hidden.store.write([slot for slots in by_span for slot in slots], states)

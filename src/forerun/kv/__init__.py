@@ -1,1 +1,1 @@
-"""What is kept for a sequence between passes: KV pages, prefixes and hidden states."""
+"""What a sequence keeps between passes: KV pages, cached prefixes and hidden states."""

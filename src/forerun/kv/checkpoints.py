@@ -1,4 +1,4 @@
-"""Copies of sequences' states, from which a later sequence can go on."""
+"""Snapshots: saved copies of a recurrent state, from which a later sequence can resume."""
 
 import weakref
 from collections.abc import Callable
@@ -9,18 +9,21 @@ from forerun import _native
 from forerun.kv.pages import PagePool
 
 
-class _Checkpoint(NamedTuple):
+class _Snapshot(NamedTuple):
     state: _native.State
-    charge: list[int]  # idle pages that stand for its memory
+    charge: list[int]  # idle pool pages that account for the snapshot's memory
 
 
-class Checkpoints:
-    """States by the page at whose end they were taken. Each goes with its page, or its charge."""
+class Snapshots:
+    """The prefix cache's snapshots, keyed by the KV page at whose end each was taken.
+
+    A snapshot is dropped when that page is released, or when a page charged for it is evicted.
+    """
 
     def __init__(self, pool: PagePool, slots: int) -> None:
         self._pool, self._slots = pool, slots
-        self._by_page: dict[int, _Checkpoint] = {}
-        # Weakly, or a dropped model's states would wait for the garbage collector.
+        self._by_page: dict[int, _Snapshot] = {}
+        # A weak reference, or an unloaded model's snapshots would wait for the garbage collector.
         drop = weakref.WeakMethod(self.drop)
         self._drop: Callable[[int], object] = lambda page: (alive := drop()) and alive(page)
         pool.on_release.append(self._drop)
@@ -29,27 +32,28 @@ class Checkpoints:
         return page in self._by_page
 
     def add(self, page: int, make: Callable[[], _native.State]) -> None:
-        """Unless running sequences leave no room."""
+        """Stores `make()` as the page's snapshot, unless running sequences leave no room."""
         pool, charge = self._pool, list[int]()
         if pool.free < pool.pages_for(self._slots):
             return
         state = make()
         pool.grow(charge, self._slots)
-        self._by_page[page] = _Checkpoint(state, list(charge))
-        for one in charge:
-            pool.keep(one, partial(self._drop, page))
+        self._by_page[page] = _Snapshot(state, list(charge))
+        for charged in charge:
+            pool.keep(charged, partial(self._drop, page))
         pool.shrink(charge)
 
     def get(self, page: int) -> _native.State | None:
         return self._by_page[page].state if page in self._by_page else None
 
     def use(self, page: int) -> _native.State:
+        """Returns the page's snapshot, and makes it the last to be evicted."""
         state, charge = self._by_page[page]
-        self._pool.shrink([self._pool.hold(one) for one in charge])  # now the last to be evicted
+        self._pool.shrink([self._pool.hold(charged) for charged in charge])
         return state
 
     def drop(self, page: int) -> None:
-        if checkpoint := self._by_page.pop(page, None):
-            for one in checkpoint.charge:
-                if self._pool.is_kept(one):
-                    self._pool.forget(one)
+        if snapshot := self._by_page.pop(page, None):
+            for charged in snapshot.charge:
+                if self._pool.is_kept(charged):
+                    self._pool.forget(charged)

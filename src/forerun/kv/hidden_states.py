@@ -1,9 +1,11 @@
-"""A model's hidden states, kept slot by slot beside its KV.
+"""A model's hidden states, stored slot by slot beside its KV.
 
-So they follow an accepted path and a cached prefix, and a reader can take them as late as it likes.
-A tap is a place where they are taken. Tap t is the input of layer t, as transformers numbers
-`hidden_states`. The tap after the last layer is what the output matrix reads. Only the native
-backend has it for rows that gave no logits.
+Hidden states thus move with an accepted path and are shared with a cached prefix, and a reader can
+fetch them as late as it likes.
+
+A tap is a point in the model where they are taken. Tap t is the input of layer t, as transformers
+numbers `hidden_states`. The tap after the last layer is the LM head's input. Only the native
+backend stores that tap for rows that gave no logits.
 """
 
 from collections import Counter, defaultdict
@@ -14,40 +16,40 @@ from forerun.kv.pages import PagePool, SequenceId, SlotPairs
 from forerun.utils.arrays import Array
 
 
-class StateStore(Protocol):
-    """Where a backend keeps the states of each tap, by slot."""
+class HiddenStateStore(Protocol):
+    """A backend's storage for hidden states, by tap and slot."""
 
     def retap(self, taps: tuple[int, ...]) -> None:
-        """From now on it holds these, and keeps what it has of them."""
+        """Switches to storing these taps. A tap that was already stored keeps its data."""
 
     def write(self, slots: Sequence[int], states: Array) -> None:
-        """`states` is [slots, taps, width]."""
+        """Stores `states`, of shape [slots, taps, width]."""
 
     def copy(self, pairs: SlotPairs) -> None: ...
 
     def read(self, slots: Sequence[int], taps: Sequence[int]) -> Array:
-        """A row for each slot, with the taps side by side."""
+        """Returns a row for each slot, with the taps concatenated."""
 
 
 class Span(NamedTuple):
-    """Some of a sequence's committed tokens."""
+    """A range of a sequence's committed tokens."""
 
     sequence: SequenceId
-    places: range
+    positions: range
 
 
 class Subscription(NamedTuple):
-    """One reader's claim on some taps."""
+    """A reader's claim on some taps, which passes keep storing until it is cancelled."""
 
     hidden: "HiddenStates"
     taps: tuple[int, ...]
 
     def read(self, spans: Iterable[Span]) -> Array:
-        """A row for each token, with the taps side by side. Their states must be known."""
+        """Returns a row for each token, with the taps concatenated. All must have been stored."""
         return self.hidden.read(spans, self.taps)
 
     def known_from(self, sequence: SequenceId, end: int) -> int:
-        """Where the unbroken run of tokens with known states begins that ends before `end`."""
+        """The first position from which all tokens before `end` have stored hidden states."""
         return self.hidden.known_from(sequence, end, self.taps)
 
     def cancel(self) -> None:
@@ -55,24 +57,28 @@ class Subscription(NamedTuple):
 
 
 class HiddenStates:
-    """The taps that have a subscriber, and which slots' states are known. Passes keep no others."""
+    """Tracks which taps have a subscriber, and which slots' hidden states have been stored.
+
+    Passes store only the subscribed taps.
+    """
 
     def __init__(
-        self, pool: PagePool, tables: Mapping[SequenceId, Sequence[int]], store: StateStore
+        self, pool: PagePool, tables: Mapping[SequenceId, Sequence[int]], store: HiddenStateStore
     ) -> None:
         self.taps: tuple[int, ...] = ()
         self.store = store
         self._pool, self._tables = pool, tables
         self._subscribers: Counter[int] = Counter()
-        # An era ends when the taps change. A slot has the taps that were there in its own era.
+        # The era advances whenever the taps change. A slot holds the taps of the era it was
+        # written in.
         self._era = 0
-        self._since: dict[int, int] = {}
+        self._since: dict[int, int] = {}  # the era in which each tap was added
         size = pool.slots_per_page
         eras = self._eras = defaultdict[int, list[int]](lambda: [0] * size)
         pool.on_release.append(lambda page: eras.pop(page, None))
 
     def subscribe(self, taps: Iterable[int]) -> Subscription:
-        """Call it between passes. Nothing earlier is known of a tap that is new."""
+        """Starts storing these taps. Call it between passes. A new tap has no earlier tokens."""
         subscription = Subscription(self, tuple(taps))
         self._subscribers.update(subscription.taps)
         self._retap()
@@ -82,11 +88,11 @@ class HiddenStates:
         self._subscribers -= Counter(taps)
         self._retap()
 
-    def written(self, sequence: SequenceId, places: range) -> None:
-        """A pass has put the states of these places into the store."""
+    def written(self, sequence: SequenceId, positions: range) -> None:
+        """Records that a pass has stored the hidden states of these positions."""
         pages, size = self._tables[sequence], self._pool.slots_per_page
-        for place in places:
-            self._eras[pages[place // size]][place % size] = self._era
+        for position in positions:
+            self._eras[pages[position // size]][position % size] = self._era
 
     def copy(self, pairs: SlotPairs) -> None:
         if self.taps:
@@ -107,11 +113,14 @@ class HiddenStates:
         return end
 
     def knows_page(self, page: int) -> bool:
+        """Whether every slot of the page has its hidden states at every current tap."""
         return bool(self.taps) and min(self._eras[page]) >= max(self._since.values())
 
     def read(self, spans: Iterable[Span], taps: Sequence[int]) -> Array:
-        each = (self._pool.slots(self._tables[sequence], places) for sequence, places in spans)
-        return self.store.read([slot for slots in each for slot in slots], taps)
+        by_span = (
+            self._pool.slots(self._tables[sequence], positions) for sequence, positions in spans
+        )
+        return self.store.read([slot for slots in by_span for slot in slots], taps)
 
     def _retap(self) -> None:
         if (taps := tuple(sorted(self._subscribers))) != self.taps:

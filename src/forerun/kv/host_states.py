@@ -1,4 +1,4 @@
-"""Hidden states in numpy."""
+"""Hidden states in host memory, as numpy arrays."""
 
 from collections.abc import Sequence
 
@@ -8,12 +8,12 @@ from forerun.kv.pages import PagePool, SlotPairs
 from forerun.utils.arrays import Floats
 
 
-class HostStates:
-    """A `StateStore` that takes memory only for the pages in use."""
+class HostHiddenStates:
+    """A `HiddenStateStore` that allocates memory only for the pages in use."""
 
     def __init__(self, pool: PagePool) -> None:
         self._size, self._width = pool.slots_per_page, 0
-        taps = self._taps = dict[int, dict[int, Floats]]()  # [slots, width], by page
+        taps = self._taps = dict[int, dict[int, Floats]]()  # [slots, width], by tap and page
 
         def discard(page: int) -> None:
             for pages in taps.values():
@@ -42,12 +42,12 @@ class HostStates:
         return np.concatenate(states).reshape(len(slots), -1)
 
     def of_page(self, page: int) -> list[Floats]:
-        """[slots, width] for each tap. These are the states themselves, not copies."""
+        """The page's [slots, width] array for each tap. The arrays are not copies."""
         return [pages[page] for pages in self._taps.values()]
 
     def _state(self, tap: int, slot: int) -> Floats:
-        pages, (page, place) = self._taps[tap], divmod(slot, self._size)
+        pages, (page, offset) = self._taps[tap], divmod(slot, self._size)
         if page not in pages:
             pages[page] = np.zeros((self._size, self._width), np.float32)
-        state: Floats = pages[page][place]
+        state: Floats = pages[page][offset]
         return state

@@ -1,4 +1,4 @@
-"""Accounts for KV pages. A sequence's pages are a plain list of ids."""
+"""The allocator of KV pages. A sequence's page table is a plain list of page ids."""
 
 import heapq
 from collections import OrderedDict
@@ -6,16 +6,16 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeAlias
 
 SequenceId: TypeAlias = Hashable
-# Slots to copy, in order, from the first of a pair to the second. They count through all pages.
+# (source, target) slots to copy, in order. A slot's number is page id * slots per page + offset.
 SlotPairs: TypeAlias = Sequence[tuple[int, int]]
 
 
 class PagePool:
-    """The ids of one model's KV pages, and who holds each.
+    """Allocates the ids of one model's KV pages, and counts references to each.
 
-    A page is unused, or held by one or more sequences, or idle: kept in case it is wanted again.
-    Idle pages count as free. The longest idle goes first, when there are more than `most_idle` or
-    no other page is left.
+    A page is unused, or held by one or more sequences, or idle: cached in case it is wanted again.
+    Idle pages count as free. The page that has been idle longest is evicted when there are more
+    than `max_idle`, or when no unused page is left.
     """
 
     def __init__(
@@ -27,14 +27,14 @@ class PagePool:
     ) -> None:
         self.total = total
         self.slots_per_page = slots_per_page
-        self._most_idle = total if most_idle is None else most_idle
+        self._max_idle = total if most_idle is None else most_idle
         self.on_release = [on_release] if on_release else []
-        # Given the idle pages, how many of them the system needs back.
+        # Given the number of idle pages, returns how many to evict because memory is short.
         self.shortage: Callable[[int], int] = lambda _idle: 0
-        self._never_used = 0  # ids from here on
+        self._never_used = 0  # the lowest id that has never been allocated
         self._returned: list[int] = []
-        self._holders: dict[int, int] = {}
-        self._kept: dict[int, Callable[[], object]] = {}
+        self._holders: dict[int, int] = {}  # reference counts
+        self._kept: dict[int, Callable[[], object]] = {}  # each cached page's eviction callback
         self._idle: OrderedDict[int, None] = OrderedDict()
 
     @property
@@ -54,13 +54,13 @@ class PagePool:
     def pages_for(self, slots: int) -> int:
         return -(-slots // self.slots_per_page)
 
-    def slots(self, pages: Sequence[int], places: Iterable[int]) -> list[int]:
-        """Where places in a sequence lie, counted through all pages."""
+    def slots(self, pages: Sequence[int], positions: Iterable[int]) -> list[int]:
+        """Maps positions in a sequence to slot numbers, through its page table."""
         size = self.slots_per_page
-        return [pages[place // size] * size + place % size for place in places]
+        return [pages[position // size] * size + position % size for position in positions]
 
     def grow(self, pages: list[int], slots: int) -> int:
-        """Adds pages until they hold `slots` or none is left. Returns the slots that they hold."""
+        """Appends pages until they hold `slots` or none is free. Returns the slots they hold."""
         while len(pages) * self.slots_per_page < slots and self.free:
             if self.free == self.idle:
                 self.forget(next(iter(self._idle)))
@@ -72,7 +72,7 @@ class PagePool:
         return len(pages) * self.slots_per_page
 
     def shrink(self, pages: list[int], slots: int = 0) -> None:
-        """Takes back the pages that `slots` do not need. The last falls idle first."""
+        """Drops the pages that `slots` do not need, last first, so the last is evicted first."""
         while len(pages) > self.pages_for(slots):
             self.drop(pages.pop())
 
@@ -88,15 +88,16 @@ class PagePool:
         del self._holders[page]
         if page in self._kept:
             self._idle[page] = None
-            self.trim(self._most_idle)
+            self.trim(self._max_idle)
         else:
             self._release(page)
 
     def keep(self, page: int, on_forget: Callable[[], object]) -> None:
-        """Lets a page outlive its holders, until `on_forget` is called."""
+        """Caches a page, so that it outlives its holders. Its eviction calls `on_forget`."""
         self._kept[page] = on_forget
 
     def forget(self, page: int) -> None:
+        """Evicts a cached page. A page that is still held is released with its last holder."""
         self._kept.pop(page)()
         if page in self._idle:
             del self._idle[page]

@@ -1,4 +1,4 @@
-"""Remembers which tokens' KV lies in which pages, so that a shared opening is computed once."""
+"""The prefix cache: maps tokens to the pages with their KV, so a prefix is computed only once."""
 
 import bisect
 from collections.abc import Callable, Hashable, Sequence
@@ -11,7 +11,7 @@ _Key: TypeAlias = tuple[int, ...]  # the tokens in a page
 
 
 class _Node:
-    """A page, and those that may follow it. No key of its branches begins with another."""
+    """A page, and the pages that may follow it. No branch's key is a prefix of another's."""
 
     def __init__(self, page: int) -> None:
         self.page = page
@@ -26,10 +26,10 @@ class _Node:
         del self.branches[key], self._sorted[bisect.bisect_left(self._sorted, key)]
 
     def nearest(self, key: _Key) -> tuple[int, _Key]:
-        """The most leading tokens that a branch shares with it, and that branch's key."""
+        """Finds the branch with the longest prefix in common with `key`: (that length, its key)."""
         at = bisect.bisect_left(self._sorted, key)
         neighbours = self._sorted[max(at - 1, 0) : at + 1]
-        return max(((common_length(key, one), one) for one in neighbours), default=(0, ()))
+        return max(((common_length(key, other), other) for other in neighbours), default=(0, ()))
 
 
 def common_length(ours: Sequence[object], theirs: Sequence[object]) -> int:
@@ -44,9 +44,9 @@ def _forget_root(trees: dict[Hashable, _Node], scope: Hashable, key: _Key) -> No
 
 
 class PrefixCache:
-    """A tree of pages for each scope, which lasts as long as it has any.
+    """A tree of cached pages for each scope. A tree is removed with its last page.
 
-    Pages that match in full are shared; one that matches in part is copied.
+    Pages that match in full are shared; a page that matches in part is copied.
     """
 
     def __init__(self, pool: PagePool) -> None:
@@ -55,11 +55,11 @@ class PrefixCache:
         self._trees: dict[Hashable, _Node] = {}  # each root has no page
 
     def known(self, scope: Hashable, tokens: Sequence[int]) -> int:
-        """How many of the leading tokens it has."""
+        """How many leading tokens are cached."""
         return self._match(scope, tokens)[1]
 
     def whole_pages(self, scope: Hashable, tokens: Sequence[int]) -> list[int]:
-        """Those that hold the leading tokens, as far as they are full of them."""
+        """The cached pages that match the leading tokens in full."""
         pages, length = self._match(scope, tokens)
         return pages[: length // self._size]
 
@@ -71,7 +71,7 @@ class PrefixCache:
         computed: int,
         copy: Callable[[SlotPairs], None],
     ) -> int:
-        """Brings the KV of the leading tokens into `pages`, and returns how many they now have."""
+        """Puts the cached KV of the leading tokens into `pages`. Returns the tokens now covered."""
         found, length = self._match(scope, tokens)
         if length <= computed:
             return computed
@@ -89,7 +89,10 @@ class PrefixCache:
         return length
 
     def keep(self, scope: Hashable, tokens: Sequence[int], pages: list[int]) -> None:
-        """The tokens' KV lies in `pages` for good. A page that is known already is exchanged."""
+        """Caches `pages`, which hold the final KV of `tokens`.
+
+        A page that duplicates a cached one is replaced by it in `pages`.
+        """
         node = self._trees.get(scope) or _Node(-1)
         for index, start in enumerate(range(0, len(tokens), self._size)):
             key = tuple(tokens[start : start + self._size])

@@ -7,32 +7,35 @@ from forerun.models.streams import NgramEmbedding
 
 
 def page_bytes(spec: ModelSpec) -> int:
-    """Of one KV page, through all layers."""
-    paged = (one for one in spec.attentions if one.kv_layer is None and not one.keeps_only_window)
-    heads = [(mixer.kv_heads, mixer.head_dim, mixer.quantises_kv) for mixer in paged]
-    heads += [(1, mixer.index_dim, False) for mixer in spec.attentions if mixer.indexer]
-    return sum(_native.kv_page_bytes(*one) for one in heads)
+    """The size of one KV page, summed over all layers."""
+    paged = (
+        mixer for mixer in spec.attentions if mixer.kv_layer is None and not mixer.keeps_only_window
+    )
+    shapes = [(mixer.kv_heads, mixer.head_dim, mixer.quantises_kv) for mixer in paged]
+    shapes += [(1, mixer.index_dim, False) for mixer in spec.attentions if mixer.indexer]
+    return sum(_native.kv_page_bytes(*shape) for shape in shapes)
 
 
 def state_pages(spec: ModelSpec) -> int:
-    """How many of those would hold what a sequence keeps outside its pages."""
+    """The size of a sequence's recurrent state, in KV pages, rounded up."""
     return -(
-        -sum(_state_bytes(one) for layer in spec.layers for one in layer.blocks) // page_bytes(spec)
+        -sum(_state_bytes(sublayer) for layer in spec.layers for sublayer in layer.blocks)
+        // page_bytes(spec)
     )
 
 
-def _state_bytes(block: Block) -> int:
-    match block:
+def _state_bytes(sublayer: Block) -> int:
+    match sublayer:
         case DeltaNet():
-            matrix = block.value_heads * block.key_dim * block.value_dim
-            return _native.state_bytes(block.channels, block.taps - 1, matrix)
+            matrix = sublayer.value_heads * sublayer.key_dim * sublayer.value_dim
+            return _native.state_bytes(sublayer.channels, sublayer.taps - 1, matrix)
         case ShortConvolution():
-            return _native.state_bytes(block.hidden, block.taps - 1)
+            return _native.state_bytes(sublayer.hidden, sublayer.taps - 1)
         case NgramEmbedding():
-            reach = (block.taps - 1) * len(block.multipliers)
-            return _native.state_bytes(block.streams * block.hidden, reach)
+            reach = (sublayer.taps - 1) * len(sublayer.multipliers)
+            return _native.state_bytes(sublayer.streams * sublayer.hidden, reach)
         case Attention(keeps_only_window=True, kv_layer=None):
             return _native.state_bytes(
-                kv_heads=block.kv_heads, head_dim=block.head_dim, window=block.window
+                kv_heads=sublayer.kv_heads, head_dim=sublayer.head_dim, window=sublayer.window
             )
     return 0

@@ -19,8 +19,8 @@ from forerun.system.memory import Memory
 from forerun.utils.arrays import Floats
 from forerun.utils.checks import check_choice
 
-# Of a prompt's chunk, each expert should get about so many rows, within a limit on the chunk.
-_ROWS_AN_EXPERT, _LARGEST_CHUNK = 32, 256
+_ROWS_PER_EXPERT = 32  # a prefill chunk is sized to give each expert about this many rows
+_MAX_CHUNK_TOKENS = 256  # limits that chunk
 
 
 def chosen_kernels() -> str:
@@ -45,7 +45,7 @@ class KvMemory:
 
 def _copy_slots(model: _native.Model, pairs: SlotPairs) -> None:
     size = _native.PAGE_SLOTS
-    runs: list[tuple[int, list[int]]] = []  # each fills neighbouring slots of one page
+    runs: list[tuple[int, list[int]]] = []  # each run fills consecutive slots of one page
     for source, target in pairs:
         if runs and target % size and target == runs[-1][0] + len(runs[-1][1]):
             runs[-1][1].append(source)
@@ -53,8 +53,8 @@ def _copy_slots(model: _native.Model, pairs: SlotPairs) -> None:
             runs.append((target, [source]))
     for first, sources in runs:
         pages = [slot // size for slot in (first, *sources)]
-        places = [size * number + slot % size for number, slot in enumerate(sources, 1)]
-        model.move(pages, places, first % size)
+        positions = [size * number + slot % size for number, slot in enumerate(sources, 1)]
+        model.move(pages, positions, first % size)
 
 
 def _new_kv(spec: ModelSpec, model: _native.Model, pages: PagePool) -> KvManager:
@@ -67,12 +67,12 @@ def _new_kv(spec: ModelSpec, model: _native.Model, pages: PagePool) -> KvManager
 def _chunk_tokens(spec: ModelSpec) -> int:
     if not (experts := spec.experts):
         return CHUNK_TOKENS
-    chunks = _ROWS_AN_EXPERT * experts.count // experts.chosen // CHUNK_TOKENS
-    return min(max(chunks, 1) * CHUNK_TOKENS, _LARGEST_CHUNK)
+    chunks = _ROWS_PER_EXPERT * experts.count // experts.chosen // CHUNK_TOKENS
+    return min(max(chunks, 1) * CHUNK_TOKENS, _MAX_CHUNK_TOKENS)
 
 
 class NativeBackend:
-    """A model on the C++ kernels. With `borrowed`, it works in another backend's KV."""
+    """A model on the C++ kernels. With `borrowed`, it uses another backend's KV cache."""
 
     exact = True
     padded_sizes: Sequence[int] = ()
@@ -102,13 +102,13 @@ class NativeBackend:
         self.rope_context = rope_context or context
         self.model = self._build(native_weights(weights, self.rope_context))
         self.kv = borrowed or _new_kv(layout.spec, self.model, memory.pages)
-        self._keeps_states = borrowed is None
+        self._stores_hidden_states = borrowed is None
 
     def forward(self, segments: Sequence[Segment]) -> PassResult:
-        taps = self.kv.hidden.taps if self._keeps_states else ()
-        logits, states = self._run(segments, taps)
+        taps = self.kv.hidden.taps if self._stores_hidden_states else ()
+        logits, hidden = self._run(segments, taps)
         if taps:
-            keep_states(self.kv, segments, states.reshape(-1, len(taps), states.shape[1]))
+            keep_states(self.kv, segments, hidden.reshape(-1, len(taps), hidden.shape[1]))
         return HostResult(logits)
 
     def table(self, role: str) -> Floats:
@@ -121,18 +121,20 @@ class NativeBackend:
         self,
         segments: Sequence[Segment],
         taps: Sequence[int],
-        states: Floats | None = None,
+        hidden_states: Floats | None = None,
         scored: Sequence[int] = (),
     ) -> tuple[Floats, Floats]:
         kv = self.kv
-        own = (
-            [kv.state(one.sequence) for one in segments]
+        recurrent_states = (
+            [kv.state(segment.sequence) for segment in segments]
             if isinstance(kv, StatefulKvManager)
             else []
         )
-        return self.model.forward(self._fields(segments), taps, states, scored, own)
+        return self.model.forward(
+            self._native_segments(segments), taps, hidden_states, scored, recurrent_states
+        )
 
-    def _fields(self, segments: Sequence[Segment]) -> "_native._Segments":
+    def _native_segments(self, segments: Sequence[Segment]) -> "_native._Segments":
         return [
             (tree.tokens, tree.parents, pages, start, cached, outputs)
             for tree, pages, start, outputs, cached in paged(self.kv, segments)

@@ -16,8 +16,8 @@ from forerun.models.dflash import BlockSpec
 from forerun.utils.arrays import Array, Floats
 
 
-class NativeBlock(NativeBackend):
-    """A `BlockBackend` on the C++ kernels. `token_ids` has the token that each output scores."""
+class NativeBlockDrafter(NativeBackend):
+    """A block drafter on the C++ kernels. `token_ids` has the token that each output scores."""
 
     def __init__(
         self,
@@ -46,46 +46,54 @@ class NativeBlock(NativeBackend):
 
     def fuse(self, taps: Array) -> Floats:
         rows = self._product("fuse", taps if isinstance(taps, np.ndarray) else taps.cpu().numpy())
-        sizes = np.sqrt(np.square(rows).mean(1, keepdims=True) + self.spec.norm_epsilon)
-        states: Floats = rows / sizes * self.weights.vector("context_norm")
-        return states
+        rms = np.sqrt(np.square(rows).mean(1, keepdims=True) + self.spec.norm_epsilon)
+        fused: Floats = rows / rms * self.weights.vector("context_norm")
+        return fused
 
     def forward(
         self, segments: Sequence[Segment], states: Sequence[Floats] = (), nearby: Iterable[int] = ()
     ) -> PassResult:
         segments = [
-            one._replace(tree=one.tree._replace(tokens=_known(one.tree.tokens, self._embedded)))
-            for one in segments
+            segment._replace(
+                tree=segment.tree._replace(
+                    tokens=_in_vocabulary(segment.tree.tokens, self._embedded)
+                )
+            )
+            for segment in segments
         ]
         if states:
-            self.model.store_context(self._fields(segments), np.concatenate(states))
+            self.model.store_context(self._native_segments(segments), np.concatenate(states))
             return HostResult(np.empty((0, self.vocabulary), np.float32))
         logits, finals = self._run(segments, [len(self.spec.layers)])
-        wanted = [row >= one.rows - one.outputs for one in segments for row in range(one.rows)]
+        wanted = [
+            row >= segment.rows - segment.outputs
+            for segment in segments
+            for row in range(segment.rows)
+        ]
         return HostResult(logits, finals[wanted])
 
     def after(
         self, blocks: PassResult, rows: Sequence[int], previous: Sequence[int]
     ) -> tuple[PassResult, list[float]]:
         spec, features = self.spec, blocks.states[rows]
-        # A borrowed output matrix has the target's padding.
+        # An LM head borrowed from the target has the target's padding.
         logits = HostResult(blocks.logits[rows]).resized(spec.outputs).logits
         if spec.markov_rank:
-            vectors = self._matrices["markov_in"].rows(_known(previous, spec.vocabulary))
+            vectors = self._matrices["markov_in"].rows(_in_vocabulary(previous, spec.vocabulary))
             logits += self._product("markov_out", vectors)
             features = np.concatenate([features, vectors], 1)
         confidences = np.zeros(len(rows), np.float32)
         if spec.confidence_inputs:
             confidences = self._product("confidence", features[:, : spec.confidence_inputs])[:, 0]
         if self._token_ids is not None:
-            own, logits = logits, np.full((len(rows), spec.vocabulary), -np.inf, np.float32)
-            logits[:, self._token_ids] = own
+            reduced, logits = logits, np.full((len(rows), spec.vocabulary), -np.inf, np.float32)
+            logits[:, self._token_ids] = reduced
         return HostResult(logits).resized(self.vocabulary), np.nan_to_num(confidences).tolist()
 
     def _product(self, role: str, rows: Floats) -> Floats:
         return self._matrices[role].multiply(rows, self.kernels, self.pool)
 
 
-def _known(tokens: Sequence[int], vocabulary: int) -> list[int]:
-    """The target's padding may reach beyond the drafter's tables."""
+def _in_vocabulary(tokens: Sequence[int], vocabulary: int) -> list[int]:
+    """Replaces tokens beyond the drafter's tables with 0. The target's padding may reach there."""
     return [token if token < vocabulary else 0 for token in tokens]

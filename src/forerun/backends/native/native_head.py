@@ -1,4 +1,4 @@
-"""An EAGLE-3 head on the CPU kernels."""
+"""An EAGLE-3 draft head on the CPU kernels."""
 
 from collections.abc import Iterable, Sequence
 
@@ -19,11 +19,11 @@ _LANES = np.arange(GROUP)
 
 
 class NativeHead(NativeBackend):
-    """An EAGLE-3 head on the C++ kernels.
+    """An EAGLE-3 draft head on the C++ kernels.
 
-    `token_ids` says which of the target's tokens each of its outputs scores.
-    The first `frequent` outputs are always scored. A head is hardly ever right about any other
-    token unless it copies it, and scoring them all would take most of its time.
+    `token_ids` has the target's token id for each output. The first `frequent` outputs are always
+    scored, and the rest only in groups with a `nearby` token. A draft head is hardly ever right
+    about a rare token unless it copies it, and scoring them all would take most of its time.
     """
 
     def __init__(
@@ -38,12 +38,12 @@ class NativeHead(NativeBackend):
     ) -> None:
         self.spec = spec
         super().__init__(weights, pool, context, memory)
-        # By groups of outputs. What pads the last goes to a column beyond the vocabulary.
+        # Outputs are scored in groups. The last group's padding maps to an extra, unused column.
         padded = np.pad(token_ids, (0, -len(token_ids) % GROUP), constant_values=spec.vocabulary)
         self._token_ids = padded.reshape(-1, GROUP)
         self._group_of = np.zeros(spec.vocabulary, np.intp)
         self._group_of[token_ids] = np.arange(len(token_ids)) // GROUP
-        self._always = np.arange(len(self._token_ids)) * GROUP < frequent
+        self._always_scored = np.arange(len(self._token_ids)) * GROUP < frequent
         self._fuse = weights.matrix("fuse")
         self._tap_norms = np.array([weights.vector(role) for role in spec.tap_norms])
 
@@ -51,8 +51,8 @@ class NativeHead(NativeBackend):
         rows = taps
         if len(self._tap_norms):
             parts = rows.reshape(len(rows), *self._tap_norms.shape)
-            sizes = np.sqrt(np.square(parts).mean(2, keepdims=True) + self.spec.norm_epsilon)
-            rows = (parts / sizes * self._tap_norms).reshape(rows.shape)
+            rms = np.sqrt(np.square(parts).mean(2, keepdims=True) + self.spec.norm_epsilon)
+            rows = (parts / rms * self._tap_norms).reshape(rows.shape)
         return self._fuse.multiply(rows, self.kernels, self.pool)
 
     def forward(
@@ -60,14 +60,14 @@ class NativeHead(NativeBackend):
     ) -> PassResult:
         ends = np.cumsum([segment.rows for segment in segments])
         inputs = np.concatenate(states or [np.zeros((ends[-1], self.spec.hidden), np.float32)])
-        wanted = self._always.copy()
+        wanted = self._always_scored.copy()
         wanted[self._group_of[np.fromiter(nearby, np.intp)]] = True
         groups = wanted.nonzero()[0]
-        scores, following = self._run(segments, [len(self.spec.layers)], inputs, groups.tolist())
+        scores, next_hidden = self._run(segments, [len(self.spec.layers)], inputs, groups.tolist())
         ids, columns = self._token_ids[groups].ravel(), (groups[:, None] * GROUP + _LANES).ravel()
         logits = np.full((len(scores), self.vocabulary + 1), -np.inf, np.float32)
-        for row, some in zip(logits, scores, strict=True):
-            row[ids] = some.take(columns, mode="clip")
+        for row, row_scores in zip(logits, scores, strict=True):
+            row[ids] = row_scores.take(columns, mode="clip")
         outputs = zip(segments, ends, strict=True)
         rows = [row for segment, end in outputs for row in range(end - segment.outputs, end)]
-        return HostResult(logits[:, :-1], following[rows])
+        return HostResult(logits[:, :-1], next_hidden[rows])

@@ -1,4 +1,4 @@
-"""A model's own drafters on the CPU kernels."""
+"""Drafters that ship with a model (MTP layers, Gemma 4's assistant) on the CPU kernels."""
 
 from collections.abc import Iterable, Sequence
 
@@ -16,7 +16,10 @@ from forerun.utils.arrays import Floats
 
 
 class NativeMtp(NativeBackend):
-    """A `HeadBackend` that takes the target's last state as it is, and hands on its own."""
+    """A multi-token prediction (MTP) draft head.
+
+    Its first input is the target's final hidden state, unchanged; later steps take its own.
+    """
 
     def __init__(
         self,
@@ -35,25 +38,29 @@ class NativeMtp(NativeBackend):
     def forward(
         self, segments: Sequence[Segment], states: Sequence[Floats] = (), nearby: Iterable[int] = ()
     ) -> PassResult:
-        wanted = [row >= one.rows - one.outputs for one in segments for row in range(one.rows)]
+        wanted = [
+            row >= segment.rows - segment.outputs
+            for segment in segments
+            for row in range(segment.rows)
+        ]
         blank = np.zeros((len(wanted), self.spec.target_hidden), np.float32)
         inputs = np.concatenate(states) if states else blank
         logits, finals = self._run(segments, [len(self.spec.layers)], inputs)
-        return HostResult(logits, self._handed_on(finals[wanted]))
+        return HostResult(logits, self._next_hidden(finals[wanted]))
 
-    def _handed_on(self, finals: Floats) -> Floats:
+    def _next_hidden(self, finals: Floats) -> Floats:
         return finals
 
 
 class NativeAssistant(NativeMtp):
-    """Gemma 4's assistant. Each row reads what the target has committed, and leaves nothing."""
+    """Gemma 4's assistant. It attends to the target's committed KV, and writes no KV itself."""
 
     def __init__(self, spec: HeadSpec, weights: PackedWeights, target: NativeBackend) -> None:
-        self._lender, self._next_state = target.model, weights.matrix("next_state")
+        self._target_model, self._next_state = target.model, weights.matrix("next_state")
         super().__init__(spec, weights, target, target.memory, target.kv)
 
     def _build(self, weights: _native.Weights) -> _native.Model:
-        return _native.Model(weights, self._lender, self.kernels, self.pool)
+        return _native.Model(weights, self._target_model, self.kernels, self.pool)
 
-    def _handed_on(self, finals: Floats) -> Floats:
+    def _next_hidden(self, finals: Floats) -> Floats:
         return self._next_state.multiply(finals, self.kernels, self.pool) if len(finals) else finals

@@ -30,12 +30,12 @@ _VECTORS = ("final_norm", "layer_table_norm", "intake_embedding_norm", "intake_s
 
 @dataclass(frozen=True, eq=False)
 class PackedWeights:
-    """A model's one block of bytes, from which tensors are taken by role."""
+    """A model's packed weights: one buffer, from which tensors are taken by role."""
 
     layout: Layout
     data: NDArray[np.uint8]
-    borrowed: Mapping[str, _native.Matrix] = field(default_factory=dict)  # not in the block
-    checksum: bytes | None = None  # of a whole model, whose KV follows from its tokens alone
+    borrowed: Mapping[str, _native.Matrix] = field(default_factory=dict)  # held outside `data`
+    checksum: bytes | None = None  # only for a whole model, whose KV depends on its tokens alone
 
     def __contains__(self, role: str) -> bool:
         return role in self.layout.tensors or role in self.borrowed
@@ -54,13 +54,14 @@ class PackedWeights:
         packed = self.data[tensor.start : tensor.end]
         return _native.Matrix(tensor.format, outputs, inputs, packed, bias, tensor.count)
 
-    def block(
-        self, layer: int, block: Block
+    def sublayer(
+        self, layer: int, part: Block
     ) -> tuple[dict[str, _native.Matrix], dict[str, Floats]]:
+        """The matrices and the vectors of one part of a layer, by role."""
         own = self.layout.spec.layers[layer].vectors
         return (
-            {role: self.matrix(f"{layer}.{role}") for role in block.matrices},
-            {role: self.vector(f"{layer}.{role}") for role in block.vectors if role in own},
+            {role: self.matrix(f"{layer}.{role}") for role in part.matrices},
+            {role: self.vector(f"{layer}.{role}") for role in part.vectors if role in own},
         )
 
 
@@ -86,20 +87,22 @@ def _streams(weights: PackedWeights) -> "_native._Streams | None":
     if not spec.final_gate:
         return None
 
-    def gate(prefix: str, one: StreamGate) -> _native.StreamGate:
+    def gate(prefix: str, part: StreamGate) -> _native.StreamGate:
         return _native.stream_gate(
-            {role.rpartition("_")[2]: weights.matrix(prefix + role) for role in one.matrices},
-            {"norm": weights.vector(f"{prefix}{one.name}_norm")},
+            {role.rpartition("_")[2]: weights.matrix(prefix + role) for role in part.matrices},
+            {"norm": weights.vector(f"{prefix}{part.name}_norm")},
         )
 
-    def ngrams(layer: int, one: NgramEmbedding) -> _native.NgramEmbedding:
-        matrices, vectors = weights.block(layer, one)
+    def ngrams(layer: int, part: NgramEmbedding) -> _native.NgramEmbedding:
+        matrices, vectors = weights.sublayer(layer, part)
         matrices["ngram_table"] = weights.matrix(f"{layer}.ngram_table")
-        return _native.ngram_embedding(matrices, vectors, one.multipliers, one.sizes, one.boundary)
+        return _native.ngram_embedding(
+            matrices, vectors, part.multipliers, part.sizes, part.boundary
+        )
 
     layers = [
         (
-            [gate(f"{number}.", one) for one in layer.gates],
+            [gate(f"{number}.", part) for part in layer.gates],
             ngrams(number, layer.ngrams) if layer.ngrams else None,
         )
         for number, layer in enumerate(spec.layers)
@@ -110,16 +113,16 @@ def _streams(weights: PackedWeights) -> "_native._Streams | None":
 def _layer(
     weights: PackedWeights, number: int, layer: Layer, rope_context: int
 ) -> tuple[_native.Mixer, list[_native.FeedForward], float]:
-    blocks = [_feed_forward(weights, number, layer.feed_forward)]
+    feed_forwards = [_feed_forward(weights, number, layer.feed_forward)]
     if part := layer.embedding:
         first, total = number * part.size, len(weights.layout.spec.layers) * part.size
-        blocks.append(_native.layer_embedding(*weights.block(number, part), first, total))
+        feed_forwards.append(_native.layer_embedding(*weights.sublayer(number, part), first, total))
     scale = float(weights.vector(f"{number}.layer_scale")[0]) if layer.scaled else 1
-    return _mixer(weights, number, layer.mixer, rope_context), blocks, scale
+    return _mixer(weights, number, layer.mixer, rope_context), feed_forwards, scale
 
 
 def _mixer(weights: PackedWeights, layer: int, mixer: Mixer, rope_context: int) -> _native.Mixer:
-    tensors = weights.block(layer, mixer)
+    tensors = weights.sublayer(layer, mixer)
     match mixer:
         case Attention():
             return _native.attention(
@@ -149,22 +152,22 @@ def _mixer(weights: PackedWeights, layer: int, mixer: Mixer, rope_context: int) 
             return _native.short_convolution(*tensors)
 
 
-def _feed_forward(weights: PackedWeights, layer: int, block: FeedForward) -> _native.FeedForward:
-    matrices, vectors = weights.block(layer, block)
-    kind, branch = _native.ActivationKind[block.activation], weights.layout.spec.scales.branch
-    match block:
+def _feed_forward(weights: PackedWeights, layer: int, part: FeedForward) -> _native.FeedForward:
+    matrices, vectors = weights.sublayer(layer, part)
+    kind, branch = _native.ActivationKind[part.activation], weights.layout.spec.scales.branch
+    match part:
         case GatedMlp():
             return _native.gated_mlp(matrices, vectors, _native.Activation(kind), branch)
         case Experts():
-            if block.own_norms:
-                vectors["router_norm"] = vectors["router_norm"] * np.float32(block.hidden**-0.5)
+            if part.own_norms:
+                vectors["router_norm"] = vectors["router_norm"] * np.float32(part.hidden**-0.5)
             return _native.experts(
                 matrices,
                 vectors,
-                _native.Activation(kind, block.limit, block.slope),
+                _native.Activation(kind, part.limit, part.slope),
                 branch,
-                block.chosen,
-                block.sigmoid,
-                block.normalised,
-                block.scale,
+                part.chosen,
+                part.sigmoid,
+                part.normalised,
+                part.scale,
             )

@@ -1,4 +1,4 @@
-"""The result of a pass that ran on a GPU. Only a few numbers of each row leave it."""
+"""The result of a pass that ran on a GPU. Only a few numbers for each row go to the host."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -24,13 +24,13 @@ from forerun.backends.pytorch.devices import on_device, synchronize, upload
 from forerun.errors import GenerationError
 from forerun.utils.arrays import Array
 
-# Drafters that learn from the target's logits look at no more than so many of each row.
-_FEWEST_RAW = 4
+# Top raw logits that every summary holds. Drafters that learn from the target read no more.
+_MIN_RAW_COUNT = 4
 _UNSCORED = Scoring()
 
 
 class _Table:
-    """Rows of float32 that are on their way to the host."""
+    """A float32 tensor that is queued for the host, and its rows once they have been copied."""
 
     def __init__(self, values: Tensor) -> None:
         self.values = values
@@ -38,11 +38,11 @@ class _Table:
 
 
 class _Summary(NamedTuple):
-    """Where the `Summariser` has put one row."""
+    """Where the `Summariser` has put one row, and the lengths of that row's two rankings."""
 
     table: _Table
-    place: int
-    counted: int
+    table_row: int
+    ranked_count: int
     raw_count: int
 
 
@@ -56,7 +56,7 @@ class DeviceResult:
         self._pending: list[_Table] = []
         self._has_run = False
         self._summaries: dict[int, _Summary] = {}
-        # Tokens that were chosen otherwise than by rank, each with its logit.
+        # By row, where to read a token that `rank` did not pick, and its logit.
         self._chosen: dict[int, tuple[_Table, int]] = {}
 
     def wait(self) -> None:
@@ -73,7 +73,7 @@ class DeviceResult:
         return DeviceResult(logits, self.states, self._summarise)
 
     def top_k(self, rows: Sequence[int], count: int) -> list[Ranking]:
-        self._cover(rows, count)
+        self._ensure_summaries(rows, count)
         return [self._raw_ranking(row)[:count] for row in rows]
 
     def rank(self, scorers: Mapping[int, Scorer], count: int) -> ByRow[Ranking]:
@@ -84,18 +84,20 @@ class DeviceResult:
         def ranking(row: int) -> Ranking:
             if row in errors:
                 raise errors[row]
-            table, place, counted, _ = summaries[row]
-            values = self._read(table, place)
+            table, index, ranked_count, _ = summaries[row]
+            values = self._read(table, index)
             check_finite(values[0])
-            check_allowed(values[2 + counted])
-            return _ranking(values[2 : 2 + 2 * counted])
+            check_allowed(values[2 + ranked_count])
+            return _ranking(values[2 : 2 + 2 * ranked_count])
 
         return ranking
 
-    def draw(self, lotteries: Mapping[int, Lottery]) -> ByRow[Draw]:
-        rows, check, q = self._distributions({row: one.scorer for row, one in lotteries.items()})
+    def draw(self, samplers: Mapping[int, Lottery]) -> ByRow[Draw]:
+        rows, check, q = self._distributions(
+            {row: sampler.scorer for row, sampler in samplers.items()}
+        )
         if rows:
-            tokens = device_scores.drawn(q, column((lotteries[row].uniform() for row in rows), q))
+            tokens = device_scores.drawn(q, column((samplers[row].uniform() for row in rows), q))
             table = self._send(torch.cat([tokens.float(), q.gather(1, tokens)], 1))
 
         def drawn(row: int) -> Draw:
@@ -106,18 +108,22 @@ class DeviceResult:
         return drawn
 
     def judge(self, guesses: Mapping[int, tuple[Lottery, Draw]]) -> ByRow[int]:
-        rows, check, p = self._distributions({row: one.scorer for row, (one, _) in guesses.items()})
+        rows, check, p = self._distributions(
+            {row: sampler.scorer for row, (sampler, _) in guesses.items()}
+        )
         if rows:
-            lotteries, draws = zip(*(guesses[row] for row in rows), strict=True)
-            q = torch.stack([torch.as_tensor(one.q, dtype=p.dtype).to(p.device) for one in draws])
-            guess = column((one.token for one in draws), p, torch.int64)
-            first, second = (column((one.uniform() for one in lotteries), p) for _ in range(2))
-            surplus = (p - q).clamp(min=0)
-            # Nothing is left only if p and q differ by rounding alone.
-            mass = surplus.sum(1, True)
-            other = device_scores.drawn(torch.where(mass > 0, surplus / mass, p), second)
-            kept = first * q.gather(1, guess) < p.gather(1, guess)
-            self._choose(list(rows), torch.where(kept, guess, other))
+            samplers, draws = zip(*(guesses[row] for row in rows), strict=True)
+            q = torch.stack([torch.as_tensor(draw.q, dtype=p.dtype).to(p.device) for draw in draws])
+            guess = column((draw.token for draw in draws), p, torch.int64)
+            first, second = (
+                column((sampler.uniform() for sampler in samplers), p) for _ in range(2)
+            )
+            residual = (p - q).clamp(min=0)
+            # The residual is all zero only if p and q differ by rounding alone.
+            mass = residual.sum(1, True)
+            resampled = device_scores.drawn(torch.where(mass > 0, residual / mass, p), second)
+            accepted = first * q.gather(1, guess) < p.gather(1, guess)
+            self._choose(list(rows), torch.where(accepted, guess, resampled))
         chosen = self._chosen.copy()
 
         def successor(row: int) -> int:
@@ -128,7 +134,7 @@ class DeviceResult:
 
     def logprobs(self, tokens: Mapping[int, int], count: int) -> ByRow[Logprobs]:
         logits = {row: self._known_logit(row, token) for row, token in tokens.items()}
-        self._cover(list(tokens), count)
+        self._ensure_summaries(list(tokens), count)
         if unknown := [row for row, logit in logits.items() if logit is None]:
             self._choose(
                 unknown, column((tokens[row] for row in unknown), self.logits, torch.int64)
@@ -140,7 +146,7 @@ class DeviceResult:
             if (logit := logits[row]) is None:
                 logit = self._read(*chosen[row])[1]
             top = self._raw_ranking(row)[:count]
-            return Logprobs(logit - total, [(token, one - total) for token, one in top])
+            return Logprobs(logit - total, [(token, value - total) for token, value in top])
 
         return of_row
 
@@ -156,20 +162,24 @@ class DeviceResult:
         return scorings, errors
 
     def _summarise_rows(self, scorings: Mapping[int, Scoring], count: int) -> Tensor | None:
-        """Returns the rows as their scorings adjust them, if they do."""
+        """Queues the rows' summaries. Returns their adjusted logits, or None if none changed."""
         if not scorings:
             return None
-        rows, each, width = list(scorings), list(scorings.values()), self.logits.shape[1]
+        rows, row_scorings, width = list(scorings), list(scorings.values()), self.logits.shape[1]
         count = min(count, width)
-        raw_count = min(max(_FEWEST_RAW, *(one.alternatives for one in each)), width)
+        raw_count = min(
+            max(_MIN_RAW_COUNT, *(scoring.alternatives for scoring in row_scorings)), width
+        )
         with on_device(self.logits.device):
-            scores = device_scores.adjusted(self.logits, rows, each)
-            table = self._send(self._summarise(self.logits, rows, scores, each, count, raw_count))
-        for place, row in enumerate(rows):
-            self._summaries[row] = _Summary(table, place, count, raw_count)
+            scores = device_scores.adjusted(self.logits, rows, row_scorings)
+            table = self._send(
+                self._summarise(self.logits, rows, scores, row_scorings, count, raw_count)
+            )
+        for index, row in enumerate(rows):
+            self._summaries[row] = _Summary(table, index, count, raw_count)
         return scores
 
-    def _cover(self, rows: Sequence[int], count: int) -> None:
+    def _ensure_summaries(self, rows: Sequence[int], count: int) -> None:
         """Makes sure that each row's summary has its `count` best logits."""
         known, count = self._summaries, min(count, self.logits.shape[1])
         missing = (row for row in rows if row not in known or known[row].raw_count < count)
@@ -178,7 +188,11 @@ class DeviceResult:
     def _distributions(
         self, scorers: Mapping[int, Scorer]
     ) -> tuple[dict[int, int], Callable[[int], None], Tensor]:
-        """The rows that have one, by place; a check that raises a row's error; and the chances."""
+        """Computes each row's sampling distribution.
+
+        Returns each row's index into the probabilities (a row whose scorer failed has none), a
+        function that raises a row's error, and the probabilities.
+        """
         scorings, errors = self._scorings(scorers)
         scores = self._summarise_rows(scorings, 1)
         summaries = self._summaries.copy()
@@ -195,12 +209,12 @@ class DeviceResult:
         if scores is None:
             scores = self.logits.index_select(0, upload(list(scorings), self.logits.device))
         chances = device_scores.distributions(scores, list(scorings.values()))
-        return {row: place for place, row in enumerate(scorings)}, check, chances
+        return {row: index for index, row in enumerate(scorings)}, check, chances
 
     def _choose(self, rows: Sequence[int], tokens: Tensor) -> None:
         logits = self.logits[upload(rows, tokens.device)[:, None], tokens]
         table = self._send(torch.cat([tokens.float(), logits], 1))
-        self._chosen |= {row: (table, place) for place, row in enumerate(rows)}
+        self._chosen |= {row: (table, index) for index, row in enumerate(rows)}
 
     def _known_logit(self, row: int, token: int) -> float | None:
         if row in self._chosen and (pair := self._read(*self._chosen[row]))[0] == token:
@@ -210,21 +224,21 @@ class DeviceResult:
         return None
 
     def _raw_ranking(self, row: int) -> Ranking:
-        table, place, counted, _ = self._summaries[row]
-        return _ranking(self._read(table, place)[2 + 2 * counted :])
+        table, index, ranked_count, _ = self._summaries[row]
+        return _ranking(self._read(table, index)[2 + 2 * ranked_count :])
 
     def _send(self, values: Tensor) -> _Table:
         self._pending.append(_Table(values))
         return self._pending[-1]
 
-    def _read(self, table: _Table, place: int) -> list[float]:
+    def _read(self, table: _Table, index: int) -> list[float]:
         if table.rows is None:
             self._fetch()
         assert table.rows is not None
-        return table.rows[place]
+        return table.rows[index]
 
     def _fetch(self) -> None:
-        """The one synchronisation."""
+        """Copies all pending tables to the host, with a single synchronisation."""
         tables = [table.values.view(-1) for table in self._pending]
         values = (tables[0] if len(tables) == 1 else torch.cat(tables)).cpu().numpy()
         for table in self._pending:
@@ -234,6 +248,6 @@ class DeviceResult:
 
 
 def _ranking(values: Sequence[float]) -> Ranking:
-    """From tokens and then their scores. Any id is exact in float32."""
+    """Decodes a list of tokens followed by their scores. Token ids are exact in float32."""
     pairs = zip(values[: len(values) // 2], values[len(values) // 2 :], strict=True)
     return [(int(token), score) for token, score in pairs if score > -math.inf]

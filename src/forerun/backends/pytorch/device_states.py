@@ -10,7 +10,7 @@ from forerun.kv.pages import SlotPairs
 
 
 def copy_in_turn(planes: Tensor, pairs: SlotPairs) -> None:
-    """Copies slots within [planes, slots, ...], as if one after another."""
+    """Copies slots within [planes, slots, ...], as if the pairs were applied in order."""
     origins: dict[int, int] = {}
     for source, target in pairs:
         origins[target] = origins.get(source, source)
@@ -19,7 +19,7 @@ def copy_in_turn(planes: Tensor, pairs: SlotPairs) -> None:
 
 
 class DeviceStates:
-    """A `StateStore` of one tensor. Copies wait until the next pass or read, to go together."""
+    """A `HiddenStateStore` in one tensor. Slot copies are batched until the next pass or read."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class DeviceStates:
         device: torch.device,
         copier: Callable[[Tensor, SlotPairs], None] = copy_in_turn,
     ) -> None:
-        # For kernels: where each tap's states lie, or 0.
+        # For the Triton kernels: each tap's device address, or 0 if it is not stored.
         self.addresses = torch.zeros(layers + 1, dtype=torch.int64, device=device)
         self._states = torch.empty((0, slots, width), device=device)
         self._taps: tuple[int, ...] = ()

@@ -1,4 +1,4 @@
-"""Which devices there are, and what suits them."""
+"""Chooses PyTorch devices and dtypes, and measures a device's memory and speed."""
 
 import contextlib
 import time
@@ -11,10 +11,10 @@ from forerun.system.memory import available_memory
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 # The rest of a GPU's memory is for a pass's own tensors.
-_USABLE = 0.85
-# Weights may take this much of that before a second GPU is brought in.
-_WEIGHTS_SHARE = 0.9
-# Prompt tokens in one pass: where a GPU is well past being memory-bound.
+_USABLE_MEMORY_SHARE = 0.85
+# Of the usable memory. Larger weights are spread over all GPUs.
+_MAX_WEIGHTS_SHARE = 0.9
+# Prompt tokens in one pass. At this size a GPU is well past being memory-bound.
 GPU_CHUNK_TOKENS = 512
 
 
@@ -50,13 +50,13 @@ def chosen_dtype(precision: str, device: torch.device, stored: object) -> torch.
 
 
 def predates_ampere(device: torch.device) -> bool:
-    """Such GPUs, like the T4 and V100, only emulate bf16."""
+    """Whether this is an NVIDIA GPU that only emulates bf16, like the T4 and V100."""
     nvidia = device.type == "cuda" and not torch.version.hip
     return nvidia and torch.cuda.get_device_capability(device) < (8, 0)
 
 
 def mixed_precision(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Products in bf16, if there are instructions for it. Emulated, it is slower than fp32."""
+    """Autocasts to bf16 if the device has instructions for it. Emulation is slower than fp32."""
     on_cpu = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()  # AMX implies it
     if on_cpu or (device.type == "cuda" and not predates_ampere(device)):
         return torch.autocast(device.type, torch.bfloat16)
@@ -64,7 +64,7 @@ def mixed_precision(device: torch.device) -> contextlib.AbstractContextManager[o
 
 
 def agreement_tolerance(dtype: torch.dtype) -> float:
-    """How far two right ways to compute logits may differ, as a share of the logits' spread."""
+    """How far two correct computations of logits may differ, as a fraction of their spread."""
     return 1e-3 if dtype == torch.float32 else 0.1
 
 
@@ -74,21 +74,21 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        torch.cuda.empty_cache()  # PyTorch keeps what a dropped model had
-        return int(_USABLE * torch.cuda.mem_get_info(device)[0])
+        torch.cuda.empty_cache()  # PyTorch's allocator keeps an unloaded model's memory
+        return int(_USABLE_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0])
     # An Apple GPU shares the system's memory, and commits it at once.
     return available_memory() // (2 if device.type == "mps" else 1)
 
 
 def enough_devices(first: torch.device, weight_bytes: int) -> list[torch.device]:
-    """Plain "cuda" stands for every GPU if the weights do not fit on one."""
-    if first != torch.device("cuda") or weight_bytes < _WEIGHTS_SHARE * free_memory(first):
+    """The devices for a model. Plain "cuda" means every GPU if the weights do not fit on one."""
+    if first != torch.device("cuda") or weight_bytes < _MAX_WEIGHTS_SHARE * free_memory(first):
         return [first]
     return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
 
 
 def operations_a_second(device: torch.device) -> float:
-    """In products of float32 matrices."""
+    """Floating-point operations per second, timed on float32 matrix products."""
     size, times = 768, []
     matrix = torch.ones((size, size), device=device)
     for _ in range(3):
@@ -107,10 +107,10 @@ def synchronize(device: torch.device) -> None:
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """Without waiting for the device, as an ordinary copy would."""
+    """Copies values to the device without the synchronisation of an ordinary copy."""
     return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Triton launches on the current GPU, whichever its tensors are on."""
+    """Makes `device` current, since Triton launches on the current GPU, not its tensors' GPU."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""What is left of PyTorch in a process that was forked after a model had been loaded."""
+"""Limits on PyTorch in a process that was forked after a model had been loaded."""
 
 import logging
 
@@ -7,9 +7,8 @@ import torch
 from forerun.errors import ForerunError
 from forerun.system.signals import after_fork
 
-# Types of device: those that have held a model, and those that did so before a fork.
-_used: set[str] = set()
-_inherited: set[str] = set()
+_used: set[str] = set()  # device types that have held a model
+_inherited: set[str] = set()  # device types that did so before a fork
 
 _log = logging.getLogger("forerun")
 
@@ -23,7 +22,7 @@ def check_usable(device: torch.device) -> None:
 
 
 def start_using(device: torch.device, threads: int | None = None) -> None:
-    """Call it before a model is loaded."""
+    """Records the device's use, and sets PyTorch's threads. Call it before loading a model."""
     _used.add(device.type)
     if threads and not _inherited:
         torch.set_num_threads(threads)

@@ -1,4 +1,4 @@
-"""The arithmetic of an EAGLE-3 head, without its attention, for drafting and for training."""
+"""An EAGLE-3 draft head's arithmetic, except attention, shared by drafting and training."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ from forerun.models.eagle3 import HeadSpec
 
 
 class HeadNetwork(torch.nn.Module):
-    """A head's weights, by the roles of a `HeadLayout`. Every argument has a row for each token."""
+    """A draft head's weights, by `HeadLayout` role. Tensor arguments have a row for each token."""
 
     def __init__(self, spec: HeadSpec, tensors: Mapping[str, Tensor], context: int) -> None:
         super().__init__()
@@ -28,28 +28,28 @@ class HeadNetwork(torch.nn.Module):
             taps = torch.cat([self._norm(role, part) for role, part in parts], 1)
         return self._product("fuse", taps)
 
-    def join(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
-        """What attention reads, and the residual."""
+    def join(self, tokens: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns attention's input, made from tokens and hidden states, and the residual."""
         embeddings = self._norm("0.attention_norm", self.roles["embedding"][tokens])
-        normalised = self._norm("0.state_norm", states)
-        residual = normalised if self.spec.attention.norm_before_residual else states
+        normalised = self._norm("0.state_norm", hidden)
+        residual = normalised if self.spec.attention.norm_before_residual else hidden
         return torch.cat([embeddings, normalised], 1), residual
 
     def project(self, role: str, joined: Tensor, positions: Tensor) -> Tensor:
-        """Queries, keys or values, as [1, heads, rows, size]."""
+        """Computes queries, keys or values, as [1, attention heads, rows, head size]."""
         heads = self._product(f"0.{role}", joined).unflatten(1, (-1, self.spec.head_dim))
         if f"0.{role}_norm" in self.roles:
             heads = self._norm(f"0.{role}_norm", heads)
-        return (heads if role == "value" else self._turned(heads, positions)).transpose(0, 1)[None]
+        return (heads if role == "value" else self._rope(heads, positions)).transpose(0, 1)[None]
 
     def finish(self, residual: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
-        """What the output matrix reads, and the state for the next step."""
-        states = residual + self._product("0.output", attended)
-        inputs = self._norm("0.mlp_norm", states)
+        """Finishes the layer. Returns the LM head's input, and the next step's hidden state."""
+        hidden = residual + self._product("0.output", attended)
+        inputs = self._norm("0.mlp_norm", hidden)
         gated = functional.silu(self._product("0.gate", inputs)) * self._product("0.up", inputs)
-        states = states + self._product("0.down", gated)
-        finals = self._norm("final_norm", states)
-        return finals, finals if self.spec.norm_output else states
+        hidden = hidden + self._product("0.down", gated)
+        finals = self._norm("final_norm", hidden)
+        return finals, finals if self.spec.norm_output else hidden
 
     def scores(self, finals: Tensor) -> Tensor:
         return self._product("head", finals)
@@ -61,7 +61,7 @@ class HeadNetwork(torch.nn.Module):
         weights = self.roles[role]
         return functional.rms_norm(values, weights.shape, weights, self.spec.norm_epsilon)
 
-    def _turned(self, heads: Tensor, positions: Tensor) -> Tensor:
+    def _rope(self, heads: Tensor, positions: Tensor) -> Tensor:
         angles, pairs = positions[:, None, None] * self._frequencies, len(self._frequencies)
         magnitude = self.spec.attention.rope.magnitude
         cos, sin = ((magnitude * part).to(heads.dtype) for part in (angles.cos(), angles.sin()))

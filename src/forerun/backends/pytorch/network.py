@@ -16,7 +16,7 @@ from forerun.weights.safetensors.folder import Folder
 from forerun.weights.safetensors.safetensors_files import open_tensors
 
 _ORDINARY_LAYERS = ("full_attention", "sliding_attention", "attention")
-# Through these a config could name code to fetch, or weights that are pickled.
+# Through these keys a config could name code to fetch, or weights that are pickled.
 _UNTRUSTED_KEYS = (
     "auto_map",
     "transformers_weights",
@@ -24,11 +24,13 @@ _UNTRUSTED_KEYS = (
     "experts_implementation",
 )
 _TEXT_NAMES = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
-_MOST_LAYERS, _DEFAULT_CONTEXT = 1024, 2048
+_MAX_LAYERS = 1024  # a config with more is refused before its modules are built
+_DEFAULT_CONTEXT = 2048  # tokens, for a config that gives no length
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
+    """Silences transformers' logs and progress bars, and Python's warnings."""
     logs: Any = transformers.utils.logging
     level, bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
     logs.set_verbosity(logs.CRITICAL)
@@ -44,6 +46,7 @@ def quietly() -> Iterator[None]:
 
 @contextlib.contextmanager
 def refusing(name: str) -> Iterator[None]:
+    """Runs `quietly`, and turns any failure into a `ModelError` or `ResourceError` about `name`."""
     try:
         with quietly():
             yield
@@ -51,7 +54,7 @@ def refusing(name: str) -> Iterator[None]:
         raise ResourceError(f"{name} does not fit on the device; free some memory") from None
     except ModelError:
         raise
-    except Exception as error:  # transformers raises whatever it meets
+    except Exception as error:  # transformers raises errors of every type
         reason = " ".join(str(error).split())[:300]
         raise ModelError(f"transformers cannot load {name} ({reason}); check its files") from None
 
@@ -65,7 +68,7 @@ def _trusted(config: dict[str, Any]) -> dict[str, Any]:
 
 
 class ModelOutline:
-    """What can be known of a model without its weights."""
+    """A transformers model's config and sizes, found without loading its weights."""
 
     def __init__(self, name: str, given: dict[str, Any]) -> None:
         self.name, architecture = name, str(given.get("model_type"))
@@ -80,7 +83,7 @@ class ModelOutline:
                 transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
                 transformers.CONFIG_MAPPING[architecture],
             )
-            # Such as Mistral 3, which transformers has only with the parts that see images.
+            # Some models, such as Mistral 3, exist in transformers only with their vision parts.
             self.is_unwrapped = kind not in causal and text_config(given) is not given
             if self.is_unwrapped:
                 given = {"dtype": given.get("dtype", given.get("torch_dtype"))} | text_config(given)
@@ -92,7 +95,7 @@ class ModelOutline:
             heads = getattr(text, "num_attention_heads", None)
             if not heads or set(getattr(text, "layer_types", None) or ()) - {*_ORDINARY_LAYERS}:
                 raise cannot_roll_back(name, architecture)
-            if not 0 < text.num_hidden_layers <= _MOST_LAYERS:
+            if not 0 < text.num_hidden_layers <= _MAX_LAYERS:
                 raise ValueError(f"it has {text.num_hidden_layers} layers")
             with torch.device("meta"):
                 factory: Any = transformers.AutoModelForCausalLM
@@ -115,7 +118,7 @@ class ModelOutline:
 
 
 def _each_layer(config: Any) -> list[Any]:
-    """Gemma 4's config varies by layer, and refuses to give one size for all."""
+    """A config for each layer. Gemma 4's varies by layer, and refuses to give one size for all."""
     varies = getattr(config, "is_heterogeneous", False)
     return list(config.per_layer_config) if varies else [config] * config.num_hidden_layers
 
@@ -139,14 +142,14 @@ def load(
             pass
     config = copy.deepcopy(outline.config)
     _fix_long_rope(config.get_text_config(), context)
-    place: Any = {"": devices[0]} if len(devices) == 1 else "auto"
+    device_map: Any = {"": devices[0]} if len(devices) == 1 else "auto"
     with refusing(outline.name):
         factory: Any = transformers.AutoModelForCausalLM
         network, report = factory.from_pretrained(
             folder.folder,
             config=config,
             dtype=dtype,
-            device_map=None if devices[0].type == "cpu" else place,
+            device_map=None if devices[0].type == "cpu" else device_map,
             attn_implementation="eager",
             use_safetensors=True,
             trust_remote_code=False,
@@ -168,7 +171,7 @@ def load(
 
 
 def _fix_long_rope(config: Any, context: int) -> None:
-    """transformers switches factors by the length of a pass, which would spoil cached KV."""
+    """Pins LongRoPE's factors. transformers switches them by pass length, spoiling cached KV."""
     rope = getattr(config, "rope_parameters", None) or {}
     if "long_factor" in rope and context > rope["original_max_position_embeddings"]:
         rope["short_factor"] = rope["long_factor"]

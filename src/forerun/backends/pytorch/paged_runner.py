@@ -1,4 +1,4 @@
-"""Runs whole batches of trees through a model, by taking the place of its attention function."""
+"""Runs whole batches of trees through a model, by replacing its attention function."""
 
 import inspect
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _NAME = "forerun"
 
 
 def new_cache(like: torch.Tensor, slots: int) -> torch.Tensor:
-    """[slots, heads, size], for keys or values of the shape [1, heads, rows, size]."""
+    """Allocates a [slots, KV heads, size] cache for tensors `like` [1, KV heads, rows, size]."""
     cache = like.new_empty((slots + SPARE_SLOTS, like.shape[1], like.shape[3]))
     cache[slots:] = 0
     return cache
@@ -28,7 +28,7 @@ def copy_kv(caches: Sequence[torch.Tensor], pairs: SlotPairs) -> None:
 
 
 class Pass:
-    """A plan, and what its layers share."""
+    """One pass's plan, and the attention masks that its layers share."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -43,7 +43,7 @@ class Pass:
         window: int,
         options: dict[str, Any],
     ) -> torch.Tensor:
-        """Each tensor is [1, heads, rows, size]. The result is [1, rows, heads, size]."""
+        """Writes the new KV, and attends: [1, heads, rows, size] to [1, rows, heads, size]."""
         plan, device = self.plan, query.device
         for cache, new in zip(caches, (key, value), strict=True):
             cache[plan.written.to(device)] = new[0].transpose(0, 1)
@@ -56,13 +56,13 @@ class Pass:
                 cache.index_select(0, slots).unflatten(0, (batch, -1)).transpose(1, 2)
                 for cache in caches
             )
-            # Heads that share keys become further rows, so that no key is repeated.
+            # Query heads that share a KV head become extra rows, so that no key is repeated.
             queries = query[0][:, group.rows.to(device)].transpose(0, 1)
             queries = queries.reshape(batch, kv_heads, -1, query.shape[3])
             mask = self._mask(index, window, heads // kv_heads).to(device)
             attended = _attend(queries, keys, values, mask, options)
             results.append(attended.reshape(batch, heads, height, -1).transpose(1, 2).flatten(0, 1))
-        return torch.cat(results)[plan.places.to(device)][None]
+        return torch.cat(results)[plan.result_rows.to(device)][None]
 
     def _mask(self, index: int, window: int, repeats: int) -> torch.Tensor:
         key = index, window, repeats
@@ -88,20 +88,20 @@ class PagedRunner:
         network.set_attn_implementation(_NAME)
 
     def compile(self, **options: Any) -> None:
-        """Call it after a first pass, which makes the caches."""
+        """Compiles the pass. Call it after a first pass, which allocates the caches."""
         for cache in self.caches:
             torch._dynamo.mark_static_address(cache)
         self._run = torch.compile(self._eager, dynamic=False, **options)
 
     def close(self) -> None:
-        """Gives the network its own attention back, and ends their references to each other."""
+        """Restores the network's own attention, and breaks its reference cycle with the runner."""
         for module in self._network.modules():
             module.forerun_runner = module.forerun_kv = None
         self._network.set_attn_implementation("eager")
         del self._run
 
     def __call__(self, segments: Sequence[PagedSegment], hooked: bool = False) -> torch.Tensor:
-        """A compiled graph would pass over hooks."""
+        """Returns the pass's logits. A `hooked` pass runs eagerly: compiled graphs skip hooks."""
         run = self._eager if hooked else self._run
         return run(plan_pass(segments, self.slots, self._static, self._network.device))
 
@@ -153,7 +153,7 @@ def _attend(
     scores = queries.float() @ keys.float().mT * (scale or queries.shape[3] ** -0.5)
     scores = (cap * torch.tanh(scores / cap) if cap else scores).masked_fill(~mask, -torch.inf)
     total = scores.logsumexp(-1, keepdim=True)
-    if sinks is not None:  # a score for each head, which takes its share and adds nothing
+    if sinks is not None:  # a sink score joins each attention head's softmax, and has no value
         by_row = sinks.reshape(keys.shape[1], -1)
         by_row = by_row.repeat_interleave(queries.shape[2] // by_row.shape[1], 1)
         total = torch.logaddexp(total, by_row[None, :, :, None].float())

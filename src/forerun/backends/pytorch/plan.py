@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from forerun.backends.base import PAGE_SLOTS
 from forerun.backends.segments import PagedSegment
 
-# Beyond a cache's pages lie a slot that stays zero, and one that padding rows may write.
+# After a cache's pages come a slot that stays zero, and a slot that padding rows may write.
 SPARE_SLOTS = 2
-# Trees up to this size attend together. A prompt's chunk would pad all of them to its own size.
-_SMALL_TREE = 32
-_FEWEST_KEYS = 256
+# Trees up to this size attend together. A prefill chunk would pad all of them to its own size.
+_MAX_GROUPED_ROWS = 32
+_MIN_PADDED_KEYS = 256  # with static shapes, so that all short contexts share one shape
 
 
 class Group(NamedTuple):
@@ -32,7 +32,7 @@ class Plan(NamedTuple):
     positions: torch.Tensor  # [1, R]
     written: torch.Tensor  # [R]: each row's slot
     groups: tuple[Group, ...]
-    places: torch.Tensor  # [R]: where each row lies among the groups' results
+    result_rows: torch.Tensor  # [R]: each row's index in the groups' concatenated results
     outputs: torch.Tensor  # the rows whose logits are wanted
 
 
@@ -60,19 +60,19 @@ class _Tree:
 def plan_pass(
     segments: Sequence[PagedSegment], slots: int, static: bool, device: torch.device
 ) -> Plan:
-    """With `static`, every size is padded to a power of two, so that few shapes ever occur."""
+    """Plans a pass. With `static`, sizes are padded to powers of two, so that few shapes occur."""
     rounded: Callable[[int], int] = (lambda n: 1 << (n - 1).bit_length()) if static else int
     trees: list[_Tree] = []
     for segment in segments:
         trees.append(_Tree(segment, int(trees[-1].rows[-1]) + 1 if trees else 0))
-    small = [tree for tree in trees if static and len(tree.rows) <= _SMALL_TREE]
+    small = [tree for tree in trees if static and len(tree.rows) <= _MAX_GROUPED_ROWS]
     batches = [[tree] for tree in trees if tree not in small] + [small] * bool(small)
 
     groups, results = [], 0
-    places = np.zeros(rounded(int(trees[-1].rows[-1]) + 1), np.int64)
+    result_rows = np.zeros(rounded(int(trees[-1].rows[-1]) + 1), np.int64)
     for batch in batches:
         height = rounded(max(len(tree.rows) for tree in batch))
-        width = rounded(max(_FEWEST_KEYS * static, *(len(tree.slots) for tree in batch)))
+        width = rounded(max(_MIN_PADDED_KEYS * static, *(len(tree.slots) for tree in batch)))
         rows = np.zeros((rounded(len(batch)), height), np.int64)
         seen = np.full((len(rows), width), slots, np.int64)
         distances = np.full((len(rows), height, width), -1, np.int32)
@@ -81,7 +81,7 @@ def plan_pass(
             count, length = tree.distances.shape
             rows[index, :count], seen[index, :length] = tree.rows, tree.slots
             distances[index, :count, :length] = tree.distances
-            places[tree.rows] = results + index * height + np.arange(count)
+            result_rows[tree.rows] = results + index * height + np.arange(count)
         groups.append(Group(*(torch.from_numpy(a).to(device) for a in (rows, seen, distances))))
         results += rows.size
 
@@ -96,6 +96,6 @@ def plan_pass(
         joined([tree.positions for tree in trees])[None],
         joined([tree.slots[-len(tree.rows) :] for tree in trees], slots + 1),
         tuple(groups),
-        torch.from_numpy(places).to(device),
+        torch.from_numpy(result_rows).to(device),
         joined([tree.outputs for tree in trees]),
     )

@@ -1,7 +1,8 @@
-"""Makes a few rows cheap on a CPU.
+"""Speeds up CPU matrix products of a few rows, by choosing the order of their operands.
 
 With the rows on the left, as `Linear` has them, MKL on Zen 3 took five times as long for four rows
-as for one; with the weights on the left, one and a half. Libraries differ, so both are timed.
+as for one; with the weights on the left, one and a half times. Libraries differ, so both orders are
+timed.
 """
 
 import time
@@ -10,7 +11,8 @@ from collections.abc import Callable
 import torch
 from torch.nn import Linear
 
-_TRIAL_ROWS, _TRIAL_LAYERS = 4, 14
+_TRIAL_ROWS = 4  # in each timed product
+_TRIAL_LAYERS = 14  # `Linear` modules that are timed
 
 
 class _WeightsFirst(Linear):
@@ -25,6 +27,7 @@ def _weights_first(layer: Linear, values: torch.Tensor) -> torch.Tensor:
 
 
 def choose_products(network: torch.nn.Module) -> None:
+    """Times both orders, and switches every `Linear` to weights-first if that is faster."""
     layers = [module for module in network.modules() if type(module) is Linear]
 
     def seconds(product: Callable[[Linear, torch.Tensor], torch.Tensor]) -> float:
@@ -33,9 +36,9 @@ def choose_products(network: torch.nn.Module) -> None:
             product(layer, layer.weight.new_ones((1, _TRIAL_ROWS, layer.in_features)))
         return time.perf_counter() - started
 
-    usual, turned = zip(
+    usual, swapped = zip(
         *((seconds(Linear.forward), seconds(_weights_first)) for _ in range(3)), strict=True
     )
-    if min(turned) < min(usual):
+    if min(swapped) < min(usual):
         for layer in layers:
             layer.__class__ = _WeightsFirst

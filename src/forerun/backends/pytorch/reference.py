@@ -1,4 +1,4 @@
-"""The logits that a model's own code gives, against which Forerun's attention is checked."""
+"""Reference logits from transformers' own attention, against which Forerun's is checked."""
 
 import sys
 from collections.abc import Sequence

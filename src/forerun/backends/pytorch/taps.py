@@ -15,20 +15,22 @@ class Taps:
         self.layers, self._device = int(config.num_hidden_layers), network.device
         self._decoder = network.get_decoder()
         self.width = int(config.hidden_size)
-        lists = (one for one in self._decoder.modules() if isinstance(one, torch.nn.ModuleList))
-        self._blocks: Any = next((one for one in lists if len(one) == self.layers), [])
+        lists = (
+            module for module in self._decoder.modules() if isinstance(module, torch.nn.ModuleList)
+        )
+        self._modules: Any = next((module for module in lists if len(module) == self.layers), [])
         self._found: list[list[torch.Tensor]] = []
 
     @contextlib.contextmanager
-    def listening(self, taps: Sequence[int]) -> Iterator[None]:
+    def recording(self, taps: Sequence[int]) -> Iterator[None]:
         self._found = [[] for _ in taps]
         with contextlib.ExitStack() as hooks:
             for tap, found in zip(taps, self._found, strict=True):
                 hooks.enter_context(self._hook(tap, found))
             yield
 
-    def states(self, rows: int) -> torch.Tensor:
-        """[rows, taps, width], of what ran while it listened."""
+    def hidden_states(self, rows: int) -> torch.Tensor:
+        """The hidden states from the last `recording`, as [rows, taps, width]."""
         taps = [torch.cat(found)[:rows].to(self._device, torch.float32) for found in self._found]
         return torch.stack(taps, 1)
 
@@ -41,4 +43,4 @@ class Taps:
 
         if tap == self.layers:
             return self._decoder.register_forward_hook(after)
-        return self._blocks[tap].register_forward_pre_hook(before, with_kwargs=True)
+        return self._modules[tap].register_forward_pre_hook(before, with_kwargs=True)

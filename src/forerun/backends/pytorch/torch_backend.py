@@ -29,8 +29,8 @@ from forerun.models.unfit import cannot_roll_back
 from forerun.utils.arrays import Floats
 from forerun.utils.bugs import one_line
 
-# Each size of pass is a graph of its own.
-_MOST_GRAPHS = 256
+# torch.compile's limit on recompiling. Each shape of pass needs its own graph.
+_MAX_GRAPHS = 256
 
 _log = logging.getLogger("forerun")
 
@@ -40,7 +40,7 @@ def is_accelerator(device: torch.device) -> bool:
 
 
 class TorchBackend:
-    """A transformers model. On an accelerator, shapes are static and logits stay where they are."""
+    """A transformers model. On an accelerator, shapes are static and logits stay on the device."""
 
     exact = False
     padded_sizes: Sequence[int] = ()
@@ -55,36 +55,37 @@ class TorchBackend:
         self._compiles = os.environ.get("FORERUN_COMPILE") == "1"
         self._network, self._accelerated = network, is_accelerator(network.device)
         self.chunk_tokens = GPU_CHUNK_TOKENS if self._accelerated else CHUNK_TOKENS
-        places = ", ".join(sorted({str(weights.device) for weights in network.parameters()}))
-        self.description = f"PyTorch {dtype_name(network.dtype)} on {places}"
+        device_names = ", ".join(sorted({str(weights.device) for weights in network.parameters()}))
+        self.description = f"PyTorch {dtype_name(network.dtype)} on {device_names}"
 
         with torch.no_grad(), quietly():
             if network.device.type == "cpu":
                 choose_products(network)
-            self.runner = self._faithful_runner(name, pages * PAGE_SLOTS)
-        # Or the weights would stay until the next full collection.
+            self.runner = self._checked_runner(name, pages * PAGE_SLOTS)
+        # Without this, the weights would stay in memory until the next full garbage collection.
         weakref.finalize(self, self.runner.close).atexit = False
-        states = DeviceStates(
+        hidden_store = DeviceStates(
             self._taps.layers, pages * PAGE_SLOTS, self._taps.width, network.device
         )
-        self.kv = KvManager(pool, partial(copy_kv, self.runner.caches), states)
+        self.kv = KvManager(pool, partial(copy_kv, self.runner.caches), hidden_store)
         self.bytes_per_pass = sum(int(weights.nbytes) for weights in network.parameters())
         self.kv_share = sum(cache[0].nbytes for cache in self.runner.caches) / self.bytes_per_pass
         if self._compiles and isinstance(self.runner, PagedRunner):
-            torch._dynamo.config.recompile_limit = _MOST_GRAPHS
+            torch._dynamo.config.recompile_limit = _MAX_GRAPHS
             self.runner.compile(mode="reduce-overhead")
 
     @torch.no_grad()
     def forward(self, segments: Sequence[Segment]) -> PassResult:
         taps = self.kv.hidden.taps
         try:
-            with self._taps.listening(taps):
+            with self._taps.recording(taps):
                 logits = self.runner(paged(self.kv, segments), hooked=bool(taps))
         except torch.OutOfMemoryError:
             raise MemoryError from None
         if taps:
-            keep_states(self.kv, segments, self._taps.states(sum(one.rows for one in segments)))
-        # A captured graph would overwrite them in its next pass.
+            rows = sum(segment.rows for segment in segments)
+            keep_states(self.kv, segments, self._taps.hidden_states(rows))
+        # A captured graph would overwrite the logits in its next pass.
         return DeviceResult(logits.clone()) if self._accelerated else HostResult(logits.numpy())
 
     def table(self, role: str) -> Floats:
@@ -93,8 +94,8 @@ class TorchBackend:
         values: Floats = weights.to("cpu", torch.float32, copy=True).numpy()
         return values
 
-    def _faithful_runner(self, name: str, slots: int) -> PagedRunner | ChainRunner:
-        """The first that, given a prompt and then a tree, agrees with the model's ordinary pass."""
+    def _checked_runner(self, name: str, slots: int) -> PagedRunner | ChainRunner:
+        """The first runner whose logits for a prompt and a tree match the model's own."""
         network = self._network
         text = [token % self.vocabulary for token in (11, 97, 31, 5, 73)]
         with refusing(name):

@@ -1,4 +1,4 @@
-"""An EAGLE-3 head on PyTorch."""
+"""An EAGLE-3 draft head on PyTorch."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -21,10 +21,7 @@ from forerun.utils.arrays import Array
 
 
 class TorchHead:
-    """An EAGLE-3 head on PyTorch.
-
-    `token_ids` says which of the target's tokens each of its outputs scores.
-    """
+    """An EAGLE-3 draft head on PyTorch. `token_ids` has the target's token id for each output."""
 
     exact = False
     chunk_tokens = CHUNK_TOKENS
@@ -63,14 +60,14 @@ class TorchHead:
         )
         attended = Pass(plan).attend(self._caches, query, key, value, spec.attention.window, {})
         rows = plan.outputs[: sum(segment.outputs for segment in segments)]
-        finals, following = network.finish(residual[rows], attended[0, rows].flatten(1))
+        finals, next_hidden = network.finish(residual[rows], attended[0, rows].flatten(1))
         logits = torch.full((len(rows), self.vocabulary), -torch.inf, device=network.device)
         logits[:, self._token_ids] = network.scores(finals).float()
         if is_accelerator(network.device):
-            return DeviceResult(logits, following)
-        return HostResult(logits.numpy(), following)
+            return DeviceResult(logits, next_hidden)
+        return HostResult(logits.numpy(), next_hidden)
 
     def _joined(self, arrays: Sequence[Array]) -> torch.Tensor:
-        """The target may be on another backend or device."""
+        """Concatenates arrays on this device. The target may be on another backend or device."""
         device, dtype = self._network.device, self._network.dtype
         return torch.cat([torch.as_tensor(array).to(device, dtype) for array in arrays])

@@ -1,1 +1,1 @@
-"""The PyTorch backend's fast path: Triton kernels whose result for a row ignores the other rows."""
+"""The PyTorch backend's fast path: batch-invariant Triton kernels."""

@@ -1,4 +1,4 @@
-"""A pass as a CUDA graph, since its hundreds of kernels take longer to launch than to run."""
+"""Runs a pass as a CUDA graph, since its hundreds of kernels take longer to launch than to run."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -9,12 +9,12 @@ from torch import Tensor
 from forerun.backends.segments import PagedSegment
 from forerun.backends.triton.pass_layout import FIELDS, lay_out
 
-# A pass is padded to one of these. A larger one is launched kernel by kernel, which it can afford.
+# Row counts that a pass is padded to. A larger pass can afford to launch kernel by kernel.
 SIZES = (1, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768)
-# Integers, for the page tables and branches of a pass.
-_LISTS = 1 << 20
+# Room in the graphs' layout for page tables and branches. A pass with more runs without a graph.
+_MAX_LIST_INTS = 1 << 20
 
-# From a pass's layout and its padded size, to tensors with a row for each of its rows.
+# Launches a pass's kernels: (layout, padded size) -> tensors with a row for each row of the pass.
 Body: TypeAlias = Callable[[Tensor, int], tuple[Tensor, ...]]
 
 
@@ -27,7 +27,9 @@ class Graphs:
 
     def __init__(self, tile_rows: int, device: torch.device) -> None:
         self._tile_rows = tile_rows
-        self._layout = torch.zeros(FIELDS * SIZES[-1] + _LISTS, dtype=torch.int32, device=device)
+        self._layout = torch.zeros(
+            FIELDS * SIZES[-1] + _MAX_LIST_INTS, dtype=torch.int32, device=device
+        )
         self._captured: dict[int, tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]] = {}
 
     def capture(self, body: Body) -> None:
@@ -37,12 +39,12 @@ class Graphs:
         for size in reversed(SIZES):  # the largest first, so that the others fit in its memory
             body(self._upload([], size), size)  # kernels cannot be compiled during a capture
             graph = torch.cuda.CUDAGraph()
-            # Only this thread's calls count, as an engine may be running on another.
+            # Only this thread's CUDA calls are checked, as an engine may be running on another.
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 self._captured[size] = graph, body(self._layout, size)
 
     def run(self, body: Body, segments: Sequence[PagedSegment], size: int) -> tuple[Tensor, ...]:
-        """The layout, and then the body's results. The next pass overwrites them."""
+        """Returns the uploaded layout, then the body's results. The next pass overwrites them."""
         layout = self._upload(segments, size)
         if layout is not self._layout or size not in self._captured:
             return layout, *body(layout, size)

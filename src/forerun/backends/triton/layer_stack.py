@@ -35,7 +35,10 @@ def check_supported(spec: ModelSpec) -> None:
 
 
 class LayerStack:
-    """Takes parameters by role. Those that it joins become views of the joined matrix."""
+    """A model's layers and KV cache, built from its parameters by role.
+
+    Parameters that are fused (Q, K and V; gate and up) become views of the fused matrix.
+    """
 
     def __init__(
         self,
@@ -86,7 +89,7 @@ class LayerStack:
         self._copies += pairs
 
     def copy_now(self) -> None:
-        """Call it before a pass."""
+        """Runs the queued KV slot copies. Call it before a pass."""
         if self._copies:
             copy_slots(self._cache.flatten(0, 1), self._copies)
             self._copies = []
@@ -94,7 +97,10 @@ class LayerStack:
     def run(
         self, residual: Tensor, layout: Tensor, taps: Tensor | None, inputs: Tensor | None = None
     ) -> Tensor:
-        """Changes the residual, and returns its final norm. A head gives its layer's `inputs`."""
+        """Runs all layers, updating `residual` in place, and returns its final norm.
+
+        A draft head passes the first layer's `inputs` itself.
+        """
         epsilon, parts = self._spec.norm_epsilon, None
         for number, (layer, kv) in enumerate(zip(self._layers, self._cache, strict=True)):
             if number or inputs is None:
@@ -111,7 +117,7 @@ class LayerStack:
 def _joined(parameters: Sequence[Tensor]) -> Tensor:
     if len(parameters) == 1:
         return parameters[0].detach()
-    joined = torch.cat([one.detach() for one in parameters])
-    for one, view in zip(parameters, joined.split(list(map(len, parameters))), strict=True):
-        one.data = view
+    joined = torch.cat([parameter.detach() for parameter in parameters])
+    for parameter, view in zip(parameters, joined.split(list(map(len, parameters))), strict=True):
+        parameter.data = view
     return joined

@@ -1,4 +1,4 @@
-"""Matrix products. An output adds its terms in one order, however many rows there are."""
+"""Matrix products. Each output adds its terms in a fixed order, however many rows there are."""
 
 from typing import NamedTuple
 
@@ -24,9 +24,11 @@ TILES = [
     Tile(64, 64, 128, 4, 4),
     Tile(128, 128, 128, 8, 3),
 ]
-# A narrow matrix is cut along its inputs until there are programs for all multiprocessors. The cut
-# follows from the matrix alone, as it sets the order of the sum.
-_ENOUGH_PROGRAMS, _MOST_SPLITS, _SPAN_STEP = 200, 8, 256
+# Split-K: a matrix with few outputs is split along its inputs, to occupy all multiprocessors. The
+# split depends on the matrix alone, as it sets the order of the sum.
+_ENOUGH_PROGRAMS = 200  # splitting stops at this many programs of 64 outputs
+_MAX_SPLITS = 8
+_SPAN_STEP = 256  # a split's span of inputs is a multiple of this
 
 
 class Matrix(NamedTuple):
@@ -59,7 +61,7 @@ def product_kernel(
     read_row, read_output = tl.minimum(row, rows - 1), tl.minimum(output, OUTPUTS - 1)
     if picked is not None:
         read_row = tl.load(picked + read_row)
-    if GATED:  # each gate beside its up
+    if GATED:  # interleaves each gate row with its up row
         read_output = read_output % 2 * (OUTPUTS // 2) + read_output // 2
     term = split * SPAN + tl.arange(0, TILE_INPUTS)
     left = weights + read_output[:, None].to(tl.int64) * INPUTS + term[None, :]
@@ -91,10 +93,10 @@ def product_kernel(
 
 
 def partial_products(values: Tensor, matrix: Matrix) -> Tensor:
-    """[splits, rows, outputs] in float32. The kernel that reads them adds them, in order."""
+    """Partial sums as [splits, rows, outputs] in float32. The next kernel adds them in order."""
     outputs, inputs = matrix.weights.shape
     splits = 1
-    while splits < _MOST_SPLITS and splits * outputs < 64 * _ENOUGH_PROGRAMS:
+    while splits < _MAX_SPLITS and splits * outputs < 64 * _ENOUGH_PROGRAMS:
         splits *= 2
     span = _span(inputs, splits)
     out = values.new_empty((-(-inputs // span), len(values), outputs), dtype=torch.float32)
@@ -103,7 +105,7 @@ def partial_products(values: Tensor, matrix: Matrix) -> Tensor:
 
 
 def gated_product(values: Tensor, matrix: Matrix) -> Tensor:
-    """silu(gate) * up, for a matrix that is the gate's rows and then the up's."""
+    """Computes silu(gate) * up, for a matrix with the gate's rows followed by the up's."""
     outputs, inputs = matrix.weights.shape
     out = values.new_empty((1, len(values), outputs // 2))
     _launch(values, None, matrix, None, out, _span(inputs, 1), gated=True)
@@ -113,7 +115,7 @@ def gated_product(values: Tensor, matrix: Matrix) -> Tensor:
 def logits(
     values: Tensor, picked: Tensor, matrix: Matrix, width: int, columns: Tensor | None = None
 ) -> Tensor:
-    """For the `picked` rows. With `columns`, outputs go there and all else is minus infinity."""
+    """Logits of the `picked` rows. With `columns`, outputs are scattered there, the rest -inf."""
     out = values.new_empty((len(picked), width), dtype=torch.float32)
     if columns is not None:
         out.fill_(-torch.inf)
@@ -136,7 +138,7 @@ def _launch(
     gated: bool,
 ) -> None:
     (splits, rows, width), (outputs, inputs) = out.shape, matrix.weights.shape
-    tile = next((one for one in TILES if rows <= one.rows), TILES[-1])
+    tile = next((candidate for candidate in TILES if rows <= candidate.rows), TILES[-1])
     product_kernel[-(-rows // tile.rows), -(-outputs // tile.outputs), splits](
         *(values, picked, matrix.weights, matrix.bias, columns, out, rows),
         *(width, outputs, inputs, span, gated),

@@ -1,4 +1,4 @@
-"""The step between two products: add a block's result to the residual, and normalise that."""
+"""Fused residual add and RMS norm: the step between two sublayers."""
 
 import triton
 import triton.language as tl
@@ -24,22 +24,22 @@ def norm_kernel(
     TAPS_OUTPUT: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0), tl.arange(0, BLOCK)
-    inside, places = column < WIDTH, row * WIDTH + column
-    values = tl.load(residual + places, inside, 0.0)
+    inside, offsets = column < WIDTH, row * WIDTH + column
+    values = tl.load(residual + offsets, inside, 0.0)
     scales = tl.load(weights + column, inside, 0.0).to(tl.float32)
     for split in tl.static_range(SPLITS):
-        values += tl.load(parts + split * rows * WIDTH + places, inside, 0.0)
+        values += tl.load(parts + split * rows * WIDTH + offsets, inside, 0.0)
     normalised = values * tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon) * scales
-    tl.store(residual + places, values, inside)
-    tl.store(out + places, normalised, inside)
+    tl.store(residual + offsets, values, inside)
+    tl.store(out + offsets, normalised, inside)
     if taps is not None:
-        # An address in memory, so that a captured graph follows the subscribers as they change.
+        # The address is read from memory, so that a captured graph follows changes of taps.
         address = tl.load(taps + tap)
         if address != 0 and tl.load(layout + POSITION * rows + row) >= 0:
-            kept = normalised if TAPS_OUTPUT else values
+            tapped = normalised if TAPS_OUTPUT else values
             slot = tl.load(layout + SLOT * rows + row).to(tl.int64)
-            states = address.to(tl.pointer_type(tl.float32))
-            tl.store(states + slot * WIDTH + column, kept, inside)
+            hidden = address.to(tl.pointer_type(tl.float32))
+            tl.store(hidden + slot * WIDTH + column, tapped, inside)
 
 
 def add_and_normalise(
@@ -51,9 +51,10 @@ def add_and_normalise(
     taps: Tensor | None = None,
     tap: int = 0,
 ) -> Tensor:
-    """Changes the float32 `residual`, and returns its RMS norm in the weights' type.
+    """Adds `parts` to the float32 `residual` in place. Returns its RMS norm in the weights' type.
 
-    If `taps[tap]` is an address, the residual is stored there by slot; at the last tap, its norm.
+    If `taps[tap]` is an address, the residual is stored there by slot. The last tap stores the
+    normalised values instead.
     """
     rows, width = residual.shape
     out, block = weights.new_empty((rows, width)), triton.next_power_of_2(width)

@@ -1,7 +1,7 @@
 """Attention over a token tree, reading paged KV in place.
 
-Keys are taken by position, in blocks that start at fixed positions. So a row adds the same terms in
-the same order, whether its ancestors lie in line or on a side branch.
+Keys are taken by position, in attention blocks that start at fixed positions. So a row adds the
+same terms in the same order, whether its ancestors are in consecutive slots or on a side branch.
 """
 
 from typing import NamedTuple
@@ -16,12 +16,12 @@ from forerun.backends.triton.pass_layout import BRANCH, IN_LINE, POSITION, SLOT,
 from forerun.models.layers import Attention
 
 _PAGE = tl.constexpr(base.PAGE_SLOTS)
-_KEYS = tl.constexpr(64)  # in a block
-# Blocks are dealt in turn to so many programs, or one sequence would use few multiprocessors.
+_BLOCK_KEYS = tl.constexpr(64)  # keys in an attention block
+# Attention blocks go round-robin to this many programs, so one sequence uses more multiprocessors.
 _SPLITS = tl.constexpr(8)
-_HEADS = tl.constexpr(4)  # that one program prepares, or combines
-_NOTHING = tl.constexpr(-1e30)  # the best score so far, before any key is seen
-_FEWEST_QUERIES = 16  # the height of a matrix instruction
+_PROGRAM_HEADS = tl.constexpr(4)  # attention heads that one program prepares or combines
+_NO_SCORE = tl.constexpr(-1e30)  # the running maximum before any key is seen
+_MIN_QUERIES = 16  # the height of a matrix instruction
 
 
 class AttentionWeights(NamedTuple):
@@ -51,45 +51,48 @@ def prepare_kernel(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Finishes queries, keys and values, whose heads lie in that order, and stores the KV."""
+    """Sums the QKV splits, applies Q/K norms and RoPE, and stores the queries and the KV.
+
+    In `parts`, the query heads come first, then the key heads, then the value heads.
+    """
     row = tl.program_id(0)
     position = tl.load(layout + POSITION * rows + row)
     slot = tl.load(layout + SLOT * rows + row).to(tl.int64)
     if position < 0:
         return
-    head = (tl.program_id(1) * _HEADS + tl.arange(0, _HEADS))[:, None]
+    head = (tl.program_id(1) * _PROGRAM_HEADS + tl.arange(0, _PROGRAM_HEADS))[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     inside = (head < HEADS + 2 * KV_HEADS) & (column < SIZE)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-    turns = column < 2 * PAIRS
+    rotated = column < 2 * PAIRS
     partner = tl.where(column < PAIRS, column + PAIRS, column - PAIRS)
-    own = tl.zeros((_HEADS, BLOCK), tl.float32)
-    other = tl.zeros((_HEADS, BLOCK), tl.float32)
+    own = tl.zeros((_PROGRAM_HEADS, BLOCK), tl.float32)
+    other = tl.zeros((_PROGRAM_HEADS, BLOCK), tl.float32)
     for split in tl.static_range(SPLITS):
         start = parts + ((split * rows + row) * (HEADS + 2 * KV_HEADS) + head) * SIZE
         own += tl.load(start + column, inside, 0.0)
-        other += tl.load(start + partner, inside & turns, 0.0)
+        other += tl.load(start + partner, inside & rotated, 0.0)
     finished = own
     if query_norm is not None:
         scale = tl.rsqrt(tl.sum(own * own, 1) / SIZE + epsilon)[:, None]
-        finished = own * scale * _either(is_query, query_norm, key_norm, column, column < SIZE)
-        other = other * scale * _either(is_query, query_norm, key_norm, partner, turns)
+        finished = own * scale * _load_either(is_query, query_norm, key_norm, column, column < SIZE)
+        other = other * scale * _load_either(is_query, query_norm, key_norm, partner, rotated)
     if PAIRS:
         angle = rotation + position * 2 * PAIRS + tl.minimum(column, partner)
-        cos, sin = tl.load(angle, turns, 1.0), tl.load(angle + PAIRS, turns, 0.0)
+        cos, sin = tl.load(angle, rotated, 1.0), tl.load(angle + PAIRS, rotated, 0.0)
         finished = finished * cos + other * tl.where(column < PAIRS, -sin, sin)
     tl.store(queries + (row * HEADS + head) * SIZE + column, finished, inside & is_query)
-    place = (slot * KV_HEADS + head - HEADS) * SIZE + column
-    tl.store(keys + place, finished, inside & ~is_query & ~is_value)
-    tl.store(values + place - KV_HEADS * SIZE, own, inside & is_value)
+    offsets = (slot * KV_HEADS + head - HEADS) * SIZE + column
+    tl.store(keys + offsets, finished, inside & ~is_query & ~is_value)
+    tl.store(values + offsets - KV_HEADS * SIZE, own, inside & is_value)
 
 
 @triton.jit
-def _either(
-    first: tl.tensor, one: tl.tensor, other: tl.tensor, column: tl.tensor, inside: tl.tensor
+def _load_either(
+    use_left: tl.tensor, left: tl.tensor, right: tl.tensor, column: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
     found = tl.where(
-        first, tl.load(one + column, inside, 0.0), tl.load(other + column, inside, 0.0)
+        use_left, tl.load(left + column, inside, 0.0), tl.load(right + column, inside, 0.0)
     )
     return found.to(tl.float32)
 
@@ -111,7 +114,7 @@ def attend_kernel(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One tile's queries for one KV head, over one split's blocks, by the online softmax."""
+    """Attends one tile's queries to one KV head, over one split's blocks, by online softmax."""
     first, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     count = tl.load(layout + TILE_ROWS * rows + first)
     start = tl.load(layout + POSITION * rows + first)
@@ -119,40 +122,40 @@ def attend_kernel(
     in_line = tl.load(layout + IN_LINE * rows + first)
     branch = layout + tl.load(layout + BRANCH * rows + first)
     end = start + count
-    if (count == 0) | (split * _KEYS >= end):
+    if (count == 0) | (split * _BLOCK_KEYS >= end):
         return
     query, column = tl.arange(0, QUERIES), tl.arange(0, BLOCK)[None, :]
     depth = query // (HEADS // KV_HEADS)
     head = (first + depth) * HEADS + kv_head * (HEADS // KV_HEADS) + query % (HEADS // KV_HEADS)
     real = (depth < count)[:, None] & (column < SIZE)
-    asking = tl.load(queries + head[:, None] * SIZE + column, real, 0.0)
+    tile_queries = tl.load(queries + head[:, None] * SIZE + column, real, 0.0)
 
-    best = tl.full((QUERIES,), _NOTHING, tl.float32)
+    best = tl.full((QUERIES,), _NO_SCORE, tl.float32)
     weight = tl.zeros((QUERIES,), tl.float32)
     total = tl.zeros((QUERIES, BLOCK), tl.float32)
-    block = tl.maximum(start + 1 - window, 0) // (_KEYS * _SPLITS) * (_KEYS * _SPLITS)
-    block += split * _KEYS
+    block = tl.maximum(start + 1 - window, 0) // (_BLOCK_KEYS * _SPLITS) * (_BLOCK_KEYS * _SPLITS)
+    block += split * _BLOCK_KEYS
     while block < end:
-        position = block + tl.arange(0, _KEYS)
+        position = block + tl.arange(0, _BLOCK_KEYS)
         page = tl.load(table + position // _PAGE, position < in_line, 0)
-        aside = tl.load(branch + position - in_line, (position >= in_line) & (position < end), 0)
-        slot = tl.where(position < in_line, page * _PAGE + position % _PAGE, aside).to(tl.int64)
-        place = (slot[:, None] * KV_HEADS + kv_head) * SIZE + column
-        there = (position < end)[:, None] & (column < SIZE)
-        some_keys, some_values = (
-            tl.load(keys + place, there, 0.0),
-            tl.load(values + place, there, 0.0),
+        listed = tl.load(branch + position - in_line, (position >= in_line) & (position < end), 0)
+        slot = tl.where(position < in_line, page * _PAGE + position % _PAGE, listed).to(tl.int64)
+        offsets = (slot[:, None] * KV_HEADS + kv_head) * SIZE + column
+        in_range = (position < end)[:, None] & (column < SIZE)
+        block_keys, block_values = (
+            tl.load(keys + offsets, in_range, 0.0),
+            tl.load(values + offsets, in_range, 0.0),
         )
-        scores = tl.dot(asking, tl.trans(some_keys), input_precision="ieee") * scale
+        scores = tl.dot(tile_queries, tl.trans(block_keys), input_precision="ieee") * scale
         distance = (start + depth)[:, None] - position[None, :]
         scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
-        shares, kept = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
-        weight = weight * kept + tl.sum(shares, 1)
-        shares = shares.to(some_values.dtype)
-        total = tl.dot(shares, some_values, total * kept[:, None], input_precision="ieee")
+        shares, rescale = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
+        weight = weight * rescale + tl.sum(shares, 1)
+        shares = shares.to(block_values.dtype)
+        total = tl.dot(shares, block_values, total * rescale[:, None], input_precision="ieee")
         best = new_best
-        block += _KEYS * _SPLITS
+        block += _BLOCK_KEYS * _SPLITS
     part = head.to(tl.int64) * _SPLITS + split
     tl.store(sums + part[:, None] * SIZE + column, total, real)
     tl.store(weights + 2 * part, best, depth < count)
@@ -170,17 +173,19 @@ def combine_kernel(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Merges the splits' partial softmaxes into each row's attention output."""
     row, split = tl.program_id(0), tl.arange(0, _SPLITS)[None, :]
-    head = tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)
-    used = (split * _KEYS <= tl.load(layout + POSITION * rows + row)) & (head < HEADS)[:, None]
+    head = tl.program_id(1) * _PROGRAM_HEADS + tl.arange(0, _PROGRAM_HEADS)
+    position = tl.load(layout + POSITION * rows + row)
+    used = (split * _BLOCK_KEYS <= position) & (head < HEADS)[:, None]
     part = (row * HEADS + head[:, None]).to(tl.int64) * _SPLITS + split
     column = tl.arange(0, BLOCK)
-    best = tl.load(weights + 2 * part, used, _NOTHING)
+    best = tl.load(weights + 2 * part, used, _NO_SCORE)
     weight = tl.load(weights + 2 * part + 1, used, 0.0)
-    places = part[:, :, None] * SIZE + column[None, None, :]
-    totals = tl.load(sums + places, used[:, :, None] & (column < SIZE)[None, None, :], 0.0)
+    offsets = part[:, :, None] * SIZE + column[None, None, :]
+    totals = tl.load(sums + offsets, used[:, :, None] & (column < SIZE)[None, None, :], 0.0)
     shares = tl.exp(best - tl.max(best, 1)[:, None])
-    # The best key's share is 1, so only a row of padding weighs less.
+    # The best key's share is 1, so only a padding row needs this floor.
     whole = tl.maximum(tl.sum(shares * weight, 1), 1e-9)
     mixed = tl.sum(shares[:, :, None] * totals, 1) / whole[:, None]
     inside = (head < HEADS)[:, None] & (column < SIZE)[None, :]
@@ -188,19 +193,20 @@ def combine_kernel(
 
 
 def tile_rows(spec: Attention) -> int:
+    """The most rows of a pass that one attention tile holds."""
     return _queries(spec) // (spec.heads // spec.kv_heads)
 
 
 def attend(parts: Tensor, layout: Tensor, cache: Tensor, layer: AttentionWeights) -> Tensor:
-    """From the partial products of queries, keys and values, to [rows, heads * size].
+    """Computes attention, as [rows, heads * size], from the partial products of Q, K and V.
 
-    `cache` is [2, slots, KV heads * size], and gets the rows' keys and values.
+    `cache` is [2, slots, KV heads * size], and receives the rows' keys and values.
     """
     spec, (splits, rows, _), (keys, values) = layer.spec, parts.shape, cache
-    size, block = spec.head_dim, max(triton.next_power_of_2(spec.head_dim), _FEWEST_QUERIES)
+    size, block = spec.head_dim, max(triton.next_power_of_2(spec.head_dim), _MIN_QUERIES)
     shape = spec.heads, spec.kv_heads, size, block
     queries, out = (cache.new_empty((rows, spec.heads * size)) for _ in range(2))
-    prepare_kernel[rows, -(-(spec.heads + 2 * spec.kv_heads) // _HEADS.value)](
+    prepare_kernel[rows, -(-(spec.heads + 2 * spec.kv_heads) // _PROGRAM_HEADS.value)](
         *(parts, layout, layer.rotation, layer.query_norm, layer.key_norm, queries, keys, values),
         *(rows, layer.epsilon, splits, layer.rotation.shape[2], *shape),
     )
@@ -210,16 +216,16 @@ def attend(parts: Tensor, layout: Tensor, cache: Tensor, layer: AttentionWeights
         )
         for width in (size, 2)
     )
-    blocks = -(-len(layer.rotation) // _KEYS.value)  # in the whole context
+    blocks = -(-len(layer.rotation) // _BLOCK_KEYS.value)  # in the whole context
     attend_kernel[rows, spec.kv_heads, min(blocks, _SPLITS.value)](
         *(queries, keys, values, layout, sums, weights, rows, spec.window or 1 << 30),
         *(spec.score_scale, _queries(spec), *shape),
     )
-    combine_kernel[rows, -(-spec.heads // _HEADS.value)](
+    combine_kernel[rows, -(-spec.heads // _PROGRAM_HEADS.value)](
         sums, weights, layout, out, rows, spec.heads, size, block
     )
     return out
 
 
 def _queries(spec: Attention) -> int:
-    return max(int(triton.next_power_of_2(spec.heads // spec.kv_heads)), _FEWEST_QUERIES)
+    return max(int(triton.next_power_of_2(spec.heads // spec.kv_heads)), _MIN_QUERIES)

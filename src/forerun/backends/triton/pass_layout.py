@@ -15,18 +15,18 @@ from forerun.backends.segments import PagedSegment
 
 TOKEN = tl.constexpr(0)
 POSITION = tl.constexpr(1)  # -1 in a row that is only padding
-SLOT = tl.constexpr(2)  # among all pages' slots: where the row's KV goes
+SLOT = tl.constexpr(2)  # the slot that the row's KV is written to
 OUTPUT = tl.constexpr(3)  # the rows whose logits are wanted, one after another
-# Consecutive rows of one chain attend together, as a tile. Its first row has the other fields.
-TILE_ROWS = tl.constexpr(4)
-TABLE = tl.constexpr(5)  # where its sequence's pages are listed
-IN_LINE = tl.constexpr(6)  # positions before this one lie in the slot of the same number
-BRANCH = tl.constexpr(7)  # where the slots of the later positions are listed
+# Consecutive rows of one chain attend together, as a tile. Only its first row has these fields.
+TILE_ROWS = tl.constexpr(4)  # the number of rows in the tile
+TABLE = tl.constexpr(5)  # the offset of the sequence's page table
+IN_LINE = tl.constexpr(6)  # positions before this one are found through the page table
+BRANCH = tl.constexpr(7)  # the offset of the list of the later positions' slots
 FIELDS = 8
 
 
 def lay_out(segments: Sequence[PagedSegment], size: int, tile_rows: int) -> NDArray[np.int32]:
-    """For `size` rows, padding included. An attention tile has up to `tile_rows` of them."""
+    """Builds the array for `size` rows, padding included, in tiles of up to `tile_rows` rows."""
     tokens, positions, slots, outputs, tiles, tables, in_lines, branches = fields = [
         [-(field == POSITION.value)] * size for field in range(FIELDS)
     ]
@@ -35,14 +35,14 @@ def lay_out(segments: Sequence[PagedSegment], size: int, tile_rows: int) -> NDAr
     for (ids, parents), pages, start, wanted, cached in segments:
         table = FIELDS * size + len(lists)
         lists += pages
-        # For each node, and for the sequence at -1: the positions in line, and the later slots.
+        # For each node, and for the sequence at -1: its IN_LINE count, and its BRANCH slots.
         paths: dict[int, tuple[int, list[int]]] = {-1: (start, [])}
         tile = -1
         for node, parent in enumerate(parents):
-            place, (in_line, branch) = start + node, paths[parent]
-            slot = pages[place // PAGE_SLOTS] * PAGE_SLOTS + place % PAGE_SLOTS
+            index, (in_line, branch) = start + node, paths[parent]
+            slot = pages[index // PAGE_SLOTS] * PAGE_SLOTS + index % PAGE_SLOTS
             in_line, branch = (
-                (place + 1, branch) if in_line == place else (in_line, [*branch, slot])
+                (index + 1, branch) if in_line == index else (in_line, [*branch, slot])
             )
             paths[node] = in_line, branch
             if node < cached:

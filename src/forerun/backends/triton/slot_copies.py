@@ -1,4 +1,4 @@
-"""Moves kept branches into line: all of a round's in one launch."""
+"""Copies accepted branches into consecutive slots: all of a round's copies in one launch."""
 
 from collections.abc import Sequence
 
@@ -7,14 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_COLUMNS = tl.constexpr(256)
+_COLUMNS = tl.constexpr(256)  # for each program, one to a thread
 
 
 @triton.jit(do_not_specialize=["count"])
 def copy_kernel(
     planes: tl.tensor, pairs: tl.tensor, count: int, slots: int, WIDTH: tl.constexpr
 ) -> None:
-    """A thread keeps to one column, so a copy sees those before it."""
+    """Applies the copies in order. Each thread keeps to one column, so it sees earlier copies."""
     column = tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
     plane = planes + tl.program_id(0).to(tl.int64) * slots * WIDTH + column
     index = 0
@@ -27,7 +27,7 @@ def copy_kernel(
 
 
 def copy_slots(planes: Tensor, pairs: Sequence[tuple[int, int]]) -> None:
-    """In order, from the first slot of each pair to the second, in [planes, slots, width]."""
+    """Copies each (source, target) pair of slots, in order, within [planes, slots, width]."""
     count, slots, width = planes.shape
     given = torch.tensor(pairs).to(planes.device, non_blocking=True)
     copy_kernel[count, -(-width // _COLUMNS.value)](

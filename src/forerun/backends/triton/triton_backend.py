@@ -11,7 +11,7 @@ from forerun.backends.pass_result import PassResult
 from forerun.backends.pytorch.device_result import DeviceResult
 from forerun.backends.pytorch.device_states import DeviceStates
 from forerun.backends.pytorch.devices import GPU_CHUNK_TOKENS, dtype_name, on_device
-from forerun.backends.segments import Segment, note_states, paged
+from forerun.backends.segments import Segment, mark_hidden_states, paged
 from forerun.backends.triton import matmul, ranking
 from forerun.backends.triton.graphs import SIZES, Graphs, padded_size
 from forerun.backends.triton.layer_stack import LayerStack
@@ -28,7 +28,7 @@ from forerun.weights.safetensors.transformers_names import model_tensor_names
 
 
 class TritonBackend:
-    """A `TargetBackend` that keeps the native promise on a GPU. Its passes never synchronise."""
+    """A GPU `TargetBackend` that is bit-exact across batches. Its passes never synchronise."""
 
     exact = True
     chunk_tokens = GPU_CHUNK_TOKENS
@@ -44,11 +44,15 @@ class TritonBackend:
             role: network.get_parameter(Locator(spec, names).place(tensor).name)
             for role, tensor in Layout(spec, PRECISIONS["bf16"]).tensors.items()
         }
-        self.bytes_per_pass = sum(one.nbytes for role, one in roles.items() if role != "embedding")
+        self.bytes_per_pass = sum(
+            weights.nbytes for role, weights in roles.items() if role != "embedding"
+        )
         self._stack = LayerStack(spec, roles, slots, context, rope_context)
         self.kv_share = self._stack.slot_bytes / self.bytes_per_pass
-        self._states = DeviceStates(len(spec.layers), slots, spec.hidden, self._device, copy_slots)
-        self.kv = KvManager(pool, self._stack.copy_later, self._states)
+        self._hidden_store = DeviceStates(
+            len(spec.layers), slots, spec.hidden, self._device, copy_slots
+        )
+        self.kv = KvManager(pool, self._stack.copy_later, self._hidden_store)
         self._graphs = Graphs(tile_rows(spec.attention), self._device)
         with on_device(self._device):
             self._graphs.capture(self._body)
@@ -57,13 +61,13 @@ class TritonBackend:
         size = padded_size(sum(segment.rows for segment in segments))
         with on_device(self._device):
             self._stack.copy_now()
-            self._states.copy_now()
+            self._hidden_store.copy_now()
             layout, finals = self._graphs.run(self._body, paged(self.kv, segments), size)
             picked = output_rows(layout, size, segments)
-            head = matmul.Matrix(self._roles["head"])
-            logits = matmul.logits(finals, picked, head, self.vocabulary)
+            lm_head = matmul.Matrix(self._roles["head"])
+            logits = matmul.logits(finals, picked, lm_head, self.vocabulary)
         if self.kv.hidden.taps:
-            note_states(self.kv, segments)
+            mark_hidden_states(self.kv, segments)
         return DeviceResult(logits, summarise=ranking.summarise)
 
     def table(self, role: str) -> Floats:
@@ -72,7 +76,7 @@ class TritonBackend:
 
     def _body(self, layout: Tensor, size: int) -> tuple[Tensor]:
         residual = embedded(self._roles["embedding"], layout, size)
-        return (self._stack.run(residual, layout, self._states.addresses),)
+        return (self._stack.run(residual, layout, self._hidden_store.addresses),)
 
 
 def embedded(embedding: Tensor, layout: Tensor, size: int) -> Tensor:

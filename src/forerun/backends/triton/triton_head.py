@@ -1,4 +1,4 @@
-"""An EAGLE-3 head on the Triton kernels."""
+"""An EAGLE-3 draft head on the Triton kernels."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -24,9 +24,9 @@ from forerun.utils.arrays import Array
 
 
 class TritonHead:
-    """A `HeadBackend` over a head's network. `token_ids` has the target's id of each output."""
+    """An EAGLE-3 draft head on Triton. `token_ids` has the target's token id for each output."""
 
-    exact = False  # its fusing is an ordinary product, which can change only its guesses
+    exact = False  # `fuse` is an ordinary torch product, which can change only draft tokens
     chunk_tokens = GPU_CHUNK_TOKENS
     padded_sizes: Sequence[int] = SIZES
 
@@ -44,11 +44,11 @@ class TritonHead:
         self._stack = LayerStack(spec, network.roles, pool.total * PAGE_SLOTS, context, context)
         self.kv_share = self._stack.slot_bytes / self.bytes_per_pass
         self.kv = KvManager(pool, self._stack.copy_later)
-        # The graphs read their states from here.
-        self._states = torch.zeros((SIZES[-1], spec.hidden), device=network.device)
+        # The captured graphs read their input hidden states from this buffer.
+        self._hidden_inputs = torch.zeros((SIZES[-1], spec.hidden), device=network.device)
         self._graphs = Graphs(tile_rows(spec.attention), network.device)
         with on_device(network.device):
-            self._graphs.capture(partial(self._body, self._states))
+            self._graphs.capture(partial(self._body, self._hidden_inputs))
 
     def fuse(self, taps: Array) -> Tensor:
         network = self._network
@@ -58,7 +58,7 @@ class TritonHead:
         self, segments: Sequence[Segment], states: Sequence[Array] = (), nearby: Iterable[int] = ()
     ) -> PassResult:
         rows = sum(segment.rows for segment in segments)
-        size, inputs = padded_size(rows), self._states
+        size, inputs = padded_size(rows), self._hidden_inputs
         with on_device(self._network.device):
             if size > len(inputs):
                 inputs = inputs.new_zeros((size, self.spec.hidden))
@@ -66,15 +66,15 @@ class TritonHead:
                 torch.cat(list(states), out=inputs[:rows])
             self._stack.copy_now()
             body = partial(self._body, inputs)
-            layout, finals, following = self._graphs.run(body, paged(self.kv, segments), size)
+            layout, finals, next_hidden = self._graphs.run(body, paged(self.kv, segments), size)
             picked = output_rows(layout, size, segments)
-            head = matmul.Matrix(self._network.roles["head"])
-            logits = matmul.logits(finals, picked, head, self.vocabulary, self._token_ids)
-            return DeviceResult(logits, following.index_select(0, picked), ranking.summarise)
+            lm_head = matmul.Matrix(self._network.roles["head"])
+            logits = matmul.logits(finals, picked, lm_head, self.vocabulary, self._token_ids)
+            return DeviceResult(logits, next_hidden.index_select(0, picked), ranking.summarise)
 
-    def _body(self, states: Tensor, layout: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    def _body(self, hidden: Tensor, layout: Tensor, size: int) -> tuple[Tensor, Tensor]:
         roles, epsilon = self._network.roles, self.spec.norm_epsilon
-        tokens, residual = embedded(roles["embedding"], layout, size), states[:size].clone()
+        tokens, residual = embedded(roles["embedding"], layout, size), hidden[:size].clone()
         halves = [
             add_and_normalise(values, None, roles[role], epsilon)
             for values, role in ((tokens, "0.attention_norm"), (residual, "0.state_norm"))

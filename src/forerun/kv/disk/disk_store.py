@@ -1,4 +1,4 @@
-"""The disk cache's folder, as all models of one runtime use it."""
+"""The disk cache's folder, shared by all models of one runtime."""
 
 import logging
 import os
@@ -20,12 +20,15 @@ def prefix_folder() -> Path:
 
 
 class DiskStore:
-    """Reads on the caller's thread, and writes on its own. Without a `cap`, the default holds."""
+    """Reads entries on the caller's thread, and writes them on a background thread.
 
-    def __init__(self, cap: int | None, engine_works: Callable[[], bool]) -> None:
+    `cap` limits the folder's size in bytes. None means the default.
+    """
+
+    def __init__(self, cap: int | None, engine_is_busy: Callable[[], bool]) -> None:
         self._folder, self._cap = prefix_folder(), cap
         self._has_failed = False
-        self.writer = Writer(engine_works)
+        self.writer = Writer(engine_is_busy)
 
     def __contains__(self, entry: Entry) -> bool:
         return entries.exists(self._folder, entry)
@@ -34,16 +37,17 @@ class DiskStore:
         return entry in self and entries.read(self._folder, entry, pieces)
 
     def write(self, model: str, prefix: Iterable[tuple[Entry, Pieces]]) -> int:
-        """Returns the writer's job, until whose end the pieces must not change.
+        """Queues a prefix's entries, and returns the number of the writer's job.
 
-        An entry without pieces only counts as used, if it is there.
+        The pieces must not change until that job ends. An entry without pieces is not written, but
+        is marked as used if it exists.
         """
         if not os.path.isdir(self._folder):
             self._create()
         return self.writer.submit(self._writing(model, prefix))
 
     def _create(self) -> None:
-        """Not on the writer's thread, whose notice would break into an answer."""
+        """Creates the folder. On the writer's thread, the log line would interrupt an answer."""
         try:
             self._folder.parent.mkdir(parents=True, exist_ok=True)
             self._folder.mkdir(0o700, exist_ok=True)
@@ -57,7 +61,9 @@ class DiskStore:
     def _writing(self, model: str, prefix: Iterable[tuple[Entry, Pieces]]) -> Iterator[None]:
         try:
             files = list(prefix)
-            sizes = {one.name: one.file_size(pieces) if pieces else None for one, pieces in files}
+            sizes = {
+                entry.name: entry.file_size(pieces) if pieces else None for entry, pieces in files
+            }
             self._folder.chmod(0o700)
             admitted = file_index.admit(self._folder, model, sizes, self._cap)
             yield
@@ -66,7 +72,7 @@ class DiskStore:
                     entries.write(self._folder, entry, pieces)
                     yield
         except Exception as error:  # no answer depends on the cache
-            if os.path.isdir(self._folder):  # or else it has been cleared meanwhile
+            if os.path.isdir(self._folder):  # otherwise the cache was cleared meanwhile
                 self._fail(error)
 
     def _fail(self, error: Exception) -> None:

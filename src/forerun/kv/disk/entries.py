@@ -17,14 +17,14 @@ from forerun.system.file_access import is_own, open_private
 FORMAT_VERSION = 1
 PARTIAL = ".part"
 
-Pieces: TypeAlias = Sequence[NDArray[Any]]
+Pieces: TypeAlias = Sequence[NDArray[Any]]  # the arrays that make up a file's payload
 
 _MAGIC = b"foreruKV"
 _HEADER = struct.Struct("<8sI16s")  # magic, format version, checksum of the pieces
 
 
 class Entry(NamedTuple):
-    """A place in a tree of entries. Its label is its parent's digest and what it adds to that."""
+    """A cache file's key, in a hash chain. The label is the parent's digest plus what is new."""
 
     label: bytes
     digest: bytes
@@ -49,16 +49,16 @@ def exists(folder: Path, entry: Entry) -> bool:
 
 
 def read(folder: Path, entry: Entry, pieces: Pieces) -> bool:
-    """Fills the pieces. A file that fails a check leaves them zero, and is removed."""
+    """Reads the entry into `pieces`. A file that fails a check is removed, and they are zeroed."""
     path = folder / entry.name
     with contextlib.suppress(OSError):
         with path.open("rb") as stream:
             status = os.fstat(stream.fileno())
             if status.st_size == entry.file_size(pieces) and is_own(status):
-                opening = stream.read(_HEADER.size + len(entry.label))
+                header = stream.read(_HEADER.size + len(entry.label))
                 for piece in pieces:
                     stream.readinto(piece.data)
-                if opening == _opening(entry, pieces):
+                if header == _header_and_label(entry, pieces):
                     return True
         path.unlink()
     for piece in pieces:  # attention multiplies a page's unused slots by 0, so none may be NaN
@@ -67,22 +67,22 @@ def read(folder: Path, entry: Entry, pieces: Pieces) -> bool:
 
 
 def write(folder: Path, entry: Entry, pieces: Pieces) -> None:
-    """Without fsync, since what a power cut tears fails its checksum.
+    """Writes the entry without fsync, since a file torn by a power cut fails its checksum.
 
-    The partial file has a fixed name, so the index accounts for one that a kill leaves. Processes
-    that write it at once write the same bytes.
+    The partial file has a fixed name, so the index accounts for one that a killed process leaves.
+    Processes that write it at the same time write the same bytes.
     """
     partial = folder / (entry.name + PARTIAL)
     try:
         with open(open_private(partial, os.O_WRONLY), "wb") as stream:
-            stream.writelines([_opening(entry, pieces), *(piece.data for piece in pieces)])
+            stream.writelines([_header_and_label(entry, pieces), *(piece.data for piece in pieces)])
         with contextlib.suppress(FileNotFoundError):  # another process has finished first
             partial.replace(folder / entry.name)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _opening(entry: Entry, pieces: Pieces) -> bytes:
+def _header_and_label(entry: Entry, pieces: Pieces) -> bytes:
     checksum = xxhash.xxh3_128()
     for piece in pieces:
         checksum.update(piece.data)

@@ -1,4 +1,4 @@
-"""A thread that writes behind the engine, and takes next to nothing from it."""
+"""The disk cache's background writer, throttled so that it barely slows the engine."""
 
 import atexit
 import threading
@@ -9,31 +9,31 @@ from collections.abc import Callable, Iterator
 
 from forerun.system.signals import after_fork
 
-# While the engine works, the writer rests so many times as long as it has worked.
-_REST = 150
+# While the engine is busy, the writer sleeps this many times as long as it has worked.
+_REST_RATIO = 150
 _POLL_SECONDS = 0.05
-# With more jobs waiting it does not rest, or a long batch would end with minutes of writing.
-_MOST_WAITING = 16
+# Beyond this the writer stops sleeping, or a long batch would end with minutes of writing.
+_MAX_WAITING_JOBS = 16
 
 
 class Writer:
     """Runs jobs in order. A job is a generator that yields after each file, and raises nothing."""
 
-    def __init__(self, engine_works: Callable[[], bool]) -> None:
-        self._engine_works = engine_works
+    def __init__(self, engine_is_busy: Callable[[], bool]) -> None:
+        self._engine_is_busy = engine_is_busy
         self._submitted = 0
         self.after_fork()
         _writers.add(self)
 
     def after_fork(self) -> None:
-        """A child has no thread, and leaves the jobs to its parent."""
+        """Resets the writer. A forked child has no thread, and leaves the jobs to its parent."""
         self._changed = threading.Condition(threading.RLock())
         self._jobs: deque[Iterator[None]] = deque()
         self._thread: threading.Thread | None = None
         self._done = self._awaited = self._submitted
 
     def submit(self, job: Iterator[None]) -> int:
-        """Returns its number."""
+        """Queues a job, and returns its number."""
         with self._changed:
             self._jobs.append(job)
             self._submitted += 1
@@ -43,7 +43,7 @@ class Writer:
             return self._submitted
 
     def finish(self, number: int | None = None) -> None:
-        """Waits for that job or for all, which meanwhile go at full speed."""
+        """Waits for job `number`, or for all jobs. The writer runs unthrottled meanwhile."""
         with self._changed:
             last = self._submitted if number is None else number
             self._awaited = max(self._awaited, last)
@@ -54,7 +54,7 @@ class Writer:
         started = time.thread_time()
         while True:
             for _ in self._jobs[0]:
-                self._rest(_REST * (time.thread_time() - started))
+                self._rest(_REST_RATIO * (time.thread_time() - started))
                 started = time.thread_time()
             with self._changed:
                 self._jobs.popleft()
@@ -67,8 +67,8 @@ class Writer:
     def _rest(self, seconds: float) -> None:
         end = time.monotonic() + seconds
         with self._changed:
-            while self._awaited <= self._done and self._engine_works():
-                if (left := end - time.monotonic()) <= 0 or len(self._jobs) > _MOST_WAITING:
+            while self._awaited <= self._done and self._engine_is_busy():
+                if (left := end - time.monotonic()) <= 0 or len(self._jobs) > _MAX_WAITING_JOBS:
                     return
                 self._changed.wait(min(left, _POLL_SECONDS))
 
@@ -78,7 +78,7 @@ _writers: weakref.WeakSet[Writer] = weakref.WeakSet()
 
 @atexit.register
 def finish_writing() -> None:
-    """Ctrl-C leaves the rest unwritten."""
+    """Waits for all writers, as at exit. Ctrl-C leaves the rest unwritten."""
     try:
         for writer in list(_writers):
             writer.finish()

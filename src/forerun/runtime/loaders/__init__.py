@@ -1,1 +1,1 @@
-"""Loads a target, a draft model or a head onto a backend."""
+"""Loads a target or a drafter onto a backend."""

@@ -1,4 +1,4 @@
-"""The one interface through which targets, draft models and heads are loaded."""
+"""The interface through which targets and drafters with weights are loaded."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -14,29 +14,29 @@ class MemoryPlan:
     """The KV that each model gets."""
 
     context: int
-    pages: int  # of each model
-    idle_pages: int | None = None  # how many of them the prefix cache may keep, if not all
-    # Before any cut for want of memory, which must not change a model's RoPE.
+    pages: int  # KV pages for each model
+    idle_pages: int | None = None  # the most that the prefix cache may keep; None for all
+    # The context before any cut to fit memory, since such a cut must not change a model's RoPE.
     asked_context: int | None = None
-    fewest_idle: int = 0  # so many of the cache's pages stay even if the system runs short
+    fewest_idle: int = 0  # pages that the prefix cache keeps even when memory is short
 
 
 class ModelLoader(Protocol):
-    """A model or a head whose backend and precision are chosen. Only `load` reads its weights."""
+    """A model or drafter with its backend and precision chosen. Only `load` reads its weights."""
 
     name: str  # as the user gave it
     identity: str  # the same however it was named
     context: int
-    weight_bytes: int  # nothing for one that uses the target's
-    page_bytes: int  # likewise
-    state_pages: int  # what a sequence takes besides those of its tokens
-    survives_fork: bool  # a GPU does not
+    weight_bytes: int  # 0 for a drafter that shares the target's weights
+    page_bytes: int  # of one KV page; 0 for a drafter that shares the target's KV
+    state_pages: int  # pages that each sequence takes besides those of its tokens
+    survives_fork: bool  # False on a GPU
 
     def free_memory(self) -> int:
-        """On its device."""
+        """The free bytes on the model's device."""
 
     def load(self, plan: MemoryPlan, pool: _native.Pool, target: Backend | None = None) -> Backend:
-        """A drafter may borrow weights or KV from the `target`."""
+        """Loads the backend. A drafter may borrow weights or KV from the `target`."""
 
 
 class TargetLoader(ModelLoader, Protocol):
@@ -44,7 +44,7 @@ class TargetLoader(ModelLoader, Protocol):
 
     model: Model
     precision_name: str
-    # By default. A longer one would change the RoPE of Phi-3 and its like, for short texts too.
+    # The default context. A longer one changes the RoPE of models like Phi-3, even for short texts.
     usual_context: int
     parameters: int
     vocabulary: int
@@ -58,5 +58,5 @@ class TargetLoader(ModelLoader, Protocol):
 
 
 def tapped_page_bytes(spec: HeadSpec) -> int:
-    """What a head makes each of the target's pages cost."""
+    """The bytes of hidden states that a drafter's taps add to each of the target's pages."""
     return PAGE_SLOTS * len(spec.taps) * spec.target_hidden * 4

@@ -1,4 +1,4 @@
-"""The loader of a block drafter, which is native whatever its target runs on."""
+"""The loader of a block drafter, which runs on the native backend whatever its target runs on."""
 
 from typing import cast
 
@@ -8,7 +8,7 @@ from forerun import _native
 from forerun.backends.base import Backend, TargetBackend
 from forerun.backends.native.footprint import page_bytes
 from forerun.backends.native.native_backend import KvMemory, NativeBackend
-from forerun.backends.native.native_block import NativeBlock
+from forerun.backends.native.native_block import NativeBlockDrafter
 from forerun.backends.native.packed_model import PackedWeights
 from forerun.errors import ModelError
 from forerun.runtime.loaders.base import MemoryPlan, TargetLoader, tapped_page_bytes
@@ -21,7 +21,10 @@ from forerun.weights.safetensors.block_checkpoint import BlockCheckpoint
 
 
 class NativeBlockLoader:
-    """A native target lends its packed tables. Those of any other are copied."""
+    """Loads a block drafter, which may borrow the target's embedding table and LM head.
+
+    A native target's packed tables are shared. Any other target's are copied.
+    """
 
     survives_fork = True
     state_pages = 0
@@ -41,13 +44,15 @@ class NativeBlockLoader:
 
     def load(
         self, plan: MemoryPlan, pool: _native.Pool, target: Backend | None = None
-    ) -> NativeBlock:
+    ) -> NativeBlockDrafter:
         files, spec, lender = self._files, self._files.spec, cast(TargetBackend, target)
         borrowed = {role: self._table(lender, role, pool) for role in spec.borrowed}
         weights = PackedWeights(self._layout, load_packed(files, self._layout, pool).data, borrowed)
         context = min(plan.context, self.context)
         memory = KvMemory(spec, plan.pages, plan.idle_pages)
-        return NativeBlock(spec, weights, pool, context, memory, files.token_ids, lender.vocabulary)
+        return NativeBlockDrafter(
+            spec, weights, pool, context, memory, files.token_ids, lender.vocabulary
+        )
 
     def _table(self, target: TargetBackend, role: str, pool: _native.Pool) -> _native.Matrix:
         if isinstance(target, NativeBackend):

@@ -18,6 +18,7 @@ from forerun.weights.safetensors.head_checkpoint import HeadCheckpoint
 
 
 def sparsity_of(layout: Layout | None) -> Sparsity:
+    """How a model's weight reads grow with a pass's rows. `DENSE` for a model without experts."""
     if not layout or not (experts := layout.spec.experts):
         return DENSE
     chosen = experts.chosen / experts.count
@@ -34,7 +35,9 @@ class NativeLoader:
         self.model, self.name, self.identity = model, model.name, model.checkpoint.identity
         self.precision, self.precision_name = precision, precision.name
         self.vocabulary, self.context = spec.vocabulary, spec.context
-        self.usual_context = min(one.rope.usual_context(spec.context) for one in spec.attentions)
+        self.usual_context = min(
+            mixer.rope.usual_context(spec.context) for mixer in spec.attentions
+        )
         self.parameters = spec.parameters_a_pass
         self.layers, self.hidden = len(spec.layers), spec.hidden
         self.layout = Layout(spec, precision)
@@ -61,7 +64,7 @@ class NativeLoader:
 
 
 class NativeDraftLoader(NativeLoader):
-    """A draft model, of whose logits only the highest need be accurate."""
+    """Loads a draft model. Only its highest logits must be accurate, so it may get a rough head."""
 
     def __init__(self, model: Model, precision: Precision) -> None:
         super().__init__(model, precision)
@@ -72,7 +75,7 @@ class NativeDraftLoader(NativeLoader):
 
 
 class SharedWeightsLoader(NativeLoader):
-    """The target once more, on the target's weights, with KV of its own."""
+    """Loads the target as its own drafter, sharing its weights but with a separate KV cache."""
 
     def __init__(self, target: NativeLoader) -> None:
         super().__init__(target.model, target.precision, target.quantises_kv)
@@ -84,7 +87,7 @@ class SharedWeightsLoader(NativeLoader):
 
 
 class SharedKvLoader(NativeLoader):
-    """The target at another precision, working in the target's KV."""
+    """Loads the target at another precision as its own drafter, sharing its KV cache."""
 
     def __init__(self, target: NativeLoader, precision: Precision) -> None:
         super().__init__(target.model, precision, target.quantises_kv)

@@ -1,4 +1,4 @@
-"""The loader of a model's own drafter, which borrows tables from its native target."""
+"""The loader of a drafter that ships with a model, and borrows tables from its native target."""
 
 from dataclasses import replace
 
@@ -22,7 +22,7 @@ from forerun.weights.packed.packed_cache import load_packed
 
 
 def _precision(spec: MtpSpec | AssistantSpec, target: NativeLoader) -> Precision:
-    if isinstance(spec, AssistantSpec):  # most of it is its output matrix
+    if isinstance(spec, AssistantSpec):  # most of an assistant is its LM head
         return Precision("q8", Format.q8, Format.q4)
     return PRECISIONS["q4" if target.precision_name == "q4" else "q8"]
 
@@ -37,7 +37,9 @@ class OwnDrafterLoader:
         self._files, self._spec = files, spec
         self.name, self.identity, self.context = files.name, files.identity, spec.context
         precision = files.own_precision(spec) or _precision(spec, target)
-        if isinstance(spec, MtpSpec):  # it may be packed from the same files as the target
+        if isinstance(
+            spec, MtpSpec
+        ):  # an MTP layer may be packed from the same files as the target
             precision = replace(precision, name=f"{precision.name}_mtp")
         self._layout = OwnDrafterLayout(spec, precision)
         self.weight_bytes = self._layout.size
@@ -48,7 +50,7 @@ class OwnDrafterLoader:
         return available_memory()
 
     def read(self, pool: _native.Pool) -> NDArray[np.uint8]:
-        """All that can fail, which needs no loaded target."""
+        """Reads and packs the weights: the part of loading that can fail. It needs no target."""
         if self._packed is None:
             self._packed = load_packed(self._files, self._layout, pool).data
         return self._packed

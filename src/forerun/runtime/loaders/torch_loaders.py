@@ -51,7 +51,7 @@ class TorchLoader:
         self.precision_name = devices.dtype_name(self._dtype)
         self.vocabulary, self.context = self._outline.vocabulary, self._outline.context
         self.usual_context = self._outline.usual_context
-        self.chosen_for = chosen_for  # why `auto` has taken this backend for a target
+        self.chosen_for = chosen_for  # why `auto` chose this backend for a target
         self.layers, self.hidden = self._outline.layers, self._outline.hidden
         self.parameters = self._outline.parameters
         self.weight_bytes = self.parameters * self._dtype.itemsize
@@ -73,7 +73,8 @@ class TorchLoader:
             fast := triton_model(self.model, loaded, plan, context, asked)
         ):
             return fast
-        if self.chosen_for and not (self.on_gpu and len(self._devices) == 1):  # which has said so
+        # On a single GPU, `triton_model` gives the warning.
+        if self.chosen_for and not (self.on_gpu and len(self._devices) == 1):
             _log.warning(
                 "%s runs on PyTorch, for %s, so speculation keeps only its distribution",
                 *(self.name, self.chosen_for),

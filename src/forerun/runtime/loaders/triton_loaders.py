@@ -1,4 +1,4 @@
-"""Puts a loaded PyTorch model or head on the Triton kernels, or says why it stays off them."""
+"""Puts a loaded PyTorch model or draft head on the Triton kernels, or warns why it cannot."""
 
 import importlib.util
 import logging
@@ -55,7 +55,10 @@ def triton_head(
 
 
 def _attempt(name: str, device: torch.device, load: Callable[[], _Loaded]) -> _Loaded | None:
-    """FORERUN_TRITON=0 turns the kernels off, and 1 tries them anywhere, as in an interpreter."""
+    """Returns `load()`, or None if the Triton kernels are off, unsupported or fail.
+
+    FORERUN_TRITON=0 turns them off, and 1 tries them on any device, as in Triton's interpreter.
+    """
     wanted = check_choice(
         "FORERUN_TRITON", os.environ.get("FORERUN_TRITON") or "auto", ["auto", "0", "1"]
     )
