@@ -21,7 +21,7 @@ include(CheckCXXSourceCompiles)
 find_package(Threads REQUIRED)
 
 # Exactness rests on every operation rounding as written, so no contraction and no fast-math. The
-# other two flags change no value; they let loops with comparisons vectorise.
+# last two flags change no value; they let loops with comparisons vectorise.
 add_compile_options(-O3 -fno-fast-math -ffp-contract=off -fno-trapping-math -fno-math-errno)
 if(FORERUN_SANITIZE)
   add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
@@ -50,13 +50,13 @@ add_library(core STATIC
   native/pack.cpp
   native/pool.cpp
   native/ranking.cpp
-  native/self_check.cpp
-  native/state.cpp)
+  native/recurrent_state.cpp
+  native/self_check.cpp)
 set_target_properties(core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_compile_options(core PUBLIC -Wall -Wextra)
 target_link_libraries(core PUBLIC Threads::Threads)
 
-# Only these files may use newer instructions, so that one build runs on any processor of its kind.
+# Only kernel files get instruction-set flags, so one build runs on any CPU of its architecture.
 function(add_kernels name)
   target_sources(core PRIVATE native/kernels/${name}.cpp)
   set_source_files_properties(native/kernels/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
@@ -64,11 +64,11 @@ endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c)
-  # Processors that lack this prefetch ignore it.
+  # Allows PREFETCHW, which processors that lack it ignore.
   target_compile_options(core PRIVATE -mprfchw)
   set(avx_vnni -mavxvnni)
   set(avx512bw -mavx512f -mavx512bw -mavx512vl -mprefer-vector-width=512)
-  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # version 12 warns of its own intrinsics
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # GCC 12 warns about its own intrinsics
     list(APPEND avx512bw -Wno-uninitialized -Wno-maybe-uninitialized)
   endif()
   set(avx512 ${avx512bw} -mavx512vnni)

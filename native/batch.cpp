@@ -15,7 +15,7 @@ void check(const Segment& segment, const Limits& limits) {
   require(segment.outputs >= 0 && segment.outputs <= nodes - segment.cached,
           "logits are wanted for rows that are not computed");
   require(segment.start >= 0 && segment.start < limits.context, "start is outside the context");
-  require(size_t(segment.start + nodes * !limits.reads_only) <= segment.pages.size() * kPageSlots,
+  require(size_t(segment.start + nodes * !limits.borrows_kv) <= segment.pages.size() * kPageSlots,
           "the pages do not hold the tree");
   check_pages(segment.pages, limits.pages);
   for (int node = 0; node < nodes; ++node) {
@@ -45,13 +45,13 @@ Batch::Batch(const std::vector<Segment>& segments, const Limits& limits) : segme
       if (node < segment.cached) continue;
 
       Row row = {segment.tokens[node],
-                 segment.start + depths[node] * !limits.reads_only,
+                 segment.start + depths[node] * !limits.borrows_kv,
                  segment.start + node,
                  0,
                  {},
                  segment.pages.data(),
                  segment.start,
-                 segment.start + nodes * !limits.reads_only,
+                 segment.start + nodes * !limits.borrows_kv,
                  segment.parents.data(),
                  segment.state};
       require(row.position < limits.context, "a position is outside the context");
@@ -61,13 +61,13 @@ Batch::Batch(const std::vector<Segment>& segments, const Limits& limits) : segme
         row.branch.push_back(segment.start + ancestor);
       }
       std::reverse(row.branch.begin(), row.branch.end());
-      row.in_line = segment.start + ancestor + 1;
+      row.linear_end = segment.start + ancestor + 1;
       if (node >= nodes - segment.outputs) output_rows.push_back(int(rows.size()));
       rows.push_back(std::move(row));
     }
     segment_ends.push_back(int(rows.size()));
-    most_slots = larger(most_slots, segment.start + nodes);
-    most_nodes = larger(most_nodes, nodes);
+    max_slots = larger(max_slots, segment.start + nodes);
+    max_nodes = larger(max_nodes, nodes);
   }
 }
 

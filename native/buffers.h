@@ -19,10 +19,10 @@ inline float* floats_of(std::vector<CacheLine>& lines) {
 }
 
 // Rows of floats, aligned to cache lines. Columns beyond `width` stay zero if nobody writes them.
-class Rows {
+class RowBuffer {
  public:
   // The extra line keeps rows whose size is a power of two out of each other's cache sets.
-  explicit Rows(int width) : stride_(padded(width) + kLanes) {}
+  explicit RowBuffer(int width) : stride_(padded(width) + kLanes) {}
 
   void reserve(int rows) {
     if (lines_.size() < rows * stride_ / kLanes) lines_.resize(rows * stride_ / kLanes);
@@ -37,13 +37,13 @@ class Rows {
 
 using Readers = std::initializer_list<const Matrix*>;
 
-// The activations that some matrices are about to read, prepared once for each format among them.
-// There may be several sets of rows, one for each expert.
-class Inputs {
+// The input activations of some matrices, prepared (quantised, for most formats) once for each
+// weight format among them. There may be several sets of rows, one for each expert.
+class MatmulInputs {
  public:
-  explicit Inputs(const Kernels& kernels) : kernels_(kernels) {}
+  explicit MatmulInputs(const Kernels& kernels) : kernels_(kernels) {}
 
-  // A reader may be absent, with no outputs.
+  // Makes room for the inputs of `readers`. A matrix with no outputs is absent, and is skipped.
   void reset(int rows, Readers readers) { reset(&rows, 1, readers); }
   void reset(const int* rows, int sets, Readers readers) {
     formats_.clear();
@@ -72,10 +72,10 @@ class Inputs {
     for (int format : formats_) kernels_.prepare(prepared_[format][set], row, values);
   }
 
-  // Gives a row of one set what has been prepared for a row of another.
+  // Copies a prepared row from one set to another, which saves preparing it twice.
   void copy_row(int from_row, int from_set, int row, int set) const {
     for (int format : formats_) {
-      const Prepared &from = prepared_[format][from_set], &to = prepared_[format][set];
+      const PreparedRows &from = prepared_[format][from_set], &to = prepared_[format][set];
       const size_t bytes = kernels_.span_bytes(to.format);
       for (size_t span = 0; span < size_t(ceil_div(to.groups, kSpanGroups)); ++span) {
         std::memcpy(to.data + (span * to.rows + row) * bytes,
@@ -84,21 +84,21 @@ class Inputs {
     }
   }
 
-  // Computes outputs group * kGroup onward, kGroup of them, for every row.
+  // Computes kGroup outputs, from group * kGroup on, for every row.
   void multiply(const Matrix& matrix, int group, float* out, size_t stride, bool accumulate = false,
                 int set = 0) const {
     kernels_.multiply(matrix, group, prepared_[int(matrix.format)][set], out + group * kGroup,
                       stride, accumulate);
   }
 
-  // The same for activation(gate) * up. `scratch` has room for gated_scratch_floats(rows).
+  // Like `multiply`, for activation(gate) * up. `scratch` holds gated_scratch_floats(rows).
   void multiply_gated(const Matrix& gate, const Matrix& up, const Activation& activation, int group,
                       float* out, size_t stride, float* scratch, int set = 0) const {
-    const Prepared& ups = prepared_[int(up.format)][set];
+    const PreparedRows& ups = prepared_[int(up.format)][set];
     float *gates = scratch, *values = scratch + ups.rows * kGroup;
     out += group * kGroup;
     kernels_.multiply(gate, group, prepared_[int(gate.format)][set], gates, kGroup, false);
-    for (int row = 0; row < ups.rows; ++row) fetch_to_write(out + row * stride, kGroup);
+    for (int row = 0; row < ups.rows; ++row) prefetch_for_write(out + row * stride, kGroup);
     kernels_.multiply(up, group, ups, values, kGroup, false);
     kernels_.activate(activation, gates, values, ups.rows * kGroup);
     for (int row = 0; row < ups.rows; ++row)
@@ -109,8 +109,8 @@ class Inputs {
  private:
   const Kernels& kernels_;
   std::vector<int> formats_;
-  std::vector<Prepared> prepared_[kFormats];
-  std::vector<CacheLine> storage_[kFormats];
+  std::vector<PreparedRows> prepared_[kFormatCount];
+  std::vector<CacheLine> storage_[kFormatCount];
 };
 
 inline int output_groups(const Matrix& matrix) { return ceil_div(matrix.outputs, kGroup); }

@@ -4,7 +4,7 @@
 
 #include "self_check.h"
 
-// This is the only native file that may ask a particular system anything.
+// This is the only native file that may query a particular processor or operating system.
 #if defined(FORERUN_X86)
 #include <cpuid.h>
 #if defined(__linux__)
@@ -26,7 +26,7 @@ constexpr bool kEmulated = false;
 #endif
 
 #if defined(FORERUN_AMX)
-// Linux lets a process use the tiles only once it has asked. The answer holds for all its threads.
+// Linux lets a process use AMX only after it has asked. The permission holds for all its threads.
 bool may_use_amx() {
 #if defined(__linux__)
   constexpr unsigned kTilesAndInt8 = 3u << 24;
@@ -47,18 +47,18 @@ bool amx_works() {
 #endif
 
 void add_vector_kernels(std::vector<const Kernels*>& supported) {
-  // These also check that the operating system saves the registers. Every AVX2 processor has F16C.
+  // The builtins also check that the operating system saves the registers. AVX2 implies F16C.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
-  const bool wide =
+  const bool has_avx512 =
       kEmulated || (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                     __builtin_cpu_supports("avx512vl"));
-  if (wide && (kEmulated || __builtin_cpu_supports("avx512vnni"))) {
+  if (has_avx512 && (kEmulated || __builtin_cpu_supports("avx512vnni"))) {
 #if defined(FORERUN_AMX)
     if (amx_works()) supported.push_back(&kAmxKernels);
 #endif
     supported.push_back(&kAvx512Kernels);
   }
-  if (wide) supported.push_back(&kAvx512BwKernels);
+  if (has_avx512) supported.push_back(&kAvx512BwKernels);
 #if defined(FORERUN_AVX_VNNI)
   unsigned features = 0, unused;
   __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
@@ -77,7 +77,7 @@ void add_vector_kernels(std::vector<const Kernels*>& supported) {
   supported.push_back(&kNeonKernels);
 }
 #elif defined(FORERUN_ARM) && defined(__APPLE__)
-// Every Mac with an Arm processor has the dot products.
+// Every Mac with an Arm processor has the dot-product instructions.
 void add_vector_kernels(std::vector<const Kernels*>& supported) {
   supported.push_back(&kNeonKernels);
 }
@@ -87,11 +87,12 @@ void add_vector_kernels(std::vector<const Kernels*>&) {}
 
 }  // namespace
 
-const bool kFetchesFar = [] {
+const bool kPrefetchesToL2 = [] {
 #if defined(FORERUN_X86)
   unsigned version = 0, unused;
   __get_cpuid(1, &version, &unused, &unused, &unused);
-  return (version >> 8 & 15) + (version >> 20 & 255) == 0x19;  // the family of AMD's Zen 4
+  // The family of AMD's Zen 4. Zen 3 is in it too, but the AVX2 kernels never prefetch into L2.
+  return (version >> 8 & 15) + (version >> 20 & 255) == 0x19;
 #else
   return false;
 #endif

@@ -8,7 +8,7 @@
 
 namespace forerun {
 
-// Fastest first.
+// The kernel tables that this processor can run, fastest first.
 std::vector<const Kernels*> supported_kernels();
 
 const Kernels& kernels_named(const std::string& name);

@@ -1,5 +1,5 @@
-// How weights are stored. q8 and q4 are our own; each of the others holds one of GGUF's types
-// without loss.
+// The storage formats of weights. q8 and q4 are our own; each of the others holds one of GGUF's
+// types without loss.
 //
 // Functions here are static for the reason that layout.h gives.
 #pragma once
@@ -27,44 +27,44 @@ enum class Format {
   iq4_xs,
   mxfp4
 };
-constexpr int kFormats = 16;
+constexpr int kFormatCount = 16;
 
-// A quantised weight is scale * (level - zero_level) + offset. A group is 32 inputs, and a span is
-// eight groups. Each group has:
+// A quantised weight is scale * (level - zero_level) + offset, where the level is its integer code.
+// A group is 32 inputs, and a span is eight groups. Scaling says what each group has:
 enum class Scaling {
   none,
   plain,          // a scale
   power,          // a scale that is a power of two, as a float's exponent
   offset,         // a scale and an offset
   nested,         // a scale that is a small integer times its span's scale
-  nested_offset,  // such a scale and such an offset
-  nested_halves,  // such a scale for each of its halves
-  nested_zero,    // such a scale, and a zero level of its own
+  nested_offset,  // a nested scale and a nested offset
+  nested_halves,  // a nested scale for each half of the group
+  nested_zero,    // a nested scale, and a zero level of its own
   rotated,        // only its span's scale; weights and inputs are rotated as hadamard.h says
 };
 
-// In some formats, the stored bits choose a level from a table. It is repeated to fill a vector.
-struct alignas(64) Levels {
-  constexpr Levels(const int8_t (&values)[16], int zero) {
+// The lookup table of a format whose stored bits are indices. It is repeated to fill a vector.
+struct alignas(64) LevelTable {
+  constexpr LevelTable(const int8_t (&values)[16], int zero) {
     for (int i = 0; i < 64; ++i) bytes[i] = uint8_t(values[i % 16] + zero);
   }
 
   uint8_t bytes[64] = {};
 };
 
-constexpr Levels kIq4Levels = {
+constexpr LevelTable kIq4Levels = {
     {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}, 128};
 // Twice the values of four-bit floats.
-constexpr Levels kFp4Levels = {{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}, 16};
+constexpr LevelTable kFp4Levels = {{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}, 16};
 
-struct Traits {
+struct FormatTraits {
   const char* name;
   int bits;
   Scaling scaling;
-  int table_bits = 0;  // of the levels in its table, if it has one
+  int table_bits = 0;  // bits of a level in the lookup table; 0 if there is no table
 };
 
-constexpr Traits kTraits[kFormats] = {
+constexpr FormatTraits kTraits[kFormatCount] = {
     {"q8", 8, Scaling::rotated},         {"q4", 4, Scaling::nested_zero},
     {"bf16", 16, Scaling::none},         {"f16", 16, Scaling::none},
     {"f32", 32, Scaling::none},          {"q8_0", 8, Scaling::plain},
@@ -92,7 +92,7 @@ static constexpr bool is_ggml(Format format) {
   return !is_float(format) && scaling(format) < Scaling::nested_zero;
 }
 static constexpr bool has_table(Format format) { return kTraits[int(format)].table_bits > 0; }
-static constexpr const Levels& table_of(Format format) {
+static constexpr const LevelTable& table_of(Format format) {
   return format == Format::mxfp4 ? kFp4Levels : kIq4Levels;
 }
 static constexpr int level_bits(Format format) {
@@ -102,7 +102,8 @@ static constexpr int zero_level(Format format) {
   return has_offsets(format) ? 0 : 1 << (level_bits(format) - 1);
 }
 
-// What each group has of its own: so many f16 numbers, or else so many bytes.
+// A group stores its scale and offset either as f16 numbers ("halves") or as bytes ("factors").
+// These functions count the halves and factors of a group, and the halves of a span.
 static constexpr int group_halves(Format format) {
   return scaling(format) == Scaling::plain ? 1 : scaling(format) == Scaling::offset ? 2 : 0;
 }
@@ -116,13 +117,13 @@ static constexpr int span_halves(Format format) {
 }
 
 // A group of q4 has one byte: its scale less one in the low nibble, and its zero level in the high.
-constexpr int kLargestQ4Scale = 16;
+constexpr int kMaxQ4Scale = 16;
 
 // Calls `body` with the format as a type that converts to a constant.
 template <int kIndex = 0, class Body>
 static inline __attribute__((always_inline)) void with_format(Format format, Body body) {
   if (format == Format(kIndex)) return body(std::integral_constant<Format, Format(kIndex)>());
-  if constexpr (kIndex + 1 < kFormats) with_format<kIndex + 1>(format, body);
+  if constexpr (kIndex + 1 < kFormatCount) with_format<kIndex + 1>(format, body);
 }
 
 }  // namespace forerun

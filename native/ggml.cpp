@@ -3,7 +3,8 @@
 namespace forerun {
 namespace {
 
-constexpr uint16_t kSignBit = 0x8000, kNan = 0x7e00;
+constexpr uint16_t kSignBit = 0x8000;
+constexpr uint16_t kNan = 0x7e00;
 
 int block_bytes(Format format) {
   const int level_bytes = kGroup * bits(format) / 8;
@@ -13,13 +14,14 @@ int block_bytes(Format format) {
   return kSpanGroups * level_bytes + (has_offsets(format) ? 16 : 18);
 }
 
-// A scale, perhaps an offset, perhaps 32 fifth bits, and then the bytes or nibbles.
-Group from_small_block(Format format, const uint8_t* block) {
-  Group group = {};
-  const int head = has_offsets(format) ? 4 : 2;
-  std::memcpy(group.halves, block, head);
-  const uint32_t fifths = bits(format) == 5 ? read_unaligned<uint32_t>(block + head) : 0;
-  const uint8_t* bytes = block + head + (bits(format) == 5 ? 4 : 0);
+// A 32-weight block has a scale, perhaps an offset, perhaps 32 fifth bits, and then bytes or
+// nibbles.
+WeightGroup from_small_block(Format format, const uint8_t* block) {
+  WeightGroup group = {};
+  const int header_bytes = has_offsets(format) ? 4 : 2;
+  std::memcpy(group.halves, block, header_bytes);
+  const uint32_t fifths = bits(format) == 5 ? read_unaligned<uint32_t>(block + header_bytes) : 0;
+  const uint8_t* bytes = block + header_bytes + (bits(format) == 5 ? 4 : 0);
   for (int i = 0; i < kGroup; ++i) {
     group.levels[i] = bits(format) == 8
                           ? bytes[i] ^ 0x80
@@ -28,9 +30,10 @@ Group from_small_block(Format format, const uint8_t* block) {
   return group;
 }
 
-// Two f16, twelve bytes of six-bit scales and minima, perhaps 32 bytes of fifth bits, and nibbles.
-Group from_q4_or_q5_k(Format format, const uint8_t* block, int index) {
-  Group group = {};
+// A Q4_K or Q5_K block has two f16, twelve bytes of six-bit scales and minima, 32 bytes of fifth
+// bits (Q5_K only), and nibbles.
+WeightGroup from_q4_or_q5_k(Format format, const uint8_t* block, int index) {
+  WeightGroup group = {};
   std::memcpy(group.halves, block, 4);
   group.halves[1] ^= kSignBit;  // the minimum is subtracted
   for (int which = 0; which < 2; ++which) {
@@ -47,9 +50,10 @@ Group from_q4_or_q5_k(Format format, const uint8_t* block, int index) {
   return group;
 }
 
-// 128 bytes of nibbles, 64 of upper bits, 16 scales and an f16. Each half of the block is apart.
-Group from_q6_k(const uint8_t* block, int index) {
-  Group group = {};
+// A Q6_K block has 128 bytes of nibbles, 64 of upper bits, 16 scales and an f16. The block's two
+// halves are interleaved separately.
+WeightGroup from_q6_k(const uint8_t* block, int index) {
+  WeightGroup group = {};
   std::memcpy(group.factors, block + 192 + 2 * index, 2);
   std::memcpy(group.halves, block + 208, 2);
   const uint8_t* nibbles = block + index / 4 * 64 + index % 2 * kGroup;
@@ -61,22 +65,23 @@ Group from_q6_k(const uint8_t* block, int index) {
   return group;
 }
 
-void read_nibbles(const uint8_t* bytes, Group& group) {
+void read_nibbles(const uint8_t* bytes, WeightGroup& group) {
   for (int i = 0; i < kGroup; ++i) group.levels[i] = bytes[i % 16] >> (i / 16 * 4) & 15;
 }
 
-// An exponent, and nibbles. Our levels are doubled. What is left of 2^-126 then becomes zero.
-Group from_mxfp4(const uint8_t* block) {
-  Group group = {};
+// An MXFP4 block has an exponent and nibbles. Our levels are doubled, so the exponent drops by one,
+// and a scale of 2^-126 or less becomes zero.
+WeightGroup from_mxfp4(const uint8_t* block) {
+  WeightGroup group = {};
   group.factors[0] = int8_t(larger(block[0] - 1, 0));
-  if (block[0] > 127 + 15) group.halves[0] = kNan;  // as large as no other format holds
+  if (block[0] > 127 + 15) group.halves[0] = kNan;  // larger than any other format can hold
   read_nibbles(block + 1, group);
   return group;
 }
 
-// An f16, the upper two and the lower four bits of eight scales, and nibbles.
-Group from_iq4_xs(const uint8_t* block, int index) {
-  Group group = {};
+// An IQ4_XS block has an f16, the upper two and the lower four bits of eight scales, and nibbles.
+WeightGroup from_iq4_xs(const uint8_t* block, int index) {
+  WeightGroup group = {};
   std::memcpy(group.halves, block, 2);
   const int upper = read_unaligned<uint16_t>(block + 2) >> (2 * index) & 3;
   group.factors[0] = int8_t((upper << 4 | (block[4 + index / 2] >> (index % 2 * 4) & 15)) - 32);
@@ -90,7 +95,7 @@ size_t ggml_row_bytes(Format format, int inputs) {
   return size_t(inputs / ggml_block_inputs(format)) * block_bytes(format);
 }
 
-Group ggml_group(Format format, const uint8_t* row, int group) {
+WeightGroup ggml_group(Format format, const uint8_t* row, int group) {
   const int index = has_span_scale(format) ? group / kSpanGroups : group;
   const uint8_t* block = row + size_t(index) * block_bytes(format);
   if (format == Format::mxfp4) return from_mxfp4(block);

@@ -1,4 +1,4 @@
-// Reads the quantised blocks of GGUF files.
+// Reads the quantisation blocks of GGUF files.
 #pragma once
 
 #include "group.h"
@@ -7,9 +7,9 @@ namespace forerun {
 
 constexpr int ggml_block_inputs(Format format) { return has_span_scale(format) ? kSpan : kGroup; }
 
-// `inputs` is a multiple of that.
+// `inputs` must be a multiple of ggml_block_inputs(format).
 size_t ggml_row_bytes(Format format, int inputs);
 
-Group ggml_group(Format format, const uint8_t* row, int group);
+WeightGroup ggml_group(Format format, const uint8_t* row, int group);
 
 }  // namespace forerun

@@ -1,12 +1,12 @@
-// One output's weights for one group of inputs: the form in which quantised formats meet.
+// One output's weights for one group of inputs: the common form of all quantised formats.
 #pragma once
 
 #include "rounding.h"
 
 namespace forerun {
 
-struct Group {
-  uint8_t levels[kGroup];  // or places in the format's table
+struct WeightGroup {
+  uint8_t levels[kGroup];  // or indices into the format's table
   uint16_t halves[2];      // f16: for the scale, and for the offset
   int8_t factors[2];       // for the scale, and for the offset or second scale; or an exponent
 

@@ -1,16 +1,16 @@
-// The rotation that lets a whole span share one scale.
+// The Hadamard rotation that lets a whole span share one scale.
 //
-// A few inputs are far larger than the rest, and would leave their neighbours no levels. So q8's
-// inputs are multiplied by fixed signs and an orthonormal Hadamard matrix, which spreads them out.
-// The weights are rotated alike when they are packed, so the product stays what it was.
+// A few inputs are far larger than the rest, and would take up the whole quantisation range. So
+// q8's inputs are multiplied by fixed signs and an orthonormal Hadamard matrix, which spreads them
+// out. The weights are rotated alike when they are packed, so the product stays what it was.
 #pragma once
 
 #include "layout.h"
 
 namespace forerun {
 
-// Without these, inputs of one sign would all add up in one place. They are a bent function of the
-// index, so a constant is spread evenly.
+// Without sign flips, inputs of one sign would all add up in one element. The signs are a bent
+// function of the index, so a constant vector is spread evenly.
 struct alignas(64) RotationSigns {
   constexpr RotationSigns() {
     for (int i = 0; i < kSpan; ++i) values[i] = __builtin_parity(i & i >> 1 & 0x55) ? -1 : 1;
@@ -21,7 +21,7 @@ struct alignas(64) RotationSigns {
 constexpr RotationSigns kRotationSigns;
 
 // Calls body(first input, size as a constant, 1 / sqrt(size)) for each run of a span that is
-// rotated by itself. A short span has one for each bit of its number of groups.
+// rotated by itself. A short span has one run for each set bit of its number of groups.
 template <int kGroups = kSpanGroups, class Body>
 static inline __attribute__((always_inline)) void for_each_rotated_run(int groups, Body body) {
   constexpr float kNorm = (kGroups & 10 ? 1 : 1.41421356f) / (kGroups > 2 ? 16 : 8);

@@ -10,12 +10,13 @@ namespace {
 
 template <class Number>
 void copy_slot(const HeadCache& cache, int from, int to) {
-  const SlotNumbers<Number> old(cache, from), place(cache, to);
+  const SlotNumbers<Number> source(cache, from), target(cache, to);
   for (int first = 0; first < cache.head_dim; first += kGroup) {
     for (int i = 0; i < kGroup; i += 2) {
-      std::memcpy(place.key_pair(first + i), old.key_pair(first + i), 2 * sizeof(Number));
+      std::memcpy(target.key_pair(first + i), source.key_pair(first + i), 2 * sizeof(Number));
     }
-    for (int i = 0; i < kGroup; ++i) place.value(first / kGroup, i) = old.value(first / kGroup, i);
+    for (int i = 0; i < kGroup; ++i)
+      target.value(first / kGroup, i) = source.value(first / kGroup, i);
   }
   if (cache.quantised) std::memcpy(scale_word_at(cache, to), scale_word_at(cache, from), 4);
 }

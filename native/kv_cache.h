@@ -28,7 +28,7 @@ class KvMemory {
 
   int pages() const { return pages_; }
 
-  // The next layer's share.
+  // Allocates the next layer's share of every page.
   KvCache take(int kv_heads, int head_dim, bool quantised = false);
 
   void check_move(const std::vector<int>& pages, const std::vector<int>& sources, int first) const;

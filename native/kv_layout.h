@@ -1,4 +1,4 @@
-// What a KV page holds. Functions here are static for the reason that layout.h gives.
+// The layout of a KV page. Functions here are static for the reason that layout.h gives.
 //
 // For each layer and KV head there is a piece of keys, and then a piece of values. A piece has a
 // patch for each 32 dimensions, the last padded with zeros. A patch of keys is [pair of
@@ -8,8 +8,8 @@
 //
 // A slot has two scales of its own, so that its bytes depend on no other slot. They are bf16: the
 // key's in the low half of a word, and the value's in the high. In a quantised cache the slots'
-// words lie between the two pieces. At 16 bits a word takes no room: its bits are the lowest ones
-// of the key's first 32 numbers.
+// words lie between the two pieces. At 16 bits the word takes no extra room: it is hidden in the
+// lowest bits of the key's first 32 numbers.
 #pragma once
 
 #include "layout.h"
@@ -18,11 +18,14 @@ namespace forerun {
 
 constexpr int kPageSlots = 32;
 
-// A key and a query are scaled by their lengths, so that no product of the two passes 2^31. The
-// room is for rounding.
-constexpr float kKeyLength = 32000;
-// Values leave two bits to the sum of the weights that multiply them.
-constexpr float kLargestValue = 8191, kLargestWeight = 32767, kWeightSum = 262000;
+// Keys and queries are scaled to this L2 norm, so that no dot product exceeds 2^31. The margin is
+// for rounding. On Zen 5, 8-bit queries, keys, weights and values gave 1.35 times the KL
+// divergence, and could save at most 13% of the prefill of 8,000 tokens.
+constexpr float kMaxKeyNorm = 32000;
+// Values use 14 of their 16 bits, so that kMaxValue * kMaxWeightSum is under 2^31.
+constexpr float kMaxValue = 8191;
+constexpr float kMaxWeight = 32767;      // one softmax weight
+constexpr float kMaxWeightSum = 262000;  // a query's weights in one attention block
 
 static constexpr size_t piece_bytes(int head_dim, bool quantised) {
   return size_t(padded(head_dim)) * kPageSlots * (quantised ? 1 : 2);
@@ -51,12 +54,14 @@ static inline uint8_t* scale_word_at(const HeadCache& cache, int slot) {
   return key_piece(cache, slot) + piece_bytes(cache.head_dim, true) + slot % kPageSlots * 4;
 }
 
-// In numbers: a patch, and the distance from one of its pairs to the next.
-constexpr int kPatchNumbers = kGroup * kPageSlots, kPairStride = 2 * kPageSlots;
+// Counted in numbers, not bytes: a patch's size, and the distance from one of its pairs to the
+// next.
+constexpr int kPatchNumbers = kGroup * kPageSlots;
+constexpr int kPairStride = 2 * kPageSlots;
 
 namespace {
 
-// Where a slot's numbers lie. `Number` is int16_t, or int8_t in a quantised cache.
+// Addresses a slot's key and value. `Number` is int16_t, or int8_t in a quantised cache.
 template <class Number>
 class SlotNumbers {
  public:
@@ -65,7 +70,7 @@ class SlotNumbers {
         values_(reinterpret_cast<Number*>(key_piece(cache, slot) + values_offset(cache)) +
                 slot % kLanes * kPairStride + slot % kPageSlots / kLanes) {}
 
-  // Of an even dimension. The next one's number follows it.
+  // The key's numbers for an even `dimension` and the one after it.
   FORERUN_INLINE Number* key_pair(size_t dimension) const {
     return keys_ + dimension / 2 * kPairStride;
   }

@@ -14,12 +14,12 @@ void put(const uint8_t* address, const void* from, size_t bytes) {
   std::memcpy(const_cast<uint8_t*>(address), from, bytes);
 }
 
-const uint8_t* half_at(Format format, const Block& block, int lane, int number) {
+const uint8_t* half_at(Format format, const WeightBlock& block, int lane, int number) {
   return (has_span_scale(format) ? block.span_scales : block.extras) + number * kHalvesBytes +
          lane * 2;
 }
 
-bool store_group(Format format, const Group& group, int lane, const Block& block) {
+bool store_group(Format format, const WeightGroup& group, int lane, const WeightBlock& block) {
   uint32_t quads[kQuads], lines[kQuads] = {}, highs[2] = {};
   std::memcpy(quads, group.levels, kGroup);
   for (int quad = 0; quad < kQuads; ++quad) {
@@ -46,8 +46,8 @@ bool store_group(Format format, const Group& group, int lane, const Block& block
   return group.is_finite();
 }
 
-Group load_group(Format format, int lane, const Block& block) {
-  Group group = {};
+WeightGroup load_group(Format format, int lane, const WeightBlock& block) {
+  WeightGroup group = {};
   for (int quad = 0; quad < kQuads; ++quad) {
     auto levels =
         read_unaligned<uint32_t>(line_of(format, block, quad % block_lines(format)) + lane * 4);
@@ -68,7 +68,7 @@ Group load_group(Format format, int lane, const Block& block) {
   return group;
 }
 
-bool store_floats(Format format, const float* weights, int lane, const Block& block) {
+bool store_floats(Format format, const float* weights, int lane, const WeightBlock& block) {
   for (int i = 0; i < kGroup; ++i) {
     const uint16_t half = (format == Format::bf16 ? float_to_bf16 : float_to_half)(weights[i]);
     const void* value = format == Format::f32 ? static_cast<const void*>(weights + i) : &half;
@@ -78,7 +78,7 @@ bool store_floats(Format format, const float* weights, int lane, const Block& bl
          std::isfinite(half_to_float(float_to_half(largest_magnitude(weights))));
 }
 
-void load_floats(Format format, int lane, const Block& block, float* weights) {
+void load_floats(Format format, int lane, const WeightBlock& block, float* weights) {
   if (!is_float(format)) return load_group(format, lane, block).to_floats(format, weights);
   for (int i = 0; i < kGroup; ++i) {
     const uint8_t* address = float_at(format, block, lane, i);
@@ -89,13 +89,14 @@ void load_floats(Format format, int lane, const Block& block, float* weights) {
   }
 }
 
-// One output's share of one span, and where it lies.
-struct SpanPlace {
+// One output's weights for one span, and where they are packed.
+struct SpanLocation {
   int row, first_input, groups, lane;
-  Block first;
+  WeightBlock first;
 };
 
-// `store(format, place)` also gets the rows that pad the last panels.
+// Calls store(format, location) for each span of each row, including rows that pad the last panels.
+// Returns false if any call does.
 template <class Store>
 bool for_each_span(const Matrix& matrix, int first, int count, Pool& pool, Store store) {
   std::atomic<bool> representable{true};
@@ -103,7 +104,7 @@ bool for_each_span(const Matrix& matrix, int first, int count, Pool& pool, Store
     pool.run(
         padded(count) / kLanes, [&](int panel, int) __attribute__((flatten)) {
           for (int input = 0; input < matrix.inputs; input += kSpan) {
-            const Block block = block_at(matrix, first / kLanes + panel, input / kGroup);
+            const WeightBlock block = block_at(matrix, first / kLanes + panel, input / kGroup);
             const int groups = smaller(ceil_div(matrix.inputs - input, kGroup), kSpanGroups);
             for (int lane = 0; lane < kLanes; ++lane) {
               if (!store(format, {panel * kLanes + lane, input, groups, lane, block})) {
@@ -119,18 +120,18 @@ bool for_each_span(const Matrix& matrix, int first, int count, Pool& pool, Store
 }  // namespace
 
 bool pack(const Matrix& matrix, int first, int count, const float* weights, Pool& pool) {
-  return for_each_span(matrix, first, count, pool, [&](Format format, const SpanPlace& at) {
+  return for_each_span(matrix, first, count, pool, [&](Format format, const SpanLocation& at) {
     float span[kSpan] = {};
     if (at.row < count) {
       std::copy_n(weights + size_t(at.row) * matrix.inputs + at.first_input,
                   smaller(kSpan, matrix.inputs - at.first_input), span);
     }
     if (!std::isfinite(largest_magnitude(span, kSpan))) return false;
-    Group groups[kSpanGroups] = {};
+    WeightGroup groups[kSpanGroups] = {};
     if (!is_float(format)) quantise(format, span, at.groups, groups);
     bool fits = true;
     for (int group = 0; group < at.groups; ++group) {
-      const Block block = neighbour(format, at.first, group, 0);
+      const WeightBlock block = neighbour(format, at.first, group, 0);
       fits &= is_float(format) ? store_floats(format, span + group * kGroup, at.lane, block)
                                : store_group(format, groups[group], at.lane, block);
     }
@@ -140,12 +141,12 @@ bool pack(const Matrix& matrix, int first, int count, const float* weights, Pool
 
 bool pack_ggml(const Matrix& matrix, int first, int count, const uint8_t* rows, Pool& pool) {
   const size_t row_bytes = ggml_row_bytes(matrix.format, matrix.inputs);
-  return for_each_span(matrix, first, count, pool, [&](Format format, const SpanPlace& at) {
+  return for_each_span(matrix, first, count, pool, [&](Format format, const SpanLocation& at) {
     bool fits = is_ggml(format);
     for (int group = 0; group < at.groups && fits; ++group) {
       const int index = at.first_input / kGroup + group;
-      const Group found =
-          at.row < count ? ggml_group(format, rows + at.row * row_bytes, index) : Group{};
+      const WeightGroup found =
+          at.row < count ? ggml_group(format, rows + at.row * row_bytes, index) : WeightGroup{};
       fits = store_group(format, found, at.lane, neighbour(format, at.first, group, 0));
     }
     return fits;
@@ -155,7 +156,7 @@ bool pack_ggml(const Matrix& matrix, int first, int count, const uint8_t* rows, 
 void unpack_row(const Matrix& matrix, int output, float* weights) {
   for (int input = 0; input < matrix.inputs; input += kSpan) {
     const int size = smaller(kSpan, matrix.inputs - input), groups = ceil_div(size, kGroup);
-    const Block first = block_at(matrix, output / kLanes, input / kGroup);
+    const WeightBlock first = block_at(matrix, output / kLanes, input / kGroup);
     float span[kSpan];
     for (int group = 0; group < groups; ++group) {
       load_floats(matrix.format, output % kLanes, neighbour(matrix.format, first, group, 0),

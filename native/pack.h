@@ -1,4 +1,4 @@
-// Between rows of weights and the packed layout of layout.h.
+// Converts between rows of weights and the packed layout of layout.h.
 #pragma once
 
 #include "layout.h"
@@ -8,10 +8,11 @@ namespace forerun {
 
 // Packs `count` outputs of `matrix`, from `first` on, into its (writable) data. `first` is a
 // multiple of kGroup, and so is `count` unless these are the last. Returns false if a weight is not
-// finite, or is too large for the format, which is a float format, q8, q4, q8_0, q5 or q4_0.
+// finite, or is too large for the format. The format must be a float format, q8, q4, q8_0, q5 or
+// q4_0.
 bool pack(const Matrix& matrix, int first, int count, const float* weights, Pool& pool);
 
-// The same from rows of GGUF's blocks of the matrix's own quantised format, without any rounding.
+// Like `pack`, but losslessly from GGUF rows that are already in the matrix's quantised format.
 bool pack_ggml(const Matrix& matrix, int first, int count, const uint8_t* rows, Pool& pool);
 
 // Writes the matrix.inputs weights of one output.

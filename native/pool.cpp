@@ -10,13 +10,15 @@ namespace forerun {
 namespace {
 
 constexpr int kMaxThreads = 1024;
+// The fields of job_state_: workers inside the job, whether it is open, and the job's number.
 constexpr uint64_t kInsideMask = 0xffff;
 constexpr uint64_t kOpen = uint64_t(1) << 16;
 constexpr int kJobShift = 17;
 
-// Long enough to bridge the Python between two passes, short enough that an idle engine is idle.
+// How long an idle worker spins before it sleeps: long enough to bridge the Python code between two
+// passes, short enough that an idle engine uses no CPU.
 constexpr auto kSpinTime = std::chrono::milliseconds(1);
-// Some tens of microseconds. After that, a waiting thread offers its core to others.
+// A waiting thread yields its core after this many spins, which take some tens of microseconds.
 constexpr int kSpinsPerYield = 1024;
 
 void relax(int spins) {
@@ -43,7 +45,7 @@ Pool::Pool(int threads) : shares_(checked(threads)) { start(); }
 Pool::~Pool() { stop(); }
 
 std::unique_lock<std::mutex> Pool::reserve() {
-  std::unique_lock lock(user_);
+  std::unique_lock lock(caller_mutex_);
   if (lacks_workers()) {
     stop();
     start();
@@ -58,7 +60,7 @@ void Pool::start() {
   workers_->forks = forks;
   try {
     for (int thread = 1; thread < threads(); ++thread) {
-      workers_->threads.emplace_back([this, thread] { serve(thread); });
+      workers_->threads.emplace_back([this, thread] { worker_loop(thread); });
     }
   } catch (...) {
     stop();
@@ -67,7 +69,7 @@ void Pool::start() {
 }
 
 void Pool::stop() {
-  // Those of a parent process are leaked, since even their destructors would wait for ever.
+  // Workers inherited through a fork are leaked, since even their destructors would wait for ever.
   if (lacks_workers()) return void(workers_.release());
   {
     std::lock_guard lock(workers_->sleep);
@@ -80,6 +82,7 @@ void Pool::stop() {
 
 void Pool::dispatch(int tasks, const void* context, Call call) {
   if (task_counts) task_counts->push_back(tasks);
+  // Running other small jobs on one thread too was no faster on Zen 4.
   if (tasks <= 1 || threads() == 1) {
     for (int task = 0; task < tasks; ++task) call(context, task, 0);
     return;
@@ -90,21 +93,22 @@ void Pool::dispatch(int tasks, const void* context, Call call) {
     shares_[thread].next.store(int(int64_t(tasks) * thread / threads()), std::memory_order_relaxed);
     shares_[thread].end = int(int64_t(tasks) * (thread + 1) / threads());
   }
-  state_ = ((state_ >> kJobShift) + 1) << kJobShift | kOpen;
+  job_state_ = ((job_state_ >> kJobShift) + 1) << kJobShift | kOpen;
   if (workers_->sleepers > 0) {
     std::lock_guard lock(workers_->sleep);
     workers_->wake.notify_all();
   }
-  work(0);
-  state_ &= ~kOpen;
-  for (int spins = 1; state_ & kInsideMask; ++spins) relax(spins);
+  run_tasks(0);
+  job_state_ &= ~kOpen;
+  for (int spins = 1; job_state_ & kInsideMask; ++spins) relax(spins);
 }
 
-void Pool::work(int thread) {
+void Pool::run_tasks(int thread) {
   for (int step = 0; step < threads(); ++step) {
     Share& share = shares_[(thread + step) % threads()];
     for (int left; (left = share.end - share.next.load(std::memory_order_relaxed)) > 0;) {
-      // A claim waits for all earlier stores, so there are few until the share runs out.
+      // An atomic claim waits for all earlier stores, so take many tasks at first and fewer near
+      // the end.
       const int count = left / 4 + 1;
       const int first = share.next.fetch_add(count, std::memory_order_relaxed);
       for (int task = first; task < std::min(first + count, share.end); ++task) {
@@ -114,22 +118,22 @@ void Pool::work(int thread) {
   }
 }
 
-void Pool::serve(int thread) {
+void Pool::worker_loop(int thread) {
   for (uint64_t job = 0; !workers_->stopping;) {
     await_job_after(job);
-    uint64_t state = state_;
-    while ((state & kOpen) && !state_.compare_exchange_weak(state, state + 1)) {
+    uint64_t job_state = job_state_;
+    while ((job_state & kOpen) && !job_state_.compare_exchange_weak(job_state, job_state + 1)) {
     }
-    job = state >> kJobShift;
-    if (state & kOpen) {
-      work(thread);
-      --state_;
+    job = job_state >> kJobShift;
+    if (job_state & kOpen) {
+      run_tasks(thread);
+      --job_state_;
     }
   }
 }
 
 void Pool::await_job_after(uint64_t job) {
-  const auto ready = [&] { return state_ >> kJobShift != job || workers_->stopping; };
+  const auto ready = [&] { return job_state_ >> kJobShift != job || workers_->stopping; };
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   for (int spins = 1; !ready(); ++spins) {
     relax(spins);

@@ -1,4 +1,4 @@
-// Threads that share out numbered tasks.
+// A work-stealing thread pool for numbered tasks.
 #pragma once
 
 #include <atomic>
@@ -14,7 +14,7 @@ namespace forerun {
 
 // Each thread starts on a contiguous share of the tasks, so that it reads weights as one stream,
 // and then helps with the others' shares. The caller works too and waits only for threads that
-// joined in, so one that is asleep or has lost its core delays nobody.
+// joined in, so a thread that is asleep or descheduled delays nobody.
 class Pool {
  public:
   explicit Pool(int threads);
@@ -22,7 +22,7 @@ class Pool {
 
   int threads() const { return int(shares_.size()); }
 
-  // Hold this while calling run(). In a forked process, it starts the threads anew.
+  // Locks the pool; hold the lock while calling run(). After a fork, this restarts the threads.
   std::unique_lock<std::mutex> reserve();
 
   // Calls body(task, thread) once for each task. The body must not throw.
@@ -33,7 +33,7 @@ class Pool {
     });
   }
 
-  std::optional<std::vector<int>> task_counts;  // if there is one, each job adds its own
+  std::optional<std::vector<int>> task_counts;  // if set, each run() appends its task count
 
  private:
   using Call = void (*)(const void*, int, int);
@@ -42,20 +42,21 @@ class Pool {
     int end = 0;
   };
 
-  // What a fork spoils: the child has none of the threads, and their lock may be held for good.
+  // Everything that a fork invalidates: the child has no threads, and their lock may be held for
+  // ever.
   struct alignas(128) Workers {
     std::vector<std::thread> threads;
     std::mutex sleep;
     std::condition_variable wake;
     std::atomic<int> sleepers{0};
     std::atomic<bool> stopping{false};
-    int forks = 0;  // how many lay behind the process that started them
+    int forks = 0;  // the fork count when the threads were started
   };
 
   void start();
   void dispatch(int tasks, const void* context, Call call);
-  void work(int thread);
-  void serve(int thread);
+  void run_tasks(int thread);
+  void worker_loop(int thread);
   void await_job_after(uint64_t job);
   void stop();
   bool lacks_workers() const;
@@ -65,8 +66,8 @@ class Pool {
   const void* context_ = nullptr;
   Call call_ = nullptr;
   // The job's number, whether it can still be joined, and how many workers are inside it.
-  alignas(128) std::atomic<uint64_t> state_{0};
-  alignas(128) std::mutex user_;
+  alignas(128) std::atomic<uint64_t> job_state_{0};
+  alignas(128) std::mutex caller_mutex_;
 };
 
 }  // namespace forerun

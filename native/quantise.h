@@ -10,8 +10,8 @@
 namespace forerun {
 namespace {
 
-// Under 8 bits the largest weight takes the lowest level, whatever its sign, so that all are used.
-void quantise_narrow(Format format, const float* weights, Group& group) {
+// Below 8 bits the largest weight takes the lowest level, whatever its sign, so no level is wasted.
+void quantise_narrow(Format format, const float* weights, WeightGroup& group) {
   const float magnitude = largest_magnitude(weights);
   const bool positive = std::find(weights, weights + kGroup, magnitude) != weights + kGroup;
   const int zero = zero_level(format);
@@ -24,17 +24,17 @@ void quantise_narrow(Format format, const float* weights, Group& group) {
   }
 }
 
-// Divides a span by a scale that leaves no weight beyond `reach`, and returns that scale as f16.
-uint16_t divide_by_scale(float* span, float reach) {
-  const float least = largest_magnitude(span, kSpan) / reach;
-  uint16_t scale = float_to_half(least);
-  scale += half_to_float(scale) < least;
+// Divides a span by a scale that leaves no weight beyond `limit`, and returns that scale as f16.
+uint16_t divide_by_scale(float* span, float limit) {
+  const float min_scale = largest_magnitude(span, kSpan) / limit;
+  uint16_t scale = float_to_half(min_scale);
+  scale += half_to_float(scale) < min_scale;
   const float inverse = scale ? 1 / half_to_float(scale) : 0;
   for (int i = 0; i < kSpan; ++i) span[i] *= inverse;
   return scale;
 }
 
-// In an order that vectorises.
+// Sums term(i) over a group, in an order that vectorises.
 template <class Term>
 float sum_over_group(Term term) {
   float sums[4] = {};
@@ -45,8 +45,8 @@ float sum_over_group(Term term) {
 }
 
 // Tries the scales around the one that just covers the weights. Errors count for more in large
-// weights. Each level times its scale has to fit a signed byte, as which the kernels unpack it.
-void quantise_q4(const float* weights, Group& group) {
+// weights. Each level times its scale must fit a signed byte, because the kernels unpack it to one.
+void quantise_q4(const float* weights, WeightGroup& group) {
   float lowest = 0, highest = 0;
   for (int i = 0; i < kGroup; ++i) {
     lowest = std::min(lowest, weights[i]);
@@ -54,9 +54,9 @@ void quantise_q4(const float* weights, Group& group) {
   }
   const float typical =
       std::sqrt(sum_over_group([&](int i) { return weights[i] * weights[i]; }) / kGroup);
-  const int least = std::clamp(int((highest - lowest) / 15.5f), 1, kLargestQ4Scale - 2);
+  const int min_scale = std::clamp(int((highest - lowest) / 15.5f), 1, kMaxQ4Scale - 2);
   float best = INFINITY;
-  for (int scale = least; scale <= least + 2; ++scale) {
+  for (int scale = min_scale; scale <= min_scale + 2; ++scale) {
     const float inverse = 1 / float(scale);
     const int zero = std::clamp(round_to_int(7.5f - (highest + lowest) / 2 * inverse), 0, 15);
     const float bottom = -float(smaller(zero, 128 / scale));
@@ -77,12 +77,12 @@ void quantise_q4(const float* weights, Group& group) {
   }
 }
 
-// `span` is finite, is zero beyond its groups, and gets overwritten.
-void quantise(Format format, float* span, int count, Group* groups) {
+// Quantises `count` groups. `span` must be finite and zero beyond them, and is overwritten.
+void quantise(Format format, float* span, int count, WeightGroup* groups) {
   if (format == Format::q8) rotate_weights(span, count);
   // At q4 the largest weight is eight levels of 15 from zero, and so is held exactly.
   const uint16_t scale = is_wide(format) ? divide_by_scale(span, bits(format) == 8 ? 127 : 120) : 0;
-  for (Group* group = groups; group < groups + count; ++group, span += kGroup) {
+  for (WeightGroup* group = groups; group < groups + count; ++group, span += kGroup) {
     group->halves[0] = scale;
     if (!group->is_finite()) return;
     if (format == Format::q8) {

@@ -8,8 +8,8 @@ namespace {
 
 constexpr double kLn2 = 0.6931471805599453;
 // The noise for the uniform value nearest to one is 36.74.
-constexpr double kMostNoise = 37;
-constexpr int kBlock = 64;
+constexpr double kMaxNoise = 37;
+constexpr int kScanSize = 64;  // scores that one vectorised comparison can skip
 
 // Output number `index` of the SplitMix64 generator that starts from `state`.
 uint64_t split_mix(uint64_t state, uint64_t index) {
@@ -21,7 +21,7 @@ uint64_t split_mix(uint64_t state, uint64_t index) {
 
 double gumbel(uint64_t bits) { return -std::log(-std::log((double(bits >> 12) + 0.5) * 0x1p-52)); }
 
-// -log(-log u) <= -log(1 - u), and the leading ones of u bound that. Spares most logarithms.
+// -log(-log u) <= -log(1 - u), and the leading ones of u bound that. Saves most logarithms.
 double gumbel_bound(uint64_t bits) { return kLn2 * (__builtin_clzll(~bits | 1) + 2); }
 
 bool any_above(const float* scores, int count, float floor) {
@@ -41,10 +41,10 @@ std::vector<Ranked> top_k(const float* scores, int size, int k, std::optional<ui
   std::vector<Ranked> best;
   double to_beat = -INFINITY;
   const float under_floor = std::nextafter(floor, -INFINITY);
-  for (int first = 0; first < size; first += kBlock) {
-    const int end = std::min(first + kBlock, size);
-    const float least = float(key ? to_beat - kMostNoise : to_beat);
-    if (!any_above(scores + first, end - first, std::max(least, under_floor))) continue;
+  for (int first = 0; first < size; first += kScanSize) {
+    const int end = std::min(first + kScanSize, size);
+    const float threshold = float(key ? to_beat - kMaxNoise : to_beat);
+    if (!any_above(scores + first, end - first, std::max(threshold, under_floor))) continue;
     for (int token = first; token < end; ++token) {
       double score = scores[token];
       if (std::isnan(score)) return {{token, score}};

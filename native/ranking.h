@@ -1,4 +1,4 @@
-// The best few of a row of scores, with or without Gumbel noise.
+// Top-k selection over a row of scores, with or without Gumbel noise.
 #pragma once
 
 #include <cmath>
@@ -13,12 +13,12 @@ struct Ranked {
   double score;
 };
 
-// Names the noise of one position of one seeded text.
+// The RNG key for the noise at one position of a seeded sequence.
 uint64_t noise_key(uint64_t seed, uint64_t position);
 
-// Best first; of equals, the lower token first. Minus infinity and scores under the floor are never
-// returned, and a NaN comes back alone. With a key, each of the others first gets noise that
-// depends only on the key and the token.
+// Returns the k best tokens, best first; ties go to the lower token. Minus infinity and scores
+// under `floor` are never returned, and a NaN is returned alone. With a key, each remaining score
+// first gets Gumbel noise that depends only on the key and the token.
 std::vector<Ranked> top_k(const float* scores, int size, int k, std::optional<uint64_t> key,
                           float floor = -INFINITY);
 

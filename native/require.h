@@ -4,7 +4,7 @@
 
 namespace forerun {
 
-// Python sees a ValueError.
+// Throws unless `condition` holds. Python sees a ValueError.
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }

@@ -9,7 +9,7 @@ namespace forerun {
 // Unlike lrintf, compilers vectorise it.
 constexpr float kRoundingShift = 12582912.0f;
 
-// For magnitudes under 2^22.
+// Valid for magnitudes under 2^22.
 static inline int32_t round_to_int(float value) {
   return int32_t(bits_as<uint32_t>(value + kRoundingShift) - bits_as<uint32_t>(kRoundingShift));
 }
@@ -38,13 +38,13 @@ static inline float bf16_to_float(uint16_t value) { return bits_as<float>(uint32
 // The float that has this exponent field.
 static inline float power_of_two(uint8_t field) { return bits_as<float>(uint32_t(field) << 23); }
 
-// For finite values.
+// Valid for finite values only.
 static inline uint16_t float_to_bf16(float value) {
   const uint32_t bits = bits_as<uint32_t>(value);
   return uint16_t((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-// Compared as integers, so that a NaN wins and stays visible in what is computed from it.
+// Magnitudes are compared as integers, so that a NaN wins and propagates to later results.
 static inline float largest_magnitude(const float* group, int count = kGroup) {
   int32_t largest = 0;
   for (int i = 0; i < count; ++i) {

@@ -8,7 +8,7 @@
 namespace forerun {
 namespace {
 
-// Large enough that AMX takes them, with one tile of rows and with two.
+// These sizes are large enough for AMX to be used, with one tile of rows and with two.
 constexpr int kInputs = 33 * kGroup;
 constexpr int kRowCounts[] = {kSpareRows, kSpareRows + 3};
 
@@ -21,7 +21,7 @@ std::vector<float> random_floats(int count, std::minstd_rand& random) {
 std::vector<float> product(const Kernels& kernels, const Matrix& matrix,
                            const std::vector<float>& values) {
   const int rows = int(values.size()) / kInputs;
-  Inputs inputs(kernels);
+  MatmulInputs inputs(kernels);
   inputs.reset(rows, {&matrix});
   for (int row = 0; row < rows; ++row) inputs.set_row(row, &values[row * kInputs]);
   std::vector<float> out(rows * kGroup);

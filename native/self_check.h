@@ -5,7 +5,7 @@
 
 namespace forerun {
 
-// Whether small products of q8 and q4 weights come out as the scalar kernels' do, bit for bit.
+// Whether some small quantised products match the scalar kernels' bit for bit.
 bool agrees_with_scalar(const Kernels& kernels);
 
 }  // namespace forerun

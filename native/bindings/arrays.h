@@ -1,4 +1,4 @@
-// Python's arrays, and the checks that every binding needs.
+// Array types for Python, and the checks that every binding needs.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -31,7 +31,7 @@ std::vector<float> copied(const Vector& values) {
   return {values.data(), values.data() + dimension(values.size())};
 }
 
-// A new array whose rows are padded(columns) apart.
+// Allocates a NumPy array whose rows are padded(columns) floats apart.
 FloatTable new_table(size_t rows, int columns) {
   float* data = new float[rows * padded(columns)];
   const nb::capsule owner(data,
@@ -39,7 +39,7 @@ FloatTable new_table(size_t rows, int columns) {
   return FloatTable(data, {rows, size_t(columns)}, owner, {padded(columns), 1});
 }
 
-// Runs `work` with the pool to itself and the interpreter free.
+// Runs `work` with the pool reserved and the GIL released.
 template <class Work>
 auto with_pool(Pool& pool, Work work) {
   const nb::gil_scoped_release release;

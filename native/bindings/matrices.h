@@ -15,7 +15,7 @@
 namespace forerun {
 namespace {
 
-// Only a table of n-grams has more than a dimension's worth.
+// Checks a row count. Only an n-gram table may exceed kMaxDimension.
 int table_rows(int64_t rows) {
   require(rows >= 1 && rows <= 1 << 30, "a matrix has 1 to 1073741824 rows");
   return int(rows);
@@ -32,7 +32,7 @@ Matrix checked_matrix(Format format, int64_t outputs, int64_t inputs, const uint
   return matrix;
 }
 
-// A Matrix that keeps its memory alive. Of a stack, its methods see only the first.
+// A Matrix that keeps its memory alive. In a stack, the methods see only the first matrix.
 struct OwnedMatrix {
   OwnedMatrix(Format format, int outputs, int inputs, Array<const uint8_t, 1> packed,
               std::optional<Vector> biases, int count)
@@ -69,7 +69,7 @@ struct OwnedMatrix {
     require(values.shape(1) == size_t(view.inputs), "the rows have the wrong length");
     require(values.shape(0) >= 1 && values.shape(0) <= kMaxRows, "there must be 1 to 4096 rows");
     const int rows = int(values.shape(0));
-    Inputs inputs(kernels_named(kernels));
+    MatmulInputs inputs(kernels_named(kernels));
     inputs.reset(rows, {&view});
     std::vector<float> row_values(padded(view.inputs));
     for (int row = 0; row < rows; ++row) {

@@ -1,4 +1,4 @@
-// What Python sees. Every size and id that comes from Python is checked before it is used.
+// The `_native` module. Every size and id that comes from Python is checked before it is used.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
@@ -41,7 +41,8 @@ std::vector<std::pair<int, double>> best_tokens(Vector scores, int k, std::optio
   return best;
 }
 
-// The tasks of each step that `action` gives the pool. No other thread may use it meanwhile.
+// Returns the task count of each job that `action` runs. No other thread may use the pool
+// meanwhile.
 std::vector<int> count_tasks(Pool& pool, const nb::callable& action) {
   pool.task_counts.emplace();
   action();
@@ -67,7 +68,8 @@ NB_MODULE(_native, module) {
   module.attr("GROUP") = kGroup;
 
   nb::enum_<Format> formats(module, "Format");
-  for (int index = 0; index < kFormats; ++index) formats.value(kTraits[index].name, Format(index));
+  for (int index = 0; index < kFormatCount; ++index)
+    formats.value(kTraits[index].name, Format(index));
 
   nb::class_<Pool>(module, "Pool")
       .def(nb::init<int>())
@@ -117,13 +119,13 @@ NB_MODULE(_native, module) {
            "matrices"_a, "vectors"_a, "layers"_a, "epsilon"_a, "embedding_scale"_a,
            "taps_final_norm"_a = true, "logit_cap"_a = 0, "streams"_a = nb::none());
 
-  nb::class_<State>(module, "State")
-      .def_prop_ro("length", &State::length)
-      .def_prop_ro("recent", &State::recent)
-      .def("commit", &State::commit)
-      .def("pieces", [](State& state) {
+  nb::class_<RecurrentState>(module, "State")
+      .def_prop_ro("length", &RecurrentState::length)
+      .def_prop_ro("recent", &RecurrentState::recent)
+      .def("commit", &RecurrentState::commit)
+      .def("pieces", [](RecurrentState& state) {
         std::vector<nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>> arrays;
-        for (const Piece& piece : state.pieces()) {
+        for (const StatePiece& piece : state.pieces()) {
           if (piece.bytes) arrays.push_back({piece.data, {piece.bytes}, nb::find(state)});
         }
         return arrays;
@@ -137,7 +139,7 @@ NB_MODULE(_native, module) {
            "weights"_a, "lender"_a, "kernels"_a, "pool"_a, nb::keep_alive<1, 5>())
       .def("new_state", &OwnedModel::new_state, "length"_a = 0)
       .def("settle", &OwnedModel::settle)
-      .def("checkpoint", &OwnedModel::checkpoint)
+      .def("checkpoint", &OwnedModel::snapshot)
       .def("forward", &OwnedModel::forward, "segments"_a, "taps"_a = std::vector<int>(),
            "states"_a = nb::none(), "scored"_a = std::vector<int>(), "sequences"_a = nb::tuple())
       .def("store_context", &OwnedModel::store_context)
@@ -155,9 +157,9 @@ NB_MODULE(_native, module) {
       "kv_heads"_a, "head_dim"_a, "quantised"_a = false);
   module.def(
       "state_bytes",
-      [](int trail_width, int trail_rows, size_t matrix_floats, int kv_heads, int head_dim,
+      [](int history_width, int history_rows, size_t matrix_floats, int kv_heads, int head_dim,
          int window) {
-        return StateShape{trail_width, trail_rows, matrix_floats, kv_heads, head_dim, window}
+        return StateShape{history_width, history_rows, matrix_floats, kv_heads, head_dim, window}
             .bytes();
       },
       "trail_width"_a = 0, "trail_rows"_a = 0, "matrix_floats"_a = 0, "kv_heads"_a = 0,

@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "../model.h"
-#include "owned_blocks.h"
+#include "owned_sublayers.h"
 
 namespace forerun {
 namespace {
@@ -13,14 +13,14 @@ namespace {
 constexpr size_t kMaxTaps = 64;
 
 using OwnedLayer = std::tuple<OwnedMixer, std::vector<OwnedFeedForward>, float>;
-// For each layer its gates and n-grams, and then the last gate.
+// Each layer's stream gates and n-gram embedding, and then the final gate.
 using OwnedStreams =
     std::pair<std::vector<std::pair<std::vector<OwnedGate>, std::optional<OwnedNgrams>>>,
               OwnedGate>;
 using SegmentFields =
     std::tuple<std::vector<int>, std::vector<int>, std::vector<int>, int, int, int>;
 
-// Lets Ctrl-C end a long pass. Short passes never touch the interpreter lock.
+// Lets Ctrl-C end a long pass. Short passes never touch the GIL.
 class SignalCheck {
  public:
   void operator()() {
@@ -36,7 +36,7 @@ class SignalCheck {
   Clock::time_point next_ = Clock::now() + kInterval;
 };
 
-// All of a model's weights. `matrices` and `vectors` have those that belong to no layer.
+// All of a model's weights. `matrices` and `vectors` hold the tensors that belong to no layer.
 struct OwnedWeights {
   OwnedWeights(const Matrices& matrices, const Vectors& vectors,
                const std::vector<OwnedLayer>& layers, float epsilon, float embedding_scale,
@@ -57,10 +57,10 @@ struct OwnedWeights {
              roles.values("intake_state_norm")}};
     for (const auto& [mixer, feed_forwards, scale] : layers) {
       LayerWeights& layer = view.layers.emplace_back(LayerWeights{mixer.weights, {}, scale});
-      for (const OwnedFeedForward& block : feed_forwards)
-        layer.feed_forwards.push_back(block.weights);
+      for (const OwnedFeedForward& sublayer : feed_forwards)
+        layer.feed_forwards.push_back(sublayer.weights);
     }
-    view.rough_head = roles.optional("rough_head");
+    view.rough_lm_head = roles.optional("rough_head");
     if (streams) add_streams(*streams);
   }
 
@@ -96,56 +96,59 @@ class OwnedModel {
         kv_memory_(lender.kv_memory_),
         model_(weights.view, lender.model_, kernels_named(kernels), pool) {}
 
-  State new_state(int length) const { return State(model_.state_shapes(), length); }
+  RecurrentState new_state(int length) const {
+    return RecurrentState(model_.state_shapes(), length);
+  }
 
-  State checkpoint(const State& state, int back) {
+  RecurrentState snapshot(const RecurrentState& state, int back) {
     const nb::gil_scoped_release release;
-    State copy = state;
+    RecurrentState copy = state;
     model_.settle(copy, back);
     return copy;
   }
 
-  void settle(State& state) {
+  void settle(RecurrentState& state) {
     const nb::gil_scoped_release release;
     model_.settle(state, 0);
   }
 
-  // The logits, and a row of hidden states for each row of the pass and each tap.
+  // Returns the logits, and a hidden state for each row of the pass and each tap.
   std::pair<FloatTable, FloatTable> forward(std::vector<SegmentFields> fields,
                                             const std::vector<int>& taps,
-                                            std::optional<Array<const float, 2>> states,
-                                            const std::vector<int>& scored,
-                                            const std::vector<State*>& sequences) {
+                                            std::optional<Array<const float, 2>> hidden_states,
+                                            const std::vector<int>& scored_groups,
+                                            const std::vector<RecurrentState*>& recurrent_states) {
     std::vector<Segment> segments = segments_of(std::move(fields));
-    require(sequences.size() <= segments.size(), "there are more states than segments");
-    for (size_t i = 0; i < sequences.size(); ++i) segments[i].state = sequences[i];
+    require(recurrent_states.size() <= segments.size(), "there are more states than segments");
+    for (size_t i = 0; i < recurrent_states.size(); ++i) segments[i].state = recurrent_states[i];
     const Batch batch(segments, model_.limits());
     require(taps.size() <= kMaxTaps, "a pass has more than 64 taps");
     for (int tap : taps) require(tap >= 0 && tap <= model_.layers(), "a tap is outside the layers");
-    require(!states || fits(*states, batch), "a head needs a state for each row");
-    for (size_t i = 0; i < scored.size(); ++i) {
-      require(
-          scored[i] > (i ? scored[i - 1] : -1) && scored[i] < ceil_div(model_.outputs(), kGroup),
-          "the scored groups must ascend within the outputs");
+    require(!hidden_states || fits(*hidden_states, batch), "a head needs a state for each row");
+    for (size_t i = 0; i < scored_groups.size(); ++i) {
+      require(scored_groups[i] > (i ? scored_groups[i - 1] : -1) &&
+                  scored_groups[i] < ceil_div(model_.outputs(), kGroup),
+              "the scored groups must ascend within the outputs");
     }
     FloatTable logits = new_table(batch.output_rows.size(), model_.outputs());
     FloatTable tapped = new_table(batch.rows.size() * taps.size(), model_.hidden());
     std::fill_n(tapped.data(), tapped.shape(0) * padded(model_.hidden()), 0.0f);
     {
       const nb::gil_scoped_release release;
-      model_.forward(batch, logits.data(), SignalCheck(),
-                     {states ? states->data() : nullptr, taps, tapped.data(), scored});
+      model_.forward(
+          batch, logits.data(), SignalCheck(),
+          {hidden_states ? hidden_states->data() : nullptr, taps, tapped.data(), scored_groups});
     }
     return {logits, tapped};
   }
 
-  void store_context(std::vector<SegmentFields> fields, Array<const float, 2> states) {
+  void store_context(std::vector<SegmentFields> fields, Array<const float, 2> hidden_states) {
     const std::vector<Segment> segments = segments_of(std::move(fields));
     const Batch batch(segments, model_.limits());
-    require(fits(states, batch) && model_.state_width() == model_.hidden(),
+    require(fits(hidden_states, batch) && model_.hidden_state_width() == model_.hidden(),
             "a context needs a state for each row");
     const nb::gil_scoped_release release;
-    model_.store_context(batch, states.data());
+    model_.store_context(batch, hidden_states.data());
   }
 
   void move(const std::vector<int>& pages, const std::vector<int>& sources, int first) {
@@ -163,8 +166,9 @@ class OwnedModel {
     return segments;
   }
 
-  bool fits(const Array<const float, 2>& states, const Batch& batch) const {
-    return states.shape(0) == batch.rows.size() && states.shape(1) == size_t(model_.state_width());
+  bool fits(const Array<const float, 2>& hidden_states, const Batch& batch) const {
+    return hidden_states.shape(0) == batch.rows.size() &&
+           hidden_states.shape(1) == size_t(model_.hidden_state_width());
   }
 
   OwnedWeights weights_;

@@ -16,7 +16,7 @@ constexpr bool amx_is_faster(int rows, int inputs) {
   // A second tile costs nearly as much as a full one: up to 1.1.
   if (rows == kTileRows + 1 || rows == kTileRows + 2) return false;
   // 1.0 to 1.1 for 12 rows, and 1.1 to 1.2 for 8.
-  return rows >= kFewestAmxRows;
+  return rows >= kMinAmxRows;
 }
 
 void add_amx_band(const Band& band, Totals* totals) {
@@ -30,8 +30,8 @@ void add_amx_band(const Band& band, Totals* totals) {
   });
 }
 
-// AMX cannot sum floats as the others do.
-void multiply_either(const Matrix& matrix, int group, const Prepared& inputs, float* out,
+// Chooses between AMX and AVX-512. Floats never use AMX, which would round their sums differently.
+void multiply_either(const Matrix& matrix, int group, const PreparedRows& inputs, float* out,
                      size_t stride, bool accumulate) {
   const bool taken = !is_float(matrix.format) && amx_is_faster(inputs.rows, matrix.inputs);
   (taken ? multiply<add_amx_band> : kAvx512Kernels.multiply)(matrix, group, inputs, out, stride,

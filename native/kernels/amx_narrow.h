@@ -7,12 +7,12 @@
 namespace forerun {
 namespace {
 
-constexpr int kFewestAmxRows = 13;
+constexpr int kMinAmxRows = 13;
 
-// Each height has its own code, so only even ones are used.
+// Each tile height is compiled separately, so only even heights are used.
 constexpr int even_height(int rows) { return ceil_div(tile_height(rows, kTileRows), 2) * 2; }
 
-// A lone tile has its own code, with less to count: 16 rows of q4_0 took 0.9 of the time.
+// A lone tile has its own code, with less bookkeeping: 16 rows of q4_0 took 0.9 of the time.
 template <Format kFormat, int kHeight, bool kLone>
 __attribute__((noinline)) void add_narrow_tiles(const Band& band, Totals* totals) {
   using Input = NarrowSpan<kFormat, ByteLevels>;
@@ -30,7 +30,7 @@ __attribute__((noinline)) void add_narrow_tiles(const Band& band, Totals* totals
 template <Format kFormat, bool kLone, int kHeight = kTileRows>
 FORERUN_INLINE void add_narrow_tiles_of(int height, const Band& band, Totals* totals) {
   if (height == kHeight) return add_narrow_tiles<kFormat, kHeight, kLone>(band, totals);
-  if constexpr (kHeight > even_height(kLone ? kFewestAmxRows : kTileRows + 1)) {
+  if constexpr (kHeight > even_height(kLone ? kMinAmxRows : kTileRows + 1)) {
     add_narrow_tiles_of<kFormat, kLone, kHeight - 2>(height, band, totals);
   }
 }

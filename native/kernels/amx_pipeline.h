@@ -1,8 +1,9 @@
 // The inner loop of the narrow AMX products: two panels of weights times one band of rows.
 //
 // A step is one group of inputs for one tile of rows. The tiles multiply it, their sums are stored
-// during the next step, and vector code scales them during the one after that. Steps take turns
-// with two sets of tile registers for sums and inputs.
+// during the next step, and vector code scales them during the one after that. Steps alternate
+// between two sets of tile registers for sums and inputs. On Emerald Rapids, one panel at a time
+// took up to 1.4 times as long.
 #pragma once
 
 #include "amx_tiles.h"
@@ -11,15 +12,16 @@
 namespace forerun {
 namespace {
 
-// What passes between the pipeline's stages. A tile load waits for stores that are still in
-// flight, so weights are unpacked kLead groups early. Their factors are needed two steps late.
+// The buffers between the pipeline's stages. A tile load waits for stores that are still in flight,
+// so weights are unpacked kLead groups early. Their factors are needed two steps late.
 struct Stages {
   static constexpr int kLead = 2;
-  static constexpr unsigned kWeightGroups = 4, kFactorGroups = 8;
+  static constexpr unsigned kWeightGroups = 4;
+  static constexpr unsigned kFactorGroups = 8;
 
-  Words weights[kWeightGroups][kSides][kQuads];
+  IntReg weights[kWeightGroups][kSides][kQuads];
   Factors factors[kFactorGroups][kSides];
-  Words sums[2][kSides][kTileRows];
+  IntReg sums[2][kSides][kTileRows];
 };
 
 template <Format kFormat>
@@ -41,7 +43,7 @@ struct Pipeline {
   }
 
  private:
-  static constexpr int kSlices = PanelPair<kFormat>::kFetchShares;
+  static constexpr int kSlices = PanelPair<kFormat>::kPrefetchShares;
 
   struct Position {
     int group = 0, tile = 0;
@@ -74,7 +76,8 @@ struct Pipeline {
                    stages.factors[group % Stages::kFactorGroups][side]);
   }
 
-  // The vector work that goes between two tile instructions. The band's tiles share the fetching.
+  // The vector work that goes between two tile instructions. The band's tiles share the
+  // prefetching.
   template <int kSlice, class Scale>
   FORERUN_INLINE void slice(const Position& at, Scale scale) const {
     if (at.tile == kSlice * tiles / kSlices) weights.template prefetch<kSlice>(at.group);
@@ -84,7 +87,8 @@ struct Pipeline {
   // Multiplies one step and stores the one before. Steps past the end give sums that nobody reads.
   //
   // On Emerald Rapids a tile load takes three to five times as long while the core's other thread
-  // is busy. Then 64 rows took 1.2 to 1.4 times as long with the tile instructions side by side.
+  // is busy. Then 64 rows took 1.2 to 1.4 times as long with no vector work between the tile
+  // instructions.
   template <int kTurn, bool kStores, class Scale>
   FORERUN_INLINE void multiply(Position& at, Scale scale) const {
     constexpr int kSums = kSumTiles + kTurn * kSides;
@@ -119,16 +123,17 @@ struct Pipeline {
   }
 
   // While the tiles work, only one port multiplies and converts vectors. So one panel's sums, which
-  // are under 2^22, undo round_to_int on the other port. That took 0.9 of the time on an idle core.
-  static FORERUN_INLINE Floats to_floats(Words sums, int side) {
-    if (side == 0) return {{to_reals(sums)}};
+  // are under 2^22, are converted on the other port, by inverting round_to_int. That took 0.9 of
+  // the time on an idle core.
+  static FORERUN_INLINE Floats to_floats(IntReg sums, int side) {
+    if (side == 0) return {{to_float_reg(sums)}};
     return add(as_floats({{sums + bits_as<uint32_t>(kRoundingShift)}}), splat(-kRoundingShift));
   }
 
   template <int kTurn, int kHeight>
   FORERUN_INLINE void multiply_and_scale(Position& multiplied, Position& scaled,
                                          Totals* totals) const {
-    // Copied, since the compiler would read them again after each tile instruction.
+    // The factors are copied, since the compiler would reload them after each tile instruction.
     Factors factors[kSides];
     for (int side = 0; side < kSides; ++side) {
       const Factors& kept = stages.factors[scaled.group % Stages::kFactorGroups][side];

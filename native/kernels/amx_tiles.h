@@ -10,10 +10,14 @@ namespace {
 constexpr int kTileRows = kSpareRows;
 
 // The first tile register of each kind.
-constexpr int kSumTiles = 0, kInputTiles = 4, kWeightTiles = 6, kTileRegisters = 8;
+constexpr int kSumTiles = 0;
+constexpr int kInputTiles = 4;
+constexpr int kWeightTiles = 6;
+constexpr int kTileRegisters = 8;
 
-// For `height` rows of `depth` inputs. Loading a configuration takes 200 cycles, and reading it 20.
-// It is read, not remembered, because another library may use the tiles on this thread.
+// Configures the tiles for `height` rows of `depth` inputs. Loading a configuration takes 200
+// cycles, and reading it 20. It is read each time because another library may use AMX on this
+// thread.
 void configure_tiles(int height, int depth) {
   TileConfig wanted = {};
   wanted.palette = 1;

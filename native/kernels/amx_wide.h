@@ -1,7 +1,7 @@
 // The wide formats' products on AMX. Its tiles sum a whole span before vector code scales it.
 //
-// A span's weights are first multiplied by their small scales. Those of the K types then need two
-// bytes, and each byte gets a product of its own.
+// A span's weights are first multiplied by their small scales. The weights of GGUF's K types then
+// need two bytes, and each byte gets a product of its own.
 #pragma once
 
 #include "amx_tiles.h"
@@ -12,23 +12,23 @@ namespace {
 template <Format kFormat>
 constexpr int kWeightBytes = is_ggml(kFormat) ? 2 : 1;
 
-// Each weight is low + 256 * high, in signed bytes. It lacks only its offset, if it has one.
+// Splits each scaled weight into low + 256 * high, in signed bytes. Any offset is left out.
 template <Format kFormat>
-FORERUN_INLINE void split_k_type(const Block& first, UnpackedSpan& low, UnpackedSpan& high) {
+FORERUN_INLINE void split_k_type(const WeightBlock& first, UnpackedSpan& low, UnpackedSpan& high) {
   for (int at = 0; at < kSpanGroups * kSides; ++at) {
     const int group = at / kSides, side = at % kSides;
     const PackedGroup<kFormat> packed = {neighbour(kFormat, first, group, side)};
     FORERUN_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) {
-      const Words scale =
+      const IntReg scale =
           part_scales<kFormat>(packed.block, quad / kQuadsPerPart<kFormat>).registers[0];
       const Shorts scales = Shorts(scale << 16 | (scale & 0xffff));
       const Shorts levels = Shorts(packed.levels(quad, 0, 0));
       const Shorts even = ((levels & 255) - uint16_t(zero_level(kFormat))) * scales;
       const Shorts odd = ((levels >> 8) - uint16_t(zero_level(kFormat))) * scales;
       const int line = group * kQuads + quad;
-      low.lines[line][side] = {{Words((even & 255) | odd << 8)}};
-      high.lines[line][side] = {{Words((even + 128) >> 8 | ((odd + 128) & 0xff00))}};
+      low.lines[line][side] = {{IntReg((even & 255) | odd << 8)}};
+      high.lines[line][side] = {{IntReg((even + 128) >> 8 | ((odd + 128) & 0xff00))}};
     }
   }
 }
@@ -36,20 +36,22 @@ FORERUN_INLINE void split_k_type(const Block& first, UnpackedSpan& low, Unpacked
 struct SignedGroup {
   PackedGroup<Format::q8> packed;
 
-  FORERUN_INLINE Words levels(int quad, int side, int at) const {
+  FORERUN_INLINE IntReg levels(int quad, int side, int at) const {
     return packed.levels(quad, side, at) ^ 0x80808080;
   }
 };
 
-// A tile's rows must be evenly spaced, which a block's lines are not, so even q8 is copied.
+// A tile's rows must be evenly spaced, which a weight block's lines are not, so even q8 is copied.
 template <Format kFormat>
-FORERUN_INLINE void unpack_signed(const Block& first, int groups, UnpackedSpan* into) {
+FORERUN_INLINE void unpack_signed(const WeightBlock& first, int groups, UnpackedSpan* into) {
   if constexpr (is_ggml(kFormat)) {
     split_k_type<kFormat>(first, into[0], into[1]);
   } else if constexpr (kFormat == Format::q4) {
-    into->fill<kFormat>(first, groups, [](const Block& block) { return FoldedGroup<1, 0>(block); });
+    into->fill<kFormat>(first, groups,
+                        [](const WeightBlock& block) { return FoldedGroup<1, 0>(block); });
   } else {
-    into->fill<kFormat>(first, groups, [](const Block& block) { return SignedGroup{{block}}; });
+    into->fill<kFormat>(first, groups,
+                        [](const WeightBlock& block) { return SignedGroup{{block}}; });
   }
   if (groups % 2) std::memset(into->lines[groups * kQuads], 0, kQuads * sizeof into->lines[0]);
 }
@@ -70,7 +72,7 @@ void add_wide_band(const Band& band, Totals* totals) {
   configure_tiles(kTileRows, 2 * kGroup);
   UnpackedSpan unpacked[kWeightBytes<kFormat>];
   SpanTiles<kFormat> tiles(band.rows, kTileRows, nullptr, true);
-  band.for_each_span<kFormat>([&](int span, const Block& first, int groups) {
+  band.for_each_span<kFormat>([&](int span, const WeightBlock& first, int groups) {
     unpack_signed<kFormat>(first, groups, unpacked);
     const Input* inputs = span_at<Input>(band.inputs, span, band.first_row);
     tiles.for_each(first, groups, [&](const SpanJob& job, int row, int rows, int) {
@@ -78,7 +80,7 @@ void add_wide_band(const Band& band, Totals* totals) {
       zero_tile<kSumTiles>(), zero_tile<kSumTiles + 1>();
       if (kTwoBytes) zero_tile<kSumTiles + 2>(), zero_tile<kSumTiles + 3>();
       for (int group = 0; group < groups; group += 2) {
-        cursor.next(), cursor.next();  // for what they fetch
+        cursor.next(), cursor.next();  // only for their prefetches
         load_tile<kInputTiles>(inputs[row].levels + group * kGroup, sizeof(Input));
         add_two_groups<kSumTiles>(unpacked[0], group);
         if constexpr (kTwoBytes) add_two_groups<kSumTiles + 2>(unpacked[1], group);

@@ -1,8 +1,9 @@
-// Attention over paged KV, written over the primitives of whichever simd/ header came first.
+// Attention over paged KV, written over the primitives of whichever simd/ header was included
+// first.
 //
 // Scores and weighted values are exact integer sums. The softmax between them runs in order of
-// position, in blocks that begin at fixed positions. So the slot that holds a position, the other
-// queries in a tile and the number of threads leave no trace in the result.
+// position, in attention blocks that begin at fixed positions. So the slot that holds a position,
+// the other queries in a tile and the number of threads do not affect the result.
 #pragma once
 
 #include "elementwise.h"
@@ -12,23 +13,23 @@
 namespace forerun {
 namespace {
 
-// What some queries read of the positions from `start` to `end`.
-struct Reach {
-  Reach(const Query* queries, int count, int start, int end) {
+// The range of KV slots that some queries read for the positions from `start` to `end`.
+struct SlotRange {
+  SlotRange(const Query* queries, int count, int start, int end) {
     for (int i = 0; i < count; ++i) {
       const Query query = clipped(queries[i], end);
       const int length = query.branch_length;
-      slots = larger(slots, length ? query.branch[length - 1] + 1 : query.in_line);
+      slots = larger(slots, length ? query.branch[length - 1] + 1 : query.linear_end);
       oldest = smaller(oldest, larger(query.first / kPageSlots * kPageSlots, start));
     }
   }
 
-  int oldest = INT32_MAX;  // the start of a page
+  int oldest = INT32_MAX;  // the first slot, rounded down to a page
   int slots = 0;
 };
 
-// Some queries' attention to one block after another. They take a block in tiles, so that a tile's
-// scores and weights stay in the first cache.
+// Runs some queries over one attention block after another. The queries are split into tiles, so
+// that a tile's scores and weights stay in L1.
 template <class Number>
 class BlockAttention {
  public:
@@ -37,25 +38,25 @@ class BlockAttention {
         queries_(queries),
         count_(count),
         chunks_(padded(cache.head_dim) / kGroup),
-        height_(tile_height(count, kAttentionRows)),
+        height_(tile_height(count, kMaxAttentionRows)),
         rounded_(reinterpret_cast<Chunk*>(scratch)),
-        lookahead_(cache) {
+        prefetcher_(cache) {
     for (int i = 0; i < count; ++i) {
-      Head head(queries[i].values, cache.head_dim);
-      if (cache.quantised) head.spread();
-      query_scales_[i] = Head::scale_for(head.length(), kKeyLength);
+      HeadVector head(queries[i].values, cache.head_dim);
+      if (cache.quantised) head.apply_hadamard();
+      query_scales_[i] = HeadVector::scale_for(head.l2_norm(), kMaxKeyNorm);
       for (int chunk = 0; chunk < chunks_; ++chunk) {
         head.round(query_scales_[i], chunk * kGroup, rounded_[chunk * count + i].numbers);
       }
     }
   }
 
-  // `all` is their reach in this block and those that follow.
-  void attend(int start, const Reach& all, float* partials) {
-    end_ = start + kBlockPositions;
-    const Reach reach(queries_, count_, start, end_);
-    from_ = reach.oldest;
-    const int pages = pages_up_to(reach.slots);
+  // Attends to the block at `start`. `all` is the queries' range in this block and the later ones.
+  void attend(int start, const SlotRange& all, float* partials) {
+    end_ = start + kAttentionBlockSize;
+    const SlotRange range(queries_, count_, start, end_);
+    from_ = range.oldest;
+    const int pages = pages_up_to(range.slots);
     stride_ = pages * kPageSlots + kLanes;  // an odd number of lines spreads rows over L1
     weights_ = rounded_ + chunks_ * count_;
     key_scales_ = reinterpret_cast<float*>(weights_ + pages * height_);
@@ -69,18 +70,19 @@ class BlockAttention {
     const int next = larger(end_, all.oldest), sweeps = kSides / sides_at_once(height_);
     for (int first = 0; first < count_; first += height_) {
       const int rows = smaller(height_, count_ - first);
-      const int slots = Reach(queries_ + first, rows, start, end_).slots;
-      // The first tile fetches just ahead of itself, and the others share the next block.
+      const int slots = SlotRange(queries_ + first, rows, start, end_).slots;
+      // The first tile prefetches just ahead of itself, and the others share the next block. On
+      // Zen 5, a whole block ahead, or the next KV head, took one row up to 1.15 times as long.
       if (first == 0) {
-        lookahead_.clear(sweeps);
-        lookahead_.add_keys(from_, slots);
-        lookahead_.add_values(from_, slots);
-        lookahead_.add_keys(next, smaller(all.slots, next + kBlockPositions / 2));
-        lookahead_.skip(2);
+        prefetcher_.clear(sweeps);
+        prefetcher_.add_keys(from_, slots);
+        prefetcher_.add_values(from_, slots);
+        prefetcher_.add_keys(next, smaller(all.slots, next + kAttentionBlockSize / 2));
+        prefetcher_.skip(2);
       } else if (first == height_) {
-        lookahead_.clear(sweeps * (ceil_div(count_, height_) - 1));
-        lookahead_.add_keys(next, all.slots);
-        lookahead_.add_values(next, all.slots);
+        prefetcher_.clear(sweeps * (ceil_div(count_, height_) - 1));
+        prefetcher_.add_keys(next, all.slots);
+        prefetcher_.add_values(next, all.slots);
       }
       attend_tile(first, rows, pages_up_to(slots),
                   partials + first * partial_floats(cache_.head_dim));
@@ -92,43 +94,43 @@ class BlockAttention {
 
   void attend_tile(int first, int rows, int pages, float* partials) {
     const size_t partial = partial_floats(cache_.head_dim);
-    float weight_scales[kAttentionRows];
+    float weight_scales[kMaxAttentionRows];
     product<Number, true>(rows,
                           {rounded_ + first, count_, keys_, pages, chunks_, key_scales_, scores_,
                            stride_, scaled_pages_, value_scales_},
-                          lookahead_);
+                          prefetcher_);
     scaled_pages_ = larger(scaled_pages_, pages);
     softmax(first, rows, pages, weight_scales, partials + chunks_ * kGroup);
     if (pages) {
       return product<Number, false>(
           rows, {weights_, rows, values_, pages, chunks_, weight_scales, partials, partial},
-          lookahead_);
+          prefetcher_);
     }
     for (int i = 0; i < rows; ++i)
       std::memset(partials + i * partial, 0, chunks_ * kGroup * sizeof(float));
   }
 
-  // Writes each query's peak and total to its tail. A query's steps wait for each other, so each
-  // step is taken for all queries before the next.
+  // Writes each query's highest score and sum of weights to the tail of its partial result. A
+  // query's steps depend on each other, so each step is taken for all queries before the next.
   FORERUN_KERNEL void softmax(int first, int rows, int pages, float* weight_scales, float* tails) {
-    int lengths[kAttentionRows];
-    float peaks[kAttentionRows];
-    Query queries[kAttentionRows];
+    int lengths[kMaxAttentionRows];
+    float peaks[kMaxAttentionRows];
+    Query queries[kMaxAttentionRows];
     for (int i = 0; i < rows; ++i) {
       queries[i] = clipped(queries_[first + i], end_);
       lengths[i] = by_position(queries[i], from_, scores_ + i * stride_);
       peaks[i] = peak_of(scores_ + i * stride_, lengths[i]);
     }
     for (int i = 0; i < rows; ++i, tails += partial_floats(cache_.head_dim)) {
-      float own_scales[kBlockPositions];
+      float own_scales[kAttentionBlockSize];
       if (queries[i].branch_length) {
         std::memcpy(own_scales, value_scales_, lengths[i] * sizeof(float));
-        for_each_of_branch(queries[i], from_, [&](int position, int slot) {
+        for_each_branch_token(queries[i], from_, [&](int position, int slot) {
           own_scales[position] = value_scales_[slot];
         });
       }
       const float query_scale = query_scales_[first + i];
-      Weigher weigher(peaks[i], query_scale);
+      SoftmaxWeigher weigher(peaks[i], query_scale);
       weigher.weigh(scores_ + i * stride_, queries[i].branch_length ? own_scales : value_scales_,
                     lengths[i]);
       tails[0] = peaks[i] * query_scale;
@@ -141,20 +143,20 @@ class BlockAttention {
     }
   }
 
-  // A tree's last slot lies so far beyond the block at most.
-  static constexpr int kMostPages = kBlockPages + kMaxRows / kPageSlots + 1;
+  // A tree's last slot lies at most kMaxRows beyond the attention block.
+  static constexpr int kMaxPages = kAttentionBlockPages + kMaxRows / kPageSlots + 1;
 
   const HeadCache& cache_;
   const Query* const queries_;
   const int count_, chunks_, height_;
-  Chunk* const rounded_;  // the queries
+  Chunk* const rounded_;  // the queries, rounded to 16 bits
   float query_scales_[kMaxQueries];
-  Lookahead lookahead_;
+  KvPrefetcher prefetcher_;
 
-  // Of the block at hand, whose slots are counted from `from_`.
+  // The members below describe the current attention block, whose slots are counted from `from_`.
   int from_, end_, scaled_pages_;
   size_t stride_;
-  const uint8_t *keys_[kMostPages], *values_[kMostPages];
+  const uint8_t *keys_[kMaxPages], *values_[kMaxPages];
   Chunk* weights_;
   float *key_scales_, *value_scales_, *scores_;
 };
@@ -162,10 +164,10 @@ class BlockAttention {
 template <class Number>
 void attend_blocks(const HeadCache& cache, const Query* queries, int count, int first_block,
                    int blocks, float* partials, float* scratch) {
-  const int first = first_block * kBlockPositions, end = first + blocks * kBlockPositions;
-  const Reach all(queries, count, first, end);
+  const int first = first_block * kAttentionBlockSize, end = first + blocks * kAttentionBlockSize;
+  const SlotRange all(queries, count, first, end);
   BlockAttention<Number> attention(cache, queries, count, scratch);
-  for (int start = first; start < end; start += kBlockPositions) {
+  for (int start = first; start < end; start += kAttentionBlockSize) {
     attention.attend(start, all, partials);
     partials += count * partial_floats(cache.head_dim);
   }
@@ -184,7 +186,7 @@ void merge(const Query& query, int head_dim, float* partials, int blocks, size_t
   float peak = query.sink;
   for (int i = 0; i < blocks; ++i) peak = tails[i * stride] > peak ? tails[i * stride] : peak;
   float total = exponential(query.sink - peak);
-  // Each block's share of the result takes the place of its peak.
+  // Each block's share of the result overwrites its highest score.
   for (int first = 0; first < blocks; first += kLanes) {
     const int count = smaller(kLanes, blocks - first);
     float shares[kLanes] = {};

@@ -1,6 +1,6 @@
-// The gated delta rule, written over the primitives of whichever simd/ header came first.
+// The gated delta rule, written over the primitives of whichever simd/ header was included first.
 //
-// A prompt, a guess and a replay all take this one step, so they leave the same bits.
+// Prefill, draft tokens and replays all use this one step, so they give the same bits.
 #pragma once
 
 #include "../kernels.h"
@@ -15,7 +15,7 @@ struct StripSums {
   FORERUN_INLINE Floats total(int half) const { return add(sums[0][half], sums[1][half]); }
 };
 
-// Calls body(row, half, its sum). There is an even number of rows.
+// Calls body(row, half, that half's sum) over a strip. `rows` must be even.
 template <class Body>
 FORERUN_INLINE StripSums sweep_strip(int rows, Body body) {
   StripSums found;

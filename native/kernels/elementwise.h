@@ -8,7 +8,8 @@
 namespace forerun {
 namespace {
 
-// Within 2 ulp. Results under e^-60 become zero, which keeps slow denormals out of later products.
+// e^x, within 2 ulp. Results under e^-60 become zero, which keeps slow denormals out of later
+// products.
 FORERUN_INLINE float exponential(float x) {
   const float clamped = x > 88 ? 88 : (x < -61 ? -61 : x);
   const float shifted = __builtin_fmaf(clamped, 1.44269504f, kRoundingShift);
@@ -65,8 +66,8 @@ void soft_cap(float* __restrict logits, int size, float cap) {
   for (int i = 0; i < size; ++i) logits[i] = cap * (1 - 2 / (1 + exponential(twice * logits[i])));
 }
 
-void rotate(float* __restrict head, const float* __restrict cos, const float* __restrict sin,
-            int pairs, float scale) {
+void apply_rope(float* __restrict head, const float* __restrict cos, const float* __restrict sin,
+                int pairs, float scale) {
   for (int i = 0; i < pairs; ++i) {
     const float x = head[i], y = head[i + pairs];
     head[i] = (x * cos[i] - y * sin[i]) * scale;

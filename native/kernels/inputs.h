@@ -16,14 +16,14 @@ struct alignas(kLineBytes) FloatSpan {
 
 struct Rounding {
   float scale;
-  uint32_t sum;  // of the integers that the scale multiplies
+  uint32_t sum;  // the sum of the integers that the scale multiplies
 };
 
-// An input is scale * level.
+// Activations rounded to 8 bits. An input is scale * level.
 struct ByteLevels {
   int8_t levels[kSpan];
 
-  // Rounds so many inputs to one scale, into the levels from `first` on.
+  // Rounds kCount inputs with one scale, into the levels from `first` on.
   template <int kCount>
   FORERUN_INLINE Rounding round(const float* __restrict from, int first) {
     const float scale = largest_magnitude(from, kCount) / 127;
@@ -43,7 +43,7 @@ struct ByteLevels {
   }
 };
 
-// Of the levels whose places have all the bits of `kMask`.
+// Sums the levels whose indices have all the bits of `kMask` set.
 template <int kCount, int kMask = 0>
 FORERUN_INLINE int sum_of(const int8_t* levels) {
   int16_t sum = 0;
@@ -56,8 +56,8 @@ template <Format kFormat, class Levels>
 struct alignas(kLineBytes) NarrowSpan : Levels {
   float scales[kSpanGroups];
   union {
-    uint32_t starts[kSpanGroups];  // a product with stored levels is right if it starts from here
-    float totals[kSpanGroups];     // instead, for the weights' offsets to multiply
+    uint32_t starts[kSpanGroups];  // initial sums that cancel the weights' zero level
+    float totals[kSpanGroups];     // sums of the inputs, for the weights' offsets to multiply
   };
 
   void set(const float* from, int groups) {
@@ -82,10 +82,10 @@ struct alignas(kLineBytes) WideSpan : Levels {
   static constexpr bool kHasHalves = scales_per_group(kFormat) == 2;
 
   float scale;
-  // A product with stored levels is right if it starts from here: that of each half of a group at
-  // q6_k, or else that of a span of whole bytes.
+  // Initial sums that cancel the weights' zero level: one for each half of a group at q6_k, or else
+  // one for a span of 8-bit levels.
   uint32_t starts[kHasHalves ? 2 * kSpanGroups : 1];
-  int16_t sums[kSpanGroups];  // of each group's levels, for the weights' offsets; negated at q4
+  int16_t sums[kSpanGroups];  // each group's sum of levels, for weights' offsets; negated at q4
 
   void set(const float* from, int groups) {
     float whole[kSpan];
@@ -108,7 +108,8 @@ struct alignas(kLineBytes) WideSpan : Levels {
         const uint32_t all = -zero_level(kFormat) * sum_of<kGroup / 2>(levels);
         // Where levels are multiplied in pairs, each 16-bit sum has a start of its own.
         const uint32_t upper = -zero_level(kFormat) * sum_of<kGroup / 2, 2>(levels);
-        starts[half] = Sums<1, 1, kFormat>::kScales ? upper << 16 | ((all - upper) & 0xffff) : all;
+        starts[half] =
+            Sums<1, 1, kFormat>::kAppliesScales ? upper << 16 | ((all - upper) & 0xffff) : all;
       }
     } else if constexpr (kFormat != Format::q8) {
       for (int group = 0; group < kSpanGroups; ++group) {

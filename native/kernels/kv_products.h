@@ -1,15 +1,15 @@
-// Integer products of some queries, or their weights, with the keys or values of some KV pages.
+// Attention's two integer products: queries times keys, and softmax weights times values.
 #pragma once
 
-#include "kv_lookahead.h"
+#include "kv_prefetcher.h"
 #include "matmul.h"
 
 namespace forerun {
 namespace {
 
-static_assert(kPageSlots == kGroup && kAttentionRows <= kTallestTile);
+static_assert(kPageSlots == kGroup && kMaxAttentionRows <= kMaxTileQueries);
 
-// The left side of a product has one of these for each row, and then the rows' next ones.
+// 32 numbers of one row of a product's left side, which is stored as [chunk][row].
 struct alignas(kLineBytes) Chunk {
   int16_t numbers[kGroup];
 };
@@ -26,7 +26,7 @@ struct Product {
   float* scales;
   float* out;
   size_t out_stride;
-  // Scores first read the scales of the pages from this one on, those of the values too.
+  // The score product first decodes the key and value scales of the pages from this index on.
   int scaled_pages = 0;
   float* value_scales = nullptr;
 };
@@ -37,7 +37,7 @@ FORERUN_INLINE Ints load_pairs(const Number* from) {
   return arranged(sizeof(Number) == 1 ? load_byte_pairs(bytes) : load_ints(bytes));
 }
 
-// The scales of 16 slots' keys and values, as kv_layout.h has them.
+// The scale words of 16 slots' keys and values, as kv_layout.h describes them.
 template <class Number>
 FORERUN_INLINE Ints scale_words(const uint8_t* piece, int dimension_chunks, int side) {
   const uint8_t* lines = piece + side * kLineBytes;
@@ -62,7 +62,8 @@ FORERUN_KERNEL void read_scales(const Product& job, int page) {
 }
 
 template <class Number, bool kScores, int kRows>
-FORERUN_KERNEL void product_tile(const Product& __restrict job, Lookahead& __restrict lookahead) {
+FORERUN_KERNEL void product_tile(const Product& __restrict job,
+                                 KvPrefetcher& __restrict prefetcher) {
   constexpr int kCount = sides_at_once(kRows);
   const int strips = kScores ? job.pages : job.dimension_chunks;
   const int chunks = kScores ? job.dimension_chunks : job.pages;
@@ -74,7 +75,7 @@ FORERUN_KERNEL void product_tile(const Product& __restrict job, Lookahead& __res
     const Chunk* left = job.left;
     int chunk = 0;
     do {
-      Lookahead::Cursor cursor = lookahead.next_sweep();
+      KvPrefetcher::Cursor cursor = prefetcher.next_sweep();
       const auto* right = reinterpret_cast<const Number*>(job.pieces[kScores ? strip : chunk]) +
                           (kScores ? chunk : strip) * kPatchNumbers + column % kGroup * 2;
       FORERUN_UNROLL
@@ -109,10 +110,10 @@ FORERUN_KERNEL void product_tile(const Product& __restrict job, Lookahead& __res
   }
 }
 
-template <class Number, bool kScores, int kRows = kAttentionRows>
-FORERUN_INLINE void product(int rows, const Product& job, Lookahead& lookahead) {
-  if (rows == kRows) return product_tile<Number, kScores, kRows>(job, lookahead);
-  if constexpr (kRows > 1) product<Number, kScores, kRows - 1>(rows, job, lookahead);
+template <class Number, bool kScores, int kRows = kMaxAttentionRows>
+FORERUN_INLINE void product(int rows, const Product& job, KvPrefetcher& prefetcher) {
+  if (rows == kRows) return product_tile<Number, kScores, kRows>(job, prefetcher);
+  if constexpr (kRows > 1) product<Number, kScores, kRows - 1>(rows, job, prefetcher);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The rotation of hadamard.h in vectors, for activations.
+// The rotation of hadamard.h, vectorised for activations.
 #pragma once
 
 #include "../hadamard.h"

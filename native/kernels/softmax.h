@@ -1,6 +1,7 @@
-// Turns one query's scores for one block into the integer weights of the values.
+// Turns one query's scores for one attention block into the integer weights of the values.
 //
-// Sums of floats run in order of position, so the slot that holds a position leaves no trace.
+// Sums of floats run in order of position, so the slot that holds a position does not affect the
+// result.
 #pragma once
 
 #include "kv_products.h"
@@ -8,55 +9,58 @@
 namespace forerun {
 namespace {
 
-constexpr float kNever = -__builtin_inff();
+constexpr float kMaskedScore = -__builtin_inff();
 
 // The query without its positions from `end` on.
 FORERUN_INLINE Query clipped(Query query, int end) {
-  query.branch_length = larger(smaller(query.branch_length, end - query.in_line), 0);
-  query.in_line = smaller(query.in_line, end);
+  query.branch_length = larger(smaller(query.branch_length, end - query.linear_end), 0);
+  query.linear_end = smaller(query.linear_end, end);
   return query;
 }
 
-// Calls body(position, slot), both counted from `from`, for each of a branch's, in order.
+// Calls body(position, slot), both counted from `from`, for each token of the query's branch in
+// order.
 template <class Body>
-FORERUN_INLINE void for_each_of_branch(const Query& query, int from, Body body) {
-  for (int step = larger(from - query.in_line, 0); step < query.branch_length; ++step) {
-    body(query.in_line + step - from, query.branch[step] - from);
+FORERUN_INLINE void for_each_branch_token(const Query& query, int from, Body body) {
+  for (int step = larger(from - query.linear_end, 0); step < query.branch_length; ++step) {
+    body(query.linear_end + step - from, query.branch[step] - from);
   }
 }
 
-// Puts scores by slot in order of position, both counted from `from`, and returns how many there
-// are, in whole pages. Those that the query does not see become kNever, which changes no sum.
+// Reorders scores from slot order to position order, both counted from `from`, and returns their
+// count rounded up to whole pages. Scores that the query does not see become kMaskedScore, which
+// changes no sum.
 FORERUN_INLINE int by_position(const Query& query, int from, float* __restrict scores) {
-  for_each_of_branch(query, from, [&](int position, int slot) { scores[position] = scores[slot]; });
-  const int length = larger(query.in_line + query.branch_length - from, 0);
-  for (int i = length; i < padded(length); ++i) scores[i] = kNever;
-  for (int i = 0; i < smaller(query.first - from, length); ++i) scores[i] = kNever;
-  if (const uint8_t* __restrict unseen = query.unseen) {
-    for (int i = 0; i < length; ++i) scores[i] = unseen[from + i] ? kNever : scores[i];
+  for_each_branch_token(query, from,
+                        [&](int position, int slot) { scores[position] = scores[slot]; });
+  const int length = larger(query.linear_end + query.branch_length - from, 0);
+  for (int i = length; i < padded(length); ++i) scores[i] = kMaskedScore;
+  for (int i = 0; i < smaller(query.first - from, length); ++i) scores[i] = kMaskedScore;
+  if (const uint8_t* __restrict masked = query.masked) {
+    for (int i = 0; i < length; ++i) scores[i] = masked[from + i] ? kMaskedScore : scores[i];
   }
   return padded(length);
 }
 
 FORERUN_INLINE float peak_of(const float* scores, int count) {
-  Floats even = splat(kNever), odd = even;
+  Floats even = splat(kMaskedScore), odd = even;
   for (int at = 0; at < count; at += kGroup) {
-    even = most(even, load(scores + at));
-    odd = most(odd, load(scores + at + kLanes));
+    even = maximum(even, load(scores + at));
+    odd = maximum(odd, load(scores + at + kLanes));
   }
-  return highest_lane(most(even, odd));
+  return highest_lane(maximum(even, odd));
 }
 
 // Replaces scores with e^(query_scale * (score - peak)) times their values' scales.
-class Weigher {
+class SoftmaxWeigher {
  public:
-  FORERUN_INLINE Weigher(float peak, float query_scale)
-      : peak_(splat(peak == kNever ? 0 : peak)),
+  FORERUN_INLINE SoftmaxWeigher(float peak, float query_scale)
+      : peak_(splat(peak == kMaskedScore ? 0 : peak)),
         rate_(splat(query_scale * kLog2E)),
         floor_(splat(-47 / kLog2E / query_scale)) {}
 
   FORERUN_INLINE void weigh(float* scores, const float* value_scales, int count) {
-    // Vectors take each step together, since one's steps wait for each other.
+    // Several vectors take each step together, since one vector's steps depend on each other.
     constexpr int kBatch = larger(kRegisterCount / 4 / kRegisters, 2);
     int at = 0;
     for (; at + kBatch * kLanes <= count; at += kBatch * kLanes) {
@@ -65,13 +69,13 @@ class Weigher {
     for (; at < count; at += kGroup) weigh<2>(scores + at, value_scales + at);
   }
 
-  // Of the softmax's own weights.
+  // The softmax's denominator: the sum of the weights without the values' scales.
   FORERUN_INLINE float total() const { return sum_lanes(total_); }
 
-  // To which the scaled weights can be rounded.
+  // The scale with which the scaled weights round within kMaxWeight and kMaxWeightSum.
   FORERUN_INLINE float scale() const {
-    const float by_sum = sum_lanes(sum_) * (1 / kWeightSum);
-    const float by_largest = highest_lane(largest_) * (1 / kLargestWeight);
+    const float by_sum = sum_lanes(sum_) * (1 / kMaxWeightSum);
+    const float by_largest = highest_lane(largest_) * (1 / kMaxWeight);
     return (by_sum > by_largest ? by_sum : by_largest) + 0x1p-120f;
   }
 
@@ -86,25 +90,29 @@ class Weigher {
     constexpr float kSeries[] = {0.00957010191f, 0.0559178603f, 0.240247448f, 0.693121815f,
                                  0.999999261f};
     Floats rests[kCount], shifted[kCount], series[kCount];
-    const auto each = [](auto step) FORERUN_LAMBDA {
+    const auto for_each_vector = [](auto step) FORERUN_LAMBDA {
       FORERUN_UNROLL
       for (int i = 0; i < kCount; ++i) step(i);
     };
-    each([&](int i) { rests[i] = most(floor_, sub(load(scores + i * kLanes), peak_)); });
-    each([&](int i) { shifted[i] = mul_add(rests[i], rate_, splat(kShift)); });
-    each([&](int i) { rests[i] = mul_add(rests[i], rate_, sub(splat(kShift), shifted[i])); });
-    each([&](int i) { series[i] = splat(kSeries[0] * kLift); });
+    for_each_vector(
+        [&](int i) { rests[i] = maximum(floor_, sub(load(scores + i * kLanes), peak_)); });
+    for_each_vector([&](int i) { shifted[i] = mul_add(rests[i], rate_, splat(kShift)); });
+    for_each_vector(
+        [&](int i) { rests[i] = mul_add(rests[i], rate_, sub(splat(kShift), shifted[i])); });
+    for_each_vector([&](int i) { series[i] = splat(kSeries[0] * kLift); });
     FORERUN_UNROLL
     for (int term = 1; term < 5; ++term) {
-      each([&](int i) { series[i] = mul_add(series[i], rests[i], splat(kSeries[term] * kLift)); });
+      for_each_vector(
+          [&](int i) { series[i] = mul_add(series[i], rests[i], splat(kSeries[term] * kLift)); });
     }
-    each([&](int i) { series[i] = mul(series[i], as_floats(as_ints(shifted[i]) << 23)); });
-    each([&](int i) {
+    for_each_vector(
+        [&](int i) { series[i] = mul(series[i], as_floats(as_ints(shifted[i]) << 23)); });
+    for_each_vector([&](int i) {
       Floats scaled = mul(series[i], load(value_scales + i * kLanes));
       store(scaled, scores + i * kLanes);
       total_ = add(total_, series[i]);
       sum_ = add(sum_, scaled);
-      largest_ = most(largest_, scaled);
+      largest_ = maximum(largest_, scaled);
     });
   }
 
@@ -127,10 +135,10 @@ FORERUN_INLINE void round_weights(const Query& query, int from, const float* sca
   const auto weight = [&](int at) -> int16_t& {
     return weights[at / kPageSlots * stride].numbers[at % kLanes * 2 + at % kPageSlots / kLanes];
   };
-  // From the last one back, since a slot never lies before its position.
-  for (int step = query.branch_length - 1; step >= larger(from - query.in_line, 0); --step) {
-    const int16_t moved = weight(query.in_line + step - from);
-    weight(query.in_line + step - from) = 0;
+  // Move the branch's weights to their slots, last first, since a slot never precedes its position.
+  for (int step = query.branch_length - 1; step >= larger(from - query.linear_end, 0); --step) {
+    const int16_t moved = weight(query.linear_end + step - from);
+    weight(query.linear_end + step - from) = 0;
     weight(query.branch[step] - from) = moved;
   }
 }

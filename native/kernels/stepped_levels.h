@@ -1,5 +1,5 @@
-// Inputs for 8-bit levels without VNNI, where products of bytes overflow unless the inputs are
-// tame.
+// Activations for 8-bit weights without VNNI, rounded so that the 16-bit sums of byte products
+// cannot overflow.
 #pragma once
 
 #include "inputs.h"
@@ -7,8 +7,8 @@
 namespace forerun {
 namespace {
 
-// An input is scale * step * level. Each four inputs whose products share a 16-bit sum have a step
-// of their own, so small that neither their positive nor their negative levels add up to more than
+// An input is scale * step * level. Each set of four inputs whose products share a 16-bit sum has
+// its own step, chosen so that neither its positive nor its negative levels add up to more than
 // 128. Weights reach 255, so that sum cannot overflow. Widening it is a multiplication anyway,
 // which applies the step for free.
 //
@@ -16,22 +16,22 @@ namespace {
 // scale.
 struct SteppedLevels : ByteLevels {
   // Rounding adds up to a half to each of four levels, and takes up to a thousandth off a step.
-  static constexpr float kRoom = 126.3f;
+  static constexpr float kMaxLevelSum = 126.3f;
 
   int16_t steps[kSpan / 4];
 
   // A set is the same half of two neighbouring quads.
   static constexpr int set_of(int input) { return input / 8 * 2 + input / 2 % 2; }
 
-  // The finest step that fits, of those that hold the largest value exactly. That leaves a quarter
+  // The finest step that fits and also represents the largest value exactly. That leaves a quarter
   // of the inputs with next to no error.
   static FORERUN_INLINE float ideal_step(float a, float b, float c, float d) {
     const auto size = [](float value) { return __builtin_fabsf(value); };
-    const auto most = [](float x, float y) { return x > y ? x : y; };
-    const float peak = most(most(size(a), size(b)), most(size(c), size(d)));
+    const auto maximum = [](float x, float y) { return x > y ? x : y; };
+    const float peak = maximum(maximum(size(a), size(b)), maximum(size(c), size(d)));
     const float one_sign =
         ((size(a) + size(b)) + (size(c) + size(d)) + size((a + b) + (c + d))) / 2;
-    const float level = float(round_to_int(peak / one_sign * kRoom - 0.5f));
+    const float level = float(round_to_int(peak / one_sign * kMaxLevelSum - 0.5f));
     return one_sign > 0 ? peak / level : one_sign;  // a NaN stays visible
   }
 
@@ -39,7 +39,7 @@ struct SteppedLevels : ByteLevels {
   FORERUN_INLINE Rounding round(const float* __restrict from, int first) {
     constexpr int kSets = kCount / 4;
     // A set adds at most 128 * 256 times its step, and all sets' sum has to fit in 32 bits.
-    constexpr int kLargestStep = smaller(4096, 64000 / kSets);
+    constexpr int kMaxStep = smaller(4096, 64000 / kSets);
     float ideals[kSets], whole_steps[kSets];
     for (int group = 0; group < kCount / kGroup; ++group) {
       float fours[4][kQuads];
@@ -53,7 +53,7 @@ struct SteppedLevels : ByteLevels {
             ideal_step(fours[0][set], fours[1][set], fours[2][set], fours[3][set]);
       }
     }
-    const float scale = largest_magnitude(ideals, kSets) / kLargestStep;
+    const float scale = largest_magnitude(ideals, kSets) / kMaxStep;
     const float inverse = scale > 1e-30f ? 1 / scale : 0;
     FORERUN_VECTORISE
     for (int set = 0; set < kSets; ++set) {
@@ -76,7 +76,7 @@ struct SteppedLevels : ByteLevels {
   }
 
   FORERUN_INLINE int32_t value(int input) const { return levels[input] * steps[set_of(input)]; }
-  // Of quads `first` and `first + 1`.
+  // The two steps of quads `first` and `first + 1`.
   FORERUN_INLINE uint32_t step_pair(int group, int first) const {
     return read_unaligned<uint32_t>(steps + size_t(group) * kQuads + first);
   }

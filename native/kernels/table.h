@@ -1,4 +1,5 @@
-// Include this after one simd/ header, in a file compiled for that instruction set.
+// Builds a kernel table. Include this after one simd/ header, in a file built for that instruction
+// set.
 #pragma once
 
 #include "attention.h"
@@ -11,7 +12,7 @@
 namespace forerun {
 namespace {
 
-// `ByteInputs` is the form of the inputs of 8-bit levels.
+// `ByteInputs` is the form of the activations for 8-bit weights.
 template <class ByteInputs = ByteLevels>
 constexpr Kernels kernel_table(
     const char* name, decltype(Kernels::multiply) products = multiply<add_any_band<ByteInputs>>) {
@@ -22,7 +23,7 @@ constexpr Kernels kernel_table(
           rms_norm,
           activate,
           soft_cap,
-          rotate,
+          apply_rope,
           store_slot,
           attend,
           merge,

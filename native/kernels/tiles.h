@@ -12,10 +12,10 @@ template <Format kFormat>
 struct FloatTile {
   using Input = FloatSpan;
   static constexpr Format kWeights = kFormat;
-  static constexpr int kMaxRows = kFloatRows;
+  static constexpr int kMaxRows = kMaxFloatRows;
   static constexpr bool kUnpacks = false;
 
-  static FORERUN_INLINE Floats weights(const Block& block, int input) {
+  static FORERUN_INLINE Floats weights(const WeightBlock& block, int input) {
     if constexpr (kFormat == Format::bf16) {
       Ints pairs = load_ints(line_of(kFormat, block, input / 2));
       return input % 2 ? high_bf16(pairs) : low_bf16(pairs);
@@ -30,7 +30,7 @@ struct FloatTile {
     Floats sums[kRows][kPanels] = {};
     GroupCursor<kFormat, kPanels> cursor(job, first_side);
     for (int group = 0; group < job.groups; ++group) {
-      Block block = cursor.next();
+      WeightBlock block = cursor.next();
       FORERUN_UNROLL
       for (int input = 0; input < kGroup; ++input) {
         Floats columns[kPanels];
@@ -55,25 +55,25 @@ struct FloatTile {
   }
 };
 
-// Each group's integer sum is scaled by itself.
+// The tile for narrow formats, which scales each group's integer sum separately.
 template <Format kFormat, class Levels, bool kUnpacked = false>
 struct NarrowTile {
   using Input = NarrowSpan<kFormat, Levels>;
   static constexpr Format kWeights = kFormat;
-  static constexpr int kMaxRows = level_bits(kFormat) == 8 ? kNarrowByteRows : kNarrowRows;
+  static constexpr int kMaxRows = level_bits(kFormat) == 8 ? kMaxNarrowByteRows : kMaxNarrowRows;
   static constexpr bool kUnpacks = kUnpacked;
 
-  static FORERUN_KERNEL void unpack(const Block& first, int groups, UnpackedSpan& into) {
+  static FORERUN_KERNEL void unpack(const WeightBlock& first, int groups, UnpackedSpan& into) {
     into.fill<kFormat>(first, groups,
-                       [](const Block& block) { return PackedGroup<kFormat>{block}; });
+                       [](const WeightBlock& block) { return PackedGroup<kFormat>{block}; });
   }
 
-  static FORERUN_INLINE Floats scales(const Block& block) {
+  static FORERUN_INLINE Floats scales(const WeightBlock& block) {
     if (scaling(kFormat) == Scaling::power) return as_floats(load_bytes(block.extras) << 24 >> 1);
     if (!has_span_scale(kFormat)) return load_halves(block.extras);
     return mul(load_halves(block.span_scales), to_floats(load_bytes(block.extras)));
   }
-  static FORERUN_INLINE Floats offsets(const Block& block) {
+  static FORERUN_INLINE Floats offsets(const WeightBlock& block) {
     return load_halves(block.extras + kHalvesBytes);
   }
 
@@ -91,13 +91,13 @@ struct NarrowTile {
     GroupCursor<kFormat, kPanels> cursor(job, first_side);
     int group = 0;
     do {
-      Block block = cursor.next();
+      WeightBlock block = cursor.next();
       Sums<kRows, kPanels, kFormat> sums([&](int row) { return inputs[row].start(group); });
       sums.template add<0>(weights_of<kFormat, kUnpacked>(job, block, group, first_side), inputs,
                            group);
       FORERUN_UNROLL
       for (int side = 0; side < kPanels; ++side) {
-        Block own = neighbour(kFormat, block, 0, side);
+        WeightBlock own = neighbour(kFormat, block, 0, side);
         Floats scale = scales(own), offset = has_offsets(kFormat) ? offsets(own) : Floats{};
         FORERUN_UNROLL
         for (int row = 0; row < kRows; ++row) {

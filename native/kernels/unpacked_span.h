@@ -1,4 +1,4 @@
-// The unpacking of a span's levels, once for many rows.
+// Unpacks a span's levels once, for products with many rows.
 #pragma once
 
 #include "wide_scales.h"
@@ -6,15 +6,15 @@
 namespace forerun {
 namespace {
 
-// At q4, a level less its zero level, times its scale, fits a byte. This gives it plus `kZero`, as
-// a PackedGroup gives levels.
+// A q4 group with its scale folded in. levels() gives (level - zero level) * scale + kZero, which
+// fits a byte.
 template <int kPanels, int kZero = 128>
 class FoldedGroup {
  public:
-  FORERUN_INLINE explicit FoldedGroup(const Block& block) : packed_{block} {
+  FORERUN_INLINE explicit FoldedGroup(const WeightBlock& block) : packed_{block} {
     FORERUN_UNROLL
     for (int side = 0; side < kPanels; ++side) {
-      Block own = neighbour(Format::q4, block, 0, side);
+      WeightBlock own = neighbour(Format::q4, block, 0, side);
       Ints scale = part_scales<Format::q4>(own, 0);
       Ints base = (splat_int(kZero) - (load_bytes(own.extras) >> 4 & 15) * scale) & 255;
       Ints two_bases = base + (base << 8);
@@ -23,10 +23,10 @@ class FoldedGroup {
     }
   }
 
-  FORERUN_INLINE Words levels(int quad, int side, int at) const {
+  FORERUN_INLINE IntReg levels(int quad, int side, int at) const {
     const Shorts scaled =
         Shorts(packed_.levels(quad, side, at)) * Shorts(scales_[side].registers[at]);
-    return Words(Bytes(scaled) + Bytes(bases_[side].registers[at]));
+    return IntReg(Bytes(scaled) + Bytes(bases_[side].registers[at]));
   }
 
  private:
@@ -36,9 +36,9 @@ class FoldedGroup {
 
 // A span's levels, a byte each, so that its tiles need not all unpack them.
 struct UnpackedSpan {
-  // From the groups that read(block) returns.
+  // Fills `lines` from the groups that read(block) returns.
   template <Format kFormat, class Read>
-  FORERUN_INLINE void fill(const Block& first, int groups, Read read) {
+  FORERUN_INLINE void fill(const WeightBlock& first, int groups, Read read) {
     for (int group = 0; group < groups; ++group) {
       FORERUN_UNROLL
       for (int side = 0; side < kSides; ++side) {
@@ -59,7 +59,7 @@ struct UnpackedSpan {
 };
 
 template <Format kFormat, bool kUnpacked>
-FORERUN_INLINE auto weights_of(const SpanJob& job, const Block& block, int group, int side) {
+FORERUN_INLINE auto weights_of(const SpanJob& job, const WeightBlock& block, int group, int side) {
   if constexpr (kUnpacked) {
     return UnpackedGroup{job.unpacked->lines + group * kQuads, side};
   } else {

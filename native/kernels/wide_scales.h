@@ -6,46 +6,47 @@
 namespace forerun {
 namespace {
 
-// A part's small integer scale.
+// The small integer scale of one part of a group.
 template <Format kFormat>
-FORERUN_INLINE Ints part_scales(const Block& block, int part) {
+FORERUN_INLINE Ints part_scales(const WeightBlock& block, int part) {
   Ints bytes = load_bytes(block.extras + part * kLanes);
   return kFormat == Format::q4 ? (bytes & 15) + splat_int(1) : bytes;
 }
 
-// For two groups, what the sum of each one's inputs is multiplied by: at q4 its zero level times
-// its scale, and otherwise its offset, which has a span's scale of its own.
+// The multipliers of two groups' input sums. At q4 a multiplier is the group's zero level times its
+// scale. Otherwise it is the group's offset, which has its own scale for the span.
 template <Format kFormat>
 FORERUN_INLINE Ints offset_pairs(const uint8_t* first, const uint8_t* second) {
   if (has_offsets(kFormat)) return load_bytes(first + kLanes) + (load_bytes(second + kLanes) << 16);
   Ints bytes = (load_bytes(first) & 255) + (load_bytes(second) << 16);
   Ints scales = (bytes & 0x000f000f) + splat_int(0x00010001), zeros = bytes >> 4 & 0x000f000f;
-  return FORERUN_EACH(Ints, Words(Shorts(scales.registers[i]) * Shorts(zeros.registers[i])));
+  return FORERUN_EACH(Ints, IntReg(Shorts(scales.registers[i]) * Shorts(zeros.registers[i])));
 }
 
-// The factors of a span's weights, decoded as they are wanted. `first` is its first block.
+// The factors of a span's weights, decoded as they are wanted. `first` is the span's first weight
+// block.
 template <Format kFormat>
 struct PackedFactors {
-  Block first;
+  WeightBlock first;
 
-  // In the form that `Sums` or a 32-bit product takes.
+  // A part's scales, in the form that `Sums` or a 32-bit product takes.
   FORERUN_INLINE Ints multipliers(int group, int part, int side) const {
     const Ints scales = part_scales<kFormat>(neighbour(kFormat, first, group, side), part);
-    return Sums<1, 1, kFormat>::kScales ? (scales << 16) + (scales & 0xffff) : scales;
+    return Sums<1, 1, kFormat>::kAppliesScales ? (scales << 16) + (scales & 0xffff) : scales;
   }
   // Beyond a short span this reads other bytes of the matrix, but there the inputs are zero.
   FORERUN_INLINE Ints offsets(int pair, int side) const {
     return arranged(offset_pairs<kFormat>(neighbour(kFormat, first, 2 * pair, side).extras,
                                           neighbour(kFormat, first, 2 * pair + 1, side).extras));
   }
-  // The span's float for the scales, and then the one for the offsets, which may be the same.
+  // The span's float multiplier of the scales (which = 0) or the offsets (1). They may be the same.
   FORERUN_INLINE Floats scale(int which, int side) const {
     const uint8_t* halves = neighbour(kFormat, first, 0, side).span_scales;
     return load_halves(halves + which * has_offsets(kFormat) * kHalvesBytes);
   }
 };
 
-// The same, decoded once for all tiles. On Zen 3, that makes 64 rows of q4 7% faster.
+// Like PackedFactors, but decoded once for all tiles. On Zen 3, that makes 64 rows of q4 7% faster.
 struct DecodedFactors {
   template <Format kFormat>
   FORERUN_INLINE void fill(const PackedFactors<kFormat>& packed, int groups) {

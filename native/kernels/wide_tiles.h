@@ -7,16 +7,17 @@
 namespace forerun {
 namespace {
 
-// One integer sum runs through the span: of q8, or of q4 with its scales folded in.
+// The tile that runs one integer sum through the span: for q8, or q4 with its scales folded in.
 template <Format kFormat, class Levels, bool kUnpacked = false>
 struct WideTile {
   using Input = WideSpan<kFormat, Levels>;
   static constexpr Format kWeights = kFormat;
-  static constexpr int kMaxRows = kWideRows;
+  static constexpr int kMaxRows = kMaxWideRows;
   static constexpr bool kUnpacks = kUnpacked;
 
-  static FORERUN_KERNEL void unpack(const Block& first, int groups, UnpackedSpan& into) {
-    into.fill<kFormat>(first, groups, [](const Block& block) { return FoldedGroup<1>(block); });
+  static FORERUN_KERNEL void unpack(const WeightBlock& first, int groups, UnpackedSpan& into) {
+    into.fill<kFormat>(first, groups,
+                       [](const WeightBlock& block) { return FoldedGroup<1>(block); });
   }
 
   template <int kRows, int kPanels>
@@ -26,7 +27,7 @@ struct WideTile {
     GroupCursor<kFormat, kPanels> cursor(job, first_side);
     int group = 0;
     do {
-      Block block = cursor.next();
+      WeightBlock block = cursor.next();
       if constexpr (kFormat == Format::q4 && !kUnpacks) {
         sums.template add<0>(FoldedGroup<kPanels>(block), inputs, group);
       } else {
@@ -40,17 +41,18 @@ struct WideTile {
   }
 };
 
-// Each part's integer sum is multiplied by its small scale, and added to the span's.
+// The tile that multiplies each part's integer sum by its small scale, and adds it to the span's
+// sum. On Zen 3, unrolling the span or shuffling the scales into place was within 2%, or slower.
 template <Format kFormat, bool kUnpacked = false>
 struct ScaledTile {
   using Input = WideSpan<kFormat, ByteLevels>;
   static constexpr Format kWeights = kFormat;
-  static constexpr int kMaxRows = kScaledRows;
+  static constexpr int kMaxRows = kMaxScaledRows;
   static constexpr bool kUnpacks = kUnpacked;
 
-  static FORERUN_KERNEL void unpack(const Block& first, int groups, UnpackedSpan& into) {
+  static FORERUN_KERNEL void unpack(const WeightBlock& first, int groups, UnpackedSpan& into) {
     into.fill<kFormat>(first, groups,
-                       [](const Block& block) { return PackedGroup<kFormat>{block}; });
+                       [](const WeightBlock& block) { return PackedGroup<kFormat>{block}; });
     into.factors.fill(PackedFactors<kFormat>{first}, groups);
   }
 
@@ -62,7 +64,7 @@ struct ScaledTile {
     }
   }
 
-  // Adds to `own` where its products take scales, and otherwise to `scaled`.
+  // Adds one part's products to `own` if Sums applies scales itself, and otherwise to `scaled`.
   template <int kPart, int kRows, int kPanels, class Weights, class Factors>
   static FORERUN_INLINE void add_part(const Weights& weights, const Factors& factors,
                                       const Input* inputs, int group,
@@ -73,7 +75,7 @@ struct ScaledTile {
     for (int side = 0; side < kPanels; ++side) {
       scales[side] = factors.multipliers(group, kPart, side);
     }
-    if constexpr (Sums<kRows, kPanels, kFormat>::kScales) {
+    if constexpr (Sums<kRows, kPanels, kFormat>::kAppliesScales) {
       own.template add<kPart>(weights, inputs, group, scales);
     } else {
       Sums<kRows, kPanels, kFormat> sums(
@@ -97,7 +99,7 @@ struct ScaledTile {
     GroupCursor<kFormat, kPanels> cursor(job, first_side);
     int group = 0;
     do {
-      Block block = cursor.next();
+      WeightBlock block = cursor.next();
       auto weights = weights_of<kFormat, kUnpacks>(job, block, group, first_side);
       add_part<0>(weights, factors, inputs, group, own, scaled);
       if constexpr (scales_per_group(kFormat) == 2)
@@ -105,7 +107,7 @@ struct ScaledTile {
     } while (++group < job.groups);
 
     const auto sum_at = [&](int row, int side) FORERUN_LAMBDA {
-      return TileSums::kScales ? own.at(row, side) : scaled[row][side];
+      return TileSums::kAppliesScales ? own.at(row, side) : scaled[row][side];
     };
     scale_span<kFormat, kFormat != Format::q6_k, kRows, kPanels>(factors, inputs, sum_at, totals,
                                                                  first_side);

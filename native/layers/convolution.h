@@ -1,7 +1,7 @@
-// A causal convolution of each channel by itself, over a node's ancestors.
+// A depthwise causal convolution over a node's ancestors.
 #pragma once
 
-#include "blocks.h"
+#include "sublayers.h"
 
 namespace forerun {
 
@@ -22,15 +22,17 @@ class Convolution {
     }
   }
 
-  int reach() const { return (taps_ - 1) * spacing_; }
+  int lookback() const { return (taps_ - 1) * spacing_; }
 
-  // Some channels of a node, which is numbered as in the trail.
-  void apply(Trail& trail, const int* parents, int node, int first, int count, float* out) const {
+  // Convolves `count` channels, from `first` on, for a node that is numbered as in
+  // TokenHistory::row.
+  void apply(TokenHistory& history, const int* parents, int node, int first, int count,
+             float* out) const {
     std::fill_n(out, count, 0.0f);
     for (int back = 0; back < taps_; ++back) {
-      add_products(trail.row(node) + first, &weights_[size_t(back) * channels_ + first], count,
+      add_products(history.row(node) + first, &weights_[size_t(back) * channels_ + first], count,
                    out);
-      for (int step = 0; step < spacing_; ++step) node = Trail::before(node, parents);
+      for (int step = 0; step < spacing_; ++step) node = TokenHistory::parent_of(node, parents);
     }
   }
 

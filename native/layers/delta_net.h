@@ -1,9 +1,9 @@
-// The Gated DeltaNet: a mixer that keeps one matrix for each head, whatever the text's length.
+// The Gated DeltaNet: a mixer that keeps one matrix for each head, whatever the sequence's length.
 #pragma once
 
 #include <memory>
 
-#include "blocks.h"
+#include "sublayers.h"
 
 namespace forerun {
 
@@ -12,15 +12,15 @@ struct DeltaNetWeights {
   Matrix rate, decay;  // one output for each value head
   Matrix output;
   Norm input_norm;
-  Norm head_norm;  // of each value head's result
-  Values taps;     // of the convolution of queries, keys and values
+  Norm head_norm;  // applied to each value head's output
+  Values taps;     // convolution weights for the queries, keys and values
   Values decay_bias, decay_scale;
   int key_heads;
-  bool tiled;  // value head j has key head j % key_heads, where otherwise neighbours share one
-  bool sigmoid_gate = false;  // or else SiLU
+  bool tiled;  // value head j uses key head j % key_heads; if false, neighbours share one
+  bool sigmoid_gate = false;  // if false, SiLU
 };
 
 inline size_t page_bytes(const DeltaNetWeights&) { return 0; }
-std::unique_ptr<Mixer> build(const DeltaNetWeights& weights, const Site& site);
+std::unique_ptr<Mixer> build(const DeltaNetWeights& weights, const LayerSetup& setup);
 
 }  // namespace forerun

@@ -10,15 +10,17 @@ namespace forerun {
 
 struct ExpertWeights {
   Matrix router;
-  Matrix gate, up, down;  // stacks
+  Matrix gate, up, down;  // stacks, with a matrix for each expert
   Routing routing;
   Activation activation;
   Norm input_norm;
-  Joining joining;
-  // An MLP that every row takes. Its `joining` is to the experts' sum.
+  ResidualAdd residual_add;
+  // The shared expert, which every row uses. Its `residual_add` applies where it joins the experts'
+  // sum.
   std::optional<GatedMlpWeights> shared = {};
-  Matrix shared_gate = {};  // the sigmoid of its one output scales that MLP
-  // In Gemma 4 the router and the experts each have their own input norm, and their sum has one.
+  Matrix shared_gate = {};  // the sigmoid of its one output scales the shared expert
+  // In Gemma 4 the router and the experts each have their own input norm, and the experts' sum has
+  // an output norm.
   Norm router_norm = {}, experts_norm = {}, experts_output_norm = {};
 };
 

@@ -4,21 +4,21 @@ namespace forerun {
 
 GatedMlp::GatedMlp(const GatedMlpWeights& weights, Workspace& work)
     : weights_(weights), work_(work), gate_(work.buffer("gate", weights.gate.outputs)) {
-  const int hidden = work.hidden, wide = weights.gate.outputs;
-  require(sized(weights.gate, wide, hidden) && sized(weights.up, wide, hidden) &&
-              sized(weights.down, hidden, wide),
+  const int hidden = work.hidden, intermediate = weights.gate.outputs;
+  require(sized(weights.gate, intermediate, hidden) && sized(weights.up, intermediate, hidden) &&
+              sized(weights.down, hidden, intermediate),
           "a layer's MLP weights have the wrong shape");
-  require(work.fits_input(weights.input_norm) && absent_or_sized(weights.joining.norm, hidden),
+  require(work.fits_input(weights.input_norm) && absent_or_sized(weights.residual_add.norm, hidden),
           "a layer's norms have the wrong size");
 }
 
 void GatedMlp::forward() {
   work_.normalise(weights_.input_norm, {&weights_.gate, &weights_.up});
-  work_.add_to_residual(weights_.down, widen(), weights_.joining);
+  work_.add_to_residual(weights_.down, project_up(), weights_.residual_add);
 }
 
-Rows& GatedMlp::widen() {
-  work_.reserve_scratch(Inputs::gated_scratch_floats(work_.rows));
+RowBuffer& GatedMlp::project_up() {
+  work_.reserve_scratch(MatmulInputs::gated_scratch_floats(work_.rows));
   work_.pool.run(output_groups(weights_.gate), [&](int group, int thread) {
     work_.inputs.multiply_gated(weights_.gate, weights_.up, weights_.activation, group, gate_[0],
                                 gate_.stride(), floats_of(work_.scratch[thread]));

@@ -3,14 +3,14 @@
 
 #include <memory>
 
-#include "blocks.h"
+#include "sublayers.h"
 
 namespace forerun {
 
 struct GatedMlpWeights {
   Matrix gate, up, down;
   Norm input_norm;
-  Joining joining;
+  ResidualAdd residual_add;
   Activation activation;
 };
 
@@ -20,13 +20,13 @@ class GatedMlp : public FeedForward {
 
   void forward() override;
 
-  // From the workspace's `inputs` to what `down` reads.
-  Rows& widen();
+  // Returns activation(gate(x)) * up(x), where x is the workspace's `inputs`.
+  RowBuffer& project_up();
 
  private:
   const GatedMlpWeights weights_;
   Workspace& work_;
-  Rows& gate_;
+  RowBuffer& gate_;
 };
 
 inline std::unique_ptr<FeedForward> build(const GatedMlpWeights& weights, Workspace& work) {

@@ -8,31 +8,31 @@
 namespace forerun {
 namespace {
 
-KvCache checked_cache(const IndexerWeights& weights, const Site& site, const Rope& rope) {
-  const int size = weights.key.outputs, hidden = site.work.hidden;
-  require(site.kv && size > 0 && size <= kMaxHeadDim && size % kLanes == 0 &&
+KvCache checked_cache(const IndexerWeights& weights, const LayerSetup& setup, const Rope& rope) {
+  const int size = weights.key.outputs, hidden = setup.work.hidden;
+  require(setup.kv && size > 0 && size <= kMaxHeadDim && size % kLanes == 0 &&
               2 * rope.frequencies.size() <= size_t(size) && sized(weights.key, size, hidden) &&
               sized(weights.query, weights.query.outputs / size * size, hidden) &&
               sized(weights.query_norm, size) && sized(weights.key_norm, size) &&
-              weights.block > 0 && weights.chosen > 0,
+              weights.block_size > 0 && weights.chosen > 0,
           "an indexer has the wrong shape");
-  return site.kv->take(1, size);
+  return setup.kv->take(1, size);
 }
 
 }  // namespace
 
-Indexer::Indexer(const IndexerWeights& weights, const Site& site, Rotation& rotation)
-    : cache_(checked_cache(weights, site, rotation.rope)),
+Indexer::Indexer(const IndexerWeights& weights, const LayerSetup& setup, RopeTable& rope_table)
+    : cache_(checked_cache(weights, setup, rope_table.rope)),
       weights_(weights),
-      work_(site.work),
-      rotation_(rotation),
+      work_(setup.work),
+      rope_table_(rope_table),
       size_(weights.key.outputs),
       queries_(work_.buffer("index queries", weights.query.outputs)),
       keys_(work_.buffer("index keys", size_)),
       pooled_(size_),
-      cos_(rotation.rope.frequencies.size()),
+      cos_(rope_table.rope.frequencies.size()),
       sin_(cos_),
-      unseen_(work_.unseen) {}
+      masked_(work_.masked) {}
 
 uint16_t* Indexer::keys_at(const int* pages, int slot) const {
   return reinterpret_cast<uint16_t*>(key_piece(cache_.head(0, pages), slot)) +
@@ -49,61 +49,65 @@ void Indexer::move(const std::vector<int>& pages, const std::vector<int>& source
 
 void Indexer::store() {
   work_.project({{weights_.query, queries_}, {weights_.key, keys_}});
-  for (int number = 0; number < work_.rows; ++number) {  // in order, as a block needs its ancestors
-    const Row& row = work_.batch->rows[number];
+  // Rows go in order, because an index block's key needs the keys of the row's ancestors.
+  for (int row_index = 0; row_index < work_.rows; ++row_index) {
+    const Row& row = work_.batch->rows[row_index];
     std::fill(pooled_.begin(), pooled_.end(), 0.0f);
-    if ((row.position + 1) % weights_.block == 0) pool_block(row, keys_[number], pooled_.data());
+    if ((row.position + 1) % weights_.block_size == 0)
+      pool_block(row, keys_[row_index], pooled_.data());
     uint16_t* halves = keys_at(row.pages, row.slot);
-    std::transform(keys_[number], keys_[number] + size_, halves, float_to_half);
+    std::transform(keys_[row_index], keys_[row_index] + size_, halves, float_to_half);
     std::transform(pooled_.begin(), pooled_.end(), halves + size_, float_to_half);
   }
 }
 
 void Indexer::pool_block(const Row& row, const float* key, float* out) {
-  const int first = row.position + 1 - weights_.block;
+  const int first = row.position + 1 - weights_.block_size;
   for (int position = first; position < row.position; ++position) {
     const uint16_t* halves = keys_at(row.pages, row.slot_of(position));
     for (int i = 0; i < size_; ++i) out[i] += half_to_float(halves[i]);
   }
-  for (int i = 0; i < size_; ++i) out[i] = (out[i] + key[i]) / float(weights_.block);
+  for (int i = 0; i < size_; ++i) out[i] = (out[i] + key[i]) / float(weights_.block_size);
   work_.norm_head(weights_.key_norm, out, work_.epsilon);
-  rotation_.rope.angles(first, cos_.data(), sin_.data());
-  work_.kernels.rotate(out, cos_.data(), sin_.data(), int(cos_.size()), 1);
+  rope_table_.rope.angles(first, cos_.data(), sin_.data());
+  work_.kernels.apply_rope(out, cos_.data(), sin_.data(), int(cos_.size()), 1);
 }
 
 void Indexer::choose() {
-  if (unseen_.size() < size_t(work_.rows)) unseen_.resize(work_.rows);
-  for (int number = 0; number < work_.rows; ++number) {
-    const int length = work_.batch->rows[number].position + 1;
-    unseen_[number].assign(length / weights_.block > weights_.chosen ? length : 0, 0);
+  if (masked_.size() < size_t(work_.rows)) masked_.resize(work_.rows);
+  for (int row_index = 0; row_index < work_.rows; ++row_index) {
+    const int length = work_.batch->rows[row_index].position + 1;
+    masked_[row_index].assign(length / weights_.block_size > weights_.chosen ? length : 0, 0);
   }
-  work_.reserve_scratch(2 * size_t(work_.batch->most_slots));
+  work_.reserve_scratch(2 * size_t(work_.batch->max_slots));
   work_.pool.run(work_.rows, [&](int row, int thread) {
-    if (unseen(row)) choose_for(row, floats_of(work_.scratch[thread]));
+    if (masked(row)) choose_for(row, floats_of(work_.scratch[thread]));
   });
 }
 
-void Indexer::choose_for(int number, float* scratch) {
-  const Row& row = work_.batch->rows[number];
-  const int heads = weights_.query.outputs / size_, blocks = (row.position + 1) / weights_.block;
+void Indexer::choose_for(int row_index, float* scratch) {
+  const Row& row = work_.batch->rows[row_index];
+  const int heads = weights_.query.outputs / size_,
+            blocks = (row.position + 1) / weights_.block_size;
   for (int head = 0; head < heads; ++head) {
-    float* query = queries_[number] + head * size_;
+    float* query = queries_[row_index] + head * size_;
     work_.norm_head(weights_.query_norm, query, work_.epsilon);
-    work_.kernels.rotate(query, rotation_.cos[number], rotation_.sin[number], int(cos_.size()), 1);
+    work_.kernels.apply_rope(query, rope_table_.cos[row_index], rope_table_.sin[row_index],
+                             int(cos_.size()), 1);
   }
   float *scores = scratch, *ranked = scratch + blocks;
   for (int block = 0; block < blocks; ++block) {
-    const int slot = row.slot_of((block + 1) * weights_.block - 1);
-    scores[block] = ranked[block] =
-        work_.kernels.index_score(queries_[number], heads, size_, keys_at(row.pages, slot) + size_);
+    const int slot = row.slot_of((block + 1) * weights_.block_size - 1);
+    scores[block] = ranked[block] = work_.kernels.index_score(queries_[row_index], heads, size_,
+                                                              keys_at(row.pages, slot) + size_);
   }
   std::nth_element(ranked, ranked + weights_.chosen - 1, ranked + blocks, std::greater<>());
-  const float least = ranked[weights_.chosen - 1];
-  // Of blocks that tie for the last places, the earliest are taken.
-  auto ties = std::count(ranked, ranked + weights_.chosen, least);
+  const float threshold = ranked[weights_.chosen - 1];
+  // Among index blocks that tie at the threshold, the earliest are chosen.
+  auto ties = std::count(ranked, ranked + weights_.chosen, threshold);
   for (int block = 0; block < blocks; ++block) {
-    if (scores[block] > least || (scores[block] == least && ties-- > 0)) continue;
-    std::fill_n(&unseen_[number][block * weights_.block], weights_.block, 1);
+    if (scores[block] > threshold || (scores[block] == threshold && ties-- > 0)) continue;
+    std::fill_n(&masked_[row_index][block * weights_.block_size], weights_.block_size, 1);
   }
 }
 

@@ -11,13 +11,13 @@ size_t page_bytes(const std::vector<LayerWeights>& layers) {
   return bytes;
 }
 
-Layer::Layer(const LayerWeights& weights, const Site& site, int spare_state)
-    : mixer(std::visit([&](const auto& kind) { return build(kind, site); }, weights.mixer)),
-      work_(&site.work),
+Layer::Layer(const LayerWeights& weights, const LayerSetup& setup, int ngram_state_index)
+    : mixer(std::visit([&](const auto& kind) { return build(kind, setup); }, weights.mixer)),
+      work_(&setup.work),
       scale_(weights.scale) {
-  for (const FeedForwardWeights& block : weights.feed_forwards) {
+  for (const FeedForwardWeights& sublayer : weights.feed_forwards) {
     feed_forwards_.push_back(
-        std::visit([&](const auto& kind) { return build(kind, site.work); }, block));
+        std::visit([&](const auto& kind) { return build(kind, setup.work); }, sublayer));
   }
   require(weights.gates.size() == (work_->stream_count ? 1 + feed_forwards_.size() : 0),
           "each block needs a gate, if there are streams");
@@ -26,7 +26,7 @@ Layer::Layer(const LayerWeights& weights, const Site& site, int spare_state)
     gates_.emplace_back(gate, *work_);
   }
   if (weights.ngrams)
-    ngrams = std::make_unique<NgramEmbedding>(*weights.ngrams, *work_, spare_state);
+    ngrams = std::make_unique<NgramEmbedding>(*weights.ngrams, *work_, ngram_state_index);
 }
 
 void Layer::store() {
@@ -37,12 +37,12 @@ void Layer::store() {
 
 void Layer::finish() {
   mixer->project();
-  for (size_t block = 0; block < feed_forwards_.size(); ++block) {
+  for (size_t sublayer = 0; sublayer < feed_forwards_.size(); ++sublayer) {
     if (!gates_.empty()) {
-      gates_[block].write();
-      gates_[block + 1].read();
+      gates_[sublayer].write();
+      gates_[sublayer + 1].read();
     }
-    feed_forwards_[block]->forward();
+    feed_forwards_[sublayer]->forward();
   }
   if (!gates_.empty()) gates_.back().write();
   if (scale_ == 1) return;

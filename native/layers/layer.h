@@ -1,4 +1,4 @@
-// A layer, built from the weights of whichever kinds of block it has.
+// A layer, built from the weights of whichever kinds of sublayer it has.
 #pragma once
 
 #include <variant>
@@ -14,27 +14,27 @@
 
 namespace forerun {
 
-// A kind of block is listed here, and has its own `build`. A mixer has a `page_bytes` too.
+// Each kind of sublayer is listed here, and has its own `build`. A mixer has a `page_bytes` too.
 using MixerWeights = std::variant<AttentionWeights, DeltaNetWeights, ShortConvolutionWeights>;
 using FeedForwardWeights = std::variant<GatedMlpWeights, ExpertWeights, LayerEmbeddingWeights>;
 
 struct LayerWeights {
   MixerWeights mixer;
   std::vector<FeedForwardWeights> feed_forwards;
-  float scale = 1;                            // of the whole residual, at the layer's end
-  std::vector<StreamGateWeights> gates = {};  // one for each block, if there are streams
+  float scale = 1;                            // multiplies the residual at the layer's end
+  std::vector<StreamGateWeights> gates = {};  // one for each sublayer, if there are streams
   std::optional<NgramWeights> ngrams = {};
 };
 
-// Of one KV page, through all layers.
+// The size of one KV page, summed over all layers.
 size_t page_bytes(const std::vector<LayerWeights>& layers);
 
 class Layer {
  public:
-  // If it has n-grams, they take that part of the state.
-  Layer(const LayerWeights& weights, const Site& site, int spare_state);
+  // The layer's n-gram embedding, if any, owns the LayerState at `ngram_state_index`.
+  Layer(const LayerWeights& weights, const LayerSetup& setup, int ngram_state_index);
 
-  // All up to the mixer's `mix`, and all that follows it.
+  // `store` runs everything before the mixer's `mix`, and `finish` everything after it.
   void store();
   void finish();
 

@@ -7,14 +7,14 @@
 namespace forerun {
 namespace {
 
-constexpr char kParts[] = "layer embeddings";
+constexpr char kPartsBufferName[] = "layer embeddings";
 
 class LayerEmbedding : public FeedForward {
  public:
   LayerEmbedding(const LayerEmbeddingWeights& weights, Workspace& work)
       : weights_(weights),
         work_(work),
-        parts_(work.buffer(kParts, weights.total)),
+        parts_(work.buffer(kPartsBufferName, weights.total)),
         gate_(work.buffer("gate", weights.gate.outputs)) {}
 
   void forward() override {
@@ -29,13 +29,13 @@ class LayerEmbedding : public FeedForward {
                                smaller(kGroup, size - first));
       }
     });
-    work_.add_to_residual(weights_.projection, gate_, weights_.joining);
+    work_.add_to_residual(weights_.projection, gate_, weights_.residual_add);
   }
 
  private:
   const LayerEmbeddingWeights weights_;
   Workspace& work_;
-  Rows &parts_, &gate_;
+  RowBuffer &parts_, &gate_;
 };
 
 }  // namespace
@@ -44,7 +44,7 @@ LayerEmbeddings::LayerEmbeddings(const LayerEmbeddingTables& tables, int vocabul
                                  Workspace& work)
     : tables_(tables),
       work_(work),
-      parts_(work.buffer(kParts, tables.table.inputs)),
+      parts_(work.buffer(kPartsBufferName, tables.table.inputs)),
       looked_up_(work.buffer("looked up", tables.table.inputs)) {
   const int total = tables.table.inputs, size = int(tables.norm.size());
   require(tables.table.outputs >= vocabulary && sized(tables.projection, total, work.hidden) &&
@@ -71,7 +71,7 @@ void LayerEmbeddings::compute() {
 std::unique_ptr<FeedForward> build(const LayerEmbeddingWeights& weights, Workspace& work) {
   const int size = weights.gate.outputs;
   require(sized(weights.gate, size, work.hidden) && sized(weights.projection, work.hidden, size) &&
-              sized(weights.joining.norm, work.hidden) && weights.first >= 0 &&
+              sized(weights.residual_add.norm, work.hidden) && weights.first >= 0 &&
               weights.first <= weights.total - size,
           "a layer's embedding has the wrong shape");
   return std::make_unique<LayerEmbedding>(weights, work);

@@ -1,36 +1,37 @@
-// Gemma 4's second embedding of each token, of which every layer takes in a part.
+// Gemma 4's per-layer embeddings: a second embedding of each token, of which every layer uses a
+// part.
 #pragma once
 
 #include <memory>
 
-#include "blocks.h"
+#include "sublayers.h"
 
 namespace forerun {
 
-// All layers' parts lie side by side.
+// The weights that make all layers' parts, which are concatenated.
 struct LayerEmbeddingTables {
   Matrix table = {};       // by token
-  Matrix projection = {};  // of the first embedding
-  Norm norm = {};          // of one part
+  Matrix projection = {};  // applied to the token embedding
+  Norm norm = {};          // applied to each part
 };
 
 class LayerEmbeddings {
  public:
   LayerEmbeddings(const LayerEmbeddingTables& tables, int vocabulary, Workspace& work);
 
-  // While the residual is still the first embedding.
+  // Call while the residual still holds the token embedding.
   void compute();
 
  private:
   const LayerEmbeddingTables tables_;
   Workspace& work_;
-  Rows &parts_, &looked_up_;
+  RowBuffer &parts_, &looked_up_;
 };
 
 struct LayerEmbeddingWeights {
   Matrix gate, projection;
-  Joining joining;
-  int first, total;  // where its part begins, and the width of all
+  ResidualAdd residual_add;
+  int first, total;  // the offset of this layer's part, and the width of all parts
 };
 
 std::unique_ptr<FeedForward> build(const LayerEmbeddingWeights& weights, Workspace& work);

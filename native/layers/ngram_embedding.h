@@ -1,4 +1,4 @@
-// Qwen4's embeddings of the last few tokens together, which are found by hashing.
+// Qwen4's n-gram embeddings, which are looked up by hashing the last few tokens.
 #pragma once
 
 #include "convolution.h"
@@ -7,18 +7,19 @@ namespace forerun {
 
 struct NgramHashing {
   std::vector<uint64_t> multipliers;  // for the newest token first
-  std::vector<int> sizes;             // of each head's part of the table, shortest n-grams first
+  std::vector<int> sizes;             // table rows for each hash head, shortest n-grams first
   int boundary;                       // the token that no n-gram looks past
 };
 
 struct NgramWeights {
   Matrix table, key, value;
-  Norm key_norm, query_norm, convolution_norm;  // of each stream
+  Norm key_norm, query_norm, convolution_norm;  // applied to each stream
   Values taps;
   NgramHashing hashing;
 };
 
-// A row of its trail has what the convolution reads, and then the token's id plus one.
+// Each of this embedding's history rows has the convolution's input, and then the token id plus
+// one.
 class NgramEmbedding : public Stateful {
  public:
   NgramEmbedding(const NgramWeights& weights, Workspace& work, int state_index);
@@ -27,16 +28,16 @@ class NgramEmbedding : public Stateful {
   void add_to_streams();
 
  private:
-  Trail& trail_of(const Row& row) const { return row.state->layer(state_index_).trail; }
+  TokenHistory& history_of(const Row& row) const { return row.state->layer(state_index_).history; }
   void look_up(const Row& row, float* out) const;
-  void gate(int number);
+  void gate(int row_index);
 
   const NgramWeights weights_;
   Workspace& work_;
-  const int state_index_, longest_;
+  const int state_index_, max_length_;
   const Convolution convolution_;
   const Values ones_;
-  Rows &embeddings_, &keys_, &values_, &normed_, &spare_;
+  RowBuffer &embeddings_, &keys_, &values_, &normed_, &spare_;
 };
 
 }  // namespace forerun

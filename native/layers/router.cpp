@@ -8,16 +8,16 @@ void route(const Routing& routing, float* scores, int experts, Choice* choices) 
   if (routing.sigmoid) {
     for (int i = 0; i < experts; ++i) scores[i] = 1 / (1 + std::exp(-scores[i]));
   }
-  // Best first, by insertion. Even NaN leaves each place to a different expert.
+  // Insertion sort, best first. Even with NaN scores, the chosen experts are distinct.
   const int chosen = routing.chosen;
   for (int expert = 0; expert < experts; ++expert) {
     const float rank =
         scores[expert] + (routing.choice_bias.empty() ? 0 : routing.choice_bias[expert]);
-    int place = smaller(expert, chosen);
-    for (; place > 0 && rank > choices[place - 1].weight; --place) {
-      if (place < chosen) choices[place] = choices[place - 1];
+    int index = smaller(expert, chosen);
+    for (; index > 0 && rank > choices[index - 1].weight; --index) {
+      if (index < chosen) choices[index] = choices[index - 1];
     }
-    if (place < chosen) choices[place] = {expert, rank};
+    if (index < chosen) choices[index] = {expert, rank};
   }
   const float peak = routing.sigmoid ? 0 : *std::max_element(scores, scores + experts);
   std::sort(choices, choices + chosen,

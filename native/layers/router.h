@@ -7,10 +7,10 @@ namespace forerun {
 
 struct Routing {
   int chosen;
-  bool sigmoid;     // or else a softmax over all experts
-  bool normalised;  // the weights of the chosen add up to one
+  bool sigmoid;     // if false, a softmax over all experts
+  bool normalised;  // the chosen experts' weights sum to one
   float scale = 1;
-  Values choice_bias = {};  // it decides who is chosen, but not their weights
+  Values choice_bias = {};  // affects which experts are chosen, but not their weights
   Values expert_scales = {};
 };
 
@@ -19,7 +19,8 @@ struct Choice {
   float weight;
 };
 
-// Writes `chosen` choices, by ascending expert. The lower of two equals wins. It spoils `scores`.
+// Writes `chosen` choices, by ascending expert. Ties go to the lower expert. May overwrite
+// `scores`.
 void route(const Routing& routing, float* scores, int experts, Choice* choices);
 
 }  // namespace forerun

@@ -12,57 +12,60 @@ int heads_in(const Matrix& matrix, const AttentionWeights& weights) {
   return matrix.outputs / weights.head_dim;
 }
 
-// Takes room for a layer's KV, or finds the KV that it reads.
-KvPlace place_for(const AttentionWeights& weights, const Site& site) {
+// Allocates a layer's KV, or finds the other layer's KV that it reads.
+KvLocation locate_kv(const AttentionWeights& weights, const LayerSetup& setup) {
   if (weights.kv_layer >= 0) {
-    require(size_t(weights.kv_layer) < site.places.size(), "a layer reads KV that does not exist");
-    const KvPlace& place = site.places[weights.kv_layer];
-    require(place.share.head_dim == weights.head_dim &&
-                (!place.window || (weights.window > 0 && weights.window <= place.window)),
+    require(size_t(weights.kv_layer) < setup.kv_locations.size(),
+            "a layer reads KV that does not exist");
+    const KvLocation& location = setup.kv_locations[weights.kv_layer];
+    require(location.share.head_dim == weights.head_dim &&
+                (!location.window || (weights.window > 0 && weights.window <= location.window)),
             "a layer reads KV of another shape");
-    return place;
+    return location;
   }
   const int kv_heads = heads_in(weights.key, weights);
-  require(site.kv && kv_heads > 0, "a layer has no KV");
-  KvPlace place = {{nullptr, 0, kv_heads, weights.head_dim}, weights.window, site.layer};
+  require(setup.kv && kv_heads > 0, "a layer has no KV");
+  KvLocation location = {{nullptr, 0, kv_heads, weights.head_dim}, weights.window, setup.layer};
   if (!weights.keeps_only_window)
-    place = {site.kv->take(kv_heads, weights.head_dim, weights.quantises_kv)};
-  site.places.resize(site.layer + 1);
-  return site.places.back() = place;
+    location = {setup.kv->take(kv_heads, weights.head_dim, weights.quantises_kv)};
+  setup.kv_locations.resize(setup.layer + 1);
+  return setup.kv_locations.back() = location;
 }
 
 class SelfAttention : public Mixer {
  public:
-  SelfAttention(const AttentionWeights& weights, const Site& site, const KvPlace& place)
+  SelfAttention(const AttentionWeights& weights, const LayerSetup& setup,
+                const KvLocation& location)
       : weights_(weights),
-        work_(site.work),
-        place_(place),
-        reads_only_(!site.kv),
-        kv_heads_(place.share.kv_heads),
+        work_(setup.work),
+        kv_location_(location),
+        borrows_kv_(!setup.kv),
+        kv_heads_(location.share.kv_heads),
         group_(weights.output.inputs / weights.head_dim / kv_heads_),
         query_stride_(weights.head_dim * (1 + weights.gated)),
         value_norm_(weights.norms_values ? weights.head_dim : 0, 1),
-        rotation_(work_.rotation(weights.rope)),
+        rope_table_(work_.rope_table(weights.rope)),
         queries_(work_.buffer("queries", weights.query.outputs)),
         keys_(work_.buffer("keys", weights.key.outputs)),
         values_(work_.buffer("values", weights.key.outputs)),
         attended_(work_.buffer("attended", weights.output.inputs)),
-        joined_(work_.buffer("joined", weights.state_norm.empty() ? 0 : 2 * work_.hidden)) {
-    if (weights.indexer.key.outputs) indexer_.emplace(weights.indexer, site, rotation_);
+        concatenated_(
+            work_.buffer("joined", weights.hidden_state_norm.empty() ? 0 : 2 * work_.hidden)) {
+    if (weights.indexer.key.outputs) indexer_.emplace(weights.indexer, setup, rope_table_);
   }
 
-  bool remembers() const override { return weights_.kv_layer < 0; }
+  bool writes_cache() const override { return weights_.kv_layer < 0; }
 
   StateShape state_shape() const override {
-    if (!remembers() || !place_.window) return {};
-    return {0, 0, 0, kv_heads_, weights_.head_dim, place_.window};
+    if (!writes_cache() || !kv_location_.window) return {};
+    return {0, 0, 0, kv_heads_, weights_.head_dim, kv_location_.window};
   }
 
   void store() override {
-    require(weights_.state_norm.empty() == !work_.states,
+    require(weights_.hidden_state_norm.empty() == !work_.hidden_states,
             "a head, and nothing else, needs a state for each row");
-    if (work_.states) {
-      join_states();
+    if (work_.hidden_states) {
+      concat_hidden_states();
     } else {
       work_.normalise(weights_.input_norm, {&weights_.query, &weights_.key, &weights_.value,
                                             &weights_.indexer.query, &weights_.indexer.key});
@@ -73,14 +76,14 @@ class SelfAttention : public Mixer {
   }
 
   void store_context() override {
-    require(weights_.state_norm.empty() && remembers() && !place_.window,
+    require(weights_.hidden_state_norm.empty() && writes_cache() && !kv_location_.window,
             "this attention has no context apart from its rows");
     work_.prepare(work_.normalised, {&weights_.key, &weights_.value});
     work_.project({{weights_.key, keys_}, {weights_.value, values_}});
     fill_cache(false);
   }
 
-  Rows& mix() override {
+  RowBuffer& mix() override {
     if (indexer_) indexer_->choose();
     plan_tasks();
     AttentionPlan& plan = work_.attention;
@@ -90,16 +93,18 @@ class SelfAttention : public Mixer {
     return attended_;
   }
 
-  void project() override { work_.add_to_residual(weights_.output, attended_, weights_.joining); }
+  void project() override {
+    work_.add_to_residual(weights_.output, attended_, weights_.residual_add);
+  }
 
   void move(const std::vector<int>& pages, const std::vector<int>& sources, int first) override {
-    if (remembers() && !place_.window) place_.share.move(pages, sources, first);
+    if (writes_cache() && !kv_location_.window) kv_location_.share.move(pages, sources, first);
     if (indexer_) indexer_->move(pages, sources, first);
   }
 
  private:
   size_t scratch_floats() const {
-    return attention_scratch_floats(work_.batch->most_nodes, weights_.head_dim);
+    return attention_scratch_floats(work_.batch->max_nodes, weights_.head_dim);
   }
 
   void attend(const AttentionPlan::Task& task, float* scratch) {
@@ -137,57 +142,58 @@ class SelfAttention : public Mixer {
   }
 
   HeadCache cache_of(const Row& row, int kv_head) const {
-    if (!place_.window) return place_.share.head(kv_head, row.pages);
-    WindowPages& window = row.state->layer(place_.layer).window;
+    if (!kv_location_.window) return kv_location_.share.head(kv_head, row.pages);
+    WindowPages& window = row.state->layer(kv_location_.layer).window;
     return window.cache().head(kv_head, window.pages());
   }
 
-  Query query_of(int number, int head) const {
-    const Row& row = work_.batch->rows[number];
+  Query query_of(int row_index, int head) const {
+    const Row& row = work_.batch->rows[row_index];
     const int newest = weights_.shared_window ? row.tree_start : row.position;
-    Query query = {queries_[number] + head * query_stride_,
-                   attended_[number] + head * weights_.head_dim,
+    Query query = {queries_[row_index] + head * query_stride_,
+                   attended_[row_index] + head * weights_.head_dim,
                    weights_.window ? larger(newest + 1 - weights_.window, 0) : 0,
                    row.tree_end,
                    0,
                    nullptr,
                    weights_.sinks.empty() ? -INFINITY : weights_.sinks[head]};
-    if (weights_.bidirectional || reads_only_) return query;
-    query.in_line = row.in_line;
+    if (weights_.bidirectional || borrows_kv_) return query;
+    query.linear_end = row.linear_end;
     query.branch_length = int(row.branch.size());
     query.branch = row.branch.data();
-    if (indexer_) query.unseen = indexer_->unseen(number);
+    if (indexer_) query.masked = indexer_->masked(row_index);
     return query;
   }
 
-  void join_states() {
+  void concat_hidden_states() {
     const int size = work_.hidden;
     work_.inputs.reset(work_.rows, {&weights_.query, &weights_.key, &weights_.value});
     work_.pool.run(work_.rows, [&](int row, int) {
       float *residual = work_.residual[row], *normalised = work_.normalised[row];
-      const auto join = [&](const Norm& norm, int place) {
+      const auto put_normed = [&](const Norm& norm, int offset) {
         work_.apply_norm(norm, residual, normalised);
-        std::copy_n(normalised, size, joined_[row] + place);
+        std::copy_n(normalised, size, concatenated_[row] + offset);
       };
-      join(weights_.input_norm, 0);
-      std::copy_n(work_.states + size_t(row) * size, size, residual);
-      join(weights_.state_norm, size);
+      put_normed(weights_.input_norm, 0);
+      std::copy_n(work_.hidden_states + size_t(row) * size, size, residual);
+      put_normed(weights_.hidden_state_norm, size);
       if (weights_.norm_before_residual) std::copy_n(normalised, size, residual);
-      work_.inputs.set_row(row, joined_[row]);
+      work_.inputs.set_row(row, concatenated_[row]);
     });
   }
 
   void finish_head(float* head, const Norm& norm, int row, float scale) {
     const int size = weights_.head_dim, pairs = int(weights_.rope.frequencies.size());
     if (!norm.empty()) work_.norm_head(norm, head, work_.epsilon);
-    work_.kernels.rotate(head, rotation_.cos[row], rotation_.sin[row], pairs, scale);
+    work_.kernels.apply_rope(head, rope_table_.cos[row], rope_table_.sin[row], pairs, scale);
     for (int i = 2 * pairs; i < size; ++i) head[i] *= scale;
   }
 
-  // Keys are split by head, and not finer than a page, since its slots share cache lines.
+  // Stores keys and values, and finishes the queries if asked. A task has one KV head and a page's
+  // worth of rows, since a page's slots share cache lines.
   void fill_cache(bool with_queries) {
     const int strips = ceil_div(work_.rows, kPageSlots);
-    const int stores = remembers() ? kv_heads_ * strips : 0;
+    const int stores = writes_cache() ? kv_heads_ * strips : 0;
     work_.pool.run(stores + with_queries * work_.rows, [&](int task, int) {
       if (const int row = task - stores; row >= 0) {
         const int periods = work_.batch->rows[row].position / weights_.query_period;
@@ -200,30 +206,31 @@ class SelfAttention : public Mixer {
       }
       const int first = task % strips * kPageSlots;
       const int end = smaller(first + kPageSlots, work_.rows), kv_head = task / strips;
-      for (int row = first; row < end; ++row) fetch_head(row, kv_head, row == first);
+      for (int row = first; row < end; ++row) prefetch_head(row, kv_head, row == first);
       for (int row = first; row < end; ++row) store_head(row, kv_head);
     });
   }
 
-  // Asks for what store_head reads and writes. A page's slots share the lines of their keys.
-  void fetch_head(int number, int kv_head, bool is_first) {
+  // Prefetches what store_head reads and writes. A page's slots share the cache lines of their
+  // keys.
+  void prefetch_head(int row_index, int kv_head, bool is_first) {
     const int size = weights_.head_dim;
-    const Row& row = work_.batch->rows[number];
-    fetch_to_write(keys_[number] + kv_head * size, size);
-    fetch_to_write(values_[number] + kv_head * size, size);
+    const Row& row = work_.batch->rows[row_index];
+    prefetch_for_write(keys_[row_index] + kv_head * size, size);
+    prefetch_for_write(values_[row_index] + kv_head * size, size);
     if (is_first || row.slot % kPageSlots == 0) {
       const HeadCache cache = cache_of(row, kv_head);
-      fetch_to_write(key_piece(cache, row.slot), head_page_bytes(size, cache.quantised));
+      prefetch_for_write(key_piece(cache, row.slot), head_page_bytes(size, cache.quantised));
     }
   }
 
-  void store_head(int number, int kv_head) {
+  void store_head(int row_index, int kv_head) {
     const int size = weights_.head_dim;
-    const Row& row = work_.batch->rows[number];
-    float *key = keys_[number] + kv_head * size, *value = values_[number] + kv_head * size;
+    const Row& row = work_.batch->rows[row_index];
+    float *key = keys_[row_index] + kv_head * size, *value = values_[row_index] + kv_head * size;
     if (!weights_.value.outputs) std::copy_n(key, size, value);
     if (!value_norm_.empty()) work_.norm_head(value_norm_, value, work_.epsilon);
-    finish_head(key, weights_.key_norm, number, 1);
+    finish_head(key, weights_.key_norm, row_index, 1);
     work_.kernels.store(cache_of(row, kv_head), row.slot, key, value);
   }
 
@@ -232,42 +239,43 @@ class SelfAttention : public Mixer {
     for (int row = first / group_; row <= (first + count - 1) / group_; ++row) {
       const Query query = query_of(row, 0);
       oldest = smaller(oldest, query.first);
-      end = larger(end, query.in_line + query.branch_length);
+      end = larger(end, query.linear_end + query.branch_length);
     }
-    const int first_block = oldest / kBlockPositions;
-    return {0, first, count, first_block, ceil_div(end, kBlockPositions) - first_block};
+    const int first_block = oldest / kAttentionBlockSize;
+    return {0, first, count, first_block, ceil_div(end, kAttentionBlockSize) - first_block};
   }
 
   void plan_tasks() {
     std::vector<AttentionPlan::Tile>& tiles = work_.attention.tiles;
     tiles.clear();
     const int threads = work_.pool.threads();
-    const int most = AttentionPlan::queries_a_tile(work_.rows * group_ * kv_heads_, threads);
+    const int max_queries =
+        AttentionPlan::queries_per_tile(work_.rows * group_ * kv_heads_, threads);
     int first = 0;
     for (int end : work_.batch->segment_ends) {
-      for (int left = ceil_div(end * group_ - first, most); left > 0; --left) {
+      for (int left = ceil_div(end * group_ - first, max_queries); left > 0; --left) {
         tiles.push_back(tile_of(first, ceil_div(end * group_ - first, left)));
         first += tiles.back().count;
       }
     }
-    const int each = int(tiles.size());
-    for (int index = each; index < kv_heads_ * each; ++index) {
-      tiles.push_back(tiles[index % each]);
-      tiles.back().kv_head = index / each;
+    const int tiles_per_head = int(tiles.size());
+    for (int index = tiles_per_head; index < kv_heads_ * tiles_per_head; ++index) {
+      tiles.push_back(tiles[index % tiles_per_head]);
+      tiles.back().kv_head = index / tiles_per_head;
     }
-    work_.attention.divide(threads, weights_.head_dim);
+    work_.attention.split_into_tasks(threads, weights_.head_dim);
     work_.reserve_scratch(scratch_floats() + work_.attention.unshared_floats);
   }
 
   const AttentionWeights weights_;
   Workspace& work_;
-  const KvPlace place_;
-  const bool reads_only_;
+  const KvLocation kv_location_;
+  const bool borrows_kv_;
   const int kv_heads_, group_;  // a group is the query heads that share a KV head
   const int query_stride_;
   const Norm value_norm_;
-  Rotation& rotation_;
-  Rows &queries_, &keys_, &values_, &attended_, &joined_;
+  RopeTable& rope_table_;
+  RowBuffer &queries_, &keys_, &values_, &attended_, &concatenated_;
   std::optional<Indexer> indexer_;
 };
 
@@ -280,33 +288,34 @@ size_t page_bytes(const AttentionWeights& weights) {
          KvCache::page_bytes(1, weights.indexer.key.outputs);
 }
 
-std::unique_ptr<Mixer> build(const AttentionWeights& weights, const Site& site) {
-  const int size = weights.head_dim, hidden = site.work.hidden;
+std::unique_ptr<Mixer> build(const AttentionWeights& weights, const LayerSetup& setup) {
+  const int size = weights.head_dim, hidden = setup.work.hidden;
   const int heads = heads_in(weights.query, weights) / (1 + weights.gated);
-  const int least_window = site.kv ? weights.keeps_only_window : 2 * (weights.window != 0);
-  require(weights.window >= least_window, "a layer's window is out of range");
-  const KvPlace place = place_for(weights, site);
-  require(heads > 0 && heads % place.share.kv_heads == 0,
+  const int min_window = setup.kv ? weights.keeps_only_window : 2 * (weights.window != 0);
+  require(weights.window >= min_window, "a layer's window is out of range");
+  const KvLocation location = locate_kv(weights, setup);
+  require(heads > 0 && heads % location.share.kv_heads == 0,
           "query heads must be a multiple of KV heads");
-  const int keys = place.share.kv_heads * size;
-  const int inputs = weights.state_norm.empty() ? hidden : 2 * hidden;
+  const int keys = location.share.kv_heads * size;
+  const int inputs = weights.hidden_state_norm.empty() ? hidden : 2 * hidden;
   const bool has_keys = weights.kv_layer < 0, has_values = weights.value.outputs;
   require(sized(weights.query, heads * size * (1 + weights.gated), inputs) &&
               (has_keys ? sized(weights.key, keys, inputs) : !weights.key.outputs) &&
               (!has_values || (has_keys && sized(weights.value, keys, inputs))) &&
               sized(weights.output, hidden, heads * size),
           "a layer's attention weights have the wrong shape");
-  require(site.work.fits_input(weights.input_norm) && absent_or_sized(weights.query_norm, size) &&
+  require(setup.work.fits_input(weights.input_norm) && absent_or_sized(weights.query_norm, size) &&
               absent_or_sized(weights.key_norm, size) &&
-              absent_or_sized(weights.joining.norm, hidden) &&
-              absent_or_sized(weights.state_norm, hidden) && absent_or_sized(weights.sinks, heads),
+              absent_or_sized(weights.residual_add.norm, hidden) &&
+              absent_or_sized(weights.hidden_state_norm, hidden) &&
+              absent_or_sized(weights.sinks, heads),
           "a layer's norms have the wrong size");
-  require(
-      !weights.indexer.key.outputs || (has_keys && !weights.window && weights.state_norm.empty()),
-      "only full attention can have an indexer");
+  require(!weights.indexer.key.outputs ||
+              (has_keys && !weights.window && weights.hidden_state_norm.empty()),
+          "only full attention can have an indexer");
   require(weights.query_period > 0, "the period of the queries' scale must be positive");
   require(2 * weights.rope.frequencies.size() <= size_t(size), "RoPE is wider than a head");
-  return std::make_unique<SelfAttention>(weights, site, place);
+  return std::make_unique<SelfAttention>(weights, setup, location);
 }
 
 }  // namespace forerun

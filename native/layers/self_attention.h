@@ -10,24 +10,24 @@ namespace forerun {
 struct AttentionWeights {
   Matrix query, key, value, output;
   Norm input_norm;
-  Norm query_norm, key_norm;  // of each head, before RoPE
-  Joining joining;
+  Norm query_norm, key_norm;  // applied to each attention head, before RoPE
+  ResidualAdd residual_add;
   int head_dim;
   float score_scale;
   Rope rope;
   int window;  // positions that a row sees, its own included; 0 is all
-  // In an EAGLE-3 head, attention reads a state beside each embedding, and that state takes the
-  // embedding's place in the residual: as it came, or after its norm.
-  Norm state_norm = {};
+  // In an EAGLE-3 draft head, attention reads a hidden state beside each embedding. That hidden
+  // state replaces the embedding in the residual, after its norm if `norm_before_residual`.
+  Norm hidden_state_norm = {};
   bool norm_before_residual = false;
   // In a block drafter, a row may see all of its segment, and have the window of the first row.
   bool bidirectional = false;
   bool shared_window = false;
   bool gated = false;  // each query is followed by as many gates, whose sigmoids scale its result
-  Values sinks = {};   // a score for each head
+  Values sinks = {};   // a sink score for each attention head
   // In Gemma 4, `value` may be absent: it is then the keys, before their norm.
   bool norms_values = false;
-  // The layer whose KV it reads, in place of having keys and values.
+  // The layer whose KV this layer reads instead of computing its own, or -1.
   int kv_layer = -1;
   bool keeps_only_window = false;
   IndexerWeights indexer = {};
@@ -38,6 +38,6 @@ struct AttentionWeights {
 };
 
 size_t page_bytes(const AttentionWeights& weights);
-std::unique_ptr<Mixer> build(const AttentionWeights& weights, const Site& site);
+std::unique_ptr<Mixer> build(const AttentionWeights& weights, const LayerSetup& setup);
 
 }  // namespace forerun

@@ -1,9 +1,9 @@
-// LFM2's mixer: output(c * convolution(b * x)), where b, c and x are the thirds of one product.
+// LFM2's mixer: output(c * convolution(b * x)), where b, c and x are the thirds of one projection.
 #pragma once
 
 #include <memory>
 
-#include "blocks.h"
+#include "sublayers.h"
 
 namespace forerun {
 
@@ -14,6 +14,6 @@ struct ShortConvolutionWeights {
 };
 
 inline size_t page_bytes(const ShortConvolutionWeights&) { return 0; }
-std::unique_ptr<Mixer> build(const ShortConvolutionWeights& weights, const Site& site);
+std::unique_ptr<Mixer> build(const ShortConvolutionWeights& weights, const LayerSetup& setup);
 
 }  // namespace forerun

@@ -1,31 +1,32 @@
-// Qwen4's residual, which is several streams side by side.
+// Qwen4's residual, which is several parallel streams of the hidden size.
 #pragma once
 
-#include "blocks.h"
+#include "sublayers.h"
 
 namespace forerun {
 
 struct StreamGateWeights {
-  Norm norm;  // of each stream
+  Norm norm;  // applied to each stream
   Matrix down, up;
-  Matrix inject;  // one output for each stream; absent in the gate before the output matrix
+  Matrix inject;  // one output for each stream; absent in the gate before the LM head
 };
 
-// What stands around one block, in place of its input norm.
+// The gate through which one sublayer reads and writes the streams. It replaces the input norm.
 class StreamGate {
  public:
   StreamGate(const StreamGateWeights& weights, Workspace& work);
 
-  // Mixes the streams into `normalised`, and empties the residual for the block's result.
+  // Mixes the streams into `normalised`, and zeroes the residual for the sublayer's result.
   void read();
-  // Gives each stream its share of that result. The residual is then their mean, for a head to tap.
+  // Adds a share of the sublayer's result to each stream. The residual is then the streams' mean,
+  // for a draft head to tap.
   void write();
 
  private:
   const StreamGateWeights weights_;
   Workspace& work_;
   const Values ones_;
-  Rows &normed_, &low_, &gates_, &scores_, &shares_;
+  RowBuffer &normed_, &low_, &gates_, &scores_, &shares_;
 };
 
 }  // namespace forerun

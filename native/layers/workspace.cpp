@@ -28,34 +28,34 @@ Workspace::Workspace(int hidden, int stream_count, float epsilon, const Kernels&
       scratch(pool.threads()),
       streams_(buffer("streams", stream_width())) {}
 
-Rows& Workspace::buffer(const std::string& name, int width, int for_each_row) {
-  return buffers_.try_emplace({name, width, for_each_row}, width).first->second;
+RowBuffer& Workspace::buffer(const std::string& name, int width, int rows_per_token) {
+  return buffers_.try_emplace({name, width, rows_per_token}, width).first->second;
 }
 
-Rotation& Workspace::rotation(const Rope& rope) {
-  for (Rotation& known : rotations_) {
+RopeTable& Workspace::rope_table(const Rope& rope) {
+  for (RopeTable& known : rope_tables_) {
     if (known.rope.frequencies == rope.frequencies && known.rope.magnitude == rope.magnitude) {
       return known;
     }
   }
   const int pairs = int(rope.frequencies.size());
-  return rotations_.emplace_back(Rotation{rope, Rows(pairs), Rows(pairs)});
+  return rope_tables_.emplace_back(RopeTable{rope, RowBuffer(pairs), RowBuffer(pairs)});
 }
 
-void Workspace::begin(const Batch& new_batch, const float* new_states) {
+void Workspace::begin(const Batch& new_batch, const float* new_hidden_states) {
   batch = &new_batch;
-  states = new_states;
+  hidden_states = new_hidden_states;
   rows = int(batch->rows.size());
-  narrowed_ = false;
+  only_output_rows_ = false;
   for (auto& [key, buffer] : buffers_) buffer.reserve(rows * std::get<2>(key));
-  for (Rotation& rotation : rotations_) {
-    rotation.cos.reserve(rows);
-    rotation.sin.reserve(rows);
+  for (RopeTable& rope_table : rope_tables_) {
+    rope_table.cos.reserve(rows);
+    rope_table.sin.reserve(rows);
   }
 }
 
 void Workspace::set_angles(int row) {
-  for (auto& [rope, cos, sin] : rotations_)
+  for (auto& [rope, cos, sin] : rope_tables_)
     rope.angles(batch->rows[row].position, cos[row], sin[row]);
 }
 
@@ -68,41 +68,42 @@ void Workspace::normalise(const Norm& weights, Readers readers) {
   });
 }
 
-void Workspace::prepare(Rows& from, Readers readers) {
+void Workspace::prepare(RowBuffer& from, Readers readers) {
   inputs.reset(rows, readers);
   pool.run(rows, [&](int row, int) { inputs.set_row(row, from[row]); });
 }
 
 void Workspace::project(std::initializer_list<Projection> projections) {
   int groups = 0;
-  for (const Projection& one : projections) groups += output_groups(one.matrix);
+  for (const Projection& projection : projections) groups += output_groups(projection.matrix);
   pool.run(groups, [&](int group, int) {
-    const Projection* one = projections.begin();
-    while (group >= output_groups(one->matrix)) group -= output_groups(one++->matrix);
-    inputs.multiply(one->matrix, group, one->out[0], one->out.stride());
+    const Projection* projection = projections.begin();
+    while (group >= output_groups(projection->matrix)) group -= output_groups(projection++->matrix);
+    inputs.multiply(projection->matrix, group, projection->out[0], projection->out.stride());
   });
 }
 
-void Workspace::add_to_residual(const Matrix& matrix, Rows& from, const Joining& joining) {
+void Workspace::add_to_residual(const Matrix& matrix, RowBuffer& from,
+                                const ResidualAdd& residual_add) {
   prepare(from, {&matrix});
-  const bool direct = joining.norm.empty() && joining.scale == 1;
-  Rows& out = direct ? residual : branch;
+  const bool direct = residual_add.norm.empty() && residual_add.scale == 1;
+  RowBuffer& out = direct ? residual : branch;
   pool.run(output_groups(matrix),
            [&](int group, int) { inputs.multiply(matrix, group, out[0], out.stride(), direct); });
-  if (!direct) pool.run(rows, [&](int row, int) { join(row, joining); });
+  if (!direct) pool.run(rows, [&](int row, int) { add_branch(row, residual_add); });
 }
 
-void Workspace::join(int row, const Joining& joining) {
-  if (!joining.norm.empty()) apply_norm(joining.norm, branch[row], normalised[row]);
-  const float* result = joining.norm.empty() ? branch[row] : normalised[row];
-  add_scaled(result, joining.scale, hidden, residual[row]);
+void Workspace::add_branch(int row, const ResidualAdd& residual_add) {
+  if (!residual_add.norm.empty()) apply_norm(residual_add.norm, branch[row], normalised[row]);
+  const float* result = residual_add.norm.empty() ? branch[row] : normalised[row];
+  add_scaled(result, residual_add.scale, hidden, residual[row]);
 }
 
-void Workspace::norm_head(const Norm& norm, float* head, float its_epsilon) const {
+void Workspace::norm_head(const Norm& norm, float* head, float head_epsilon) const {
   const int size = int(norm.size());
-  float alone[kMaxHeadDim];
-  std::fill(std::copy_n(head, size, alone), alone + padded(size), 0.0f);
-  kernels.rms_norm(alone, norm.data(), size, its_epsilon, head);
+  float padded_copy[kMaxHeadDim];
+  std::fill(std::copy_n(head, size, padded_copy), padded_copy + padded(size), 0.0f);
+  kernels.rms_norm(padded_copy, norm.data(), size, head_epsilon, head);
 }
 
 void Workspace::norm_streams(const Norm& norm, const float* values, float* out) const {
@@ -111,11 +112,11 @@ void Workspace::norm_streams(const Norm& norm, const float* values, float* out) 
   }
 }
 
-void Workspace::keep_output_rows(Rows* mixed) {
+void Workspace::keep_output_rows(RowBuffer* mixed) {
   rows = 0;
-  narrowed_ = true;
+  only_output_rows_ = true;
   for (int row : batch->output_rows) {
-    for (Rows* buffer : {&residual, mixed}) {
+    for (RowBuffer* buffer : {&residual, mixed}) {
       if (buffer && row != rows) std::copy_n((*buffer)[row], buffer->stride(), (*buffer)[rows]);
     }
     ++rows;

@@ -23,14 +23,14 @@ struct Rope {
   void angles(int position, float* cos, float* sin) const;
 };
 
-// The angles of one RoPE, for each row of the pass.
-struct Rotation {
+// The cosines and sines of one RoPE, for each row of the pass.
+struct RopeTable {
   Rope rope;
-  Rows cos, sin;
+  RowBuffer cos, sin;
 };
 
-// How a block's result joins the residual.
-struct Joining {
+// The optional norm and the scale that a sublayer's result gets before it is added to the residual.
+struct ResidualAdd {
   Norm norm = {};
   float scale = 1;
 };
@@ -38,7 +38,7 @@ struct Joining {
 // One of several products of the same inputs. A matrix that is absent has no outputs.
 struct Projection {
   const Matrix& matrix;
-  Rows& out;
+  RowBuffer& out;
 };
 
 inline void add_scaled(const float* __restrict values, float scale, int size,
@@ -47,44 +47,45 @@ inline void add_scaled(const float* __restrict values, float scale, int size,
 }
 
 class Workspace {
-  std::map<std::tuple<std::string, int, int>, Rows> buffers_;
-  std::deque<Rotation> rotations_;
+  std::map<std::tuple<std::string, int, int>, RowBuffer> buffers_;
+  std::deque<RopeTable> rope_tables_;
 
  public:
   Workspace(int hidden, int stream_count, float epsilon, const Kernels& kernels, Pool& pool);
   Workspace(const Workspace&) = delete;
 
-  // Layers that ask for the same get the same one, which then stays in the processor's cache.
-  Rows& buffer(const std::string& name, int width, int for_each_row = 1);
-  Rotation& rotation(const Rope& rope);
+  // Layers that ask for the same name and size share one buffer, which then stays in the CPU's
+  // cache.
+  RowBuffer& buffer(const std::string& name, int width, int rows_per_token = 1);
+  RopeTable& rope_table(const Rope& rope);
 
-  void begin(const Batch& batch, const float* states);
+  void begin(const Batch& batch, const float* hidden_states);
   void set_angles(int row);
 
-  // Fills `normalised` from the residual, and prepares it as `inputs` for the readers. Where
-  // there are streams, a gate has filled it, and a block has no input norm.
+  // Fills `normalised` from the residual, and prepares it as `inputs` for the readers. Where there
+  // are streams, a gate has already filled `normalised`, and a sublayer has no input norm.
   void normalise(const Norm& weights, Readers readers);
   bool fits_input(const Norm& norm) const {
     return norm.size() == size_t(stream_count ? 0 : hidden);
   }
-  void prepare(Rows& from, Readers readers);
-  // Of `inputs`.
+  void prepare(RowBuffer& from, Readers readers);
+  // Multiplies `inputs` by each matrix, in one job of the pool.
   void project(std::initializer_list<Projection> projections);
 
-  // Of `from`, which takes the place of `inputs`.
-  void add_to_residual(const Matrix& matrix, Rows& from, const Joining& joining);
-  // The same for one row of `branch`.
-  void join(int row, const Joining& joining);
+  // Adds the product of `matrix` and `from` to the residual. Overwrites `inputs`.
+  void add_to_residual(const Matrix& matrix, RowBuffer& from, const ResidualAdd& residual_add);
+  // Adds one row of `branch` to the residual.
+  void add_branch(int row, const ResidualAdd& residual_add);
   void apply_norm(const Norm& norm, const float* values, float* out) const {
     kernels.rms_norm(values, norm.data(), int(norm.size()), epsilon, out);
   }
-  // In place, for at most kMaxHeadDim values that need not be followed by zeros.
+  // RMS-normalises at most kMaxHeadDim values in place. They need no zero padding.
   void norm_head(const Norm& norm, float* head, float epsilon) const;
 
-  // From here on the pass has only its output rows, in the residual and in `mixed`.
-  void keep_output_rows(Rows* mixed);
-  // A row's number in the batch.
-  int origin(int row) const { return narrowed_ ? batch->output_rows[row] : row; }
+  // Drops all but the output rows from the residual and from `mixed`, for the rest of the pass.
+  void keep_output_rows(RowBuffer* mixed);
+  // A row's index in the batch, which differs from `row` after keep_output_rows.
+  int origin(int row) const { return only_output_rows_ ? batch->output_rows[row] : row; }
 
   int stream_width() const { return stream_count * hidden; }
   float* streams_of(int row) { return streams_[origin(row)]; }
@@ -93,23 +94,23 @@ class Workspace {
   void reserve_scratch(size_t floats);
 
   const int hidden;
-  const int stream_count;  // 0 where the residual is the only one
+  const int stream_count;  // 0 for a model with an ordinary residual
   const float epsilon;
   const Kernels& kernels;
   Pool& pool;
 
   const Batch* batch = nullptr;
-  const float* states = nullptr;  // of a head: one for each row, `hidden` floats apart
+  const float* hidden_states = nullptr;  // a draft head's input, `hidden` floats for each row
   int rows = 0;
-  Rows &residual, &normalised, &branch;
-  Inputs inputs, expert_inputs;
+  RowBuffer &residual, &normalised, &branch;
+  MatmulInputs inputs, expert_inputs;
   std::vector<std::vector<CacheLine>> scratch;  // one for each thread
-  std::vector<std::vector<uint8_t>> unseen;     // an indexer's choice for each row
+  std::vector<std::vector<uint8_t>> masked;     // an indexer's mask for each row
   AttentionPlan attention;
 
  private:
-  Rows& streams_;
-  bool narrowed_ = false;
+  RowBuffer& streams_;
+  bool only_output_rows_ = false;
 };
 
 }  // namespace forerun

@@ -1,7 +1,7 @@
 // The AMX instructions. They work on eight tile registers, each of up to 16 rows of 64 bytes.
 //
-// These are not the compiler's intrinsics, because GCC's take only literal register numbers, and do
-// not tell the optimiser which memory they read.
+// The wrappers use inline assembly, because GCC's intrinsics take only literal register numbers,
+// and do not tell the optimiser which memory they read.
 #pragma once
 
 #include "../layout.h"

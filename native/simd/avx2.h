@@ -6,17 +6,19 @@
 namespace forerun {
 namespace {
 
-// On Zen 3, twice this was 3% slower, and four times was slower again.
-constexpr int kPrefetchBytes = 1024, kFarPrefetchBytes = 0;
-// Whole bytes need more registers beside the sums. On Zen 5, six rows took 1.05 to 1.1 times as
-// long.
-constexpr int kWideRows = 4, kNarrowByteRows = 4;
+// On Zen 3, twice this distance was 3% slower, and four times was slower again.
+constexpr int kL1PrefetchBytes = 1024;
+constexpr int kL2PrefetchBytes = 0;
+// 8-bit levels need more registers beside the sums. Six rows took 1.05 to 1.1 times as long on
+// Zen 5.
+constexpr int kMaxWideRows = 4;
+constexpr int kMaxNarrowByteRows = 4;
 
-FORERUN_INLINE Words multiply_bytes(Words levels, Words inputs) {
-  return Words(_mm256_maddubs_epi16(__m256i(levels), __m256i(inputs)));
+FORERUN_INLINE IntReg multiply_bytes(IntReg levels, IntReg inputs) {
+  return IntReg(_mm256_maddubs_epi16(__m256i(levels), __m256i(inputs)));
 }
-FORERUN_INLINE Words multiply_shorts(Words a, Words b) {
-  return Words(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+FORERUN_INLINE IntReg multiply_shorts(IntReg a, IntReg b) {
+  return IntReg(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 }
 
 }  // namespace

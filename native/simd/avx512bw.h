@@ -6,16 +6,20 @@
 namespace forerun {
 namespace {
 
-// Beside the sums, a tile holds two quads of each panel and what it has yet to widen.
-constexpr int kWideRows = 10, kScaledRows = 6, kNarrowRows = 6, kNarrowByteRows = 6,
-              kFloatRows = 12;
-constexpr int kAttentionRows = 12, kPairedRows = 12;
+// Beside the sums, a tile holds two quads of each panel and the 16-bit sums not yet widened.
+constexpr int kMaxWideRows = 10;
+constexpr int kMaxScaledRows = 6;
+constexpr int kMaxNarrowRows = 6;
+constexpr int kMaxNarrowByteRows = 6;
+constexpr int kMaxFloatRows = 12;
+constexpr int kMaxAttentionRows = 12;
+constexpr int kMaxPairedRows = 12;
 
-FORERUN_INLINE Words multiply_bytes(Words levels, Words inputs) {
-  return Words(_mm512_maddubs_epi16(native(levels), native(inputs)));
+FORERUN_INLINE IntReg multiply_bytes(IntReg levels, IntReg inputs) {
+  return IntReg(_mm512_maddubs_epi16(native(levels), native(inputs)));
 }
-FORERUN_INLINE Words multiply_shorts(Words a, Words b) {
-  return Words(_mm512_madd_epi16(native(a), native(b)));
+FORERUN_INLINE IntReg multiply_shorts(IntReg a, IntReg b) {
+  return IntReg(_mm512_madd_epi16(native(a), native(b)));
 }
 
 }  // namespace

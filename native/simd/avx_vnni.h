@@ -6,16 +6,18 @@
 namespace forerun {
 namespace {
 
-constexpr int kPrefetchBytes = 4096, kFarPrefetchBytes = 0;
-constexpr int kWideRows = 6, kNarrowByteRows = 6;
+constexpr int kL1PrefetchBytes = 4096;
+constexpr int kL2PrefetchBytes = 0;
+constexpr int kMaxWideRows = 6;
+constexpr int kMaxNarrowByteRows = 6;
 constexpr bool kFoldsInTiles = false;  // too few registers: 1.1 times as long on Zen 5
-constexpr int kFewestUnpackedRows = 13;
+constexpr int kMinUnpackedRows = 13;
 constexpr bool kSignedLevels = false;
 
-// As in simd/avx512.h.
+// Inline assembly, for the reason that simd/avx512.h gives.
 #if defined(__clang__) || defined(FORERUN_EMULATE)
 #define FORERUN_DOT(name, sums, a, b) \
-  sums = Words(_mm256_##name##_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)))
+  sums = IntReg(_mm256_##name##_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)))
 #else
 #define FORERUN_DOT(name, sums, a, b) \
   asm("%{vex%} vp" #name " %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b))

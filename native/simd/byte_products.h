@@ -7,21 +7,22 @@
 namespace forerun {
 namespace {
 
-// Arm's products take signed weights. Narrow levels pass as they are; whole bytes shed their zero
-// level, and so need no start.
+// Arm's dot products take signed weights. Levels under 8 bits fit as they are. 8-bit levels have
+// their zero level subtracted, so their sums need no start value.
 template <Format kFormat>
-constexpr bool kShedsZero = level_bits(kFormat) == 8 && kSignedLevels;
+constexpr bool kSubtractsZeroLevel = level_bits(kFormat) == 8 && kSignedLevels;
 
 template <int kRows, int kPanels, Format kFormat>
 class QuadSums {
  public:
-  static constexpr bool kScales = false;
+  static constexpr bool kAppliesScales = false;
 
   template <class Start>
   FORERUN_INLINE explicit QuadSums(Start start) {
     FORERUN_UNROLL
     for (int i = 0; i < kRows * kPanels; ++i) {
-      sums_[i / kPanels][i % kPanels] = splat_int(kShedsZero<kFormat> ? 0 : start(i / kPanels));
+      sums_[i / kPanels][i % kPanels] =
+          splat_int(kSubtractsZeroLevel<kFormat> ? 0 : start(i / kPanels));
     }
   }
 
@@ -31,18 +32,18 @@ class QuadSums {
     FORERUN_UNROLL
     for (int step = 0; step < kQuadsPerPart<kFormat>; ++step) {
       const int quad = quad_at(kFormat, kPart, step);
-      Words levels[kWidth];
+      IntReg levels[kWidth];
       FORERUN_UNROLL
       for (int i = 0; i < kWidth; ++i) {
         levels[i] = weights.levels(quad, i / kRegisters, i % kRegisters) ^
-                    (kShedsZero<kFormat> ? 0x80808080u : 0u);
+                    (kSubtractsZeroLevel<kFormat> ? 0x80808080u : 0u);
       }
       FORERUN_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        const Words input = broadcast(inputs[row].quad(group, quad));
+        const IntReg input = broadcast(inputs[row].quad(group, quad));
         FORERUN_UNROLL
         for (int i = 0; i < kWidth; ++i) {
-          Words& sum = sums_[row][i / kRegisters].registers[i % kRegisters];
+          IntReg& sum = sums_[row][i / kRegisters].registers[i % kRegisters];
           sum = add_byte_products(sum, levels[i], input);
         }
       }
@@ -55,7 +56,7 @@ class QuadSums {
   Ints sums_[kRows][kPanels];
 };
 
-#if !defined(FORERUN_PAIRS_ROWS)  // as simd/i8mm.h does
+#if !defined(FORERUN_PAIRS_ROWS)  // simd/i8mm.h defines this, and its own Sums
 template <int kRows, int kPanels, Format kFormat>
 using Sums = QuadSums<kRows, kPanels, kFormat>;
 #endif

@@ -8,11 +8,11 @@
 namespace forerun {
 namespace {
 
-// For an even number of rows, or one more that is computed twice.
+// Sums for two rows at a time. An odd last row is computed twice.
 template <int kRows, int kPanels, Format kFormat>
 class RowPairSums {
  public:
-  static constexpr bool kScales = false;
+  static constexpr bool kAppliesScales = false;
 
   template <class Start>
   FORERUN_INLINE explicit RowPairSums(Start start) {
@@ -22,7 +22,7 @@ class RowPairSums {
           vcombine_s32(vdup_n_s32(start(2 * pair)), vdup_n_s32(start(lower(pair))));
       FORERUN_UNROLL
       for (int i = 0; i < 2 * kWidth; ++i) {
-        sums_[pair][i / 2][i % 2] = kShedsZero<kFormat> ? vdupq_n_s32(0) : both;
+        sums_[pair][i / 2][i % 2] = kSubtractsZeroLevel<kFormat> ? vdupq_n_s32(0) : both;
       }
     }
   }
@@ -42,7 +42,7 @@ class RowPairSums {
       for (int i = 0; i < kWidth; ++i) {
         const auto levels = [&](int which) FORERUN_LAMBDA {
           return weights.levels(which, i / kRegisters, i % kRegisters) ^
-                 (kShedsZero<kFormat> ? 0x80808080u : 0u);
+                 (kSubtractsZeroLevel<kFormat> ? 0x80808080u : 0u);
         };
         const uint32x4x2_t zipped = vzipq_u32(levels(quad), levels(quad + 1));
         FORERUN_UNROLL

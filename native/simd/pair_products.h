@@ -5,10 +5,10 @@
 namespace forerun {
 namespace {
 
-constexpr bool kFoldsInTiles = false;  // whole bytes cost more here than nibbles do
-constexpr int kFewestUnpackedRows = 13;
+constexpr bool kFoldsInTiles = false;  // 8-bit levels cost more here than 4-bit ones
+constexpr int kMinUnpackedRows = 13;
 
-FORERUN_INLINE Words add_pair_products(Words sums, Words right, const int16_t* left) {
+FORERUN_INLINE IntReg add_pair_products(IntReg sums, IntReg right, const int16_t* left) {
   return pinned(sums + multiply_shorts(right, broadcast(read_unaligned<uint32_t>(left))));
 }
 
@@ -20,13 +20,13 @@ FORERUN_INLINE Words add_pair_products(Words sums, Words right, const int16_t* l
 namespace forerun {
 namespace {
 
-FORERUN_INLINE Words add_shorts(Words a, Words b) { return Words(Shorts(a) + Shorts(b)); }
+FORERUN_INLINE IntReg add_shorts(IntReg a, IntReg b) { return IntReg(Shorts(a) + Shorts(b)); }
 
 template <int kRows, int kPanels, Format kFormat>
 class Sums {
  public:
-  // Widening is a multiplication anyway. It takes each scale in both halves of a lane.
-  static constexpr bool kScales = true;
+  // Widening to 32 bits is a multiplication anyway. It takes each scale in both halves of a lane.
+  static constexpr bool kAppliesScales = true;
 
   template <class Start>
   FORERUN_INLINE explicit Sums(Start start) {
@@ -54,32 +54,32 @@ class Sums {
  private:
   static constexpr int kWidth = kPanels * kRegisters;
   // A 16-bit sum holds sixteen products of 15 * 127, or eight of 32 * 127. Levels of six bits get
-  // into that range by the start that makes up for their zero level.
+  // into that range by starting from the value that cancels their zero level.
   static constexpr int kQuadsTogether = level_bits(kFormat) == 4 ? 8 : 4;
 
-  FORERUN_INLINE void widen(int row, int i, Words pairs, Words multipliers) {
-    Words& sum = sums_[row][i / kRegisters].registers[i % kRegisters];
+  FORERUN_INLINE void widen(int row, int i, IntReg pairs, IntReg multipliers) {
+    IntReg& sum = sums_[row][i / kRegisters].registers[i % kRegisters];
     sum = pinned(sum + multiply_shorts(pairs, multipliers));
   }
 
   template <int kPart, class Weights, class Input>
   FORERUN_INLINE void add_small_levels(const Weights& weights, const Input* inputs, int group,
                                        int first_step, const Ints* scales) {
-    Words pairs[kRows][kWidth];
+    IntReg pairs[kRows][kWidth];
     FORERUN_UNROLL
     for (int step = 0; step < kQuadsTogether; ++step) {
       const int quad = quad_at(kFormat, kPart, first_step + step);
-      Words levels[kWidth];
+      IntReg levels[kWidth];
       FORERUN_UNROLL
       for (int i = 0; i < kWidth; ++i) {
         levels[i] = weights.levels(quad, i / kRegisters, i % kRegisters);
       }
       FORERUN_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        const Words input = broadcast(inputs[row].quad(group, quad));
+        const IntReg input = broadcast(inputs[row].quad(group, quad));
         FORERUN_UNROLL
         for (int i = 0; i < kWidth; ++i) {
-          const Words products = multiply_bytes(levels[i], input);
+          const IntReg products = multiply_bytes(levels[i], input);
           if constexpr (kFormat == Format::q6_k) {
             if (step == 0) pairs[row][i] = broadcast(inputs[row].part_start(group, kPart));
           }
@@ -90,7 +90,7 @@ class Sums {
     }
     FORERUN_UNROLL
     for (int i = 0; i < kWidth; ++i) {
-      const Words scale =
+      const IntReg scale =
           scales ? scales[i / kRegisters].registers[i % kRegisters] : broadcast(0x10001u);
       FORERUN_UNROLL
       for (int row = 0; row < kRows; ++row) {
@@ -99,13 +99,15 @@ class Sums {
     }
   }
 
-  // Five instructions for 64 products. Moving the weights' signs to the inputs takes eight, and ran
-  // at 0.64 of this speed on Zen 3.
+  // Adds products of 8-bit levels with SteppedLevels inputs, in five instructions for 64 products.
+  // On Zen 3, moving the weights' signs to the inputs takes eight and ran at 0.64 of this speed;
+  // 16-bit products and split nibbles also take eight. On Zen 2, Winograd's inner product halved
+  // the multiplications but was slower at 3 to 16 rows.
   template <class Weights, class Input>
   FORERUN_INLINE void add_stepped(const Weights& weights, const Input* inputs, int group) {
     FORERUN_UNROLL
     for (int quad = 0; quad < kQuads; quad += 2) {
-      Words levels[kWidth][2];
+      IntReg levels[kWidth][2];
       FORERUN_UNROLL
       for (int i = 0; i < 2 * kWidth; ++i) {
         levels[i / 2][i % 2] =
@@ -113,17 +115,17 @@ class Sums {
       }
       FORERUN_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        const Words first = broadcast(inputs[row].quad(group, quad));
-        Words fours[kWidth];
+        const IntReg first = broadcast(inputs[row].quad(group, quad));
+        IntReg fours[kWidth];
         FORERUN_UNROLL
         for (int i = 0; i < kWidth; ++i) fours[i] = multiply_bytes(levels[i][0], first);
         fours[kWidth - 1] = pinned(fours[kWidth - 1]);
-        const Words second = broadcast(inputs[row].quad(group, quad + 1));
+        const IntReg second = broadcast(inputs[row].quad(group, quad + 1));
         FORERUN_UNROLL
         for (int i = 0; i < kWidth; ++i) {
           fours[i] = pinned(add_shorts(fours[i], multiply_bytes(levels[i][1], second)));
         }
-        const Words steps = broadcast(inputs[row].step_pair(group, quad));
+        const IntReg steps = broadcast(inputs[row].step_pair(group, quad));
         FORERUN_UNROLL
         for (int i = 0; i < kWidth; ++i) widen(row, i, fours[i], steps);
       }

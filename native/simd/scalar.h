@@ -1,5 +1,5 @@
-// The primitives on registers of one lane: the fallback, and the twin that tests compare others
-// with. Every instruction set has these same functions.
+// The SIMD primitives, on registers of one lane: the fallback, and the reference that tests compare
+// the other instruction sets with. Every instruction set defines these same names.
 #pragma once
 
 #define FORERUN_SCALAR
@@ -8,58 +8,64 @@
 namespace forerun {
 namespace {
 
-// How far ahead weights are fetched into the first cache, or where kFetchesFar into the second.
-constexpr int kPrefetchBytes = 2048, kFarPrefetchBytes = 0;
+// How far ahead weights are prefetched into L1, or into L2 if kPrefetchesToL2. 0 means never L2.
+constexpr int kL1PrefetchBytes = 2048;
+constexpr int kL2PrefetchBytes = 0;
 constexpr int kRegisterCount = 16;
 
-// The most rows of a tile: with one sum for each output, with a group's sum beside a span's, for
-// narrow formats of under 8 bits and of 8, for floats, and in attention.
-constexpr int kWideRows = 4, kScaledRows = 4, kNarrowRows = 4, kNarrowByteRows = 4;
-constexpr int kFloatRows = 4, kAttentionRows = 4;
-// Tiles of up to so many rows span both panels of a pair. Taller ones take a panel at a time.
-constexpr int kPairedRows = 2;
-// Whether tiles multiply q4's levels by their scales as they read them, and from how many rows on a
-// wide format is unpacked once for all tiles. The twin does neither.
+// The maximum rows in each kind of register tile.
+constexpr int kMaxWideRows = 4;        // with one sum for each output
+constexpr int kMaxScaledRows = 4;      // with a group's sum beside the span's
+constexpr int kMaxNarrowRows = 4;      // narrow formats of under 8 bits
+constexpr int kMaxNarrowByteRows = 4;  // narrow formats of 8 bits
+constexpr int kMaxFloatRows = 4;       // float formats
+constexpr int kMaxAttentionRows = 4;   // queries in attention
+// Tiles of up to this many rows span both panels of a pair. Taller tiles take a panel at a time.
+constexpr int kMaxPairedRows = 2;
+// Whether tiles multiply q4's levels by their scales as they read them.
 constexpr bool kFoldsInTiles = false;
-constexpr int kFewestUnpackedRows = INT32_MAX;
+// From this many rows on, a wide format is unpacked once for all tiles. The scalar code never is.
+constexpr int kMinUnpackedRows = INT32_MAX;
 
-using Reals = float;
-using Words = uint32_t;
+using FloatReg = float;
+using IntReg = uint32_t;
 
-inline Reals broadcast(float value) { return value; }
-inline Words broadcast(uint32_t value) { return value; }
-inline Reals fused(Reals a, Reals b, Reals c) { return __builtin_fmaf(a, b, c); }
-// A NaN in `b` stays.
-inline Reals most(Reals a, Reals b) { return a > b ? a : b; }
-// Of signed integers.
-inline Reals to_reals(Words words) { return float(int32_t(words)); }
+inline FloatReg broadcast(float value) { return value; }
+inline IntReg broadcast(uint32_t value) { return value; }
+inline FloatReg fused_mul_add(FloatReg a, FloatReg b, FloatReg c) {
+  return __builtin_fmaf(a, b, c);
+}
+// A NaN in `b` propagates.
+inline FloatReg maximum(FloatReg a, FloatReg b) { return a > b ? a : b; }
+// Converts lanes as signed integers.
+inline FloatReg to_float_reg(IntReg words) { return float(int32_t(words)); }
 
-inline Reals read_halves(const uint8_t* from) {
+inline FloatReg read_halves(const uint8_t* from) {
   return half_to_float(read_unaligned<uint16_t>(from));
 }
-// Signed bytes: one to each lane, or one to each half of a lane.
-inline Words read_bytes(const uint8_t* from) { return uint32_t(int8_t(*from)); }
-inline Words read_byte_pairs(const uint8_t* from) {
+// These two sign-extend bytes: one to each lane, or one to each half of a lane.
+inline IntReg read_bytes(const uint8_t* from) { return uint32_t(int8_t(*from)); }
+inline IntReg read_byte_pairs(const uint8_t* from) {
   return (read_bytes(from) & 0xffff) | read_bytes(from + 1) << 16;
 }
 
-// Each lane trades places with the one whose number differs by this bit.
+// Swaps each lane with lane ^ kDistance.
 template <int kDistance>
-Reals swapped_lanes(Reals reals);
+FloatReg swapped_lanes(FloatReg floats);
 
-// Replaces each byte with its level.
-inline Words looked_up(const Levels& table, Words places) {
+// Replaces each byte with the table's level at that index.
+inline IntReg lookup_levels(const LevelTable& table, IntReg indices) {
   uint32_t levels = 0;
   for (int shift = 0; shift < 32; shift += 8) {
-    levels |= uint32_t(table.bytes[places >> shift & 15]) << shift;
+    levels |= uint32_t(table.bytes[indices >> shift & 15]) << shift;
   }
   return levels;
 }
 
-// Each lane gains the products of its two signed 16-bit numbers with those at `left`. `right` has
-// been through arranged_pairs.
-inline Words arranged_pairs(Words pairs) { return pairs; }
-inline Words add_pair_products(Words sums, Words right, const int16_t* left) {
+// add_pair_products adds to each lane the products of its two signed 16-bit numbers with the two at
+// `left`. `right` must have been through arranged_pairs.
+inline IntReg arranged_pairs(IntReg pairs) { return pairs; }
+inline IntReg add_pair_products(IntReg sums, IntReg right, const int16_t* left) {
   return sums + uint32_t(int16_t(right) * left[0]) + uint32_t(int16_t(right >> 16) * left[1]);
 }
 
@@ -76,10 +82,10 @@ namespace {
 template <int kRows, int kPanels, Format kFormat>
 class Sums {
  public:
-  // Where true, `add` also takes a small integer scale for each panel, at no cost.
-  static constexpr bool kScales = false;
+  // If true, `add` also takes a small integer scale for each panel, at no cost.
+  static constexpr bool kAppliesScales = false;
 
-  // start(row) makes up for the zero level in all that is going to be added.
+  // start(row) is the row's initial sum, which cancels the zero level in everything added later.
   template <class Start>
   explicit Sums(Start start) {
     for (int i = 0; i < kRows * kPanels; ++i) {

@@ -4,19 +4,19 @@
 namespace forerun {
 namespace {
 
-constexpr int kRegisterLanes = sizeof(Words) / 4;
+constexpr int kRegisterLanes = sizeof(IntReg) / 4;
 constexpr int kRegisters = kLanes / kRegisterLanes;
 
-// A register as smaller numbers.
-using Shorts = uint16_t __attribute__((vector_size(sizeof(Words))));
-using Bytes = uint8_t __attribute__((vector_size(sizeof(Words))));
+// A register viewed as 16-bit or 8-bit numbers.
+using Shorts = uint16_t __attribute__((vector_size(sizeof(IntReg))));
+using Bytes = uint8_t __attribute__((vector_size(sizeof(IntReg))));
 
 struct Floats {
-  Reals registers[kRegisters];
+  FloatReg registers[kRegisters];
 };
-// Arithmetic on these wraps around.
+// Arithmetic on Ints wraps around.
 struct Ints {
-  Words registers[kRegisters];
+  IntReg registers[kRegisters];
 };
 
 template <class Vector, class Make>
@@ -40,10 +40,10 @@ FORERUN_INLINE Vector each_register(Make make) {
 
 FORERUN_INLINE Floats splat(float value) { return FORERUN_EACH(Floats, broadcast(value)); }
 FORERUN_INLINE Floats load(const float* from) {
-  return FORERUN_EACH(Floats, read_unaligned<Reals>(from + i * kRegisterLanes));
+  return FORERUN_EACH(Floats, read_unaligned<FloatReg>(from + i * kRegisterLanes));
 }
 FORERUN_INLINE void store(const Floats& values, float* to) {
-  using Unaligned __attribute__((aligned(4), may_alias)) = Reals;
+  using Unaligned __attribute__((aligned(4), may_alias)) = FloatReg;
   FORERUN_UNROLL
   for (int i = 0; i < kRegisters; ++i) reinterpret_cast<Unaligned*>(to)[i] = values.registers[i];
 }
@@ -57,17 +57,17 @@ FORERUN_INLINE Floats mul(const Floats& a, const Floats& b) {
   return FORERUN_EACH(Floats, a.registers[i] * b.registers[i]);
 }
 FORERUN_INLINE Floats mul_add(const Floats& a, const Floats& b, const Floats& c) {
-  return FORERUN_EACH(Floats, fused(a.registers[i], b.registers[i], c.registers[i]));
+  return FORERUN_EACH(Floats, fused_mul_add(a.registers[i], b.registers[i], c.registers[i]));
 }
-FORERUN_INLINE Floats most(const Floats& a, const Floats& b) {
-  return FORERUN_EACH(Floats, most(a.registers[i], b.registers[i]));
+FORERUN_INLINE Floats maximum(const Floats& a, const Floats& b) {
+  return FORERUN_EACH(Floats, maximum(a.registers[i], b.registers[i]));
 }
 FORERUN_INLINE Floats load_halves(const void* from) {
   return FORERUN_EACH(Floats,
                       read_halves(static_cast<const uint8_t*>(from) + 2 * i * kRegisterLanes));
 }
 
-// Each lane trades places with the one whose number differs by this bit.
+// Swaps each lane with lane ^ kDistance.
 template <int kDistance>
 FORERUN_INLINE Floats swapped(const Floats& values) {
   if constexpr (kDistance < kRegisterLanes) {
@@ -77,7 +77,7 @@ FORERUN_INLINE Floats swapped(const Floats& values) {
   }
 }
 
-// Joins the upper half of the lanes to the lower, again and again.
+// Reduces the lanes to one float, by repeatedly joining the upper half to the lower.
 template <int kDistance = kLanes / 2, class Join>
 FORERUN_INLINE float reduce(const Floats& values, Join join) {
   if constexpr (kDistance == 0) {
@@ -90,12 +90,13 @@ FORERUN_INLINE float sum_lanes(const Floats& values) {
   return reduce(values, [](const Floats& a, const Floats& b) FORERUN_LAMBDA { return add(a, b); });
 }
 FORERUN_INLINE float highest_lane(const Floats& values) {
-  return reduce(values, [](const Floats& a, const Floats& b) FORERUN_LAMBDA { return most(a, b); });
+  return reduce(values,
+                [](const Floats& a, const Floats& b) FORERUN_LAMBDA { return maximum(a, b); });
 }
 
 FORERUN_INLINE Ints splat_int(uint32_t value) { return FORERUN_EACH(Ints, broadcast(value)); }
 FORERUN_INLINE Ints load_ints(const uint8_t* from) {
-  return FORERUN_EACH(Ints, read_unaligned<Words>(from + i * sizeof(Words)));
+  return FORERUN_EACH(Ints, read_unaligned<IntReg>(from + i * sizeof(IntReg)));
 }
 FORERUN_INLINE Ints load_bytes(const uint8_t* from) {
   return FORERUN_EACH(Ints, read_bytes(from + i * kRegisterLanes));
@@ -129,23 +130,23 @@ FORERUN_INLINE Ints add_pair_products(const Ints& sums, const Ints& right, const
 }
 
 FORERUN_INLINE Floats to_floats(const Ints& values) {
-  return FORERUN_EACH(Floats, to_reals(values.registers[i]));
+  return FORERUN_EACH(Floats, to_float_reg(values.registers[i]));
 }
-// These two keep the bits.
+// as_floats and as_ints reinterpret the bits.
 FORERUN_INLINE Floats as_floats(const Ints& values) {
-  return FORERUN_EACH(Floats, bits_as<Reals>(values.registers[i]));
+  return FORERUN_EACH(Floats, bits_as<FloatReg>(values.registers[i]));
 }
 FORERUN_INLINE Ints as_ints(const Floats& values) {
-  return FORERUN_EACH(Ints, bits_as<Words>(values.registers[i]));
+  return FORERUN_EACH(Ints, bits_as<IntReg>(values.registers[i]));
 }
 
 // The bf16 in the low half of each lane, and that in the high half.
 FORERUN_INLINE Floats low_bf16(const Ints& pairs) { return as_floats(pairs << 16); }
 FORERUN_INLINE Floats high_bf16(const Ints& pairs) { return as_floats(pairs & 0xffff0000); }
 
-// The sum is not a pointer, since it may lie past the end of the memory.
+// The address is added up as an integer, since it may lie past the end of the allocation.
 template <int kCacheLevel = 1>
-FORERUN_INLINE void fetch(const uint8_t* base, size_t offset) {
+FORERUN_INLINE void prefetch_line(const uint8_t* base, size_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 4 - kCacheLevel);
 }
 

@@ -1,3 +1,5 @@
+"""The C++ extension in `native/`: weight packing, CPU kernels and the forward pass."""
+
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias, overload
@@ -134,13 +136,16 @@ class Weights:
     ) -> None: ...
 
 class State:
+    """What one sequence's recurrent and sliding-window layers keep outside the KV pages."""
+
     @property
     def length(self) -> int: ...
     @property
-    def recent(self) -> int: ...
+    def recent(self) -> int:
+        """The number of tokens committed since the last pass, which can still be rewound."""
     def commit(self, path: _Ints, /) -> None: ...
     def pieces(self) -> list[_Bytes]:
-        """Views of a settled state's bytes, which hold until its next pass."""
+        """Views of a settled state's bytes, valid until its next pass."""
 
 class Model:
     @overload
@@ -150,8 +155,10 @@ class Model:
     @overload
     def __init__(self, weights: Weights, lender: Model, kernels: str, pool: Pool) -> None: ...
     def new_state(self, length: int = 0) -> State: ...
-    def settle(self, state: State, /) -> None: ...
-    def checkpoint(self, state: State, back: int, /) -> State: ...
+    def settle(self, state: State, /) -> None:
+        """Applies the committed tokens to the recurrent state now, as the next pass would."""
+    def checkpoint(self, state: State, back: int, /) -> State:
+        """Returns a settled copy of the recurrent state, without its last `back` tokens."""
     def forward(
         self,
         segments: _Segments,
@@ -159,7 +166,12 @@ class Model:
         states: _Floats | None = None,
         scored: _Ints = (),
         sequences: Sequence[State] = (),
-    ) -> tuple[_Floats, _Floats]: ...
+    ) -> tuple[_Floats, _Floats]:
+        """Runs one pass, and returns the logits and the hidden states at the `taps`.
+
+        `states` are a draft head's input hidden states, `scored` the groups of logits to compute
+        (all if empty), and `sequences` the segments' recurrent states.
+        """
     def store_context(self, segments: _Segments, states: _Floats, /) -> None: ...
     def move(self, pages: _Ints, sources: _Ints, first: int, /) -> None: ...
 

@@ -1,4 +1,4 @@
-// Works the thread pool hard, for ThreadSanitizer: more threads than cores, two users, and pauses
+// Stresses the thread pool, for ThreadSanitizer: more threads than cores, two users, and pauses
 // that are long enough for the workers to fall asleep.
 #include "pool.h"
 

@@ -18,7 +18,10 @@ using namespace forerun;
 
 namespace {
 
-constexpr int kHidden = 256, kVocabulary = 40, kHeadDim = 64, kTokens = 45;
+constexpr int kHidden = 256;
+constexpr int kVocabulary = 40;
+constexpr int kHeadDim = 64;
+constexpr int kTokens = 45;
 
 class RandomModel {
  public:
@@ -35,7 +38,7 @@ class RandomModel {
                                     norm(kHidden),
                                     sometimes(kHeadDim),
                                     sometimes(kHeadDim),
-                                    Joining{sometimes(kHidden)},
+                                    ResidualAdd{sometimes(kHidden)},
                                     kHeadDim,
                                     0.125f,
                                     rope,
@@ -46,11 +49,11 @@ class RandomModel {
                                    matrix(kHidden),
                                    matrix(kHidden),
                                    norm(kHidden),
-                                   Joining{sometimes(kHidden)},
+                                   ResidualAdd{sometimes(kHidden)},
                                    {gemma_like ? Kind::gelu : Kind::silu}};
       weights.layers.push_back({attention, {mlp}});
     }
-    // The kernels of the other kinds of block do not depend on the format.
+    // The kernels of the other kinds of sublayer do not depend on the format.
     if (format != Format::q8) return;
     AttentionWeights gated = std::get<AttentionWeights>(weights.layers[0].mixer);
     gated.query = matrix(2 * kHidden);
@@ -126,8 +129,8 @@ std::vector<float> logits_of(const Weights& weights, const Kernels& kernels, Poo
                              const std::vector<int>& chunks) {
   std::vector<uint8_t> kv(2 * page_bytes(weights.layers));
   Model model(weights, kTokens, kv.data(), kv.size(), kernels, pool);
-  State state(model.state_shapes());
-  State* const own = model.state_shapes().empty() ? nullptr : &state;
+  RecurrentState state(model.state_shapes());
+  RecurrentState* const own = model.state_shapes().empty() ? nullptr : &state;
   std::vector<float> logits(kTokens * padded(kVocabulary));
   for (int start = 0, turn = 0, count; start < kTokens; start += count) {
     count = smaller(chunks[turn++ % chunks.size()], kTokens - start);
@@ -144,11 +147,12 @@ std::vector<float> logits_of(const Weights& weights, const Kernels& kernels, Poo
   return logits;
 }
 
-// Adds to ones, and leaves a row of them at the end, to show a write past the last row.
+// Accumulates onto ones, and leaves a spare row of ones at the end to reveal a write past the last
+// row.
 std::vector<float> product_of(const Matrix& matrix, const std::vector<float>& values,
                               const Kernels& kernels) {
   const int rows = int(values.size()) / matrix.inputs;
-  Inputs inputs(kernels);
+  MatmulInputs inputs(kernels);
   inputs.reset(rows, {&matrix});
   for (int row = 0; row < rows; ++row) inputs.set_row(row, &values[row * matrix.inputs]);
   std::vector<float> out((rows + 1) * kGroup, 1);
@@ -156,8 +160,8 @@ std::vector<float> product_of(const Matrix& matrix, const std::vector<float>& va
   return out;
 }
 
-// These give AMX tiles of every height, with and without spare rows, and several bands. It takes
-// the fewer rows only with many groups; one or two groups are less than its pipeline holds.
+// These shapes give AMX tiles of every height, with and without spare rows, and several bands. AMX
+// takes the small row counts only with many groups. One or two groups do not fill its pipeline.
 constexpr struct {
   int rows, groups;
 } kTallShapes[] = {{13, 33}, {16, 34}, {19, 33}, {24, 34}, {27, 11},
@@ -183,7 +187,7 @@ int main(int count, char** names) {
   require(!agrees_with_scalar(kAvx2TwinKernels), "the self-check passes kernels with other bits");
   Pool pool(2);
   int failures = 0;
-  for (int format = 0; format < kFormats; ++format) {
+  for (int format = 0; format < kFormatCount; ++format) {
     RandomModel model(Format(format), format % 2, pool);
     for (int index = 1; index < count; ++index) {
       const std::string name = names[index];

@@ -1,6 +1,5 @@
 // Stands in for the instructions of native/simd/amx.h, so that the AMX kernels run on any
-// processor. It aborts where the processor would fault, and each thread has its own tiles, as
-// there.
+// processor. The model aborts where the processor would fault, and gives each thread its own tiles.
 #pragma once
 
 #include <cstdio>
@@ -10,7 +9,9 @@ namespace forerun {
 namespace {
 
 struct TileState {
-  static constexpr int kTiles = 8, kRows = 16, kRowBytes = 64;
+  static constexpr int kTiles = 8;
+  static constexpr int kRows = 16;
+  static constexpr int kRowBytes = 64;
 
   TileConfig config;
   int8_t tiles[kTiles][kRows][kRowBytes];

@@ -7,7 +7,7 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 
-// SIMDe 0.7 lacks these conversions. Each is its 256-bit self on both halves.
+// SIMDe 0.7 lacks these conversions. Each one applies the 256-bit intrinsic to both halves.
 namespace emulation {
 
 template <class Half, class Whole>

@@ -1,4 +1,4 @@
-// Asks for the patches of KV pages that attention will read next, while it works on earlier ones.
+// Prefetches the patches of KV pages that attention will read next, while it works on earlier ones.
 #pragma once
 
 #include "../kernels.h"
@@ -6,20 +6,22 @@
 namespace forerun {
 namespace {
 
-constexpr int kBlockPages = kBlockPositions / kPageSlots;
-// A product goes through a patch in so many steps.
+constexpr int kAttentionBlockPages = kAttentionBlockSize / kPageSlots;
+// The steps in one sweep, which is a product's walk through one patch.
 constexpr int kPatchSteps = kGroup / 2;
 
-// It asks for a quarter of each of the next four patches at a time. On Zen 3, at 4,000 tokens, one
-// row's attention took 0.88 of the time that it took with one stream.
-class Lookahead {
+// Prefetches a quarter of each of the next four patches at a time. On Zen 3, at 4,000 tokens, one
+// row's attention took 0.88 of the time that it took with one stream, and prefill was within 2%
+// with an eighth of the prefetches. On Zen 4, prefetching into L2 took one row up to 1.3 times as
+// long.
+class KvPrefetcher {
   static constexpr int kStreams = 4;
   static constexpr int kPerStep = 2;  // the lines that a step reads
   static constexpr int kTurns = kPatchSteps * kPerStep / kStreams;
-  static constexpr size_t kFraction = 256;  // of a byte: the unit of offsets
+  static constexpr size_t kFraction = 256;  // offsets are fixed-point, in 1/256 of a byte
 
  public:
-  // What is asked for during one sweep through a patch.
+  // The prefetches of one sweep through a patch.
   struct Cursor {
     const uint8_t* streams[kStreams];
     size_t offset, pace;
@@ -27,25 +29,26 @@ class Lookahead {
     FORERUN_INLINE void step(int number) {
       FORERUN_UNROLL
       for (int i = number * kPerStep; i < (number + 1) * kPerStep; ++i) {
-        fetch<1>(streams[i % kStreams], offset / kFraction);
+        prefetch_line<1>(streams[i % kStreams], offset / kFraction);
         if (i % kStreams == kStreams - 1) offset += pace;
       }
     }
   };
 
-  explicit Lookahead(const HeadCache& cache)
+  explicit KvPrefetcher(const HeadCache& cache)
       : cache_(cache),
         chunks_(padded(cache.head_dim) / kGroup),
         patch_bytes_(piece_bytes(cache.head_dim, cache.quantised) / chunks_) {}
 
-  // Starts anew. It will move on by a patch after so many sweeps.
+  // Empties the queue. From here on the prefetcher advances one patch every `sweeps` sweeps.
   void clear(int sweeps) {
     sweeps_ = sweeps;
     pace_ = patch_bytes_ / kStreams * kFraction / (sweeps * kTurns);
     count_ = at_ = sweep_ = 0;
   }
 
-  // Each adds those of the slots from `first` to `end`, up to a block's, in the order of reading.
+  // These two queue the patches of slots `first` to `end`, in reading order, up to one attention
+  // block.
   void add_keys(int first, int end) {
     for (int page = 0, pages = pages_of(first, end); page < pages; ++page) {
       const uint8_t* piece = key_piece(cache_, first + page * kPageSlots);
@@ -60,7 +63,7 @@ class Lookahead {
     }
   }
 
-  // Passes over the first patches, so as to be that far ahead.
+  // Skips the first patches, so as to run that far ahead of the reads.
   void skip(int patches) { at_ = patches; }
 
   FORERUN_INLINE Cursor next_sweep() {
@@ -77,13 +80,13 @@ class Lookahead {
   }
 
  private:
-  static constexpr int kMostPatches = 256;  // more than a block has, for heads of 256
+  static constexpr int kMaxPatches = 256;  // more than an attention block has at head_dim 256
 
   static int pages_of(int first, int end) {
-    return smaller(ceil_div(larger(end - first, 0), kPageSlots), kBlockPages);
+    return smaller(ceil_div(larger(end - first, 0), kPageSlots), kAttentionBlockPages);
   }
   void add(const uint8_t* patch) {
-    if (count_ < kMostPatches) patches_[count_++] = patch;
+    if (count_ < kMaxPatches) patches_[count_++] = patch;
   }
 
   const HeadCache& cache_;
@@ -91,7 +94,7 @@ class Lookahead {
   const size_t patch_bytes_;
   size_t pace_;
   int sweeps_, count_, at_, sweep_;
-  const uint8_t* patches_[kMostPatches];
+  const uint8_t* patches_[kMaxPatches];
 };
 
 }  // namespace

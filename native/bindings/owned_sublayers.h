@@ -1,4 +1,4 @@
-// The weights of a layer's blocks, for Python, which names each matrix and norm by its role.
+// Builds the weights of sublayers for Python, which names each matrix and norm by its role.
 #pragma once
 
 #include <map>
@@ -12,7 +12,7 @@ namespace {
 using Matrices = std::map<std::string, OwnedMatrix>;
 using Vectors = std::map<std::string, Vector>;
 
-// A block's weights, and the arrays that they point into.
+// A sublayer's weights, and the arrays that they point into.
 template <class Kinds>
 struct Owned {
   Kinds weights;
@@ -32,7 +32,7 @@ struct Roles {
     dimension(table(role).outputs);
     return table(role);
   }
-  // Rows are only looked up in it, so it may have more of them.
+  // A table is only used to look up rows, so it may have more than kMaxDimension of them.
   Matrix table(const char* role) const {
     require(matrices.count(role), "a layer lacks a matrix");
     return matrices.at(role).view;
@@ -100,9 +100,10 @@ OwnedMixer short_convolution(const Matrices& matrices, const Vectors& vectors) {
           matrices};
 }
 
-GatedMlpWeights mlp_weights(const Roles& roles, const Activation& activation, Joining joining) {
-  return {roles.matrix("gate"),     roles.matrix("up"), roles.matrix("down"),
-          roles.values("mlp_norm"), std::move(joining), activation};
+GatedMlpWeights mlp_weights(const Roles& roles, const Activation& activation,
+                            ResidualAdd residual_add) {
+  return {roles.matrix("gate"),     roles.matrix("up"),      roles.matrix("down"),
+          roles.values("mlp_norm"), std::move(residual_add), activation};
 }
 
 OwnedFeedForward gated_mlp(const Matrices& matrices, const Vectors& vectors,
