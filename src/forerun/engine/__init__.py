@@ -1,1 +1,1 @@
-"""Requests and the one loop that advances them. It counts tokens and holds no tensors."""
+"""Requests and the decoding loop that advances them. This package holds no tensors."""

@@ -1,4 +1,4 @@
-"""The queue: which waiting request joins the batch next, and who makes way for it."""
+"""The queue: which waiting request joins the batch next, and which are preempted for it."""
 
 import itertools
 from collections import Counter, deque
@@ -7,22 +7,22 @@ from collections.abc import Iterable, Sequence
 from forerun.engine.request import Client, Request
 from forerun.kv.manager import KvManager
 
-# A request that waits for KV pages is passed by so many smaller ones, and then holds the queue.
-_MOST_OVERTAKINGS = 32
+# A request that waits for KV pages lets this many smaller ones pass, and then blocks the queue.
+_MAX_OVERTAKINGS = 32
 
 
-def places_of(running: Iterable[Request]) -> Counter[Client]:
+def running_by_client(running: Iterable[Request]) -> Counter[Client]:
     return Counter(request.client for request in running)
 
 
-def victim_of(running: Sequence[Request]) -> Request:
-    """The youngest request of the client that has the most places."""
-    places = places_of(running)
-    return max(reversed(running), key=lambda request: places[request.client])
+def preemption_victim(running: Sequence[Request]) -> Request:
+    """The newest request of the client that has the most requests running."""
+    counts = running_by_client(running)
+    return max(reversed(running), key=lambda request: counts[request.client])
 
 
 class Admission:
-    """Shares the places of a batch equally among clients, and otherwise serves them in turn."""
+    """Shares the batch equally among clients, and otherwise serves them in turn."""
 
     def __init__(self, kv: KvManager, max_running: int) -> None:
         self.waiting: deque[Request] = deque()  # any thread may add to it
@@ -36,6 +36,7 @@ class Admission:
         self.waiting.extend(requests)
 
     def put_back(self, request: Request) -> None:
+        """Returns a preempted request to the front of the queue."""
         request.client.turn = -1
         self.waiting.appendleft(request)
 
@@ -45,37 +46,40 @@ class Admission:
             self.waiting.remove(request)
 
     def next(self, running: Sequence[Request]) -> tuple[Request, list[Request]] | None:
-        """Takes a request from the queue. Also returns those that have to leave the batch."""
+        """Dequeues the next request that fits, and returns it with the requests to preempt."""
         if not self.waiting:
             return None
         self.withdraw()
         firsts = {request.client: request for request in reversed(list(self.waiting))}
-        places, passed = places_of(running), list[Client]()
-        for client in sorted(firsts, key=lambda client: (places[client], client.turn)):
+        counts, passed = running_by_client(running), list[Client]()
+        for client in sorted(firsts, key=lambda client: (counts[client], client.turn)):
             if (request := firsts[client]).awaits_leader:
                 continue
-            if (victims := self._victims(request, running, places[client])) is not None:
+            if (victims := self._victims(request, running, counts[client])) is not None:
                 for other in passed:
                     other.overtaken += 1
                 client.turn, client.overtaken = next(self._turns), 0
                 self.waiting.remove(request)
                 return request, victims
-            if len(running) >= self._max_running or client.overtaken >= _MOST_OVERTAKINGS:
+            if len(running) >= self._max_running or client.overtaken >= _MAX_OVERTAKINGS:
                 break
             passed.append(client)
         return None
 
     def _victims(
-        self, request: Request, running: Sequence[Request], own_places: int
+        self, request: Request, running: Sequence[Request], own_running: int
     ) -> list[Request] | None:
-        """None if there is no room even so. A client gives way only while it stays level."""
+        """The requests to preempt so that `request` fits, or None if it cannot be made to fit.
+
+        A client is preempted only if it keeps at least as many running as the newcomer's will have.
+        """
         pool, staying, victims = self._kv.pool, list(running), []
         lacking = self._kv.pages_for(len(request.sequence.tokens)) - pool.free
-        # A page for each running request, or the newcomer would soon be pushed out again.
+        # Each running request needs a spare page, or the newcomer would soon be preempted.
         while len(staying) >= self._max_running or lacking + len(staying) > 0:
-            if max(places_of(staying).values(), default=0) < own_places + 2:
+            if max(running_by_client(staying).values(), default=0) < own_running + 2:
                 return None
-            victims.append(victim := victim_of(staying))
+            victims.append(victim := preemption_victim(staying))
             staying.remove(victim)
             lacking -= self._kv.own_pages(victim.sequence.id)
         return victims

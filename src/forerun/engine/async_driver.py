@@ -1,4 +1,4 @@
-"""The driver of the server."""
+"""The driver that steps an engine for the server."""
 
 import asyncio
 import contextlib
@@ -12,8 +12,8 @@ from forerun.errors import GenerationError, LimitExceeded, QueueFull
 from forerun.utils.bugs import report_bug
 from forerun.utils.deferred import DeferredCall
 
-# A client that reads just fast enough not to be cut off would otherwise fill the memory.
-_MOST_UNREAD = 100_000
+# Per client. Otherwise one that reads just fast enough to stay connected could fill the memory.
+_MAX_UNREAD_TOKENS = 100_000
 
 
 class AsyncDriver:
@@ -31,7 +31,7 @@ class AsyncDriver:
         self.after_step: Callable[[], None] = lambda: None
 
     def run(self) -> None:
-        """Returns after `stop`."""
+        """Steps the engine on the calling thread, until `stop` is called."""
         while not self._stopping:
             if self._work.is_set():
                 self._work.clear()
@@ -48,7 +48,7 @@ class AsyncDriver:
         self._work.set()
 
     def between_rounds(self, work: Callable[[Engine], None]) -> None:
-        """Has the engine's thread do it, and waits for that."""
+        """Runs `work` on the engine's thread between two rounds, and waits for it."""
         self._deferred.append(call := DeferredCall(lambda: work(self.engine)))
         self._work.set()
         call.done.result()
@@ -60,7 +60,7 @@ class AsyncDriver:
 
     @contextlib.contextmanager
     def holding(self, count: int) -> Iterator[None]:
-        """Keeps places in the queue for requests that are still being prepared."""
+        """Reserves room in the queue for `count` requests that are still being prepared."""
         self.check_room(count)
         self._held += count
         try:
@@ -70,39 +70,39 @@ class AsyncDriver:
 
     @contextlib.contextmanager
     def running(self, requests: list[Request]) -> Iterator[asyncio.Event]:
-        """Yields an event that is set when the requests have news. Leaving cancels what is left."""
+        """Queues the requests, and yields an event that signals output. Leaving cancels them."""
         self.check_room(len(requests))
-        self._loop, news = asyncio.get_running_loop(), asyncio.Event()
-        self._listeners[news] = requests
+        self._loop, has_output = asyncio.get_running_loop(), asyncio.Event()
+        self._listeners[has_output] = requests
         self.engine.add_request(*requests)
         self._work.set()
         try:
-            yield news
+            yield has_output
         finally:
-            del self._listeners[news]
+            del self._listeners[has_output]
             self.engine.abort(*requests)
             self._work.set()
 
     def _step(self) -> None:
         try:
             self.engine.step()
-        except Exception as error:  # the server outlives it
+        except Exception as error:  # a failed step must not stop the server
             reason = "out of memory" if isinstance(error, MemoryError) else report_bug(error)
             self.engine.fail_running(GenerationError(reason))
         self.after_step()
         if self._loop:
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._announce)
+                self._loop.call_soon_threadsafe(self._notify)
 
-    def _announce(self) -> None:
-        for news, requests in self._listeners.items():
+    def _notify(self) -> None:
+        for has_output, requests in self._listeners.items():
             if unread := sum(len(request.events) for request in requests):
-                news.set()
-            if unread > _MOST_UNREAD:
+                has_output.set()
+            if unread > _MAX_UNREAD_TOKENS:
                 self._drop(requests)
 
     def _drop(self, requests: list[Request]) -> None:
-        reason = f"the client fell behind by the limit of {_MOST_UNREAD} tokens; read faster"
+        reason = f"the client fell behind by the limit of {_MAX_UNREAD_TOKENS} tokens; read faster"
         for request in requests:
             if not request.ended:
                 request.fail(LimitExceeded(reason))

@@ -1,4 +1,4 @@
-"""The driver of the Python API and the command line."""
+"""The driver that steps an engine for the Python API and the command line."""
 
 import threading
 import weakref
@@ -16,16 +16,17 @@ from forerun.utils.progress import late_progress_bar
 if TYPE_CHECKING:
     import asyncio
 
-# While one long answer holds up the order, no more than so many are made beyond it.
-_MOST_AHEAD = 512
-_MOST_RETRIES = 4
+# Results come in order, so this limits the requests that pile up behind one long answer.
+_MAX_REQUESTS_AHEAD = 512
+_MAX_RETRIES = 4  # of a request whose grammar's worker was lost
 _CLOSED = "this LLM has been closed; make a new one"
 
 
 class BlockingDriver:
-    """Steps an engine on the threads that wait for its tokens, one of them at a time.
+    """Steps an engine on the threads that wait for its tokens, one thread at a time.
 
-    A forked process may go on with it, if the engine `survives_fork` and was between two steps.
+    A forked process may go on using the driver, if the engine `survives_fork` and was between two
+    steps.
     """
 
     def __init__(self, engine: Engine, survives_fork: bool = True) -> None:
@@ -34,7 +35,7 @@ class BlockingDriver:
         # Reentrant, since the garbage collector may close a stream at any moment.
         self._changed = threading.Condition(threading.RLock())
         self._busy = False
-        self._refusal: str | None = None
+        self._unusable_reason: str | None = None
         self._steps = weakref.WeakValueDictionary[object, "asyncio.Future[None]"]()  # by event loop
         _drivers.add(self)
 
@@ -45,37 +46,37 @@ class BlockingDriver:
         return self._engine
 
     def close(self) -> None:
-        """Waits for the step under way, and lets go of the engine. Unfinished requests fail."""
+        """Waits for the step under way, and releases the engine. Unfinished requests fail."""
         with self._changed:
-            was_usable, self._refusal = not self._refusal, _CLOSED
+            was_usable, self._unusable_reason = not self._unusable_reason, _CLOSED
             if was_usable:
                 self._changed.wait_for(lambda: not self._busy)
                 self.engine.fail_running(GenerationError(_CLOSED))
             self._engine = None
 
     def check_usable(self) -> None:
-        if self._refusal:
-            raise ForerunError(self._refusal)
+        if self._unusable_reason:
+            raise ForerunError(self._unusable_reason)
 
     def after_fork(self) -> None:
-        """In the child, which has none of the other threads."""
+        """Resets the lock in a forked child, and marks the driver unusable if need be."""
         self._changed = threading.Condition(threading.RLock())
         if not self._survives_fork:
-            self._refusal = (
+            self._unusable_reason = (
                 "this process was forked, and a model on a GPU does not survive that; start "
                 "processes with multiprocessing's spawn method, and make an LLM in each"
             )
         elif self._busy:
-            self._refusal = (
+            self._unusable_reason = (
                 "this process was forked while its LLM was generating; make a new LLM in it, "
                 "or fork while the LLM is idle"
             )
 
     def run(self, requests: list[Request], progress: bool = False) -> Generator[Chunk, None, None]:
-        """Runs the requests together, and yields the chunks of one after another.
+        """Runs the requests together, and yields their chunks, one request after another.
 
-        With `progress`, a terminal shows how far a long first prompt has been read. Leaving early,
-        by an exception or by closing the generator, cancels what is left.
+        With `progress`, a terminal shows the prefill of a long first prompt. Leaving early, by an
+        exception or by closing the generator, cancels what is left.
         """
         try:
             self.engine.add_request(*requests)
@@ -91,7 +92,7 @@ class BlockingDriver:
             self._cancel(requests)
 
     async def arun(self, requests: list[Request]) -> AsyncGenerator[Chunk, None]:
-        """As `run`. Another thread takes the steps, each for all the tasks of the event loop."""
+        """The async form of `run`. One other thread steps for all the event loop's tasks."""
         import asyncio  # slow to import
 
         loop = asyncio.get_running_loop()
@@ -109,18 +110,19 @@ class BlockingDriver:
             self._cancel(requests)
 
     def outcomes(
-        self, requests: Iterable[Request], again: Callable[[int], Request] | None = None
+        self, requests: Iterable[Request], rebuild: Callable[[int], Request] | None = None
     ) -> Iterator[Completion | GenerationError]:
-        """In order, for any number of requests, since it takes only a few batches ahead.
+        """Yields each request's completion or error, in order.
 
-        `again` makes the request of that number anew, after its grammar's worker has been lost.
+        `requests` may be of any length, since only a few batches are taken ahead. `rebuild` makes
+        the request with a given index again, after its grammar's worker has been lost.
         """
         supply, engine = enumerate(requests), self.engine
         taken: dict[int, Request] = {}
         retries = Counter[int]()
 
         def top_up() -> None:
-            while engine.state().waiting < engine.max_running and len(taken) < _MOST_AHEAD:
+            while engine.state().waiting < engine.max_running and len(taken) < _MAX_REQUESTS_AHEAD:
                 if (numbered := next(supply, None)) is None:
                     return
                 taken[numbered[0]] = numbered[1]
@@ -128,7 +130,9 @@ class BlockingDriver:
 
         def retry(make: Callable[[int], Request], first: int) -> None:
             for number, request in taken.items():
-                if number == first or any(isinstance(one, WorkerLost) for one in request.events):
+                if number == first or any(
+                    isinstance(event, WorkerLost) for event in request.events
+                ):
                     retries[number] += 1
                     taken[number] = make(number)
                     engine.add_request(taken[number])
@@ -143,8 +147,8 @@ class BlockingDriver:
                         if chunk.completion:
                             yield chunk.completion
                 except GenerationError as error:
-                    if again and isinstance(error, WorkerLost) and retries[number] < _MOST_RETRIES:
-                        retry(again, number)
+                    if rebuild and isinstance(error, WorkerLost) and retries[number] < _MAX_RETRIES:
+                        retry(rebuild, number)
                         continue
                     yield error
                 del taken[number]
@@ -153,10 +157,10 @@ class BlockingDriver:
             self._cancel(taken.values())
 
     def _cancel(self, requests: Iterable[Request]) -> None:
-        if (engine := self._engine) and not self._refusal:
+        if (engine := self._engine) and not self._unusable_reason:
             engine.abort(*requests)
             # If another thread has the engine, its step retires them.
-            self._if_free(engine.sweep)
+            self._run_if_free(engine.sweep)
 
     def _chunks(self, request: Request) -> Iterable[Chunk]:
         while True:
@@ -167,24 +171,25 @@ class BlockingDriver:
                 return
 
     def _advance(self, unless: Sized = ()) -> None:
-        """Takes a step, or waits for the one that another thread is taking."""
+        """Runs a step, or waits for another thread's step if `unless` is still empty."""
         self.check_usable()
-        if not self._if_free(lambda: self.engine.step()):
+        if not self._run_if_free(lambda: self.engine.step()):
             with self._changed:
                 if self._busy and not unless:
                     self._changed.wait()
 
-    def _if_free(self, work: Callable[[], None]) -> bool:
-        mine = False
+    def _run_if_free(self, work: Callable[[], None]) -> bool:
+        """Runs `work` unless another thread has the engine, and returns whether it ran."""
+        acquired = False
         try:
             with self._changed:
                 if not self._busy:
-                    mine = self._busy = True
-            if mine:
+                    acquired = self._busy = True
+            if acquired:
                 work()
-            return mine
+            return acquired
         finally:
-            if mine:
+            if acquired:
                 with self._changed:
                     self._busy = False
                     self._changed.notify_all()

@@ -1,4 +1,4 @@
-"""One request's state, and what committing a token does to it."""
+"""A request's options and progress, and what committing a token does to it."""
 
 import itertools
 import time
@@ -30,19 +30,19 @@ class RequestOptions:
 
     choice: int = 0  # requests that differ only in this sample independently
     grammar: "Grammar | None" = None
-    allowed_tokens: frozenset[int] | None = None  # the only ones that may be picked
-    suppressed: frozenset[int] = frozenset()  # the model's config rules them out
-    stop_tokens: frozenset[int] = frozenset()  # further end tokens, which `ignore_eos` leaves
-    min_tokens: int = 0  # no end token or stop string comes before so many
-    forcing: Forcing | None = None  # such as the end of a thought that has used its budget
-    thought: Thought | None = None  # that stop strings pass over
-    channels: Channels | None = None  # that are respelt as tags
+    allowed_tokens: frozenset[int] | None = None  # the only tokens that may be sampled
+    suppressed: frozenset[int] = frozenset()  # tokens that the model's config rules out
+    stop_tokens: frozenset[int] = frozenset()  # extra end tokens, even with `ignore_eos`
+    min_tokens: int = 0  # before any end token or stop string
+    forcing: Forcing | None = None  # such as the end of reasoning that has used its budget
+    thought: Thought | None = None  # marks the reasoning, in which stop strings do not count
+    channels: Channels | None = None  # output channels, which the text spells as tags
     keeps_stop: bool = False  # the text ends with its stop string, not before it
     shows_controls: bool = False  # the text spells control tokens
     keeps_logprobs: bool = True  # for the completion, and not only in each chunk
-    draft_tokens: int | None = None  # a fixed length, whatever the engine's own setting
+    draft_tokens: int | None = None  # a fixed draft length, whatever the engine's own setting
     scores_prompt: bool = False  # logprobs for the prompt's tokens too
-    # For measurements: its statistics and its drafters behave as if the target had no prefix cache.
+    # For measurements: statistics and drafters behave as if the target had no prefix cache.
     ignores_cache_hits: bool = False
 
 
@@ -53,23 +53,24 @@ DEFAULT_OPTIONS = RequestOptions()
 class Client:
     """The requests that arrived together, such as the choices of one API request."""
 
-    turn: int = 0  # when it arrived or last got a place. The lowest goes first
-    overtaken: int = 0  # by so many, while it waited for KV pages
+    turn: int = 0  # when it arrived or last had a request admitted. The lowest goes first
+    overtaken: int = 0  # requests admitted ahead of it while it waited for KV pages
 
 
 class PromptProgress(NamedTuple):
-    """How far a prompt has been read, under llama.cpp's names."""
+    """How far a prompt has been prefilled, under llama.cpp's names."""
 
     total: int
     cache: int
-    processed: int  # with those from the cache
-    time_ms: int  # since it left the queue
+    processed: int  # including the cached tokens
+    time_ms: int  # since the request left the queue
 
 
 class Request:
-    """One answer in the making. Its `events` get a chunk for each token, or an error.
+    """One answer being generated. Its `events` get a chunk for each token, or an error.
 
-    A `leader` is an earlier choice for the same prompt, which reads and scores that for both.
+    A `leader` is an earlier choice for the same prompt, which prefills and scores the prompt for
+    both.
     """
 
     def __init__(
@@ -109,7 +110,7 @@ class Request:
             scope=self.scope,
         )
         self.max_length = min(len(prompt) + (params.max_tokens or context), context)
-        self.client = Client()  # until an engine takes it
+        self.client = Client()  # replaced when an engine queues the request
         self.computed = 0  # leading tokens whose KV the target has committed
         self.stats = Stats(prompt_tokens=len(prompt))
         self.events: deque[Chunk | Exception] = deque()
@@ -135,7 +136,7 @@ class Request:
             options.channels,
         )
         self._pieces: list[str] = []
-        self.alternatives = params.logprobs  # None if it wants no logprobs
+        self.alternatives = params.logprobs  # top logprobs per token, or None for no logprobs
         self._logprobs: list[TokenLogprob] = []
         self._created = time.perf_counter()
         self._admitted: float | None = None
@@ -158,7 +159,7 @@ class Request:
 
     @property
     def stop_string(self) -> str | None:
-        """The one that ended it."""
+        """The stop string that ended the answer, if any."""
         return self._stops.found if self._stops else None
 
     @property
@@ -168,18 +169,18 @@ class Request:
 
     @property
     def has_mask(self) -> bool:
-        """Whether its grammar, if any, has said what may come next. It may wait a little."""
+        """Whether the grammar's next mask is ready, or there is no grammar. May wait briefly."""
         state = self.sequence.sampler.grammar
         return state is None or state.ready
 
     @property
     def first_output(self) -> int:
-        """The first position whose logits are still wanted. No cache can stand in for it."""
+        """The first position whose logits are still needed. Cached KV is usable only before it."""
         scored = len(self.prompt_logprobs)
         return scored if scored < self._to_score else len(self.sequence.tokens) - 1
 
     def skip_to(self, computed: int) -> None:
-        """The KV of so many tokens has been found in a cache."""
+        """Records that the KV of the first `computed` tokens was found in a cache."""
         self._admitted = self._admitted or time.perf_counter()
         if self._counts_cached:
             self.stats.cached_tokens += computed - self.computed
@@ -187,7 +188,7 @@ class Request:
         self.computed = computed
 
     def preempt(self) -> None:
-        """What it finds in the cache from now on is its own earlier work."""
+        """Stops counting cache hits, since after preemption they are the request's own work."""
         self._counts_cached = False
 
     def unscored(self, rows: range) -> dict[int, int]:
@@ -196,7 +197,7 @@ class Request:
         return dict(zip(rows, self.sequence.tokens[first : first + len(rows)], strict=True))
 
     def score(self, logprobs: Logprobs) -> None:
-        """Takes those of the next token of the prompt that has none yet."""
+        """Records the logprobs of the prompt's next unscored token."""
         token = self.sequence.tokens[len(self.prompt_logprobs) + 1]
         self.prompt_logprobs.append(self._logprob(token, logprobs))
 
@@ -206,8 +207,8 @@ class Request:
 
     def commit(self, token: int, logprobs: Logprobs | None, draft: Draft, after: int) -> Chunk:
         """Appends the token that follows the node `after`."""
-        guess = draft.kept_child(after, token)
-        refused = draft.best_branch(after) if guess is None else []
+        guess = draft.selected_child(after, token)
+        rejected = draft.best_branch(after) if guess is None else []
         self.sequence.tokens.append(token)
         self.sequence.sampler.commit(token)
         self._count(guessed=guess is not None)
@@ -231,7 +232,7 @@ class Request:
             token_id=token,
             logprob=logprob,
             origin=TARGET if guess is None else draft.origins[guess],
-            refused=self._tokenizer.decode(refused, keep_special=True) if refused else "",
+            refused=self._tokenizer.decode(rejected, keep_special=True) if rejected else "",
             completion=completion,
             index=self._options.choice,
         )

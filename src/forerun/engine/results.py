@@ -21,8 +21,8 @@ class TokenLogprob:
 class Stats:
     """One answer's counts and times. Only passes that yield a token count.
 
-    Prefill ends at the first token. `cached_tokens` are those of the prompt that an earlier request
-    had computed already. `shared_passes` also carried another request.
+    Prefill ends at the first token. `cached_tokens` are the prompt's tokens that an earlier request
+    had computed already. `shared_passes` are the passes that also carried another request.
     """
 
     prompt_tokens: int
@@ -73,7 +73,7 @@ class Completion:
     reasoning: str = ""
     content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
-    others: list["Completion"] = field(default_factory=list)  # if `n` asks for more
+    others: list["Completion"] = field(default_factory=list)  # the other choices, if `n` > 1
 
     @property
     def choices(self) -> list["Completion"]:
@@ -101,11 +101,12 @@ class Completion:
 
 @dataclass(frozen=True, kw_only=True)
 class Chunk:
-    """One token, and the text that became certain with it. The last one carries the completion.
+    """One token, and the text that became certain with it. The last chunk carries the completion.
 
     `origin` names the drafter that guessed the token, or is "target". `refused` is the text of the
-    likeliest guesses that the token overruled, without any that came from another request's text.
-    `reasoning` and `content` go on with those parts of the answer, and `index` counts the choices.
+    likeliest guesses rejected in favour of this token, without any that came from another request's
+    text. `reasoning` and `content` continue those parts of the answer. `index` is the number of the
+    choice.
     """
 
     text: str

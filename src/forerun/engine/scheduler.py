@@ -3,23 +3,25 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from forerun.engine.admission import Admission, places_of, victim_of
+from forerun.engine.admission import Admission, preemption_victim, running_by_client
 from forerun.engine.request import Client, Request
 from forerun.kv.manager import KvManager
 from forerun.speculation.draft import PrivateScope, TokenSequence
 
-# The requests in a batch, unless an engine is told otherwise.
-MAX_RUNNING, MAX_RUNNING_ON_GPU = 32, 128
+# The default limits on the requests in a batch.
+MAX_RUNNING = 32
+MAX_RUNNING_ON_GPU = 128
 # The oldest prompt gets at least this share of the prefill, so short ones cannot starve it.
-_OLDEST_SHARE = 1 / 4
-# Beside other clients, all grammars together may keep the engine waiting this share of its time.
-_MASK_SHARE = 1 / 2
+_MIN_OLDEST_SHARE = 1 / 4
+# With several clients, the engine may spend this share of its time waiting for grammar masks.
+_MAX_MASK_WAIT_SHARE = 1 / 2
 
 
 class Scheduler:
-    """The engine's batch. The client with the least left to prefill is prefilled first.
+    """Manages the engine's batch. The client with the least left to prefill is prefilled first.
 
-    When pages or places run out, a request is preempted: it gives up its own, and waits again.
+    When KV pages or room in the batch run out, a request is preempted: it frees its pages and is
+    queued again.
     """
 
     def __init__(
@@ -35,15 +37,15 @@ class Scheduler:
         self.preemptions = 0
         self._kv, self._scope = kv, prefix_scope
         self._chunk_tokens = chunk_tokens
-        self._loading: dict[Request, Iterator[bool]] = {}  # prefixes on their way from the disk
+        self._loading: dict[Request, Iterator[bool]] = {}  # prefixes being loaded from the disk
         self.on_release = on_release
 
     def schedule(self) -> dict[Request, int]:
-        """How many of its uncomputed tokens each request computes now."""
+        """Plans the next pass: how many of its uncomputed tokens each request computes."""
         self.retire()
         for request in self.running:  # an interrupt may have cut the last round short
             request.computed = self._kv.length(request.sequence.id)
-        self._give_pages()
+        self._reserve_pages()
         self._admit()
         self._load()
         self._allow_waiting_for_masks()
@@ -51,8 +53,8 @@ class Scheduler:
         decoding = (request for request in ready if request.decoding and request.has_mask)
         return dict.fromkeys(decoding, 1) | self._plan_prefill()
 
-    def room_for_guesses(self, request: Request, slots: int) -> int:
-        """Guesses get only pages that are spare. Returns how many fit in a total of `slots`."""
+    def reserve_draft_slots(self, request: Request, slots: int) -> int:
+        """Reserves up to `slots` in all from spare pages, and returns how many draft tokens fit."""
         return self._kv.reserve(request.sequence.id, slots) - len(request.sequence.tokens)
 
     def commit(self, request: Request, kept: Sequence[int]) -> None:
@@ -61,25 +63,27 @@ class Scheduler:
         request.computed = self._kv.length(request.sequence.id)
 
     def publish(self, request: Request) -> None:
-        """Offers what a request has computed to others of its scope."""
+        """Saves a request's computed tokens in the prefix cache, for others of its scope."""
         self._kv.save_prefix(request.sequence.id, request.sequence.tokens, self._scope_of(request))
 
     def store(self, request: Request) -> None:
-        """Has what it has published written to the disk."""
+        """Has a request's published prefix written to the disk cache."""
         sequence = request.sequence
         self._kv.store_prefix(sequence.id, sequence.tokens, sequence.storing_scope)
 
     def retire(self) -> None:
+        """Releases the running requests that have ended."""
         for request in [request for request in self.running if request.ended]:
             self._release(request)
 
-    def _give_pages(self) -> None:
+    def _reserve_pages(self) -> None:
+        """Reserves pages for all running requests, by trimming spare ones and then preempting."""
         while not all(self._reserve(request) for request in self.running):
             for request in self.running:
                 self._kv.trim(request.sequence.id, len(request.sequence.tokens))
             if not self._kv.pool.free:
                 self.preemptions += 1
-                self._preempt(victim_of(self.running))
+                self._preempt(preemption_victim(self.running))
 
     def _admit(self) -> None:
         while admitted := self.queue.next(self.running):
@@ -87,14 +91,16 @@ class Scheduler:
             for victim in victims:
                 self._preempt(victim)
             self.running.append(request)
-            self._reuse(request)  # first, or growing could push out the pages that it wants
+            self._reuse_prefix(
+                request
+            )  # first, or reserving could evict the pages that it would reuse
             self._reserve(request)
             sequence = request.sequence
             if self._kv.can_load(sequence.id, _reusable(request), sequence.disk_scope):
-                self._loading[request] = self._parts(request)
+                self._loading[request] = self._load_parts(request)
 
     def _load(self) -> None:
-        """Reads one part of one prefix, so that running answers go on meanwhile."""
+        """Loads one part of one prefix from the disk, so that running answers go on meanwhile."""
         for request, parts in list(self._loading.items()):
             has_more = next(parts, False)
             request.skip_to(self._kv.length(request.sequence.id))
@@ -103,8 +109,8 @@ class Scheduler:
             del self._loading[request]
             self.publish(request)
 
-    def _parts(self, request: Request) -> Iterator[bool]:
-        self._reuse(request)  # a neighbour may have loaded the same opening by now
+    def _load_parts(self, request: Request) -> Iterator[bool]:
+        self._reuse_prefix(request)  # another request may have loaded the same prefix by now
         sequence = request.sequence
         yield from self._kv.load_prefix(sequence.id, _reusable(request), sequence.disk_scope)
 
@@ -115,31 +121,40 @@ class Scheduler:
 
     def _allow_waiting_for_masks(self) -> None:
         if grammars := {request.grammar for request in self.running if request.grammar}:
-            clients = len(places_of(self.running))
+            clients = len(running_by_client(self.running))
             for grammar in grammars:
-                grammar.allow(_MASK_SHARE / clients if clients > 1 else 1)
+                grammar.allow(_MAX_MASK_WAIT_SHARE / clients if clients > 1 else 1)
 
     def _plan_prefill(self) -> dict[Request, int]:
-        prefilling = [one for one in self.running if not (one.decoding or one in self._loading)]
+        prefilling = [
+            request
+            for request in self.running
+            if not (request.decoding or request in self._loading)
+        ]
         if not prefilling:
             return {}
         left = Counter[Client]()
         for request in prefilling:
             left[request.client] += request.uncomputed
         budget, plan = self._chunk_tokens, Counter[Request]()
-        turns = [(prefilling[0], max(int(budget * _OLDEST_SHARE), 1))]
-        turns += [(one, budget) for one in sorted(prefilling, key=lambda one: left[one.client])]
-        for request, most in turns:
+        turns = [(prefilling[0], max(int(budget * _MIN_OLDEST_SHARE), 1))]
+        turns += [
+            (request, budget)
+            for request in sorted(prefilling, key=lambda request: left[request.client])
+        ]
+        for request, limit in turns:
             if not budget:
                 break
             if request not in plan:
-                self._reuse(request)  # a neighbour may have prefilled the same opening by now
-            count = min(request.uncomputed - plan[request], most, budget)
+                self._reuse_prefix(
+                    request
+                )  # another request may have prefilled the same prefix by now
+            count = min(request.uncomputed - plan[request], limit, budget)
             plan[request] += count
             budget -= count
         return dict(plan)
 
-    def _reuse(self, request: Request) -> None:
+    def _reuse_prefix(self, request: Request) -> None:
         self._kv.reuse_prefix(request.sequence.id, _reusable(request), self._scope_of(request))
         request.skip_to(self._kv.length(request.sequence.id))
 

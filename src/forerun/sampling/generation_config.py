@@ -1,4 +1,4 @@
-"""What a model's generation_config.json, or its GGUF header, says about picking tokens."""
+"""What a model's generation_config.json, or its GGUF header, says about sampling."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,12 +7,12 @@ from forerun.sampling.params import SamplingParams
 from forerun.utils.checks import check_integer, refuse
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
-# Keys that change answers in transformers or llama.cpp and not here. Each asks for nothing at 1,
+# Keys that transformers or llama.cpp apply and Forerun does not. These have no effect at 1.
 _NEUTRAL_AT_ONE = (
     *("num_beams", "num_beam_groups", "typical_p", "guidance_scale"),
     *("encoder_repetition_penalty", "penalty_repeat"),
 )
-# or if it is empty or 0.
+# These have no effect when empty or 0.
 _NEUTRAL_AT_ZERO = (
     *("max_new_tokens", "min_new_tokens", "min_length", "stop_strings", "no_repeat_ngram_size"),
     *("begin_suppress_tokens", "bad_words_ids", "force_words_ids", "sequence_bias"),
@@ -40,5 +40,6 @@ def suppressed_tokens(config: Mapping[str, Any]) -> frozenset[int]:
 
 
 def unapplied_keys(config: Mapping[str, Any]) -> list[str]:
+    """The config's keys that would change answers in other engines, but are ignored here."""
     named = [name for name in _NEUTRAL_AT_ONE if config.get(name) not in (None, 1)]
     return named + [name for name in _NEUTRAL_AT_ZERO if config.get(name)]

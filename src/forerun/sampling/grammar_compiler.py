@@ -12,7 +12,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from forerun.config import MAX_DRAFT_TOKENS
 from forerun.errors import InputError, ModelError
 
-_LONGEST_REASON = 300
+_MAX_REASON_LENGTH = 300
 # An optional property takes four items, and the default of 2,000 would allow only 500.
 _LIMITS = LLParserLimits(max_items_in_row=5000, step_max_items=200_000, verbose_errors=False)
 
@@ -24,8 +24,8 @@ class Mask(NamedTuple):
 
     bits: bytes  # one for each token
     forced: Sequence[int] = ()  # the tokens that must come next, if any
-    error: str = ""  # why it cannot go on
-    is_lost: bool = False  # the error is its worker's, and not the grammar's
+    error: str = ""  # why the grammar cannot go on
+    is_lost: bool = False  # whether the error is the worker's fault, and not the grammar's
 
 
 class GrammarCompiler:
@@ -44,11 +44,11 @@ class GrammarCompiler:
         return self._tokenizer.decode_bytes([token])
 
     def is_opaque(self, token: int) -> bool:
-        """Whether a grammar has to name it by its id."""
+        """Whether a token is special, so that a grammar has to name it by its id."""
         return self._tokenizer.is_special_token(token)
 
     def open_grammar(self, text: str) -> tuple[Mask, list[str]]:
-        """Makes state 0. Also returns the keywords that llguidance has left unenforced."""
+        """Compiles a grammar as state 0. Returns its mask, and the keywords left unenforced."""
         matcher = _matchers[0] = LLMatcher(self._tokenizer, text, log_level=0, limits=_LIMITS)
         if (mask := _mask(matcher)).error:
             raise InputError(f"this cannot be enforced: {mask.error}")
@@ -57,7 +57,7 @@ class GrammarCompiler:
 
 
 def advance(_resident: object, state: int, parent: int, token: int, dropped: list[int]) -> Mask:
-    """Makes the state that follows another after a token, and forgets some."""
+    """Makes `state` from `parent` and a token, and returns its mask. Frees the `dropped` states."""
     matcher = _matchers[state] = _matchers[parent].deep_copy()
     for number in dropped:
         del _matchers[number]
@@ -66,7 +66,7 @@ def advance(_resident: object, state: int, parent: int, token: int, dropped: lis
 
 
 def fault_of(grammar: str) -> str:
-    """Why llguidance refuses a grammar, or nothing."""
+    """llguidance's error for a grammar, or "" if the grammar is valid."""
     return LLMatcher.validate_grammar(grammar)
 
 
@@ -79,7 +79,9 @@ def _mask(matcher: LLMatcher) -> Mask:
 
 
 def _reason(matcher: LLMatcher) -> str:
-    """Without the place in, and the excerpt of, a grammar that the user never saw."""
+    """The matcher's error, without its location in and excerpt of a grammar the user never saw."""
     reason = re.split(r"\n +\d+ \||\n<non-verbose", matcher.get_error())[0]
     reason = re.sub(r"^at \S+ (failed to compile JSON schema: )?", "", reason)
-    return " ".join(reason.replace("NoExtensionBias", "no text fits it").split())[:_LONGEST_REASON]
+    return " ".join(reason.replace("NoExtensionBias", "no text fits it").split())[
+        :_MAX_REASON_LENGTH
+    ]

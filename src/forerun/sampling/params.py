@@ -1,4 +1,4 @@
-"""How one request samples and when it ends."""
+"""A request's options for sampling and stopping."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -23,9 +23,9 @@ MAX_STOP_LENGTH = 1024
 MAX_VARIABLES_LENGTH = 1 << 20
 MAX_SALT_LENGTH = 1024
 RANDOM_SEED = -1
-_FORMS = ("json_schema", "regex", "choice", "grammar")
+_CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 
-_NUMBERS = {
+_NUMBER_RANGES = {
     "temperature": (0, 100),
     "top_p": (0, 1),
     "min_p": (0, 1),
@@ -33,7 +33,7 @@ _NUMBERS = {
     "frequency_penalty": (-2, 2),
     "presence_penalty": (-2, 2),
 }
-_INTEGERS = {
+_INTEGER_RANGES = {
     "max_tokens": (1, None),
     "thinking_budget": (0, None),
     "top_k": (0, None),
@@ -55,7 +55,7 @@ class SamplingParams:
     Without `cache_prompt`, a request uses nothing of earlier ones, and nothing of it is kept.
     A thinking model's reasoning is closed after `thinking_budget` tokens.
     `n` is the number of independent answers. One of `json_schema` (a dict or a pydantic model),
-    `regex`, `choice` and `grammar` (GBNF or Lark) may hold an answer's `content` to a form.
+    `regex`, `choice` and `grammar` (GBNF or Lark) may constrain an answer's `content`.
     """
 
     max_tokens: int | None = None
@@ -91,12 +91,12 @@ class SamplingParams:
             "stop": _checked_stops(self.stop),
             "chat_template_kwargs": _checked_variables(self.chat_template_kwargs),
             "n": check_integer("n", self.n, 1, MAX_CHOICES),
-            **_checked_form(self),
+            **_checked_constraint(self),
         }
-        for name, span in _NUMBERS.items():
+        for name, span in _NUMBER_RANGES.items():
             if getattr(self, name) is not None:
                 checked[name] = check_number(name, getattr(self, name), *span)
-        for name, (lowest, highest) in _INTEGERS.items():
+        for name, (lowest, highest) in _INTEGER_RANGES.items():
             if getattr(self, name) is not None:
                 checked[name] = check_integer(name, getattr(self, name), lowest, highest)
         if self.top_p == 0:
@@ -113,18 +113,18 @@ class SamplingParams:
 
 
 def with_defaults(params: SamplingParams, defaults: SamplingParams) -> SamplingParams:
-    """Except for `max_tokens`, where None may be a request for no limit."""
+    """Fills unset options from `defaults`, except `max_tokens`, where None may mean no limit."""
     unset = {
         name: getattr(defaults, name)
-        for name in _NUMBERS.keys() | {"top_k", "thinking_budget"}
+        for name in _NUMBER_RANGES.keys() | {"top_k", "thinking_budget"}
         if getattr(params, name) is None
     }
     variables = {**defaults.chat_template_kwargs, **params.chat_template_kwargs}
     return replace(params, **unset, chat_template_kwargs=variables)
 
 
-def _checked_form(params: SamplingParams) -> dict[str, Any]:
-    given = {name: value for name in _FORMS if (value := getattr(params, name)) is not None}
+def _checked_constraint(params: SamplingParams) -> dict[str, Any]:
+    given = {name: value for name in _CONSTRAINTS if (value := getattr(params, name)) is not None}
     if len(given) > 1:
         raise InputError(f"{' and '.join(given)} cannot be enforced together; give only one")
     checks: dict[str, Callable[[Any], Any]] = {
@@ -139,11 +139,11 @@ def _checked_form(params: SamplingParams) -> dict[str, Any]:
 def _checked_choice(choice: Any) -> tuple[str, ...]:
     if not is_list(choice) or len(choice) == 0:
         raise refuse("choice", "a list of one or more texts", choice)
-    return tuple(check_text("a choice", one) for one in choice)
+    return tuple(check_text("a choice", text) for text in choice)
 
 
 def _checked_schema(schema: Any) -> dict[str, Any]:
-    """A copy, as a dict."""
+    """Returns a copy of a schema, or a pydantic model's schema, as a dict."""
     is_model = isinstance(schema, type) and hasattr(schema, "model_json_schema")
     try:
         text = json.dumps({**(schema.model_json_schema() if is_model else schema)}, allow_nan=False)
@@ -152,7 +152,7 @@ def _checked_schema(schema: Any) -> dict[str, Any]:
             "json_schema", "a JSON object, or a pydantic model that has a schema", schema
         ) from None
     copy: dict[str, Any] = json.loads(text)
-    # pydantic allows further keys only to drop them, and a model would go on inventing some.
+    # pydantic allows extra keys only to drop them, and the LLM would go on inventing some.
     for node in (copy, *copy.get("$defs", {}).values()) if is_model else ():
         if "properties" in node:
             node.setdefault("additionalProperties", False)

@@ -24,24 +24,24 @@ _BAN = -100
 
 
 class Forcing(Protocol):
-    """A state of an answer, in which a certain token may have to come next."""
+    """Tracks an answer token by token, and says when a certain token has to come next."""
 
     @property
     def forced(self) -> int | None: ...
 
     def after(self, token: int) -> "Forcing | None":
-        """None once nothing will ever be forced."""
+        """The tracker after one more token, or None once nothing will ever be forced."""
 
 
 @dataclass(frozen=True, eq=False)
 class Restrictions:
-    """What rules tokens out, whatever their scores."""
+    """The rules that exclude tokens, whatever their scores."""
 
     grammar: "Grammar | None" = None
-    allowed: frozenset[int] | None = None  # the only ones that may be picked
-    min_tokens: int = 0  # so many come before any of `ends`
+    allowed: frozenset[int] | None = None  # the only tokens that may be sampled
+    min_tokens: int = 0  # before any of `ends`
     ends: frozenset[int] = frozenset()
-    forcing: Forcing | None = None  # it waits while the others rule its token out
+    forcing: Forcing | None = None  # postponed while the other rules exclude its token
     suppressed: frozenset[int] = frozenset()
 
 
@@ -52,7 +52,7 @@ class Sampler:
     """One request's sampling options and history, which say how each row of logits is scored.
 
     Sampling is argmax(scores + noise), with Gumbel noise fixed by the seed, position and token.
-    So a pick depends only on the tokens before it, and a drafter can rank by the very same noise.
+    So a sample depends only on the tokens before it, and a drafter can rank by the same noise.
     `path` is the guessed tokens between the committed ones and the position in question.
     """
 
@@ -84,7 +84,7 @@ class Sampler:
 
     @cached_property
     def random(self) -> np.random.Generator:
-        """Randomness that is independent of the shared noise."""
+        """The generator for rejection sampling, which is independent of the shared noise."""
         return np.random.default_rng(self._seed)
 
     def commit(self, token: int) -> None:
@@ -96,7 +96,7 @@ class Sampler:
             self.grammar = self.grammar.after([token])
 
     def scoring(self, width: int, path: Sequence[int] = ()) -> Scoring:
-        """For a row of `width` logits."""
+        """How to score a row of `width` logits that follows the committed tokens and `path`."""
         repeats = self._repetition != 1
         position = self._position + len(path)
         return Scoring(
@@ -113,7 +113,7 @@ class Sampler:
 
     @cached_property
     def _bias(self) -> Amounts:
-        """Made when it is first used, since hundreds of answers may wait with a long one."""
+        """The logit bias as arrays, made lazily: hundreds of queued answers may have a long one."""
         bias = {**self._logit_bias, **dict.fromkeys(self._restrictions.suppressed, -np.inf)}
         return np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
 

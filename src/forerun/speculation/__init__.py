@@ -1,1 +1,1 @@
-"""Guessing tokens, and deciding which guesses to keep."""
+"""Drafts tokens, and decides which of them to verify and accept."""

@@ -1,4 +1,4 @@
-"""Fills each round's drafts from the proposers, and passes on what became of them."""
+"""Fills each round's drafts from the proposers, and reports the outcomes back to them."""
 
 import time
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ from forerun.speculation.policy.overhead import OverheadBudget
 from forerun.speculation.policy.selection import Selection
 from forerun.speculation.proposers.base import Clock, Proposer
 
-# Beyond this, rows cost full price on any CPU, and one wrong guess wastes many.
-_MOST_GUESSES = 31
+# Per request. Beyond this, rows cost full price on any CPU, and one wrong guess wastes many.
+_MAX_DRAFT_TOKENS = 31
 
 
 class BatchLoad(NamedTuple):
-    """The coming pass, without any guesses."""
+    """The size of the coming pass, before any draft tokens are added."""
 
-    requests: int  # those that are still in prefill too, since they are about to decode
+    requests: int  # including those still in prefill, since they are about to decode
     rows: int
     kv_tokens: int
 
@@ -27,9 +27,9 @@ class BatchLoad(NamedTuple):
 class Speculator:
     """An engine's proposers and their controller. With no proposers, drafts stay empty.
 
-    The controller decides, unless the speculator or a sequence has a fixed length. Proposers come
-    cheapest first, so that dearer ones see what is already there. A chain of a fixed length comes
-    from the last proposer that has one.
+    The controller sizes each draft, unless the speculator or the sequence has a fixed draft length.
+    Proposers are ordered cheapest first, so that costly ones see what is already drafted. A
+    fixed-length chain comes from the last proposer that can offer one.
     """
 
     def __init__(
@@ -44,16 +44,17 @@ class Speculator:
         self.length = length
         self.clock = clock
         self._budget = OverheadBudget()
-        self._skipped: set[Draft] = set()  # those that the budget has left out of this round
-        self._round_seconds = 0.0  # of a plain one, if this round counts against the budget
+        self._skipped: set[Draft] = set()  # drafts that the overhead budget left empty this round
+        self._round_seconds = 0.0  # of a plain round, or 0 if this round is outside the budget
 
     def most_guesses(self, sequence: TokenSequence) -> int:
         if not self.proposers:
             return 0
         length = self._length(sequence)
-        return _MOST_GUESSES if length is None else length
+        return _MAX_DRAFT_TOKENS if length is None else length
 
     def fill(self, drafts: Sequence[Draft], load: BatchLoad) -> None:
+        """Has the proposers add tokens to the drafts, and selects the nodes to verify."""
         requests, rows, kv_tokens = load
         for proposer in self.proposers:
             proposer.estimates.clear()
@@ -67,21 +68,21 @@ class Speculator:
             rows += len(draft.rows) - 1
         self._skipped.clear()
         self._round_seconds = 0.0
-        if free := [draft for draft in open_drafts if self._length(draft.sequence) is None]:
-            width = self._budget.begin_round()
-            free, self._skipped = free[:width], set(free[width:])
-        if free:
-            most = sum(draft.max_kept for draft in free)
-            self.controller.begin(requests, rows, kv_tokens, most)
+        if adaptive := [draft for draft in open_drafts if self._length(draft.sequence) is None]:
+            max_requests = self._budget.begin_round()
+            adaptive, self._skipped = adaptive[:max_requests], set(adaptive[max_requests:])
+        if adaptive:
+            max_guesses = sum(draft.max_selected for draft in adaptive)
+            self.controller.begin(requests, rows, kv_tokens, max_guesses)
             self._round_seconds = self.controller.plain_seconds
-            self._fill_by_profit(free)
+            self._fill_by_profit(adaptive)
 
     def commit(self, outcomes: Sequence[Outcome], result: PassResult) -> None:
         started = self._unmetered_clock()
         offered = [outcome for outcome in outcomes if outcome.draft not in self._skipped]
         for proposer in self.proposers:
-            if heard := outcomes if proposer.hears_every_round else offered:
-                proposer.commit(heard, result)
+            if reported := outcomes if proposer.commits_every_round else offered:
+                proposer.commit(reported, result)
         if self._round_seconds:
             self._budget.book((started - self._unmetered_clock()) / self._round_seconds)
 
@@ -112,4 +113,5 @@ class Speculator:
         self._budget.book(saved / controller.plain_seconds)
 
     def _unmetered_clock(self) -> float:
+        """A clock that stops during work which the proposers price themselves."""
         return self.clock() - sum(proposer.metered_seconds for proposer in self.proposers)

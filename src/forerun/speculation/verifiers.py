@@ -1,4 +1,4 @@
-"""The lossless rules, and the walk down a draft that applies one."""
+"""The lossless verification rules, and the walk down a draft that applies one."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
@@ -12,15 +12,15 @@ Verifier: TypeAlias = Callable[[Mapping[int, tuple[Draft, int]], PassResult], By
 
 
 def coupled(nodes: Mapping[int, tuple[Draft, int]], result: PassResult) -> ByRow[int]:
-    """What plain decoding would pick. The guesses play no part, so they cannot change the text."""
+    """Picks each token as plain decoding would. Guesses play no part, so cannot change the text."""
     ranking = result.rank({row: draft.scorer(node) for row, (draft, node) in nodes.items()}, 1)
     return lambda row: ranking(row)[0][0]
 
 
 def rejection(nodes: Mapping[int, tuple[Draft, int]], result: PassResult) -> ByRow[int]:
-    """The classic rule. For a guess that was not drawn, it comes to drawing from the target."""
+    """Classic rejection sampling. Where no guess was drawn, it just samples from the target."""
     guesses = {
-        row: (draft.lottery(node), draft.drawn[node])
+        row: (draft.row_sampler(node), draft.drawn[node])
         for row, (draft, node) in nodes.items()
         if node in draft.drawn
     }
@@ -33,16 +33,16 @@ VERIFIERS: dict[str, Verifier] = {"coupled": coupled, "rejection": rejection}
 
 
 class TruePath(NamedTuple):
-    """The way that the target takes through a draft."""
+    """The path that the target's own tokens take through a draft."""
 
     successors: dict[int, int]  # the token after each node, from the root down
-    error: GenerationError | None  # what it ran into after those, if anything
+    error: GenerationError | None  # what cut the path short, if anything
 
 
 def true_paths(
     verifier: Verifier, root_rows: Mapping[Draft, int], result: PassResult
 ) -> dict[Draft, TruePath]:
-    """Starts at each root, and steps to the child that holds the next token while there is one."""
+    """Walks each draft from its root, for as long as a selected child holds the target's token."""
     nodes = {
         root + row: (draft, node)
         for draft, root in root_rows.items()
@@ -56,7 +56,11 @@ def true_paths(
         try:
             while node is not None:
                 token = successors[node] = successor(root + draft.rows[node])
-                node = None if token in draft.sequence.end_tokens else draft.kept_child(node, token)
+                node = (
+                    None
+                    if token in draft.sequence.end_tokens
+                    else draft.selected_child(node, token)
+                )
         except GenerationError as error:
             return TruePath(successors, error)
         return TruePath(successors, None)

@@ -1,1 +1,1 @@
-"""What is worth drafting and checking, decided from measured costs and chances."""
+"""Decides what is worth drafting and verifying, from measured costs and acceptance chances."""

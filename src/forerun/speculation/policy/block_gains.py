@@ -1,4 +1,4 @@
-"""What a block is expected to bring, before its pass is paid for."""
+"""Estimates what a draft block will gain, before its pass is paid for."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -7,27 +7,29 @@ import numpy as np
 from forerun.speculation.draft import Draft
 from forerun.speculation.policy.controller import Controller
 
-GUESSES = 3  # below each node
-# Until blocks have been seen. Hopeful, since a drafter that is never tried is never found to pay.
-_TYPICAL = (0.78, 0.08, 0.03)
-# The chances follow about the last 24 rounds. One probe stands for many, but is only one sample.
-_STEP, _LARGEST_STEP = 1 / 24, 0.3
+GUESSES_PER_NODE = 3
+# By rank. They are optimistic, since a drafter that is never tried is never found to pay.
+_PRIOR_CHANCES = (0.78, 0.08, 0.03)
+_STEP = 1 / 24  # of the moving average, which follows about the last 24 rounds
+_MAX_STEP = 0.3  # a probe stands for many rounds, but is only one sample
 
 
 class BlockGains:
-    """The recent chances of a block drafter's guesses, by depth and rank, if it works at all."""
+    """Recent chances of a block drafter's guesses by depth and rank, assuming that it works."""
 
     def __init__(self, depth: int) -> None:
-        self._chances = np.tile(_TYPICAL, (depth, 1))
+        self._chances = np.tile(_PRIOR_CHANCES, (depth, 1))
         self._step = 0.0
 
     def begin_round(self) -> None:
-        self._step = min(self._step + _STEP, _LARGEST_STEP)
+        self._step = min(self._step + _STEP, _MAX_STEP)
 
     def note(self, chances: Sequence[Sequence[float]]) -> None:
-        """Of the guesses at each depth of one block, along its first choices."""
-        for recent, some in zip(self._chances, chances, strict=False):
-            recent += max(self._step, _STEP) * ([*some, *[0] * GUESSES][:GUESSES] - recent)
+        """Records one draft block's chances by depth and rank, along its first choices."""
+        for recent, observed in zip(self._chances, chances, strict=False):
+            recent += max(self._step, _STEP) * (
+                [*observed, *[0] * GUESSES_PER_NODE][:GUESSES_PER_NODE] - recent
+            )
         self._step = 0.0
 
     def worthwhile(
@@ -38,36 +40,36 @@ class BlockGains:
         controller: Controller,
         seconds: Callable[[Sequence[Draft]], float],
     ) -> tuple[list[Draft], float]:
-        """Those of the drafts whose blocks pay, and the profit of each in tokens.
+        """Returns the drafts for which a draft block pays, and their mean profit in tokens.
 
-        `values` are of the nodes that all of the round's drafts already have.
+        `values` holds the values of the existing nodes, for all of the round's drafts.
         """
         reach = np.cumprod([reliability, *self._chances[:-1, 0]])[:, None] * self._chances
         offers = {draft: _additions(reach, draft, values[draft]) for draft in drafts}
-        worths = {draft: sum(some) for draft, some in offers.items()}
+        totals = {draft: sum(additions) for draft, additions in offers.items()}
 
         def profit(chosen: Sequence[Draft]) -> float:
             merged = []
-            for draft, own in values.items():
-                more = offers[draft] if draft in chosen else ()
-                merged += sorted([*own[1:], *more], reverse=True)[: draft.max_kept]
+            for draft, existing in values.items():
+                added = offers[draft] if draft in chosen else ()
+                merged += sorted([*existing[1:], *added], reverse=True)[: draft.max_selected]
             return controller.plan(sorted(merged, reverse=True)).profit
 
-        ranked = sorted(drafts, key=worths.__getitem__, reverse=True)
+        ranked = sorted(drafts, key=totals.__getitem__, reverse=True)
         best: list[Draft] = []
-        most = 0.0
+        best_gain = 0.0
         while ranked:
             price = controller.price * seconds(ranked)
-            # While the drafter is paused, this first test is all that a round pays for.
-            if sum(worths[draft] for draft in ranked) - price > most:
+            # While the drafter is paused, a round pays only for this cheap upper bound.
+            if sum(totals[draft] for draft in ranked) - price > best_gain:
                 gain = profit(ranked) - profit([]) - price
-                best, most = (ranked, gain) if gain > most else (best, most)
+                best, best_gain = (ranked, gain) if gain > best_gain else (best, best_gain)
             ranked = ranked[: len(ranked) // 2]
-        return best, most / max(len(best), 1)
+        return best, best_gain / max(len(best), 1)
 
 
 def _additions(reach: np.ndarray, draft: Draft, values: Sequence[float]) -> list[float]:
-    """A guess adds nothing at a depth that other drafters' guesses reach anyway."""
+    """The values that a draft block would add, less each depth's cover by other drafters."""
     reach = reach[: draft.max_depth]
     covered = np.bincount(draft.depths, values, len(reach) + 1)[1 : len(reach) + 1]
     additions: list[float] = (reach * np.maximum(1 - covered, 0)[:, None]).ravel().tolist()

@@ -1,6 +1,6 @@
-"""Turns what a drafter knows about a guess into its real chance, learning from every round.
+"""Turns a drafter's features of a guess into its chance of acceptance, learning from every round.
 
-A guess is graded whenever its parent was right, even if the target never checked the guess itself.
+A guess is graded whenever its parent was right, even if the target never verified the guess itself.
 So learning costs no rows.
 """
 
@@ -9,28 +9,28 @@ from collections.abc import Mapping, Sequence
 
 from forerun.speculation.draft import Draft
 
-_SUREST = 0.998
+_MAX_CHANCE = 0.998  # keeps log-odds finite
 
 
 def log_odds(chance: float) -> float:
-    chance = min(max(chance, 1 - _SUREST), _SUREST)
+    chance = min(max(chance, 1 - _MAX_CHANCE), _MAX_CHANCE)
     return math.log(chance / (1 - chance))
 
 
 class Calibrator:
-    """Bayesian logistic regression, one observation at a time, on weights that may drift."""
+    """Online Bayesian logistic regression, with weights that may drift."""
 
-    # Each observation forgets this share of what is known: the last few hundred count.
+    # Each observation moves the variances this far back to the prior: the last few hundred count.
     _FORGETTING = 0.0003
 
-    def __init__(self, weights: Sequence[float], spreads: Sequence[float]) -> None:
+    def __init__(self, weights: Sequence[float], standard_deviations: Sequence[float]) -> None:
         self.weights = list(weights)
-        self._prior_variances = [spread**2 for spread in spreads]
+        self._prior_variances = [deviation**2 for deviation in standard_deviations]
         self._variances = list(self._prior_variances)
 
     def chance(self, features: Sequence[float]) -> float:
         score = sum(weight * x for weight, x in zip(self.weights, features, strict=True))
-        return min(1 / (1 + math.exp(min(-score, 30))), _SUREST)
+        return min(1 / (1 + math.exp(min(-score, 30))), _MAX_CHANCE)
 
     def learn(self, features: Sequence[float], hit: bool, weight: float = 1.0) -> None:
         chance = self.chance(features)
@@ -45,26 +45,26 @@ class Calibrator:
 
 
 class Reliability:
-    """The chance that a drafter works at all, as against being always wrong.
+    """The chance that a drafter works at all, as opposed to being always wrong.
 
-    Regression would take dozens of rounds to tell; weighing just these two cases takes a few.
+    Regression would take dozens of rounds to tell; weighing just these two hypotheses takes a few.
     """
 
-    _HITS_BY_LUCK = 0.02
-    # A run of misses by a drafter that was sure must not count for too much.
-    _MOST_EXPECTED = 0.75
-    _BREAKS, _MENDS = 0.001, 0.005
+    _HITS_BY_LUCK = 0.02  # the hit rate of a broken drafter
+    _MAX_EXPECTED = 0.75  # so that a run of confident misses does not count for too much
+    _BREAK_CHANCE = 0.001  # per observation, that a working drafter stops working
+    _RECOVERY_CHANCE = 0.005  # per observation, that a broken drafter starts to work
 
     def __init__(self) -> None:
         self.level = 0.75
 
     def learn(self, expected: float, hit: bool) -> None:
-        """`expected` is the chance, if the drafter works, that one of its guesses is right."""
-        expected = min(max(expected, self._HITS_BY_LUCK), self._MOST_EXPECTED)
+        """Updates the level. `expected` is the chance of a hit if the drafter works."""
+        expected = min(max(expected, self._HITS_BY_LUCK), self._MAX_EXPECTED)
         works = self.level * (expected if hit else 1 - expected)
         broken = (1 - self.level) * (self._HITS_BY_LUCK if hit else 1 - self._HITS_BY_LUCK)
         level = works / (works + broken)
-        self.level = level * (1 - self._BREAKS) + (1 - level) * self._MENDS
+        self.level = level * (1 - self._BREAK_CHANCE) + (1 - level) * self._RECOVERY_CHANCE
 
 
 class PendingEstimates:
@@ -72,11 +72,11 @@ class PendingEstimates:
 
     def __init__(self, reliability: Reliability | None = None) -> None:
         self._reliability = reliability
-        self._made: dict[Draft, list[tuple[int, int, Calibrator, Sequence[float]]]] = {}
+        self._estimates: dict[Draft, list[tuple[int, int, Calibrator, Sequence[float]]]] = {}
         self._offers: dict[Draft, dict[int, dict[int, float]]] = {}
 
     def clear(self) -> None:
-        self._made.clear()
+        self._estimates.clear()
         self._offers.clear()
 
     def estimate(
@@ -88,18 +88,22 @@ class PendingEstimates:
         features: Sequence[float],
         own: bool = True,
     ) -> float:
-        """The chance if the drafter works. `own` is false for an opinion on another's guess."""
+        """Returns a guess's chance if the drafter works, and holds the guess for grading.
+
+        `own` is false for an opinion on another drafter's guess.
+        """
         chance = calibrator.chance(features)
-        self._made.setdefault(draft, []).append((parent, token, calibrator, features))
+        self._estimates.setdefault(draft, []).append((parent, token, calibrator, features))
         if own and self._reliability:
             self._offers.setdefault(draft, {}).setdefault(parent, {})[token] = chance
         return chance
 
     def grade(self, draft: Draft, successors: Mapping[int, int]) -> None:
+        """Trains the reliability and the calibrators on the tokens that really came next."""
         for parent, offers in self._offers.pop(draft, {}).items():
             if self._reliability and parent in successors:
                 self._reliability.learn(sum(offers.values()), successors[parent] in offers)
         weight = self._reliability.level if self._reliability else 1.0
-        for parent, token, calibrator, features in self._made.pop(draft, ()):
+        for parent, token, calibrator, features in self._estimates.pop(draft, ()):
             if parent in successors:
                 calibrator.learn(features, successors[parent] == token, weight)

@@ -1,4 +1,4 @@
-"""The best guesses of all running requests, as the controller prices them."""
+"""Selects the best guesses of all running requests, at the controller's prices."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from forerun.speculation.policy.controller import Controller
 
 
 class Selection:
-    """The guesses that are worth checking, from all drafts of a round.
+    """The guesses that are worth verifying, from all drafts of a round.
 
     The best tree of n nodes is the n of highest value, since no child outranks its parent.
     """
@@ -18,9 +18,11 @@ class Selection:
         offers: list[tuple[float, int, Draft]] = []
         for draft, values in self.values.items():
             forced = self.chosen[draft]
-            free = [node for node in range(1, len(values)) if node not in forced]
-            free.sort(key=values.__getitem__, reverse=True)
-            offers += [(values[node], node, draft) for node in free[: draft.max_kept - len(forced)]]
+            optional = [node for node in range(1, len(values)) if node not in forced]
+            optional.sort(key=values.__getitem__, reverse=True)
+            offers += [
+                (values[node], node, draft) for node in optional[: draft.max_selected - len(forced)]
+            ]
         offers.sort(key=lambda offer: offer[0], reverse=True)
         self.forced = sum(map(len, self.chosen.values()))
         self.plan = controller.plan([value for value, _, _ in offers], self.forced)

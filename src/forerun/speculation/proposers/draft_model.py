@@ -1,4 +1,4 @@
-"""Grows drafts with a small model: which nodes to read next, and what to make of its logits."""
+"""Grows drafts with a small model: chooses the nodes to read, and turns its logits into guesses."""
 
 import contextlib
 from collections import deque
@@ -18,7 +18,7 @@ from forerun.speculation.policy.calibration import (
 )
 from forerun.speculation.policy.controller import Controller, GainEstimator, ProbeSchedule
 from forerun.speculation.policy.priming import (
-    SMALLEST_WINDOW,
+    MIN_WINDOW_TOKENS,
     prefill_seconds,
     prime,
     prime_for_probe,
@@ -27,17 +27,22 @@ from forerun.speculation.policy.selection import Selection
 from forerun.speculation.proposers.base import Proposer
 from forerun.speculation.runners.draft_runner import DraftRunner, each_node
 
-# Confidence is the softmax over this many of the best scores, and the first few become guesses.
-# Where twenty rows are free, a fifth guess still gains nothing.
-_RANKED, _GUESSES = 8, 4
-_MOST_NODES_READ = 64
-# Rows that need logits cost more than those of a prompt; a pass of this many shows how much.
-_SEVERAL = 8
-_TIMINGS = 15
+_TOP_K = 8  # confidence is the softmax over this many of the best scores
+_GUESSES_PER_NODE = 4  # even where twenty rows are free, a fifth guess gains nothing
+_MAX_NODES_READ = 64  # per draft and round
+# Rows that need logits cost more than a prompt's, so their price comes from a pass of this many.
+# Other prices gained nothing (Zen 4).
+_PRICING_ROWS = 8
+_RECENT_TIMINGS = 15  # a node's host time is the median of this many
+_MAX_CATCH_UP_CHUNKS = 4  # of prefill per round, shared by all requests with their own draft length
 
 
 def _calibrator(constant: float, slope: float) -> Calibrator:
-    """Constant, log-odds of the confidence, guessed before, log-odds of that, rivals' chance."""
+    """A calibrator for a model's ranked guesses.
+
+    Features: constant, log-odds of the confidence, whether another drafter made the same guess,
+    log-odds of that drafter's chance, total chance of rival guesses.
+    """
     return Calibrator((constant, slope, 1.1, 0.3, -0.3), (0.4, 0.15, 0.4, 0.15, 0.5))
 
 
@@ -45,20 +50,18 @@ def _best_chance(draft: Draft, node: int) -> float:
     return max(draft.chances_below(node).values(), default=0)
 
 
-_CATCH_UP_CHUNKS = 4  # in a round, for all the requests that fix their own length
-
-
 class _Guesses(NamedTuple):
-    """By the rows of a draft pass: a draw where rejection sampling needs one, or else a ranking."""
+    """A draft pass's output by row: a draw if rejection sampling needs one, or else a ranking."""
 
     ranking: ByRow[Ranking]
     draw: ByRow[Draw]
 
 
 class DraftModelProposer(Proposer):
-    """The proposer for anything that gives logits: a draft model, a head, or the target at q4.
+    """The proposer for anything that gives logits: a draft model, draft head or the target at q4.
 
-    With `draws`, a sampled request gets one chain that is drawn, as rejection sampling needs.
+    With `draws`, a sampled request gets a single chain of drawn tokens, as rejection sampling
+    needs.
     """
 
     def __init__(
@@ -68,9 +71,9 @@ class DraftModelProposer(Proposer):
         super().__init__(name, PendingEstimates(self._reliability))
         self.runner = runner
         self.monitor: AcceptanceMonitor = AcceptanceMonitor(trained_acceptance)
-        self._favourites: dict[TokenSequence, Ranking] = {}  # after the root, this round
-        # Choosing and ranking a node, outside its pass. For a head, that is a third of the cost.
-        self._node_seconds = deque([0.0], maxlen=_TIMINGS)
+        self._top_choices: dict[TokenSequence, Ranking] = {}  # after the root, this round
+        # Host time to choose and rank a node. For a draft head, that is a third of the cost.
+        self._node_seconds = deque([0.0], maxlen=_RECENT_TIMINGS)
         self._draws = draws
         self._estimator = GainEstimator()
         self._probes = ProbeSchedule()
@@ -96,7 +99,7 @@ class DraftModelProposer(Proposer):
             guesses = self._read({draft: [tip] for draft, tip in tips.items()}, 1)
             for row, (draft, tip) in enumerate(list(tips.items())):
                 del tips[draft]
-                with contextlib.suppress(GenerationError):  # it must not end the request
+                with contextlib.suppress(GenerationError):  # a drafter must not fail the request
                     if self._is_drawn(draft):
                         token, _, _ = draft.drawn[tip] = guesses.draw(row)
                     else:
@@ -113,34 +116,34 @@ class DraftModelProposer(Proposer):
         primed = [
             draft
             for draft in (undrawn if profit > 0 else ())
-            if prime(self.runner, self._own(draft), controller, profit)
+            if prime(self.runner, self._runner_draft(draft), controller, profit)
         ]
         if primed:
             self._probes.pays()
-            ready = [d for d in primed if self.runner.begin(self._own(d), _MOST_NODES_READ)]
+            ready = [d for d in primed if self.runner.begin(self._runner_draft(d), _MAX_NODES_READ)]
             self._grow(ready, drafts, controller)
         elif undrawn:
             self._probe(undrawn[0], controller)
 
     def commit(self, outcomes: Sequence[Outcome], result: PassResult) -> None:
         super().commit(outcomes, result)
-        favourites = {}
+        top_choices = {}
         for draft, root, successors in outcomes:
             self.runner.commit(draft.sequence, successors)
-            if draft.sequence in self._favourites:
-                favourites[root] = self._favourites.pop(draft.sequence)
-        for ours, theirs in zip(favourites.values(), result.top_k([*favourites], 1), strict=True):
+            if draft.sequence in self._top_choices:
+                top_choices[root] = self._top_choices.pop(draft.sequence)
+        for ours, theirs in zip(top_choices.values(), result.top_k([*top_choices], 1), strict=True):
             self.monitor.note(bool(ours and theirs) and ours[0][0] == theirs[0][0])
 
     def release(self, sequence: TokenSequence) -> None:
         self.runner.release(sequence)
-        self._favourites.pop(sequence, None)
+        self._top_choices.pop(sequence, None)
 
     def close(self) -> None:
         self.runner.close()
 
-    def _own(self, draft: Draft) -> Draft:
-        """The draft that the runner works on."""
+    def _runner_draft(self, draft: Draft) -> Draft:
+        """The draft that the runner works on: this one, unless the tokenizers differ."""
         return draft
 
     def _can_read(self, draft: Draft, node: int) -> bool:
@@ -154,20 +157,25 @@ class DraftModelProposer(Proposer):
         return values
 
     def _caught_up(self, drafts: Sequence[Draft]) -> Iterator[Draft]:
-        """A request that fixes its own length may not hold up the others with a long prompt."""
-        runner, chunks = self.runner, _CATCH_UP_CHUNKS
+        """Yields the drafts whose backlog is short enough to read in this round.
+
+        A request with its own draft length prefills a few chunks per round, so that its long prompt
+        does not hold up the others.
+        """
+        runner, chunks = self.runner, _MAX_CATCH_UP_CHUNKS
         for draft in drafts:
-            sequence, size = self._own(draft).sequence, runner.backend.chunk_tokens
+            sequence, size = self._runner_draft(draft).sequence, runner.backend.chunk_tokens
             if sequence.draft_tokens is not None:
                 runner.meet(sequence)
                 while chunks and runner.backlog(sequence) > size:
-                    runner.read_ahead(sequence)
+                    runner.prefill_chunk(sequence)
                     chunks -= 1
                 if runner.backlog(sequence) > size + draft.max_depth:
                     continue
             yield draft
 
     def _read(self, wanted: Mapping[Draft, Sequence[int]], count: int) -> _Guesses:
+        """Runs one draft pass, and draws a token or ranks the best `count` after each node."""
         roots: dict[int, TokenSequence] = {}
         ranked: dict[int, Scorer] = {}
         drawn: dict[int, Lottery] = {}
@@ -176,11 +184,11 @@ class DraftModelProposer(Proposer):
                 if node == ROOT:
                     roots[row] = draft.sequence
                 if self._is_drawn(draft):
-                    drawn[row] = draft.lottery(node)
+                    drawn[row] = draft.row_sampler(node)
                 else:
                     ranked[row] = draft.scorer(node)
             guesses = _Guesses(result.rank(ranked, count), result.draw(drawn))
-        self._favourites.update(zip(roots.values(), result.top_k([*roots], 1), strict=True))
+        self._top_choices.update(zip(roots.values(), result.top_k([*roots], 1), strict=True))
         return guesses
 
     def _grow(
@@ -196,33 +204,34 @@ class DraftModelProposer(Proposer):
             self._node_seconds.append(seconds)
 
     def _probe(self, draft: Draft, controller: Controller) -> None:
-        own = self._own(draft)
-        resuming = prefill_seconds(
-            self.runner.costs, min(self.runner.backlog(own.sequence), SMALLEST_WINDOW)
+        """Reads the root although that does not pay, if a probe is due."""
+        runner_draft = self._runner_draft(draft)
+        resume_seconds = prefill_seconds(
+            self.runner.costs, min(self.runner.backlog(runner_draft.sequence), MIN_WINDOW_TOKENS)
         )
         step_seconds = self._step_seconds([draft], 1)
-        if self._probes.allows(controller.plain_seconds, step_seconds, resuming):
-            prime_for_probe(self.runner, own.sequence)
-            if self.runner.begin(own, _MOST_NODES_READ):
+        if self._probes.allows(controller.plain_seconds, step_seconds, resume_seconds):
+            prime_for_probe(self.runner, runner_draft.sequence)
+            if self.runner.begin(runner_draft, _MAX_NODES_READ):
                 self._step({draft: [ROOT]})
 
     def _is_drawn(self, draft: Draft) -> bool:
         return self._draws and not draft.sequence.sampler.greedy
 
     def _step_seconds(self, drafts: Sequence[Draft], rows: int) -> float:
-        kv_tokens = sum(self.runner.visible(self._own(draft).sequence) for draft in drafts)
+        kv_tokens = sum(self.runner.visible(self._runner_draft(draft).sequence) for draft in drafts)
         return self.runner.costs.seconds(rows, kv_tokens) + rows * median(self._node_seconds)
 
     def _worth_reading(
         self, ready: Sequence[Draft], drafts: Sequence[Draft], controller: Controller
     ) -> dict[Draft, list[int]]:
-        """The nodes of the next pass, or none if it would cost more than it is likely to bring."""
+        """The nodes of the next pass, or none if it would cost more than it is likely to gain."""
         selection = Selection(drafts, controller)
-        row_price = controller.price * self.runner.costs.seconds(_SEVERAL) / _SEVERAL
+        row_price = controller.price * self.runner.costs.seconds(_PRICING_ROWS) / _PRICING_ROWS
         wanted, total = {}, 0.0
         for draft in ready:
             gains = self._gains(draft, selection, controller)
-            sequence = self._own(draft).sequence
+            sequence = self._runner_draft(draft).sequence
             nodes: set[int] = set()
             for node in sorted(gains, key=gains.__getitem__, reverse=True):
                 unread = self._unread_ancestry(draft, node) - nodes
@@ -252,7 +261,7 @@ class DraftModelProposer(Proposer):
             if values[node] > threshold and draft.can_extend(node) and self._can_read(draft, node)
         ]
         reach = [values[node] * self._reliability.level for node in nodes]
-        if drawn:  # whatever is drawn gets a row
+        if drawn:  # a drawn token always gets a row
             price = controller.row_price(selection.forced)
             gains = [value * self._estimator.first_choice - price for value in reach]
         else:
@@ -265,7 +274,7 @@ class DraftModelProposer(Proposer):
     def _net_gain(
         self, draft: Draft, node: int, value: float, gain: float, threshold: float
     ) -> float:
-        """Where there is a guess already, the model confirms it or else offers its own."""
+        """The gain from reading a node, given that the model may only confirm an existing guess."""
         chance = _best_chance(draft, node)
         sharpened = chance * (value - threshold) - max(value * chance - threshold, 0)
         return (1 - chance) * gain + self._reliability.level * sharpened
@@ -278,7 +287,7 @@ class DraftModelProposer(Proposer):
         return nodes
 
     def _step(self, wanted: Mapping[Draft, Sequence[int]]) -> None:
-        guesses = self._read(wanted, _RANKED)
+        guesses = self._read(wanted, _TOP_K)
         for row, (draft, node) in enumerate(each_node(wanted)):
             try:
                 if self._is_drawn(draft):
@@ -286,7 +295,7 @@ class DraftModelProposer(Proposer):
                 else:
                     confidences, earlier = softmax(guesses.ranking(row)), draft.chances_below(node)
                     self._estimator.note(self._guess_below(draft, node, confidences, earlier))
-            except GenerationError:  # its logits are not finite
+            except GenerationError:  # the drafter's logits are not finite
                 self._estimator.note([])
 
     def _draw_below(self, draft: Draft, node: int, draw: Draw) -> None:
@@ -303,12 +312,13 @@ class DraftModelProposer(Proposer):
         confidences: Mapping[int, float],
         earlier: Mapping[int, float],
     ) -> list[float]:
-        """Adds the model's best guesses, which come first, and returns their chances.
+        """Adds the model's best guesses below a node, and returns their chances.
 
-        It also gives a second opinion on the `earlier` guesses of other drafters.
+        `confidences` is ordered best first. The model also revises the chances of the `earlier`
+        guesses of other drafters.
         """
         sampler, reliability = draft.sequence.sampler, self._reliability.level
-        own = list(confidences)[:_GUESSES]
+        own = list(confidences)[:_GUESSES_PER_NODE]
         calibrator = self.greedy_calibrator if sampler.greedy else self.sampled_calibrator
         chances = {}
         for token in dict.fromkeys([*own, *draft.children[node]]):
@@ -324,6 +334,8 @@ class DraftModelProposer(Proposer):
                 draft, node, token, calibrator, features, own=token in own
             )
         scale = 1 / max(sum(chances.values()), 1)
+        # This may lower a looked-up guess's chance. Forbidding a draft head to do so took more
+        # rows, and was no faster (Zen 3).
         for token, chance in chances.items():
             child, before = draft.add(node, token, self.name), earlier.get(token, 0)
             draft.chances[child] = reliability * chance * scale + (1 - reliability) * before

@@ -7,7 +7,7 @@ from forerun.speculation.policy.calibration import PendingEstimates
 from forerun.speculation.policy.controller import Controller
 from forerun.speculation.proposers.base import Proposer
 
-_CHANCE = 0.99
+_FORCED_TOKEN_CHANCE = 0.99
 
 
 class GrammarProposer(Proposer):
@@ -19,4 +19,4 @@ class GrammarProposer(Proposer):
             grammar, node = draft.sequence.sampler.grammar, ROOT
             for token in grammar.forced() if grammar else ():
                 if draft.can_extend(node):
-                    node = draft.add(node, token, self.name, _CHANCE)
+                    node = draft.add(node, token, self.name, _FORCED_TOKEN_CHANCE)

@@ -1,4 +1,4 @@
-"""Grows drafts with a small model whose tokenizer is not the target's. It guesses text."""
+"""Grows drafts with a draft model whose tokenizer is not the target's, by guessing text."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,28 +11,32 @@ from forerun.speculation.runners.draft_runner import DraftRunner, each_node
 from forerun.speculation.runners.mirror import Mirror
 from forerun.text.transcoder import Transcoder
 
-_RANKED = 10
-# A chain may take so many of the model's tokens for each of the target's, and for the tail.
-_TOKENS_A_GUESS = 6
-# A chain's last token takes one more step if it is less likely than this to be whole.
-_WHOLE = 0.85
-# Guesses keep their chances until their confidence has moved by this much.
-_MOVED = 0.04
+_TOP_K = 10  # logits considered after each of the drafter's tokens
+# A chain may read this many of the drafter's tokens for each of the target's, and for the tail.
+_MAX_TOKENS_PER_GUESS = 6
+# A chain takes one more step if its last token is less likely than this to be complete.
+_MIN_COMPLETE_CHANCE = 0.85
+# Guesses keep their chances until a confidence has changed by more than this.
+_MIN_CONFIDENCE_CHANGE = 0.04
 
 
 @dataclass
 class _Round:
+    """One round's text tree for a sequence, and what it has put into the draft."""
+
     tree: TextTree
     # For each node of the draft that the model has guessed below:
-    rivals: dict[int, dict[int, float]] = field(default_factory=dict)  # others' guesses before that
-    told: dict[int, dict[int, float]] = field(default_factory=dict)  # its last confidences
+    rivals: dict[int, dict[int, float]] = field(default_factory=dict)  # other drafters' guesses
+    applied: dict[int, dict[int, float]] = field(default_factory=dict)  # the last confidences
 
 
 class ForeignModelProposer(DraftModelProposer):
-    """The runner works on a mirror of each sequence, and on a tree of the model's own tokens.
+    """The proposer for a draft model with another tokenizer.
 
-    Its guesses are never drawn: rejection sampling takes them as it takes looked-up ones. It must
-    not rank by the shared noise then, or the choice to draw elsewhere would depend on that noise.
+    The runner works on a `Mirror` of each sequence, and on a tree of the drafter's own tokens.
+    Guesses are never drawn: rejection sampling treats them like looked-up ones. Under that rule
+    they must not be ranked by the shared noise, or the choice to draw elsewhere would depend on
+    that noise.
     """
 
     def __init__(
@@ -45,7 +49,8 @@ class ForeignModelProposer(DraftModelProposer):
         trained_acceptance: float | None = None,
     ) -> None:
         super().__init__(name, runner, False, trained_acceptance)
-        self._transcoder, self._width, self._uses_noise = transcoder, target_vocabulary, not draws
+        self._transcoder, self._target_vocabulary = transcoder, target_vocabulary
+        self._uses_noise = not draws
         self._completeness = Completeness()
         self._mirrors: dict[TokenSequence, Mirror] = {}
         self._rounds: dict[TokenSequence, _Round] = {}
@@ -54,7 +59,9 @@ class ForeignModelProposer(DraftModelProposer):
         ready = [
             draft
             for draft in self._caught_up(drafts)
-            if self.runner.begin(self._own(draft), _TOKENS_A_GUESS * (draft.max_depth + 1))
+            if self.runner.begin(
+                self._runner_draft(draft), _MAX_TOKENS_PER_GUESS * (draft.max_depth + 1)
+            )
         ]
         while wanted := {draft: paths for draft in ready if (paths := self._chain_tip(draft))}:
             self._read_paths(wanted)
@@ -77,8 +84,8 @@ class ForeignModelProposer(DraftModelProposer):
             self._advance(sequence)
             self.runner.release(self._mirrors.pop(sequence).sequence)
 
-    def _own(self, draft: Draft) -> Draft:
-        return self._round(draft).tree.own
+    def _runner_draft(self, draft: Draft) -> Draft:
+        return self._round(draft).tree.runner_draft
 
     def _can_read(self, draft: Draft, node: int) -> bool:
         return self._round(draft).tree.can_read(tuple(draft.path(node)))
@@ -87,10 +94,10 @@ class ForeignModelProposer(DraftModelProposer):
         return not self._can_read(draft, node)
 
     def _values(self, draft: Draft, values: Sequence[float]) -> Sequence[float]:
-        """Reading a token that is not whole finds the one that is."""
+        """Raises the values of tokens that may be incomplete: reading one finds the whole token."""
         tree = self._round(draft).tree
         return [
-            min(value / max(tree.wholeness(tuple(draft.path(node))), 0.1), values[parent])
+            min(value / max(tree.complete_chance(tuple(draft.path(node))), 0.1), values[parent])
             if draft.origins[node] == self.name and node != ROOT
             else value
             for node, (value, parent) in enumerate(zip(values, draft.parents, strict=True))
@@ -100,9 +107,10 @@ class ForeignModelProposer(DraftModelProposer):
         paths = {d: [tuple(d.path(node)) for node in nodes] for d, nodes in wanted.items()}
         for draft, changed in self._read_paths(paths).items():
             for path in sorted(changed, key=len):
-                self._tell(draft, path)
+                self._add_guesses(draft, path)
 
     def _round(self, draft: Draft) -> _Round:
+        """The draft's round. The first call starts it, and brings the mirror up to date."""
         sequence = draft.sequence
         if (known := self._rounds.get(sequence)) and known.tree.draft is draft:
             return known
@@ -116,56 +124,61 @@ class ForeignModelProposer(DraftModelProposer):
         mirror = self._mirrors[sequence]
         tree = TextTree(
             *(draft, mirror.empty_draft(draft), mirror.tail, self._transcoder),
-            *(self._completeness, self._width, self._uses_noise),
+            *(self._completeness, self._target_vocabulary, self._uses_noise),
         )
         return self._rounds.setdefault(sequence, _Round(tree))
 
     def _advance(self, sequence: TokenSequence) -> None:
-        """Keeps the KV of what has become settled since the model's last round."""
+        """Advances the mirror, and keeps the KV of the tokens settled since the last round."""
         mirror, last = self._mirrors[sequence], self._rounds.pop(sequence, None)
         settled = mirror.advance()
         if last and settled:
-            self.runner.commit(mirror.sequence, last.tree.own.follow(settled))
+            self.runner.commit(mirror.sequence, last.tree.runner_draft.follow(settled))
         self.runner.forget_tree(mirror.sequence)
 
     def _chain_tip(self, draft: Draft) -> list[Path]:
+        """The next path to read along the best chain, or nothing if the chain is finished."""
         tree = self._round(draft).tree
         for path in tree.best_path():
             if len(path) > draft.max_depth or draft.sequence.end_tokens.intersection(path):
                 break
-            goes_on = len(path) < draft.max_depth or tree.wholeness(path) < _WHOLE
+            goes_on = (
+                len(path) < draft.max_depth or tree.complete_chance(path) < _MIN_COMPLETE_CHANCE
+            )
             if goes_on and tree.can_read(path):
                 return [path]
         return []
 
     def _read_paths(self, wanted: Mapping[Draft, Iterable[Path]]) -> dict[Draft, set[Path]]:
-        """One pass. Returns the paths after which the model now thinks otherwise."""
-        trees = {self._own(draft): self._round(draft).tree for draft in wanted}
+        """Runs one draft pass, and returns the paths whose successors' weights have changed."""
+        trees = {self._runner_draft(draft): self._round(draft).tree for draft in wanted}
         nodes = {
-            own: some
-            for own, tree in trees.items()
-            if (some := tree.to_read(wanted[tree.draft], self.runner.room(own.sequence)))
+            mirrored: unread
+            for mirrored, tree in trees.items()
+            if (unread := tree.to_read(wanted[tree.draft], self.runner.room(mirrored.sequence)))
         }
         changed: dict[Draft, set[Path]] = {draft: set() for draft in wanted}
         if rows := each_node(nodes):
             with self.runner.reading(nodes) as result:
-                rankings = result.top_k(range(len(rows)), _RANKED)
-            for (own, node), ranking in zip(rows, rankings, strict=True):
-                changed[trees[own].draft].update(trees[own].take(node, ranking))
+                rankings = result.top_k(range(len(rows)), _TOP_K)
+            for (mirrored, node), ranking in zip(rows, rankings, strict=True):
+                changed[trees[mirrored].draft].update(trees[mirrored].record(node, ranking))
         return changed
 
-    def _tell(self, draft: Draft, path: Path) -> None:
+    def _add_guesses(self, draft: Draft, path: Path) -> None:
         """Puts the model's guesses after a path into the draft."""
-        state, node = self._round(draft), ROOT
+        current, node = self._round(draft), ROOT
         for token in path:
             if (node := draft.children[node].get(token, -1)) < 0:
                 return
-        if not draft.can_extend(node) or state.tree.unread_share(path) > 0.5:
+        if not draft.can_extend(node) or current.tree.unread_share(path) > 0.5:
             return
-        rivals = state.rivals.setdefault(node, draft.chances_below(node))
-        confidences, told = state.tree.confidences(path, rivals), state.told.get(node)
-        if told is None or any(abs(c - told.get(t, 0)) > _MOVED for t, c in confidences.items()):
-            state.told[node] = confidences
+        rivals = current.rivals.setdefault(node, draft.chances_below(node))
+        confidences, applied = current.tree.confidences(path, rivals), current.applied.get(node)
+        if applied is None or any(
+            abs(c - applied.get(t, 0)) > _MIN_CONFIDENCE_CHANGE for t, c in confidences.items()
+        ):
+            current.applied[node] = confidences
             chances = self._guess_below(draft, node, confidences, rivals)
-            if told is None:
+            if applied is None:
                 self._estimator.note(chances)

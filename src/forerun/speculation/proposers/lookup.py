@@ -1,36 +1,35 @@
-"""Guesses that the text goes on as it did before, in the prompt, the answer or a prediction."""
+"""Prompt lookup: guesses that the text goes on as it did in the prompt, answer or prediction."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from forerun.speculation.cursor import NEARBY, Cursor
+from forerun.speculation.cursor import MAX_EDIT_TOKENS, Cursor
 from forerun.speculation.draft import ROOT, Draft, TokenSequence
 from forerun.speculation.policy.calibration import Calibrator, PendingEstimates
 from forerun.speculation.policy.controller import Controller
-from forerun.speculation.proposers.base import NEGLIGIBLE, Proposer
+from forerun.speculation.proposers.base import MIN_NODE_VALUE, Proposer
 
-# The endings that are indexed. Only the last few places of each are tried, so the work for a token
-# does not grow with the context.
-_ENDINGS = (6, 3, 2, 1)
-_PLACES = 4
-_LONGEST_MATCH = 48
-_RUNS = 3
-# A caller's prediction starts with the credit of a match this long.
+_NGRAM_SIZES = (6, 3, 2, 1)  # lengths of the indexed n-grams, in tokens
+# Only the latest occurrences of an n-gram are tried, so work per token does not grow with context.
+_MAX_OCCURRENCES = 4
+_MAX_MATCH_TOKENS = 48
+_MAX_MATCHES = 3  # that each add a branch to a draft
+# A caller's prediction starts out as if this many of its tokens had matched.
 _PREDICTION_MATCH = 6
-_BOUNDARY = -1
-# Of prompts and predictions, in a round. More could hold up every request for seconds.
-_INDEXED_A_ROUND = 16384
+_BOUNDARY = -1  # separates the texts in an index
+# Tokens of prompts and predictions. More could hold up every request for seconds.
+_MAX_INDEXED_PER_ROUND = 16384
 
 
 class Match(NamedTuple):
-    """An earlier place that ends as the sequence does now."""
+    """An earlier occurrence of the sequence's current suffix."""
 
     length: int
-    place: int  # of the token that came next
-    share: float  # of the places tried that went on with that token
-    resumed: bool
+    position: int  # of the token that came next
+    share: float  # of the occurrences tried, those that went on with that token
+    resumed: bool  # whether the cursor has just picked the passage up after an edit
 
 
 class _Index:
@@ -38,16 +37,16 @@ class _Index:
 
     def __init__(self, sequence: TokenSequence) -> None:
         self.corpus: list[int] = []
-        self._places: dict[tuple[int, ...], list[int]] = {}
+        self._positions: dict[tuple[int, ...], list[int]] = {}
         before = [*sequence.prediction, _BOUNDARY]
         before += [*sequence.escaped, _BOUNDARY] if sequence.escaped else ()
-        self._offset, self._text = len(before), sequence
+        self._offset, self._sequence = len(before), sequence
         self._cursor = Cursor(0, _PREDICTION_MATCH) if sequence.prediction else Cursor()
-        self.unread = before + sequence.tokens[: sequence.prompt_length]
+        self.pending = before + sequence.tokens[: sequence.prompt_length]
 
-    def read(self, most: int) -> int:
-        """Indexes up to so many more tokens of the opening, and returns how many."""
-        tokens, self.unread = self.unread[:most], self.unread[most:]
+    def index_pending(self, limit: int) -> int:
+        """Indexes up to `limit` more tokens from before the answer, and returns how many."""
+        tokens, self.pending = self.pending[:limit], self.pending[limit:]
         for token in tokens:
             self._append(token)
         return len(tokens)
@@ -55,31 +54,33 @@ class _Index:
     def matches(self) -> list[Match]:
         """The longest match for each different next token, best first."""
         cursor = self._cursor
-        for token in self._text.tokens[len(self.corpus) - self._offset :]:
-            if cursor.place >= 0:
-                cursor.advance(token, self.corpus[cursor.place : cursor.place + NEARBY])
+        for token in self._sequence.tokens[len(self.corpus) - self._offset :]:
+            if cursor.position >= 0:
+                cursor.advance(
+                    token, self.corpus[cursor.position : cursor.position + MAX_EDIT_TOKENS]
+                )
             self._append(token)
         lengths = self._candidates()
-        votes = Counter(self.corpus[place] for place in lengths)
-        resumed = cursor.place if cursor.resumed else -1
+        votes = Counter(self.corpus[position] for position in lengths)
+        resumed = cursor.position if cursor.resumed else -1
         best: dict[int, Match] = {}
         # Of equal matches, the one that was being followed wins, and then the commonest token.
-        for place in sorted(
+        for position in sorted(
             lengths,
-            key=lambda p: (lengths[p] + (p == cursor.place), votes[self.corpus[p]], p),
+            key=lambda p: (lengths[p] + (p == cursor.position), votes[self.corpus[p]], p),
             reverse=True,
         ):
-            token = self.corpus[place]
+            token = self.corpus[position]
             share = votes[token] / (len(lengths) + 1)
-            best.setdefault(token, Match(lengths[place], place, share, place == resumed))
+            best.setdefault(token, Match(lengths[position], position, share, position == resumed))
         found = list(best.values())
         if found:
-            cursor.offer(found[0].place, found[0].length)
+            cursor.offer(found[0].position, found[0].length)
         return found
 
-    def run(self, place: int, length: int) -> list[int]:
-        """What follows a place. Past the end it repeats, as a loop in the text would."""
-        tokens = self.corpus[place : place + length]
+    def continuation(self, position: int, length: int) -> list[int]:
+        """The tokens from a position on. Past the end they repeat, as a loop in the text would."""
+        tokens = self.corpus[position : position + length]
         if _BOUNDARY in tokens:
             return tokens[: tokens.index(_BOUNDARY)]
         return (tokens * -(-length // len(tokens)))[:length]
@@ -87,23 +88,25 @@ class _Index:
     def _append(self, token: int) -> None:
         corpus = self.corpus
         if token != _BOUNDARY:
-            for size in _ENDINGS:
-                places = self._places.setdefault(tuple(corpus[-size:]), [])
-                places.append(len(corpus))
-                del places[:-_PLACES]
+            for size in _NGRAM_SIZES:
+                positions = self._positions.setdefault(tuple(corpus[-size:]), [])
+                positions.append(len(corpus))
+                del positions[:-_MAX_OCCURRENCES]
         corpus.append(token)
 
     def _candidates(self) -> dict[int, int]:
         corpus = self.corpus
-        places = {p for size in _ENDINGS for p in self._places.get(tuple(corpus[-size:]), ())}
-        lengths = {place: self._match_length(place) for place in places}
-        if 0 <= (place := self._cursor.place) < len(corpus) and corpus[place] != _BOUNDARY:
-            lengths[place] = max(self._cursor.matched, lengths.get(place, 0))
+        positions = {
+            p for size in _NGRAM_SIZES for p in self._positions.get(tuple(corpus[-size:]), ())
+        }
+        lengths = {position: self._match_length(position) for position in positions}
+        if 0 <= (position := self._cursor.position) < len(corpus) and corpus[position] != _BOUNDARY:
+            lengths[position] = max(self._cursor.matched, lengths.get(position, 0))
         return lengths
 
-    def _match_length(self, place: int) -> int:
-        corpus, length, longest = self.corpus, 0, min(place, _LONGEST_MATCH)
-        while length < longest and corpus[place - 1 - length] == corpus[-1 - length]:
+    def _match_length(self, position: int) -> int:
+        corpus, length, longest = self.corpus, 0, min(position, _MAX_MATCH_TOKENS)
+        while length < longest and corpus[position - 1 - length] == corpus[-1 - length]:
             length += 1
         return length
 
@@ -115,27 +118,27 @@ class LookupProposer(Proposer):
         super().__init__("lookup", PendingEstimates())
         self._everywhere = everywhere
         self._indexes: dict[TokenSequence, _Index] = {}
-        # Constant, log of the match's length, share, not the best match, resumed.
+        # For a branch's first token: constant, log of match length, share, not the best, resumed.
         self.first_calibrator = Calibrator((-3.5, 1.55, 3.5, -1.1, 0.2), (0.5, 0.25, 0.5, 0.5, 1))
-        # Constant, log of the length that the match has by then.
+        # For later tokens: constant, log of the length that the match has by then.
         self.later_calibrator = Calibrator((-0.5, 0.85), (0.6, 0.3))
 
     def chain(self, drafts: Sequence[Draft]) -> None:
         for draft in self._indexed(drafts):
-            for match, run in self._runs(draft)[:1]:
+            for match, continuation in self._continuations(draft)[:1]:
                 node = ROOT
-                for token in run:
+                for token in continuation:
                     if draft.can_extend(node):
                         node = self._add(draft, node, token, match)
 
     def extend(self, drafts: Sequence[Draft], controller: Controller) -> None:
         for draft in self._indexed(drafts):
-            for rank, (match, run) in enumerate(self._runs(draft)):
+            for rank, (match, continuation) in enumerate(self._continuations(draft)):
                 node, value = ROOT, 1.0
-                for depth, token in enumerate(run):
-                    if value < NEGLIGIBLE or not draft.can_extend(node):
+                for depth, token in enumerate(continuation):
+                    if value < MIN_NODE_VALUE or not draft.can_extend(node):
                         break
-                    length = math.log1p(min(match.length + depth, 2 * _LONGEST_MATCH))
+                    length = math.log1p(min(match.length + depth, 2 * _MAX_MATCH_TOKENS))
                     calibrator, features = (
                         (self.later_calibrator, [1, length])
                         if depth
@@ -149,9 +152,9 @@ class LookupProposer(Proposer):
                     value *= chance
 
     def longest_match(self, draft: Draft) -> int:
-        """Of the run that `chain` would add. One that is not indexed yet has none."""
+        """The length of the match that `chain` would follow, or 0 until the prompt is indexed."""
         index = self._indexes.get(draft.sequence)
-        matches = index.matches() if index and not index.unread else []
+        matches = index.matches() if index and not index.pending else []
         return matches[0].length if matches else 0
 
     def release(self, sequence: TokenSequence) -> None:
@@ -159,22 +162,25 @@ class LookupProposer(Proposer):
 
     def _add(self, draft: Draft, parent: int, token: int, match: Match, chance: float = 0) -> int:
         node = draft.add(parent, token, self.name, chance)
-        if match.place < len(draft.sequence.prediction):
+        if match.position < len(draft.sequence.prediction):
             draft.predicted.add(node)
         return node
 
     def _indexed(self, drafts: Sequence[Draft]) -> Iterator[Draft]:
-        """Those that it serves, once it has read their openings."""
-        budget = _INDEXED_A_ROUND
+        """Indexes more of the prompts, and yields the drafts whose index is complete."""
+        budget = _MAX_INDEXED_PER_ROUND
         for draft in drafts:
             sequence = draft.sequence
             if sequence not in self._indexes and (self._everywhere or sequence.prediction):
                 self._indexes[sequence] = _Index(sequence)
             if index := self._indexes.get(sequence):
-                budget -= index.read(budget)
-                if not index.unread:
+                budget -= index.index_pending(budget)
+                if not index.pending:
                     yield draft
 
-    def _runs(self, draft: Draft) -> list[tuple[Match, list[int]]]:
+    def _continuations(self, draft: Draft) -> list[tuple[Match, list[int]]]:
         index = self._indexes[draft.sequence]
-        return [(one, index.run(one.place, draft.max_depth)) for one in index.matches()[:_RUNS]]
+        return [
+            (match, index.continuation(match.position, draft.max_depth))
+            for match in index.matches()[:_MAX_MATCHES]
+        ]

@@ -20,10 +20,10 @@ from forerun.speculation.policy.selection import Selection
 from forerun.speculation.proposers.base import Clock, Proposer
 from forerun.utils.checks import check_integer, check_number
 
-MAX_PROPOSED = 256
-_UNSTATED_CHANCE = 0.6
-_AVERAGING = 0.2
-_TRIAL_CALLS = 2
+_MAX_PROPOSED_TOKENS = 256  # per proposal; any more are ignored
+_DEFAULT_CHANCE = 0.6  # for a proposal that gives no chances
+_MIN_STEP = 0.2  # of the moving averages of a call's profit and time
+_TRIAL_CALLS = 2  # before the drafter can be paused
 
 _log = logging.getLogger("forerun")
 
@@ -32,7 +32,9 @@ _Node = tuple[int, int, float]
 
 
 class PluginProposer(Proposer):
-    hears_every_round = True
+    """The proposer for a public `Drafter`. It checks proposals, and logs and ignores errors."""
+
+    commits_every_round = True
 
     def __init__(self, drafter: Drafter, vocabulary: int, clock: Clock) -> None:
         self._reliability = Reliability()
@@ -40,18 +42,18 @@ class PluginProposer(Proposer):
         self._drafter = drafter
         self._vocabulary = vocabulary
         self._clock = clock
-        self._told: dict[TokenSequence, int] = {}  # how many of its tokens the drafter knows of
+        self._told: dict[TokenSequence, int] = {}  # how many tokens the drafter has been told of
         self._warned = False
-        # Constant, log-odds of the stated chance, below the first level.
+        # Features: constant, log-odds of the stated chance, whether it is below the first level.
         self._calibrator = Calibrator((0.0, 1.0, 0.0), (1.0, 0.3, 0.7))
         self._probes = ProbeSchedule()
         self._calls = 0
-        self._profit = self._seconds = 0.0  # averages for one call
-        self._all_seconds = 0.0
+        self._profit = self._seconds = 0.0  # moving averages, per call
+        self._total_seconds = 0.0
 
     @property
     def metered_seconds(self) -> float:
-        return self._all_seconds
+        return self._total_seconds
 
     def chain(self, drafts: Sequence[Draft]) -> None:
         for draft, nodes in zip(drafts, self._ask(drafts), strict=True):
@@ -69,14 +71,14 @@ class PluginProposer(Proposer):
         started = self._clock()
         proposals = self._ask(drafts)
         seconds = self._clock() - started
-        self._all_seconds += seconds
+        self._total_seconds += seconds
         for draft, nodes in zip(drafts, proposals, strict=True):
             self._add(draft, nodes)
         profit = Selection(drafts, controller).plan.profit - before
         self._calls += 1
-        weight = max(1 / self._calls, _AVERAGING)
+        weight = max(1 / self._calls, _MIN_STEP)
         self._profit += weight * (profit - self._profit)
-        # A slow call may be a warm-up or a hiccup; a quick one is proof.
+        # A slow call may be a warm-up or a hiccup; a quick one shows the true cost.
         self._seconds = min(seconds, self._seconds + weight * (seconds - self._seconds))
 
     def commit(self, outcomes: Sequence[Outcome], result: PassResult) -> None:
@@ -93,7 +95,7 @@ class PluginProposer(Proposer):
                 self._drafter.finish(sequence.id)
 
     def _should_ask(self, controller: Controller) -> bool:
-        # A drafter that is all but free is not worth pausing.
+        # A drafter that is almost free is not worth pausing.
         price = controller.price * self._seconds - ProbeSchedule.SHARE / 2
         if self._calls < _TRIAL_CALLS or self._profit >= price:
             self._probes.pays()
@@ -136,9 +138,9 @@ class PluginProposer(Proposer):
 
     def _checked(self, answer: Any) -> list[_Node]:
         proposal = answer if isinstance(answer, Proposal) else Proposal(answer)
-        tokens = list(itertools.islice(proposal.tokens, MAX_PROPOSED))
+        tokens = list(itertools.islice(proposal.tokens, _MAX_PROPOSED_TOKENS))
         parents = range(-1, len(tokens) - 1) if proposal.parents is None else proposal.parents
-        chances = [_UNSTATED_CHANCE] * len(tokens) if proposal.chances is None else proposal.chances
+        chances = [_DEFAULT_CHANCE] * len(tokens) if proposal.chances is None else proposal.chances
         return [
             (
                 check_integer("a token", token, 0, self._vocabulary - 1),

@@ -11,24 +11,23 @@ from forerun.speculation.policy.calibration import Calibrator, PendingEstimates,
 from forerun.speculation.policy.controller import Controller
 from forerun.speculation.proposers.base import Proposer
 
-_SUCCESSORS = 4
-# Each reading of a token outweighs the earlier ones by this much, at most.
-_LEAST_STEP = 0.15
-_DEPTH = 3
-_WORTH_EXTENDING = 0.1
-# Of all scopes together. The entry that was read longest ago goes first.
+_SUCCESSORS = 4  # remembered per token
+_MIN_STEP = 0.15  # the weight of a new reading in the moving average never falls below this
+_MAX_DEPTH = 3
+_MIN_VALUE_TO_EXTEND = 0.1
+# For all scopes together. The least recently updated entry is evicted first.
 MOST_ENTRIES = 1 << 15
 
 
 class _Entry(NamedTuple):
-    """What the target made of one token."""
+    """The target's likeliest successors of one token."""
 
     successors: dict[int, float]  # with their average probabilities
     readings: int
-    source: int | None  # the sequence, if it all comes from the text of one
+    source: int | None  # a sequence's id, if all readings come from that sequence's own text
 
 
-_UNREAD = _Entry({}, 0, None)
+_EMPTY_ENTRY = _Entry({}, 0, None)
 
 
 class RecyclingProposer(Proposer):
@@ -37,7 +36,7 @@ class RecyclingProposer(Proposer):
     def __init__(self) -> None:
         super().__init__("recycling", PendingEstimates())
         self._table: OrderedDict[tuple[int, int], _Entry] = OrderedDict()
-        # Constant, log-odds of the average probability, 1 / readings, chance of others' guesses.
+        # Features: constant, log-odds of the mean probability, 1 / readings, rival guesses' chance.
         self.calibrator = Calibrator((-1.0, 0.4, -0.4, -2.6), (0.5, 0.25, 0.5, 0.7))
 
     def extend(self, drafts: Sequence[Draft], controller: Controller) -> None:
@@ -48,15 +47,17 @@ class RecyclingProposer(Proposer):
         super().commit(outcomes, result)
         read: dict[int, tuple[tuple[int, int], int | None]] = {}
         for draft, root, successors in outcomes:
-            own = set(successors)  # the true path is its own text, whoever guessed it
+            own = set(successors)  # the true path is the request's own text, whoever guessed it
             for node, row in draft.rows.items():
-                if node == ROOT or (draft.parents[node] in own and node not in draft.foreign):
+                if node == ROOT or (
+                    draft.parents[node] in own and node not in draft.from_other_requests
+                ):
                     own.add(node)
                 key = _key(draft.sequence, draft.tokens[node])
                 read[root + row] = key, draft.sequence.id if node in own else None
         for where, best in zip(read.values(), result.top_k([*read], _SUCCESSORS), strict=True):
             if best:
-                self._note(*where, best)
+                self._update(*where, best)
 
     def release(self, sequence: TokenSequence) -> None:
         if isinstance(sequence.scope, PrivateScope):
@@ -64,28 +65,32 @@ class RecyclingProposer(Proposer):
                 del self._table[key]
 
     def _extend_below(self, draft: Draft, node: int, value: float) -> None:
-        if value < _WORTH_EXTENDING or draft.depths[node] >= _DEPTH or not draft.can_extend(node):
+        if (
+            value < _MIN_VALUE_TO_EXTEND
+            or draft.depths[node] >= _MAX_DEPTH
+            or not draft.can_extend(node)
+        ):
             return
         earlier = {token: draft.chances[child] for token, child in draft.children[node].items()}
-        entry = self._table.get(_key(draft.sequence, draft.tokens[node]), _UNREAD)
+        entry = self._table.get(_key(draft.sequence, draft.tokens[node]), _EMPTY_ENTRY)
         for token, average in entry.successors.items():
             rivals = sum(earlier.values()) - earlier.get(token, 0)
             features = (1, log_odds(average), 1 / entry.readings, rivals)
             chance = self.estimates.estimate(draft, node, token, self.calibrator, features)
             child = draft.add(node, token, self.name, chance)
             if entry.source != draft.sequence.id:
-                draft.foreign.add(child)
+                draft.from_other_requests.add(child)
         for child in list(draft.children[node].values()):
             self._extend_below(draft, child, value * draft.chances[child])
 
-    def _note(
+    def _update(
         self, key: tuple[int, int], source: int | None, best: list[tuple[int, float]]
     ) -> None:
         weights = [math.exp(logit - best[0][1]) for _, logit in best]
         if not math.isfinite(total := sum(weights)):
             return
-        entry = self._table.pop(key, _UNREAD)
-        step = max(1 / (entry.readings + 1), _LEAST_STEP)
+        entry = self._table.pop(key, _EMPTY_ENTRY)
+        step = max(1 / (entry.readings + 1), _MIN_STEP)
         averages = {t: p * (1 - step) for t, p in entry.successors.items()}
         for (successor, _), weight in zip(best, weights, strict=True):
             averages[successor] = averages.get(successor, 0) + step * weight / total
@@ -98,5 +103,5 @@ class RecyclingProposer(Proposer):
 
 
 def _key(sequence: TokenSequence, token: int) -> tuple[int, int]:
-    """A scope's hash stands for it, so that an entry's size does not depend on a salt's."""
+    """A table key. It holds only the scope's hash, so that a long salt takes no more memory."""
     return hash(sequence.scope), token

@@ -1,1 +1,1 @@
-"""Runs a draft model or a head over drafts, and keeps its KV in step."""
+"""Runs a draft model, draft head or block drafter over drafts, and keeps its KV in step."""

@@ -1,4 +1,4 @@
-"""Runs a head that reads the target's KV, and so has none to keep in step."""
+"""Runs a draft head that reads the target's KV, and so has none of its own to keep in step."""
 
 from forerun.speculation.draft import Draft, TokenSequence
 from forerun.speculation.runners.draft_runner import SelfRunner
@@ -6,17 +6,17 @@ from forerun.speculation.runners.head_runner import HeadRunner
 
 
 class AssistantRunner(SelfRunner, HeadRunner):
-    """The root comes with the target's last state, and each guess with its parent's."""
+    """Feeds the root with the target's last hidden state, and each guess with its parent's."""
 
     def restart(self, sequence: TokenSequence, window: int) -> None:
         pass
 
     def begin(self, draft: Draft, nodes: int) -> bool:
         length = self._kv.length(draft.sequence.id)
-        self._states[draft.sequence] = {}
-        has_state = self._hidden.known_from(draft.sequence.id, length) < length
-        return has_state and super().begin(draft, nodes)
+        self._node_hidden[draft.sequence] = {}
+        has_hidden_state = self._hidden.known_from(draft.sequence.id, length) < length
+        return has_hidden_state and super().begin(draft, nodes)
 
     def release(self, sequence: TokenSequence) -> None:
         super().release(sequence)
-        self._states.pop(sequence, None)
+        self._node_hidden.pop(sequence, None)

@@ -1,4 +1,4 @@
-"""Runs a block drafter: keeps its context in step with each sequence, and reads blocks."""
+"""Runs a block drafter: keeps its context in step with each sequence, and computes draft blocks."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from forerun.speculation.runners.head_runner import HeadRunner
 
 
 class Blocks(NamedTuple):
-    """One pass, and each draft's rows in it. The row at index d guesses below a node of depth d."""
+    """A pass's result, and each draft's rows in it. Row d guesses below the nodes of depth d."""
 
     result: PassResult
     rows: dict[Draft, range]
@@ -23,9 +23,9 @@ class Blocks(NamedTuple):
 class BlockRunner(HeadRunner):
     """The runner of a block drafter.
 
-    Its KV is only context: a slot for each of the target's states before the root, as a head has.
-    So it shares a head's windows and prefixes, and `costs` are those of reading context. A block
-    is written after the context, and never committed.
+    The drafter's KV is only context: as with a draft head, a slot for each of the target's hidden
+    states before the root. So windows and prefixes work as in `HeadRunner`, and `costs` are those
+    of prefilling context. A draft block is written after the context, and never committed.
     """
 
     backend: BlockBackend
@@ -36,37 +36,39 @@ class BlockRunner(HeadRunner):
         costs = CostCurve(block_costs.seconds(1) * backend.context_share)
         super().__init__(backend, hidden, costs, clock, beside_lookup=False)
         self._block_costs = block_costs
-        self._widest = min(backend.spec.reach or backend.context, backend.context * 3 // 4)
-        # Larger passes are no faster for each row, and their logits would take much memory.
-        self._blocks_a_pass = max(backend.chunk_tokens // backend.spec.block_size, 1)
+        self._max_window = min(backend.spec.reach or backend.context, backend.context * 3 // 4)
+        # Larger passes are no faster per row, and their logits would take much memory.
+        self._blocks_per_pass = max(backend.chunk_tokens // backend.spec.block_size, 1)
 
     def seconds(self, drafts: Sequence[Draft]) -> float:
-        """What their blocks should take, with the context that each round adds."""
+        """The predicted time for these drafts' blocks, and for the context that a round adds."""
         size, total = self.backend.spec.block_size, 0.0
-        for some in self._passes(drafts):
-            kv_tokens = sum(min(self.visible(draft.sequence), self._widest) for draft in some)
-            new = sum(min(self.backlog(draft.sequence), size) for draft in some)
-            total += self._block_costs.seconds(len(some) * size, kv_tokens)
+        for batch in self._passes(drafts):
+            kv_tokens = sum(min(self.visible(draft.sequence), self._max_window) for draft in batch)
+            new = sum(min(self.backlog(draft.sequence), size) for draft in batch)
+            total += self._block_costs.seconds(len(batch) * size, kv_tokens)
             total += self.costs.seconds(max(new, 1))
         return total
 
     def blocks(self, drafts: Sequence[Draft]) -> Iterator[Blocks]:
-        """Of those that there is room for. The last of a context may be cut short."""
+        """Runs a draft block for each draft with room. The context's end may cut a block short."""
         spec = self.backend.spec
-        silent = spec.block_size - spec.depth
+        rows_without_logits = spec.block_size - spec.depth
         ready = [
             draft
             for draft in drafts
-            if self.begin(draft, spec.block_size) and self._block_rows(draft) > silent
+            if self.begin(draft, spec.block_size) and self._block_rows(draft) > rows_without_logits
         ]
-        for some in self._passes(ready):
-            self._read_context([draft.sequence for draft in some])
+        for batch in self._passes(ready):
+            self._prefill_context([draft.sequence for draft in batch])
             segments, rows, end = [], {}, 0
-            for draft in some:
+            for draft in batch:
                 size = self._block_rows(draft)
                 tokens = [draft.sequence.tokens[-1], *[spec.mask_token] * (size - 1)]
-                segments.append(Segment(draft.sequence.id, TokenTree.chain(tokens), size - silent))
-                rows[draft] = range(end, end := end + size - silent)
+                segments.append(
+                    Segment(draft.sequence.id, TokenTree.chain(tokens), size - rows_without_logits)
+                )
+                rows[draft] = range(end, end := end + size - rows_without_logits)
             started = self.clock()
             result = self.backend.forward(segments)
             seconds = self.clock() - started
@@ -75,20 +77,26 @@ class BlockRunner(HeadRunner):
             yield Blocks(result, rows)
 
     def _passes(self, drafts: Sequence[Draft]) -> list[Sequence[Draft]]:
-        step = self._blocks_a_pass
+        step = self._blocks_per_pass
         return [drafts[start : start + step] for start in range(0, len(drafts), step)]
 
     def _block_rows(self, draft: Draft) -> int:
-        """`room` also counts the root, which here is the context's last slot."""
+        """The rows that fit. `room` also counts the root, which here is the context's last slot."""
         return self.room(draft.sequence) - 1
 
-    def _read_context(self, sequences: Sequence[TokenSequence]) -> None:
-        """Needs room. The short ends of all backlogs share a pass."""
+    def _prefill_context(self, sequences: Sequence[TokenSequence]) -> None:
+        """Prefills the backlogs, whose last chunks share a pass. Room must be reserved."""
         for sequence in sequences:
             for _ in range((self.backlog(sequence) - 1) // self.backend.chunk_tokens):
-                self.read_ahead(sequence)
-        spans = [self._span(one, count) for one in sequences if (count := self.backlog(one))]
-        segments = [Segment(id, TokenTree.chain([0] * len(places)), 0) for id, places in spans]
+                self.prefill_chunk(sequence)
+        spans = [
+            self._span(sequence, count)
+            for sequence in sequences
+            if (count := self.backlog(sequence))
+        ]
+        segments = [
+            Segment(id, TokenTree.chain([0] * len(positions)), 0) for id, positions in spans
+        ]
         if segments:
             with self._timing(segments):
                 self.backend.forward(segments, [self.backend.fuse(self._hidden.read(spans))])

@@ -1,4 +1,7 @@
-"""Runs a small model over drafts, a level at a time, and keeps its KV in step with them."""
+"""Runs a draft model over drafts, a level at a time, and keeps its KV in step with them.
+
+To *read* a node is to run the model on it, which gives the logits for its children.
+"""
 
 import contextlib
 from collections import deque
@@ -11,33 +14,33 @@ from forerun.backends.segments import Segment, TokenTree, pass_size
 from forerun.speculation.draft import ROOT, Draft, PrivateScope, TokenSequence
 from forerun.speculation.policy.costs import CostModel
 from forerun.speculation.proposers.base import Clock
-from forerun.speculation.runners.view import SHORTEST_ENDING, WHOLE, View
+from forerun.speculation.runners.view import MIN_SUFFIX_TOKENS, WHOLE, View
 
-# The windows of so many earlier sequences are tried on a new one, which may be their next turn.
+# The views of this many earlier sequences are tried on a new one, which may be their next turn.
 _RECENT_VIEWS = 64
 
 
 @dataclass
 class _Progress:
-    """A model's place in one sequence. This round's tree follows the tokens it has committed."""
+    """A drafter's progress in one sequence: its view, and the tree that it has read this round."""
 
     view: View = WHOLE
-    room: int = 0  # nodes that it may read this round
+    room: int = 0  # nodes that the drafter may read this round
     tokens: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
-    index_of: dict[int, int] = field(default_factory=dict)  # a draft's node, in this tree
+    index_of: dict[int, int] = field(default_factory=dict)  # by the draft's node
 
     def forget_tree(self) -> None:
         self.tokens, self.parents, self.index_of = [], [], {}
 
 
 def each_node(wanted: Mapping[Draft, Sequence[int]]) -> list[tuple[Draft, int]]:
-    """In the order of a pass's rows."""
+    """Lists the nodes with their drafts, in the order of a pass's rows."""
     return [(draft, node) for draft, nodes in wanted.items() for node in nodes]
 
 
 class DraftRunner:
-    """A draft model's backend, and its place in each sequence."""
+    """A draft model's backend, and its progress in each sequence."""
 
     def __init__(
         self, backend: Backend, target_vocabulary: int, costs: CostModel, clock: Clock
@@ -45,22 +48,22 @@ class DraftRunner:
         self.backend = backend
         self.costs = costs
         self.clock = clock
-        self.pass_seconds = 0.0  # all so far
-        self._width = target_vocabulary
+        self.pass_seconds = 0.0  # of all passes so far
+        self._target_vocabulary = target_vocabulary
         self._progress: dict[TokenSequence, _Progress] = {}
         self._kv = backend.kv
-        self._own = object()  # it shares no prefixes with another runner of the same backend
+        self._scope_key = object()  # keeps its prefixes apart from other runners' on this backend
         self._recent_views: deque[View] = deque(maxlen=_RECENT_VIEWS)
 
     def meet(self, sequence: TokenSequence) -> None:
-        """Takes up a new sequence where an earlier one with the same opening left off."""
+        """Starts tracking a new sequence, in the view whose cached prefix reaches furthest."""
         if sequence in self._progress:
             return
 
         def reach(view: View) -> int:
-            known = self._known_length(sequence, view)
-            past_gap = known >= (view.gap.start - view.start) * bool(view.gap) + SHORTEST_ENDING
-            return known + view.skipped if past_gap or view == WHOLE else 0
+            cached = self._cached_length(sequence, view)
+            past_gap = cached >= (view.gap.start - view.start) * bool(view.gap) + MIN_SUFFIX_TOKENS
+            return cached + view.skipped if past_gap or view == WHOLE else 0
 
         views, disk, scope = [WHOLE, *self._recent_views], self._kv.disk, sequence.storing_scope
         if disk and scope is not None:
@@ -69,24 +72,24 @@ class DraftRunner:
         self._open(sequence, max(views, key=reach))
 
     def visible(self, sequence: TokenSequence) -> int:
-        """How many of the sequence's tokens the model is to see."""
+        """How many of the sequence's tokens are in the drafter's view."""
         progress = self._progress.get(sequence)
         return len(sequence.tokens) - (progress.view.skipped if progress else 0)
 
     def backlog(self, sequence: TokenSequence) -> int:
-        """How many of those it has yet to read, the root included."""
+        """How many visible tokens the drafter has yet to read, the root included."""
         return self.visible(sequence) - self._kv.length(sequence.id)
 
     def restart(self, sequence: TokenSequence, window: int) -> None:
-        """From now on it sees the opening that it knows, and `window` more of the tokens so far."""
+        """Changes the view to the drafter's cached prefix plus `window` more of the tokens."""
         self._leave(sequence)
-        known = self._known_length(sequence, WHOLE)
+        cached = self._cached_length(sequence, WHOLE)
         self._open(
-            sequence, View.window(len(sequence.tokens), window, known, sequence.last_message)
+            sequence, View.window(len(sequence.tokens), window, cached, sequence.last_message_start)
         )
 
     def begin(self, draft: Draft, nodes: int) -> bool:
-        """Starts a round of reading up to so many nodes. False if not even the root fits."""
+        """Starts a round, reserving room for up to `nodes` nodes. False if the root has none."""
         sequence = draft.sequence
         self.meet(sequence)
         progress = self._progress[sequence]
@@ -98,16 +101,16 @@ class DraftRunner:
             self.release(sequence)
         return progress.room > 0
 
-    def read_ahead(self, sequence: TokenSequence) -> None:
-        """Reads one chunk of a backlog that is longer than that, if there is room."""
+    def prefill_chunk(self, sequence: TokenSequence) -> None:
+        """Prefills one chunk, if there is room. The backlog must be longer than a chunk."""
         size, done = self.backend.chunk_tokens, self._kv.length(sequence.id)
         if self._kv.reserve(sequence.id, min(done + size, self.backend.context)) == done + size:
-            self._read_backlog(
+            self._prefill_backlog(
                 sequence, self._progress[sequence].view.of(sequence.tokens, done)[:size]
             )
 
     def room(self, sequence: TokenSequence) -> int:
-        """How many more nodes it can read this round."""
+        """How many more nodes the drafter can read this round."""
         progress = self._progress[sequence]
         return progress.room - len(progress.index_of)
 
@@ -115,14 +118,14 @@ class DraftRunner:
         return node in self._progress[draft.sequence].index_of
 
     def can_read(self, draft: Draft, node: int) -> bool:
-        """In the next pass, together with any of its ancestors that are unread."""
+        """Whether the next pass can read a node, together with its unread ancestors."""
         return not self.has_read(draft, node)
 
     @contextlib.contextmanager
     def reading(self, wanted: Mapping[Draft, Sequence[int]]) -> Iterator[PassResult]:
-        """One pass, with a row for each node, in order. A node's parent must come before it.
+        """Runs one pass, with a row for each node, in order. Parents must come before children.
 
-        Ask the result its questions within the block, so that a GPU is waited for only once.
+        Query the result inside the `with` statement, so that a GPU is waited for only once.
         """
         segments = [self._segment(draft, nodes) for draft, nodes in wanted.items()]
         with self._timing(segments):
@@ -133,10 +136,10 @@ class DraftRunner:
     def forward(
         self, wanted: Mapping[Draft, Sequence[int]], segments: Sequence[Segment]
     ) -> PassResult:
-        return self.backend.forward(segments).resized(self._width)
+        return self.backend.forward(segments).resized(self._target_vocabulary)
 
     def commit(self, sequence: TokenSequence, path: Iterable[int]) -> None:
-        """Keeps the KV of the nodes on the true path, from the root down, that it has read."""
+        """Keeps the KV of the nodes that were read on the true `path`, from the root down."""
         progress = self._progress.get(sequence)
         if progress is None or not progress.index_of:
             return
@@ -147,7 +150,7 @@ class DraftRunner:
         self._save_if_due(sequence)
 
     def forget_tree(self, sequence: TokenSequence) -> None:
-        """Keeps nothing of a round, not even its root."""
+        """Discards the round's tree, even its root."""
         if progress := self._progress.get(sequence):
             progress.forget_tree()
 
@@ -166,7 +169,7 @@ class DraftRunner:
                 self._recent_views.append(progress.view)
 
     def close(self) -> None:
-        """Gives up whatever it holds of the target."""
+        """Releases whatever the runner holds of the target."""
 
     def _open(self, sequence: TokenSequence, view: View) -> None:
         self._progress[sequence] = _Progress(view)
@@ -175,14 +178,14 @@ class DraftRunner:
         if list(self._kv.load_prefix(sequence.id, key, sequence.storing_scope)):
             self._save(sequence, view)
 
-    def _known_length(self, sequence: TokenSequence, view: View) -> int:
-        """How many of the view's tokens it has read before, in this process or an earlier one."""
+    def _cached_length(self, sequence: TokenSequence, view: View) -> int:
+        """How many of the view's tokens are in the drafter's prefix cache, in memory or on disk."""
         key = self._key(sequence.tokens[:-1], view)
         stored = self._kv.stored_length(key, sequence.storing_scope)
         return max(self._kv.saved_length(key, self._scope(sequence)), stored)
 
     def _store(self, sequence: TokenSequence, view: View) -> None:
-        """With a note of the view, by which a later process finds the pages."""
+        """Writes the prefix to disk, with a note of the view by which a later process finds it."""
         if self._kv.disk and (scope := sequence.storing_scope) is not None:
             self._save(sequence, view)
             self._kv.store_prefix(sequence.id, self._key(sequence.tokens, view), scope)
@@ -191,10 +194,10 @@ class DraftRunner:
                 self._kv.disk.write_note(sequence.tokens[: view.gap.stop], scope, numbers)
 
     def _scope(self, sequence: TokenSequence) -> Hashable:
-        return self._own, sequence.scope
+        return self._scope_key, sequence.scope
 
     def _key(self, tokens: list[int], view: View) -> list[int]:
-        """What the KV of each slot is known by in the prefix cache."""
+        """The prefix cache's key for each KV slot."""
         return view.of(tokens)
 
     @contextlib.contextmanager
@@ -205,7 +208,7 @@ class DraftRunner:
         self.pass_seconds += seconds
         self.costs.observe(*pass_size(self._kv, segments), seconds)
 
-    def _read_chunk(self, sequence: TokenSequence, segment: Segment) -> None:
+    def _run_chunk(self, sequence: TokenSequence, segment: Segment) -> None:
         with self._timing([segment]):
             self.backend.forward([segment]).wait()
 
@@ -216,22 +219,27 @@ class DraftRunner:
             if node == ROOT:
                 self._catch_up(draft.sequence, progress)
             else:
-                progress.tokens += self._known([draft.tokens[node]])
+                progress.tokens += self._in_vocabulary([draft.tokens[node]])
                 progress.parents.append(progress.index_of[draft.parents[node]])
             progress.index_of[node] = len(progress.tokens) - 1
         tree = TokenTree(progress.tokens, progress.parents)
         return Segment(draft.sequence.id, tree, len(nodes), cached)
 
     def _catch_up(self, sequence: TokenSequence, progress: _Progress) -> None:
-        """Reads a long backlog now. A short one rides in the pass that reads the root."""
+        """Prefills the backlog but for its last chunk, which rides in the root's pass."""
         unread = progress.view.of(sequence.tokens, self._kv.length(sequence.id))
         while len(unread) > (size := self.backend.chunk_tokens):
             chunk, unread = unread[:size], unread[size:]
-            self._read_backlog(sequence, chunk)
-        progress.tokens, progress.parents = self._known(unread), list(range(-1, len(unread) - 1))
+            self._prefill_backlog(sequence, chunk)
+        progress.tokens, progress.parents = (
+            self._in_vocabulary(unread),
+            list(range(-1, len(unread) - 1)),
+        )
 
-    def _read_backlog(self, sequence: TokenSequence, tokens: Sequence[int]) -> None:
-        self._read_chunk(sequence, Segment(sequence.id, TokenTree.chain(self._known(tokens)), 0))
+    def _prefill_backlog(self, sequence: TokenSequence, tokens: Sequence[int]) -> None:
+        self._run_chunk(
+            sequence, Segment(sequence.id, TokenTree.chain(self._in_vocabulary(tokens)), 0)
+        )
         self._kv.commit(sequence.id, range(len(tokens)))
         self._save_if_due(sequence)
 
@@ -242,15 +250,15 @@ class DraftRunner:
     def _save(self, sequence: TokenSequence, view: View) -> None:
         self._kv.save_prefix(sequence.id, self._key(sequence.tokens, view), self._scope(sequence))
 
-    def _known(self, tokens: Sequence[int]) -> list[int]:
-        """The target may pick one of its padding ids, which mean nothing to either model."""
+    def _in_vocabulary(self, tokens: Sequence[int]) -> list[int]:
+        """Replaces ids beyond the drafter's vocabulary: padding, which the target may pick."""
         return [token if token < self.backend.vocabulary else 0 for token in tokens]
 
 
 class SelfRunner(DraftRunner):
     """The runner of the target at a lower precision. It works in the target's KV, with no prefill.
 
-    It writes only the slots of the root and beyond, which the target's next pass writes anew.
+    The runner writes only the slots from the root on, which the target's next pass overwrites.
     """
 
     def meet(self, sequence: TokenSequence) -> None:
@@ -261,7 +269,7 @@ class SelfRunner(DraftRunner):
 
     def begin(self, draft: Draft, nodes: int) -> bool:
         sequence = draft.sequence
-        room = min(nodes, draft.max_kept) + 1
+        room = min(nodes, draft.max_selected) + 1
         self._progress[sequence] = _Progress(room=room)
         return True
 

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-# A window is mostly a message's opening, where instructions and the main facts tend to be. On
-# summaries that was a fifth faster than a window that is mostly the end.
-_ENDING_SHARE, SHORTEST_ENDING = 4, 36
+# A window is mostly a message's start, where instructions and the main facts tend to be, and only a
+# quarter its end. On summaries that was a fifth faster than a window that is mostly the end.
+_SUFFIX_DIVISOR = 4
+MIN_SUFFIX_TOKENS = 36
 
 
 class View(NamedTuple):
@@ -14,29 +15,29 @@ class View(NamedTuple):
     gap: range = range(0)
 
     @classmethod
-    def ending(cls, start: int) -> "View":
+    def suffix(cls, start: int) -> "View":
         return cls(start, range(start, start))
 
     @classmethod
-    def window(cls, length: int, size: int, known: int, message: int) -> "View":
-        """Of `size` unread tokens, if the first `known` are read already.
+    def window(cls, length: int, size: int, cached: int, message_start: int) -> "View":
+        """A view with `size` tokens to prefill, given that the first `cached` are in the cache.
 
-        `message` is where the last message begins. It counts for more than a long past.
+        The last message, from `message_start` on, counts for more than a long history.
         """
         start = 0
-        if min(message, length - size) - known > SHORTEST_ENDING:
-            start = known = min(message, length - size)
-        opening = known + max(size - max(size // _ENDING_SHARE, SHORTEST_ENDING), 0)
-        return cls(start, range(opening, opening + max(length - known - size, 0)))
+        if min(message_start, length - size) - cached > MIN_SUFFIX_TOKENS:
+            start = cached = min(message_start, length - size)
+        gap_start = cached + max(size - max(size // _SUFFIX_DIVISOR, MIN_SUFFIX_TOKENS), 0)
+        return cls(start, range(gap_start, gap_start + max(length - cached - size, 0)))
 
     @property
     def skipped(self) -> int:
         return self.start + len(self.gap)
 
     def of(self, tokens: list[int], read: int = 0) -> list[int]:
-        """What it shows of them, after the first `read`."""
-        opening = tokens[self.start + read : self.gap.start]
-        return opening + tokens[max(read + self.skipped, self.gap.stop) :]
+        """The visible tokens, without the first `read` of them."""
+        before_gap = tokens[self.start + read : self.gap.start]
+        return before_gap + tokens[max(read + self.skipped, self.gap.stop) :]
 
 
 WHOLE = View()
