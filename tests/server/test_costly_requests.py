@@ -33,7 +33,7 @@ FILES = 200
 PROGRAM = [
     "-c",
     f"import resource; resource.setrlimit(resource.RLIMIT_NOFILE, ({FILES}, {FILES}));"
-    "from forerun.server import event_stream; event_stream.KEEP_ALIVE_SECONDS = 0.1;"
+    "from forerun.server.http import event_stream; event_stream.KEEP_ALIVE_SECONDS = 0.1;"
     "from forerun import __main__; __main__.main()",
 ]
 

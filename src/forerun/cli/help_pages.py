@@ -14,7 +14,7 @@ class GroupedHelp(TyperCommand):
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):
                 if parameter.param_type_name == "argument":  # without its type in brackets
-                    record = parameter.metavar, record[1]
+                    record = parameter.metavar or record[0], record[1]
                 heading = getattr(parameter, "rich_help_panel", None)
                 groups[heading or f"{parameter.param_type_name.title()}s"].append(record)
         for heading, records in groups.items():

@@ -14,7 +14,7 @@ _MEMORY_FILES = (
 
 
 def read_lines(path: Path) -> list[str]:
-    """Of a file through which the kernel speaks. There are none if this system lacks it."""
+    """The lines of a file in /proc or /sys, or none if this system lacks it."""
     try:
         return path.read_text(errors="surrogateescape").splitlines()
     except OSError:
@@ -22,13 +22,13 @@ def read_lines(path: Path) -> list[str]:
 
 
 def read_numbers(*paths: Path) -> list[int]:
-    """Without the words that mean no limit, such as max and -1."""
+    """The numbers in some files, without the words that mean no limit, such as max and -1."""
     words = (word for path in paths for line in read_lines(path) for word in line.split())
     return [int(word) for word in words if word.isdigit()]
 
 
 def cpu_quotas() -> Iterator[int]:
-    """In cores, rounded up."""
+    """Each group's quota of processor time, in cores, rounded up."""
     for group in _groups("cpu"):
         names = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"
         match read_numbers(*(group / name for name in names)):
@@ -37,7 +37,7 @@ def cpu_quotas() -> Iterator[int]:
 
 
 def memory_left() -> Iterator[int]:
-    """Under each limit. Cached files count as free, since the kernel drops them when it must."""
+    """The bytes left under each limit. Cached files count as free, since they can be dropped."""
     for group in _groups("memory"):
         counts = dict(line.split() for line in read_lines(group / "memory.stat"))
         kinds = "active_file", "inactive_file"
@@ -55,8 +55,8 @@ def _groups(controller: str) -> Iterator[Path]:
         if not controllers or controller in controllers.split(","):
             paths["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
     for line in read_lines(_PROCESS / "mountinfo"):
-        _, _, _, top, place, *_, kind, _, options = line.split(" ")
+        _, _, _, top, mount, *_, kind, _, options = line.split(" ")
         if kind in paths and (kind == "cgroup2" or controller in options.split(",")):
             # A container may see only its own part of the tree, but is told its path in the whole.
             inside = paths[kind].relative_to(top) if paths[kind].is_relative_to(top) else Path()
-            yield from (Path(place, group) for group in (inside, *inside.parents))
+            yield from (Path(mount, group) for group in (inside, *inside.parents))

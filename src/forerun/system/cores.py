@@ -11,7 +11,8 @@ from forerun.system.cgroups import cpu_quotas, read_lines, read_numbers
 
 _DEVICES = Path("/sys/devices")
 # An efficiency core is about as slow as the slowest core, and well behind the fastest.
-_NEAR_SLOWEST, _BEHIND_FASTEST = 1.25, 0.75
+_NEAR_SLOWEST = 1.25
+_BEHIND_FASTEST = 0.75
 
 
 def physical_cores() -> int:
@@ -31,13 +32,13 @@ def physical_cores() -> int:
 
 
 def _apple_fast_cores() -> int:
-    """0 where the system does not tell its cores apart."""
+    """Counts performance cores, or gives 0 where macOS does not tell its cores apart."""
     command = ["/usr/sbin/sysctl", "-in", "hw.perflevel0.physicalcpu"]
     return int(subprocess.run(command, capture_output=True).stdout.strip() or 0)
 
 
 def _efficiency_cpus(cpus: set[int]) -> set[int]:
-    """Linux lists Intel's performance cores, and gives each of Arm's cores a capacity."""
+    """Finds efficiency cores. Linux lists Intel's others, and gives each Arm core a capacity."""
     if listed := "".join(read_lines(_DEVICES / "cpu_core/cpus")):
         spans = [span.split("-") for span in listed.split(",")]
         return cpus.difference(*(range(int(span[0]), int(span[-1]) + 1) for span in spans))

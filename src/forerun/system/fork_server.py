@@ -1,31 +1,27 @@
-"""The program behind `Workers`. It loads one object, and forks the processes that work on it."""
+"""The process behind `Workers`: it loads one object, and forks workers that each have a copy."""
 
-import contextlib
 import gc
 import importlib
 import logging
 import logging.handlers
 import os
 import pickle
-import resource
 import signal
 import socket
 import struct
 import sys
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, NoReturn
 
-import psutil
-
 from forerun.errors import ForerunError
+from forerun.system.confinement import confine, kill_after
 from forerun.utils.bugs import WorkerBug, describe_bug
 
 # Commands: FORK gets a pid and a socket, a pid ends that worker, and minus a pid also gets its
 # exit code. A worker is reaped only on command, so its pid cannot pass to another process before.
 NUMBER, FORK = struct.Struct("i"), 0
-MEMORY_BYTES = 1 << 30  # that a worker may add to what it was forked with
 OUT_OF_MEMORY = 3  # an exit code
+_WARM_UP_SECONDS = 30  # of processor time
 
 
 def main() -> None:
@@ -35,7 +31,11 @@ def main() -> None:
     resident, modules = pickle.loads(sys.stdin.buffer.read())  # written by our own parent
     for name in modules:
         importlib.import_module(name)
-    resident.warm_up()
+    confine()  # warming up runs the model's chat template
+    kill_after(_WARM_UP_SECONDS)
+    if resident:
+        resident.warm_up()
+    kill_after(0)
     gc.collect()
     gc.freeze()  # or a collection would copy every page in every worker
     while data := commands.recv(NUMBER.size, socket.MSG_WAITALL):
@@ -64,14 +64,13 @@ def _fork(commands: socket.socket, resident: Any) -> None:
 def _work(connection: Connection, resident: Any) -> NoReturn:
     code = 1
     try:
-        _confine()
+        confine()
         notices = logging.handlers.BufferingHandler(sys.maxsize)
         logging.getLogger("forerun").addHandler(notices)
         while True:
             function, arguments, seconds = connection.recv()
-            # The kernel ends the process then, whatever native code it is in.
-            signal.setitimer(signal.ITIMER_PROF, seconds)
-            gc.disable()  # it would take ten times as long as the parsing of a nested body
+            kill_after(seconds)
+            gc.disable()  # collecting would take ten times as long as the parsing of a nested body
             outcome = _outcome(function, resident, arguments)
             connection.send((outcome, [record.getMessage() for record in notices.buffer]))
             notices.flush()
@@ -91,15 +90,6 @@ def _outcome(function: Any, resident: Any, arguments: tuple[Any, ...]) -> Any:
         return error
     except Exception as error:
         return WorkerBug(describe_bug(error))
-
-
-def _confine() -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(ValueError, OSError):  # there is a lower limit already
-        most = psutil.Process().memory_info().vms + MEMORY_BYTES
-        resource.setrlimit(resource.RLIMIT_AS, (most, resource.getrlimit(resource.RLIMIT_AS)[1]))
-    with contextlib.suppress(OSError):  # if Linux runs out of memory, a worker goes first
-        Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,6 @@ import os
 
 
 def may_have_gpu() -> bool:
-    """By the drivers of NVIDIA, AMD and Windows' Linux."""
+    """Whether a GPU driver of NVIDIA, AMD or WSL is present."""
     drivers = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
     return any(map(os.path.exists, drivers))

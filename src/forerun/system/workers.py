@@ -1,4 +1,4 @@
-"""Processes for work that a request could make crash or stall, so that it costs only that one."""
+"""Worker processes, so that work which crashes or stalls fails only the request that caused it."""
 
 import contextlib
 import logging
@@ -17,7 +17,8 @@ from typing import Any, Protocol, TypeVar, cast
 
 from forerun.errors import LimitExceeded, ResourceError, WorkerLost
 from forerun.system import fork_server
-from forerun.system.fork_server import FORK, MEMORY_BYTES, NUMBER, OUT_OF_MEMORY
+from forerun.system.confinement import MEMORY_BYTES
+from forerun.system.fork_server import FORK, NUMBER, OUT_OF_MEMORY
 from forerun.utils.sizes import format_size
 
 _Result = TypeVar("_Result")
@@ -43,21 +44,21 @@ class Workers:
     That process starts with `start` or on first use, and again if it has died.
     """
 
-    def __init__(self, resident: Resident) -> None:
+    def __init__(self, resident: Resident | None = None) -> None:
         self._resident = resident
         self.modules: list[str] = []  # to import before forking, rather than in each worker
         self._server: _ForkServer | None = None
         self._lock = threading.Lock()
 
     def start(self) -> "_ForkServer":
-        """It does not wait for the loading."""
+        """Starts the fork server if it is not running, without waiting for it to load."""
         with self._lock:
             if self._server is None or not self._server.usable:
                 self._server = _ForkServer(pickle.dumps((self._resident, self.modules)))
             return self._server
 
     def fork(self, task: str) -> "Worker":
-        """`task` names the work in errors, such as "the grammar"."""
+        """Makes a worker. `task` names its work in errors, such as "the grammar"."""
         try:
             server = self.start()
             return Worker(server, *server.fork(), task)
@@ -98,7 +99,7 @@ class _ForkServer:
         return pid, Connection(descriptor)
 
     def end(self, pid: int) -> None:
-        """It takes no lock, since the garbage collector may call it."""
+        """Kills a worker. This takes no lock, since the garbage collector may call it."""
         if self._owner == os.getpid():
             with contextlib.suppress(OSError):
                 self._socket.sendall(NUMBER.pack(pid))
@@ -126,7 +127,7 @@ def _stop(commands: socket.socket, process: "subprocess.Popen[bytes]", owner: in
 
 
 class Worker:
-    """One process. It calls functions in order, each with the resident object and some arguments.
+    """A worker process, which runs calls in order and passes each the resident object first.
 
     One thread at a time may use it, but any may `close` it. Dropping it closes it too.
     """
@@ -139,7 +140,7 @@ class Worker:
 
     @property
     def usable(self) -> bool:
-        """An idle worker has something to read only if it has died."""
+        """Whether an idle worker is still alive: it has something to read only if it has died."""
         return self._end.alive and not self._connection.poll()
 
     def call(self, function: Callable[..., _Result], *arguments: Any, seconds: float) -> _Result:
@@ -147,7 +148,7 @@ class Worker:
         return cast(_Result, self.receive())
 
     def send(self, function: Callable[..., Any], *arguments: Any, seconds: float) -> None:
-        """The limit is on processor time, so a busy machine does not use it up."""
+        """Starts a call. `seconds` is processor time, so a busy machine does not use it up."""
         self._limits.append(seconds)
         with contextlib.suppress(OSError):  # `receive` says why
             self._connection.send((function, arguments, seconds))
@@ -161,7 +162,7 @@ class Worker:
         try:
             outcome, notices = self._connection.recv()
         except (EOFError, OSError):
-            outcome, notices = self._loss(seconds), []
+            outcome, notices = self._cause_of_death(seconds), []
         for notice in notices:
             _log.warning("%s", notice)
         if isinstance(outcome, Exception):
@@ -172,7 +173,7 @@ class Worker:
         """Ends the process at once, whatever it is doing."""
         self._end()
 
-    def _loss(self, seconds: float) -> LimitExceeded | WorkerLost:
+    def _cause_of_death(self, seconds: float) -> LimitExceeded | WorkerLost:
         code = self._server.exit_code(self._pid) if self._end.detach() else None
         if code == -signal.SIGPROF:
             cause = f"passed its limit of {seconds:.1f} s of processor time"

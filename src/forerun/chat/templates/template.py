@@ -12,14 +12,19 @@ from forerun.chat.messages import Message, checked_messages
 from forerun.chat.templates import repairs
 from forerun.chat.templates.efforts import EFFORT, Efforts, probed_efforts
 from forerun.chat.templates.repairs import Repair, Turns
-from forerun.chat.templates.template_budget import OverLimit
 from forerun.chat.templates.template_probes import PROBE_TOOL, example, needed_repairs, takes
-from forerun.chat.templates.template_sandbox import SandboxedTemplate, one_line
+from forerun.chat.templates.template_sandbox import (
+    OverLimit,
+    SandboxedTemplate,
+    TemplateFailure,
+    start_worker,
+)
 from forerun.chat.templates.tool_forms import tool_forms
 from forerun.chat.templates.tool_results import is_in_order, paired
 from forerun.chat.tools.call_syntax import LISTED, TAGGED, XML, CallSyntax, Tool, syntax_of
-from forerun.errors import ForerunError, InputError, ModelError
+from forerun.errors import ForerunError, InputError, ModelError, ResourceError
 from forerun.text.channels import Style, style_of
+from forerun.utils.bugs import one_line
 from forerun.utils.portable import Portable
 from forerun.weights.checkpoint import CHAT_TEMPLATE, Checkpoint
 
@@ -35,6 +40,8 @@ _SWITCHES: dict[str, tuple[object, object]] = {
 _CONTINUES = "continue_final_message"
 # R1's models always think. Others whose templates only strip past thoughts may never do so.
 _R1_TURN = "<｜Assistant｜>"
+# How a template turns a conversation down. Not a limit, which every later try would meet too.
+_REJECTIONS = (InputError, TemplateFailure)
 
 _log = logging.getLogger("forerun")
 
@@ -92,7 +99,7 @@ class ChatTemplate(Portable):
     def render_checked(
         self, turns: Turns, tools: Sequence[Tool], variables: Mapping[str, Any], continues: bool
     ) -> str:
-        """For what `checked_messages` has returned."""
+        """As `render`, for turns that `checked_messages` has returned."""
         with self._failing_clearly():
             # Templates of tagged calls name no result, so several messages of calls may come first.
             if self._own_syntax not in (TAGGED, XML) or not is_in_order(turns):
@@ -105,14 +112,16 @@ class ChatTemplate(Portable):
             if isinstance(thinking, bool) and self._switch:
                 variables = {self._switch: _SWITCHES[self._switch][thinking], **variables}
             if continues or variables.get(_CONTINUES) is True:
-                return self._left_open(turns, tools, variables)
-            prompt = self._fitted(turns, tools, variables)
+                return self._render_continued(turns, tools, variables)
+            prompt = self._render_first_fit(turns, tools, variables)
             if thinking is False and variables.get("add_generation_prompt", True):
                 opens_itself = self.thinks and not self._switch and _R1_TURN in self.source
                 return reasoning.closed(prompt, opens_itself, self.channel_style)
             return prompt
 
-    def _left_open(self, turns: Turns, tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
+    def _render_continued(
+        self, turns: Turns, tools: Sequence[Tool], variables: Mapping[str, Any]
+    ) -> str:
         *earlier, last = turns
         if "tool_calls" in last:
             raise InputError("a message with tool calls cannot be continued; send their results")
@@ -120,25 +129,29 @@ class ChatTemplate(Portable):
         text, mark = last["content"].lstrip() or last["content"], secrets.token_hex(16)
         marked = {**last, "content": last["content"].removesuffix(text) + mark}
         variables = {**variables, "add_generation_prompt": False}
-        before, found, _ = self._fitted([*earlier, marked], tools, variables).partition(mark)
+        before, found, _ = self._render_first_fit([*earlier, marked], tools, variables).partition(
+            mark
+        )
         if not found:
             raise InputError("the chat template drops the last message, so it cannot be continued")
         return reasoning.continued(before, text)
 
-    def _fitted(self, turns: Turns, tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
-        """Renders once, unless the template fails in a way that no probe has shown."""
+    def _render_first_fit(
+        self, turns: Turns, tools: Sequence[Tool], variables: Mapping[str, Any]
+    ) -> str:
+        """Renders the first form that the template takes, which is nearly always the first."""
         failure: Exception | None = None
         for form, offered, fallback in self._forms(turns, tools):
             try:
                 prompt = self._run(form, offered, variables)
-            except (OverLimit, RecursionError, MemoryError):
-                raise
-            except Exception as error:
+            except _REJECTIONS as error:
                 failure = failure or error
             else:
                 if not offered or _names_a_tool(prompt, offered):
                     if fallback and failure:  # its message may quote the request
-                        cause = type(failure).__name__
+                        cause = (
+                            failure.args[0] if isinstance(failure, TemplateFailure) else "a refusal"
+                        )
                         _log.warning("the chat template failed (%s), so %s", cause, fallback)
                     elif fallback:
                         _log.warning("the chat template shows no tools, so %s", fallback)
@@ -149,7 +162,7 @@ class ChatTemplate(Portable):
     def _forms(
         self, turns: Turns, tools: Sequence[Tool]
     ) -> Iterator[tuple[Turns, Sequence[Tool], str]]:
-        """What to give the template, best first, and how each form departs from the model's own."""
+        """The forms of a conversation to try, best first, each with a note if it is a fallback."""
         syntax, plain = self._own_syntax, "the conversation is given as plain turns"
         in_words = "the tools are described in the system prompt" if tools and syntax else ""
         if tools and syntax:
@@ -163,12 +176,12 @@ class ChatTemplate(Portable):
         yield repairs.alternating(turns, syntax), (), in_words or plain
 
     def _run(self, turns: Turns, tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
-        if self._spelt_syntax and self._spelt_syntax.opener == LISTED.opener:
+        if self._syntax_in_source and self._syntax_in_source.opener == LISTED.opener:
             turns = repairs.with_short_ids(turns)
         if self._wants_parts:
             turns = repairs.content_as_parts(turns)
         prompt = self._run_as_given(turns, tools, variables)
-        prompt = repairs.notes_restored(prompt, self._spelt_syntax)
+        prompt = repairs.notes_restored(prompt, self._syntax_in_source)
         # With thinking off, the template has put one there too.
         return prompt.replace(2 * repairs.EMPTY_THOUGHT, repairs.EMPTY_THOUGHT)
 
@@ -180,7 +193,7 @@ class ChatTemplate(Portable):
         return self._compiled.render(given)
 
     def _probe(self, turns: Turns, tools: Sequence[Tool], **variables: Any) -> str:
-        with _unless_over_a_limit():
+        with contextlib.suppress(*_REJECTIONS):
             return self._run(turns, tools, variables)
         return ""
 
@@ -188,14 +201,16 @@ class ChatTemplate(Portable):
     def _failing_clearly(self) -> Iterator[None]:
         try:
             yield
-        except InputError:
+        except (InputError, ResourceError):
             raise
-        except Exception as error:  # a template is a program, and can raise anything
+        except Exception as error:
             if isinstance(error, OverLimit | RecursionError):
                 limit = error if isinstance(error, OverLimit) else "recursion"
                 problem = f"went past the limit of {limit}"
+            elif isinstance(error, TemplateFailure):
+                problem = "failed ({}: {})".format(*error.args)
             else:
-                problem = f"failed ({type(error).__name__}: {one_line(error)})"
+                problem = f"failed ({one_line(error)})"
             raise ModelError(
                 f"the chat template of {self._model} {problem}; mend it, or use --raw"
             ) from None
@@ -206,26 +221,26 @@ class ChatTemplate(Portable):
 
     @cached_property
     def _wants_parts(self) -> bool:
-        """Some templates for images show no content that is plain text."""
+        """Whether content must be a list of parts, as in some templates for images."""
         turns, [text], _ = example("u")
         for as_parts in (False, True):
-            with _unless_over_a_limit():
+            with contextlib.suppress(*_REJECTIONS):
                 form = repairs.content_as_parts(turns) if as_parts else turns
                 if text in self._run_as_given(form, (), {}):
                     return as_parts
         return False
 
     @cached_property
-    def _spelt_syntax(self) -> CallSyntax | None:
+    def _syntax_in_source(self) -> CallSyntax | None:
         return syntax_of(self.source) if "tools" in self._compiled.names else None
 
     @cached_property
     def _own_syntax(self) -> CallSyntax | None:
-        """None if the template shows no tools, or asks for calls in a form that we cannot read."""
-        if self._spelt_syntax and takes(self._probe, "u", ()):
+        """The syntax of calls. None if the template shows no tools, or we cannot read them."""
+        if self._syntax_in_source and takes(self._probe, "u", ()):
             prompt = self._probe(example("u")[0], [PROBE_TOOL])
-            return self._spelt_syntax if _names_a_tool(prompt, [PROBE_TOOL]) else None
-        return self._spelt_syntax
+            return self._syntax_in_source if _names_a_tool(prompt, [PROBE_TOOL]) else None
+        return self._syntax_in_source
 
     @cached_property
     def _repairs(self) -> list[Repair]:
@@ -247,17 +262,6 @@ class ChatTemplate(Portable):
         return None
 
 
-@contextlib.contextmanager
-def _unless_over_a_limit() -> Iterator[None]:
-    """Passes over a probe's failure. A limit ends the probing, or each probe would run into it."""
-    try:
-        yield
-    except OverLimit:
-        raise
-    except Exception:
-        pass
-
-
 def _repaired(turns: Turns, needed: Sequence[Repair]) -> Turns:
     for repair in needed:
         turns = repair(turns)
@@ -272,9 +276,12 @@ def _names_a_tool(prompt: str, tools: Sequence[Tool]) -> bool:
 def read_template(
     checkpoint: Checkpoint, settings: Mapping[str, Any], named_tokens: Mapping[str, str], name: str
 ) -> ChatTemplate | None:
-    """A checkpoint has one template, the default, or several by name."""
+    """The checkpoint's template of that name. Most have only one, which is "default"."""
     given = checkpoint.text(CHAT_TEMPLATE) or settings.get("chat_template")
     listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
     named = (one for one in listed if isinstance(one, dict) and one.get("name") == name)
     text = next(named, {}).get("template")
-    return ChatTemplate(text, checkpoint.name, named_tokens) if isinstance(text, str) else None
+    if not isinstance(text, str):
+        return None
+    start_worker()
+    return ChatTemplate(text, checkpoint.name, named_tokens)
