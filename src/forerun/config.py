@@ -30,7 +30,7 @@ class DrafterKind(enum.Enum):
     LOOKUP = enum.auto()
     SELF = enum.auto()
     MTP = enum.auto()
-    CHECKPOINT = enum.auto()  # a draft model or a head: its files say which
+    CHECKPOINT = enum.auto()  # a draft model or a draft head: its files say which
     PLUGIN = enum.auto()
 
 
@@ -43,7 +43,7 @@ class DrafterSpec:
     plugin: Drafter | None = field(default=None, hash=False)
 
 
-DrafterSpecs: TypeAlias = tuple[DrafterSpec, ...]  # none of them is plain decoding
+DrafterSpecs: TypeAlias = tuple[DrafterSpec, ...]  # empty for plain decoding
 
 AUTO = DrafterSpec(DrafterKind.AUTO, "auto")
 LOOKUP = DrafterSpec(DrafterKind.LOOKUP, "lookup")
@@ -93,7 +93,7 @@ def parse_config(
     device: str | None = None,
     draft_device: str | None = None,
 ) -> EngineConfig:
-    """Takes the options as `LLM` documents them. It opens no file."""
+    """Checks the options that `LLM` documents, without opening any file."""
     check_choice("precision", precision, get_args(PrecisionName))
     check_choice("kv_precision", kv_precision, get_args(KvPrecisionName))
     check_choice("verify", verify, get_args(VerifierName))
@@ -126,7 +126,7 @@ def parse_config(
 
 
 def parse_drafters(draft: Any) -> DrafterSpecs:
-    """Takes one value, or a list of them."""
+    """Parses one `draft` value, or a list of them."""
     choices = draft if is_list(draft) else [NO_DRAFTER if draft is None else draft]
     specs = dict.fromkeys(map(_parse_drafter, choices))
     if None in specs and len(specs) > 1:
@@ -135,7 +135,7 @@ def parse_drafters(draft: Any) -> DrafterSpecs:
 
 
 def drafter_names(specs: DrafterSpecs) -> list[str]:
-    """As a user would give them."""
+    """The drafters' names, as a user would give them."""
     return [spec.name for spec in specs] or [NO_DRAFTER]
 
 

@@ -17,9 +17,9 @@ from forerun.cli.app import run
 from forerun.errors import ModelError
 from forerun.runtime import placement
 from forerun.runtime.model import Model
-from forerun.weights.gguf.file_choice import models_among
 from forerun.weights.gguf.header import Header
 from forerun.weights.gguf.metadata import sampling_config
+from forerun.weights.hub.gguf_choice import models_among
 from loaded import Loaded
 from references import reference, reference_logits, relative_error
 

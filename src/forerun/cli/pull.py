@@ -1,7 +1,6 @@
 """`forerun pull`."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -10,14 +9,15 @@ import typer
 from forerun.config import DEFAULT_MODEL, DrafterKind, parse_config
 from forerun.errors import InputError, ModelError
 from forerun.runtime.drafters.offers import offers_for
-from forerun.runtime.model import drafter_kind, open_checkpoint
+from forerun.runtime.model import Model, drafter_kind, open_checkpoint
 from forerun.runtime.placement import place_target
 from forerun.utils.progress import printable, say
 from forerun.utils.sizes import format_size
 from forerun.weights.checkpoint import CONFIG, Checkpoint
-from forerun.weights.gguf.file_choice import models_among
 from forerun.weights.hub import hub_client
+from forerun.weights.hub.gguf_choice import models_among
 from forerun.weights.hub.hub_names import hub_name
+from forerun.weights.location import locate_on_hub
 from forerun.weights.safetensors.folder import Folder
 
 
@@ -36,7 +36,7 @@ def pull(
     checkpoint = _mended(config.model)
     # A model that cannot be run is refused before its weights are fetched.
     only_drafts = drafter_kind(checkpoint, checkpoint.json(CONFIG, required=True))
-    target = None if only_drafts else place_target(replace(config, model=checkpoint.name))
+    target = None if only_drafts else place_target(config, Model(checkpoint))
     files = _download(checkpoint)
     print(printable(str(checkpoint.folder if isinstance(checkpoint, Folder) else files[0])))
     for offer in offers_for(target) if target and drafter else ():
@@ -49,10 +49,12 @@ def pull(
 
 
 def _mended(model: str) -> Checkpoint:
+    """Opens a model, after fetching any of its downloaded files again that are damaged."""
     if named := hub_name(model):
         # Other quantisations may take minutes to check. A split file's parts share their stem.
         stem = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", (named.file or "").lower())
         hub_client.mend(named.repo, named.revision, lambda file: stem in file.lower())
+        return open_checkpoint(locate_on_hub(named))
     return open_checkpoint(model)
 
 

@@ -30,7 +30,7 @@ def open_store(wanted: DiskCache, target: Backend) -> DiskStore | None:
 
 
 def attach(store: DiskStore | None, name: str, backend: Backend) -> None:
-    """Heads and block drafters get none: they make their KV from the target's stored states."""
+    """Gives a model a disk cache. Draft heads need none: they use the target's hidden states."""
     if not store or not isinstance(backend, NativeBackend):
         return
     if backend.weights.checksum and not backend.kv.disk:
@@ -41,7 +41,7 @@ def attach(store: DiskStore | None, name: str, backend: Backend) -> None:
 
 
 def key_of(backend: NativeBackend) -> bytes:
-    """The spec has the KV's precision, and all else that a config says."""
+    """A hash of all that decides the bits of a model's KV. The spec covers its precision."""
     layout = backend.weights.layout
     spec = layout.spec
     facts = (
@@ -49,7 +49,7 @@ def key_of(backend: NativeBackend) -> bytes:
         backend.kernels,
         backend.weights.checksum,
         layout.precision,
-        replace(spec, family=spec.family.name),  # type: ignore[arg-type]  # only to be spelt
+        replace(spec, family=spec.family.name),  # type: ignore[arg-type]  # only printed
         [one.rope.for_context(backend.rope_context) for one in spec.attentions],
     )
     return hashlib.sha256(ascii(facts).encode()).digest()
@@ -57,6 +57,6 @@ def key_of(backend: NativeBackend) -> bytes:
 
 @functools.cache
 def _arithmetic() -> tuple[object, ...]:
-    """The compiled kernels themselves, and the library whose sines and cosines they use."""
+    """Identifies the compiled kernels, and the C library whose sines and cosines they use."""
     module = xxhash.xxh3_128_digest(Path(_native.__file__).read_bytes())
     return importlib.metadata.version("forerun"), module, platform.libc_ver()

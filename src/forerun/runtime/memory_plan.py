@@ -17,9 +17,9 @@ _HEADROOM = 256 << 20
 # A server also holds bodies, replies and its workers. They get this out of KV beyond one context.
 _SERVER_HEADROOM = 1536 << 20
 # A context that memory cuts below this is of no use, so it is an error instead.
-_SHORTEST_CONTEXT = 256
-# A chat needs so many checkpoints of its state.
-_FEWEST_STATES = 3
+_MIN_CONTEXT = 256
+# Snapshots of its recurrent state that one chat needs.
+_MIN_SNAPSHOTS = 3
 # Beyond one context, the prefix cache leaves this much to other programs, whenever they come.
 _LEFT_TO_OTHERS = 2 << 30
 
@@ -46,16 +46,16 @@ def plan_memory(
     def pages_for(tokens: int) -> int:
         return -(-tokens // PAGE_SLOTS) + state
 
-    least = context or min(target.usual_context, _SHORTEST_CONTEXT)
-    if (needed := weights + pages_for(least) * page) > budget:
+    shortest = context or min(target.usual_context, _MIN_CONTEXT)
+    if (needed := weights + pages_for(shortest) * page) > budget:
         limit = "the memory limit is" if budget == memory else "the free memory is"
         raise ResourceError(
             f"{' with '.join(loader.name for loader in loaders)} needs {format_size(needed)} for "
-            f"weights and {least} tokens of context, but {limit} {format_size(budget)}; allow "
+            f"weights and {shortest} tokens of context, but {limit} {format_size(budget)}; allow "
             "more, or try --precision q4, a shorter --context or --draft none"
         )
     context = context or target.usual_context
-    each = pages_for(context) + _FEWEST_STATES * state
+    each = pages_for(context) + _MIN_SNAPSHOTS * state
     idle = None if config.prefix_cache is None else config.prefix_cache // page
     pages = (budget - weights) // page
     # Native pages take memory only once they are used. A limit leaves room for a later drafter.
@@ -75,21 +75,23 @@ def shortage(fewest: int, page_bytes: int, idle: int) -> int:
 
 
 def plan_beside(
-    target: ModelLoader, its: MemoryPlan, loaders: Sequence[ModelLoader], config: EngineConfig
+    target: ModelLoader, plan: MemoryPlan, loaders: Sequence[ModelLoader], config: EngineConfig
 ) -> MemoryPlan:
-    """For drafters that join a target which is loaded, and has its plan."""
+    """Plans memory for drafters that join a loaded target."""
     if not loaders:
-        return its
+        return plan
     room = min(loader.free_memory() for loader in loaders) - _HEADROOM
     if config.memory:
-        room = min(room, config.memory - target.weight_bytes - its.pages * target.page_bytes)
+        room = min(room, config.memory - target.weight_bytes - plan.pages * target.page_bytes)
     weights = sum(loader.weight_bytes for loader in loaders)
-    pages = min((room - weights) // max(sum(loader.page_bytes for loader in loaders), 1), its.pages)
+    pages = min(
+        (room - weights) // max(sum(loader.page_bytes for loader in loaders), 1), plan.pages
+    )
     state = max(loader.state_pages for loader in loaders)
-    if (pages - state) * PAGE_SLOTS < min(its.context, _SHORTEST_CONTEXT):
+    if (pages - state) * PAGE_SLOTS < min(plan.context, _MIN_CONTEXT):
         raise ResourceError(
             f"{' with '.join(loader.name for loader in loaders)} needs {format_size(weights)} and "
             f"room for KV, but {format_size(max(room, 0))} is left beside the model; free some "
             "memory, or start the server with this drafter or a higher --memory"
         )
-    return replace(its, pages=pages)
+    return replace(plan, pages=pages)

@@ -1,6 +1,5 @@
 """Everything about a model but its weights."""
 
-import contextlib
 import itertools
 import logging
 import os
@@ -9,7 +8,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from forerun.chat.templates.encoder import ChatEncoder
-from forerun.errors import HubUnreachable, InputError, ModelError, NotOnHub, Unsupported
+from forerun.errors import InputError, ModelError, Unsupported
 from forerun.models.dflash import is_block_drafter
 from forerun.models.eagle3 import is_head
 from forerun.models.families import FAMILIES
@@ -24,10 +23,8 @@ from forerun.text.transcoder import Dialect, Transcoder
 from forerun.text.turn_markers import TurnMarkers
 from forerun.utils.checks import is_integer
 from forerun.weights.checkpoint import CONFIG, GENERATION_CONFIG, TOKENIZER, Checkpoint
-from forerun.weights.gguf.file_choice import default_file, models_among
-from forerun.weights.gguf.gguf_checkpoint import GgufCheckpoint, names_gguf
-from forerun.weights.hub import hub_client
-from forerun.weights.hub.hub_names import HubName, hub_name
+from forerun.weights.gguf.gguf_checkpoint import GgufCheckpoint
+from forerun.weights.location import Location, locate
 from forerun.weights.safetensors.folder import Folder
 
 # Copying a tokenizer takes memory for every id up to its highest, used or not.
@@ -37,32 +34,14 @@ _Setting = TypeVar("_Setting")
 _log = logging.getLogger("forerun")
 
 
-def open_checkpoint(name: str) -> Checkpoint:
-    """A name on the hub, a folder or a GGUF file."""
-    if names_gguf(name):
-        return GgufCheckpoint(name)
-    if not (named := hub_name(name)):
-        return Folder(name)
-    # Repositories of GGUF files often have a config too, but then their name gives them away.
-    if "gguf" in named.repo.lower():
-        return _default_gguf(named) or Folder(name)
-    try:
-        return Folder(name)
-    except (NotOnHub, HubUnreachable) as error:
-        has_gguf = models_among(hub_client.cached_files(named.repo, named.revision))
-        if has_gguf or isinstance(error, NotOnHub):
-            with contextlib.suppress(NotOnHub, HubUnreachable):
-                if checkpoint := _default_gguf(named):
-                    return checkpoint
-        raise
-
-
-def _default_gguf(named: HubName) -> GgufCheckpoint | None:
-    file = default_file(named)
-    return GgufCheckpoint(str(named._replace(file=file))) if file else None
+def open_checkpoint(model: str | Location) -> Checkpoint:
+    """Opens a model on the hub, a folder or a GGUF file."""
+    location = locate(model) if isinstance(model, str) else model
+    return GgufCheckpoint(location) if location.gguf_files else Folder(location)
 
 
 def drafter_kind(checkpoint: Checkpoint, config: dict[str, Any]) -> str | None:
+    """What kind of drafter a checkpoint is, for messages. None if it is a whole model."""
     if isinstance(checkpoint, GgufCheckpoint) and checkpoint.is_only_mtp:
         return "a layer for multi-token prediction"
     if is_assistant(config):
@@ -151,7 +130,7 @@ class Model:
         return ChatEncoder(self.tokenizer, self.checkpoint)
 
     def use_template(self, source: str) -> None:
-        """It is tried now, before any weights are read."""
+        """Replaces the chat template, and tries the new one before any weights are read."""
         self.encoder = ChatEncoder(self.tokenizer, self.checkpoint, source)
         if not self.encoder.shows_a_question():
             raise InputError("--chat-template shows no message; it has to loop over `messages`")
@@ -180,7 +159,7 @@ class Model:
         return frozenset(token for token in ends if token is not None and is_integer(token))
 
     def transcoder_for(self, target: "Model") -> Transcoder | None:
-        """What this model needs to draft for another. None if they share their tokens."""
+        """Maps this draft model's tokens to the target's. None if they share a vocabulary."""
         return None if self._has_tokens_of(target) else Transcoder(target.dialect, self.dialect)
 
     @cached_property
@@ -191,7 +170,7 @@ class Model:
         return Dialect(codec, turns, self.end_tokens())
 
     def _has_tokens_of(self, target: "Model") -> bool:
-        """Padding and markers may differ: they are rare, and a wrong guess is only refused."""
+        """Whether the vocabularies match. Special tokens may differ: that only costs a guess."""
         same_kind = not self.is_gguf and not target.is_gguf
         if same_kind and self.checkpoint.text(TOKENIZER, required=True) == target.checkpoint.text(
             TOKENIZER

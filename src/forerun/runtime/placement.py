@@ -15,9 +15,9 @@ from forerun.weights.packed.layout import PRECISIONS
 _log = logging.getLogger("forerun")
 
 
-def place_target(config: EngineConfig) -> TargetLoader:
-    """Opens its files, but reads no weights."""
-    model, precision = Model.open(config.model), config.precision
+def place_target(config: EngineConfig, model: Model | None = None) -> TargetLoader:
+    """Chooses the target's loader, and reads no weights. `model` spares opening it again."""
+    model, precision = model or Model.open(config.model), config.precision
     native_only, torch_only = _needs_native(model, config), _needs_torch(config)
     if native_only and torch_only:
         raise InputError(
@@ -44,7 +44,7 @@ def place_target(config: EngineConfig) -> TargetLoader:
 
 
 def is_optional(target: TargetLoader, config: EngineConfig) -> bool:
-    """Whether it is on PyTorch by `auto`'s choice alone."""
+    """Whether the target is on PyTorch only because `auto` chose that."""
     is_free = config.backend == "auto" and not _needs_torch(config) and not target.model.not_native
     return is_free and not isinstance(target, NativeLoader)
 
@@ -78,7 +78,7 @@ def _needs_torch(config: EngineConfig) -> str | None:
 
 
 def _suits_torch(model: Model, config: EngineConfig) -> bool:
-    """PyTorch cannot undo a guess in a recurrent state."""
+    """Whether speculation works on PyTorch, which cannot rewind a recurrent state."""
     recurrent = len(model.spec.attentions) < len(model.spec.layers)
     return not recurrent and SELF not in config.drafters
 
@@ -96,8 +96,8 @@ def require_torch(name: str, reason: str) -> None:
 
 
 def _sees_a_gpu() -> bool:
-    """Not Apple's, which is taken only on request. PyTorch takes seconds to import."""
-    if not may_have_gpu() or not has_torch():
+    """Whether there is a GPU other than Apple's, which is used only on request."""
+    if not may_have_gpu() or not has_torch():  # PyTorch takes seconds to import
         return False
     from forerun.backends.pytorch.devices import best_device
 

@@ -49,7 +49,7 @@ class Provenance:
 
 
 def checked_provenance(checkpoint: Checkpoint, target: Model) -> Provenance | None:
-    """That of a drafter which Forerun has trained. It refuses one for another tokenizer."""
+    """A trained drafter's record, if it has one. Raises if that is for another tokenizer."""
     if record := _read_provenance(checkpoint):
         record.check_fits(target, checkpoint.name)
     return record
@@ -74,7 +74,7 @@ def _read_provenance(checkpoint: Checkpoint) -> Provenance | None:
 
 
 def weights_fingerprint(checkpoint: Checkpoint) -> str:
-    """The same wherever the files lie, and at whatever precision they are run."""
+    """Hashes a sample of the weights' files, so it does not depend on path or precision."""
     digest = hashlib.sha256()
     for path in checkpoint.weight_files():
         size = path.stat().st_size
@@ -86,7 +86,7 @@ def weights_fingerprint(checkpoint: Checkpoint) -> str:
 
 
 def tokenizer_fingerprint(model: Model) -> str:
-    """Of the middle of the vocabulary, since formats and revisions differ in the markers."""
+    """Hashes the middle of the vocabulary, since formats differ in their special tokens."""
     core = model.tokenizer.core
     step = 1 << max(core.get_vocab_size().bit_length() - 9, 0)
     spellings = [core.id_to_token(index * step) for index in range(32, 224)]

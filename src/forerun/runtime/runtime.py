@@ -32,7 +32,7 @@ _log = logging.getLogger("forerun")
 def load_runtime(
     config: EngineConfig, target: TargetLoader | None = None, all_offers: bool = False
 ) -> "Runtime":
-    """If `auto` has chosen a GPU and that fails, the runtime has the native backend's loader."""
+    """Loads a target and its drafters. If `auto` chose a GPU and that fails, the CPU is used."""
     target = target or place_target(config)
     try:
         return Runtime(target, config, all_offers=all_offers)
@@ -77,8 +77,8 @@ class Runtime:
         self._store = disk_cache.open_store(config.disk_cache, self.target)
         if not self._store and isinstance(config.disk_cache, int):
             _log.warning("only the native backend has a disk cache, so prompts are not kept")
-        self._equip({self.model.name: self.target}, self._plan)
-        self._equip(self.drafters.backends(), self._plan)
+        self._attach_caches({self.model.name: self.target}, self._plan)
+        self._attach_caches(self.drafters.backends(), self._plan)
         self._speculators = SpeculatorFactory(self.target, config, clock)
         if self.target.context < (wanted := config.context or loader.usual_context):
             _log.warning(
@@ -91,7 +91,7 @@ class Runtime:
         return all(one.survives_fork for one in (self.loader, *drafters))
 
     def engine(self, specs: DrafterSpecs | None = None, **options: Any) -> Engine:
-        """With all the loaded drafters, or some. `options` are those of `Engine`.
+        """Makes an engine with the loaded drafters, or some of them. `options` go to `Engine`.
 
         Engines share the models' KV pages, and take no account of each other's needs.
         """
@@ -105,23 +105,23 @@ class Runtime:
         length: int | None = None,
         clock: Clock | None = None,
     ) -> Speculator:
-        """One with fresh statistics. A `length` fixes a chain of so many guesses."""
+        """Builds a speculator with fresh statistics. A `length` fixes the draft tokens a round."""
         chosen = self.drafters.specs if specs is None else specs
         return self._speculators.build(self.drafters, chosen, length, clock or self._clock)
 
     def load_drafters(self, specs: DrafterSpecs) -> DrafterSet:
-        """Others than the present ones. An engine may run meanwhile, on another thread."""
+        """Loads drafters for a later `swap`. An engine may run meanwhile, on another thread."""
         drafters = DrafterSet(specs, self.loader, self.config)
         planner = partial(plan_beside, self.loader, self._plan, config=self.config)
         drafters.load(plan := drafters.plan_memory(planner, self._pool), self._pool, self.target)
-        self._equip(drafters.backends(), plan)
+        self._attach_caches(drafters.backends(), plan)
         for backend in drafters.backends().values():
             if backend.kv is not self.target.kv:
                 warm_up(backend, self._clock)  # its time is not kept, as it waited for the engine
         return drafters
 
     def swap(self, drafters: DrafterSet, engine: Engine) -> None:
-        """Call it between the engine's rounds."""
+        """Replaces an engine's drafters. Call this only between its rounds."""
         old = engine.speculator
         new = self._speculators.build(drafters, drafters.specs, old.length, old.clock)
         if old.proposers:  # what it has learnt of the target's costs still holds
@@ -130,7 +130,7 @@ class Runtime:
         engine.replace_speculator(new)
 
     def warm_up(self) -> None:
-        """Pays now for all that the first request would."""
+        """Runs each model once, so that the first request does not pay for first use."""
         for backend in (self.target, *self.drafters.backends().values()):
             self._speculators.costs(backend)
 
@@ -144,7 +144,7 @@ class Runtime:
         if self._store:
             self._store.writer.finish()
 
-    def _equip(self, backends: Mapping[str, Backend], plan: MemoryPlan) -> None:
+    def _attach_caches(self, backends: Mapping[str, Backend], plan: MemoryPlan) -> None:
         for name, backend in backends.items():
             disk_cache.attach(self._store, name, backend)
             if isinstance(backend, NativeBackend):  # the others' pages are resident anyway

@@ -18,11 +18,11 @@ from forerun.speculation.speculator import Speculator
 
 _WARM_UP_SECONDS = 0.15
 # A drafter's first cost is at most so many times its share of the target's, going by their bytes.
-_MOST_OVER_BYTES = 2
+_MAX_OVER_BYTES = 2
 
 
 def warm_up(backend: Backend, clock: Clock) -> dict[int, float]:
-    """Pays for first use before any request does.
+    """Runs a few passes, so that no request pays for first use.
 
     Returns the seconds for a pass of one row, and of each size that passes are padded to.
     """
@@ -80,7 +80,7 @@ class SpeculatorFactory:
         return Speculator(proposers, Controller(self.costs(self._target)), length, clock)
 
     def costs(self, backend: Backend) -> CostModel:
-        """A new curve. Only the first for a backend takes any time."""
+        """A fresh cost model for a backend, which is measured on the first call."""
         if backend not in self._seconds:
             self._seconds[backend] = warm_up(backend, self._clock)
         if backend.padded_sizes:
@@ -91,5 +91,5 @@ class SpeculatorFactory:
         if backend is not target and isinstance(target, NativeBackend):
             # A drafter whose warm-up was stalled would never run, so nothing would correct that.
             share = backend.bytes_per_pass / target.bytes_per_pass
-            seconds = min(seconds, _MOST_OVER_BYTES * share * self.costs(target).seconds(1))
+            seconds = min(seconds, _MAX_OVER_BYTES * share * self.costs(target).seconds(1))
         return CostCurve(seconds, backend.kv_share, sparsity_of(backend.weights.layout))

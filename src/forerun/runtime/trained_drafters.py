@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from forerun.errors import ForerunError
-from forerun.runtime.model import Model
+from forerun.runtime.model import Model, open_checkpoint
 from forerun.runtime.provenance import checked_provenance, weights_fingerprint
 from forerun.utils.checks import check_number, check_text
 from forerun.utils.files import cache_folder, parse_json, read_text, replacing_path
-from forerun.weights.safetensors.folder import Folder
 
 FORMAT_VERSION = 1
 
@@ -31,7 +30,7 @@ class Trained(NamedTuple):
 
 
 def enlist(trained: Trained) -> bool:
-    """False if the list cannot be written."""
+    """Adds a drafter to the list. Returns False if the list cannot be written."""
     path = _entry(trained.folder)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -53,7 +52,7 @@ def _entry(folder: str) -> Path:
 
 
 def trained_for(target: Model) -> Iterator[Trained]:
-    """Oldest first, without those that are gone, damaged or for another model."""
+    """The usable drafters that were trained for the target, oldest first."""
     weights = ""
     for path in sorted(_folder().glob("*.json"), key=_written):
         try:
@@ -64,7 +63,7 @@ def trained_for(target: Model) -> Iterator[Trained]:
         if not trained or not os.path.isdir(trained.folder):
             continue
         with contextlib.suppress(ForerunError):  # it is for another tokenizer
-            if record := checked_provenance(Folder(trained.folder), target):
+            if record := checked_provenance(open_checkpoint(trained.folder), target):
                 weights = weights or weights_fingerprint(target.checkpoint)
                 if record.target_weights == weights:
                     yield trained

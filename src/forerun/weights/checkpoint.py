@@ -1,4 +1,4 @@
-"""What a model says of itself, in the terms of transformers' files, wherever it is stored."""
+"""The interface to a model's files, under transformers' names, whatever their format."""
 
 import re
 from pathlib import Path
@@ -18,7 +18,7 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 CHAT_TEMPLATE = "chat_template.jinja"
-# Beside a head that Forerun has trained: the tokens that are worth scoring in any text.
+# Beside a draft head that Forerun has trained: the tokens that are worth scoring in any text.
 FREQUENT = "frequent_tokens.json"
 # Beside any drafter that Forerun has trained: what it was trained for.
 RECORD = "forerun.json"
@@ -32,7 +32,7 @@ class Packable(Protocol):
     revision: str | None  # the hub's commit
 
     def weight_files(self) -> list[Path]:
-        """Downloads them if need be."""
+        """The files that hold the weights, which are downloaded if need be."""
 
     def weights(self, spec: ModelSpec) -> TensorReader: ...
 
@@ -48,7 +48,7 @@ class Checkpoint(Packable, Protocol):
     def damaged(self, filename: str, reason: object) -> ModelError: ...
 
     def own_precision(self, spec: ModelSpec) -> Precision | None:
-        """That of weights which were stored to be run as they are."""
+        """The precision of weights that are run as they were stored, such as GGUF's."""
 
 
 def damaged(path: Path, reason: object) -> ModelError:
@@ -56,7 +56,7 @@ def damaged(path: Path, reason: object) -> ModelError:
 
 
 def way_to_mend(path: Path) -> str:
-    """A file in the hub's cache is a link, and deleting that would bring the same bytes back."""
+    """Advice for a damaged file. Deleting a link in the hub's cache would not help."""
     if found := re.search(r"/models--([^/]+)/snapshots/([^/]+)/(.+)", path.as_posix()):
         file = f":{found[3]}" * found[3].endswith(".gguf")
         return f"`forerun pull {found[1].replace('--', '/')}{file}` fetches it again"

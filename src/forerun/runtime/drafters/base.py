@@ -36,7 +36,7 @@ class ProposerSetup(NamedTuple):
 
 
 class DrafterLoader(ABC):
-    """One drafter of one kind. Making it checks that it fits the target, and reads no weights."""
+    """Loads one drafter. The constructor checks that it fits the target, and reads no weights."""
 
     is_lookup: ClassVar[bool] = False
     is_whole_model: ClassVar[bool] = False
@@ -55,13 +55,13 @@ class DrafterLoader(ABC):
         """Whether the candidate is of this kind."""
 
     def prepare(self, plan: MemoryPlan, pool: _native.Pool) -> None:
-        """Does, before the target is loaded, whatever part of loading can fail."""
+        """Does the part of loading that can fail, before the target is loaded."""
         if self.weights:
             self.backend = self.weights.load(plan, pool)
 
     @abstractmethod
     def proposers(self, name: str, setup: ProposerSetup) -> list[Proposer]:
-        """New ones, which have learnt nothing yet."""
+        """Makes proposers with fresh statistics."""
 
     @property
     def trained_acceptance(self) -> float | None:

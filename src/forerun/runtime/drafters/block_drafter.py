@@ -17,7 +17,7 @@ from forerun.weights.safetensors.block_checkpoint import BlockCheckpoint
 from forerun.weights.safetensors.folder import Folder
 from forerun.weights.safetensors.head_checkpoint import HeadTarget
 
-# As for a head. The Markov matrices are small beside the output matrix, so they keep more bits.
+# The Markov matrices are small beside the LM head, so they keep more bits.
 _FINER = tuple((role, Format.q8) for role in ("fuse", "markov_in", "markov_out"))
 _BLOCK_PRECISION = Precision("q4", Format.q4, Format.q4, _FINER)
 

@@ -32,7 +32,7 @@ _log = logging.getLogger("forerun")
 
 
 def resolve(spec: DrafterSpec, target: TargetLoader, config: EngineConfig) -> DrafterLoader:
-    """Raises if the drafter cannot be found, or does not fit. Of `auto`, this is the lookup."""
+    """Finds a drafter's loader, or raises if it does not fit. For `auto` this gives lookup's."""
     spec = LOOKUP if spec == AUTO else spec
     checkpoint = open_checkpoint(spec.name) if spec.kind is DrafterKind.CHECKPOINT else None
     candidate = Candidate(spec, checkpoint, target, config)
@@ -40,7 +40,7 @@ def resolve(spec: DrafterSpec, target: TargetLoader, config: EngineConfig) -> Dr
 
 
 def check_drafters(target: TargetLoader, config: EngineConfig) -> None:
-    """Refuses now what loading would refuse much later."""
+    """Raises at once for a drafter that loading would refuse much later."""
     for spec in () if config.draft_tokens == 0 else config.drafters:
         resolve(spec, target, config)
 
@@ -62,18 +62,20 @@ class DrafterSet:
         self.specs = self.contestants = () if config.draft_tokens == 0 else specs
         self._target, self._config, self._all_offers = target, config, all_offers
         self._distinct: dict[Hashable, DrafterLoader] = {}
-        self._of_spec = {spec: [self._once(resolve(spec, target, config))] for spec in self.specs}
+        self._of_spec = {
+            spec: [self._deduplicated(resolve(spec, target, config))] for spec in self.specs
+        }
 
     def plan_memory(self, planner: _Planner, pool: _native.Pool) -> MemoryPlan:
-        """For all at once. An offer is loaded now, as it gets no share if that fails."""
+        """Plans for all drafters. `auto`'s choice is loaded now, as a failure changes the plan."""
         plan = planner(self._weights())
         if AUTO not in self.specs:
             return plan
         offers, [lookup] = offers_for(self._target), self._of_spec[AUTO]
         taken: dict[DrafterSpec, list[DrafterLoader]] = {}
-        for place, offer in enumerate(offers, 1):
+        for rank, offer in enumerate(offers, 1):
             try:
-                drafter, plan = self._take(offer, offers[place:], planner, pool)
+                drafter, plan = self._take(offer, offers[rank:], planner, pool)
             except (ModelError, ResourceError) as error:
                 _log.warning("going on without %s: %s", offer.name, error)
                 continue
@@ -97,7 +99,7 @@ class DrafterSet:
                 one.provenance.warn_if_stale(self._target.model, one.spec.name)
 
     def loaders(self, specs: DrafterSpecs | None = None) -> list[DrafterLoader]:
-        """Of all its specs, or of some. One that goes by two names comes once."""
+        """The loaders of all specs, or of some. A drafter that was named twice comes once."""
         chosen = self._of_spec if specs is None else specs
         return list(dict.fromkeys(one for spec in chosen for one in self._of_spec.get(spec, ())))
 
@@ -105,7 +107,7 @@ class DrafterSet:
         return {self.name(one): one.backend for one in self.loaders() if one.backend}
 
     def name(self, drafter: DrafterLoader) -> str:
-        """For statistics. A checkpoint's is short, unless that could be taken for another."""
+        """A drafter's name in statistics: the last part of its path, unless that is ambiguous."""
         if drafter.spec.kind is not DrafterKind.CHECKPOINT or not drafter.weights:
             return drafter.spec.name
         identity = drafter.weights.identity
@@ -135,9 +137,9 @@ class DrafterSet:
         level = logging.WARNING if offer.download() else logging.INFO
         _log.log(level, "%s", announcement(offer, others))
         drafter.prepare(plan, pool)
-        return self._once(drafter), plan
+        return self._deduplicated(drafter), plan
 
-    def _once(self, drafter: DrafterLoader) -> DrafterLoader:
+    def _deduplicated(self, drafter: DrafterLoader) -> DrafterLoader:
         return self._distinct.setdefault(_key(drafter), drafter)
 
 

@@ -19,7 +19,7 @@ from forerun.weights.packed.layout import Precision
 from forerun.weights.safetensors.folder import Folder
 from forerun.weights.safetensors.head_checkpoint import HeadCheckpoint, HeadTarget
 
-# A head's output matrix is a third of its step, so there q4 pays.
+# A draft head's LM head is a third of its step, so there q4 pays.
 _HEAD_PRECISION = Precision("q4", Format.q4, Format.q4, (("fuse", Format.q8),))
 
 

@@ -18,16 +18,18 @@ from forerun.weights.hub import hub_client
 from forerun.weights.packed.layout import OwnDrafterLayout
 from forerun.weights.safetensors.folder import WEIGHTS
 
-# A drafter that is not this much smaller, or that gains less than this, costs about what it saves.
-_LEAST_RATIO, _LEAST_GAIN = 2.4, 1.05
-# How often a first guess is right, as measured with the general model on SmolLM2-1.7B and, rounded
-# down for other languages, on SmolLM3. What a larger sibling adds is an assumption.
-_SIBLING_ACCEPTANCE, _GAIN_A_DOUBLING, _STRANGER_ACCEPTANCE = 0.72, 0.025, 0.6
-_STRANGER_STEPS = 1.15  # for each of the target's tokens
-# Of a pass, for each guess: between what AVX2 and VNNI take.
+_MIN_SIZE_RATIO = 2.4  # a drafter that is not this much smaller costs about what it saves
+_MIN_GAIN = 1.05
+# How often the first draft token is right, measured with the general model on SmolLM2-1.7B.
+_SIBLING_ACCEPTANCE = 0.72
+_ACCEPTANCE_PER_DOUBLING = 0.025  # of the sibling's size: an assumption
+_FOREIGN_ACCEPTANCE = 0.6  # with another tokenizer: measured on SmolLM3, and rounded down
+_FOREIGN_STEPS = 1.15  # draft steps for each of the target's tokens
+# What each draft token adds to a pass, as a share: between AVX2's and VNNI's.
 _ROW_COST = 0.08
 # A layer's fixed cost, in the bytes that could be streamed meanwhile.
-_LAYER_BYTES, _LAYER_BYTES_ON_GPU = 2e6, 100e6
+_LAYER_BYTES = 2e6
+_LAYER_BYTES_ON_GPU = 100e6
 _NATIVE_BYTES_A_WEIGHT = 0.67  # q4, with an output matrix at q8
 
 
@@ -41,14 +43,14 @@ class Offer(NamedTuple):
     kind: DrafterKind = DrafterKind.CHECKPOINT
 
     def download(self) -> str:
-        """Its size, if it is still to be made."""
+        """The size of the download, or "" if none is needed."""
         return (
             format_size(self.size) if self.size and not hub_client.has(self.name, WEIGHTS) else ""
         )
 
 
 def offers_for(target: TargetLoader) -> list[Offer]:
-    """Best first."""
+    """The drafters that are worth taking for a target, best first."""
     offers = {offer.name: offer for offer in _published(target)}
     if isinstance(target, NativeLoader):
         offers |= {offer.name: offer for offer in _own(target)}
@@ -57,7 +59,7 @@ def offers_for(target: TargetLoader) -> list[Offer]:
         rival = offers.get(trained.rival)
         gain = rival.gain * trained.lead if rival else trained.speedup
         offers[trained.folder] = Offer(trained.folder, "it was trained for this model", gain)
-    worthwhile = (offer for offer in offers.values() if offer.gain >= _LEAST_GAIN)
+    worthwhile = (offer for offer in offers.values() if offer.gain >= _MIN_GAIN)
     return sorted(worthwhile, key=lambda offer: offer.gain, reverse=True)
 
 
@@ -72,7 +74,7 @@ def announcement(chosen: Offer, others: list[Offer]) -> str:
 
 
 def chain_gain(acceptance: float, step_cost: float, sparsity: Sparsity = DENSE) -> float:
-    """Of the best fixed chain. The cost is a share of the target's pass."""
+    """The speed-up of the best fixed-length chain. `step_cost` is a share of the target's pass."""
 
     def cost(length: int) -> float:
         rows = max(length * _ROW_COST, NOVELTY * sparsity.growth(length + 1))
@@ -100,7 +102,7 @@ def _own(target: NativeLoader) -> Iterator[Offer]:
 
 
 def _pass_bytes(target: TargetLoader) -> float:
-    """With what the layers' fixed costs come to."""
+    """The bytes that a pass reads, with the layers' fixed costs counted as bytes."""
     read = target.layout.bytes_per_pass if isinstance(target, NativeLoader) else target.weight_bytes
     return read + (_LAYER_BYTES_ON_GPU if target.on_gpu else _LAYER_BYTES) * target.layers
 
@@ -108,14 +110,14 @@ def _pass_bytes(target: TargetLoader) -> float:
 def _published(target: TargetLoader) -> Iterator[Offer]:
     model = target.model
     for small in SMALL_MODELS:
-        if target.parameters < _LEAST_RATIO * small.parameters:
+        if target.parameters < _MIN_SIZE_RATIO * small.parameters:
             continue
         if small.is_sibling_of(model):
             doublings = math.log2(small.parameters / GENERAL.parameters)
-            acceptance = _SIBLING_ACCEPTANCE + _GAIN_A_DOUBLING * doublings
+            acceptance = _SIBLING_ACCEPTANCE + _ACCEPTANCE_PER_DOUBLING * doublings
             reason, steps = "it is the small model of this family", 1.0
         elif small is GENERAL:
-            acceptance, steps = _STRANGER_ACCEPTANCE, _STRANGER_STEPS
+            acceptance, steps = _FOREIGN_ACCEPTANCE, _FOREIGN_STEPS
             reason = "it is a general small model, whose steps are cheap"
         else:
             continue

@@ -26,7 +26,7 @@ from forerun.weights.checkpoint import CONFIG, Checkpoint
 from forerun.weights.gguf.gguf_checkpoint import GgufCheckpoint
 from forerun.weights.packed.layout import PRECISIONS, OwnDrafterLayout
 
-# What to expect until guesses have been checked. Its makers report more.
+# The acceptance to assume until it has been measured. These drafters' makers report more.
 OWN_ACCEPTANCE = 0.75
 
 

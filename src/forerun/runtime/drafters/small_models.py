@@ -20,14 +20,14 @@ class SmallModel(NamedTuple):
         return self.chat if target.encoder.template else self.base
 
     def is_sibling_of(self, target: Model) -> bool:
-        """By shape, not by name, so that fine-tunes, local copies and GGUF files have one too."""
+        """Goes by shape, not by name, so that fine-tunes and GGUF files have a sibling too."""
         if target.not_native:
             return False
         spec = target.spec
         return spec.family.name in self.families and spec.vocabulary in self.vocabularies
 
 
-# It drafts for any model: it is open, and the smallest that guesses well.
+# The draft model for any target: it is open, and the smallest that guesses well.
 GENERAL = SmallModel(
     ("llama",),
     (49152,),

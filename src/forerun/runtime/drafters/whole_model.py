@@ -93,7 +93,11 @@ class SelfLoader(_WholeModelLoader):
 
 
 def _draft_precision(spec: ModelSpec, distilled: bool) -> Precision:
-    """Errors in keys and values cost the most guesses, and shared ones have the fewest bytes."""
+    """q4, but q8 for the LM head and for grouped keys and values, where errors cost most.
+
+    All at q8 gave up to 5% more tokens a pass, which its slower step cancelled. A q4 LM head
+    made a step 12% cheaper, and lost as much in acceptance.
+    """
     # Training leaves its weights on q4_0's grid, which any other format would round again.
     format = Format.q4_0 if distilled else Format.q4
     if spec.attention.kv_heads == spec.attention.heads:

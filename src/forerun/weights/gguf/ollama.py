@@ -21,7 +21,7 @@ _TEMPLATE = (
 
 
 def completed(metadata: dict[str, Any]) -> dict[str, Any]:
-    """As llama.cpp's converter would have written it. That always records rope.freq_base."""
+    """Adds the keys that llama.cpp's converter writes, whose files all have rope.freq_base."""
     if metadata.get("general.architecture") != "gemma3" or "gemma3.rope.freq_base" in metadata:
         return metadata
     implied = {

@@ -1,4 +1,4 @@
-"""Files from the Hugging Face hub. Once one is in the hub's cache, no network is used for it."""
+"""Files from the Hugging Face hub. A file that is in the hub's cache needs no network."""
 
 import contextlib
 import errno
@@ -15,8 +15,9 @@ from forerun.errors import HubUnreachable, ModelError, NotOnHub, ResourceError
 
 _Result = TypeVar("_Result")
 
-_PATIENCE_SECONDS = 30
-_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = (0.5, 1, 2, 4, 8), 60
+_TIMEOUT_SECONDS = 30
+_PAUSE_SECONDS = (0.5, 1, 2, 4, 8)  # before each retry
+_MAX_PAUSE_SECONDS = 60  # whatever Retry-After asks for
 _HASH = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
 _BUSY = (408, 429, 500, 502, 503, 504)
 # By name, since versions of the hub's client differ in their HTTP library.
@@ -34,10 +35,10 @@ def _status(error: Exception) -> int | None:
 
 
 def fetch(repo: str, filename: str, revision: str | None = None) -> Path | None:
-    """None if the repository has no such file. `revision` is a branch, a tag or a commit."""
+    """Downloads a file, unless it is cached. None if the repository has no such file."""
     if isinstance(cached := _cached(repo, filename, revision), str):
         return Path(cached)
-    return _asking(repo, revision, lambda: _download_once(repo, filename, revision))
+    return _with_retries(repo, revision, lambda: _download_once(repo, filename, revision))
 
 
 def has(repo: str, filename: str) -> bool:
@@ -46,7 +47,7 @@ def has(repo: str, filename: str) -> bool:
 
 
 def download(repo: str, filename: str, commit: str) -> Path | None:
-    """As `fetch`, where the commit is known to be there, and so what it lacks can be remembered."""
+    """As `fetch`, for a commit that exists. A file that it lacks is not asked for twice."""
     if known := _cached(repo, filename, commit):
         return Path(known) if isinstance(known, str) else None
     try:
@@ -62,7 +63,7 @@ def cached_files(repo: str, revision: str | None) -> list[str]:
 
 
 def mend(repo: str, revision: str | None, wanted: Callable[[str], bool]) -> None:
-    """Fetches those of the cached files again whose bytes are not the hub's."""
+    """Fetches each cached file again whose bytes are not the hub's."""
     from huggingface_hub import hf_hub_download
 
     for name, path in _snapshot(repo, revision).items():
@@ -70,7 +71,7 @@ def mend(repo: str, revision: str | None, wanted: Callable[[str], bool]) -> None
         if wanted(name) and _is_damaged(path, repo, name, commit):
             _log.warning("%s of %s is damaged, and is fetched again", name, repo)
             again = partial(hf_hub_download, repo, name, revision=commit, force_download=True)
-            _asking(repo, revision, again)
+            _with_retries(repo, revision, again)
 
 
 def _snapshot(repo: str, revision: str | None) -> dict[str, Path]:
@@ -89,7 +90,7 @@ def _snapshot(repo: str, revision: str | None) -> dict[str, Path]:
 
 
 def _is_damaged(path: Path, repo: str, filename: str, commit: str) -> bool:
-    """A blob is named by its SHA-256, or by Git's SHA-1. For any other name, the hub is asked."""
+    """Checks a file against the hash that names its blob, or else against the hub's."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     tag, size = path.readlink().name if path.is_symlink() else "", path.stat().st_size
@@ -114,11 +115,11 @@ def listed_files(repo: str, revision: str | None) -> list[str]:
     from huggingface_hub import HfApi
 
     def ask() -> list[str]:
-        about = HfApi().model_info(repo, revision=revision, timeout=_PATIENCE_SECONDS)
+        about = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
         return [file.rfilename for file in about.siblings or ()]
 
     _cached(repo, "README.md", revision)  # refuses a bad id
-    return _asking(repo, revision, ask) or []
+    return _with_retries(repo, revision, ask) or []
 
 
 def _cached(repo: str, filename: str, revision: str | None) -> object:
@@ -130,8 +131,8 @@ def _cached(repo: str, filename: str, revision: str | None) -> object:
         raise ModelError(f"{repo!r} is neither a folder nor a valid hub id") from None
 
 
-def _asking(repo: str, revision: str | None, ask: Callable[[], _Result]) -> _Result | None:
-    """Tries again while the hub stumbles. None if it says that there is no such file."""
+def _with_retries(repo: str, revision: str | None, ask: Callable[[], _Result]) -> _Result | None:
+    """Calls `ask`, with retries on transient errors. None if the hub has no such file."""
     from huggingface_hub import errors
 
     pauses = iter(_PAUSE_SECONDS)
@@ -150,9 +151,9 @@ def _asking(repo: str, revision: str | None, ask: Callable[[], _Result]) -> _Res
                 f"{repo} has no branch, tag or commit {revision}; check it, or leave it out"
             ) from error
         except Exception as error:  # the hub's client passes on those of its HTTP library
-            if not _may_pass(error) or (pause := next(pauses, None)) is None:
+            if not _is_transient(error) or (pause := next(pauses, None)) is None:
                 raise _hub_error(repo, revision, error) from error
-            pause = max(pause, _asked_pause(error))
+            pause = max(pause, _retry_after(error))
             _log.info("the hub failed (%s); trying again in %g s", _cause(error), pause)
             time.sleep(pause)
 
@@ -164,17 +165,17 @@ def _download_once(repo: str, filename: str, revision: str | None) -> Path:
     # Asking first fails at once without a network, where a download retries for 25 s.
     with contextlib.suppress(errors.RemoteEntryNotFoundError):
         url = hf_hub_url(repo, filename, revision=revision)
-        get_hf_file_metadata(url, timeout=_PATIENCE_SECONDS)
+        get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
     return Path(hf_hub_download(repo, filename, revision=revision))
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     return _status(error) in _BUSY or type(error).__name__ in _DROPPED
 
 
-def _asked_pause(error: Exception) -> int:
+def _retry_after(error: Exception) -> int:
     asked = getattr(_response(error), "headers", {}).get("Retry-After", "")
-    return min(int(asked), _LONGEST_PAUSE_SECONDS) if re.fullmatch("[0-9]{1,9}", asked) else 0
+    return min(int(asked), _MAX_PAUSE_SECONDS) if re.fullmatch("[0-9]{1,9}", asked) else 0
 
 
 def _cause(error: Exception) -> str:
@@ -197,7 +198,7 @@ def _hub_error(repo: str, revision: str | None, error: Exception) -> Exception:
             f"{name} is not a folder, and the hub has no such model that you may read; "
             f"{fix}, or run `hf auth login` if it is private"
         )
-    if _may_pass(error):
+    if _is_transient(error):
         return HubUnreachable(
             f"the hub keeps failing for {name} ({_cause(error)}); try again later"
         )

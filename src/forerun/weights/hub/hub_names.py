@@ -16,7 +16,7 @@ _REVISION_LAST = re.compile(rf"{_REPO}:(?P<file>{_FILE})@(?P<revision>{_REVISION
 _PAGE = re.compile(
     rf"{_REPO}/(?P<view>tree|blob|resolve|raw|commit)/(?P<revision>refs/pr/\d+|\w[\w.+-]{{0,99}})(/(?P<file>{_FILE}))?"
 )
-_LONGEST = 1024
+_MAX_LENGTH = 1024
 
 
 class HubName(NamedTuple):
@@ -33,8 +33,8 @@ class HubName(NamedTuple):
 
 
 def hub_name(name: str) -> HubName | None:
-    """None if it can only be a path. Whatever exists on the disk comes first."""
-    if len(name) > _LONGEST or os.path.exists(os.path.expanduser(name)):
+    """Parses a name on the hub. None for a path, and for anything that exists on the disk."""
+    if len(name) > _MAX_LENGTH or os.path.exists(os.path.expanduser(name)):
         return None
     name = name.strip()
     if site := _SITE.match(name):

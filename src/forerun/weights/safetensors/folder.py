@@ -1,11 +1,10 @@
 """A checkpoint in transformers' format, in a folder or on the hub."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
-from forerun.errors import InputError, ModelError, NotOnHub
+from forerun.errors import InputError, ModelError
 from forerun.models.dflash import is_block_drafter
 from forerun.models.eagle3 import is_head
 from forerun.models.own_drafters import is_assistant
@@ -25,14 +24,14 @@ from forerun.weights.checkpoint import (
     way_to_mend,
 )
 from forerun.weights.hub import hub_client
-from forerun.weights.hub.hub_names import hub_name
+from forerun.weights.location import Location
 from forerun.weights.safetensors.safetensors_reader import SafetensorsReader
 
 WEIGHTS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 # Fetched even for a drafter, which may be a target one day.
-_BESIDE_A_MODEL = (GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE)
-_BESIDE_A_HEAD = (FREQUENT, RECORD)
+_MODEL_FILES = (GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE)
+_DRAFTER_FILES = (FREQUENT, RECORD)
 
 
 class Folder:
@@ -41,28 +40,14 @@ class Folder:
     Hub files are fetched when first asked for, so a config can be refused before the weights.
     """
 
-    def __init__(self, name: str) -> None:
-        self.name = self.identity = name
-        self.revision: str | None = None
-        path = os.path.expanduser(name)
-        if os.path.isdir(path):
-            self.folder = Path(path).resolve()
-            self.identity = str(self.folder)
-        elif not (named := hub_name(name)):
-            raise ModelError(f"{name!r} is neither a folder nor a hub id such as owner/name")
-        elif config := hub_client.fetch(named.repo, CONFIG, named.revision):
-            self.name = self.identity = str(named)
-            self._repo, self.folder, self.revision = named.repo, config.parent, config.parent.name
-        else:
-            raise NotOnHub(
-                f"{named} has neither a {CONFIG} nor a GGUF file, and no folder has that name; "
-                "check the spelling"
-            )
+    def __init__(self, location: Location) -> None:
+        self.name, self.identity = location.name, location.identity
+        self.folder, self.revision, self._hub = location.folder, location.revision, location.hub
         # The weights come last, so once they are here every optional file has had its turn.
         # Another program may have fetched the weights alone, hence the second test.
         self._complete = self.revision is None or (
             any(self.folder.glob("*.safetensors"))
-            and ((self.folder / TOKENIZER_CONFIG).exists() or self._is_head())
+            and ((self.folder / TOKENIZER_CONFIG).exists() or self._lacks_tokenizer())
         )
 
     def text(self, filename: str, required: bool = False) -> str | None:
@@ -92,7 +77,7 @@ class Folder:
 
     def weight_files(self) -> list[Path]:
         if not self._complete:
-            for name in _BESIDE_A_HEAD if self._is_head() else _BESIDE_A_MODEL:
+            for name in _DRAFTER_FILES if self._lacks_tokenizer() else _MODEL_FILES:
                 self._find(name)
         if single := self._find(WEIGHTS):
             return [single]
@@ -113,8 +98,8 @@ class Folder:
     def own_precision(self, spec: ModelSpec) -> None:
         return None
 
-    def _is_head(self) -> bool:
-        """Or another drafter that needs no tokenizer."""
+    def _lacks_tokenizer(self) -> bool:
+        """Whether this is a draft head, or another drafter that has no tokenizer of its own."""
         config = self.json(CONFIG, required=True)
         return is_head(config) or is_block_drafter(config) or is_assistant(config)
 
@@ -122,9 +107,9 @@ class Folder:
         path = self.folder / filename
         if path.is_file():
             return path
-        if self.revision is None or (self._complete and not required):
+        if not (self._hub and self.revision) or (self._complete and not required):
             return None
-        return hub_client.download(self._repo, filename, self.revision)
+        return hub_client.download(self._hub.repo, filename, self.revision)
 
     def _require(self, filename: str) -> Path:
         if path := self._find(filename, required=True):

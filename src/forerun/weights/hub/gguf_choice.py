@@ -28,29 +28,23 @@ _NO_MODEL = re.compile(
     r"|-(?!00001)\d{5}-of-\d{5}\.gguf$",
     re.IGNORECASE,
 )
-_MOST_LISTED = 40
+_MAX_LISTED = 40
 
 _log = logging.getLogger("forerun")
 
 
 def models_among(files: Iterable[str]) -> list[str]:
-    """A split one is named by its first part."""
+    """The GGUF models among a repository's files. A split model is named by its first part."""
     return sorted(file for file in files if _ENDING.search(file) and not _NO_MODEL.search(file))
 
 
 def file_named(name: HubName) -> str:
-    """The one with the name's quantisation. The hub is asked only if it is not downloaded."""
+    """The file with the name's quantisation. The hub is asked only if none is downloaded."""
     assert name.file
     if _ENDING.search(name.file):
         return name.file
-    if (
-        len(
-            found := _tagged(
-                models_among(hub_client.cached_files(name.repo, name.revision)), name.file
-            )
-        )
-        == 1
-    ):
+    downloaded = models_among(hub_client.cached_files(name.repo, name.revision))
+    if len(found := _tagged(downloaded, name.file)) == 1:
         return found[0]
     files = models_among(hub_client.listed_files(name.repo, name.revision))
     if not files:
@@ -64,7 +58,7 @@ def file_named(name: HubName) -> str:
 
 
 def default_file(name: HubName) -> str | None:
-    """None if the repository has safetensors, or no GGUF."""
+    """The file for a name without a quantisation. None if there are safetensors, or no GGUF."""
     files = hub_client.cached_files(name.repo, name.revision)
     if not _has_safetensors(files) and not _tagged(models_among(files), _PREFERRED[0]):
         try:
@@ -96,10 +90,10 @@ def _tagged(files: Iterable[str], tag: str) -> list[str]:
 
 
 def _listed(files: list[str]) -> str:
-    """By their quantisations, where those tell them apart."""
+    """Lists files for a message, by their quantisations where those tell them apart."""
     tags = [re.split(r"[-./]", _stem(file))[-1] for file in files]
     names = tags if len(set(tags)) == len(tags) else files
-    return ", ".join(names[:_MOST_LISTED]) + ", and more" * (len(names) > _MOST_LISTED)
+    return ", ".join(names[:_MAX_LISTED]) + ", and more" * (len(names) > _MAX_LISTED)
 
 
 def _choice(name: HubName, problem: str, files: list[str]) -> ModelError:
