@@ -16,6 +16,14 @@ from typing import NamedTuple
 
 import torch
 
+from common.gpu_models import (
+    FULL_SIZE,
+    TINY,
+    RandomLoader,
+    script_acceptance,
+    write_head,
+    write_target,
+)
 from forerun import Completion, SamplingParams
 from forerun.backends.pytorch.devices import synchronize
 from forerun.bench.comparison import total
@@ -26,7 +34,6 @@ from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.engine import Engine
 from forerun.runtime.model import Model
 from forerun.runtime.runtime import Runtime
-from gpu_models import FULL_SIZE, TINY, RandomLoader, script_acceptance, write_head, write_target
 
 ACCEPTANCE = 0.8
 

@@ -1,0 +1,1 @@
+"""Beside other engines, and beside an earlier release."""

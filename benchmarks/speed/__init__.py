@@ -1,0 +1,1 @@
+"""Forerun's own speed."""
