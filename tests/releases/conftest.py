@@ -12,6 +12,7 @@ def release(request, tmp_path, monkeypatch):
     folder = shutil.copytree(request.param, tmp_path / "release")
     monkeypatch.chdir(folder)
     monkeypatch.setenv("FORERUN_CACHE", str(folder / "packed"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder / "state"))
     monkeypatch.setenv("HF_HUB_CACHE", str(folder / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(folder / "hub"))
     return folder

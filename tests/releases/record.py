@@ -6,6 +6,7 @@ PYTHONPATH=tests/support python tests/releases/record.py FOLDER
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -31,6 +32,7 @@ REPORTS = {
     "bench.json": ["bench", "--draft=head", "--draft-tokens=2"],
     "load.json": ["bench", "--concurrency=2", "--limit=2"],
 }
+TYPED = ["Hi", "añ 森\n+ a second line"]
 SERVING = ["--draft-tokens=2", "--admin-key=root"]
 
 
@@ -69,6 +71,16 @@ def record_outputs():
     subprocess.run(command("generate", *ANSWERING), check=True)
 
 
+def record_user_state():
+    from forerun.cli.chat_input import _history
+    from forerun.runtime.trained_drafters import Trained, enlist
+
+    shutil.rmtree("packed/trained", ignore_errors=True)  # training lists absolute paths
+    enlist(Trained("head", speedup=9, rival="", lead=1))
+    for message in TYPED:
+        _history().store_string(message)
+
+
 def record_surface():
     from forerun.server.apis.openai import bodies
 
@@ -91,10 +103,12 @@ def main():
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
     Path(sys.argv[1]).mkdir()
     os.chdir(sys.argv[1])
-    os.environ |= {"HF_HUB_CACHE": "hub", "FORERUN_CACHE": "packed"}
+    os.environ |= {"HF_HUB_CACHE": "hub", "FORERUN_CACHE": "packed", }
+    os.environ["XDG_STATE_HOME"] = os.path.abspath("state")
     record_model()
     record_training()
     record_outputs()
+    record_user_state()
     record_surface()
     for pattern in ("**/*lock", "**/*.part", "packed/*-q[48].packed"):
         for path in list(Path().glob(pattern)):

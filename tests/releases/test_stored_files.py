@@ -4,13 +4,16 @@ import json
 
 import pytest
 import torch
-from record import ANSWERING, DRAFTING, MEASURING, MODEL, REPORTS, TRAINING
+from record import ANSWERING, DRAFTING, MEASURING, MODEL, REPORTS, TRAINING, TYPED
 from safetensors.torch import load_file
 from surface import shape
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from forerun import _native
 from forerun.cli.app import run
+from forerun.cli.chat_input import _history
+from forerun.runtime.model import Model
+from forerun.runtime.trained_drafters import Trained, trained_for
 
 
 @pytest.fixture
@@ -90,6 +93,13 @@ def test_an_unfinished_run_goes_on_from_its_weights_and_moments(release, command
     assert f"went from {at_first:.1%}" in out
     assert len(found) == len(stored)
     assert [name for name, one in stored.items() if not any(map(one.equal, found))] == []
+
+
+def test_the_chats_history_and_the_list_of_drafters_are_read(release):
+    if not (release / "state").exists():
+        pytest.skip("this release stored neither")
+    assert list(_history().load_history_strings()) == TYPED[::-1]
+    assert list(trained_for(Model.open(MODEL))) == [Trained("head", 9, "", 1)]
 
 
 @pytest.mark.parametrize("name", REPORTS)
