@@ -248,7 +248,7 @@ def test_only_a_long_batch_shows_a_bar(llm, monkeypatch, patience, wanted, shown
     terminal.isatty = lambda: True
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys, "stderr", terminal)
-    monkeypatch.setattr(progress, "_PATIENCE_SECONDS", patience)
+    monkeypatch.setattr(progress, "_BAR_DELAY_SECONDS", patience)
     llm.generate(["a", "b"], SEEDED, progress=wanted)
     assert ("2 answers" in terminal.getvalue()) == shown
 

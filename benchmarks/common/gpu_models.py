@@ -15,15 +15,15 @@ from safetensors.torch import save_file
 from forerun.backends.pass_result import PassResult
 from forerun.backends.pytorch.devices import upload
 from forerun.backends.segments import Segment
-from forerun.models.eagle3 import read_head_spec
+from forerun.models.eagle3 import read_draft_head_spec
 from forerun.runtime.loaders.torch_loaders import TorchLoader
 from forerun.speculation.draft import Draft
 from forerun.speculation.proposers.draft_model import DraftModelProposer
 from forerun.speculation.runners.draft_runner import each_node
 from forerun.speculation.speculator import Speculator
 from forerun.weights.checkpoint import CONFIG, TOKENIZER
-from forerun.weights.packed.layout import PRECISIONS, HeadLayout
-from forerun.weights.places import Locator
+from forerun.weights.locator import Locator
+from forerun.weights.packed.layout import PRECISIONS, DraftHeadLayout
 from forerun.weights.safetensors.folder import WEIGHTS
 from forerun.weights.safetensors.transformers_names import SPECULATORS_PREFIX, head_tensor_names
 
@@ -66,11 +66,11 @@ def write_head(folder: Path, shape: Mapping[str, Any], device: str) -> None:
     layer = {**shape, "num_hidden_layers": 1}
     config = {"draft_vocab_size": outputs, "transformer_layer_config": layer}
     (folder / CONFIG).write_text(json.dumps(config))
-    spec = read_head_spec(config, shape["num_hidden_layers"])
+    spec = read_draft_head_spec(config, shape["num_hidden_layers"])
     names, tensors = head_tensor_names(spec, SPECULATORS_PREFIX), {}
-    for tensor in HeadLayout(spec, PRECISIONS["bf16"]).distinct_tensors:
+    for tensor in DraftHeadLayout(spec, PRECISIONS["bf16"]).distinct_tensors:
         values = torch.randn(tensor.shape, device=device) * 0.02 + (len(tensor.shape) == 1)
-        tensors[Locator(spec, names).place(tensor).name] = values.bfloat16().cpu()
+        tensors[Locator(spec, names).slice_of(tensor).name] = values.bfloat16().cpu()
     save_file(tensors | {"d2t": torch.zeros(outputs, dtype=torch.int64)}, folder / WEIGHTS)
 
 

@@ -90,7 +90,7 @@ def main() -> None:
         reference = options.reference or Path(folder, "bf16.npy")
 
         def run(python: str, setting: str) -> Path:
-            command = [python, Path(__file__).parents[1], "divergence", *sys.argv[1:]]
+            command = [python, str(Path(__file__).parents[1]), "divergence", *sys.argv[1:]]
             subprocess.run([*command, "--record", setting, other], check=True)
             return other
 

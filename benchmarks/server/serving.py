@@ -11,7 +11,7 @@ from pathlib import Path
 
 from common.harness import listening
 from forerun import SamplingParams
-from forerun.bench.load import endless
+from forerun.bench.load import cycle_prompts
 from forerun.bench.remote import Remote
 from forerun.prompt_files.prompt_entries import PromptEntry, read_prompts
 from peers import llama_cpp
@@ -77,4 +77,4 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--requests", type=int, help="in a round; default: one for each client")
     options = parser.parse_args()
-    parts[options.part](endless(read_prompts(options.prompts)), options)
+    parts[options.part](cycle_prompts(read_prompts(options.prompts)), options)

@@ -52,7 +52,7 @@ def carry_out(task: Task, answer: Callable[[Query], Sequence[Event]]) -> str:
     options = RequestOptions(ignores_cache_hits=True)
     for _ in range(_MOST_TURNS):
         # Left free, the model reports a change that it has not made, or writes before it reads.
-        constraint = Constraint(must_call="write_file" not in steps, several_calls=False)
+        constraint = Constraint(must_call="write_file" not in steps, parallel_calls=False)
         query = Query(prompts=[messages], params=PARAMS, tools=TOOLS, splits_answer=True)
         events = answer(replace(query, constraint=constraint, options=options))
         calls = [event for event in events if isinstance(event, ToolCall)]

@@ -119,7 +119,7 @@ NB_MODULE(_native, module) {
            "matrices"_a, "vectors"_a, "layers"_a, "epsilon"_a, "embedding_scale"_a,
            "taps_final_norm"_a = true, "logit_cap"_a = 0, "streams"_a = nb::none());
 
-  nb::class_<RecurrentState>(module, "State")
+  nb::class_<RecurrentState>(module, "RecurrentState")
       .def_prop_ro("length", &RecurrentState::length)
       .def_prop_ro("recent", &RecurrentState::recent)
       .def("commit", &RecurrentState::commit)
@@ -139,7 +139,7 @@ NB_MODULE(_native, module) {
            "weights"_a, "lender"_a, "kernels"_a, "pool"_a, nb::keep_alive<1, 5>())
       .def("new_state", &OwnedModel::new_state, "length"_a = 0)
       .def("settle", &OwnedModel::settle)
-      .def("checkpoint", &OwnedModel::snapshot)
+      .def("snapshot", &OwnedModel::snapshot)
       .def("forward", &OwnedModel::forward, "segments"_a, "taps"_a = std::vector<int>(),
            "states"_a = nb::none(), "scored"_a = std::vector<int>(), "sequences"_a = nb::tuple())
       .def("store_context", &OwnedModel::store_context)
@@ -162,7 +162,7 @@ NB_MODULE(_native, module) {
         return StateShape{history_width, history_rows, matrix_floats, kv_heads, head_dim, window}
             .bytes();
       },
-      "trail_width"_a = 0, "trail_rows"_a = 0, "matrix_floats"_a = 0, "kv_heads"_a = 0,
+      "history_width"_a = 0, "history_rows"_a = 0, "matrix_floats"_a = 0, "kv_heads"_a = 0,
       "head_dim"_a = 0, "window"_a = 0);
   module.def("pack", pack_rows, "format"_a, "outputs"_a, "first"_a, "rows"_a,
              "packed"_a.noconvert(), "pool"_a);

@@ -135,7 +135,7 @@ class Weights:
         streams: _Streams | None = None,
     ) -> None: ...
 
-class State:
+class RecurrentState:
     """What one sequence's recurrent and sliding-window layers keep outside the KV pages."""
 
     @property
@@ -154,10 +154,10 @@ class Model:
     ) -> None: ...
     @overload
     def __init__(self, weights: Weights, lender: Model, kernels: str, pool: Pool) -> None: ...
-    def new_state(self, length: int = 0) -> State: ...
-    def settle(self, state: State, /) -> None:
+    def new_state(self, length: int = 0) -> RecurrentState: ...
+    def settle(self, state: RecurrentState, /) -> None:
         """Applies the committed tokens to the recurrent state now, as the next pass would."""
-    def checkpoint(self, state: State, back: int, /) -> State:
+    def snapshot(self, state: RecurrentState, back: int, /) -> RecurrentState:
         """Returns a settled copy of the recurrent state, without its last `back` tokens."""
     def forward(
         self,
@@ -165,7 +165,7 @@ class Model:
         taps: _Ints = (),
         states: _Floats | None = None,
         scored: _Ints = (),
-        sequences: Sequence[State] = (),
+        sequences: Sequence[RecurrentState] = (),
     ) -> tuple[_Floats, _Floats]:
         """Runs one pass, and returns the logits and the hidden states at the `taps`.
 
@@ -179,8 +179,8 @@ def supported_kernels() -> list[str]: ...
 def packed_bytes(format: Format, outputs: int, inputs: int, /) -> int: ...
 def kv_page_bytes(kv_heads: int, head_dim: int, quantised: bool = False) -> int: ...
 def state_bytes(
-    trail_width: int = 0,
-    trail_rows: int = 0,
+    history_width: int = 0,
+    history_rows: int = 0,
     matrix_floats: int = 0,
     kv_heads: int = 0,
     head_dim: int = 0,

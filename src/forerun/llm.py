@@ -6,7 +6,7 @@ import os
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeAlias, overload
 
-from forerun.chat.messages import Message, Prompt, is_conversation, is_one_prompt
+from forerun.chat.messages import Message, Prompt, is_conversation, is_single_prompt
 from forerun.chat.tools.call_syntax import Tool
 from forerun.config import DEFAULT_MODEL, DraftChoice, parse_config
 from forerun.engine.blocking_driver import BlockingDriver
@@ -16,7 +16,7 @@ from forerun.errors import InputError
 from forerun.runtime.runtime import Runtime, load_runtime
 from forerun.sampling.params import SamplingParams
 from forerun.utils.checks import refuse
-from forerun.utils.progress import late_progress_bar
+from forerun.utils.progress import delayed_progress_bar
 
 _Tools: TypeAlias = Sequence[Tool] | None
 _ToolChoice: TypeAlias = Literal["auto", "none", "required"] | Mapping[str, Any]
@@ -155,7 +155,7 @@ class LLM:
         requests = self._batch(prompt, params, raw, tools, tool_choice)
         last_chunks, shown = [], progress and len(requests) > 1
         with (
-            late_progress_bar(f"{len(requests)} answers", len(requests), shown) as show,
+            delayed_progress_bar(f"{len(requests)} answers", len(requests), shown) as show,
             contextlib.closing(self._driver.run(requests)) as chunks,
         ):
             for chunk in chunks:
@@ -246,7 +246,7 @@ class LLM:
                 yield chunk
 
     def _batch(self, prompt: Any, params: _BatchParams, *options: Any) -> list[Request]:
-        prompts = [prompt] if is_one_prompt(prompt) else prompt
+        prompts = [prompt] if is_single_prompt(prompt) else prompt
         all_params = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(all_params) != len(prompts):
             raise InputError(
@@ -272,4 +272,4 @@ def _collect_completions(
     for chunk in last_chunks:
         assert chunk.completion
         (answers[-1].others if chunk.index else answers).append(chunk.completion)
-    return answers[0] if is_one_prompt(prompt) else answers
+    return answers[0] if is_single_prompt(prompt) else answers

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from forerun import ForerunError, SamplingParams
 from forerun.backends.host_result import HostResult
-from forerun.backends.pass_result import Lottery, Scoring
+from forerun.backends.pass_result import RowSampler, Scoring
 from forerun.backends.pytorch import device_scores
 from forerun.backends.pytorch.device_result import DeviceResult
 from forerun.backends.triton import ranking
@@ -59,10 +59,10 @@ def test_rows_with_different_options_are_answered_together(both, each, width):
         for row, one in zip([6, 0, 3, 1, 4], each, strict=False)
     }
     host, device = (result.resized(width) for result in both(logits))
-    lotteries = {row: Lottery(scorer, lambda: 0.37) for row, scorer in scorers.items()}
+    row_samplers = {row: RowSampler(scorer, lambda: 0.37) for row, scorer in scorers.items()}
     ranks, draws, logprobs = zip(
         *(
-            (r.rank(scorers, 4), r.draw(lotteries), r.logprobs(dict.fromkeys(scorers, 7), 6))
+            (r.rank(scorers, 4), r.draw(row_samplers), r.logprobs(dict.fromkeys(scorers, 7), 6))
             for r in (host, device)
         ),
         strict=True,
@@ -102,9 +102,9 @@ def test_rejection_on_the_device_gives_the_targets_distribution():
     drafter, target = (
         DeviceResult(torch.tensor([one] * len(rows), device=DEVICE).log()) for one in (q, p)
     )
-    lottery = Lottery(lambda width: Scoring(temperature=1), np.random.default_rng(0).random)
-    draw = drafter.draw(dict.fromkeys(rows, lottery))
-    judged = target.judge({row: (lottery, draw(row)) for row in rows})
+    row_sampler = RowSampler(lambda width: Scoring(temperature=1), np.random.default_rng(0).random)
+    draw = drafter.draw(dict.fromkeys(rows, row_sampler))
+    judged = target.judge({row: (row_sampler, draw(row)) for row in rows})
     tokens = [judged(row) for row in rows]
     # Four standard errors.
     assert np.bincount(tokens, minlength=4) / len(rows) == pytest.approx(p, abs=0.015)

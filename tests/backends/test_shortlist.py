@@ -7,7 +7,7 @@ from forerun import _native
 from forerun.backends.native.shortlist import rough_head_bytes
 from forerun.config import parse_config, parse_drafters
 from forerun.runtime.loaders.base import MemoryPlan
-from forerun.runtime.loaders.native_loaders import NativeDraftLoader
+from forerun.runtime.loaders.native_loaders import NativeDraftModelLoader
 from forerun.runtime.model import Model
 from forerun.runtime.runtime import load_runtime
 from forerun.weights.packed.layout import PRECISIONS, Layout, Precision
@@ -17,7 +17,7 @@ TEXT = "The river rises in the northern hills, and runs for 412 kilometres befor
 
 def test_the_highest_logits_are_those_of_the_whole_matrix():
     model = Model.open(SMALL)
-    loader, tokens = NativeDraftLoader(model, PRECISIONS["q4"]), model.tokenizer.encode(TEXT)
+    loader, tokens = NativeDraftModelLoader(model, PRECISIONS["q4"]), model.tokenizer.encode(TEXT)
     ours = logits_of(loader.load(MemoryPlan(256, 8), _native.Pool(2)), tokens, chunk=1)
     whole = logits_of(backend_for(SMALL, "q4"), tokens)
     best = np.argsort(whole)[:, -2:]

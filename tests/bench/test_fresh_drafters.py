@@ -47,13 +47,13 @@ def test_a_prompt_that_comes_again_is_not_guessed_from_memory(tiny, measurement,
 
 @MEASUREMENTS
 def test_a_draft_model_reads_every_prompt(tiny, tiny_sibling, monkeypatch, measurement):
-    backlogs, meet = {}, DraftRunner.meet
+    backlogs, track = {}, DraftRunner.track
 
     def watched(runner, sequence):
-        meet(runner, sequence)
+        track(runner, sequence)
         backlogs.setdefault(sequence, runner.backlog(sequence) - len(sequence.tokens))
 
-    monkeypatch.setattr(DraftRunner, "meet", watched)
+    monkeypatch.setattr(DraftRunner, "track", watched)
     measurement(Loaded(tiny, draft=tiny_sibling, draft_tokens=2))
     assert list(backlogs.values())[-REPEATS:] == [0] * REPEATS
 

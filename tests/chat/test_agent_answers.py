@@ -153,7 +153,7 @@ def test_a_strict_tool_is_called_only_where_its_grammar_has_held():
 
 def streamed(written, syntax, size=3, reason="stop"):
     """Each call's name and pieces, as a client gathers them, and the whole calls."""
-    parser = AnswerParser(AnswerFormat(syntax, several_calls=True, previews=True), known(TOOLS))
+    parser = AnswerParser(AnswerFormat(syntax, parallel_calls=True, previews=True), known(TOOLS))
     chunks = [
         *(chunk(written[at : at + size]) for at in range(0, len(written), size)),
         chunk("", reason),

@@ -13,7 +13,7 @@ PARAMS = SamplingParams(max_tokens=8)
 def conversation_of(chat, context, turns):
     conversation = Conversation(chat, context, PARAMS, "S")
     for _ in range(turns):
-        conversation.note_answer("q", {"role": "assistant", "content": "a"})
+        conversation.add_turn("q", {"role": "assistant", "content": "a"})
     return conversation
 
 

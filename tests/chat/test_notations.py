@@ -71,7 +71,7 @@ arguments = st.fixed_dictionaries(
 def chat_of(family):
     encoder = encoder_of(family)
     size, end = len(encoder.tokenizer.vocabulary), encoder.tokenizer.end_token
-    sizes = {"vocabulary": size, "context": 9999, "longest_context": 9999}
+    sizes = {"vocabulary": size, "context": 9999, "max_context": 9999}
     return ChatProcessor(encoder, **sizes, end_tokens=frozenset([end]), defaults=SamplingParams())
 
 

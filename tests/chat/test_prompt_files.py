@@ -4,8 +4,8 @@ import json
 import pytest
 
 from forerun import ForerunError
-from forerun.bench.comparison import BUILT_IN
-from forerun.prompt_files.prompt_entries import in_turn, read_prompts
+from forerun.bench.comparison import BUILT_IN_PROMPTS
+from forerun.prompt_files.prompt_entries import interleave_categories, read_prompts
 from forerun.utils.files import read_lines, read_stream
 
 USER = {"role": "user", "content": "añ\u2028b"}
@@ -95,10 +95,12 @@ def test_a_missing_file(tmp_path):
 
 
 def test_any_first_few_cover_the_categories():
-    entries = sorted(read_prompts(BUILT_IN), key=lambda entry: entry.category)
+    entries = sorted(read_prompts(BUILT_IN_PROMPTS), key=lambda entry: entry.category)
     categories = {entry.category for entry in entries}
-    assert {entry.category for entry in in_turn(entries)[: len(categories)]} == categories
-    assert len(in_turn(entries)) == len(entries)
+    assert {
+        entry.category for entry in interleave_categories(entries)[: len(categories)]
+    } == categories
+    assert len(interleave_categories(entries)) == len(entries)
 
 
 @pytest.mark.parametrize("content", [None, ""])

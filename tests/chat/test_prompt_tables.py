@@ -49,7 +49,7 @@ def test_tables_that_were_joined(read):
 
 
 def test_a_row_is_known_by_the_line_where_it_starts(read):
-    assert [entry.place[-6:] for entry in read("sep=,\n" + TABLE)] == ["line 3", "line 8"]
+    assert [entry.location[-6:] for entry in read("sep=,\n" + TABLE)] == ["line 3", "line 8"]
 
 
 @pytest.mark.parametrize(

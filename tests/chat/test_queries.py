@@ -57,7 +57,7 @@ def test_an_answer_comes_apart_only_if_that_is_asked_for(events):
 def test_constraints_are_enforced(events):
     text, end = events('{"ok": true}, and more', constraint=Constraint(schema=OK))
     assert (json.loads(text.text), end) == ({"ok": True}, End("stop"))
-    one_call = Constraint(must_call=True, several_calls=False)
+    one_call = Constraint(must_call=True, parallel_calls=False)
     *_, call, end = events(
         "<think>Hm.</think>No call.", tools=TOOLS[1:], constraint=one_call, splits_answer=True
     )

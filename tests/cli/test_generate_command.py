@@ -19,7 +19,7 @@ from checkpoints import SMALL, TEMPLATE, make_checkpoint
 from forerun import LLM, SamplingParams
 from forerun.cli.app import run
 from forerun.cli.statistics import statistics_line
-from forerun.cli.terminal import harmless
+from forerun.cli.terminal import escape_controls
 from forerun.utils import progress
 from loaded import Loaded
 
@@ -118,7 +118,7 @@ def test_bad_input_is_one_line(generate, arguments, reason):
 
 
 def test_a_models_text_cannot_steer_a_terminal():
-    assert harmless("a\x1b[2J\r\n\t森\x9b") == "a\\x1b[2J\\r\n\t森\\x9b"
+    assert escape_controls("a\x1b[2J\r\n\t森\x9b") == "a\\x1b[2J\\r\n\t森\\x9b"
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -300,7 +300,7 @@ def test_a_terminal_shows_bars_for_loading_and_for_the_prompt(roomy, generate, m
     arguments = "word " * 60, "-m", str(roomy)
     _, expected, err = generate(*arguments)
     assert "reading" not in err
-    monkeypatch.setattr(progress, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(progress, "_BAR_DELAY_SECONDS", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "200")

@@ -36,7 +36,7 @@ TEXT = "".join(random.Random(0).choices("abc def", k=1100))
 @pytest.fixture
 def short_counts(monkeypatch):
     """The families' checkpoints have short contexts."""
-    monkeypatch.setattr(draft, "_SHORTEST_STORED", 40)
+    monkeypatch.setattr(draft, "_MIN_STORED_TOKENS", 40)
 
 
 def ask(model, prompt=LONG, params=SEEDED, disk_cache="auto", **options):
@@ -77,7 +77,7 @@ def test_a_hit_changes_no_bit(checkpoint_of, family):
 def test_any_texts_damage_and_caps_give_the_plain_answers(checkpoint_of, family, monkeypatch):
     model = checkpoint_of(family)
     plain = LLM(model, draft="none")
-    monkeypatch.setattr(disk_prefixes, "_BYTES_AT_ONCE", 1)
+    monkeypatch.setattr(disk_prefixes, "_MAX_READ_BYTES", 1)
     prompts = st.tuples(st.integers(1, 200), st.integers(0, 2)).map(
         lambda pair: LONG[: pair[0]] + random_tokens(20, pair[1])
     )
@@ -313,7 +313,7 @@ def test_a_head_finds_the_targets_states(tmp_path):
 
 def test_running_answers_go_on_while_a_prefix_is_loaded(roomy, monkeypatch):
     ask(roomy)
-    monkeypatch.setattr(disk_prefixes, "_BYTES_AT_ONCE", 1)
+    monkeypatch.setattr(disk_prefixes, "_MAX_READ_BYTES", 1)
     llm = Loaded(roomy, draft="none", disk_cache=True)
     running, loading, cancelled = (
         llm.runtime.chat.request(one, SEEDED) for one in ([1], LONG, LONG)

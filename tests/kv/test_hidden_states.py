@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forerun.backends.pytorch.device_states import DeviceStates
-from forerun.backends.segments import Segment, TokenTree, keep_states
+from forerun.backends.pytorch.device_hidden_states import DeviceHiddenStates
+from forerun.backends.segments import Segment, TokenTree, store_hidden_states
 from forerun.kv.hidden_states import Span
 from forerun.kv.manager import KvManager
 from forerun.kv.pages import PagePool
@@ -16,7 +16,7 @@ both_stores = pytest.mark.parametrize("in_torch", [False, True])
 
 
 def manager(in_torch):
-    store = DeviceStates(2, 128, 2, torch.device("cpu")) if in_torch else None
+    store = DeviceHiddenStates(2, 128, 2, torch.device("cpu")) if in_torch else None
     return KvManager(PagePool(32, 4), lambda pairs: None, store)
 
 
@@ -26,8 +26,8 @@ def run(kv, count, kept=None):
     kv.reserve("s", start + count)
     if taps := kv.hidden.taps:
         states = np.float32([[(tap, start + node) for tap in taps] for node in range(count)])
-        states = torch.tensor(states) if isinstance(kv.hidden.store, DeviceStates) else states
-        keep_states(kv, [Segment("s", TokenTree.chain([0] * count), 0)], states)
+        states = torch.tensor(states) if isinstance(kv.hidden.store, DeviceHiddenStates) else states
+        store_hidden_states(kv, [Segment("s", TokenTree.chain([0] * count), 0)], states)
     kv.commit("s", range(count) if kept is None else kept)
 
 

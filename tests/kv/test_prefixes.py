@@ -75,7 +75,7 @@ def test_requests_that_arrive_together_read_their_common_opening_once():
 
 
 def test_the_least_recently_used_text_is_forgotten_from_its_end():
-    backend = ScriptedBackend(hashed, pages=100, most_idle=10)
+    backend = ScriptedBackend(hashed, pages=100, max_idle=10)
     model = Scripted(backend, ScriptedBackend(mostly_right, cost=cheap))
     old, used, new = ([first, *spread(15)] for first in range(3))
     for prompt in (used, old, used, new):
@@ -110,7 +110,7 @@ def test_a_salt_parts_the_prefixes_of_both_models():
 
 
 def test_a_scope_is_forgotten_with_its_last_page():
-    backend = ScriptedBackend(hashed, pages=100, most_idle=10)
+    backend = ScriptedBackend(hashed, pages=100, max_idle=10)
     model = Scripted(backend)
     for salt in range(50):
         for length in (2, 8):  # the second replaces the first's only page

@@ -105,7 +105,7 @@ def test_q4_is_the_reference_on_the_same_rounded_weights(tiny):
     for role, tensor in backend.weights.layout.tensors.items():
         if tensor.format is not None:
             rounded = torch.tensor(backend.weights.matrix(role).unpack())
-            model.get_parameter(weights.place(tensor).name).data = rounded
+            model.get_parameter(weights.locate(tensor).name).data = rounded
     tokens = random_tokens(100)
     # Only the activations' rounding to eight bits is left.
     assert relative_error(logits_of(backend, tokens), reference_logits(model, tokens)) < 0.03

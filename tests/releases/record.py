@@ -103,7 +103,10 @@ def main():
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
     Path(sys.argv[1]).mkdir()
     os.chdir(sys.argv[1])
-    os.environ |= {"HF_HUB_CACHE": "hub", "FORERUN_CACHE": "packed", }
+    os.environ |= {
+        "HF_HUB_CACHE": "hub",
+        "FORERUN_CACHE": "packed",
+    }
     os.environ["XDG_STATE_HOME"] = os.path.abspath("state")
     record_model()
     record_training()

@@ -19,7 +19,7 @@ from forerun.config import parse_config
 from forerun.runtime.runtime import load_runtime
 from forerun.server.apis.api_errors import api_error_for, blaming
 from forerun.server.apis.endpoints import ENDPOINTS
-from forerun.server.apis.exchange import ServedModel
+from forerun.server.apis.wire_format import ServedModel
 from forerun.server.preparation import Preparation
 from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, serving, user
 from tools import AS_OK, as_schema

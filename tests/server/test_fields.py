@@ -14,7 +14,7 @@ from openai.types.chat import completion_create_params as chat_params
 
 from forerun import LLM, SamplingParams
 from forerun.server.apis.openai.bodies import ChatBody, CompletionBody
-from forerun.server.apis.openai.fields import FIELDS, Fate
+from forerun.server.apis.openai.fields import FIELDS, FieldOutcome
 from serving import CHAT, COMPLETIONS, serving, user
 from tools import OK, TOOLS, as_schema
 
@@ -29,8 +29,8 @@ def server(roomy):
         yield server
 
 
-def names(fate):
-    return [name for name, rule in FIELDS.items() if rule.fate is fate]
+def names(outcome):
+    return [name for name, rule in FIELDS.items() if rule.outcome is outcome]
 
 
 def ask(server, path=CHAT, **fields):
@@ -43,21 +43,24 @@ def ask(server, path=CHAT, **fields):
 def test_the_table_has_every_field_of_the_official_client_and_of_our_bodies():
     for module in (chat_params, text_params):
         assert module.CompletionCreateParamsStreaming.__annotations__.keys() <= FIELDS.keys()
-    assert set(names(Fate.APPLIED)) == {*ChatBody.model_fields, *CompletionBody.model_fields}
+    assert set(names(FieldOutcome.APPLIED)) == {
+        *ChatBody.model_fields,
+        *CompletionBody.model_fields,
+    }
 
 
 def test_the_docs_list_what_is_refused_and_what_is_named():
     page = (Path(__file__).parents[2] / "docs" / "requests.md").read_text()
     listed = set(re.findall(r"`(\w+)[`.:]", page))
-    assert set(FIELDS) - set(names(Fate.HARMLESS)) - listed == set()
+    assert set(FIELDS) - set(names(FieldOutcome.HARMLESS)) - listed == set()
 
 
 def test_each_field_is_refused_or_named_as_the_table_says(server):
     plain = ask(server)
-    for name in names(Fate.REFUSED):
+    for name in names(FieldOutcome.REFUSED):
         status, _, body = ask(server, **{name: 7})
         assert (status, body["error"]["param"]) == (400, name)
-    for name in names(Fate.NAMED):
+    for name in names(FieldOutcome.IGNORED):
         assert ask(server, **{name: 7}) == (200, name, plain[2])
         assert f"ignored: {name}\n" in server.log
     assert ask(server, COMPLETIONS, think=True, mirostat=2)[:2] == (200, "mirostat, think")
@@ -66,8 +69,11 @@ def test_each_field_is_refused_or_named_as_the_table_says(server):
 
 
 def test_neutral_harmless_and_unknown_fields_change_nothing(server):
-    quiet = {name: FIELDS[name].neutral[0] for name in names(Fate.REFUSED) + names(Fate.NAMED)}
-    quiet |= dict.fromkeys([*names(Fate.HARMLESS), "unheard_of"], 7)
+    quiet = {
+        name: FIELDS[name].neutral[0]
+        for name in names(FieldOutcome.REFUSED) + names(FieldOutcome.IGNORED)
+    }
+    quiet |= dict.fromkeys([*names(FieldOutcome.HARMLESS), "unheard_of"], 7)
     quiet |= {"grammar": "", "guided_choice": [], "stop_token_ids": [], "repeat_penalty": 1.0}
     quiet |= {"n_predict": -1, "top_k": -1, "min_tokens": 0, "reasoning_budget_tokens": -1}
     assert ask(server, **quiet) == ask(server) == (200, None, ask(server)[2])

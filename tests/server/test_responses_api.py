@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from openai.types.responses import Response, ResponseStreamEvent
 
 from forerun.server.affinity import conversation_key
-from forerun.server.apis.response_store import ResponseStore, Stored
+from forerun.server.apis.response_store import ResponseStore, StoredResponse
 from serving import PARROT, RESPONSES, named_events, serving, user
 from tools import ADD, NEG, TOOLS
 
@@ -144,11 +144,11 @@ def test_a_chain_keeps_its_turns_and_its_replica_but_not_its_instructions(server
 
 @given(st.lists(st.tuples(st.integers(0, 60), st.integers(0, 20))))
 def test_the_store_keeps_the_most_recently_used_that_fit(steps):
-    store, used = ResponseStore(most_responses=4, most_bytes=100), []
+    store, used = ResponseStore(max_responses=4, max_bytes=100), []
     for number, (size, recalled) in enumerate(steps):
         used.sort(key=lambda one, id=str(recalled): one.id == id)
         store.recall([str(recalled)])
-        used.append(Stored(str(number), b"", bytes(size)))
+        used.append(StoredResponse(str(number), b"", bytes(size)))
         store.add(used[-1])
         while len(used) > 4 or sum(one.size for one in used) > 100:
             del used[0]

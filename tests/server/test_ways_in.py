@@ -14,7 +14,7 @@ from forerun import LLM, SamplingParams
 from forerun.cli.app import run
 from forerun.server.apis.api_errors import ApiError
 from forerun.server.apis.endpoints import ENDPOINTS
-from forerun.server.apis.exchange import ServedModel
+from forerun.server.apis.wire_format import ServedModel
 from loaded import Loaded
 from serving import COMPLETIONS, PARROT, serving, user
 from tools import tool

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from forerun.speculation.answer_index import (
     CAPACITY,
-    ENDINGS,
-    LEAD_IN,
-    LONGEST_MATCH,
-    PLACES,
+    LEAD_IN_TOKENS,
+    MAX_MATCH_TOKENS,
+    MAX_OCCURRENCES,
+    NGRAM_SIZES,
     AnswerIndex,
 )
 
@@ -26,14 +26,14 @@ def texts(fewest):
 def naive_matches(ring, capacity, scope, text):
     """`ring` has a token for each place, and the scope if that is part of an answer."""
     tokens, oldest, found = [token for token, *_ in ring], max(len(ring) - capacity, 1), {}
-    for size in (size for size in ENDINGS if size <= len(text)):
+    for size in (size for size in NGRAM_SIZES if size <= len(text)):
         places = [
             place
             for place in range(oldest + size, len(ring))
             if ring[place][1:] == (scope,) and tokens[place - size : place] == text[-size:]
         ]
-        for place in places[-PLACES:]:
-            lengths = range(1, min(place - oldest, len(text), LONGEST_MATCH) + 1)
+        for place in places[-MAX_OCCURRENCES:]:
+            lengths = range(1, min(place - oldest, len(text), MAX_MATCH_TOKENS) + 1)
             found[place] = max(n for n in lengths if tokens[place - n : place] == text[-n:])
     return found
 
@@ -47,17 +47,17 @@ def test_it_finds_what_a_naive_search_of_the_scope_finds(capacity, answers):
     index, ring = AnswerIndex(capacity), [(None,)]
     for scope, prompt, answer, read in answers:
         index.add(scope, prompt + answer, len(prompt))
-        index.read(read)
-        ring += [(None,), *((token,) for token in prompt[-LEAD_IN:])]
+        index.index_pending(read)
+        ring += [(None,), *((token,) for token in prompt[-LEAD_IN_TOKENS:])]
         ring += [*((token, scope) for token in answer), (None,)]
-    index.read(capacity)
+    index.index_pending(capacity)
     tokens = [token for token, *_ in ring]
     for scope, prompt, answer, _ in answers:
         for text in (prompt, prompt + answer[:-1]):
             matches = index.matches(scope, text)
             assert matches == naive_matches(ring, capacity, scope, text)
             for place in matches:
-                assert index.run(place, 9) == tokens[place : tokens.index(None, place)][:9]
+                assert index.continuation(place, 9) == tokens[place : tokens.index(None, place)][:9]
 
 
 def test_a_long_answer_is_indexed_a_little_at_a_time_and_only_its_end_is_kept():
@@ -65,7 +65,7 @@ def test_a_long_answer_is_indexed_a_little_at_a_time_and_only_its_end_is_kept():
     index.add(None, answer, 1)
     found = []
     for _ in range(10):
-        index.read(100)
+        index.index_pending(100)
         found.append(sum(bool(index.matches(None, answer[:end])) for end in range(50, 5000, 100)))
     assert found == list(range(1, 11))
 
@@ -79,7 +79,7 @@ def test_memory_is_as_stated_and_does_not_grow_with_answers_or_scopes():
         index, sizes = AnswerIndex(256), []
         for number in range(400):
             index.add(f"{number:1000}", luck.choices(range(50_000), k=20), 5)
-            index.read(100)
+            index.index_pending(100)
             if number in (20, 399):
                 gc.collect()  # it empties the interpreter's free lists
                 ours = tracemalloc.take_snapshot().filter_traces([own_code])

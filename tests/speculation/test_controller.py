@@ -85,7 +85,7 @@ def test_probes_get_their_share_of_the_time_and_cost_under_two_percent(step, res
             probes[-1] += step
     # Each round saves its share. A probe wastes at most one round's, and the last savings may not
     # yet pay for another.
-    least = ProbeSchedule.SHARE * (rounds - len(probes)) - max(probes)
+    least = ProbeSchedule.TIME_SHARE * (rounds - len(probes)) - max(probes)
     assert 0 < least <= sum(probes) < 0.02 * rounds
 
 
@@ -164,11 +164,11 @@ def test_trust_goes_in_a_few_misses_survives_bad_luck_and_returns_in_a_few_hits(
 
 def test_savings_do_not_outlast_their_request():
     def rounds_at_a_loss(budget):
-        return next(n for n in range(999) if not budget.begin_round() or budget.book(-0.05))
+        return next(n for n in range(999) if not budget.begin_round() or budget.record(-0.05))
 
     going_on, ended = OverheadBudget(), OverheadBudget()
-    going_on.book(10)
-    ended.book(10)
+    going_on.record(10)
+    ended.record(10)
     ended.end_request()
     assert rounds_at_a_loss(ended) == rounds_at_a_loss(OverheadBudget())
     assert rounds_at_a_loss(going_on) > 10 * rounds_at_a_loss(OverheadBudget())

@@ -124,7 +124,7 @@ def test_an_earlier_answer_is_not_counted_as_a_prediction():
     model.run([0], max_tokens=22)
     request = model.request([1], prediction=ids("z"), max_tokens=22)
     assert guessed(model.driver.run([request])) > 10
-    assert request.counts.predicted_well == 0
+    assert request.counts.predicted_accepted == 0
 
 
 def test_a_fixed_chain_comes_from_the_longer_match():
@@ -147,7 +147,7 @@ def test_a_preempted_answer_is_indexed_once():
     list(model.driver.run(requests))
     assert model.engine.state().preemptions > 0
     index = model.proposers[1].index
-    index.read(1000)
+    index.index_pending(1000)
     for tokens in (request.sequence.tokens for request in requests):
         assert {len(index.matches(None, tokens[:end])) for end in range(2, 37)} == {1}
 
@@ -166,7 +166,7 @@ def test_matches_that_lead_nowhere_get_next_to_no_rows():
 
 
 def test_endless_salts_leave_the_recycling_table_bounded(monkeypatch):
-    monkeypatch.setattr(recycling, "MOST_ENTRIES", 30)
+    monkeypatch.setattr(recycling, "MAX_ENTRIES", 30)
     model = speaker([OPENING], proposers=[RecyclingProposer()])
     for salt in range(20):
         model.run([0], max_tokens=12, cache_salt=str(salt))

@@ -23,7 +23,7 @@ def known(tools):
 
 def events_of(pieces, syntax, thinking="no", reason="stop", tools=TOOLS):
     """Deltas that follow each other are joined, as a client joins them."""
-    format = AnswerFormat(syntax=syntax, several_calls=True, thinking=thinking)
+    format = AnswerFormat(syntax=syntax, parallel_calls=True, thinking=thinking)
     parser, events = AnswerParser(format, known(tools)), []
     *earlier, last = pieces
     for one in (*map(chunk, earlier), chunk(last, reason)):

@@ -140,7 +140,7 @@ class BlockReference:
 def watch_blocks(llm):
     """Lists the text, the path, the logits and the confidence of each node that gets guesses."""
     proposer, seen, rows = llm.engine.speculator.proposers[-1], [], []
-    successors, after = proposer._successors, proposer.runner.backend.after
+    successors, after = proposer._successors, proposer.runner.backend.logits_after
 
     def keeping(*arguments):
         result, confidences = after(*arguments)
@@ -152,7 +152,7 @@ def watch_blocks(llm):
             seen.append((list(one.draft.sequence.tokens), one.draft.path(one.node), *rows[row]))
             yield one
 
-    proposer._successors, proposer.runner.backend.after = noting, keeping
+    proposer._successors, proposer.runner.backend.logits_after = noting, keeping
     return seen
 
 

@@ -2,12 +2,15 @@
 
 import struct
 
-from forerun.weights.gguf.header import KINDS
+from forerun.weights.gguf.header import GGML_TYPES
 
 
 def tensor_table(stored):
     """Where the tensors' data begin, and the entries that `header_bytes` takes."""
-    start, numbers = min(one.offset for one in stored.values()), {k: n for n, k in KINDS.items()}
+    start, numbers = (
+        min(one.offset for one in stored.values()),
+        {k: n for n, k in GGML_TYPES.items()},
+    )
     return start, {
         name: [*one.shape[::-1], numbers[one.kind], one.offset - start]
         for name, one in stored.items()

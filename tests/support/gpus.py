@@ -28,8 +28,8 @@ def hurry_the_interpreter(patch, checks=False):
     """It takes milliseconds for each row, so it gets few sizes, and a self-check only if asked."""
     if DEVICE == "cpu":
         for owner in (graphs, triton_head):
-            patch(owner, "SIZES", (1, 4))
-        for owner in (triton_backend.TritonBackend, triton_head.TritonHead):
+            patch(owner, "PADDED_SIZES", (1, 4))
+        for owner in (triton_backend.TritonBackend, triton_head.TritonDraftHead):
             patch(owner, "padded_sizes", (1, 4))
         patch(self_check, "TILES", self_check.TILES[:1])
         if not checks:

@@ -2,7 +2,7 @@
 
 import weakref
 
-from forerun.chat.messages import is_one_prompt
+from forerun.chat.messages import is_single_prompt
 from forerun.config import parse_config
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.runtime.placement import place_target
@@ -34,11 +34,11 @@ class Loaded:
         return self.driver.run([self.runtime.chat.request(prompt, params)])
 
     def generate(self, prompt, params=None):
-        prompts = [prompt] if is_one_prompt(prompt) else prompt
+        prompts = [prompt] if is_single_prompt(prompt) else prompt
         each = params if isinstance(params, list) else [params] * len(prompts)
         chunks = self.driver.run(list(map(self.runtime.chat.request, prompts, each)))
         answers = [chunk.completion for chunk in chunks if chunk.completion]
-        return answers[0] if is_one_prompt(prompt) else answers
+        return answers[0] if is_single_prompt(prompt) else answers
 
 
 def _charge(backend, cost):

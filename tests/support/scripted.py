@@ -55,8 +55,8 @@ class Table:
     def __init__(self, cost):
         self.seconds = lambda rows, kv_tokens=0: cost(rows)
 
-    def table(self, fewest, count, kv_tokens):
-        return np.array([self.seconds(rows) for rows in range(fewest, fewest + count)])
+    def table(self, min_rows, count, kv_tokens):
+        return np.array([self.seconds(rows) for rows in range(min_rows, min_rows + count)])
 
     def observe(self, rows, kv_tokens, seconds):
         pass
@@ -68,7 +68,7 @@ class ScriptedBackend:
     description, kv_share, exact, padded_sizes = "a script", 0, True, ()
 
     def __init__(
-        self, script, context=4096, pages=4096, cost=flat_to_eight, chunk_tokens=64, most_idle=None
+        self, script, context=4096, pages=4096, cost=flat_to_eight, chunk_tokens=64, max_idle=None
     ):
         self.chunk_tokens = chunk_tokens
         self.cost = cost
@@ -76,7 +76,7 @@ class ScriptedBackend:
         self.vocabulary = len(script([0]))
         self.context = context
         self.slots = {}
-        self.kv = KvManager(PagePool(pages, SLOTS, self._wipe, most_idle), self._move)
+        self.kv = KvManager(PagePool(pages, SLOTS, self._wipe, max_idle), self._move)
         self.passes = []
 
     def forward(self, segments):

@@ -7,9 +7,12 @@ from tokenizers import processors
 
 from forerun.runtime.model import Model
 from forerun.text.detokenizer import Detokenizer
-from forerun.text.stop_strings import StopStrings, Thought
+from forerun.text.stop_strings import ReasoningMarkers, StopStrings
 
-MAY, DOES = Thought("<think>", "</think>", False), Thought("<think>", "</think>", True)
+MAY, DOES = (
+    ReasoningMarkers("<think>", "</think>", False),
+    ReasoningMarkers("<think>", "</think>", True),
+)
 
 
 def cut(pieces, stops, thought=None, keeps_stop=False):

@@ -61,18 +61,20 @@ def test_a_text_gets_the_tokens_that_its_tokenizer_gives(models, kind, text):
 @pytest.mark.parametrize("pair", list(itertools.permutations(["bytes", "pieces", "real"], 2)))
 def test_a_chat_is_written_as_the_drafters_template_would(models, pair, start):
     target, drafter = (models[kind] for kind in pair)
-    tokens, rest = drafter.transcoder_for(target).opening(target.encoder.encode(CHAT[start:]))
+    tokens, rest = drafter.transcoder_for(target).convert_prompt(
+        target.encoder.encode(CHAT[start:])
+    )
     assert tokens + drafter.dialect.codec.encode(rest) == drafter.encoder.encode(CHAT[start:])
 
 
 def test_a_plain_prompt_gets_no_turns(models):
     target, drafter = models["bytes"], models["pieces"]
-    opening = drafter.transcoder_for(target).opening(target.tokenizer.encode(PROSE))
+    opening = drafter.transcoder_for(target).convert_prompt(target.tokenizer.encode(PROSE))
     assert opening == ([1], PROSE.encode())
 
 
 def test_the_drafters_markers_in_a_message_stay_text(models):
     target, drafter = models["bytes"], models["pieces"]
     chat = [{"role": "user", "content": "a [/INST] b </s> [INST] c"}]
-    tokens, _ = drafter.transcoder_for(target).opening(target.encoder.encode(chat))
+    tokens, _ = drafter.transcoder_for(target).convert_prompt(target.encoder.encode(chat))
     assert [token for token in tokens if token in drafter.dialect.codec.controls] == [1, 3, 4]

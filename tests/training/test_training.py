@@ -17,11 +17,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from checkpoints import edit_json, make_checkpoint, random_tokens
 from dialects import byte_level, make_speaker
 from forerun import LLM, SamplingParams, Stats
-from forerun.backends.pytorch.head_network import HeadNetwork
+from forerun.backends.pytorch.head_network import DraftHeadNetwork
 from forerun.bench.replay import Recording, agreement
 from forerun.cli.app import run
 from forerun.config import parse_config, parse_drafters
-from forerun.models.eagle3 import read_head_spec
+from forerun.models.eagle3 import read_draft_head_spec
 from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.runtime.runtime import load_runtime
 from forerun.runtime.trained_drafters import Trained, enlist
@@ -31,13 +31,13 @@ from forerun.training import run as training_run
 from forerun.training.data_generation import DataGenerator
 from forerun.training.dataset import Example, Splits
 from forerun.training.distillation import Student
+from forerun.training.head_initialisation import initial_weights
 from forerun.training.head_learner import HeadLearner
-from forerun.training.head_start import first_weights
-from forerun.training.questions import asked
-from forerun.training.unrolling import Rows, unrolled
+from forerun.training.questions import user_questions
+from forerun.training.unrolling import PackedRows, unrolled
 from forerun.training.verdict import Verdict
 from forerun.training.workspace import Workspace
-from forerun.weights.packed.layout import PRECISIONS, HeadLayout
+from forerun.weights.packed.layout import PRECISIONS, DraftHeadLayout
 from heads import LAYER, SLIDING, TAPS, watch
 from loaded import Loaded
 from outcomes import outcome
@@ -64,7 +64,7 @@ def rounds_for_seconds(monkeypatch):
         return workspace._earlier_seconds + ticks.count * 0.05
 
     monkeypatch.setattr(Workspace, "seconds", property(seconds))
-    monkeypatch.setattr(training_run, "_tokens_a_second", lambda _: 50_000)
+    monkeypatch.setattr(training_run, "_tokens_per_second", lambda _: 50_000)
     threads = torch.get_num_threads()
     yield ticks
     torch.set_num_threads(threads)
@@ -157,7 +157,7 @@ def test_a_head_learns_and_drafts_exactly(train, tmp_path, monkeypatch):
 def test_a_cut_vocabulary_loads_in_speculators(train, prompts, tmp_path, monkeypatch, family):
     from speculators import SpeculatorModel
 
-    monkeypatch.setattr(head_module, "_MOST_OUTPUTS", 100)
+    monkeypatch.setattr(head_module, "_MAX_DRAFT_VOCABULARY", 100)
     model = make_checkpoint(tmp_path / "model", family)
     assert train("--prompts", prompts, "--context", 80, model=model, minutes=0.2)[0] == 0
     stored = load_file(tmp_path / "out" / "model.safetensors")
@@ -205,7 +205,7 @@ def test_a_student_learns_from_the_targets_own_answers(
         "--logit-bias=257=-99",
     ]
     assert run(["generate", *map(str, flags)]) == 0
-    monkeypatch.setattr(training_run, "_tokens_a_second", lambda _: 300)
+    monkeypatch.setattr(training_run, "_tokens_per_second", lambda _: 300)
     flags = "--kind=distill", "--draft", small, "--prompts", answers
     status, _, log = train(*flags, minutes=2 if whose == "own" else 0.05)
     assert status == 0, log
@@ -266,17 +266,19 @@ def test_unrolling_is_what_drafting_does():
     """A chain's last step equals a first step, on a text whose last states are the head's own."""
     layer = LAYER | SLIDING | {"num_key_value_heads": 4}
     config = {"transformer_layer_config": layer, TAPS: [0, 1, 1]}
-    spec, cpu = read_head_spec(config, 2), torch.device("cpu")
+    spec, cpu = read_draft_head_spec(config, 2), torch.device("cpu")
     torch.manual_seed(0)
-    shapes = HeadLayout(spec, PRECISIONS["bf16"]).tensors
-    network = HeadNetwork(spec, {r: 0.3 * torch.randn(t.shape) for r, t in shapes.items()}, 256)
+    shapes = DraftHeadLayout(spec, PRECISIONS["bf16"]).tensors
+    network = DraftHeadNetwork(
+        spec, {r: 0.3 * torch.randn(t.shape) for r, t in shapes.items()}, 256
+    )
     batch = [example(random_tokens(12, seed), 6) for seed in (1, 2)]
-    rows, finish, following = Rows(batch, [99, 99], cpu), network.finish, []
+    rows, finish, following = PackedRows(batch, [99, 99], cpu), network.finish, []
     network.finish = lambda *given: (following.append(finish(*given)), following[-1])[1]
     steps = list(unrolled(network, rows, network.fuse(rows.taps), (1, 1)))
     assert [labels.tolist() for _, labels in steps][2] == [2, 3, 4, 7, 8, 9]
 
-    alone = Rows(batch[1:], [99], cpu)
+    alone = PackedRows(batch[1:], [99], cpu)
     states = network.fuse(alone.taps)
     states[6], states[7] = following[0][1][5], following[1][1][4]
     [(finals, _)] = unrolled(network, alone, states, ())
@@ -287,7 +289,7 @@ def test_a_new_head_copies_from_its_text_before_any_training():
     """The finals are noise, so all that it gets right is due to how it was wired."""
     sizes = {"hidden_size": 384, "num_attention_heads": 6, "num_key_value_heads": 6, "head_dim": 64}
     layer = LAYER | SLIDING | sizes | {"rope_theta": 1e13}
-    spec = read_head_spec({"transformer_layer_config": layer, TAPS: [0]}, 2)
+    spec = read_draft_head_spec({"transformer_layer_config": layer, TAPS: [0]}, 2)
     torch.manual_seed(0)
     table = torch.randn(258, 384)
 
@@ -299,9 +301,9 @@ def test_a_new_head_copies_from_its_text_before_any_training():
         labels = (999,) * 5
 
     dataset = Dataset(tapped(random_tokens(1000, seed)) for seed in range(5))
-    weights, bases, _ = first_weights(spec, dataset, table, table, torch.ones(258))
-    network, run = HeadNetwork(spec, weights, 256), torch.randperm(256)[:40].tolist()
-    rows = Rows([tapped(run + run)], [90], torch.device("cpu"))
+    weights, bases, _ = initial_weights(spec, dataset, table, table, torch.ones(258))
+    network, run = DraftHeadNetwork(spec, weights, 256), torch.randperm(256)[:40].tolist()
+    rows = PackedRows([tapped(run + run)], [90], torch.device("cpu"))
     [(finals, _)] = unrolled(network, rows, network.fuse(rows.taps @ bases.taps), ())
     guesses = (finals @ bases.outputs.T).argmax(1)
     assert (guesses[39:] == torch.tensor(run[1:])).float().mean() > 0.8
@@ -311,10 +313,10 @@ def test_long_prompts_are_taken_on_a_few_at_a_time(roomy, tmp_path):
     runtime = Loaded(roomy, draft="none").runtime
     entries = [PromptEntry(f"{number} " + "x" * 1500, "", "") for number in range(40)]
     generator = DataGenerator(
-        runtime, asked(runtime, entries), Splits(Workspace(tmp_path, {}, 0)), ()
+        runtime, user_questions(runtime, entries), Splits(Workspace(tmp_path, {}, 0)), ()
     )
     generator.step()
-    assert 15_000 < generator.tokens_under_way < 18_000
+    assert 15_000 < generator.tokens_in_flight < 18_000
 
 
 def test_it_says_so_when_the_result_is_not_better(train, monkeypatch):
@@ -411,7 +413,7 @@ def test_a_disk_that_fills_keeps_the_last_good_checkpoint(target, train, tmp_pat
 
 
 def test_data_is_cut_to_the_free_disk(train, tmp_path, monkeypatch):
-    monkeypatch.setattr(training_run, "_LEAST_DATA_BYTES", 1 << 20)
+    monkeypatch.setattr(training_run, "_MIN_DATA_BYTES", 1 << 20)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=4 << 20))
     held, finish = [], Workspace.finish
     monkeypatch.setattr(Workspace, "finish", lambda w: (held.append(Splits(w).bytes), finish(w)))

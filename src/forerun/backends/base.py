@@ -7,8 +7,8 @@ from forerun import _native
 from forerun.backends.pass_result import PassResult
 from forerun.backends.segments import Segment
 from forerun.kv.manager import KvManager
-from forerun.models.dflash import BlockSpec
-from forerun.models.eagle3 import HeadSpec
+from forerun.models.dflash import BlockDrafterSpec
+from forerun.models.eagle3 import DraftHeadSpec
 from forerun.utils.arrays import Array, Floats
 
 # Prompt tokens in one pass. Far past the point where a pass is compute-bound, while a chunk's
@@ -44,11 +44,11 @@ class TargetBackend(Backend, Protocol):
         """A float32 copy of the embedding table (role "embedding") or LM head (role "head")."""
 
 
-class HeadBackend(Backend, Protocol):
+class DraftHeadBackend(Backend, Protocol):
     """A loaded draft head, such as EAGLE-3. Its logits are over the target's vocabulary."""
 
     @property
-    def spec(self) -> HeadSpec: ...
+    def spec(self) -> DraftHeadSpec: ...
 
     def fuse(self, taps: Array) -> Array:
         """Combines each row of the target's tapped hidden states into one input hidden state."""
@@ -63,7 +63,7 @@ class HeadBackend(Backend, Protocol):
         """
 
 
-class BlockBackend(HeadBackend, Protocol):
+class BlockDrafterBackend(DraftHeadBackend, Protocol):
     """A loaded block drafter.
 
     With hidden `states`, `forward` only writes their KV, as context. Without them, each segment is
@@ -73,9 +73,9 @@ class BlockBackend(HeadBackend, Protocol):
     context_share: float  # the time for one row of context, as a fraction of a draft block's
 
     @property
-    def spec(self) -> BlockSpec: ...
+    def spec(self) -> BlockDrafterSpec: ...
 
-    def after(
+    def logits_after(
         self, blocks: PassResult, rows: Sequence[int], previous: Sequence[int]
     ) -> tuple[PassResult, list[float]]:
         """Finishes `rows` of a draft block's pass, each given the token before the one it drafts.

@@ -12,8 +12,8 @@ from forerun.backends.pass_result import (
     ByRow,
     Draw,
     Logprobs,
-    Lottery,
     Ranking,
+    RowSampler,
     Scorer,
     Scoring,
     check_allowed,
@@ -26,16 +26,16 @@ class HostResult:
     """A `PassResult` in numpy. Rows are scored lazily, since most of a tree is never reached."""
 
     def __init__(self, logits: Floats, states: Array = None) -> None:
-        self.logits, self.states = logits, states
+        self.logits, self.hidden_states = logits, states
 
     def wait(self) -> None:
         pass
 
     def resized(self, width: int) -> "HostResult":
         if (missing := width - self.logits.shape[1]) <= 0:
-            return HostResult(self.logits[:, :width], self.states)
+            return HostResult(self.logits[:, :width], self.hidden_states)
         padded = np.pad(self.logits, ((0, 0), (0, missing)), constant_values=-np.inf)
-        return HostResult(padded, self.states)
+        return HostResult(padded, self.hidden_states)
 
     def top_k(self, rows: Sequence[int], count: int) -> list[Ranking]:
         return [_native.top_k(self.logits[row], count) for row in rows]
@@ -52,7 +52,7 @@ class HostResult:
 
         return ranking
 
-    def draw(self, samplers: Mapping[int, Lottery]) -> ByRow[Draw]:
+    def draw(self, samplers: Mapping[int, RowSampler]) -> ByRow[Draw]:
         def drawn(row: int) -> Draw:
             q = self.distribution(row, samplers[row].scorer)
             token = _pick(q, samplers[row].uniform())
@@ -60,7 +60,7 @@ class HostResult:
 
         return drawn
 
-    def judge(self, guesses: Mapping[int, tuple[Lottery, Draw]]) -> ByRow[int]:
+    def judge(self, guesses: Mapping[int, tuple[RowSampler, Draw]]) -> ByRow[int]:
         def successor(row: int) -> int:
             (scorer, uniform), (guess, _, q) = guesses[row]
             q = q if isinstance(q, np.ndarray) else q.cpu().numpy()

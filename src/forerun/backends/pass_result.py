@@ -38,7 +38,7 @@ class Scoring(NamedTuple):
 Scorer: TypeAlias = Callable[[int], Scoring]
 
 
-class Lottery(NamedTuple):
+class RowSampler(NamedTuple):
     """How to sample one row: its scorer, and an RNG independent of the shared Gumbel noise."""
 
     scorer: Scorer
@@ -74,7 +74,7 @@ class PassResult(Protocol):
         """[rows, vocabulary] of float32. The caller must not change them."""
 
     @property
-    def states(self) -> Array:
+    def hidden_states(self) -> Array:
         """For a draft head: the hidden state that each row passes to its children."""
 
     def wait(self) -> None:
@@ -89,10 +89,10 @@ class PassResult(Protocol):
     def rank(self, scorers: Mapping[int, Scorer], count: int) -> ByRow[Ranking]:
         """Each row's `count` best tokens by score plus noise. The first is the sampled token."""
 
-    def draw(self, samplers: Mapping[int, Lottery]) -> ByRow[Draw]:
+    def draw(self, samplers: Mapping[int, RowSampler]) -> ByRow[Draw]:
         """Samples a token for each row from the softmax of its scores."""
 
-    def judge(self, guesses: Mapping[int, tuple[Lottery, Draw]]) -> ByRow[int]:
+    def judge(self, guesses: Mapping[int, tuple[RowSampler, Draw]]) -> ByRow[int]:
         """Verifies each row's draft token x, drawn from q, by rejection sampling.
 
         Gives x with probability min(1, p(x) / q(x)), or else a draw from max(p - q, 0). The first

@@ -69,7 +69,7 @@ def mark_hidden_states(kv: KvManager, segments: Sequence[Segment]) -> list[Span]
     return spans
 
 
-def keep_states(kv: KvManager, segments: Sequence[Segment], states: Array) -> None:
+def store_hidden_states(kv: KvManager, segments: Sequence[Segment], states: Array) -> None:
     """Stores a pass's hidden states, of shape [rows, taps, width]."""
     spans = mark_hidden_states(kv, segments)
     by_span = (kv.pool.slots(kv.pages(sequence), positions) for sequence, positions in spans)

@@ -17,7 +17,7 @@ from forerun.sampling.params import SamplingParams
 
 # The version of the JSON that `bench` and `check` print.
 FORMAT_VERSION = 1
-BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def measure(
         identical = off.sequence.tokens == on.sequence.tokens
         yield Pair(
             entry.category,
-            entry.place,
+            entry.location,
             off.stats,
             on.stats,
             identical,

@@ -56,7 +56,7 @@ def off_and_on(runtime: Runtime, params: SamplingParams) -> RunSides:
     return run
 
 
-def endless(entries: Sequence[PromptEntry]) -> Iterator[PromptEntry]:
+def cycle_prompts(entries: Sequence[PromptEntry]) -> Iterator[PromptEntry]:
     """Repeats the prompts for ever. A repeat gets a number in front, to miss the caches."""
     yield from entries
     for number, entry in enumerate(itertools.cycle(entries), len(entries) + 1):

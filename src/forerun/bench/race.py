@@ -37,7 +37,7 @@ class TimedEngine:
     @property
     def max_pages(self) -> int:
         """The most KV pages that the running requests can need at once."""
-        pages, guesses = self.engine.target.kv, self.engine.speculator.most_guesses
+        pages, guesses = self.engine.target.kv, self.engine.speculator.max_draft_tokens
         needs = sorted(pages.pages_for(r.max_length + guesses(r.sequence)) for r in self.requests)
         return sum(needs[-min(self._clients, self.engine.max_running) :])
 

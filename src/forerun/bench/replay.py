@@ -146,7 +146,7 @@ class _FirstChoices(Speculator):
     def fill(self, drafts: Sequence[Draft], load: BatchLoad) -> None:
         seconds = seconds_for(super().fill, drafts, load)
         for draft in drafts:
-            draft.keep([])
+            draft.select([])
             if draft.can_extend(ROOT):
                 token = self._truth[len(draft.sequence.tokens) - draft.sequence.prompt_length]
                 self.agreement.hits.append(token in draft.children[ROOT])

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from forerun.bench.findings import has_drafter, is_slower, load_verdict, verdict
 from forerun.bench.table import category_table, load_table, setup_line
-from forerun.utils.files import replacing
+from forerun.utils.files import atomic_write
 from forerun.utils.progress import printable
 
 _GREY = "#9aa5b1"
@@ -95,7 +95,7 @@ def _write(template: str, path: Path, results: Mapping[str, Any], **values: obje
     page = templates.get_template(template).render(
         results=results, setup=setup_line(results), **values
     )
-    with replacing(path) as stream:
+    with atomic_write(path) as stream:
         stream.write(page.encode(errors="replace"))
 
 

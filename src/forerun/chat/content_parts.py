@@ -26,7 +26,7 @@ class ContentReader:
     """
 
     def __init__(self) -> None:
-        self.unseen: set[str] = set()
+        self.omitted: set[str] = set()
 
     def text(self, content: Any, is_question: bool = False) -> str:
         """Joins text or a list of parts. With `is_question`, a non-text part is refused."""
@@ -44,7 +44,7 @@ class ContentReader:
         return readable if isinstance(readable, str) else json.dumps(readable, ensure_ascii=False)
 
     def note(self, kind: str) -> str:
-        self.unseen.add(kind)
+        self.omitted.add(kind)
         return f"[{kind.replace('_', ' ')} left out: you can read only plain text]"
 
     def _part(self, part: Any, is_question: bool) -> str:

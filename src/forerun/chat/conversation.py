@@ -45,7 +45,7 @@ class Conversation:
         del self._turns[: 2 * dropped]
         return request, dropped
 
-    def note_answer(self, question: str, answer: Message) -> None:
+    def add_turn(self, question: str, answer: Message) -> None:
         self._turns += [{"role": "user", "content": question}, answer]
 
     def _max_turns(self, question: str, max_prompt_tokens: int) -> int:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from forerun.chat.content_parts import ContentReader
 from forerun.errors import InputError, warn
-from forerun.utils.checks import is_integer, is_list, refuse, whole_characters
+from forerun.utils.checks import is_integer, is_list, refuse, replace_lone_surrogates
 
 Message: TypeAlias = Mapping[str, Any]
 # Text, token ids or a conversation.
@@ -24,7 +24,7 @@ def is_conversation(value: Any) -> bool:
     return is_list(value) and len(value) > 0 and all(isinstance(item, Mapping) for item in value)
 
 
-def is_one_prompt(value: Any) -> bool:
+def is_single_prompt(value: Any) -> bool:
     return not is_list(value) or is_conversation(value) or any(map(is_integer, value[:1]))
 
 
@@ -41,7 +41,7 @@ def map_strings(change: Callable[[str], str], value: Any, depth: int = _MAX_DEPT
     return [map_strings(change, item, depth - 1) for item in value] if is_list(value) else value
 
 
-def asks_anew(roles: Sequence[object], index: int) -> bool:
+def is_current_question(roles: Sequence[object], index: int) -> bool:
     """Whether a message is the current question: not history, nor a follow-up to tool results."""
     return index == len(roles) - 1 and "tool" not in roles[-2:]
 
@@ -54,12 +54,12 @@ def checked_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
     roles = [item.get("role") if isinstance(item, Mapping) else None for item in messages]
     checked = [
         _checked_message(
-            message, index + 1, partial(reader.text, is_question=asks_anew(roles, index))
+            message, index + 1, partial(reader.text, is_question=is_current_question(roles, index))
         )
         for index, message in enumerate(messages)
     ]
-    if reader.unseen:
-        warn(f"the model reads only text, so this is left out: {', '.join(sorted(reader.unseen))}")
+    if reader.omitted:
+        warn(f"the model reads only text, so this is left out: {', '.join(sorted(reader.omitted))}")
     return _without_billing(checked) or checked
 
 
@@ -96,7 +96,7 @@ def _checked_message(message: Any, number: int, text_of: Callable[[Any], str]) -
                 raise InputError(f"message {number}: {error}") from None
         if not isinstance(value, str):
             raise refuse(f"the {key} of message {number}", "text", value)
-        given[key] = value if value.isascii() else whole_characters(value)
+        given[key] = value if value.isascii() else replace_lone_surrogates(value)
     if given["role"] == "developer":
         given["role"] = "system"
     return given
@@ -113,7 +113,7 @@ def _checked_calls(calls: Any, number: int) -> list[dict[str, Any]]:
 
     if not is_list(calls) or not all(map(is_call, calls)):
         raise refuse(f"the tool_calls of message {number}", "objects with a named function", calls)
-    copies: list[dict[str, Any]] = map_strings(whole_characters, calls)
+    copies: list[dict[str, Any]] = map_strings(replace_lone_surrogates, calls)
     for call in copies:
         call["function"]["arguments"] = _past_arguments(call["function"].get("arguments"))
     return copies
@@ -128,7 +128,7 @@ def _past_arguments(given: Any) -> Any:
                 value = json.loads(value.strip() or "{}", strict=False)
         if value is None or isinstance(value, Mapping):
             json.dumps(value, allow_nan=False, default=str)  # NaN and infinity are not valid JSON
-            return map_strings(whole_characters, value or {}, _MAX_ARGUMENTS_DEPTH)
+            return map_strings(replace_lone_surrogates, value or {}, _MAX_ARGUMENTS_DEPTH)
     except (ValueError, TypeError, RecursionError):
         pass
     return given

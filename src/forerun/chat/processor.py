@@ -24,7 +24,7 @@ from forerun.chat.tools.parameter_schemas import parameter_types
 from forerun.engine.request import Request
 from forerun.errors import InputError, warn
 from forerun.sampling.params import SamplingParams, with_defaults
-from forerun.text.stop_strings import Thought
+from forerun.text.stop_strings import ReasoningMarkers
 from forerun.utils.checks import check_text, refuse
 from forerun.utils.portable import Portable
 
@@ -53,7 +53,7 @@ class ChatProcessor(Portable):
         *,
         vocabulary: int,
         context: int,
-        longest_context: int,
+        max_context: int,
         end_tokens: frozenset[int],
         defaults: SamplingParams,
         suppressed: frozenset[int] = frozenset(),
@@ -61,7 +61,7 @@ class ChatProcessor(Portable):
         self._suppressed = frozenset(token for token in suppressed if token < vocabulary)
         self.encoder, self.tokenizer, self.defaults = encoder, encoder.tokenizer, defaults
         self.structure = StructuredOutput(encoder, vocabulary, end_tokens)
-        self.prompts = PromptTokenizer(encoder, vocabulary, context, longest_context)
+        self.prompts = PromptTokenizer(encoder, vocabulary, context, max_context)
         self.context, self._vocabulary, self._end_tokens = context, vocabulary, end_tokens
 
     @cached_property
@@ -113,7 +113,7 @@ class ChatProcessor(Portable):
         functions = tool_offer.parse_functions(() if tools is None else tools)
         tool_offer.check_distinct(functions)
         offered, calling = tool_offer.offer(functions, tool_choice)
-        is_chat = is_conversation(prompt if raw else self.as_turn(prompt))
+        is_chat = is_conversation(prompt if raw else self.as_conversation(prompt))
         if offered and not is_chat and tool_choice != "none":
             raise InputError("tools need the chat template; give a conversation, without raw")
         schema = cast(Mapping[str, Any] | None, params.json_schema)
@@ -138,7 +138,7 @@ class ChatProcessor(Portable):
             request.annotate = Annotator(parser)
         return [choice.request for choice in choices]
 
-    def as_turn(self, prompt: Prompt) -> Prompt:
+    def as_conversation(self, prompt: Prompt) -> Prompt:
         """Wraps text as a user's message, if the model has a chat template."""
         wraps = isinstance(prompt, str) and self.encoder.template
         return [{"role": "user", "content": check_text("the prompt", prompt)}] if wraps else prompt
@@ -147,7 +147,9 @@ class ChatProcessor(Portable):
         """Renders the template, tokenizes, and writes the grammar."""
         params, options = with_defaults(query.params, self.defaults), query.options
         self._check_ids(query, blame)
-        prompts = [prompt if query.raw else self.as_turn(prompt) for prompt in query.prompts]
+        prompts = [
+            prompt if query.raw else self.as_conversation(prompt) for prompt in query.prompts
+        ]
         variables, is_chat = params.chat_template_kwargs, is_conversation(prompts[0])
         with blame("prompt"):
             tokens = [
@@ -165,8 +167,8 @@ class ChatProcessor(Portable):
         if query.tools or not options.shows_controls:
             options = replace(options, channels=channels)
         if thinking not in (None, "no"):
-            thought = Thought(reasoning.OPEN, reasoning.CLOSE, begun=thinking == "does")
-            options = replace(options, thought=thought)
+            thought = ReasoningMarkers(reasoning.OPEN, reasoning.CLOSE, begun=thinking == "does")
+            options = replace(options, reasoning=thought)
         return CheckedQuery(
             prompts=tokens,
             continues=not is_chat or bool(begun),

@@ -7,7 +7,7 @@ from forerun.chat.messages import Prompt, is_conversation
 from forerun.chat.templates.encoder import ChatEncoder
 from forerun.chat.tools.call_syntax import Tool
 from forerun.errors import InputError, PromptTooLong
-from forerun.utils.checks import check_integer, is_list, refuse, whole_characters
+from forerun.utils.checks import check_integer, is_list, refuse, replace_lone_surrogates
 
 # Ordinary text averages far fewer. A text longer than this times the context is first counted in
 # slices, since tokenizing it whole takes a second and 100 MB for each million characters.
@@ -22,10 +22,10 @@ class PromptTokenizer:
     """
 
     def __init__(
-        self, encoder: ChatEncoder, vocabulary: int, context: int, longest_context: int
+        self, encoder: ChatEncoder, vocabulary: int, context: int, max_context: int
     ) -> None:
         self._encoder, self._tokenizer, self._vocabulary = encoder, encoder.tokenizer, vocabulary
-        self._context, self._longest_context = context, longest_context
+        self._context, self._max_context = context, max_context
 
     def tokens(
         self,
@@ -81,14 +81,16 @@ class PromptTokenizer:
     def _check_text(self, text: str, characters: int) -> None:
         """Refuses what cannot possibly fit before spending seconds on tokenizing it."""
         context = self._context
-        if characters > context and characters > context * self._tokenizer.longest_token:
+        if characters > context and characters > context * self._tokenizer.max_token_length:
             raise self._too_long(f"{characters} characters", context + 1)
         if len(text) <= max(context * _MAX_CHARACTERS_PER_TOKEN, _SLICE_CHARACTERS):
             return
         count = 0
         for start in range(0, len(text), _SLICE_CHARACTERS):
             count += len(
-                self._tokenizer.encode(whole_characters(text[start : start + _SLICE_CHARACTERS]))
+                self._tokenizer.encode(
+                    replace_lone_surrogates(text[start : start + _SLICE_CHARACTERS])
+                )
             )
             if count > 2 * context:  # far more than slicing the text could add
                 raise self._too_long(f"{characters} characters", count)
@@ -97,8 +99,8 @@ class PromptTokenizer:
         error = PromptTooLong(
             f"the prompt has {size}, which leaves no room for an answer in a context of "
             f"{self._context} tokens; shorten it"
-            + f", or raise --context, up to {self._longest_context}"
-            * (self._context < self._longest_context)
+            + f", or raise --context, up to {self._max_context}"
+            * (self._context < self._max_context)
         )
         error.tokens, error.context = tokens, self._context
         return error

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from forerun.chat.answers.answer_format import AnswerFormat
 from forerun.chat.answers.answer_parser import AnswerParser
-from forerun.chat.answers.thought_budget import ReasoningLimit
+from forerun.chat.answers.reasoning_budget import ReasoningLimit
 from forerun.chat.grammars.constraint import Constraint
 from forerun.chat.grammars.grammar_writer import GrammarText
 from forerun.chat.messages import Prompt

@@ -16,7 +16,7 @@ from forerun.engine.results import Completion
 from forerun.errors import InputError
 from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.utils.checks import is_integer
-from forerun.utils.files import replacing
+from forerun.utils.files import atomic_write
 from forerun.utils.progress import say
 
 FORMAT_VERSION = 1
@@ -79,7 +79,7 @@ class AnswerFile:
         """Rewrites the file with only each prompt's latest line, in the prompts' order."""
         if self._is_compact or not self._path:
             return
-        with self._path.open("rb") as old, replacing(self._path.resolve()) as new:
+        with self._path.open("rb") as old, atomic_write(self._path.resolve()) as new:
             shutil.copymode(self._path, new.name)
             for _, line in sorted(self._lines.items()):
                 old.seek(line.start)
@@ -138,9 +138,9 @@ class AnswerFile:
         limits = self._earlier_limits if options is None else [options.get("max_tokens")]
         if all(record["fingerprint"] != recipe.fingerprint(entry, name, limit) for limit in limits):
             others = ", or was made with another model or other options" * (options is None)
-            return f"answers another prompt than {entry.place}{others}"
+            return f"answers another prompt than {entry.location}{others}"
         if record.get("id", entry.id) != entry.id:
-            return f"has the id {record['id']!r}, and {entry.place} has {entry.id!r}"
+            return f"has the id {record['id']!r}, and {entry.location} has {entry.id!r}"
         prompt, answer = _lengths(record)
         if answer > (recipe.max_tokens or answer):
             return f"has an answer of {answer} tokens, which is more than --max-tokens now"

@@ -2,7 +2,7 @@
 
 import sys
 
-from forerun.cli.terminal import harmless, show, supports_colour
+from forerun.cli.terminal import escape_controls, show, supports_colour
 from forerun.engine.results import Chunk
 
 _DIM, _NORMAL = "\x1b[2m", "\x1b[22m"
@@ -20,7 +20,9 @@ class AnswerPrinter:
             show(chunk.text)
             return
         if chunk.reasoning:
-            self._to_stderr("Thinking:\n" * (not self._in_reasoning) + harmless(chunk.reasoning))
+            self._to_stderr(
+                "Thinking:\n" * (not self._in_reasoning) + escape_controls(chunk.reasoning)
+            )
             self._in_reasoning = True
         if chunk.content:
             self._end_reasoning()

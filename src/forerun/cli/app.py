@@ -20,7 +20,7 @@ from forerun.cli.serve import serve
 from forerun.cli.train import train
 from forerun.errors import ForerunError, InputError
 from forerun.kv.disk.write_behind import finish_writing
-from forerun.utils.progress import Notices, say
+from forerun.utils.progress import NoticeHandler, say
 
 app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 for command in (generate, chat, serve, pull, check, bench, train):
@@ -49,7 +49,7 @@ def run(arguments: list[str]) -> int:
     # The hub's client would log each retry before our own one-line error.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     logger = logging.getLogger("forerun")
-    logger.handlers = [Notices()]
+    logger.handlers = [NoticeHandler()]
     logger.setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.bench.findings import load_verdict
-from forerun.bench.load import RunSides, endless, summarise_level
+from forerun.bench.load import RunSides, cycle_prompts, summarise_level
 from forerun.bench.table import load_table, setup_line
 from forerun.cli.measuring import print_table
 from forerun.prompt_files.prompt_entries import PromptEntry
@@ -34,7 +34,7 @@ def measure_load(
     as_json: bool,
 ) -> bool:
     """Measures each (clients, requests) level of `plan`. Returns whether the texts all agree."""
-    supply, done = endless(entries), 0
+    supply, done = cycle_prompts(entries), 0
     levels: list[dict[str, Any]] = []
     results = about | {"planned_levels": len(plan), "complete": False, "levels": levels}
     try:

@@ -77,10 +77,10 @@ def remove(
         raise InputError("name the models to remove, as forerun cache lists them, or give --all")
     models = [model for model in packed_models() if precision in (None, model.precision)]
     for name in names or ():
-        if not any(model.goes_by(name) for model in models):
+        if not any(model.matches(name) for model in models):
             raise InputError(f"no such packed model as {name!r}; forerun cache lists them")
     for model in models:
-        if everything or any(map(model.goes_by, names or ())):
+        if everything or any(map(model.matches, names or ())):
             model.remove()
             print(
                 printable(f"Removed {model.name} at {model.precision}: {format_size(model.size)}")

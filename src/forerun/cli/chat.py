@@ -78,7 +78,7 @@ def _take_turn(driver: BlockingDriver, conversation: Conversation, message: str)
         if dropped:
             turns = "turn" if dropped == 1 else f"{dropped} turns"
             say(f"the context is full, so the oldest {turns} had to be dropped")
-        conversation.note_answer(message, _answer(driver, request))
+        conversation.add_turn(message, _answer(driver, request))
         if len(request.sequence.tokens) == driver.engine.target.context:
             say(
                 "the answer has reached the end of the context; see --context, or begin a /new chat"

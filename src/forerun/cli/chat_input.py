@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import platformdirs
 
 from forerun.system.file_access import has_input, open_private
-from forerun.utils.checks import whole_characters
+from forerun.utils.checks import replace_lone_surrogates
 from forerun.utils.files import read_lines
 from forerun.utils.progress import say
 
@@ -63,7 +63,7 @@ def _typed(keeps_history: bool) -> Iterator[str]:
     while True:
         try:
             print(file=sys.stderr)
-            yield whole_characters(session.prompt())
+            yield replace_lone_surrogates(session.prompt())
         except EOFError:
             return
 

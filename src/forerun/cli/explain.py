@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from forerun.cli.terminal import harmless, supports_colour
+from forerun.cli.terminal import escape_controls, supports_colour
 from forerun.engine.results import Chunk
 from forerun.speculation.draft import TARGET
 from forerun.utils.progress import printable
@@ -48,7 +48,7 @@ class Explanation:
 
     def _flush(self) -> None:
         if self._run:
-            sys.stdout.write(self._marked(harmless(self._run), self._origin))
+            sys.stdout.write(self._marked(escape_controls(self._run), self._origin))
         sys.stdout.flush()
         self._run = ""
 

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from forerun.bench.comparison import BUILT_IN
+from forerun.bench.comparison import BUILT_IN_PROMPTS
 from forerun.cli.options import SamplingOptions
 from forerun.config import EngineConfig
-from forerun.prompt_files.prompt_entries import PromptEntry, in_turn, read_prompts
+from forerun.prompt_files.prompt_entries import PromptEntry, interleave_categories, read_prompts
 from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.runtime import Runtime, load_runtime
 from forerun.sampling.params import SamplingParams
@@ -22,7 +22,7 @@ def workload(
     params = dataclasses.replace(
         params, seed=params.seed or 0, max_tokens=params.max_tokens or default_tokens
     )
-    return in_turn(read_prompts(prompts or BUILT_IN)), params
+    return interleave_categories(read_prompts(prompts or BUILT_IN_PROMPTS)), params
 
 
 def load_and_check_prompts(

@@ -10,7 +10,7 @@ from forerun.utils.progress import printable
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Spells out the control characters, other than tab and newline, in a model's text."""
     return _CONTROLS.sub(lambda found: printable(found[0]), text)
 
@@ -21,5 +21,5 @@ def supports_colour(stream: TextIO) -> bool:
 
 def show(text: str) -> None:
     """Writes to stdout. Control characters are escaped on a terminal, and left alone in a pipe."""
-    sys.stdout.write(harmless(text) if sys.stdout.isatty() else text)
+    sys.stdout.write(escape_controls(text) if sys.stdout.isatty() else text)
     sys.stdout.flush()

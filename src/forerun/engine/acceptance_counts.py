@@ -19,7 +19,7 @@ class AcceptanceCounts:
     accepted_by: Counter[str] = field(default_factory=Counter)
     # Draft tokens from the caller's prediction: those verified, and those accepted.
     predicted: int = 0
-    predicted_well: int = 0
+    predicted_accepted: int = 0
 
     def add(self, draft: Draft, accepted: list[int]) -> None:
         """Counts one round's draft. `accepted` lists the nodes whose tokens were committed."""
@@ -32,4 +32,4 @@ class AcceptanceCounts:
         self.drafted_by.update(draft.origins[node] for node in verified)
         self.accepted_by.update(draft.origins[node] for node in accepted)
         self.predicted += len(draft.predicted.intersection(verified))
-        self.predicted_well += len(draft.predicted.intersection(accepted))
+        self.predicted_accepted += len(draft.predicted.intersection(accepted))

@@ -11,7 +11,7 @@ from forerun.engine.request import Request
 from forerun.engine.results import Chunk, Completion
 from forerun.errors import ForerunError, GenerationError, WorkerLost
 from forerun.system.signals import after_fork
-from forerun.utils.progress import late_progress_bar
+from forerun.utils.progress import delayed_progress_bar
 
 if TYPE_CHECKING:
     import asyncio
@@ -82,7 +82,7 @@ class BlockingDriver:
             self.engine.add_request(*requests)
             for first in requests[:progress]:
                 total = first.stats.prompt_tokens
-                with late_progress_bar(f"reading {total:,} tokens", total) as show:
+                with delayed_progress_bar(f"reading {total:,} tokens", total) as show:
                     while not first.events:
                         self._advance(unless=first.events)
                         show(first.computed)

@@ -136,7 +136,7 @@ class Engine:
         if not request.decoding:
             return Draft(request.sequence, 0, 0)
         length = len(request.sequence.tokens)
-        guesses = self.speculator.most_guesses(request.sequence)
+        guesses = self.speculator.max_draft_tokens(request.sequence)
         if request.sequence.draft_tokens:
             siblings = sum(other.client is request.client for other in self._scheduler.running)
             guesses = min(guesses, max(_MAX_FIXED_DRAFT_TOKENS // siblings, 1))
@@ -174,7 +174,7 @@ class Engine:
         if self._observer:
             self._observer(outcomes, result)
         for request, *_ in entries:
-            if request in prefilled or self.target.kv.is_due(request.sequence.id):
+            if request in prefilled or self.target.kv.must_save_prefix(request.sequence.id):
                 self._scheduler.publish(request)
             if request in prefilled and request.decoding and not request.ended:
                 self._scheduler.store(request)

@@ -15,7 +15,7 @@ from forerun.sampling.sampler import Forcing, Restrictions, Sampler
 from forerun.speculation.draft import TARGET, Draft, PrivateScope, TokenSequence
 from forerun.text.channels import Channels
 from forerun.text.detokenizer import Detokenizer
-from forerun.text.stop_strings import StopStrings, Thought
+from forerun.text.stop_strings import ReasoningMarkers, StopStrings
 from forerun.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -35,7 +35,9 @@ class RequestOptions:
     stop_tokens: frozenset[int] = frozenset()  # extra end tokens, even with `ignore_eos`
     min_tokens: int = 0  # before any end token or stop string
     forcing: Forcing | None = None  # such as the end of reasoning that has used its budget
-    thought: Thought | None = None  # marks the reasoning, in which stop strings do not count
+    reasoning: ReasoningMarkers | None = (
+        None  # marks the reasoning, in which stop strings do not count
+    )
     channels: Channels | None = None  # output channels, which the text spells as tags
     keeps_stop: bool = False  # the text ends with its stop string, not before it
     shows_controls: bool = False  # the text spells control tokens
@@ -126,7 +128,7 @@ class Request:
         self._tokenizer = tokenizer
         self._options, self._leader = options, leader
         self._stops = (
-            StopStrings(params.stop, options.thought, options.keeps_stop) if params.stop else None
+            StopStrings(params.stop, options.reasoning, options.keeps_stop) if params.stop else None
         )
         self._stream = Detokenizer(
             tokenizer,

@@ -7,7 +7,7 @@ from forerun import _native
 from forerun.kv.disk.disk_prefixes import DiskPrefixes, PageExtras
 from forerun.kv.disk.entries import Entry
 from forerun.kv.hidden_states import HiddenStates, HiddenStateStore
-from forerun.kv.host_states import HostHiddenStates
+from forerun.kv.host_hidden_states import HostHiddenStates
 from forerun.kv.pages import PagePool, SequenceId, SlotPairs
 from forerun.kv.prefix_cache import PrefixCache
 
@@ -75,7 +75,7 @@ class KvManager:
         if length := self.length(sequence):
             self._prefixes.keep(scope, tokens[:length], self._pages[sequence])
 
-    def is_due(self, sequence: SequenceId) -> bool:
+    def must_save_prefix(self, sequence: SequenceId) -> bool:
         """Whether `save_prefix` must be called before the next pass, or a snapshot may be lost."""
         return False
 
@@ -150,7 +150,7 @@ class KvManager:
     def _loaded(self, sequence: SequenceId, entries: Sequence[Entry], count: int) -> None:
         """A hook, called once the first `count` entries are in the sequence's pages."""
 
-    def _snapshot(self, page: int) -> _native.State | None:
+    def _snapshot(self, page: int) -> _native.RecurrentState | None:
         return None
 
     def _extras(self, page: int) -> PageExtras:

@@ -23,11 +23,11 @@ class PagePool:
         total: int,
         slots_per_page: int,
         on_release: Callable[[int], object] | None = None,
-        most_idle: int | None = None,
+        max_idle: int | None = None,
     ) -> None:
         self.total = total
         self.slots_per_page = slots_per_page
-        self._max_idle = total if most_idle is None else most_idle
+        self._max_idle = total if max_idle is None else max_idle
         self.on_release = [on_release] if on_release else []
         # Given the number of idle pages, returns how many to evict because memory is short.
         self.shortage: Callable[[int], int] = lambda _idle: 0
@@ -103,8 +103,8 @@ class PagePool:
             del self._idle[page]
             self._release(page)
 
-    def trim(self, most_idle: int = 0) -> None:
-        while self.idle > most_idle:
+    def trim(self, max_idle: int = 0) -> None:
+        while self.idle > max_idle:
             self.forget(next(iter(self._idle)))
 
     def _release(self, page: int) -> None:

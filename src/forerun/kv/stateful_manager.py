@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from forerun import _native
-from forerun.kv.checkpoints import Snapshots
 from forerun.kv.disk.entries import Entry
 from forerun.kv.manager import KvManager
 from forerun.kv.pages import PagePool, SequenceId, SlotPairs
+from forerun.kv.snapshots import Snapshots
 
 # A chat's next turn may change this many tokens at the end of this turn's prompt.
 _UNSETTLED_TOKENS = 16
@@ -29,7 +29,7 @@ _SNAPSHOT_INTERVAL = 1024
 class _Running:
     """A running sequence's recurrent state, and what decides where its snapshots are taken."""
 
-    state: _native.State
+    state: _native.RecurrentState
     charge: list[int] = field(default_factory=list)  # pool pages that account for the state
     branch_point: int = 0  # the page boundary where the sequence diverges from a cached prefix
     saved: int = 0  # the sequence's length at the last `save_prefix`
@@ -54,7 +54,7 @@ class StatefulKvManager(KvManager):
         self._running: dict[SequenceId, _Running] = {}
         self._snapshots = Snapshots(pool, self._state_slots)
 
-    def state(self, sequence: SequenceId) -> _native.State:
+    def state(self, sequence: SequenceId) -> _native.RecurrentState:
         return self._running_for(sequence).state
 
     def length(self, sequence: SequenceId) -> int:
@@ -82,7 +82,7 @@ class StatefulKvManager(KvManager):
             self.pool.shrink(running.charge)
         super().release(sequence)
 
-    def is_due(self, sequence: SequenceId) -> bool:
+    def must_save_prefix(self, sequence: SequenceId) -> bool:
         running = self._running.get(sequence)
         return bool(running and self._new_page_ends(running))
 
@@ -94,7 +94,7 @@ class StatefulKvManager(KvManager):
         if running.is_loaded:
             running.is_loaded, page = False, self._pages[sequence][length // size - 1]
             if page not in self._snapshots:
-                self._snapshots.add(page, partial(self._model.checkpoint, running.state, 0))
+                self._snapshots.add(page, partial(self._model.snapshot, running.state, 0))
         for end in self._new_page_ends(running):
             page, remaining = self._pages[sequence][end // size - 1], len(tokens) - end
             ends_prompt = not running.is_decoding and 0 < remaining - _UNSETTLED_TOKENS <= size
@@ -105,7 +105,7 @@ class StatefulKvManager(KvManager):
                 if is_rolling and len(running.rolling) == _MAX_ROLLING_SNAPSHOTS:
                     self._snapshots.drop(running.rolling.popleft())
                 self._snapshots.add(
-                    page, partial(self._model.checkpoint, running.state, length - end)
+                    page, partial(self._model.snapshot, running.state, length - end)
                 )
                 running.rolling.extend([page] * is_rolling)
         running.saved, running.is_decoding = length, length >= len(tokens) - 1
@@ -123,7 +123,7 @@ class StatefulKvManager(KvManager):
         if length <= running.state.length:
             self._pages.setdefault(sequence, [])
             return
-        state = self._model.checkpoint(self._snapshots.use(known[length // size - 1]), 0)
+        state = self._model.snapshot(self._snapshots.use(known[length // size - 1]), 0)
         super().reuse_prefix(sequence, tokens[:length], scope)
         running.state, running.saved = state, length
 
@@ -144,7 +144,7 @@ class StatefulKvManager(KvManager):
                 running.state, running.saved, running.is_loaded = state, state.length, True
             count -= 1
 
-    def _snapshot(self, page: int) -> _native.State | None:
+    def _snapshot(self, page: int) -> _native.RecurrentState | None:
         return self._snapshots.get(page)
 
     def _running_for(self, sequence: SequenceId) -> _Running:

@@ -7,7 +7,7 @@ from typing import Any
 
 from forerun.errors import Unsupported
 from forerun.models.config_reader import MAX_DIMENSION, ConfigReader
-from forerun.models.eagle3 import HeadSpec
+from forerun.models.eagle3 import DraftHeadSpec
 from forerun.models.layers import Attention
 from forerun.models.spec import ModelSpec, read_spec
 from forerun.utils.checks import check_integer, refuse
@@ -45,7 +45,7 @@ class _Format(Enum):
 
 
 @dataclass(frozen=True)
-class BlockSpec(HeadSpec):
+class BlockDrafterSpec(DraftHeadSpec):
     """The description of a block drafter: layers that see the target's hidden states as context.
 
     A draft block is the newest token (the anchor) followed by mask tokens. One pass drafts it all.
@@ -67,7 +67,7 @@ class BlockSpec(HeadSpec):
         return self.block_size - (not self.sample_from_anchor)
 
     @property
-    def reach(self) -> int:
+    def max_window(self) -> int:
         """The widest sliding window of any layer, or 0 if a layer has full attention."""
         windows = [mixer.window for mixer in self.attentions]
         return max(windows) if all(windows) else 0
@@ -78,7 +78,7 @@ def is_block_drafter(config: Mapping[str, Any]) -> bool:
     return "dflash" in names or "dspark" in names or "dflash_config" in config
 
 
-def read_block_spec(config: Mapping[str, Any]) -> BlockSpec:
+def read_block_drafter_spec(config: Mapping[str, Any]) -> BlockDrafterSpec:
     """Raises Unsupported for a feature that cannot be run, and InputError for a bad value."""
     format = _format(config)
     inner = _json_object(config, "transformer_layer_config") or config
@@ -100,7 +100,7 @@ def read_block_spec(config: Mapping[str, Any]) -> BlockSpec:
         raise Unsupported(f"the markov_head_type {kind!r:.40}")
     confidence_inputs = base.hidden + rank * settings.flag("confidence_head_with_markov")
     base = replace(base, layers=layers)
-    return BlockSpec(
+    return BlockDrafterSpec(
         **{field.name: getattr(base, field.name) for field in fields(ModelSpec)},
         outputs=settings.size("draft_vocab_size", base.vocabulary),
         taps=_taps(settings, format),

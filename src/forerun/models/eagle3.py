@@ -16,7 +16,7 @@ _MAX_TAPS = 16  # target layers whose hidden states are read
 
 
 @dataclass(frozen=True)
-class HeadSpec(ModelSpec):
+class DraftHeadSpec(ModelSpec):
     """The description of a draft head: one layer that drafts from the target's hidden states."""
 
     outputs: int  # the size of the draft vocabulary
@@ -26,7 +26,7 @@ class HeadSpec(ModelSpec):
     norm_output: bool  # whether the next step gets the hidden state after the final norm
 
 
-def is_head(config: Mapping[str, Any]) -> bool:
+def is_draft_head(config: Mapping[str, Any]) -> bool:
     named = "eagle" in str(config.get("architectures")).lower()
     return named or "draft_vocab_size" in config or "speculators_model_type" in config
 
@@ -35,7 +35,7 @@ def default_taps(layers: int) -> tuple[int, ...]:
     return tuple(min(max(tap, 0), layers - 1) for tap in (2, layers // 2, layers - 3))
 
 
-def read_head_spec(config: Mapping[str, Any], target_layers: int) -> HeadSpec:
+def read_draft_head_spec(config: Mapping[str, Any], target_layers: int) -> DraftHeadSpec:
     """Raises Unsupported for a feature that cannot be run, and InputError for a bad value."""
     if (kind := config.get("speculators_model_type", "eagle3")) != "eagle3":
         raise Unsupported(f"the speculator {kind!r:.40}")
@@ -74,7 +74,7 @@ def read_head_spec(config: Mapping[str, Any], target_layers: int) -> HeadSpec:
         mixer = replace(mixer, window=window)
     values = {field.name: getattr(base, field.name) for field in fields(base)}
     values |= {"layers": (replace(layer, mixer=mixer),), "tied_embedding": False}
-    return HeadSpec(
+    return DraftHeadSpec(
         **values,
         outputs=size("draft_vocab_size", base.vocabulary),
         taps=taps,

@@ -234,7 +234,7 @@ class LayerEmbedding:
 
 Mixer: TypeAlias = Attention | DeltaNet | ShortConvolution
 FeedForward: TypeAlias = GatedMlp | Experts
-Block: TypeAlias = Mixer | FeedForward | LayerEmbedding | StreamGate | NgramEmbedding
+Sublayer: TypeAlias = Mixer | FeedForward | LayerEmbedding | StreamGate | NgramEmbedding
 
 
 @dataclass(frozen=True)
@@ -249,14 +249,14 @@ class Layer:
     ngrams: NgramEmbedding | None = None
 
     @property
-    def blocks(self) -> list[Block]:
+    def sublayers(self) -> list[Sublayer]:
         in_order = self.ngrams, *self.gates[:1], self.mixer, *self.gates[1:], self.feed_forward
         return [sublayer for sublayer in (*in_order, self.embedding) if sublayer]
 
     @cached_property
     def vectors(self) -> Shapes:
         shapes = {
-            role: shape for sublayer in self.blocks for role, shape in sublayer.vectors.items()
+            role: shape for sublayer in self.sublayers for role, shape in sublayer.vectors.items()
         }
         if self.gates:
             del shapes["attention_norm"], shapes["mlp_norm"]
@@ -265,7 +265,7 @@ class Layer:
     @cached_property
     def matrices(self) -> Shapes:
         return {
-            role: shape for sublayer in self.blocks for role, shape in sublayer.matrices.items()
+            role: shape for sublayer in self.sublayers for role, shape in sublayer.matrices.items()
         }
 
     @property

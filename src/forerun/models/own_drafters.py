@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from forerun.errors import Unsupported
-from forerun.models.eagle3 import HeadSpec
+from forerun.models.eagle3 import DraftHeadSpec
 from forerun.models.families.gemma4 import Gemma4
 from forerun.models.layers import Layer
 from forerun.models.spec import ModelSpec, build_spec, family_and_reader
@@ -18,12 +18,12 @@ _ASSISTANTS = {"gemma4_assistant": "gemma4_text", "gemma4_unified_assistant": "g
 
 
 @dataclass(frozen=True)
-class MtpSpec(HeadSpec):
+class MtpSpec(DraftHeadSpec):
     """A multi-token prediction layer, with its own KV and the target's embedding and LM head."""
 
 
 @dataclass(frozen=True)
-class AssistantSpec(HeadSpec):
+class AssistantSpec(DraftHeadSpec):
     """Gemma 4's assistant: a few layers that read the target's KV and keep none themselves."""
 
 

@@ -56,7 +56,7 @@ class ModelSpec:
         return replace(gates[0], name=FINAL_GATE) if gates else None
 
     @property
-    def parameters_a_pass(self) -> int:
+    def active_parameters(self) -> int:
         """The matrix weights that a pass uses for one token, LM head included."""
         in_layers = sum(layer.active_parameters for layer in self.layers)
         return in_layers + self.vocabulary * self.hidden

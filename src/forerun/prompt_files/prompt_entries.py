@@ -18,7 +18,7 @@ from forerun.engine.request import Request
 from forerun.errors import InputError
 from forerun.prompt_files.prompt_tables import Table
 from forerun.sampling.params import SamplingParams
-from forerun.utils.checks import check_text, is_integer, refuse, whole_characters
+from forerun.utils.checks import check_text, is_integer, refuse, replace_lone_surrogates
 from forerun.utils.files import parse_json, read_text
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -54,7 +54,7 @@ class PromptEntry:
 
     prompt: str | Sequence[Message]
     category: str
-    place: str  # for error messages, such as "prompts.txt, line 3"
+    location: str  # for error messages, such as "prompts.txt, line 3"
     id: str | float | None = None
     answer: RecordedAnswer | None = None
 
@@ -73,7 +73,7 @@ class PromptEntry:
         try:
             return chat.request(self.prompt, params, raw)
         except InputError as error:
-            raise InputError(f"{self.place}: {error}") from None
+            raise InputError(f"{self.location}: {error}") from None
 
 
 def read_prompts(path: Path) -> list[PromptEntry]:
@@ -107,7 +107,7 @@ def read_prompts(path: Path) -> list[PromptEntry]:
     return entries
 
 
-def in_turn(entries: Sequence[PromptEntry]) -> list[PromptEntry]:
+def interleave_categories(entries: Sequence[PromptEntry]) -> list[PromptEntry]:
     """Interleaves the categories, so that any prefix of the list is a fair sample."""
     groups: dict[str, list[PromptEntry]] = defaultdict(list)
     for entry in entries:
@@ -162,7 +162,9 @@ def _entry(record: Any, location: str) -> PromptEntry:
         fields = record if isinstance(record, dict) else {}
         category = _cleaned(fields.get("category"))
         id = _cleaned(fields.get("id", fields.get("question_id")))
-        category = _DEFAULT_CATEGORY if category in (None, "") else whole_characters(str(category))
+        category = (
+            _DEFAULT_CATEGORY if category in (None, "") else replace_lone_surrogates(str(category))
+        )
         id = id if isinstance(id, str | int | float) else None
         entry = PromptEntry(_prompt(record), category, location, id, _recorded_answer(record))
         system = _cleaned(fields.get("system", fields.get("system_prompt")))
@@ -206,7 +208,7 @@ def _fields(record: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
 
 def _system_text(system: Any) -> str:
     try:
-        return whole_characters(joined_parts(system))
+        return replace_lone_surrogates(joined_parts(system))
     except InputError:
         raise refuse("system", "text or a list of text parts", system) from None
 
@@ -214,7 +216,7 @@ def _system_text(system: Any) -> str:
 def _cleaned(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return None  # a data frame's empty cell, which JSON proper cannot hold
-    return whole_characters(value) if isinstance(value, str) else value
+    return replace_lone_surrogates(value) if isinstance(value, str) else value
 
 
 def _prompt(record: Any) -> str | Sequence[Message]:

@@ -41,7 +41,7 @@ def plan_memory(
     budget = min(memory or free, free)
     weights = sum(loader.weight_bytes for loader in loaders)
     page = sum(loader.page_bytes for loader in loaders)
-    state = max(loader.state_pages for loader in loaders)
+    state = max(loader.recurrent_state_pages for loader in loaders)
 
     def pages_for(tokens: int) -> int:
         return -(-tokens // PAGE_SLOTS) + state
@@ -87,7 +87,7 @@ def plan_beside(
     pages = min(
         (room - weights) // max(sum(loader.page_bytes for loader in loaders), 1), plan.pages
     )
-    state = max(loader.state_pages for loader in loaders)
+    state = max(loader.recurrent_state_pages for loader in loaders)
     if (pages - state) * PAGE_SLOTS < min(plan.context, _MIN_CONTEXT):
         raise ResourceError(
             f"{' with '.join(loader.name for loader in loaders)} needs {format_size(weights)} and "

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 from forerun.chat.templates.encoder import ChatEncoder
 from forerun.errors import InputError, ModelError, Unsupported
 from forerun.models.dflash import is_block_drafter
-from forerun.models.eagle3 import is_head
+from forerun.models.eagle3 import is_draft_head
 from forerun.models.families import FAMILIES
 from forerun.models.own_drafters import is_assistant
 from forerun.models.spec import ModelSpec, read_spec, text_config
-from forerun.models.unfit import check_is_fit
+from forerun.models.unrunnable import check_is_runnable
 from forerun.sampling.generation_config import model_defaults, suppressed_tokens, unapplied_keys
 from forerun.sampling.params import SamplingParams
 from forerun.text.byte_codec import ByteCodec
@@ -46,7 +46,13 @@ def drafter_kind(checkpoint: Checkpoint, config: dict[str, Any]) -> str | None:
         return "a layer for multi-token prediction"
     if is_assistant(config):
         return "an assistant"
-    return "a block drafter" if is_block_drafter(config) else "a head" if is_head(config) else None
+    return (
+        "a block drafter"
+        if is_block_drafter(config)
+        else "a head"
+        if is_draft_head(config)
+        else None
+    )
 
 
 def _is_readable(method: object, config: dict[str, Any]) -> bool:
@@ -92,7 +98,7 @@ class Model:
         except Unsupported as error:
             self.not_native = str(error)
             if str(text_config(self.config).get("model_type")) not in FAMILIES:
-                check_is_fit(self.name, self.config)
+                check_is_runnable(self.name, self.config)
         except InputError as error:
             raise ModelError(f"{self.name}, {where}: {error}") from None
         self._generation = self.checkpoint.json(GENERATION_CONFIG)
@@ -132,7 +138,7 @@ class Model:
     def use_template(self, source: str) -> None:
         """Replaces the chat template, and tries the new one before any weights are read."""
         self.encoder = ChatEncoder(self.tokenizer, self.checkpoint, source)
-        if not self.encoder.shows_a_question():
+        if not self.encoder.renders_user_message():
             raise InputError("--chat-template shows no message; it has to loop over `messages`")
 
     def sampling_defaults(self) -> SamplingParams:

@@ -67,7 +67,7 @@ class Runtime:
             self.model.encoder,
             vocabulary=loader.vocabulary,
             context=self._plan.context,
-            longest_context=loader.context,
+            max_context=loader.context,
             end_tokens=self.model.end_tokens(),
             defaults=self.model.sampling_defaults(),
             suppressed=self.model.suppressed_tokens(),
@@ -149,7 +149,7 @@ class Runtime:
             disk_cache.attach(self._store, name, backend)
             if isinstance(backend, NativeBackend):  # the others' pages are resident anyway
                 page = len(backend.memory.bytes) // backend.kv.pool.total
-                backend.kv.pool.shortage = partial(shortage, plan.fewest_idle, page)
+                backend.kv.pool.shortage = partial(shortage, plan.min_idle, page)
 
     def forget_prefixes(self) -> None:
         """Empties every prefix cache, so that a measurement starts cold."""

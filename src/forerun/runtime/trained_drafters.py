@@ -13,7 +13,7 @@ from forerun.errors import ForerunError
 from forerun.runtime.model import Model, open_checkpoint
 from forerun.runtime.provenance import checked_provenance, weights_fingerprint
 from forerun.utils.checks import check_number, check_text
-from forerun.utils.files import cache_folder, parse_json, read_text, replacing_path
+from forerun.utils.files import atomic_path, cache_folder, parse_json, read_text
 
 FORMAT_VERSION = 1
 
@@ -34,7 +34,7 @@ def enlist(trained: Trained) -> bool:
     path = _entry(trained.folder)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing_path(path) as partial:
+        with atomic_path(path) as partial:
             partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **trained._asdict()}))
     except OSError as error:
         _log.warning("cannot list the drafter in %s: %s", path.parent, error.strerror)

@@ -65,7 +65,7 @@ def advance(_resident: object, state: int, parent: int, token: int, dropped: lis
     return _mask(matcher)
 
 
-def fault_of(grammar: str) -> str:
+def grammar_error(grammar: str) -> str:
     """llguidance's error for a grammar, or "" if the grammar is valid."""
     return LLMatcher.validate_grammar(grammar)
 

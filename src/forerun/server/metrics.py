@@ -29,7 +29,7 @@ class Metrics:
         self._ended = Counter("requests", "Answers that have ended.", ["outcome"], **common)
         self._prompt_tokens = Counter("prompt_tokens", "Tokens of prompts.", **common)
         self._cached_tokens = Counter(
-            "cached_prompt_tokens", "Those found in the prefix cache.", **common
+            "cached_prompt_tokens", "Prompt tokens that were found in the prefix cache.", **common
         )
         self._generated_tokens = Counter("generation_tokens", "Tokens of answers.", **common)
         common["buckets"] = _BUCKETS
@@ -81,7 +81,9 @@ class _EngineCollector(Collector):
             ("draft_length", "Guesses for each answer, now.", state.draft_length),
         ):
             yield GaugeMetricFamily(f"forerun_{name}", help_text, value)
-        yield CounterMetricFamily("forerun_preemptions", "For want of KV.", state.preemptions)
+        yield CounterMetricFamily(
+            "forerun_preemptions", "Answers put aside for want of KV.", state.preemptions
+        )
         yield CounterMetricFamily(
             "forerun_drafts", "Rounds of one answer with a guess.", counts.drafts
         )
@@ -102,8 +104,8 @@ class _EngineCollector(Collector):
         drafters = self._engine.speculator.monitors()
         for name, help_text, field in (
             ("acceptance_ratio", "Right first guesses, lately.", "recent"),
-            ("trained_acceptance_ratio", "The same at training.", "trained"),
-            ("degraded", "1 while the first is well below the second.", "degraded"),
+            ("trained_acceptance_ratio", "A drafter's acceptance when it was trained.", "trained"),
+            ("degraded", "1 while acceptance is well below that at training.", "degraded"),
         ):
             family = GaugeMetricFamily(f"forerun_drafter_{name}", help_text, labels=["drafter"])
             for drafter, monitor in drafters.items():

@@ -10,7 +10,7 @@ from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import Choice
 from forerun.server.apis.api_errors import blame_on
 from forerun.server.apis.endpoints import ENDPOINTS
-from forerun.server.apis.exchange import Endpoint, Parsed, ParsedBody, ServedModel
+from forerun.server.apis.wire_format import Endpoint, Parsed, ParsedBody, ServedModel
 from forerun.system.workers import Worker
 
 _Result = TypeVar("_Result")

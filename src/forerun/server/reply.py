@@ -13,8 +13,8 @@ from forerun.engine.async_driver import AsyncDriver
 from forerun.engine.request import Request
 from forerun.server.apis.api_errors import api_error_for
 from forerun.server.apis.endpoints import ENDPOINTS
-from forerun.server.apis.exchange import Exchange, ParsedBody, RecallNeeded, ServedModel
 from forerun.server.apis.response_store import ResponseStore
+from forerun.server.apis.wire_format import ParsedBody, RecallNeeded, ReplyWriter, ServedModel
 from forerun.server.http.event_stream import EventStream
 from forerun.server.http.refusals import log_refusal, refusal
 from forerun.server.metrics import Metrics
@@ -126,7 +126,7 @@ class Reply(CancellableResponse):
             return await self._parse(served._replace(recalled=recalled))
         return parsed
 
-    async def _run(self, parsed: ParsedBody) -> Exchange:
+    async def _run(self, parsed: ParsedBody) -> ReplyWriter:
         async with contextlib.AsyncExitStack() as stack:
             with self._driver.holding(len(parsed.query.prompts) * parsed.query.n):
                 choices = await stack.enter_async_context(self._preparation.choices(parsed))
@@ -150,7 +150,7 @@ class Reply(CancellableResponse):
         return writer
 
     async def _rounds(
-        self, requests: Sequence[Request], writer: Exchange, new_tokens: asyncio.Event
+        self, requests: Sequence[Request], writer: ReplyWriter, new_tokens: asyncio.Event
     ) -> AsyncIterator[bytes]:
         """Yields the stream events for the requests' new tokens, until all have finished."""
         unfinished, begun = len(requests), set[int]()
@@ -179,7 +179,7 @@ class Reply(CancellableResponse):
 
 
 async def _report_progress(
-    stream: EventStream, request: Request, writer: Exchange, new_tokens: asyncio.Event
+    stream: EventStream, request: Request, writer: ReplyWriter, new_tokens: asyncio.Event
 ) -> None:
     """Streams the first prompt's prefill progress until there are tokens to send."""
     reported = None

@@ -16,9 +16,9 @@ from forerun.server.admin import DrafterBody
 from forerun.server.apis.anthropic.message_writer import model_info
 from forerun.server.apis.api_errors import ApiError, api_error_for, blaming, json_response
 from forerun.server.apis.endpoints import ENDPOINTS
-from forerun.server.apis.exchange import Json
 from forerun.server.apis.response_store import NOT_STORED
 from forerun.server.apis.validation import read_json, validated
+from forerun.server.apis.wire_format import Json
 from forerun.server.http.access import AccessMiddleware
 from forerun.server.http.body_reader import BodyReader
 from forerun.server.http.refusals import refusal
@@ -123,7 +123,7 @@ class Routes:
 
     def _loaded_service(self) -> Service:
         if self.service is None:
-            headers = {"Retry-After": "2", "X-Forerun-Progress": f"{progress.latest_share:.3f}"}
+            headers = {"Retry-After": "2", "X-Forerun-Progress": f"{progress.latest_fraction:.3f}"}
             raise ApiError(503, "the model is still loading", code="loading", headers=headers)
         return self.service
 

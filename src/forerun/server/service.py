@@ -13,8 +13,8 @@ from forerun.runtime.placement import place_target
 from forerun.runtime.runtime import load_runtime
 from forerun.sampling.params import with_defaults
 from forerun.server.admin import Admin
-from forerun.server.apis.exchange import ServedModel
 from forerun.server.apis.response_store import ResponseStore
+from forerun.server.apis.wire_format import ServedModel
 from forerun.server.http.scopes import Caller
 from forerun.server.metrics import Metrics
 from forerun.server.preparation import Preparation

@@ -5,14 +5,14 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
-ENDINGS = (6, 3, 2)  # lengths of the indexed n-grams, in tokens
-PLACES = 4  # only the latest occurrences of an n-gram are tried
-LONGEST_MATCH = 48  # tokens
+NGRAM_SIZES = (6, 3, 2)  # lengths of the indexed n-grams, in tokens
+MAX_OCCURRENCES = 4  # only the latest occurrences of an n-gram are tried
+MAX_MATCH_TOKENS = 48  # tokens
 # In tokens. At 108 bytes each that is 14 MB, or some hundreds of an agent's answers.
 CAPACITY = 1 << 17
 # Prompt tokens stored before each answer, which are matched but never guessed. This many reach
 # past a chat template's markers, to where a question differs from a tool's result.
-LEAD_IN = 24
+LEAD_IN_TOKENS = 24
 _BOUNDARY = -1  # separates answers
 
 
@@ -47,7 +47,7 @@ class _Chains:
 
     def positions(self, key: int, oldest: int) -> Iterator[int]:
         _, position = self._find(key, oldest)
-        for _ in range(PLACES):
+        for _ in range(MAX_OCCURRENCES):
             if position < oldest:
                 return
             yield position
@@ -74,15 +74,15 @@ class AnswerIndex:
         self._capacity = capacity
         self._tokens = _zeros(capacity, np.int32)
         self._scopes = _zeros(capacity)  # 0 where there is nothing to guess
-        self._chains = {size: _Chains(capacity) for size in ENDINGS}
+        self._chains = {size: _Chains(capacity) for size in NGRAM_SIZES}
         self._oldest = self._indexed = self._end = 1
         # Salts the hashes, so that a client cannot write answers that all fall into one bucket.
         self._secret = secrets.randbits(60)
 
     def add(self, scope: Hashable, tokens: list[int], start: int) -> None:
         """Copies in the tokens from `start` on. Only `index_pending` makes them searchable."""
-        start = max(start, len(tokens) - (self._capacity - LEAD_IN - 2))
-        lead_in = tokens[max(start - LEAD_IN, 0) : start]
+        start = max(start, len(tokens) - (self._capacity - LEAD_IN_TOKENS - 2))
+        lead_in = tokens[max(start - LEAD_IN_TOKENS, 0) : start]
         entry = [_BOUNDARY, *lead_in, *tokens[start:], _BOUNDARY]
         slots = np.arange(self._end, self._end + len(entry)) % self._capacity
         scopes = np.asarray(self._scopes)
@@ -92,13 +92,13 @@ class AnswerIndex:
         self._end += len(entry)
         self._oldest = max(self._end - self._capacity, 1)
 
-    def read(self, limit: int) -> None:
+    def index_pending(self, limit: int) -> None:
         """Indexes up to `limit` more of the added tokens."""
         first = max(self._indexed, self._oldest)
         self._indexed = min(first + limit, self._end)
         if first == self._indexed:
             return
-        start = max(first - max(ENDINGS), self._oldest)
+        start = max(first - max(NGRAM_SIZES), self._oldest)
         tokens = self._slice(start, self._indexed)
         for index, position in enumerate(range(first, self._indexed), first - start):
             if tag := self._scopes[position % self._capacity]:
@@ -125,7 +125,7 @@ class AnswerIndex:
     def token(self, position: int) -> int:
         return self._tokens[position % self._capacity]
 
-    def run(self, position: int, length: int) -> list[int]:
+    def continuation(self, position: int, length: int) -> list[int]:
         """Up to `length` tokens from a position on, stopping at the end of that answer."""
         tokens = self._slice(position, min(position + length, self._end))
         return tokens[: tokens.index(_BOUNDARY)] if _BOUNDARY in tokens else tokens
@@ -139,7 +139,7 @@ class AnswerIndex:
         return tokens + self._tokens[: stop - start - len(tokens)].tolist()
 
     def _match_length(self, position: int, tokens: Sequence[int]) -> int:
-        before = self._slice(max(position - LONGEST_MATCH, self._oldest), position)
+        before = self._slice(max(position - MAX_MATCH_TOKENS, self._oldest), position)
         length = 0
         for theirs, ours in zip(reversed(before), reversed(tokens), strict=False):
             if theirs != ours:

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from forerun.backends.pass_result import Draw, Lottery, Scorer
+from forerun.backends.pass_result import Draw, RowSampler, Scorer
 from forerun.backends.segments import TokenTree
 from forerun.sampling.sampler import Sampler
 
 ROOT = 0
 TARGET = "target"
 # A shorter prompt is prefilled too quickly to be worth storing on disk.
-_SHORTEST_STORED = 1024
+_MIN_STORED_TOKENS = 1024
 
 
 class PrivateScope:
@@ -44,7 +44,7 @@ class TokenSequence:
     @property
     def storing_scope(self) -> str | None:
         """The disk cache's scope to store this sequence's prefix in, or None."""
-        return self.disk_scope if self.prompt_length >= _SHORTEST_STORED else None
+        return self.disk_scope if self.prompt_length >= _MIN_STORED_TOKENS else None
 
     @cached_property
     def last_message_start(self) -> int:
@@ -115,9 +115,9 @@ class Draft:
         """The scorer for the logits after a node, as if the path to it had been accepted."""
         return lambda width: self.sequence.sampler.scoring(width, self.path(node))
 
-    def row_sampler(self, node: int) -> Lottery:
+    def row_sampler(self, node: int) -> RowSampler:
         """The scorer and random numbers with which to draw the token after a node."""
-        return Lottery(self.scorer(node), self.sequence.sampler.random.random)
+        return RowSampler(self.scorer(node), self.sequence.sampler.random.random)
 
     def values(self) -> list[float]:
         """Each node's value: its chance of being accepted, and so the tokens that it should add."""
@@ -141,7 +141,7 @@ class Draft:
             node = self.children[node].get(token)
         return successors
 
-    def keep(self, nodes: Iterable[int]) -> None:
+    def select(self, nodes: Iterable[int]) -> None:
         """Sets the nodes that the target will verify. Each must come after its parent."""
         self.rows = {node: row for row, node in enumerate([ROOT, *nodes])}
 

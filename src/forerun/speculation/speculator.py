@@ -47,7 +47,7 @@ class Speculator:
         self._skipped: set[Draft] = set()  # drafts that the overhead budget left empty this round
         self._round_seconds = 0.0  # of a plain round, or 0 if this round is outside the budget
 
-    def most_guesses(self, sequence: TokenSequence) -> int:
+    def max_draft_tokens(self, sequence: TokenSequence) -> int:
         if not self.proposers:
             return 0
         length = self._length(sequence)
@@ -64,7 +64,7 @@ class Speculator:
             if empty := [draft for draft in fixed if len(draft.tokens) == 1]:
                 proposer.chain(empty)
         for draft in fixed:
-            draft.keep(range(1, len(draft.tokens)))
+            draft.select(range(1, len(draft.tokens)))
             rows += len(draft.rows) - 1
         self._skipped.clear()
         self._round_seconds = 0.0
@@ -84,7 +84,7 @@ class Speculator:
             if reported := outcomes if proposer.commits_every_round else offered:
                 proposer.commit(reported, result)
         if self._round_seconds:
-            self._budget.book((started - self._unmetered_clock()) / self._round_seconds)
+            self._budget.record((started - self._unmetered_clock()) / self._round_seconds)
 
     def release(self, sequence: TokenSequence) -> None:
         self._budget.end_request()
@@ -107,10 +107,10 @@ class Speculator:
             proposer.extend(drafts, controller)
         selection = Selection(drafts, controller)
         for draft, nodes in selection.chosen.items():
-            draft.keep(nodes)
+            draft.select(nodes)
         controller.end(selection.chosen_values(), self.clock() - started)
         saved = selection.plan.profit / controller.price - (self._unmetered_clock() - unmetered)
-        self._budget.book(saved / controller.plain_seconds)
+        self._budget.record(saved / controller.plain_seconds)
 
     def _unmetered_clock(self) -> float:
         """A clock that stops during work which the proposers price themselves."""

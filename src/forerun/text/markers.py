@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 
-def possible_start(text: str, markers: Sequence[str]) -> int:
+def partial_marker_start(text: str, markers: Sequence[str]) -> int:
     """The start of the longest suffix of `text` that could begin a marker, or else `len(text)`."""
     start = max(len(text) - max(map(len, markers), default=0), 0)
     while start < len(text) and not any(marker.startswith(text[start:]) for marker in markers):

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from forerun.text.markers import possible_start
+from forerun.text.markers import partial_marker_start
 
 
-class Thought(NamedTuple):
+class ReasoningMarkers(NamedTuple):
     """The markers around the reasoning with which an answer may begin."""
 
     opener: str
@@ -22,7 +22,10 @@ class StopStrings:
     """
 
     def __init__(
-        self, stops: Sequence[str], reasoning: Thought | None = None, keeps_stop: bool = False
+        self,
+        stops: Sequence[str],
+        reasoning: ReasoningMarkers | None = None,
+        keeps_stop: bool = False,
     ) -> None:
         self.stops = stops
         self.found: str | None = None
@@ -62,11 +65,11 @@ class StopStrings:
         if self._reasoning and self._part == "reasoning":
             searches.append(([self._reasoning.closer], 0))
         partial_starts = (
-            at + possible_start(held[at:], stops) for stops, at in searches if not last
+            at + partial_marker_start(held[at:], stops) for stops, at in searches if not last
         )
         return self._release(min(partial_starts, default=len(held)))
 
-    def _advance_part(self, reasoning: Thought, last: bool) -> None:
+    def _advance_part(self, reasoning: ReasoningMarkers, last: bool) -> None:
         held = self._held
         if self._part == "start":
             if held.lstrip().startswith(reasoning.opener):

@@ -42,12 +42,12 @@ class Tokenizer(Portable):
         return set(self.core.get_added_tokens_decoder())
 
     @cached_property
-    def longest_token(self) -> int:
+    def max_token_length(self) -> int:
         return max(map(len, self.vocabulary), default=1)
 
     def warm_up(self) -> None:
         """Builds the cached properties that would otherwise be built on first use."""
-        _ = self.longest_token, self.control_spellings
+        _ = self.max_token_length, self.control_spellings
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Tokenises text. Text that spells a control token becomes that token."""

@@ -26,12 +26,12 @@ class Transcoder:
     def __init__(self, target: Dialect, drafter: Dialect) -> None:
         self.target, self.drafter = target, drafter
 
-    def opening(self, tokens: Sequence[int]) -> tuple[list[int], bytes]:
+    def convert_prompt(self, tokens: Sequence[int]) -> tuple[list[int], bytes]:
         """Converts a target's prompt to the drafter's format: tokens, and then trailing bytes."""
         prefix, rest = self.drafter.turns.write(self.target.turns.read(tokens))
         return prefix or [self.drafter.end_token or 0], rest
 
-    def unfinished(self, text: bytes) -> list[int]:
+    def encode_unfinished(self, text: bytes) -> list[int]:
         """The drafter's tokens for a text that will be continued."""
         encode = self.drafter.codec.encode
         # Many tokenizers split line breaks in another way when a word follows them.
@@ -39,7 +39,7 @@ class Transcoder:
             return tokens[:-1]
         return encode(text)
 
-    def cut(self, last: int, text: bytes) -> tuple[int, ...] | None:
+    def target_tokens_after(self, last: int, text: bytes) -> tuple[int, ...] | None:
         """The target's tokens for `text` after the token `last`. None if the two would merge."""
         codec = self.target.codec
         before = codec.spelling(last)

@@ -108,12 +108,12 @@ class DataGenerator:
         return sum(self._data.training.labels) + sum(self._data.held_out.labels) + in_flight
 
     @property
-    def tokens_under_way(self) -> int:
+    def tokens_in_flight(self) -> int:
         return sum(len(request.sequence.tokens) for request in self._requests)
 
     def step(self) -> None:
         for _ in range(self._engine.max_running - len(self._requests)):
-            if self.tokens_under_way < _MAX_TOKENS_IN_FLIGHT:
+            if self.tokens_in_flight < _MAX_TOKENS_IN_FLIGHT:
                 self._submit(_PartialExample(next(self._questions)), [])
         self._engine.step()
         for request in [request for request in self._requests if request.ended]:

@@ -8,16 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from forerun.backends.pytorch.head_network import HeadNetwork
+from forerun.backends.pytorch.head_network import DraftHeadNetwork
 from forerun.errors import ModelError
-from forerun.models.eagle3 import TAPS_KEY, read_head_spec
+from forerun.models.eagle3 import TAPS_KEY, read_draft_head_spec
 from forerun.runtime.runtime import Runtime
 from forerun.training.dataset import Dataset, Example
-from forerun.training.head_start import first_weights, start_operations, token_counts, unit_rms
-from forerun.training.unrolling import Rows, unrolled
+from forerun.training.head_initialisation import (
+    initial_weights,
+    start_operations,
+    token_counts,
+    unit_rms,
+)
+from forerun.training.unrolling import PackedRows, unrolled
 from forerun.weights.checkpoint import CONFIG, FREQUENT
-from forerun.weights.packed.layout import PRECISIONS, HeadLayout
-from forerun.weights.places import Locator
+from forerun.weights.locator import Locator
+from forerun.weights.packed.layout import PRECISIONS, DraftHeadLayout
 from forerun.weights.safetensors.transformers_names import SPECULATORS_PREFIX, head_tensor_names
 
 _ATTENTION_HEAD_DIM = 64
@@ -25,7 +30,7 @@ _MLP_RATIO = 2  # the MLP's width over the hidden size
 _WINDOW = 1024  # tokens of sliding attention
 # So high that RoPE barely rotates most of an attention head's pairs, which copying needs.
 _ROPE_THETA = 1e13
-_MOST_OUTPUTS = 65536  # tokens in the draft vocabulary
+_MAX_DRAFT_VOCABULARY = 65536  # tokens in the draft vocabulary
 # The native backend scores only this many tokens, and those near the text, to keep drafting cheap.
 _FREQUENT_TOKENS = 6144
 # A training step scores only this many common tokens, and those in its own texts and labels.
@@ -63,7 +68,7 @@ class HeadLearner:
     data_share = 0.55
     labels_per_step = 384
     max_epochs = 8
-    network: HeadNetwork
+    network: DraftHeadNetwork
 
     def __init__(self, runtime: Runtime) -> None:
         target, layers, hidden = (
@@ -79,8 +84,8 @@ class HeadLearner:
                 "which a head cannot bridge; use --kind distill"
             )
         self._config = _config(runtime, self.taps)
-        self._spec = read_head_spec(self._config, layers)
-        self._layout = HeadLayout(self._spec, PRECISIONS["bf16"])
+        self._spec = read_draft_head_spec(self._config, layers)
+        self._layout = DraftHeadLayout(self._spec, PRECISIONS["bf16"])
         self.weights = self._layout.size // 2
         self.start_operations = start_operations(self._spec)
         self.hidden_state_bytes = 2 * (len(self.taps) + 1) * hidden
@@ -93,10 +98,10 @@ class HeadLearner:
         self._common, self._outputs = ranked[:_COMMON_TOKENS], ranked[: spec.outputs].sort().values
         self._frequent = ranked[: min(_FREQUENT_TOKENS, spec.outputs)].tolist()
         embedding, outputs = (table.to(device) for table in self._tables)
-        weights, self._bases, wired = first_weights(spec, training, embedding, outputs, counts)
+        weights, self._bases, wired = initial_weights(spec, training, embedding, outputs, counts)
         del self._tables
         weights["head"] = self._bases.outputs[self._outputs]
-        self.network = HeadNetwork(spec, weights, spec.context)
+        self.network = DraftHeadNetwork(spec, weights, spec.context)
         for role in ("embedding", "head"):
             self.network.roles[role].requires_grad_(False)
         for role, rows in wired.items():
@@ -152,7 +157,7 @@ class HeadLearner:
         roles["fuse"] = roles["fuse"].detach() @ self._bases.taps.T
         names = head_tensor_names(spec, SPECULATORS_PREFIX)
         tensors = {
-            Locator(spec, names).place(tensor).name: roles[role].bfloat16()
+            Locator(spec, names).slice_of(tensor).name: roles[role].bfloat16()
             for role, tensor in self._layout.tensors.items()
         }
         if spec.outputs < spec.vocabulary:
@@ -164,7 +169,7 @@ class HeadLearner:
         self, examples: Sequence[Example], windows: Sequence[int], shares: Sequence[float]
     ) -> tuple[Tensor, Tensor]:
         """Returns the final hidden states of all depths, and the index of the label of each."""
-        rows = Rows(examples, windows, self.network.device)
+        rows = PackedRows(examples, windows, self.network.device)
         hidden = self.network.fuse(rows.taps.float() @ self._bases.taps)
         finals, labels = zip(*unrolled(self.network, rows, hidden, shares), strict=True)
         return torch.cat(finals), torch.cat(labels)
@@ -177,7 +182,7 @@ def _config(runtime: Runtime, taps: Sequence[int]) -> dict[str, Any]:
         "architectures": ["Eagle3DraftModel"],
         "speculators_model_type": "eagle3",
         "dtype": "bfloat16",
-        "draft_vocab_size": min(loader.vocabulary, _MOST_OUTPUTS),
+        "draft_vocab_size": min(loader.vocabulary, _MAX_DRAFT_VOCABULARY),
         "norm_before_residual": False,
         TAPS_KEY: list(taps),
         "transformer_layer_config": {

@@ -55,7 +55,7 @@ def _is_held_out(index: int) -> bool:
     return index % _HOLD_OUT_EVERY == 0 and index < _HOLD_OUT_EVERY * _MAX_HELD_OUT
 
 
-def asked(
+def user_questions(
     runtime: Runtime, entries: Sequence[PromptEntry], fingerprint: str = ""
 ) -> Iterator[Question]:
     """Yields the user's prompts: each once greedily, then the training ones for ever, sampled.
@@ -115,11 +115,11 @@ def _supplied_answer(
 
 def _prompt_tokens(runtime: Runtime, entry: PromptEntry) -> tuple[int, ...]:
     try:
-        return tuple(runtime.chat.prompts.tokens(runtime.chat.as_turn(entry.prompt)))
+        return tuple(runtime.chat.prompts.tokens(runtime.chat.as_conversation(entry.prompt)))
     except PromptTooLong:
         return ()
     except InputError as error:
-        raise InputError(f"{entry.place}: {error}") from None
+        raise InputError(f"{entry.location}: {error}") from None
 
 
 def invented_questions(runtime: Runtime) -> Iterator[Question]:
@@ -127,7 +127,7 @@ def invented_questions(runtime: Runtime) -> Iterator[Question]:
     tokenizer = runtime.model.tokenizer
     template, (before, after) = (
         runtime.chat.encoder.template,
-        runtime.chat.encoder.around_a_question(),
+        runtime.chat.encoder.text_around_user_message(),
     )
     closing = tokenizer.encode(after, add_special_tokens=False)
     blank = [min(runtime.model.end_tokens(), default=0)]

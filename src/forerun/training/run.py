@@ -31,7 +31,7 @@ from forerun.training.dataset import Splits
 from forerun.training.distillation import Student
 from forerun.training.head_learner import HeadLearner
 from forerun.training.learner import Learner
-from forerun.training.questions import Question, asked, invented_questions
+from forerun.training.questions import Question, invented_questions, user_questions
 from forerun.training.trainer import Trainer, has_training_checkpoint
 from forerun.training.verdict import Verdict, compare
 from forerun.training.workspace import MODEL_FILES_KEY, Workspace
@@ -41,7 +41,7 @@ from forerun.weights.checkpoint import RECORD
 from forerun.weights.safetensors.folder import WEIGHTS
 
 _MAX_DATA_BYTES = 32 << 30
-_LEAST_DATA_BYTES = 256 << 20  # with room for less, training is refused
+_MIN_DATA_BYTES = 256 << 20  # with room for less, training is refused
 _DISK_SHARE = 0.8  # of the free disk, which the data may take
 
 _VERDICT_SHARE = 0.05  # of the run's time, kept for the final race
@@ -94,7 +94,7 @@ def _disk_bytes_per_token(learner: Learner) -> int:
     return learner.hidden_state_bytes + 8 * (LABEL_TOP_K + 2)
 
 
-def _tokens_a_second(runtime: Runtime) -> float:
+def _tokens_per_second(runtime: Runtime) -> float:
     """Measures the target's throughput in a full batch."""
     rows = min(MAX_RUNNING, runtime.target.context - 1)
     return rows / pass_seconds(runtime.target, [rows], 1, repeats=3)[rows]
@@ -128,7 +128,9 @@ class TrainingRun:
         # A draft head needs the target's hidden states, which supplied answers lack.
         fingerprint = job.fingerprints[0] if job.student else ""
         questions = (
-            asked(runtime, job.entries, fingerprint) if job.entries else invented_questions(runtime)
+            user_questions(runtime, job.entries, fingerprint)
+            if job.entries
+            else invented_questions(runtime)
         )
         self._check_memory(learner)
         with workspace.locked(), progress_bar("training", job.seconds) as show:
@@ -136,7 +138,7 @@ class TrainingRun:
             if workspace.resumed:
                 _log.info("resuming after %.1f min", workspace.seconds / 60)
             data = Splits(workspace)
-            rate = _tokens_a_second(runtime)
+            rate = _tokens_per_second(runtime)
             room = self._plan_disk(rate, learner, data)
             if not has_training_checkpoint(workspace):
                 deadline, questions = self._import_answers(questions, data, learner, room, rate)
@@ -177,7 +179,7 @@ class TrainingRun:
         tokens = _RATE_MARGIN * rate * learner.data_share * self._job.seconds
         wanted = min(int(tokens * _disk_bytes_per_token(learner)), _MAX_DATA_BYTES)
         wanted = data.bytes if has_training_checkpoint(self._workspace) else max(wanted, data.bytes)
-        minimum = max(min(wanted, _LEAST_DATA_BYTES), data.bytes)
+        minimum = max(min(wanted, _MIN_DATA_BYTES), data.bytes)
         weights = _DISK_BYTES_PER_WEIGHT * learner.weights
         spare = self._workspace.spare_bytes(minimum + weights)
         room = min(wanted, minimum + int(_DISK_SHARE * spare))
@@ -195,7 +197,7 @@ class TrainingRun:
         self, questions: Iterator[Question], data: Splits, learner: Learner, room: int, rate: float
     ) -> tuple[float, Iterator[Question]]:
         """Imports supplied answers. Returns the deadline and questions for generating the rest."""
-        starting = learner.start_operations / devices.operations_a_second(self._device)
+        starting = learner.start_operations / devices.measure_flops(self._device)
         deadline = learner.data_share * max(self._job.seconds - starting, 1)
         until = self._workspace.seconds + _IMPORT_SHARE * deadline
         tokens, questions = import_answers(
@@ -217,7 +219,7 @@ class TrainingRun:
         workspace, reports, saved, rounds = self._workspace, 0, data.bytes, 0
 
         def has_room() -> bool:
-            return data.bytes + generator.tokens_under_way * _disk_bytes_per_token(learner) < room
+            return data.bytes + generator.tokens_in_flight * _disk_bytes_per_token(learner) < room
 
         while not generator.has_enough() or (workspace.seconds < deadline and has_room()):
             generator.step()

@@ -17,7 +17,7 @@ def translated(example: Example, transcoder: Transcoder) -> Example:
     """
     target, student = transcoder.target, transcoder.drafter
     tokens, prompt_length = example.tokens.tolist(), int(example.prompt_length)
-    prompt, rest = transcoder.opening(tokens[:prompt_length])
+    prompt, rest = transcoder.convert_prompt(tokens[:prompt_length])
     prompt += student.codec.encode(rest)
     text = target.codec.decode(tokens[prompt_length:])
     answer = student.codec.encode(text)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from forerun.backends.pytorch.head_network import HeadNetwork
+from forerun.backends.pytorch.head_network import DraftHeadNetwork
 from forerun.training.dataset import Example
 
 
-class Rows:
+class PackedRows:
     """Examples packed end to end, as a draft head's inputs.
 
     Each token but an example's first and last makes a row, with the taps of the token before it.
@@ -46,7 +46,7 @@ class Rows:
 
 
 def unrolled(
-    network: HeadNetwork, rows: Rows, hidden: Tensor, shares: Sequence[float]
+    network: DraftHeadNetwork, rows: PackedRows, hidden: Tensor, shares: Sequence[float]
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yields each depth's final hidden states and their label indices.
 

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from forerun.errors import InputError, ResourceError
 from forerun.utils.checks import check_number
-from forerun.utils.files import parse_json, read_text, replacing_path
+from forerun.utils.files import atomic_path, parse_json, read_text
 from forerun.utils.sizes import format_size
 from forerun.weights.checkpoint import RECORD
 
@@ -85,12 +85,12 @@ class Workspace:
         self.write_text(self.work / _RUN_FILE, json.dumps(run | {"recipe": self._recipe}))
 
     def write_text(self, path: Path, text: str) -> None:
-        with self._writing(), replacing_path(path) as partial:
+        with self._writing(), atomic_path(path) as partial:
             partial.write_text(text, encoding="utf-8")
 
     def write_tensors(self, path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
         on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        with self._writing(), replacing_path(path) as partial:
+        with self._writing(), atomic_path(path) as partial:
             partial.touch()
             mode = partial.stat().st_mode
             save_file(on_host, partial, {"format": "pt"})

@@ -59,6 +59,6 @@ def check_text(name: str, value: object) -> str:
     return value
 
 
-def whole_characters(text: str) -> str:
+def replace_lone_surrogates(text: str) -> str:
     """Replaces lone surrogates, which a client leaves when it cuts UTF-16 text, with U+FFFD."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

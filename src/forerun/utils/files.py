@@ -94,7 +94,7 @@ def cache_folder() -> Path:
 
 
 @contextlib.contextmanager
-def replacing_path(path: Path) -> Iterator[Path]:
+def atomic_path(path: Path) -> Iterator[Path]:
     """Yields a temporary path, which replaces `path` if the `with` body ends normally."""
     partial = path.with_name(f"{path.name}.{os.getpid()}.part")
     try:
@@ -105,6 +105,6 @@ def replacing_path(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    with replacing_path(path) as partial, partial.open("wb") as stream:
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    with atomic_path(path) as partial, partial.open("wb") as stream:
         yield stream

@@ -7,11 +7,11 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-_PATIENCE_SECONDS = 1  # before a delayed bar appears
+_BAR_DELAY_SECONDS = 1  # before a delayed bar appears
 _REDRAW_SECONDS = 0.5
 
 # The latest progress bar's completed fraction, which the server's page shows during loading.
-latest_share = 0.0
+latest_fraction = 0.0
 
 
 def printable(text: str) -> str:
@@ -26,7 +26,7 @@ def say(message: str) -> None:
     print(f"forerun: {printable(message)}", file=sys.stderr, flush=True)
 
 
-class Notices(logging.Handler):
+class NoticeHandler(logging.Handler):
     """A logging handler that writes each record as one line on stderr."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -46,8 +46,8 @@ def progress_bar(label: str, total: float) -> Iterator[Callable[[float], None]]:
 
 
 def _record_progress(done: float, total: float) -> None:
-    global latest_share
-    latest_share = done / total if total else 0
+    global latest_fraction
+    latest_fraction = done / total if total else 0
 
 
 @contextlib.contextmanager
@@ -73,14 +73,14 @@ def _drawn_bar(label: str, total: float) -> Iterator[Callable[[float], None]]:
 
 
 @contextlib.contextmanager
-def late_progress_bar(
+def delayed_progress_bar(
     label: str, total: float, enabled: bool = True
 ) -> Iterator[Callable[[float | Callable[[], float]], None]]:
     """A progress bar that appears only if the work is slow.
 
     Progress may be given as a function, which is called only when the bar is redrawn.
     """
-    due = time.monotonic() + _PATIENCE_SECONDS
+    due = time.monotonic() + _BAR_DELAY_SECONDS
     with contextlib.ExitStack() as stack:
         bar = functools.cache(lambda: stack.enter_context(progress_bar(label, total)))
 

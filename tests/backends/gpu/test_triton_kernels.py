@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forerun.backends.pytorch.device_states import copy_in_turn
+from forerun.backends.pytorch.device_hidden_states import copy_in_order
 from forerun.backends.segments import PagedSegment, TokenTree
 from forerun.backends.triton import matmul
 from forerun.backends.triton.norms import add_and_normalise
@@ -149,6 +149,6 @@ def test_copies_follow_each_other(dtype):
     for source, target in pairs:
         expected[:, target] = expected[:, source]
     copy_slots(planes, pairs)
-    copy_in_turn(together, pairs)
+    copy_in_order(together, pairs)
     assert planes.equal(expected)
     assert together.equal(expected)

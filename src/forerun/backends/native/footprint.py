@@ -1,7 +1,7 @@
 """The memory that a sequence takes on the native backend."""
 
 from forerun import _native
-from forerun.models.layers import Attention, Block, DeltaNet, ShortConvolution
+from forerun.models.layers import Attention, DeltaNet, ShortConvolution, Sublayer
 from forerun.models.spec import ModelSpec
 from forerun.models.streams import NgramEmbedding
 
@@ -16,15 +16,15 @@ def page_bytes(spec: ModelSpec) -> int:
     return sum(_native.kv_page_bytes(*shape) for shape in shapes)
 
 
-def state_pages(spec: ModelSpec) -> int:
+def recurrent_state_pages(spec: ModelSpec) -> int:
     """The size of a sequence's recurrent state, in KV pages, rounded up."""
     return -(
-        -sum(_state_bytes(sublayer) for layer in spec.layers for sublayer in layer.blocks)
+        -sum(_state_bytes(sublayer) for layer in spec.layers for sublayer in layer.sublayers)
         // page_bytes(spec)
     )
 
 
-def _state_bytes(sublayer: Block) -> int:
+def _state_bytes(sublayer: Sublayer) -> int:
     match sublayer:
         case DeltaNet():
             matrix = sublayer.value_heads * sublayer.key_dim * sublayer.value_dim

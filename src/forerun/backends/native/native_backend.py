@@ -7,10 +7,10 @@ from functools import partial
 from forerun import _native
 from forerun.backends.base import CHUNK_TOKENS
 from forerun.backends.host_result import HostResult
-from forerun.backends.native.footprint import page_bytes, state_pages
+from forerun.backends.native.footprint import page_bytes, recurrent_state_pages
 from forerun.backends.native.packed_model import PackedWeights, native_weights
 from forerun.backends.pass_result import PassResult
-from forerun.backends.segments import Segment, keep_states, paged
+from forerun.backends.segments import Segment, paged, store_hidden_states
 from forerun.kv.manager import KvManager
 from forerun.kv.pages import PagePool, SlotPairs
 from forerun.kv.stateful_manager import StatefulKvManager
@@ -32,7 +32,7 @@ def chosen_kernels() -> str:
 class KvMemory:
     """The bytes of a model's KV pages. A page is resident from its first use until its release."""
 
-    def __init__(self, spec: ModelSpec, pages: int, most_idle: int | None = None) -> None:
+    def __init__(self, spec: ModelSpec, pages: int, max_idle: int | None = None) -> None:
         size = page_bytes(spec)
         memory = Memory(pages * size)
         self.bytes = memory.bytes
@@ -40,7 +40,7 @@ class KvMemory:
         def discard(page: int) -> None:
             memory.discard(page * size, (page + 1) * size)
 
-        self.pages = PagePool(pages, _native.PAGE_SLOTS, discard, most_idle)
+        self.pages = PagePool(pages, _native.PAGE_SLOTS, discard, max_idle)
 
 
 def _copy_slots(model: _native.Model, pairs: SlotPairs) -> None:
@@ -59,7 +59,7 @@ def _copy_slots(model: _native.Model, pairs: SlotPairs) -> None:
 
 def _new_kv(spec: ModelSpec, model: _native.Model, pages: PagePool) -> KvManager:
     copy = partial(_copy_slots, model)
-    if size := state_pages(spec):
+    if size := recurrent_state_pages(spec):
         return StatefulKvManager(pages, copy, model, size)
     return KvManager(pages, copy)
 
@@ -108,7 +108,7 @@ class NativeBackend:
         taps = self.kv.hidden.taps if self._stores_hidden_states else ()
         logits, hidden = self._run(segments, taps)
         if taps:
-            keep_states(self.kv, segments, hidden.reshape(-1, len(taps), hidden.shape[1]))
+            store_hidden_states(self.kv, segments, hidden.reshape(-1, len(taps), hidden.shape[1]))
         return HostResult(logits)
 
     def table(self, role: str) -> Floats:

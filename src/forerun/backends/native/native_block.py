@@ -12,7 +12,7 @@ from forerun.backends.native.native_backend import KvMemory, NativeBackend
 from forerun.backends.native.packed_model import PackedWeights
 from forerun.backends.pass_result import PassResult
 from forerun.backends.segments import Segment
-from forerun.models.dflash import BlockSpec
+from forerun.models.dflash import BlockDrafterSpec
 from forerun.utils.arrays import Array, Floats
 
 
@@ -21,7 +21,7 @@ class NativeBlockDrafter(NativeBackend):
 
     def __init__(
         self,
-        spec: BlockSpec,
+        spec: BlockDrafterSpec,
         weights: PackedWeights,
         pool: _native.Pool,
         context: int,
@@ -42,7 +42,7 @@ class NativeBlockDrafter(NativeBackend):
         }
         keys = sum(math.prod(layer.matrices["key"]) for layer in spec.layers)
         fuse = math.prod(weights.layout.tensors["fuse"].shape)
-        self.context_share = (fuse + 2 * keys) / spec.parameters_a_pass
+        self.context_share = (fuse + 2 * keys) / spec.active_parameters
 
     def fuse(self, taps: Array) -> Floats:
         rows = self._product("fuse", taps if isinstance(taps, np.ndarray) else taps.cpu().numpy())
@@ -72,10 +72,10 @@ class NativeBlockDrafter(NativeBackend):
         ]
         return HostResult(logits, finals[wanted])
 
-    def after(
+    def logits_after(
         self, blocks: PassResult, rows: Sequence[int], previous: Sequence[int]
     ) -> tuple[PassResult, list[float]]:
-        spec, features = self.spec, blocks.states[rows]
+        spec, features = self.spec, blocks.hidden_states[rows]
         # An LM head borrowed from the target has the target's padding.
         logits = HostResult(blocks.logits[rows]).resized(spec.outputs).logits
         if spec.markov_rank:

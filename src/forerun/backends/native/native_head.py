@@ -12,13 +12,13 @@ from forerun.backends.native.native_backend import KvMemory, NativeBackend
 from forerun.backends.native.packed_model import PackedWeights
 from forerun.backends.pass_result import PassResult
 from forerun.backends.segments import Segment
-from forerun.models.eagle3 import HeadSpec
+from forerun.models.eagle3 import DraftHeadSpec
 from forerun.utils.arrays import Floats
 
 _LANES = np.arange(GROUP)
 
 
-class NativeHead(NativeBackend):
+class NativeDraftHead(NativeBackend):
     """An EAGLE-3 draft head on the C++ kernels.
 
     `token_ids` has the target's token id for each output. The first `frequent` outputs are always
@@ -28,7 +28,7 @@ class NativeHead(NativeBackend):
 
     def __init__(
         self,
-        spec: HeadSpec,
+        spec: DraftHeadSpec,
         weights: PackedWeights,
         pool: _native.Pool,
         context: int,

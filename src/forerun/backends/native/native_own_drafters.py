@@ -11,7 +11,7 @@ from forerun.backends.native.packed_model import PackedWeights
 from forerun.backends.pass_result import PassResult
 from forerun.backends.segments import Segment
 from forerun.kv.manager import KvManager
-from forerun.models.eagle3 import HeadSpec
+from forerun.models.eagle3 import DraftHeadSpec
 from forerun.utils.arrays import Floats
 
 
@@ -23,7 +23,7 @@ class NativeMtp(NativeBackend):
 
     def __init__(
         self,
-        spec: HeadSpec,
+        spec: DraftHeadSpec,
         weights: PackedWeights,
         target: NativeBackend,
         memory: KvMemory,
@@ -55,7 +55,7 @@ class NativeMtp(NativeBackend):
 class NativeAssistant(NativeMtp):
     """Gemma 4's assistant. It attends to the target's committed KV, and writes no KV itself."""
 
-    def __init__(self, spec: HeadSpec, weights: PackedWeights, target: NativeBackend) -> None:
+    def __init__(self, spec: DraftHeadSpec, weights: PackedWeights, target: NativeBackend) -> None:
         self._target_model, self._next_state = target.model, weights.matrix("next_state")
         super().__init__(spec, weights, target, target.memory, target.kv)
 

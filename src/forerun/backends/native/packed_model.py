@@ -7,10 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun.models.eagle3 import HeadSpec
+from forerun.models.eagle3 import DraftHeadSpec
 from forerun.models.layers import (
     Attention,
-    Block,
     DeltaNet,
     Experts,
     FeedForward,
@@ -18,6 +17,7 @@ from forerun.models.layers import (
     Layer,
     Mixer,
     ShortConvolution,
+    Sublayer,
 )
 from forerun.models.streams import NgramEmbedding, StreamGate
 from forerun.utils.arrays import Floats
@@ -55,7 +55,7 @@ class PackedWeights:
         return _native.Matrix(tensor.format, outputs, inputs, packed, bias, tensor.count)
 
     def sublayer(
-        self, layer: int, part: Block
+        self, layer: int, part: Sublayer
     ) -> tuple[dict[str, _native.Matrix], dict[str, Floats]]:
         """The matrices and the vectors of one part of a layer, by role."""
         own = self.layout.spec.layers[layer].vectors
@@ -76,7 +76,7 @@ def native_weights(weights: PackedWeights, rope_context: int) -> _native.Weights
         [_layer(weights, number, layer, rope_context) for number, layer in enumerate(spec.layers)],
         epsilon=spec.norm_epsilon,
         embedding_scale=spec.scales.embedding,
-        taps_final_norm=not isinstance(spec, HeadSpec) or spec.norm_output,
+        taps_final_norm=not isinstance(spec, DraftHeadSpec) or spec.norm_output,
         logit_cap=spec.scales.logit_cap,
         streams=_streams(weights),
     )

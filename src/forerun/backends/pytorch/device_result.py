@@ -11,8 +11,8 @@ from forerun.backends.pass_result import (
     ByRow,
     Draw,
     Logprobs,
-    Lottery,
     Ranking,
+    RowSampler,
     Scorer,
     Scoring,
     check_allowed,
@@ -52,7 +52,7 @@ class DeviceResult:
     def __init__(
         self, logits: Tensor, states: Array = None, summarise: Summariser = device_scores.summarise
     ) -> None:
-        self.logits, self.states, self._summarise = logits, states, summarise
+        self.logits, self.hidden_states, self._summarise = logits, states, summarise
         self._pending: list[_Table] = []
         self._has_run = False
         self._summaries: dict[int, _Summary] = {}
@@ -70,7 +70,7 @@ class DeviceResult:
         if (missing := width - self.logits.shape[1]) == 0:
             return self
         logits = torch.nn.functional.pad(self.logits, (0, missing), value=-math.inf)
-        return DeviceResult(logits, self.states, self._summarise)
+        return DeviceResult(logits, self.hidden_states, self._summarise)
 
     def top_k(self, rows: Sequence[int], count: int) -> list[Ranking]:
         self._ensure_summaries(rows, count)
@@ -92,7 +92,7 @@ class DeviceResult:
 
         return ranking
 
-    def draw(self, samplers: Mapping[int, Lottery]) -> ByRow[Draw]:
+    def draw(self, samplers: Mapping[int, RowSampler]) -> ByRow[Draw]:
         rows, check, q = self._distributions(
             {row: sampler.scorer for row, sampler in samplers.items()}
         )
@@ -107,7 +107,7 @@ class DeviceResult:
 
         return drawn
 
-    def judge(self, guesses: Mapping[int, tuple[Lottery, Draw]]) -> ByRow[int]:
+    def judge(self, guesses: Mapping[int, tuple[RowSampler, Draw]]) -> ByRow[int]:
         rows, check, p = self._distributions(
             {row: sampler.scorer for row, (sampler, _) in guesses.items()}
         )

@@ -87,7 +87,7 @@ def enough_devices(first: torch.device, weight_bytes: int) -> list[torch.device]
     return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
 
 
-def operations_a_second(device: torch.device) -> float:
+def measure_flops(device: torch.device) -> float:
     """Floating-point operations per second, timed on float32 matrix products."""
     size, times = 768, []
     matrix = torch.ones((size, size), device=device)

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.models.eagle3 import HeadSpec
+from forerun.models.eagle3 import DraftHeadSpec
 
 
-class HeadNetwork(torch.nn.Module):
-    """A draft head's weights, by `HeadLayout` role. Tensor arguments have a row for each token."""
+class DraftHeadNetwork(torch.nn.Module):
+    """A draft head's weights, by role. Tensor arguments have a row for each token."""
 
-    def __init__(self, spec: HeadSpec, tensors: Mapping[str, Tensor], context: int) -> None:
+    def __init__(self, spec: DraftHeadSpec, tensors: Mapping[str, Tensor], context: int) -> None:
         super().__init__()
         self.spec = spec
         self.roles = {role: torch.nn.Parameter(tensor) for role, tensor in tensors.items()}

@@ -11,7 +11,7 @@ import transformers
 
 from forerun.errors import ModelError, ResourceError
 from forerun.models.spec import text_config
-from forerun.models.unfit import cannot_roll_back, not_causal
+from forerun.models.unrunnable import cannot_roll_back, not_causal
 from forerun.weights.safetensors.folder import Folder
 from forerun.weights.safetensors.safetensors_files import open_tensors
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from forerun.backends.pytorch.device_states import copy_in_turn
+from forerun.backends.pytorch.device_hidden_states import copy_in_order
 from forerun.backends.pytorch.plan import SPARE_SLOTS, Plan, plan_pass
 from forerun.backends.segments import PagedSegment
 from forerun.kv.pages import SlotPairs
@@ -24,7 +24,7 @@ def new_cache(like: torch.Tensor, slots: int) -> torch.Tensor:
 
 def copy_kv(caches: Sequence[torch.Tensor], pairs: SlotPairs) -> None:
     for cache in caches:
-        copy_in_turn(cache[None], pairs)
+        copy_in_order(cache[None], pairs)
 
 
 class Pass:

@@ -13,19 +13,19 @@ from forerun.backends.base import CHUNK_TOKENS, PAGE_SLOTS
 from forerun.backends.host_result import HostResult
 from forerun.backends.pass_result import PassResult
 from forerun.backends.pytorch.chain_runner import ChainRunner
+from forerun.backends.pytorch.device_hidden_states import DeviceHiddenStates
 from forerun.backends.pytorch.device_result import DeviceResult
-from forerun.backends.pytorch.device_states import DeviceStates
 from forerun.backends.pytorch.devices import GPU_CHUNK_TOKENS, agreement_tolerance, dtype_name
 from forerun.backends.pytorch.network import quietly, refusing
 from forerun.backends.pytorch.paged_runner import PagedRunner, copy_kv
 from forerun.backends.pytorch.products import choose_products
 from forerun.backends.pytorch.reference import reference_logits
 from forerun.backends.pytorch.taps import Taps
-from forerun.backends.segments import PagedSegment, Segment, TokenTree, keep_states, paged
+from forerun.backends.segments import PagedSegment, Segment, TokenTree, paged, store_hidden_states
 from forerun.errors import ModelError, ResourceError
 from forerun.kv.manager import KvManager
 from forerun.kv.pages import PagePool
-from forerun.models.unfit import cannot_roll_back
+from forerun.models.unrunnable import cannot_roll_back
 from forerun.utils.arrays import Floats
 from forerun.utils.bugs import one_line
 
@@ -46,11 +46,11 @@ class TorchBackend:
     padded_sizes: Sequence[int] = ()
 
     def __init__(
-        self, name: str, network: Any, context: int, pages: int, most_idle: int | None
+        self, name: str, network: Any, context: int, pages: int, max_idle: int | None
     ) -> None:
         self.context = context
         self.vocabulary = int(network.get_output_embeddings().weight.shape[0])
-        pool = PagePool(pages, PAGE_SLOTS, most_idle=most_idle)
+        pool = PagePool(pages, PAGE_SLOTS, max_idle=max_idle)
         self._taps = Taps(network)
         self._compiles = os.environ.get("FORERUN_COMPILE") == "1"
         self._network, self._accelerated = network, is_accelerator(network.device)
@@ -64,7 +64,7 @@ class TorchBackend:
             self.runner = self._checked_runner(name, pages * PAGE_SLOTS)
         # Without this, the weights would stay in memory until the next full garbage collection.
         weakref.finalize(self, self.runner.close).atexit = False
-        hidden_store = DeviceStates(
+        hidden_store = DeviceHiddenStates(
             self._taps.layers, pages * PAGE_SLOTS, self._taps.width, network.device
         )
         self.kv = KvManager(pool, partial(copy_kv, self.runner.caches), hidden_store)
@@ -84,7 +84,7 @@ class TorchBackend:
             raise MemoryError from None
         if taps:
             rows = sum(segment.rows for segment in segments)
-            keep_states(self.kv, segments, self._taps.hidden_states(rows))
+            store_hidden_states(self.kv, segments, self._taps.hidden_states(rows))
         # A captured graph would overwrite the logits in its next pass.
         return DeviceResult(logits.clone()) if self._accelerated else HostResult(logits.numpy())
 

@@ -10,7 +10,7 @@ from forerun.backends.host_result import HostResult
 from forerun.backends.pass_result import PassResult
 from forerun.backends.pytorch.device_result import DeviceResult
 from forerun.backends.pytorch.devices import dtype_name
-from forerun.backends.pytorch.head_network import HeadNetwork
+from forerun.backends.pytorch.head_network import DraftHeadNetwork
 from forerun.backends.pytorch.paged_runner import Pass, copy_kv, new_cache
 from forerun.backends.pytorch.plan import plan_pass
 from forerun.backends.pytorch.torch_backend import is_accelerator
@@ -20,7 +20,7 @@ from forerun.kv.pages import PagePool
 from forerun.utils.arrays import Array
 
 
-class TorchHead:
+class TorchDraftHead:
     """An EAGLE-3 draft head on PyTorch. `token_ids` has the target's token id for each output."""
 
     exact = False
@@ -28,7 +28,7 @@ class TorchHead:
     padded_sizes: Sequence[int] = ()
 
     def __init__(
-        self, network: HeadNetwork, token_ids: torch.Tensor, context: int, pages: PagePool
+        self, network: DraftHeadNetwork, token_ids: torch.Tensor, context: int, pages: PagePool
     ) -> None:
         spec = self.spec = network.spec
         self.vocabulary, self.context = spec.vocabulary, context

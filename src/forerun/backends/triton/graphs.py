@@ -10,7 +10,7 @@ from forerun.backends.segments import PagedSegment
 from forerun.backends.triton.pass_layout import FIELDS, lay_out
 
 # Row counts that a pass is padded to. A larger pass can afford to launch kernel by kernel.
-SIZES = (1, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768)
+PADDED_SIZES = (1, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768)
 # Room in the graphs' layout for page tables and branches. A pass with more runs without a graph.
 _MAX_LIST_INTS = 1 << 20
 
@@ -19,7 +19,7 @@ Body: TypeAlias = Callable[[Tensor, int], tuple[Tensor, ...]]
 
 
 def padded_size(rows: int) -> int:
-    return next((size for size in SIZES if size >= rows), rows)
+    return next((size for size in PADDED_SIZES if size >= rows), rows)
 
 
 class Graphs:
@@ -28,7 +28,7 @@ class Graphs:
     def __init__(self, tile_rows: int, device: torch.device) -> None:
         self._tile_rows = tile_rows
         self._layout = torch.zeros(
-            FIELDS * SIZES[-1] + _MAX_LIST_INTS, dtype=torch.int32, device=device
+            FIELDS * PADDED_SIZES[-1] + _MAX_LIST_INTS, dtype=torch.int32, device=device
         )
         self._captured: dict[int, tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]] = {}
 
@@ -36,7 +36,9 @@ class Graphs:
         if not self._layout.is_cuda:
             return
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        for size in reversed(SIZES):  # the largest first, so that the others fit in its memory
+        for size in reversed(
+            PADDED_SIZES
+        ):  # the largest first, so that the others fit in its memory
             body(self._upload([], size), size)  # kernels cannot be compiled during a capture
             graph = torch.cuda.CUDAGraph()
             # Only this thread's CUDA calls are checked, as an engine may be running on another.

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from forerun.backends.base import PAGE_SLOTS
 from forerun.backends.pass_result import PassResult
+from forerun.backends.pytorch.device_hidden_states import DeviceHiddenStates
 from forerun.backends.pytorch.device_result import DeviceResult
-from forerun.backends.pytorch.device_states import DeviceStates
 from forerun.backends.pytorch.devices import GPU_CHUNK_TOKENS, dtype_name, on_device
 from forerun.backends.segments import Segment, mark_hidden_states, paged
 from forerun.backends.triton import matmul, ranking
-from forerun.backends.triton.graphs import SIZES, Graphs, padded_size
+from forerun.backends.triton.graphs import PADDED_SIZES, Graphs, padded_size
 from forerun.backends.triton.layer_stack import LayerStack
 from forerun.backends.triton.paged_attention import tile_rows
 from forerun.backends.triton.pass_layout import OUTPUT, TOKEN
@@ -22,8 +22,8 @@ from forerun.kv.manager import KvManager
 from forerun.kv.pages import PagePool
 from forerun.models.spec import ModelSpec
 from forerun.utils.arrays import Floats
+from forerun.weights.locator import Locator
 from forerun.weights.packed.layout import PRECISIONS, Layout
-from forerun.weights.places import Locator
 from forerun.weights.safetensors.transformers_names import model_tensor_names
 
 
@@ -32,7 +32,7 @@ class TritonBackend:
 
     exact = True
     chunk_tokens = GPU_CHUNK_TOKENS
-    padded_sizes: Sequence[int] = SIZES
+    padded_sizes: Sequence[int] = PADDED_SIZES
 
     def __init__(
         self, network: Any, spec: ModelSpec, pool: PagePool, context: int, rope_context: int
@@ -41,7 +41,7 @@ class TritonBackend:
         self.description = f"Triton {dtype_name(network.dtype)} on {network.device}"
         names, slots = model_tensor_names(spec), pool.total * PAGE_SLOTS
         self._roles = roles = {
-            role: network.get_parameter(Locator(spec, names).place(tensor).name)
+            role: network.get_parameter(Locator(spec, names).slice_of(tensor).name)
             for role, tensor in Layout(spec, PRECISIONS["bf16"]).tensors.items()
         }
         self.bytes_per_pass = sum(
@@ -49,7 +49,7 @@ class TritonBackend:
         )
         self._stack = LayerStack(spec, roles, slots, context, rope_context)
         self.kv_share = self._stack.slot_bytes / self.bytes_per_pass
-        self._hidden_store = DeviceStates(
+        self._hidden_store = DeviceHiddenStates(
             len(spec.layers), slots, spec.hidden, self._device, copy_slots
         )
         self.kv = KvManager(pool, self._stack.copy_later, self._hidden_store)

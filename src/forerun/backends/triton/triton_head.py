@@ -10,10 +10,10 @@ from forerun.backends.base import PAGE_SLOTS
 from forerun.backends.pass_result import PassResult
 from forerun.backends.pytorch.device_result import DeviceResult
 from forerun.backends.pytorch.devices import GPU_CHUNK_TOKENS, dtype_name, on_device
-from forerun.backends.pytorch.head_network import HeadNetwork
+from forerun.backends.pytorch.head_network import DraftHeadNetwork
 from forerun.backends.segments import Segment, paged
 from forerun.backends.triton import matmul, ranking
-from forerun.backends.triton.graphs import SIZES, Graphs, padded_size
+from forerun.backends.triton.graphs import PADDED_SIZES, Graphs, padded_size
 from forerun.backends.triton.layer_stack import LayerStack
 from forerun.backends.triton.norms import add_and_normalise
 from forerun.backends.triton.paged_attention import tile_rows
@@ -23,15 +23,15 @@ from forerun.kv.pages import PagePool
 from forerun.utils.arrays import Array
 
 
-class TritonHead:
+class TritonDraftHead:
     """An EAGLE-3 draft head on Triton. `token_ids` has the target's token id for each output."""
 
     exact = False  # `fuse` is an ordinary torch product, which can change only draft tokens
     chunk_tokens = GPU_CHUNK_TOKENS
-    padded_sizes: Sequence[int] = SIZES
+    padded_sizes: Sequence[int] = PADDED_SIZES
 
     def __init__(
-        self, network: HeadNetwork, token_ids: Tensor, context: int, pool: PagePool
+        self, network: DraftHeadNetwork, token_ids: Tensor, context: int, pool: PagePool
     ) -> None:
         spec = self.spec = network.spec
         self.vocabulary, self.context = spec.vocabulary, context
@@ -45,7 +45,7 @@ class TritonHead:
         self.kv_share = self._stack.slot_bytes / self.bytes_per_pass
         self.kv = KvManager(pool, self._stack.copy_later)
         # The captured graphs read their input hidden states from this buffer.
-        self._hidden_inputs = torch.zeros((SIZES[-1], spec.hidden), device=network.device)
+        self._hidden_inputs = torch.zeros((PADDED_SIZES[-1], spec.hidden), device=network.device)
         self._graphs = Graphs(tile_rows(spec.attention), network.device)
         with on_device(network.device):
             self._graphs.capture(partial(self._body, self._hidden_inputs))

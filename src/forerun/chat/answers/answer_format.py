@@ -13,7 +13,7 @@ class AnswerFormat:
     """How one answer marks its reasoning and its tool calls, for the parser and the grammar."""
 
     syntax: CallSyntax = TAGGED
-    several_calls: bool = False
+    parallel_calls: bool = False
     thinking: reasoning.Thinking = "no"
     # Markers that are special tokens. A grammar must name these by id, since no text matches them.
     marker_ids: Mapping[str, int] = field(default_factory=dict)

@@ -17,7 +17,7 @@ class AnswerParser:
             ToolCallParser(tools, format.syntax, format.previews) if tools.offered else None
         )
         self._reasoning_calls = ReasoningCallParser(tools, format.syntax) if tools.offered else None
-        self._parallel_calls = format.several_calls
+        self._parallel_calls = format.parallel_calls
         self._markers = {id: marker for marker, id in format.marker_ids.items()}
         self._called = False
 

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from forerun.chat.answers.trailing_space import TrailingSpace
 from forerun.text import channels
-from forerun.text.markers import possible_start
+from forerun.text.markers import partial_marker_start
 
 OPEN, CLOSE = channels.OPEN, channels.CLOSE
 # Empty reasoning in harmony, gpt-oss's format.
@@ -105,7 +105,7 @@ class ReasoningParser:
         end = find_closer(self._before + text, len(self._before), last) - len(self._before)
         reasoning, answer = (text[:end], text[end + len(CLOSE) :]) if end >= 0 else (text, "")
         if end < 0 and not last:
-            certain = possible_start(reasoning, [CLOSE])
+            certain = partial_marker_start(reasoning, [CLOSE])
             reasoning, self._held = reasoning[:certain], reasoning[certain:]
         self._before = (self._before + reasoning)[-2:]
         reasoning = self._space.hold(self._strip_after_marker(reasoning))

@@ -19,7 +19,7 @@ class Constraint:
     grammar: str | None = None  # GBNF or Lark
     strict: bool = False  # a schema that cannot be enforced in full is refused, not relaxed
     must_call: bool = False
-    several_calls: bool = True
+    parallel_calls: bool = True
     strict_tools: Collection[str] = ()  # whose arguments are enforced even if a call is optional
     withheld_tools: Collection[str] = ()  # in the prompt, but ruled out by `tool_choice`
 

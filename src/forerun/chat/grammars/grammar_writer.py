@@ -10,7 +10,7 @@ from forerun.chat.answers.answer_format import AnswerFormat
 from forerun.chat.grammars.constraint import Constraint
 from forerun.chat.grammars.json_schemas import fitted
 from forerun.chat.grammars.parameter_grammars import LarkHelpers, ParameterGrammar
-from forerun.chat.tools.call_openings import XML_FUNCTION_OPENER
+from forerun.chat.tools.call_prefixes import XML_FUNCTION_OPENER
 from forerun.chat.tools.call_syntax import BARE, GEMMA, HARMONY, NAMED, PYTHON, TAGGED, XML, Tool
 from forerun.errors import InputError
 from forerun.text import channels
@@ -212,7 +212,7 @@ class GrammarWriter:
             return preamble * after_text + "call"
 
         def more(further: str) -> str:
-            return f"({further}){{0,{MAX_CALLS - 1}}}" if self._format.several_calls else ""
+            return f"({further}){{0,{MAX_CALLS - 1}}}" if self._format.parallel_calls else ""
 
         opener, closer = self._marker(syntax.opener), self._marker(syntax.closer)
         first = self._up_to(syntax.opener) if after_text else opener

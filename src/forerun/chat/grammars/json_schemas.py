@@ -168,9 +168,9 @@ def _needs_optional_properties(node: _Schema) -> bool:
 
 
 def _string_schema_error(**keywords: str) -> str:
-    from forerun.sampling.grammar_compiler import fault_of  # llguidance is slow to import
+    from forerun.sampling.grammar_compiler import grammar_error  # llguidance is slow to import
 
-    return fault_of(f"start: %json {json.dumps({'type': 'string', **keywords})}")
+    return grammar_error(f"start: %json {json.dumps({'type': 'string', **keywords})}")
 
 
 @functools.lru_cache(64)

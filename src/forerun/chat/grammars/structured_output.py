@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from forerun.chat.answers import reasoning
 from forerun.chat.answers.answer_format import AnswerFormat
-from forerun.chat.answers.thought_budget import ReasoningLimit
+from forerun.chat.answers.reasoning_budget import ReasoningLimit
 from forerun.chat.grammars.grammar_writer import GrammarText, GrammarWriter
 from forerun.chat.query import Blame, Query, QueryPart
 from forerun.chat.templates.encoder import ChatEncoder
@@ -85,7 +85,7 @@ class StructuredOutput(Portable):
         markers += syntax.markers * bool(query.tools)
         found = {marker: self._tokenizer.core.token_to_id(marker) for marker in markers}
         ids = {m: id for m, id in found.items() if id is not None and self._is_opaque(query, id)}
-        several = query.constraint.several_calls
+        several = query.constraint.parallel_calls
         return AnswerFormat(syntax, several, thinking or "no", ids, previews=query.streams)
 
     def _is_opaque(self, query: Query, token: int) -> bool:

@@ -11,7 +11,7 @@ from forerun.chat.templates.template import ChatTemplate, read_template
 from forerun.chat.tools.call_syntax import Tool
 from forerun.errors import InputError
 from forerun.text.tokenizer import Tokenizer
-from forerun.utils.checks import whole_characters
+from forerun.utils.checks import replace_lone_surrogates
 from forerun.utils.portable import Portable
 from forerun.weights.checkpoint import TOKENIZER_CONFIG, Checkpoint
 
@@ -59,12 +59,12 @@ class ChatEncoder(Portable):
             )
         return template
 
-    def around_a_question(self) -> tuple[str, str]:
+    def text_around_user_message(self) -> tuple[str, str]:
         """Returns what the template writes before and after a user's first message."""
         before, _, after = self._render_placeholder().partition(_PLACEHOLDER)
         return before, after
 
-    def shows_a_question(self) -> bool:
+    def renders_user_message(self) -> bool:
         return _PLACEHOLDER in self._render_placeholder()
 
     def encode(
@@ -83,7 +83,9 @@ class ChatEncoder(Portable):
         template, controls = self.template_for(tools), self._controls
 
         def disguised(value: Any) -> Any:
-            return map_strings(lambda text: controls.disguised(whole_characters(text)), value)
+            return map_strings(
+                lambda text: controls.disguised(replace_lone_surrogates(text)), value
+            )
 
         turns = []
         for message in checked_messages(messages):

@@ -24,7 +24,7 @@ Turns: TypeAlias = list[Turn]
 Repair: TypeAlias = Callable[[Turns], Turns]
 
 KINDS = {"system": "s", "user": "u", "assistant": "a", "tool": "t"}
-EMPTY_THOUGHT = f"{OPEN}\n\n{CLOSE}\n"
+EMPTY_REASONING = f"{OPEN}\n\n{CLOSE}\n"
 _TEXT_SEPARATOR = "\n\n"
 _REASONING_FIELDS = ("reasoning_content", "thinking")
 _NOTE_DELIMITER = secrets.token_hex(12)
@@ -128,10 +128,10 @@ def with_empty_reasoning(turns: Turns) -> Turns:
     [turn] = turns
     if CLOSE in turn["content"]:
         return turns
-    return [{**turn, "content": (EMPTY_THOUGHT + turn["content"]).removesuffix("\n")}]
+    return [{**turn, "content": (EMPTY_REASONING + turn["content"]).removesuffix("\n")}]
 
 
-def thoughts_apart(turns: Turns) -> Turns:
+def with_reasoning_fields(turns: Turns) -> Turns:
     """Moves reasoning from <think> tags to its own field, where templates with channels read it."""
 
     def change(turn: Turn) -> Turn:

@@ -12,7 +12,12 @@ from forerun.chat.messages import Message, checked_messages
 from forerun.chat.templates import repairs
 from forerun.chat.templates.efforts import EFFORT, Efforts, probed_efforts
 from forerun.chat.templates.repairs import Repair, Turns
-from forerun.chat.templates.template_probes import PROBE_TOOL, example, needed_repairs, takes
+from forerun.chat.templates.template_probes import (
+    PROBE_TOOL,
+    needed_repairs,
+    probe_conversation,
+    renders_faithfully,
+)
 from forerun.chat.templates.template_sandbox import (
     OverLimit,
     SandboxedTemplate,
@@ -70,7 +75,7 @@ class ChatTemplate(Portable):
     @cached_property
     def efforts(self) -> Efforts:
         def render(**variables: Any) -> str:
-            return self._probe(example("u")[0], (), enable_thinking=True, **variables)
+            return self._probe(probe_conversation("u")[0], (), enable_thinking=True, **variables)
 
         with self._failing_clearly():
             return probed_efforts(self.source, self._compiled.names, render)
@@ -107,7 +112,7 @@ class ChatTemplate(Portable):
             if EFFORT in variables:
                 variables = {**variables, **self.efforts.variables(variables[EFFORT])}
             if self.channel_style:
-                turns = repairs.thoughts_apart(turns)
+                turns = repairs.with_reasoning_fields(turns)
             thinking = variables.get(_SWITCH)
             if isinstance(thinking, bool) and self._switch:
                 variables = {self._switch: _SWITCHES[self._switch][thinking], **variables}
@@ -183,7 +188,7 @@ class ChatTemplate(Portable):
         prompt = self._run_as_given(turns, tools, variables)
         prompt = repairs.notes_restored(prompt, self._syntax_in_source)
         # With thinking off, the template has put one there too.
-        return prompt.replace(2 * repairs.EMPTY_THOUGHT, repairs.EMPTY_THOUGHT)
+        return prompt.replace(2 * repairs.EMPTY_REASONING, repairs.EMPTY_REASONING)
 
     def _run_as_given(
         self, turns: Turns, tools: Sequence[Tool], variables: Mapping[str, Any]
@@ -222,7 +227,7 @@ class ChatTemplate(Portable):
     @cached_property
     def _wants_parts(self) -> bool:
         """Whether content must be a list of parts, as in some templates for images."""
-        turns, [text], _ = example("u")
+        turns, [text], _ = probe_conversation("u")
         for as_parts in (False, True):
             with contextlib.suppress(*_REJECTIONS):
                 form = repairs.content_as_parts(turns) if as_parts else turns
@@ -237,8 +242,8 @@ class ChatTemplate(Portable):
     @cached_property
     def _own_syntax(self) -> CallSyntax | None:
         """The syntax of calls. None if the template shows no tools, or we cannot read them."""
-        if self._syntax_in_source and takes(self._probe, "u", ()):
-            prompt = self._probe(example("u")[0], [PROBE_TOOL])
+        if self._syntax_in_source and renders_faithfully(self._probe, "u", ()):
+            prompt = self._probe(probe_conversation("u")[0], [PROBE_TOOL])
             return self._syntax_in_source if _names_a_tool(prompt, [PROBE_TOOL]) else None
         return self._syntax_in_source
 
@@ -256,7 +261,9 @@ class ChatTemplate(Portable):
         """The variable that turns thinking off and on, if there is one."""
         for name, values in _SWITCHES.items():
             if name in self._compiled.names:
-                off, on = (self._probe(example("u")[0], (), **{name: one}) for one in values)
+                off, on = (
+                    self._probe(probe_conversation("u")[0], (), **{name: one}) for one in values
+                )
                 if off and off != on:
                     return name
         return None

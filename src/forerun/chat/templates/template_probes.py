@@ -36,7 +36,7 @@ PROBE_TOOL: Tool = {
 }
 
 
-def example(shape: str) -> tuple[Turns, list[str], list[str]]:
+def probe_conversation(shape: str) -> tuple[Turns, list[str], list[str]]:
     """Builds a conversation of this shape. Also returns its texts and its calls' arguments."""
     turns: Turns = []
     texts: list[str] = []
@@ -62,9 +62,9 @@ def example(shape: str) -> tuple[Turns, list[str], list[str]]:
     return turns, texts, words
 
 
-def takes(render: Render, shape: str, tools: Sequence[Tool]) -> bool:
+def renders_faithfully(render: Render, shape: str, tools: Sequence[Tool]) -> bool:
     """Whether a shape's prompt has the tools, the calls, and each text once, in order and apart."""
-    turns, texts, words = example(shape)
+    turns, texts, words = probe_conversation(shape)
     prompt = render(turns, tools)
     if any(prompt.count(text) != 1 for text in texts):
         return False
@@ -82,7 +82,7 @@ def takes(render: Render, shape: str, tools: Sequence[Tool]) -> bool:
 
 def _user_ends_reasoning(render: Render, tools: Sequence[Tool]) -> bool:
     """Whether the template drops the reasoning before a call once a user's message follows."""
-    turns = example("uctu")[0]
+    turns = probe_conversation("uctu")[0]
     turns[1] |= {"reasoning_content": _REASONING}
     return _REASONING in render(turns[:-1], tools) and _REASONING not in render(turns, tools)
 
@@ -96,7 +96,7 @@ def _rules(
         [turn] = turns
         return turns if any(q + turn["role"] + q in source for q in "'\"") else as_user(turns)
 
-    if repairs.EMPTY_THOUGHT.replace("\n", r"\n") in source:
+    if repairs.EMPTY_REASONING.replace("\n", r"\n") in source:
         yield "uct", where("c", repairs.with_empty_reasoning)
     yield "uct uctauct", repairs.calls_as_text(syntax)
     yield "ucr", where("t+", repairs.results_as_user(syntax))
@@ -142,8 +142,8 @@ def needed_repairs(
     if syntax is None:  # we could not parse calls in whatever form the template writes
         needed += [repairs.calls_as_text(None), where("t+", repairs.results_as_user(syntax))]
     # If even a lone user's message fails, say for a missing variable, probes would show nothing.
-    if takes(render, "u", tools):
+    if renders_faithfully(render, "u", tools):
         for shapes, repair in _rules(syntax, source, _user_ends_reasoning(render, tools)):
-            if not all(takes(repaired, shape, tools) for shape in shapes.split()):
+            if not all(renders_faithfully(repaired, shape, tools) for shape in shapes.split()):
                 needed.append(repair)
     return needed

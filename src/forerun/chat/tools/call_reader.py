@@ -9,7 +9,7 @@ from forerun.chat.answers.events import ToolCall
 from forerun.chat.tools.call_syntax import CallSyntax, to_json
 from forerun.chat.tools.notations import READERS, Types, with_missing_quote
 from forerun.chat.tools.tool_offer import NAME_PATTERN
-from forerun.utils.checks import whole_characters
+from forerun.utils.checks import replace_lone_surrogates
 
 _DECODER = json.JSONDecoder(strict=False)  # models write unescaped line breaks in strings
 _SPACE = re.compile(r"\s*")
@@ -43,7 +43,7 @@ def read_calls(
         for item in items:
             if item["name"] not in tools.offered and not _is_unknown_call(item, syntax, tools):
                 return None
-            calls.append(ToolCall(item["name"], whole_characters(to_json(_arguments(item)))))
+            calls.append(ToolCall(item["name"], replace_lone_surrogates(to_json(_arguments(item)))))
     except (ValueError, RecursionError):
         return calls if cut else None
     except (TypeError, KeyError):

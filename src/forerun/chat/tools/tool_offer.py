@@ -51,7 +51,7 @@ def offer(
     )
     return [function.as_tool() for function in functions], {
         "must_call": must_call,
-        "several_calls": several and allows_several,
+        "parallel_calls": several and allows_several,
         "strict_tools": {function.name for function in functions if function.strict} & set(names),
         "withheld_tools": {function.name for function in functions} - set(names),
     }

@@ -6,12 +6,12 @@ from typing import TypeAlias
 from forerun.chat.answers.events import CallDelta, ToolCall
 from forerun.chat.answers.reasoning import quote_before
 from forerun.chat.answers.trailing_space import TrailingSpace
-from forerun.chat.tools import call_openings
-from forerun.chat.tools.call_openings import MAX_PREFIX_LENGTH, XML_FUNCTION_OPENER
+from forerun.chat.tools import call_prefixes
+from forerun.chat.tools.call_prefixes import MAX_PREFIX_LENGTH, XML_FUNCTION_OPENER
 from forerun.chat.tools.call_preview import CallPreview
 from forerun.chat.tools.call_reader import KnownTools, read_calls, read_closed_body
 from forerun.chat.tools.call_syntax import TAGGED, XML, CallSyntax
-from forerun.text.markers import possible_start
+from forerun.text.markers import partial_marker_start
 
 Part: TypeAlias = str | CallDelta | ToolCall
 
@@ -119,9 +119,9 @@ class ToolCallParser:
     def _read_prefix(self, pieces: list[str], text: str, found: list[Part]) -> str:
         self._prefix += "".join(text.split())[:MAX_PREFIX_LENGTH]
         if self._opener:
-            verdict = call_openings.match_marked_prefix(self._prefix, self._syntax)
+            verdict = call_prefixes.match_marked_prefix(self._prefix, self._syntax)
         else:
-            verdict = call_openings.match_unmarked_prefix(
+            verdict = call_prefixes.match_unmarked_prefix(
                 self._prefix, self._syntax, self._unmarked_names
             )
         pieces.append(text)
@@ -173,7 +173,7 @@ class ToolCallParser:
         return syntax == TAGGED and not self._opener
 
     def _hold_partial_marker(self, text: str, *markers: str) -> str:
-        end = possible_start(text, markers)
+        end = partial_marker_start(text, markers)
         self._held = text[end:]
         return text[:end]
 
@@ -188,7 +188,7 @@ class ToolCallParser:
         else:
             calls = None if self._needs_closer(syntax) else read_calls(body, syntax, tools, cut)
         if cut and calls == [] and not syntax.opener:
-            calls = calls if call_openings.is_truncated_bare_call(body, tools.offered) else None
+            calls = calls if call_prefixes.is_truncated_bare_call(body, tools.offered) else None
         self._body, self._held, space = None, "", self._space.take()
         if calls is None:
             self._code.feed(text := self._opener + body + after + ending)

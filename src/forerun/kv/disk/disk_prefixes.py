@@ -14,7 +14,7 @@ from forerun.kv.disk.entries import Entry, Pieces
 from forerun.kv.pages import PagePool
 
 # Bytes read between two passes. This delays running answers less than a prefill chunk does.
-_BYTES_AT_ONCE = 64 << 20
+_MAX_READ_BYTES = 64 << 20
 _READER_THREADS = 4  # a disk is faster with several requests at once
 
 
@@ -22,7 +22,7 @@ class PageExtras(NamedTuple):
     """What is stored with a page besides its KV. Either part may be absent."""
 
     hidden: Pieces  # the hidden states at each tap
-    snapshot: _native.State | None
+    snapshot: _native.RecurrentState | None
 
 
 class DiskPrefixes:
@@ -51,7 +51,7 @@ class DiskPrefixes:
 
     def read(self, entries: Sequence[Entry], pages: Sequence[int]) -> Iterator[int]:
         """Reads entries into pages in batches, yielding the count so far. Stops at a bad entry."""
-        step = max(_BYTES_AT_ONCE // self._memory.shape[1], 1)
+        step = max(_MAX_READ_BYTES // self._memory.shape[1], 1)
         for first in range(0, len(entries), step):
             pieces = [[self._memory[page]] for page in pages[first : first + step]]
             with ThreadPoolExecutor(_READER_THREADS) as readers:
@@ -70,7 +70,7 @@ class DiskPrefixes:
     def has_snapshot(self, page: Entry) -> bool:
         return page.child("state") in self._store
 
-    def read_snapshot(self, page: Entry, into: _native.State) -> bool:
+    def read_snapshot(self, page: Entry, into: _native.RecurrentState) -> bool:
         return self._store.read(page.child("state"), into.pieces())
 
     def write(

@@ -12,7 +12,7 @@ from forerun.runtime.drafters.small_models import GENERAL, SMALL_MODELS, SmallMo
 from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.loaders.native_loaders import NativeLoader, sparsity_of
 from forerun.runtime.trained_drafters import trained_for
-from forerun.speculation.policy.costs import DENSE, NOVELTY, Sparsity
+from forerun.speculation.policy.costs import DENSE, EXPERT_GROWTH_PRIOR, Sparsity
 from forerun.utils.sizes import format_size
 from forerun.weights.hub import hub_client
 from forerun.weights.packed.layout import OwnDrafterLayout
@@ -77,7 +77,7 @@ def chain_gain(acceptance: float, step_cost: float, sparsity: Sparsity = DENSE) 
     """The speed-up of the best fixed-length chain. `step_cost` is a share of the target's pass."""
 
     def cost(length: int) -> float:
-        rows = max(length * _ROW_COST, NOVELTY * sparsity.growth(length + 1))
+        rows = max(length * _ROW_COST, EXPERT_GROWTH_PRIOR * sparsity.growth(length + 1))
         return 1 + length * step_cost + rows
 
     return max(

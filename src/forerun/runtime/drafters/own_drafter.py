@@ -3,7 +3,7 @@
 from typing import cast
 
 from forerun import _native
-from forerun.backends.base import HeadBackend
+from forerun.backends.base import DraftHeadBackend
 from forerun.config import DrafterKind
 from forerun.errors import InputError, ModelError, Unsupported
 from forerun.models.own_drafters import (
@@ -70,7 +70,7 @@ class OwnDrafter(DrafterLoader):
         self.weights.read(pool)
 
     def proposers(self, name: str, setup: ProposerSetup) -> list[Proposer]:
-        head, hidden = cast(HeadBackend, self.backend), setup.target.kv.hidden
+        head, hidden = cast(DraftHeadBackend, self.backend), setup.target.kv.hidden
         kind = AssistantRunner if isinstance(self._model_spec, AssistantSpec) else HeadRunner
         # It was trained to see the whole text, so lookup beside it does not narrow its view.
         runner = kind(head, hidden, setup.costs(head), setup.clock, beside_lookup=False)

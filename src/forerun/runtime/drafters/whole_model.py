@@ -9,7 +9,7 @@ from forerun.models.spec import ModelSpec
 from forerun.runtime.drafters.base import Candidate, DrafterLoader, ProposerSetup
 from forerun.runtime.loaders.base import ModelLoader, TargetLoader
 from forerun.runtime.loaders.native_loaders import (
-    NativeDraftLoader,
+    NativeDraftModelLoader,
     NativeLoader,
     SharedKvLoader,
     SharedWeightsLoader,
@@ -120,4 +120,4 @@ def _place(
     elif device not in (None, "cpu") or (model.not_native and config.backend == "auto"):
         return on_torch(model, "auto", device, config, model.not_native or "--draft-device")
     own = model.checkpoint.own_precision(model.spec)
-    return NativeDraftLoader(model, own or _draft_precision(model.spec, distilled))
+    return NativeDraftModelLoader(model, own or _draft_precision(model.spec, distilled))

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from forerun import _native
 from forerun.backends.base import PAGE_SLOTS, Backend, TargetBackend
-from forerun.models.eagle3 import HeadSpec
+from forerun.models.eagle3 import DraftHeadSpec
 from forerun.runtime.model import Model
 
 
@@ -18,7 +18,7 @@ class MemoryPlan:
     idle_pages: int | None = None  # the most that the prefix cache may keep; None for all
     # The context before any cut to fit memory, since such a cut must not change a model's RoPE.
     asked_context: int | None = None
-    fewest_idle: int = 0  # pages that the prefix cache keeps even when memory is short
+    min_idle: int = 0  # pages that the prefix cache keeps even when memory is short
 
 
 class ModelLoader(Protocol):
@@ -29,7 +29,7 @@ class ModelLoader(Protocol):
     context: int
     weight_bytes: int  # 0 for a drafter that shares the target's weights
     page_bytes: int  # of one KV page; 0 for a drafter that shares the target's KV
-    state_pages: int  # pages that each sequence takes besides those of its tokens
+    recurrent_state_pages: int  # pages that each sequence takes besides those of its tokens
     survives_fork: bool  # False on a GPU
 
     def free_memory(self) -> int:
@@ -57,6 +57,6 @@ class TargetLoader(ModelLoader, Protocol):
     ) -> TargetBackend: ...
 
 
-def tapped_page_bytes(spec: HeadSpec) -> int:
+def tapped_page_bytes(spec: DraftHeadSpec) -> int:
     """The bytes of hidden states that a drafter's taps add to each of the target's pages."""
     return PAGE_SLOTS * len(spec.taps) * spec.target_hidden * 4

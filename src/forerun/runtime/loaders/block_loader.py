@@ -14,24 +14,26 @@ from forerun.errors import ModelError
 from forerun.runtime.loaders.base import MemoryPlan, TargetLoader, tapped_page_bytes
 from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.system.memory import Memory, available_memory
-from forerun.weights.packed.layout import BlockLayout, Precision
+from forerun.weights.packed.layout import BlockDrafterLayout, Precision
 from forerun.weights.packed.packed_cache import load_packed
 from forerun.weights.packed.packing import NOT_FINITE
-from forerun.weights.safetensors.block_checkpoint import BlockCheckpoint
+from forerun.weights.safetensors.block_checkpoint import BlockDrafterCheckpoint
 
 
-class NativeBlockLoader:
+class NativeBlockDrafterLoader:
     """Loads a block drafter, which may borrow the target's embedding table and LM head.
 
     A native target's packed tables are shared. Any other target's are copied.
     """
 
     survives_fork = True
-    state_pages = 0
+    recurrent_state_pages = 0
 
-    def __init__(self, files: BlockCheckpoint, target: TargetLoader, precision: Precision) -> None:
+    def __init__(
+        self, files: BlockDrafterCheckpoint, target: TargetLoader, precision: Precision
+    ) -> None:
         spec = files.spec
-        self._files, self._layout = files, BlockLayout(spec, precision)
+        self._files, self._layout = files, BlockDrafterLayout(spec, precision)
         self.name, self.identity, self.context = files.name, files.identity, spec.context
         self._target_name = target.name
         table_bytes = _native.packed_bytes(precision.tables, target.vocabulary, target.hidden)

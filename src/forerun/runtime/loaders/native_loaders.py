@@ -2,9 +2,9 @@
 
 from forerun import _native
 from forerun.backends.base import Backend
-from forerun.backends.native.footprint import page_bytes, state_pages
+from forerun.backends.native.footprint import page_bytes, recurrent_state_pages
 from forerun.backends.native.native_backend import KvMemory, NativeBackend
-from forerun.backends.native.native_head import NativeHead
+from forerun.backends.native.native_head import NativeDraftHead
 from forerun.backends.native.packed_model import PackedWeights
 from forerun.backends.native.shortlist import rough_head_bytes, with_rough_head
 from forerun.kv.manager import KvManager
@@ -12,9 +12,9 @@ from forerun.runtime.loaders.base import MemoryPlan, tapped_page_bytes
 from forerun.runtime.model import Model
 from forerun.speculation.policy.costs import DENSE, Sparsity
 from forerun.system.memory import available_memory
-from forerun.weights.packed.layout import HeadLayout, Layout, Precision
+from forerun.weights.packed.layout import DraftHeadLayout, Layout, Precision
 from forerun.weights.packed.packed_cache import load_packed
-from forerun.weights.safetensors.head_checkpoint import HeadCheckpoint
+from forerun.weights.safetensors.head_checkpoint import DraftHeadCheckpoint
 
 
 def sparsity_of(layout: Layout | None) -> Sparsity:
@@ -38,11 +38,11 @@ class NativeLoader:
         self.usual_context = min(
             mixer.rope.usual_context(spec.context) for mixer in spec.attentions
         )
-        self.parameters = spec.parameters_a_pass
+        self.parameters = spec.active_parameters
         self.layers, self.hidden = len(spec.layers), spec.hidden
         self.layout = Layout(spec, precision)
         self.weight_bytes, self.page_bytes = self.layout.size, page_bytes(spec)
-        self.state_pages = state_pages(spec)
+        self.recurrent_state_pages = recurrent_state_pages(spec)
 
     def free_memory(self) -> int:
         return available_memory()
@@ -63,7 +63,7 @@ class NativeLoader:
         return KvMemory(self.layout.spec, plan.pages, plan.idle_pages), None
 
 
-class NativeDraftLoader(NativeLoader):
+class NativeDraftModelLoader(NativeLoader):
     """Loads a draft model. Only its highest logits must be accurate, so it may get a rough head."""
 
     def __init__(self, model: Model, precision: Precision) -> None:
@@ -98,12 +98,12 @@ class SharedKvLoader(NativeLoader):
         return target.memory, target.kv
 
 
-class NativeHeadLoader:
+class NativeDraftHeadLoader:
     survives_fork = True
-    state_pages = 0
+    recurrent_state_pages = 0
 
-    def __init__(self, head: HeadCheckpoint, precision: Precision) -> None:
-        self._head, self._layout = head, HeadLayout(head.spec, precision)
+    def __init__(self, head: DraftHeadCheckpoint, precision: Precision) -> None:
+        self._head, self._layout = head, DraftHeadLayout(head.spec, precision)
         self.name, self.identity, self.context = head.name, head.identity, head.spec.context
         self.weight_bytes = self._layout.size
         self.page_bytes = page_bytes(head.spec) + tapped_page_bytes(head.spec)
@@ -113,8 +113,10 @@ class NativeHeadLoader:
 
     def load(
         self, plan: MemoryPlan, pool: _native.Pool, target: Backend | None = None
-    ) -> NativeHead:
+    ) -> NativeDraftHead:
         head, context = self._head, min(plan.context, self.context)
         weights = PackedWeights(self._layout, load_packed(head, self._layout, pool).data)
         memory = KvMemory(head.spec, plan.pages, plan.idle_pages)
-        return NativeHead(head.spec, weights, pool, context, memory, head.token_ids, head.frequent)
+        return NativeDraftHead(
+            head.spec, weights, pool, context, memory, head.token_ids, head.frequent
+        )

@@ -29,7 +29,7 @@ def _precision(spec: MtpSpec | AssistantSpec, target: NativeLoader) -> Precision
 
 class OwnDrafterLoader:
     survives_fork = True
-    state_pages = 0
+    recurrent_state_pages = 0
 
     def __init__(
         self, files: Checkpoint, spec: MtpSpec | AssistantSpec, target: NativeLoader

@@ -7,26 +7,26 @@ from typing import Any
 import torch
 
 from forerun import _native
-from forerun.backends.base import PAGE_SLOTS, Backend, HeadBackend, TargetBackend
+from forerun.backends.base import PAGE_SLOTS, Backend, DraftHeadBackend, TargetBackend
 from forerun.backends.pytorch import devices, forks, network
-from forerun.backends.pytorch.head_network import HeadNetwork
+from forerun.backends.pytorch.head_network import DraftHeadNetwork
 from forerun.backends.pytorch.torch_backend import TorchBackend
-from forerun.backends.pytorch.torch_head import TorchHead
+from forerun.backends.pytorch.torch_head import TorchDraftHead
 from forerun.errors import ModelError
 from forerun.kv.pages import PagePool
 from forerun.runtime.loaders.base import MemoryPlan, tapped_page_bytes
 from forerun.runtime.loaders.triton_loaders import triton_head, triton_model
 from forerun.runtime.model import Model
-from forerun.weights.packed.layout import PRECISIONS, HeadLayout
+from forerun.weights.packed.layout import PRECISIONS, DraftHeadLayout
 from forerun.weights.packed.packing import NOT_FINITE
 from forerun.weights.safetensors.folder import Folder
-from forerun.weights.safetensors.head_checkpoint import HeadCheckpoint
+from forerun.weights.safetensors.head_checkpoint import DraftHeadCheckpoint
 
 _log = logging.getLogger("forerun")
 
 
 class TorchLoader:
-    state_pages = 0
+    recurrent_state_pages = 0
 
     def __init__(
         self,
@@ -85,10 +85,10 @@ class TorchLoader:
         return network.load(self._outline, self._folder, self._dtype, self._devices, context)
 
 
-class TorchHeadLoader:
-    state_pages = 0
+class TorchDraftHeadLoader:
+    recurrent_state_pages = 0
 
-    def __init__(self, head: HeadCheckpoint, device: str | None) -> None:
+    def __init__(self, head: DraftHeadCheckpoint, device: str | None) -> None:
         spec = head.spec
         self._head, self.name, self.identity = head, head.name, head.identity
         self.context = spec.context
@@ -98,7 +98,7 @@ class TorchHeadLoader:
         # Raw hidden states can overflow fp16.
         self._dtype = devices.chosen_dtype("auto", self._device, torch.bfloat16)
         self._dtype = torch.float32 if self._dtype == torch.float16 else self._dtype
-        self._layout = HeadLayout(spec, PRECISIONS["bf16"])
+        self._layout = DraftHeadLayout(spec, PRECISIONS["bf16"])
         size = self._dtype.itemsize
         self.weight_bytes = size * sum(math.prod(t.shape) for t in self._layout.distinct_tensors)
         kv_values = 2 * spec.attention.kv_heads * spec.head_dim
@@ -109,7 +109,7 @@ class TorchHeadLoader:
 
     def load(
         self, plan: MemoryPlan, pool: _native.Pool, target: Backend | None = None
-    ) -> HeadBackend:
+    ) -> DraftHeadBackend:
         forks.start_using(self._device)
         head, context, tensors = self._head, min(plan.context, self.context), {}
         weights = head.weights(head.spec)
@@ -117,11 +117,11 @@ class TorchHeadLoader:
         for role, tensor in self._layout.tensors.items():
             values = torch.tensor(weights.rows(tensor, 0, tensor.shape[0]))
             if not values.isfinite().all():
-                raise weights.fault(tensor, NOT_FINITE)
+                raise weights.tensor_error(tensor, NOT_FINITE)
             tensors[role] = values.to(self._device, self._dtype)
-        loaded = HeadNetwork(head.spec, tensors, context).requires_grad_(False)
-        pages = PagePool(plan.pages, PAGE_SLOTS, most_idle=plan.idle_pages)
+        loaded = DraftHeadNetwork(head.spec, tensors, context).requires_grad_(False)
+        pages = PagePool(plan.pages, PAGE_SLOTS, max_idle=plan.idle_pages)
         ids = torch.from_numpy(head.token_ids)
-        return triton_head(self.name, loaded, ids, context, pages) or TorchHead(
+        return triton_head(self.name, loaded, ids, context, pages) or TorchDraftHead(
             loaded, ids, context, pages
         )

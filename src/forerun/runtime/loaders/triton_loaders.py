@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from forerun.backends.base import PAGE_SLOTS, HeadBackend, TargetBackend
+from forerun.backends.base import PAGE_SLOTS, DraftHeadBackend, TargetBackend
 from forerun.backends.pytorch import devices
-from forerun.backends.pytorch.head_network import HeadNetwork
+from forerun.backends.pytorch.head_network import DraftHeadNetwork
 from forerun.errors import ModelError, Unsupported
 from forerun.kv.pages import PagePool
 from forerun.runtime.loaders.base import MemoryPlan
@@ -34,7 +34,7 @@ def triton_model(
         if model.not_native:
             raise Unsupported(model.not_native)
         check_supported(model.spec)
-        pool = PagePool(plan.pages, PAGE_SLOTS, most_idle=plan.idle_pages)
+        pool = PagePool(plan.pages, PAGE_SLOTS, max_idle=plan.idle_pages)
         backend = TritonBackend(network, model.spec, pool, context, rope_context)
         if fault := first_fault(backend, network):
             raise ModelError(f"they failed their self-check, as {fault}")
@@ -44,12 +44,12 @@ def triton_model(
 
 
 def triton_head(
-    name: str, network: HeadNetwork, token_ids: torch.Tensor, context: int, pool: PagePool
-) -> HeadBackend | None:
-    def load() -> HeadBackend:
-        from forerun.backends.triton.triton_head import TritonHead
+    name: str, network: DraftHeadNetwork, token_ids: torch.Tensor, context: int, pool: PagePool
+) -> DraftHeadBackend | None:
+    def load() -> DraftHeadBackend:
+        from forerun.backends.triton.triton_head import TritonDraftHead
 
-        return TritonHead(network, token_ids, context, pool)
+        return TritonDraftHead(network, token_ids, context, pool)
 
     return _attempt(name, network.device, load)
 

@@ -12,8 +12,8 @@ from forerun.chat.tools.call_syntax import Tool
 from forerun.config import MAX_DRAFT_TOKENS
 from forerun.sampling.params import MAX_SALT_LENGTH, SamplingParams
 from forerun.server.apis.api_errors import blaming, invalid
-from forerun.server.apis.exchange import ServedModel
 from forerun.server.apis.validation import JsonObject
+from forerun.server.apis.wire_format import ServedModel
 from forerun.server.http.scopes import scope_of
 
 MAX_MESSAGES = 10_000

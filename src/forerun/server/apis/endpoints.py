@@ -1,9 +1,9 @@
 """The routes that take a body, by path. Replicas, limits, keys and metrics apply to all."""
 
 from forerun.server.apis.anthropic import message_errors, message_requests
-from forerun.server.apis.exchange import Endpoint
 from forerun.server.apis.openai import completions, replies, tokenizing
 from forerun.server.apis.responses import response_requests, response_writer
+from forerun.server.apis.wire_format import Endpoint
 
 _ANTHROPIC_ERRORS = message_errors.stream_error, message_errors.error_body
 

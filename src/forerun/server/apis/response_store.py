@@ -12,7 +12,7 @@ NOT_STORED = (
 )
 
 
-class Stored(NamedTuple):
+class StoredResponse(NamedTuple):
     """A response with its whole conversation, so that it outlives the responses before it."""
 
     id: str
@@ -27,17 +27,17 @@ class Stored(NamedTuple):
 class ResponseStore:
     """An LRU cache of responses. Only the event loop uses it, so it has no lock."""
 
-    def __init__(self, most_responses: int = MAX_RESPONSES, most_bytes: int = MAX_BYTES) -> None:
-        self._max_responses, self._free_bytes = most_responses, most_bytes
-        self._entries = OrderedDict[str, Stored]()
+    def __init__(self, max_responses: int = MAX_RESPONSES, max_bytes: int = MAX_BYTES) -> None:
+        self._max_responses, self._free_bytes = max_responses, max_bytes
+        self._entries = OrderedDict[str, StoredResponse]()
 
-    def add(self, stored: Stored) -> None:
+    def add(self, stored: StoredResponse) -> None:
         self._entries[stored.id] = stored
         self._free_bytes -= stored.size
         while self._free_bytes < 0 or len(self._entries) > self._max_responses:
             self.remove(next(iter(self._entries)))
 
-    def recall(self, ids: Iterable[str]) -> dict[str, Stored]:
+    def recall(self, ids: Iterable[str]) -> dict[str, StoredResponse]:
         found = {id: self._entries[id] for id in ids if id in self._entries}
         for id in found:
             self._entries.move_to_end(id)

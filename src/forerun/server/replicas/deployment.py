@@ -126,7 +126,7 @@ class ReplicatedService:
                     family.add_sample(
                         sample.name, {**sample.labels, "replica": replica}, sample.value
                     )
-        count = GaugeMetricFamily("forerun_replicas", "Those that answered.", len(replies))
+        count = GaugeMetricFamily("forerun_replicas", "Replicas that answered.", len(replies))
         return [count, *merged.values()]
 
     async def drafter(self) -> dict[str, Any]:

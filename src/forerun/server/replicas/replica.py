@@ -22,7 +22,7 @@ from forerun.server.http.scopes import Caller
 from forerun.server.replicas.cluster import keep_replica_to_loopback
 from forerun.server.server_config import ServerConfig
 from forerun.server.service import LocalService
-from forerun.utils.progress import Notices
+from forerun.utils.progress import NoticeHandler
 
 # Wraps an error message, so that it can be extracted from Ray's traceback.
 ERROR_MARKER = "<forerun>{}</forerun>"
@@ -54,7 +54,7 @@ class DrafterRegistry:
 
 class Replica:
     def __init__(self, config: EngineConfig, options: ServerConfig, registry: Any) -> None:
-        _log.handlers, _log.propagate = [Notices()], False
+        _log.handlers, _log.propagate = [NoticeHandler()], False
         if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
             keep_replica_to_loopback()
         self._registry, self._name = registry, serve.get_replica_context().replica_id.unique_id

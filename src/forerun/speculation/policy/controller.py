@@ -139,7 +139,7 @@ class GainEstimator:
 class ProbeSchedule:
     """Says when to probe a paused drafter: to run it at a loss, in case it has begun to pay."""
 
-    SHARE = 0.004  # of the elapsed time, which probes may take
+    TIME_SHARE = 0.004  # of the elapsed time, which probes may take
     _MAX_STEPS = 4  # one miss proves little, so a probe has several steps
     _STEPS_SHARE = 0.25  # of a round, which those steps must fit in
 
@@ -157,7 +157,7 @@ class ProbeSchedule:
         steps = min(
             int(self._STEPS_SHARE * round_seconds / max(step_seconds, 1e-9)), self._MAX_STEPS
         )
-        self._saved += self.SHARE * round_seconds
+        self._saved += self.TIME_SHARE * round_seconds
         if self._just_paid:  # the drafter is still caught up, so a probe is cheap
             self._steps_left, self._just_paid = steps, False
         elif self._saved >= resume_seconds + max(steps, 1) * step_seconds:

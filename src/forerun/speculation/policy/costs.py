@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 # How sharply a pass turns from memory-bound to compute-bound. On Zen 3 and Zen 5, 5 to 8 fit.
 _KNEE = 5
 # A first estimate of the experts that extra rows add, as a fraction of what random routing adds.
-NOVELTY = 0.7
+EXPERT_GROWTH_PRIOR = 0.7
 # The floor on a row's cost, as a fraction of a one-row pass. Rows that seemed free would be spent
 # on hopeless guesses, and with the size never changing, nothing would correct that. A lower floor
 # was within 2% in replays (Zen 5).
@@ -82,7 +82,7 @@ class CostCurve:
         self._one_row, self._row, self._expert_growth = (
             one_row_seconds,
             one_row_seconds / 4,
-            NOVELTY,
+            EXPERT_GROWTH_PRIOR,
         )
         self._covariance = [[0.2**2, 0, 0], [0, 1.0, 0], [0, 0, 0.3**2]]  # of their logarithms
         self._last_rows = 0

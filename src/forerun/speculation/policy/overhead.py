@@ -31,7 +31,7 @@ class OverheadBudget:
         self._max_requests = 1
         return 0
 
-    def book(self, rounds: float) -> None:
+    def record(self, rounds: float) -> None:
         """Records time saved, in plain rounds. Time lost is negative."""
         self._balance += rounds
         if rounds > 0:

@@ -33,7 +33,7 @@ def prefill_seconds(costs: CostModel, tokens: float) -> float:
 
 def prime_for_probe(runner: DraftRunner, sequence: TokenSequence) -> None:
     """Shrinks the drafter's window if need be, so that a probe has little to prefill."""
-    runner.meet(sequence)
+    runner.track(sequence)
     if runner.backlog(sequence) > MIN_WINDOW_TOKENS:
         runner.restart(sequence, MIN_WINDOW_TOKENS)
 
@@ -44,7 +44,7 @@ def prime(runner: DraftRunner, draft: Draft, controller: Controller, profit: flo
     `profit` is the tokens that the drafter is expected to gain for this sequence in each round.
     """
     sequence = draft.sequence
-    runner.meet(sequence)
+    runner.track(sequence)
     length, backlog, visible = (
         len(sequence.tokens),
         runner.backlog(sequence),

@@ -158,7 +158,7 @@ class BlockProposer(Proposer):
         runner, waiting, size = self.runner, set(), self.runner.backend.chunk_tokens
         fixed = [draft for draft in drafts if draft.sequence.draft_tokens is not None]
         for draft in fixed:
-            runner.meet(draft.sequence)
+            runner.track(draft.sequence)
             needed = (runner.backlog(draft.sequence) - 1) // size
             if needed > (allowed := max(_MAX_CATCH_UP_CHUNKS // len(fixed), 1)):
                 waiting.add(draft)
@@ -177,7 +177,7 @@ class BlockProposer(Proposer):
         ]
         if not nodes:
             return
-        result, confidences = self.runner.backend.after(
+        result, confidences = self.runner.backend.logits_after(
             blocks.result,
             [blocks.rows[draft][draft.depths[node]] for draft, node in nodes],
             [draft.tokens[node] for draft, node in nodes],

@@ -6,7 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from forerun.backends.pass_result import ByRow, Draw, Lottery, PassResult, Ranking, Scorer, softmax
+from forerun.backends.pass_result import (
+    ByRow,
+    Draw,
+    PassResult,
+    Ranking,
+    RowSampler,
+    Scorer,
+    softmax,
+)
 from forerun.errors import GenerationError
 from forerun.speculation.draft import ROOT, Draft, Outcome, TokenSequence
 from forerun.speculation.policy.acceptance_monitor import AcceptanceMonitor
@@ -166,7 +174,7 @@ class DraftModelProposer(Proposer):
         for draft in drafts:
             sequence, size = self._runner_draft(draft).sequence, runner.backend.chunk_tokens
             if sequence.draft_tokens is not None:
-                runner.meet(sequence)
+                runner.track(sequence)
                 while chunks and runner.backlog(sequence) > size:
                     runner.prefill_chunk(sequence)
                     chunks -= 1
@@ -178,7 +186,7 @@ class DraftModelProposer(Proposer):
         """Runs one draft pass, and draws a token or ranks the best `count` after each node."""
         roots: dict[int, TokenSequence] = {}
         ranked: dict[int, Scorer] = {}
-        drawn: dict[int, Lottery] = {}
+        drawn: dict[int, RowSampler] = {}
         with self.runner.reading(wanted) as result:
             for row, (draft, node) in enumerate(each_node(wanted)):
                 if node == ROOT:

@@ -96,7 +96,7 @@ class PluginProposer(Proposer):
 
     def _should_ask(self, controller: Controller) -> bool:
         # A drafter that is almost free is not worth pausing.
-        price = controller.price * self._seconds - ProbeSchedule.SHARE / 2
+        price = controller.price * self._seconds - ProbeSchedule.TIME_SHARE / 2
         if self._calls < _TRIAL_CALLS or self._profit >= price:
             self._probes.pays()
             return True

@@ -16,7 +16,7 @@ _MIN_STEP = 0.15  # the weight of a new reading in the moving average never fall
 _MAX_DEPTH = 3
 _MIN_VALUE_TO_EXTEND = 0.1
 # For all scopes together. The least recently updated entry is evicted first.
-MOST_ENTRIES = 1 << 15
+MAX_ENTRIES = 1 << 15
 
 
 class _Entry(NamedTuple):
@@ -98,7 +98,7 @@ class RecyclingProposer(Proposer):
         if entry.readings and entry.source != source:
             source = None
         self._table[key] = _Entry(dict(ranked[:_SUCCESSORS]), entry.readings + 1, source)
-        if len(self._table) > MOST_ENTRIES:
+        if len(self._table) > MAX_ENTRIES:
             self._table.popitem(last=False)
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from forerun.speculation.answer_index import LONGEST_MATCH, AnswerIndex
+from forerun.speculation.answer_index import MAX_MATCH_TOKENS, AnswerIndex
 from forerun.speculation.cursor import MAX_EDIT_TOKENS, Cursor
 from forerun.speculation.draft import ROOT, Draft, PrivateScope, TokenSequence
 from forerun.speculation.policy.calibration import Calibrator, PendingEstimates
@@ -50,17 +50,17 @@ class SharedLookupProposer(Proposer):
 
     def chain(self, drafts: Sequence[Draft]) -> None:
         """Adds the best match's chain, unless the request's own lookup has as long a match."""
-        self.index.read(_MAX_INDEXED_PER_ROUND * len(drafts))
+        self.index.index_pending(_MAX_INDEXED_PER_ROUND * len(drafts))
         for draft in drafts:
             for match, _ in self._matches(draft.sequence)[:1]:
                 if match.length > self._own.longest_match(draft):
                     node = ROOT
-                    for token in self.index.run(match.position, draft.max_depth):
+                    for token in self.index.continuation(match.position, draft.max_depth):
                         if draft.can_extend(node):
                             node = self._add(draft, node, token)
 
     def extend(self, drafts: Sequence[Draft], controller: Controller) -> None:
-        self.index.read(_MAX_INDEXED_PER_ROUND)
+        self.index.index_pending(_MAX_INDEXED_PER_ROUND)
         for draft in drafts:
             for rank, (match, positions) in enumerate(self._matches(draft.sequence)[:_MAX_MATCHES]):
                 self._follow(draft, match, positions, rank)
@@ -109,18 +109,18 @@ class SharedLookupProposer(Proposer):
             if not self.index.holds(sequence.scope, cursor.position):
                 cursor = Cursor()
                 break
-            cursor.advance(token, self.index.run(cursor.position, MAX_EDIT_TOKENS))
+            cursor.advance(token, self.index.continuation(cursor.position, MAX_EDIT_TOKENS))
         self._cursors[sequence] = cursor, len(sequence.tokens)
         return cursor
 
     def _follow(self, draft: Draft, match: Match, positions: list[int], rank: int) -> None:
         """Adds a branch that continues the best match, weighing how many other matches agree."""
         node, value = ROOT, 1.0
-        runs = [self.index.run(position, draft.max_depth) for position in positions]
+        runs = [self.index.continuation(position, draft.max_depth) for position in positions]
         for depth, token in enumerate(runs[0]):
             if value < MIN_NODE_VALUE or not draft.can_extend(node):
                 break
-            length = math.log1p(min(match.length + depth, 2 * LONGEST_MATCH))
+            length = math.log1p(min(match.length + depth, 2 * MAX_MATCH_TOKENS))
             before, runs = len(runs), [run for run in runs if run[depth : depth + 1] == [token]]
             agreement = (math.log(len(runs)), 1 - len(runs) / before)
             siblings = draft.children[node].items()

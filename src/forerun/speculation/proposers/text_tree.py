@@ -235,7 +235,9 @@ class TextTree:
             return ()
         if not text.startswith(self._tail_text):
             return None
-        path = self._transcoder.cut(self.draft.tokens[ROOT], text[len(self._tail_text) :])
+        path = self._transcoder.target_tokens_after(
+            self.draft.tokens[ROOT], text[len(self._tail_text) :]
+        )
         return path if path and max(path) < self._target_vocabulary else None
 
     def _node_at(self, path: Path) -> int:
@@ -244,7 +246,7 @@ class TextTree:
         if unread := self._unread[path]:
             return max(unread, key=unread.__getitem__)
         text = self._tail_text + self._transcoder.target.codec.decode(path)
-        return self._node_of(self._transcoder.unfinished(text))
+        return self._node_of(self._transcoder.encode_unfinished(text))
 
     def _node_of(self, tokens: Iterable[int]) -> int:
         node = ROOT

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from forerun.backends.base import BlockBackend
+from forerun.backends.base import BlockDrafterBackend
 from forerun.backends.pass_result import PassResult
 from forerun.backends.segments import Segment, TokenTree, pass_size
 from forerun.kv.hidden_states import HiddenStates
@@ -28,15 +28,19 @@ class BlockRunner(HeadRunner):
     of prefilling context. A draft block is written after the context, and never committed.
     """
 
-    backend: BlockBackend
+    backend: BlockDrafterBackend
 
     def __init__(
-        self, backend: BlockBackend, hidden: HiddenStates, block_costs: CostModel, clock: Clock
+        self,
+        backend: BlockDrafterBackend,
+        hidden: HiddenStates,
+        block_costs: CostModel,
+        clock: Clock,
     ) -> None:
         costs = CostCurve(block_costs.seconds(1) * backend.context_share)
         super().__init__(backend, hidden, costs, clock, beside_lookup=False)
         self._block_costs = block_costs
-        self._max_window = min(backend.spec.reach or backend.context, backend.context * 3 // 4)
+        self._max_window = min(backend.spec.max_window or backend.context, backend.context * 3 // 4)
         # Larger passes are no faster per row, and their logits would take much memory.
         self._blocks_per_pass = max(backend.chunk_tokens // backend.spec.block_size, 1)
 

@@ -55,7 +55,7 @@ class DraftRunner:
         self._scope_key = object()  # keeps its prefixes apart from other runners' on this backend
         self._recent_views: deque[View] = deque(maxlen=_RECENT_VIEWS)
 
-    def meet(self, sequence: TokenSequence) -> None:
+    def track(self, sequence: TokenSequence) -> None:
         """Starts tracking a new sequence, in the view whose cached prefix reaches furthest."""
         if sequence in self._progress:
             return
@@ -91,7 +91,7 @@ class DraftRunner:
     def begin(self, draft: Draft, nodes: int) -> bool:
         """Starts a round, reserving room for up to `nodes` nodes. False if the root has none."""
         sequence = draft.sequence
-        self.meet(sequence)
+        self.track(sequence)
         progress = self._progress[sequence]
         progress.forget_tree()
         length = self.visible(sequence)
@@ -244,7 +244,7 @@ class DraftRunner:
         self._save_if_due(sequence)
 
     def _save_if_due(self, sequence: TokenSequence) -> None:
-        if self._kv.is_due(sequence.id):
+        if self._kv.must_save_prefix(sequence.id):
             self._save(sequence, self._progress[sequence].view)
 
     def _save(self, sequence: TokenSequence, view: View) -> None:
@@ -261,7 +261,7 @@ class SelfRunner(DraftRunner):
     The runner writes only the slots from the root on, which the target's next pass overwrites.
     """
 
-    def meet(self, sequence: TokenSequence) -> None:
+    def track(self, sequence: TokenSequence) -> None:
         pass
 
     def backlog(self, sequence: TokenSequence) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from forerun.backends.base import HeadBackend
+from forerun.backends.base import DraftHeadBackend
 from forerun.backends.pass_result import PassResult
 from forerun.backends.segments import Segment
 from forerun.kv.hidden_states import HiddenStates, Span
@@ -24,11 +24,11 @@ class HeadRunner(DraftRunner):
     only as far back as the target kept hidden states.
     """
 
-    backend: HeadBackend
+    backend: DraftHeadBackend
 
     def __init__(
         self,
-        backend: HeadBackend,
+        backend: DraftHeadBackend,
         hidden: HiddenStates,
         costs: CostModel,
         clock: Clock,
@@ -45,7 +45,7 @@ class HeadRunner(DraftRunner):
         # The draft head's own hidden state after each node that it has read this round.
         self._node_hidden: dict[TokenSequence, dict[int, Array]] = {}
 
-    def meet(self, sequence: TokenSequence) -> None:
+    def track(self, sequence: TokenSequence) -> None:
         if sequence not in self._progress:
             self._open(sequence, self._view(sequence, self._max_window))
 
@@ -60,7 +60,7 @@ class HeadRunner(DraftRunner):
             self._open(sequence, view)
 
     def begin(self, draft: Draft, nodes: int) -> bool:
-        self.meet(draft.sequence)
+        self.track(draft.sequence)
         self._node_hidden[draft.sequence] = {}
         return self.visible(draft.sequence) > 0 and super().begin(draft, nodes)
 
@@ -75,7 +75,7 @@ class HeadRunner(DraftRunner):
         nearby = (token for draft in wanted for token in draft.sequence.tokens[-self._max_window :])
         result = self.backend.forward(segments, self._inputs(wanted), nearby)
         for row, (draft, node) in enumerate(each_node(wanted)):
-            self._node_hidden[draft.sequence][node] = result.states[row : row + 1]
+            self._node_hidden[draft.sequence][node] = result.hidden_states[row : row + 1]
         return result
 
     def commit(self, sequence: TokenSequence, path: Iterable[int]) -> None:

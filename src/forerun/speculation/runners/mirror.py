@@ -28,7 +28,7 @@ class Mirror:
         # The start moves in steps, so that a chat's next turn is mostly in the prefix cache.
         step = max(min(context // 2, _MAX_MIRRORED_TOKENS) // 2, 1)
         start = max(-(-length // step) - 2, 0) * step
-        tokens, text = transcoder.opening(original.tokens[start:])
+        tokens, text = transcoder.convert_prompt(original.tokens[start:])
         self.tail: list[int] = []
         tokens = (tokens + self._settle(text))[-max(context * 3 // 4, 1) :]
         prompt_length = max(len(tokens) - (length - original.prompt_length), 1)
@@ -63,7 +63,7 @@ class Mirror:
 
     def _settle(self, text: bytes) -> list[int]:
         """Tokenizes the text, keeps the unsettled end as `tail`, and returns the rest."""
-        tokens, codec = self._transcoder.unfinished(text), self._transcoder.drafter.codec
+        tokens, codec = self._transcoder.encode_unfinished(text), self._transcoder.drafter.codec
         count = 1
         while count < _MAX_TAIL_TOKENS and _UNSETTLED_TEXT.fullmatch(
             codec.decode(tokens[-count - 1 : -count])[-1:] + codec.decode(tokens[-count:])

@@ -3,7 +3,7 @@
 from forerun.models.own_drafters import AssistantSpec, MtpSpec
 from forerun.models.spec import ModelSpec
 from forerun.models.streams import FINAL_GATE
-from forerun.weights.places import Names, Source
+from forerun.weights.locator import Names, Source
 from forerun.weights.safetensors.transformers_names import key_heads
 
 _TOP_LEVEL = {

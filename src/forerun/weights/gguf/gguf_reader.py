@@ -17,8 +17,8 @@ from forerun.utils.sizes import format_size
 from forerun.weights.checkpoint import read_bytes
 from forerun.weights.gguf.gguf_names import gguf_names
 from forerun.weights.gguf.header import StoredTensor
+from forerun.weights.locator import Locator
 from forerun.weights.packed.layout import PRECISIONS, Layout, Precision, Tensor, layout_of
-from forerun.weights.places import Locator
 
 # llama.cpp permutes these families' query and key rows, so that each RoPE pair is adjacent.
 _INTERLEAVED = ("llama", "mistral", "ministral3", "mixtral", "smollm3", "granite", "granitemoe")
@@ -70,11 +70,11 @@ class GgufReader:
         return Precision(commonest.name, commonest.format, commonest.format, formats)
 
     def holds(self, tensor: Tensor) -> bool:
-        return self._locator.place(tensor).name in self._tensors
+        return self._locator.slice_of(tensor).name in self._tensors
 
     def check(self, layout: Layout) -> None:
         locations = {
-            k: v for t in layout.distinct_tensors for k, v in self._locator.places(t).items()
+            k: v for t in layout.distinct_tensors for k, v in self._locator.slices_of(t).items()
         }
         for name, location in locations.items():
             if name not in self._tensors:
@@ -113,8 +113,8 @@ class GgufReader:
         same_format = kind.block_weights > 1 and kind.format == tensor.format and not kind.converted
         return self._matrix_rows(tensor, start, end)[1] if same_format else None
 
-    def fault(self, tensor: Tensor, problem: str) -> ModelError:
-        return self._error(self._locator.place(tensor).name, problem)
+    def tensor_error(self, tensor: Tensor, problem: str) -> ModelError:
+        return self._error(self._locator.slice_of(tensor).name, problem)
 
     def _error(self, name: str, problem: str) -> ModelError:
         return ModelError(
@@ -133,13 +133,13 @@ class GgufReader:
         )
 
     def _stored(self, tensor: Tensor, expert: int = 0) -> StoredTensor:
-        return self._tensors[self._locator.place(tensor, expert).name]
+        return self._tensors[self._locator.slice_of(tensor, expert).name]
 
     def _matrix_rows(
         self, tensor: Tensor, start: int, end: int
     ) -> tuple[StoredTensor, NDArray[np.uint8]]:
         expert, first = divmod(start, tensor.shape[-2])
-        location = self._locator.place(tensor, expert)
+        location = self._locator.slice_of(tensor, expert)
         stored = self._tensors[location.name]
         order = location.rows(self._stored_order(tensor, first, first + end - start))
         lowest = int(order.min())

@@ -40,7 +40,7 @@ class GgmlType(NamedTuple):
     converted: bool = False  # no kernel reads this type, so it is requantised to `format`
 
 
-KINDS = {
+GGML_TYPES = {
     0: GgmlType("F32", Format.f32, 1, 4),
     1: GgmlType("F16", Format.f16, 1, 2),
     30: GgmlType("BF16", Format.bf16, 1, 2),
@@ -169,12 +169,12 @@ class _Parser:
         return name, offset, tuple(sizes[::-1]), kind
 
     def _stored(self, name: str, offset: int, shape: Any, number: Any) -> StoredTensor:
-        if number not in KINDS:
+        if number not in GGML_TYPES:
             raise ModelError(
                 f"{self._path}: the tensor {name} is of the type {number}, "
                 "which is not supported; use a file such as Q4_K_M, Q5_K_M, Q6_K or Q8_0"
             )
-        tensor = StoredTensor(self._path, offset, shape, KINDS[number])
+        tensor = StoredTensor(self._path, offset, shape, GGML_TYPES[number])
         whole = all(shape) and shape[-1] % tensor.kind.block_weights == 0
         self._require(whole, f"the tensor {name} is not made of whole blocks")
         self._require(tensor.end <= len(self._data), f"the tensor {name} runs past its end")

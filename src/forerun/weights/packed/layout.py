@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from forerun import _native
 from forerun._native import Format
-from forerun.models.dflash import BlockSpec
-from forerun.models.eagle3 import HeadSpec
+from forerun.models.dflash import BlockDrafterSpec
+from forerun.models.eagle3 import DraftHeadSpec
 from forerun.models.layers import Experts, Layer
 from forerun.models.own_drafters import AssistantSpec, MtpSpec
 from forerun.models.spec import ModelSpec
@@ -129,10 +129,10 @@ class Layout:
         self.size += size + -size % _ALIGNMENT
 
 
-class HeadLayout(Layout):
-    spec: HeadSpec
+class DraftHeadLayout(Layout):
+    spec: DraftHeadSpec
 
-    def __init__(self, spec: HeadSpec, precision: Precision) -> None:
+    def __init__(self, spec: DraftHeadSpec, precision: Precision) -> None:
         super().__init__(spec, precision)
 
     def _add_tables(self) -> None:
@@ -146,12 +146,12 @@ class HeadLayout(Layout):
         self._add("embedding", (spec.vocabulary, spec.hidden), self.precision.tables)
 
 
-class BlockLayout(Layout):
+class BlockDrafterLayout(Layout):
     """A block drafter's layout, without any embedding or LM head borrowed from the target."""
 
-    spec: BlockSpec
+    spec: BlockDrafterSpec
 
-    def __init__(self, spec: BlockSpec, precision: Precision) -> None:
+    def __init__(self, spec: BlockDrafterSpec, precision: Precision) -> None:
         super().__init__(spec, precision)
 
     def _add_tables(self) -> None:

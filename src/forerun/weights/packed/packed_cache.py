@@ -14,7 +14,7 @@ from pathlib import Path
 from forerun import _native
 from forerun.system.memory import Memory
 from forerun.utils.files import cache_folder
-from forerun.utils.progress import late_progress_bar
+from forerun.utils.progress import delayed_progress_bar
 from forerun.utils.sizes import format_size
 from forerun.weights.checkpoint import Packable
 from forerun.weights.packed.layout import Layout
@@ -40,7 +40,7 @@ def load_packed(checkpoint: Packable, layout: Layout, pool: _native.Pool) -> Pac
     path = _cache_path(checkpoint, layout)
 
     def stored() -> Packed | None:
-        with late_progress_bar(f"loading {checkpoint.name}", layout.size) as show:
+        with delayed_progress_bar(f"loading {checkpoint.name}", layout.size) as show:
             return read_packed(path, fingerprint, layout.size, pool.threads, show)
 
     if (weights := stored()) is not None:

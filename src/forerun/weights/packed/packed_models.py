@@ -23,7 +23,7 @@ class PackedModel(NamedTuple):
     path: Path
     final_path: Path  # `path` without any .part suffix
 
-    def goes_by(self, name: str) -> bool:
+    def matches(self, name: str) -> bool:
         return name == self.id or file_label(name) == self.name
 
     def remove(self) -> None:

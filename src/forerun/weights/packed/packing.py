@@ -31,7 +31,7 @@ def _pack_tensor(
     if tensor.format is None:
         values = reader.rows(tensor, 0, tensor.shape[0])
         if not np.isfinite(values).all():
-            raise reader.fault(tensor, NOT_FINITE)
+            raise reader.tensor_error(tensor, NOT_FINITE)
         into[tensor.start : tensor.end] = values.ravel().view(np.uint8)
         return
     outputs, inputs = tensor.shape[-2:]
@@ -45,5 +45,5 @@ def _pack_tensor(
                 rows = reader.rows(tensor, start, end)
                 finite = _native.pack(tensor.format, outputs, first, rows, packed, pool)
             if not finite:
-                raise reader.fault(tensor, NOT_FINITE)
+                raise reader.tensor_error(tensor, NOT_FINITE)
             yield tensor.start + len(packed) * end // outputs

@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from forerun.errors import InputError, ModelError, Unsupported
-from forerun.models.dflash import BlockSpec, read_block_spec
+from forerun.models.dflash import BlockDrafterSpec, read_block_drafter_spec
 from forerun.models.spec import ModelSpec
 from forerun.weights.checkpoint import CONFIG
-from forerun.weights.packed.layout import PRECISIONS, BlockLayout
+from forerun.weights.packed.layout import PRECISIONS, BlockDrafterLayout
 from forerun.weights.safetensors.folder import Folder
-from forerun.weights.safetensors.head_checkpoint import HeadTarget, output_token_ids
+from forerun.weights.safetensors.head_checkpoint import DrafterTarget, output_token_ids
 from forerun.weights.safetensors.safetensors_reader import SafetensorsReader
 from forerun.weights.safetensors.transformers_names import block_tensor_names
 
@@ -19,18 +19,18 @@ _MAX_VOCABULARY_PADDING = 1024  # rows
 _UNPACKED_TENSORS = ("d2t", "t2d", "verifier_lm_head.weight", "verifier_norm.weight")
 
 
-class BlockCheckpoint:
+class BlockDrafterCheckpoint:
     """A block drafter's folder, as a `Packable`.
 
     The config is checked before the weights are downloaded. `tokens` returns the size of the
     target's tokenizer.
     """
 
-    def __init__(self, folder: Folder, target: HeadTarget, tokens: Callable[[], int]) -> None:
+    def __init__(self, folder: Folder, target: DrafterTarget, tokens: Callable[[], int]) -> None:
         self.name, self.identity, self.revision = folder.name, folder.identity, folder.revision
         self._folder, self._target = folder, target
         try:
-            spec = read_block_spec(folder.json(CONFIG, required=True))
+            spec = read_block_drafter_spec(folder.json(CONFIG, required=True))
         except Unsupported as error:
             raise self._unsupported(str(error)) from None
         except InputError as error:
@@ -59,7 +59,7 @@ class BlockCheckpoint:
     def weights(self, spec: ModelSpec) -> SafetensorsReader:
         return self._reader
 
-    def _check_fit(self, spec: BlockSpec, tokens: Callable[[], int]) -> None:
+    def _check_fit(self, spec: BlockDrafterSpec, tokens: Callable[[], int]) -> None:
         _, _, layers, hidden, vocabulary = self._target
         if spec.target_hidden != hidden:
             raise self._mismatch(f"reads states of {spec.target_hidden} values, not {hidden}")
@@ -78,7 +78,7 @@ class BlockCheckpoint:
 
     def _check_tensors(self) -> None:
         """Checks the tensors. An unknown one marks a variant that would draft badly without it."""
-        tensors = BlockLayout(self.spec, PRECISIONS["bf16"]).distinct_tensors
+        tensors = BlockDrafterLayout(self.spec, PRECISIONS["bf16"]).distinct_tensors
         self._reader.check_tensors(tensors)
         known = {*_UNPACKED_TENSORS, *(self._reader.locate(tensor).name for tensor in tensors)}
         if unknown := sorted(set(self._reader) - known):

@@ -6,10 +6,10 @@ from typing import Any
 
 from forerun.errors import InputError, ModelError
 from forerun.models.dflash import is_block_drafter
-from forerun.models.eagle3 import is_head
+from forerun.models.eagle3 import is_draft_head
 from forerun.models.own_drafters import is_assistant
 from forerun.models.spec import ModelSpec
-from forerun.utils.checks import whole_characters
+from forerun.utils.checks import replace_lone_surrogates
 from forerun.utils.files import parse_json, read_text
 from forerun.weights.checkpoint import (
     CHAT_TEMPLATE,
@@ -68,7 +68,7 @@ class Folder:
             raise self.damaged(filename, "it holds no JSON object")
         # JSON can spell half a character, which no tokenizer takes.
         whole: dict[str, Any] = json.loads(
-            whole_characters(json.dumps(content, ensure_ascii=False))
+            replace_lone_surrogates(json.dumps(content, ensure_ascii=False))
         )
         return whole
 
@@ -101,7 +101,7 @@ class Folder:
     def _lacks_tokenizer(self) -> bool:
         """Whether this is a draft head, or another drafter that has no tokenizer of its own."""
         config = self.json(CONFIG, required=True)
-        return is_head(config) or is_block_drafter(config) or is_assistant(config)
+        return is_draft_head(config) or is_block_drafter(config) or is_assistant(config)
 
     def _find(self, filename: str, required: bool = False) -> Path | None:
         path = self.folder / filename

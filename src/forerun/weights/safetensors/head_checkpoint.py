@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.errors import InputError, ModelError, Unsupported
-from forerun.models.eagle3 import TAPS_KEY, HeadSpec, read_head_spec
+from forerun.models.eagle3 import TAPS_KEY, DraftHeadSpec, read_draft_head_spec
 from forerun.models.spec import ModelSpec
 from forerun.utils.arrays import Floats
 from forerun.utils.checks import is_integer
@@ -25,7 +25,7 @@ from forerun.weights.safetensors.transformers_names import (
 from forerun.weights.tensor_reader import TensorReader
 
 
-class HeadTarget(NamedTuple):
+class DrafterTarget(NamedTuple):
     """The target that a draft head or block drafter has to fit."""
 
     checkpoint: Checkpoint
@@ -36,7 +36,7 @@ class HeadTarget(NamedTuple):
 
 
 def output_token_ids(
-    reader: SafetensorsReader, spec: HeadSpec, mismatch: Callable[[str], ModelError]
+    reader: SafetensorsReader, spec: DraftHeadSpec, mismatch: Callable[[str], ModelError]
 ) -> NDArray[np.int64]:
     """The target's token id for each output of a drafter's LM head."""
     shifted = spec.outputs != spec.vocabulary or "d2t" in reader
@@ -48,18 +48,20 @@ def output_token_ids(
     return ids
 
 
-class HeadCheckpoint:
+class DraftHeadCheckpoint:
     """A draft head's folder, as a `Packable`. Uses the target's embedding if it has none."""
 
     # Without a revision, packed weights are keyed by file times. Some files may be the target's.
     revision: str | None = None
 
-    def __init__(self, folder: Folder, target: HeadTarget) -> None:
+    def __init__(self, folder: Folder, target: DrafterTarget) -> None:
         name, (_, target_spec, layers, hidden, vocabulary) = folder.name, target
         self.name, self.checkpoint, self._target = name, folder, target
         self.identity = self.checkpoint.identity
         try:
-            spec = self.spec = read_head_spec(self.checkpoint.json(CONFIG, required=True), layers)
+            spec = self.spec = read_draft_head_spec(
+                self.checkpoint.json(CONFIG, required=True), layers
+            )
         except Unsupported as error:
             raise ModelError(
                 f"{name}: {error} is not supported in a head; use an EAGLE-3 head of one layer"
@@ -149,8 +151,8 @@ class _DraftHeadReader:
     def holds(self, tensor: Tensor) -> bool:
         return self._reader_for(tensor).holds(tensor)
 
-    def fault(self, tensor: Tensor, problem: str) -> ModelError:
-        return self._reader_for(tensor).fault(tensor, problem)
+    def tensor_error(self, tensor: Tensor, problem: str) -> ModelError:
+        return self._reader_for(tensor).tensor_error(tensor, problem)
 
     def _reader_for(self, tensor: Tensor) -> TensorReader:
         return self._lender if self._lender and tensor.role == "embedding" else self._own

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from forerun import _native
 from forerun._native import GROUP, Format
 from forerun.errors import ModelError
-from forerun.models.eagle3 import HeadSpec
+from forerun.models.eagle3 import DraftHeadSpec
 from forerun.models.spec import ModelSpec
 from forerun.models.streams import NgramEmbedding
 from forerun.utils.arrays import Floats
+from forerun.weights.locator import Locator, Names, TensorSlice
 from forerun.weights.packed.layout import Layout, Tensor
-from forerun.weights.places import Locator, Names, Place
 from forerun.weights.safetensors.safetensors_files import StoredTensor, join_shards, list_tensors
 from forerun.weights.safetensors.transformers_names import MXFP4_SUFFIX, model_tensor_names
 
@@ -45,15 +45,15 @@ class SafetensorsReader:
     def __iter__(self) -> Iterator[str]:
         return iter(self._stored)
 
-    def locate(self, tensor: Tensor) -> Place:
-        return self._locator.place(tensor)
+    def locate(self, tensor: Tensor) -> TensorSlice:
+        return self._locator.slice_of(tensor)
 
     def holds(self, tensor: Tensor) -> bool:
         return self.locate(tensor).name in self._stored
 
     def check(self, layout: Layout) -> None:
         self.check_tensors(layout.distinct_tensors)
-        for name in () if isinstance(layout.spec, HeadSpec) else self._stored:
+        for name in () if isinstance(layout.spec, DraftHeadSpec) else self._stored:
             if name.startswith(f"model.layers.{len(layout.spec.layers)}."):
                 raise self._error(name, "lies beyond the config's last layer")
         for number, layer in enumerate(layout.spec.layers):
@@ -62,20 +62,25 @@ class SafetensorsReader:
 
     def check_tensors(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            for name, location in self._locator.places(tensor).items():
+            for name, location in self._locator.slices_of(tensor).items():
                 if tensor.role.endswith("delta_taps") and name in self:
                     self._check_is_not_mlx(name)
                 if name.endswith(MXFP4_SUFFIX):
                     shape = (*location.shape[:-1], location.shape[-1] // GROUP)
-                    self._check(Place(name, (*shape, GROUP // 2)), ("U8",))
-                    self._check(Place(_exponents_of(name), shape), ("U8",))
+                    self._check(TensorSlice(name, (*shape, GROUP // 2)), ("U8",))
+                    self._check(TensorSlice(_exponents_of(name), shape), ("U8",))
                 elif tensor.format is None or location.transposed:
                     self._check(location, _FLOAT_TYPES)
                 elif self._check(location, _FLOAT_TYPES + _FP8_TYPES).type in _FP8_TYPES:
                     self._fp8_scales(location)
 
     def integers(self, name: str, count: int) -> NDArray[np.int64]:
-        return self._check(Place(name, (count,)), ("I64", "I32")).whole().astype(np.int64).ravel()
+        return (
+            self._check(TensorSlice(name, (count,)), ("I64", "I32"))
+            .whole()
+            .astype(np.int64)
+            .ravel()
+        )
 
     def rows(self, tensor: Tensor, start: int, end: int) -> Floats:
         if tensor.format is None:
@@ -98,7 +103,7 @@ class SafetensorsReader:
             return None
         return self._mxfp4_rows(*self._stored_rows(tensor, start, end))
 
-    def fault(self, tensor: Tensor, problem: str) -> ModelError:
+    def tensor_error(self, tensor: Tensor, problem: str) -> ModelError:
         return self._error(self.locate(tensor).name, problem)
 
     def _check_is_not_mlx(self, convolution: str) -> None:
@@ -131,12 +136,14 @@ class SafetensorsReader:
             values + np.float32(self._spec.family.norm_offset) if "norm" in tensor.role else values
         )
 
-    def _stored_rows(self, tensor: Tensor, start: int, end: int) -> tuple[Place, NDArray[np.int64]]:
+    def _stored_rows(
+        self, tensor: Tensor, start: int, end: int
+    ) -> tuple[TensorSlice, NDArray[np.int64]]:
         expert, first = divmod(start, tensor.shape[-2])
-        location = self._locator.place(tensor, expert)
+        location = self._locator.slice_of(tensor, expert)
         return location, location.rows(np.arange(first, first + end - start))
 
-    def _mxfp4_rows(self, location: Place, rows: NDArray[np.int64]) -> NDArray[np.uint8]:
+    def _mxfp4_rows(self, location: TensorSlice, rows: NDArray[np.int64]) -> NDArray[np.uint8]:
         """Repacks rows as GGUF's MXFP4 quantisation blocks.
 
         Each is an exponent and 16 bytes, whose low halves hold values 0 to 15.
@@ -149,7 +156,7 @@ class SafetensorsReader:
         blocks[:, 1::2], blocks[:, 2::2] = low & 15 | high << 4, low >> 4 | high & 0xF0
         return blocks.reshape(len(rows), -1)
 
-    def _fp8_scales(self, location: Place) -> tuple[StoredTensor, tuple[int, ...]]:
+    def _fp8_scales(self, location: TensorSlice) -> tuple[StoredTensor, tuple[int, ...]]:
         """An FP8 tensor's scales (one per matrix, row or tile), and their shape for one matrix."""
         names = [location.name + ending for ending in ("_scale_inv", "_scale")]
         name = next((candidate for candidate in names if candidate in self._stored), names[0])
@@ -159,9 +166,9 @@ class SafetensorsReader:
         grid = (*self._stored[name].shape[len(stack) :], 1, 1)[:2]
         if not all(map(_tile_size, (outputs, inputs), grid)):
             raise self._error(name, f"does not divide a matrix of {outputs} by {inputs}")
-        return self._check(Place(name, (*stack, *grid)), (*_FLOAT_TYPES, "F8_E8M0")), grid
+        return self._check(TensorSlice(name, (*stack, *grid)), (*_FLOAT_TYPES, "F8_E8M0")), grid
 
-    def _scaled(self, values: Floats, location: Place, rows: NDArray[np.int64]) -> Floats:
+    def _scaled(self, values: Floats, location: TensorSlice, rows: NDArray[np.int64]) -> Floats:
         outputs, inputs = location.shape[-2:]
         stored, (height, width) = self._fp8_scales(location)
         matrix, row = np.divmod(rows, outputs)
@@ -170,7 +177,7 @@ class SafetensorsReader:
             values *= scales.astype(np.float32).repeat(_tile_size(inputs, width), 1)[:, :inputs]
         return values
 
-    def _check(self, location: Place, types: tuple[str, ...]) -> StoredTensor:
+    def _check(self, location: TensorSlice, types: tuple[str, ...]) -> StoredTensor:
         if (stored := self._stored.get(location.name)) is None:
             raise self._error(location.name, "is missing")
         if not location.fits(stored.shape):

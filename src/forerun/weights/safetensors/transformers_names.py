@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from forerun.models.eagle3 import HeadSpec
+from forerun.models.eagle3 import DraftHeadSpec
 from forerun.models.families.qwen4 import GATE_PARTS
 from forerun.models.layers import DeltaNet
 from forerun.models.own_drafters import AssistantSpec, MtpSpec
 from forerun.models.spec import ModelSpec
 from forerun.models.streams import FINAL_GATE
-from forerun.weights.places import Names, Source
+from forerun.weights.locator import Names, Source
 
 SPECULATORS_PREFIX, SPECFORGE_PREFIX = "layers.0", "midlayer"
 MXFP4_SUFFIX = "_blocks"
@@ -44,7 +44,7 @@ def model_tensor_names(spec: ModelSpec) -> Names:
     return _names(spec, top_level, "model.layers.{layer}")
 
 
-def head_tensor_names(spec: HeadSpec, prefix: str) -> Names:
+def head_tensor_names(spec: DraftHeadSpec, prefix: str) -> Names:
     top_level = {"embedding": "embed_tokens", "final_norm": "norm", "head": "lm_head", "fuse": "fc"}
     return _names(spec, top_level | {role: role for role in spec.tap_norms}, prefix)
 

@@ -1,7 +1,7 @@
 """Errors in Anthropic's format."""
 
 from forerun.server.apis.api_errors import ApiError
-from forerun.server.apis.exchange import Json
+from forerun.server.apis.wire_format import Json
 from forerun.server.http.event_stream import named_event
 
 _ERROR_TYPES = {

@@ -18,8 +18,8 @@ from forerun.server.apis.anthropic.message_turns import turns_of
 from forerun.server.apis.anthropic.message_writer import MessageWriter
 from forerun.server.apis.api_errors import blame_on, blaming, invalid
 from forerun.server.apis.common_fields import checked_offer
-from forerun.server.apis.exchange import ParsedBody, ServedModel
 from forerun.server.apis.validation import read_json, validated
+from forerun.server.apis.wire_format import ParsedBody, ServedModel
 
 _FIELDS = {"prompt": "messages", "constraint": "output_config.format", "stop": "stop_sequences"}
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
@@ -32,7 +32,7 @@ def parse(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody:
     checked = chat.check(_query(chat, body, served, reader), blame_on(_FIELDS))
     omits_reasoning = bool(body.thinking and body.thinking.display == "omitted")
     max_new_tokens = 0 if body.max_tokens == 0 else checked.params.max_tokens
-    ignored = _ignored_fields(chat, body) + sorted(reader.unseen)
+    ignored = _ignored_fields(chat, body) + sorted(reader.omitted)
     make_writer = partial(MessageWriter, served.name, max_new_tokens, omits_reasoning)
     return ParsedBody(checked, body.stream, ignored, _FIELDS, make_writer, body.return_progress)
 

@@ -13,7 +13,7 @@ from forerun.server.apis.anthropic.message_bodies import (
     MessagesBody,
 )
 from forerun.server.apis.api_errors import blaming, invalid
-from forerun.server.apis.exchange import Json
+from forerun.server.apis.wire_format import Json
 
 _REQUIRED_FIELDS = {
     "text": ["text"],

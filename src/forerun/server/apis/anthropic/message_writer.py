@@ -11,8 +11,8 @@ from forerun.engine.request import PromptProgress
 from forerun.engine.results import Chunk
 from forerun.server.apis.anthropic.message_errors import stream_error
 from forerun.server.apis.api_errors import ApiError
-from forerun.server.apis.blocks import AnswerBlock, AnswerBlocks, BlockChange
-from forerun.server.apis.exchange import Exchange, Json
+from forerun.server.apis.content_blocks import AnswerBlock, AnswerBlocks, BlockChange
+from forerun.server.apis.wire_format import Json, ReplyWriter
 from forerun.server.http.event_stream import named_event
 
 # Clients drop a thinking block that has no signature. This placeholder is never checked.
@@ -35,7 +35,7 @@ def model_info(card: Json) -> Json:
     }
 
 
-class MessageWriter(Exchange):
+class MessageWriter(ReplyWriter):
     def __init__(
         self,
         model: str,

@@ -8,8 +8,8 @@ from forerun.chat.answers.events import CallDelta, End, Event, ReasoningDelta, T
 from forerun.chat.query import Choice
 from forerun.engine.results import Chunk, TokenLogprob
 from forerun.server.apis.custom_tools import custom_input
-from forerun.server.apis.exchange import Json
 from forerun.server.apis.openai.choices import MIN_LOGPROB, Spelling, token_text
+from forerun.server.apis.wire_format import Json
 
 # Clients read one name or the other.
 _REASONING_FIELDS = ("reasoning", "reasoning_content")

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 
 from forerun.chat.content_parts import ContentReader
-from forerun.chat.messages import asks_anew
+from forerun.chat.messages import is_current_question
 from forerun.server.apis.api_errors import blaming, invalid
 from forerun.server.apis.custom_tools import custom_arguments
-from forerun.server.apis.exchange import Json
 from forerun.server.apis.openai.bodies import Message, PastCall
+from forerun.server.apis.wire_format import Json
 
 
 def turns_of(messages: Sequence[Message], reader: ContentReader) -> list[Json]:
     roles = ["tool" if message.role == "function" else message.role for message in messages]
     turns = []
     for index, message in enumerate(messages):
-        path, is_question = f"messages[{index}]", asks_anew(roles, index)
+        path, is_question = f"messages[{index}]", is_current_question(roles, index)
         turn = message.model_dump(
             include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True
         )

@@ -5,7 +5,7 @@ from typing import ClassVar, Protocol, TypeAlias
 
 from forerun.engine.request import Request
 from forerun.engine.results import Chunk
-from forerun.server.apis.exchange import Json
+from forerun.server.apis.wire_format import Json
 
 Spelling: TypeAlias = Callable[[int], bytes]
 

@@ -8,7 +8,6 @@ from forerun.chat.grammars.constraint import Constraint
 from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import Query
 from forerun.server.apis.api_errors import blame_on, blaming, invalid
-from forerun.server.apis.exchange import ParsedBody, ServedModel
 from forerun.server.apis.openai import bodies
 from forerun.server.apis.openai.chat_turns import turns_of
 from forerun.server.apis.openai.constraints import offered_tools, requested_constraint
@@ -26,6 +25,7 @@ from forerun.server.apis.openai.translation import (
     template_variables,
 )
 from forerun.server.apis.validation import read_json
+from forerun.server.apis.wire_format import ParsedBody, ServedModel
 from forerun.text.detokenizer import Detokenizer
 from forerun.text.tokenizer import Tokenizer
 from forerun.utils.checks import is_integer, refuse
@@ -72,7 +72,7 @@ def chat_query(
     return (
         query,
         {"prompt": "messages", "constraint": field},
-        thinking.ignored + sorted(reader.unseen),
+        thinking.ignored + sorted(reader.omitted),
     )
 
 

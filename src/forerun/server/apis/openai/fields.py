@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 from forerun.server.apis.api_errors import invalid
 
 
-class Fate(enum.Enum):
+class FieldOutcome(enum.Enum):
     APPLIED = enum.auto()  # if the route's body declares it, and otherwise as IGNORED
     REFUSED = enum.auto()  # ignoring the field would answer a different question
-    NAMED = enum.auto()  # the reply's header and the log name the field
+    IGNORED = enum.auto()  # the reply's header and the log name the field
     HARMLESS = enum.auto()  # silently ignored, since it cannot change the answer
 
 
 class Rule(NamedTuple):
-    fate: Fate
+    outcome: FieldOutcome
     neutral: tuple[Any, ...] = ()  # values that ask for nothing, besides null
     reason: str = ""
 
@@ -27,19 +27,19 @@ _EMPTY: tuple[Any, ...] = (False, "", [], {})  # 0 equals False
 
 
 def _applied(names: str, *neutral: Any) -> dict[str, Rule]:
-    return dict.fromkeys(names.split(), Rule(Fate.APPLIED, neutral or _EMPTY))
+    return dict.fromkeys(names.split(), Rule(FieldOutcome.APPLIED, neutral or _EMPTY))
 
 
 def _refused(names: str, reason: str, *neutral: Any) -> dict[str, Rule]:
-    return dict.fromkeys(names.split(), Rule(Fate.REFUSED, neutral or _EMPTY, reason))
+    return dict.fromkeys(names.split(), Rule(FieldOutcome.REFUSED, neutral or _EMPTY, reason))
 
 
 def _ignored(names: str, *neutral: Any) -> dict[str, Rule]:
-    return dict.fromkeys(names.split(), Rule(Fate.NAMED, neutral or _EMPTY))
+    return dict.fromkeys(names.split(), Rule(FieldOutcome.IGNORED, neutral or _EMPTY))
 
 
 def _harmless(names: str) -> dict[str, Rule]:
-    return dict.fromkeys(names.split(), Rule(Fate.HARMLESS))
+    return dict.fromkeys(names.split(), Rule(FieldOutcome.HARMLESS))
 
 
 FIELDS: Mapping[str, Rule] = {
@@ -118,9 +118,14 @@ def ignored_fields(given: Mapping[str, Any], applied: Collection[str]) -> list[s
     ignored = []
     for name, rule in FIELDS.items():
         value = given.get(name)
-        if value is None or name in applied or rule.fate is Fate.HARMLESS or value in rule.neutral:
+        if (
+            value is None
+            or name in applied
+            or rule.outcome is FieldOutcome.HARMLESS
+            or value in rule.neutral
+        ):
             continue
-        if rule.fate is Fate.REFUSED:
+        if rule.outcome is FieldOutcome.REFUSED:
             raise invalid(name, rule.reason)
         ignored.append(name)
     return ignored

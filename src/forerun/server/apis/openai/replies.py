@@ -12,10 +12,10 @@ from forerun.engine.request import PromptProgress, RequestOptions
 from forerun.engine.results import Chunk
 from forerun.sampling.params import MAX_LOGPROBS
 from forerun.server.apis.api_errors import ApiError, invalid
-from forerun.server.apis.exchange import Exchange, Json
 from forerun.server.apis.openai.chat_choices import ChatWriter
 from forerun.server.apis.openai.choices import ChoiceWriter
 from forerun.server.apis.openai.text_choices import PromptText, TextWriter
+from forerun.server.apis.wire_format import Json, ReplyWriter
 
 _DONE = b"data: [DONE]\n\n"
 _MAX_REPLY_LOGPROBS = 2_000_000  # held for one reply; this many take 700 MB
@@ -70,7 +70,7 @@ def stream_error(error: ApiError) -> bytes:
     return _event(error.body) + _DONE
 
 
-class CompletionsWriter(Exchange):
+class CompletionsWriter(ReplyWriter):
     """The `ReplyWriter` of both routes. It has a `ChoiceWriter` per choice, `n` per prompt."""
 
     def __init__(
@@ -135,7 +135,7 @@ class CompletionsWriter(Exchange):
         prompts = [request.stats for request in requests[:: self._style.n]]
         prompt_tokens = sum(stats.prompt_tokens for stats in prompts)
         generated = sum(writer.completion_tokens for writer in self._writers)
-        accepted = sum(request.counts.predicted_well for request in requests)
+        accepted = sum(request.counts.predicted_accepted for request in requests)
         rejected = sum(request.counts.predicted for request in requests) - accepted
         return {
             "prompt_tokens": prompt_tokens,

@@ -10,8 +10,8 @@ from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import Choice
 from forerun.engine.request import RequestOptions
 from forerun.engine.results import Chunk, TokenLogprob
-from forerun.server.apis.exchange import Json
 from forerun.server.apis.openai.choices import MIN_LOGPROB, token_text
+from forerun.server.apis.wire_format import Json
 from forerun.text.detokenizer import Detokenizer
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")

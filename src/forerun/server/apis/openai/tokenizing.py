@@ -6,10 +6,10 @@ from pydantic import Field
 
 from forerun.chat.processor import ChatProcessor
 from forerun.server.apis.api_errors import blaming, invalid
-from forerun.server.apis.exchange import ServedModel
 from forerun.server.apis.openai.bodies import ChatBody, parse
 from forerun.server.apis.openai.completions import chat_query
 from forerun.server.apis.validation import JsonObject, read_json, validated
+from forerun.server.apis.wire_format import ServedModel
 
 
 class TokenizeBody(JsonObject):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from forerun.server.apis.api_errors import invalid
-from forerun.server.apis.response_store import NOT_STORED, Stored
+from forerun.server.apis.response_store import NOT_STORED, StoredResponse
 from forerun.server.apis.responses.response_bodies import Item, ResponsesBody
 
 # An output item's id holds its response's id and its index in that response.
@@ -35,7 +35,7 @@ def referenced_responses(body: ResponsesBody) -> frozenset[str]:
     return frozenset([*ids, *filter(None, [body.previous_response_id])])
 
 
-def all_items(body: ResponsesBody, recalled: Mapping[str, Stored]) -> list[Item]:
+def all_items(body: ResponsesBody, recalled: Mapping[str, StoredResponse]) -> list[Item]:
     outputs = {id: json.loads(stored.response)["output"] for id, stored in recalled.items()}
     items: list[Item] = []
     if previous := body.previous_response_id:

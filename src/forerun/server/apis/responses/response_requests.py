@@ -17,7 +17,6 @@ from forerun.sampling.params import SamplingParams
 from forerun.server.affinity import conversation_key
 from forerun.server.apis.api_errors import blame_on, blaming, invalid
 from forerun.server.apis.common_fields import checked_offer
-from forerun.server.apis.exchange import Json, ParsedBody, RecallNeeded, ServedModel
 from forerun.server.apis.responses.response_bodies import Item, ResponsesBody, Settings
 from forerun.server.apis.responses.response_items import all_items, as_history, referenced_responses
 from forerun.server.apis.responses.response_tools import KINDS, ToolName, flatten_tools
@@ -25,6 +24,7 @@ from forerun.server.apis.responses.response_turns import turns_of
 from forerun.server.apis.responses.response_writer import ResponsePlan, ResponseWriter
 from forerun.server.apis.responses.truncation import truncated
 from forerun.server.apis.validation import read_json, validated
+from forerun.server.apis.wire_format import Json, ParsedBody, RecallNeeded, ServedModel
 
 _FIELDS = {"prompt": "input", "constraint": "text.format", "max_tokens": "max_output_tokens"}
 _REFUSED = {
@@ -51,7 +51,7 @@ def parse(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody |
         summarises=body.reasoning.summary not in (None, "none"),
         history=as_history(items) if body.store else None,
     )
-    ignored = _ignored_fields(chat, body) + sorted(reader.unseen)
+    ignored = _ignored_fields(chat, body) + sorted(reader.omitted)
     make_writer = partial(ResponseWriter, plan)
     return ParsedBody(checked, body.stream, ignored, _FIELDS, make_writer, body.return_progress)
 

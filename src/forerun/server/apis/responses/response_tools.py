@@ -7,9 +7,9 @@ from forerun.chat.tools.tool_offer import Function
 from forerun.server.apis.api_errors import invalid
 from forerun.server.apis.common_fields import MAX_TOOLS
 from forerun.server.apis.custom_tools import custom_function
-from forerun.server.apis.exchange import Json
 from forerun.server.apis.responses.response_bodies import Item, Tool
 from forerun.server.apis.validation import validated
+from forerun.server.apis.wire_format import Json
 
 KINDS = ("function", "custom", "namespace")
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from forerun.chat.content_parts import ContentReader
 from forerun.server.apis.api_errors import blaming
 from forerun.server.apis.custom_tools import custom_arguments
-from forerun.server.apis.exchange import Json
 from forerun.server.apis.responses.response_bodies import (
     CALLS,
     HOSTED_CALLS,
@@ -14,6 +13,7 @@ from forerun.server.apis.responses.response_bodies import (
     Item,
 )
 from forerun.server.apis.responses.response_tools import qualified
+from forerun.server.apis.wire_format import Json
 
 _BOOKKEEPING_FIELDS = {
     "type",
@@ -68,7 +68,7 @@ def _add_item(turns: list[Json], item: Item, reader: ContentReader, is_last: boo
         answer = _assistant_turn(turns, may_start_turn=True)
         answer["reasoning_content"] = answer.get("reasoning_content", "") + text
     elif item.type == "compaction_trigger":
-        reader.unseen.add(item.type)
+        reader.omitted.add(item.type)
 
 
 def _assistant_turn(turns: list[Json], may_start_turn: bool) -> Json:

@@ -10,12 +10,12 @@ from forerun.chat.query import Choice
 from forerun.engine.request import PromptProgress
 from forerun.engine.results import Chunk
 from forerun.server.apis.api_errors import ApiError
-from forerun.server.apis.blocks import AnswerBlock, AnswerBlocks, BlockChange
+from forerun.server.apis.content_blocks import AnswerBlock, AnswerBlocks, BlockChange
 from forerun.server.apis.custom_tools import custom_input
-from forerun.server.apis.exchange import Exchange, Json
-from forerun.server.apis.response_store import Stored
+from forerun.server.apis.response_store import StoredResponse
 from forerun.server.apis.responses.response_items import item_id
 from forerun.server.apis.responses.response_tools import ToolName
+from forerun.server.apis.wire_format import Json, ReplyWriter
 from forerun.server.http.event_stream import named_event
 
 
@@ -54,7 +54,7 @@ def stream_error(error: ApiError, number: int = 0) -> bytes:
     return named_event({"type": "error", "sequence_number": number, **fields, **error.body})
 
 
-class ResponseWriter(Exchange):
+class ResponseWriter(ReplyWriter):
     def __init__(self, plan: ResponsePlan, _chat: ChatProcessor, choices: Sequence[Choice]) -> None:
         self._plan, self._answer, self._numbers = plan, AnswerBlocks(choices[0]), itertools.count()
         self._output: list[Json] = []
@@ -95,10 +95,12 @@ class ResponseWriter(Exchange):
     def whole(self) -> Iterator[bytes]:
         yield self._response(self._status).encode()
 
-    def to_store(self) -> Stored | None:
+    def to_store(self) -> StoredResponse | None:
         plan = self._plan
         return (
-            None if plan.history is None else Stored(plan.id, plan.history, b"".join(self.whole()))
+            None
+            if plan.history is None
+            else StoredResponse(plan.id, plan.history, b"".join(self.whole()))
         )
 
     @property

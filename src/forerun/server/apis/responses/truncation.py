@@ -8,7 +8,7 @@ from typing import cast
 from forerun.chat.conversation import answer_room
 from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import Query
-from forerun.server.apis.exchange import Json
+from forerun.server.apis.wire_format import Json
 
 
 def truncated(chat: ChatProcessor, query: Query) -> Query:

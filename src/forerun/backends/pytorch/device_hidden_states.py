@@ -9,7 +9,7 @@ from forerun.backends.pytorch.devices import on_device, upload
 from forerun.kv.pages import SlotPairs
 
 
-def copy_in_turn(planes: Tensor, pairs: SlotPairs) -> None:
+def copy_in_order(planes: Tensor, pairs: SlotPairs) -> None:
     """Copies slots within [planes, slots, ...], as if the pairs were applied in order."""
     origins: dict[int, int] = {}
     for source, target in pairs:
@@ -18,7 +18,7 @@ def copy_in_turn(planes: Tensor, pairs: SlotPairs) -> None:
     planes[:, targets] = planes[:, sources]
 
 
-class DeviceStates:
+class DeviceHiddenStates:
     """A `HiddenStateStore` in one tensor. Slot copies are batched until the next pass or read."""
 
     def __init__(
@@ -27,7 +27,7 @@ class DeviceStates:
         slots: int,
         width: int,
         device: torch.device,
-        copier: Callable[[Tensor, SlotPairs], None] = copy_in_turn,
+        copier: Callable[[Tensor, SlotPairs], None] = copy_in_order,
     ) -> None:
         # For the Triton kernels: each tap's device address, or 0 if it is not stored.
         self.addresses = torch.zeros(layers + 1, dtype=torch.int64, device=device)

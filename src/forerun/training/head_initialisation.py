@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from forerun.models.eagle3 import HeadSpec
+from forerun.models.eagle3 import DraftHeadSpec
 from forerun.training.dataset import Dataset
-from forerun.weights.packed.layout import PRECISIONS, HeadLayout
+from forerun.weights.packed.layout import PRECISIONS, DraftHeadLayout
 
 # Whitening adds this fraction of the mean variance to each direction's variance. Magnifying a weak
 # direction further is useless, since bf16 and int8 would lose it.
@@ -111,7 +111,7 @@ def _regress(
 
 def _add_copying(
     weights: dict[str, Tensor],
-    spec: HeadSpec,
+    spec: DraftHeadSpec,
     taps_to_embedding: Tensor,
     embedding_to_final: Tensor,
 ) -> dict[str, slice]:
@@ -150,13 +150,13 @@ def _add_copying(
     return {"fuse": code, "0.query": wired, "0.key": wired, "0.value": wired}
 
 
-def start_operations(spec: HeadSpec) -> float:
+def start_operations(spec: DraftHeadSpec) -> float:
     """Estimates the operations in `initial_weights` that do not depend on the amount of data."""
     return 10.0 * ((len(spec.taps) + 1) * spec.hidden) ** 3 + 14 * spec.vocabulary * spec.hidden**2
 
 
-def first_weights(
-    spec: HeadSpec, dataset: Dataset, embedding: Tensor, outputs: Tensor, counts: Tensor
+def initial_weights(
+    spec: DraftHeadSpec, dataset: Dataset, embedding: Tensor, outputs: Tensor, counts: Tensor
 ) -> tuple[dict[str, Tensor], Bases, dict[str, slice]]:
     """Returns the weights by role, the whitening bases, and the rows that are wired to copy."""
     device, hidden, width = embedding.device, spec.hidden, len(spec.taps) * spec.hidden
@@ -170,7 +170,7 @@ def first_weights(
         role: torch.randn(tensor.shape, device=device) * tensor.shape[1] ** -0.5
         if len(tensor.shape) > 1
         else torch.ones(tensor.shape, device=device)
-        for role, tensor in HeadLayout(spec, PRECISIONS["bf16"]).tensors.items()
+        for role, tensor in DraftHeadLayout(spec, PRECISIONS["bf16"]).tensors.items()
         if role not in ("embedding", "head")
     }
     # The embedding reaches the residual only through attention. So each token starts by attending

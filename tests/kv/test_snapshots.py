@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from checkpoints import assert_idle, backend_for, make_checkpoint, random_tokens, read
 from families import ALL_FAMILIES, STATEFUL
 from forerun import LLM, SamplingParams
-from forerun.backends.native.footprint import page_bytes, state_pages
+from forerun.backends.native.footprint import page_bytes, recurrent_state_pages
 from forerun.backends.segments import Segment, TokenTree
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.engine import Engine
@@ -51,7 +51,7 @@ def test_a_shared_opening_is_reused_once_it_has_been_left_twice(model):
     assert replies[2].logprobs == afresh(model, prompts[2], params(2))
 
 
-def test_another_scope_gets_no_checkpoint(model):
+def test_another_scope_gets_no_snapshot(model):
     llm, prompt = LLM(model, draft="none"), random_tokens(100)
     salted = [SamplingParams(max_tokens=1, cache_salt=salt) for salt in "aba"]
     assert [llm.generate(prompt, one).stats.cached_tokens for one in salted] == [0, 0, 96]
@@ -77,7 +77,7 @@ def test_few_pages_preempt_and_evict_but_change_nothing(model, spare):
     assert not target.kv.pool.idle
 
 
-def test_a_long_answer_keeps_few_checkpoints(model):
+def test_a_long_answer_keeps_few_snapshots(model):
     llm = Loaded(model, draft="none")
     llm.generate(random_tokens(60), params(600))
     kv = llm.target.kv
@@ -108,7 +108,7 @@ def test_the_kernels_refuse_a_state_that_does_not_fit(model, tiny):
         (lambda: own.forward([([1], [-1], [0], 3, 0, 1)], sequences=[state]), "not that of"),
         (lambda: own.forward([([1, 2], [-1, 0], [0], 0, 1, 1)], sequences=[state]), "cached"),
         (lambda: state.commit([0]), "path through the last pass"),
-        (lambda: own.checkpoint(state, 1), "only go back"),
+        (lambda: own.snapshot(state, 1), "only go back"),
     ]:
         with pytest.raises(ValueError, match=reason):
             call()
@@ -118,4 +118,4 @@ def test_sliding_layers_take_no_room_in_a_page():
     spec = read_spec({"model_type": "gemma4_text"})  # 25 layers of 4 x 256, and 5 of 4 x 512
     assert page_bytes(spec) == 5 * 32 * 2 * 4 * 512 * 2
     windows = 25 * 512 * 2 * 4 * 256 * 2
-    assert windows < state_pages(spec) * page_bytes(spec) < 1.25 * windows
+    assert windows < recurrent_state_pages(spec) * page_bytes(spec) < 1.25 * windows

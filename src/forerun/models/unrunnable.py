@@ -11,7 +11,7 @@ _OTHER_TASK = re.compile(r"For(MaskedLM|\w*Classification|QuestionAnswering|PreT
 _RECURRENT = re.compile("mamba|rwkv|xlstm|^linear_attention$|^conv$")
 
 
-def check_is_fit(name: str, config: Mapping[str, Any]) -> None:
+def check_is_runnable(name: str, config: Mapping[str, Any]) -> None:
     """Raises ModelError if a model that is not native is recurrent, or is no causal LM."""
     architecture, classes, layers = (
         config.get(k) for k in ("model_type", "architectures", "layer_types")

@@ -10,7 +10,7 @@ from forerun.kv.pages import PagePool
 
 
 class _Snapshot(NamedTuple):
-    state: _native.State
+    state: _native.RecurrentState
     charge: list[int]  # idle pool pages that account for the snapshot's memory
 
 
@@ -31,7 +31,7 @@ class Snapshots:
     def __contains__(self, page: int) -> bool:
         return page in self._by_page
 
-    def add(self, page: int, make: Callable[[], _native.State]) -> None:
+    def add(self, page: int, make: Callable[[], _native.RecurrentState]) -> None:
         """Stores `make()` as the page's snapshot, unless running sequences leave no room."""
         pool, charge = self._pool, list[int]()
         if pool.free < pool.pages_for(self._slots):
@@ -43,10 +43,10 @@ class Snapshots:
             pool.keep(charged, partial(self._drop, page))
         pool.shrink(charge)
 
-    def get(self, page: int) -> _native.State | None:
+    def get(self, page: int) -> _native.RecurrentState | None:
         return self._by_page[page].state if page in self._by_page else None
 
-    def use(self, page: int) -> _native.State:
+    def use(self, page: int) -> _native.RecurrentState:
         """Returns the page's snapshot, and makes it the last to be evicted."""
         state, charge = self._by_page[page]
         self._pool.shrink([self._pool.hold(charged) for charged in charge])

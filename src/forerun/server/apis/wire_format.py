@@ -9,7 +9,7 @@ from forerun.chat.query import CheckedQuery, Choice
 from forerun.engine.request import PromptProgress
 from forerun.engine.results import Chunk
 from forerun.server.apis.api_errors import ApiError
-from forerun.server.apis.response_store import Stored
+from forerun.server.apis.response_store import StoredResponse
 from forerun.server.http.event_stream import KEEP_ALIVE_COMMENT
 
 Json: TypeAlias = dict[str, Any]
@@ -23,10 +23,10 @@ class ServedModel(NamedTuple):
     has_drafter: bool
     caller: str = ""  # `Caller.digest`
     uses_disk: bool = False  # the caller's text may go to the disk cache
-    recalled: Mapping[str, Stored] | None = None  # responses that the body refers to
+    recalled: Mapping[str, StoredResponse] | None = None  # responses that the body refers to
 
 
-class Exchange(Protocol):
+class ReplyWriter(Protocol):
     """Writes the answers to one HTTP request in an API's format, streamed or whole."""
 
     def stream_start(self) -> bytes:
@@ -48,7 +48,7 @@ class Exchange(Protocol):
     def whole(self) -> Iterator[bytes]:
         """Yields the non-streamed reply, in parts that are each quick to build."""
 
-    def to_store(self) -> Stored | None:
+    def to_store(self) -> StoredResponse | None:
         """Returns the finished response, if later requests may refer to it."""
         return None
 
@@ -60,7 +60,7 @@ class ParsedBody(NamedTuple):
     streams: bool
     ignored: Sequence[str]  # fields that ask for something unsupported
     fields: Mapping[str, str]  # for errors: the field behind each part of the query
-    make_writer: Callable[[ChatProcessor, Sequence[Choice]], Exchange]
+    make_writer: Callable[[ChatProcessor, Sequence[Choice]], ReplyWriter]
     shows_progress: bool = False
 
 
