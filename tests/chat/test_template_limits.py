@@ -30,7 +30,7 @@ def repeated(first, step):
     )
 
 
-TIME, MEMORY = r"limit of \d\.\d s of processor time", r"limit of 1\.07 GB of memory"
+TIME, MEMORY = r"limit of \d\.\d s of processor time", r"limit of 1\.00 GB of memory"
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def record_surface():
             "replies": sorted(set(surface.replies(server, "head"))),
             "metrics": sorted(set(surface.metrics(server))),
             "fields": {
-                path: [*body.model_fields, *inner]
+                path: [f for f in (*body.model_fields, *inner) if surface.is_read(server, path, f)]
                 for path, body in ((CHAT, bodies.ChatBody), (COMPLETIONS, bodies.CompletionBody))
             },
         }

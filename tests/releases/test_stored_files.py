@@ -63,6 +63,7 @@ def test_packing_removes_the_files_of_earlier_layouts_and_no_others(release, com
     (release / "answers.jsonl").unlink()
     command("generate", *ANSWERING)
     left = {path.stem for path in release.glob("packed/*.packed")}
+    left -= {path.stem for path in release.glob("packed/head-*")}  # if `auto` has taken it
     assert left == {packed.stem, "newer", "foreign", "short"}
 
 

@@ -248,7 +248,7 @@ def test_memory_shortens_a_context_that_was_not_asked_for(model, caplog):
 
 
 def test_memory_levels_off(tiny, tiny_sibling):
-    llm, resident = Loaded(tiny, draft=tiny_sibling, draft_tokens=4), []
+    llm, resident = Loaded(tiny, draft=tiny_sibling, draft_tokens=4, prefix_cache="4MB"), []
     for number in range(400):
         llm.set_length(4 * (number % 2))
         llm.generate(random_tokens(1 + number % 100, number), SHORT)
@@ -287,5 +287,5 @@ def test_a_drafter_whose_warm_up_was_stalled_still_drafts(tiny, tiny_sibling, mo
 
     monkeypatch.setattr(speculators, "warm_up", warm_up)
     assert guesses().accepted_tokens > 5
-    monkeypatch.setattr(speculators, "_MOST_OVER_BYTES", 1e9)
+    monkeypatch.setattr(speculators, "_MAX_OVER_BYTES", 1e9)
     assert guesses().accepted_tokens == 0

@@ -177,7 +177,7 @@ def test_a_client_that_stops_reading_is_dropped(server):
 
 
 def test_memory_levels_off(tiny, tiny_sibling):
-    with serving(tiny, "--draft", tiny_sibling) as server:
+    with serving(tiny, "--draft", tiny_sibling, "--prefix-cache", "4MB") as server:
 
         def resident_after(numbers):
             for number in numbers:

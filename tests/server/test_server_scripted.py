@@ -47,7 +47,8 @@ def test_tool_choice_is_obeyed(server):
         return server.chat(text, tools=TOOLS, temperature=0, **options).choices[0].message
 
     assert ask("No call.").content == "No call."
-    assert ask(CALLS, tool_choice="none").content == CALLS
+    forbidden = ask(CALLS, tool_choice="none")
+    assert (forbidden.tool_calls, "<tool_call>" in forbidden.content) == (None, False)
     assert calls_of(ask("No call.", tool_choice="required"))
     named = {"type": "function", "function": {"name": "neg"}}
     assert [name for name, _ in calls_of(ask(CALLS, tool_choice=named))] == ["neg"]

@@ -108,7 +108,7 @@ def test_apples_performance_cores(monkeypatch, reply, cores):
 
 
 def test_memory_is_planned_for_as_many_as_may_run(tiny):
-    runtime = load_runtime(replace(parse_config(tiny), max_running=60))
+    runtime = load_runtime(replace(parse_config(tiny, memory="1GB"), max_running=60))
     pool = runtime.target.kv.pool
     assert pool.total * pool.slots_per_page == 60 * runtime.target.context
     assert runtime.engine().max_running == 60

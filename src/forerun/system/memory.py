@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import resource
+import sys
 
 import numpy as np
 import psutil
@@ -14,6 +15,8 @@ from forerun.utils.sizes import format_size
 SYSTEM_PAGE = mmap.PAGESIZE
 MappedFile = mmap.mmap
 _HUGE_PAGE = 2 << 20
+# MAP_NORESERVE, which Python 3.11 lacks. Without it, Linux counts untouched KV against a fork.
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 def available_memory() -> int:
@@ -29,7 +32,7 @@ class Memory:
 
     def __init__(self, size: int) -> None:
         try:
-            self._mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            self._mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
         except OSError as error:
             raise ResourceError(
                 f"the system refused {format_size(size)} of memory; free some, or lower --memory"

@@ -57,6 +57,10 @@ class Workers:
                 self._server = _ForkServer(pickle.dumps((self._resident, self.modules)))
             return self._server
 
+    def stop(self) -> None:
+        """Lets the fork server end, as soon as all its workers have been dropped."""
+        self._server = None
+
     def fork(self, task: str) -> "Worker":
         """Makes a worker. `task` names its work in errors, such as "the grammar"."""
         try:

@@ -70,6 +70,12 @@ def start_worker() -> None:
             _workers.start()
 
 
+def stop_worker() -> None:
+    """Frees the worker's memory, until the next rendering in this process."""
+    _idle.clear()
+    _workers.stop()
+
+
 def _in_worker(function: Callable[..., _Result], *arguments: Any, seconds: float) -> _Result:
     if is_confined():  # as when a server prepares a request
         return function(None, *arguments)
