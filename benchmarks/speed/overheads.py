@@ -17,7 +17,6 @@ from forerun.config import DEFAULT_MODEL
 from forerun.speculation.draft import Draft, Outcome
 from forerun.speculation.proposers.draft_model import DraftModelProposer
 from forerun.speculation.speculator import BatchLoad, Speculator
-from speed.speculation import speculator_for
 
 
 class Junk(Drafter):
@@ -101,7 +100,7 @@ def python_share(rig: Rig, prompts: list[list[int]], temperature: float) -> None
 
 def lookup_cost(rig: Rig, tokens: list[int]) -> None:
     """Both lengths go through the same 400 tokens, in turn."""
-    speculator = speculator_for(rig, "unrecycled")
+    speculator = rig.speculator("lookup")
     seconds, texts = dict.fromkeys((800, 8000), 0.0), {}
     for length in seconds:
         texts[length] = rig.runtime.chat.request(tokens[8000 - length : 8000], None).sequence

@@ -12,15 +12,12 @@ from forerun.speculation.speculator import Speculator
 
 
 def drafts_of(mode: str) -> list[str]:
-    return ["lookup"] if mode == "unrecycled" else mode.partition("@")[0].split("+")
+    return mode.partition("@")[0].split("+")
 
 
 def speculator_for(rig: Rig, mode: str) -> Speculator:
     length = mode.partition("@")[2]
-    speculator = rig.speculator(drafts_of(mode), int(length) if length else None)
-    if mode == "unrecycled":
-        speculator.proposers = speculator.proposers[:-1]
-    return speculator
+    return rig.speculator(drafts_of(mode), int(length) if length else None)
 
 
 def main() -> None:
@@ -28,9 +25,7 @@ def main() -> None:
     parser.add_argument(
         "questions", help="Spec-Bench's question.jsonl, a prompt file, `edits` or `foreign`"
     )
-    parser.add_argument(
-        "modes", nargs="+", help="drafts joined by +, with @K for a chain; or unrecycled"
-    )
+    parser.add_argument("modes", nargs="+", help="drafts joined by +, with @K for a chain")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--precision", default="q8")
     parser.add_argument("--temperature", type=float, default=0)

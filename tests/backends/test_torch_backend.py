@@ -117,20 +117,6 @@ def test_greedy_tokens_are_those_of_transformers_generate(target, draft):
     assert llm.target.description == "PyTorch fp32 on cpu"
 
 
-def test_a_pass_compiles_to_one_graph_that_serves_as_the_text_grows(tiny, monkeypatch):
-    monkeypatch.setattr(backend_module, "is_accelerator", lambda _: True)
-    llm, graphs = on_torch(tiny, draft="none"), []
-    expected = llm.generate([1], GREEDY).token_ids
-
-    def noting(graph, _inputs):
-        graphs.append(graph)
-        return graph
-
-    llm.target.runner.compile(backend=noting, fullgraph=True)
-    assert llm.generate([1], GREEDY).token_ids == expected
-    assert len(graphs) == 1
-
-
 def test_backends_can_be_mixed(tiny, tmp_path):
     other = make_checkpoint(tmp_path / "other", "gpt2")
     native = LLM(tiny, draft=other, draft_tokens=2, device="cpu")

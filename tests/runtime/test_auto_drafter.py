@@ -84,7 +84,7 @@ def test_it_is_announced_before_its_weights_are_read(tiny, tmp_path, monkeypatch
         loaded = Loaded(tiny)
     said = [line.split(str(tmp_path))[0] for line in caplog.messages if str(tmp_path) in line]
     assert (said[0], said[-1]) == ("drafting with ", "going on without ")
-    assert loaded.engine.speculator.proposers[-1].name == "recycling"
+    assert loaded.engine.speculator.proposers[-1].name == "shared-lookup"
 
 
 def test_the_next_is_taken_after_one_that_is_gated_missing_or_unfit(

@@ -11,7 +11,6 @@ from checkpoints import assert_idle
 from forerun import Drafter
 from forerun.speculation.proposers.lookup import LookupProposer
 from forerun.speculation.proposers.plugin import PluginProposer
-from forerun.speculation.proposers.recycling import RecyclingProposer
 from forerun.speculation.runners.view import View
 from scripted import CLOCK, Scripted, ScriptedBackend, cheap, flat_to_eight, flat_to_three, only
 
@@ -217,15 +216,6 @@ def test_lookup_and_the_model_share_one_tree():
     origins = [chunk.origin for chunk in model.chunks(max_tokens=200, prediction=prediction)]
     assert origins[:100].count("lookup") > 75
     assert origins[100:].count("model") > 50
-
-
-def test_recycling_guesses_what_followed_in_an_earlier_request():
-    model = Scripted(
-        lambda text: only(truth(text[-1]), SIZE), k=None, proposers=[RecyclingProposer()]
-    )
-    first, second = (model.run([3], max_tokens=15) for _ in range(2))
-    assert first.token_ids == second.token_ids
-    assert second.stats.accepted_tokens >= 9 > first.stats.accepted_tokens
 
 
 class DearLookup(LookupProposer):

@@ -12,9 +12,7 @@ from forerun import LLM, ForerunError, SamplingParams
 from forerun.cli.app import run
 from forerun.engine.request import RequestOptions
 from forerun.speculation.answer_index import AnswerIndex
-from forerun.speculation.proposers import recycling
 from forerun.speculation.proposers.lookup import LookupProposer
-from forerun.speculation.proposers.recycling import RecyclingProposer
 from forerun.speculation.proposers.shared_lookup import SharedLookupProposer
 from loaded import Loaded
 from scripted import Scripted, ScriptedBackend, only, tokenizer_of
@@ -30,9 +28,9 @@ def ids(text):
     return [LETTERS.index(letter) for letter in text]
 
 
-def lookups(recycles=False):
+def lookups():
     own = LookupProposer()
-    return [own, SharedLookupProposer(own), *([RecyclingProposer()] if recycles else [])]
+    return [own, SharedLookupProposer(own)]
 
 
 def speaker(answers, k=None, **options):
@@ -64,7 +62,7 @@ def test_no_statistic_depends_on_what_another_scope_was_told(k):
     """The same answer, or one of the same shape in other letters."""
 
     def seen_after(theirs):
-        model = speaker([theirs, OPENING * 2], k, proposers=lookups(recycles=True))
+        model = speaker([theirs, OPENING * 2], k)
         model.run([0], max_tokens=24, cache_salt="theirs")
         chunks = model.chunks([1], max_tokens=24)
         stats = replace(chunks[-1].completion.stats, prefill_seconds=0, decode_seconds=0)
@@ -80,15 +78,14 @@ def echo(text):
 
 @settings(max_examples=16)
 @given(
-    st.sampled_from(["shared", "fixed", "recycling", "draft model"]),
+    st.sampled_from(["shared", "fixed", "draft model"]),
     st.text("mnopq", min_size=8, max_size=16),
 )
 def test_a_refused_guess_from_another_answer_is_never_shown(drafters, ending):
     options = {
         "shared": {},
         "fixed": {"k": 4},
-        "recycling": {"proposers": [RecyclingProposer()]},
-        "draft model": {"draft": echo, "proposers": lookups(recycles=True)},
+        "draft model": {"draft": echo},
     }[drafters]
     checked, opening = [], OPENING[:10]  # so that it ends in the middle of a round
 
@@ -112,11 +109,6 @@ def test_a_reply_does_not_tell_which_of_its_own_guesses_another_answer_had():
     assert [chunk.refused for chunk in chunks] == [""] * 14
     alone = model.chunks([1], max_tokens=14, prediction=ids(OPENING + "mn"), cache_salt="alone")
     assert alone[12].refused == "m"
-
-
-def test_recycled_guesses_from_its_own_text_are_still_shown():
-    model = speaker(["ab" * 10 + "acde"], proposers=[RecyclingProposer()])
-    assert model.chunks([0], max_tokens=24)[21].refused.startswith("b")
 
 
 def test_an_earlier_answer_is_not_counted_as_a_prediction():
@@ -163,14 +155,6 @@ def test_matches_that_lead_nowhere_get_next_to_no_rows():
     for first in range(12):
         model.run([first], max_tokens=100)
     assert model.engine.counts.drafted_by[SHARED] < 0.02 * 1200
-
-
-def test_endless_salts_leave_the_recycling_table_bounded(monkeypatch):
-    monkeypatch.setattr(recycling, "MAX_ENTRIES", 30)
-    model = speaker([OPENING], proposers=[RecyclingProposer()])
-    for salt in range(20):
-        model.run([0], max_tokens=12, cache_salt=str(salt))
-    assert len(model.proposers[0]._table) == 30
 
 
 @pytest.mark.parametrize("length", ["auto", 3])

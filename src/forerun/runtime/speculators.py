@@ -68,7 +68,6 @@ class SpeculatorFactory:
             clock=clock,
             draws=self._draws,
             has_lookup=any(one.is_lookup for one in loaders),
-            has_whole_model=any(one.is_whole_model for one in loaders),
             shared_lookup=self._shared_lookup,
         )
         # Any speculator uses what a request brings: its grammar, and its prediction.

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import Choice
+from forerun.chat.templates.template_sandbox import stop_worker
 from forerun.server.apis.api_errors import blame_on
 from forerun.server.apis.endpoints import ENDPOINTS
 from forerun.server.apis.wire_format import Endpoint, Parsed, ParsedBody, ServedModel
@@ -49,6 +50,7 @@ class Preparation:
             with contextlib.suppress(Exception):  # a real request will report the error
                 worker.call(endpoint.parse, _SAMPLE_BODY, served, seconds=PARSE_SECONDS)
         self._idle_workers.append(worker)
+        stop_worker()  # from now on, templates are rendered by the workers for bodies
 
     async def parse(self, endpoint: Endpoint, body: bytes, served: ServedModel) -> Parsed:
         size = len(body) + sum(stored.size for stored in (served.recalled or {}).values())

@@ -32,7 +32,7 @@ class ChainRunner:
     def close(self) -> None:
         self.caches.clear()
 
-    def __call__(self, segments: Sequence[PagedSegment], hooked: bool = False) -> torch.Tensor:
+    def __call__(self, segments: Sequence[PagedSegment]) -> torch.Tensor:
         wanted = []
         for segment in segments:
             chains = _chains(segment.tree.parents, segment.cached)

@@ -82,30 +82,19 @@ class PagedRunner:
         self.slots = slots
         self._network, self._static = network, static
         self._picks_rows = "logits_to_keep" in inspect.signature(network.forward).parameters
-        self._run = self._eager
         for module in network.modules():
             module.forerun_runner, module.forerun_kv = self, None
         network.set_attn_implementation(_NAME)
-
-    def compile(self, **options: Any) -> None:
-        """Compiles the pass. Call it after a first pass, which allocates the caches."""
-        for cache in self.caches:
-            torch._dynamo.mark_static_address(cache)
-        self._run = torch.compile(self._eager, dynamic=False, **options)
 
     def close(self) -> None:
         """Restores the network's own attention, and breaks its reference cycle with the runner."""
         for module in self._network.modules():
             module.forerun_runner = module.forerun_kv = None
         self._network.set_attn_implementation("eager")
-        del self._run
 
-    def __call__(self, segments: Sequence[PagedSegment], hooked: bool = False) -> torch.Tensor:
-        """Returns the pass's logits. A `hooked` pass runs eagerly: compiled graphs skip hooks."""
-        run = self._eager if hooked else self._run
-        return run(plan_pass(segments, self.slots, self._static, self._network.device))
-
-    def _eager(self, plan: Plan) -> torch.Tensor:
+    def __call__(self, segments: Sequence[PagedSegment]) -> torch.Tensor:
+        """Returns the pass's logits."""
+        plan = plan_pass(segments, self.slots, self._static, self._network.device)
         self.current = Pass(plan)
         inputs = {"input_ids": plan.tokens, "position_ids": plan.positions, "use_cache": False}
         if self._picks_rows:

@@ -1,7 +1,6 @@
 """The backend over a loaded transformers model."""
 
 import logging
-import os
 import weakref
 from collections.abc import Sequence
 from functools import partial
@@ -29,9 +28,6 @@ from forerun.models.unrunnable import cannot_roll_back
 from forerun.utils.arrays import Floats
 from forerun.utils.bugs import one_line
 
-# torch.compile's limit on recompiling. Each shape of pass needs its own graph.
-_MAX_GRAPHS = 256
-
 _log = logging.getLogger("forerun")
 
 
@@ -52,7 +48,6 @@ class TorchBackend:
         self.vocabulary = int(network.get_output_embeddings().weight.shape[0])
         pool = PagePool(pages, PAGE_SLOTS, max_idle=max_idle)
         self._taps = Taps(network)
-        self._compiles = os.environ.get("FORERUN_COMPILE") == "1"
         self._network, self._accelerated = network, is_accelerator(network.device)
         self.chunk_tokens = GPU_CHUNK_TOKENS if self._accelerated else CHUNK_TOKENS
         device_names = ", ".join(sorted({str(weights.device) for weights in network.parameters()}))
@@ -70,16 +65,13 @@ class TorchBackend:
         self.kv = KvManager(pool, partial(copy_kv, self.runner.caches), hidden_store)
         self.bytes_per_pass = sum(int(weights.nbytes) for weights in network.parameters())
         self.kv_share = sum(cache[0].nbytes for cache in self.runner.caches) / self.bytes_per_pass
-        if self._compiles and isinstance(self.runner, PagedRunner):
-            torch._dynamo.config.recompile_limit = _MAX_GRAPHS
-            self.runner.compile(mode="reduce-overhead")
 
     @torch.no_grad()
     def forward(self, segments: Sequence[Segment]) -> PassResult:
         taps = self.kv.hidden.taps
         try:
             with self._taps.recording(taps):
-                logits = self.runner(paged(self.kv, segments), hooked=bool(taps))
+                logits = self.runner(paged(self.kv, segments))
         except torch.OutOfMemoryError:
             raise MemoryError from None
         if taps:
@@ -103,11 +95,10 @@ class TorchBackend:
         if not expected.isfinite().all():
             raise ModelError(f"{name} gives logits that are not finite; try another --precision")
         tolerance = agreement_tolerance(network.dtype)
-        static = self._accelerated or self._compiles
         tree = TokenTree([text[0], *text[3:]], [-1, -1, 1])
         failure: Exception | None = None
         for make in (
-            partial(PagedRunner, network, slots, static),
+            partial(PagedRunner, network, slots, self._accelerated),
             partial(ChainRunner, network, slots),
         ):
             runner = None

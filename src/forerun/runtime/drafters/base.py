@@ -31,7 +31,6 @@ class ProposerSetup(NamedTuple):
     clock: Clock
     draws: bool  # guesses are sampled, as rejection sampling needs
     has_lookup: bool  # among this speculator's drafters
-    has_whole_model: bool  # likewise
     shared_lookup: bool  # lookup also searches earlier answers
 
 
@@ -39,7 +38,6 @@ class DrafterLoader(ABC):
     """Loads one drafter. The constructor checks that it fits the target, and reads no weights."""
 
     is_lookup: ClassVar[bool] = False
-    is_whole_model: ClassVar[bool] = False
     reads_hidden_states: ClassVar[bool] = False
 
     weights: ModelLoader | None = None  # if it has any

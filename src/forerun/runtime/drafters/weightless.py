@@ -5,7 +5,6 @@ from forerun.runtime.drafters.base import Candidate, DrafterLoader, ProposerSetu
 from forerun.speculation.proposers.base import Proposer
 from forerun.speculation.proposers.lookup import LookupProposer
 from forerun.speculation.proposers.plugin import PluginProposer
-from forerun.speculation.proposers.recycling import RecyclingProposer
 from forerun.speculation.proposers.shared_lookup import SharedLookupProposer
 
 
@@ -18,12 +17,7 @@ class LookupLoader(DrafterLoader):
 
     def proposers(self, name: str, setup: ProposerSetup) -> list[Proposer]:
         own = LookupProposer()
-        proposers: list[Proposer] = [own]
-        if setup.shared_lookup:
-            proposers.append(SharedLookupProposer(own))
-        if not setup.has_whole_model:  # beside one, recycling adds nothing
-            proposers.append(RecyclingProposer())
-        return proposers
+        return [own, SharedLookupProposer(own)] if setup.shared_lookup else [own]
 
 
 class PluginLoader(DrafterLoader):

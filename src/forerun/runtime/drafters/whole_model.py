@@ -36,7 +36,6 @@ _FOUR_BITS = (
 
 
 class _WholeModelLoader(DrafterLoader):
-    is_whole_model = True
     runner: ClassVar[type[DraftRunner]] = DraftRunner
     transcoder: Transcoder | None = None  # if its tokenizer is not the target's
 

@@ -1,5 +1,5 @@
 // Shows one turn: a question, its answer, and the comparison run with speculation switched.
-const HUES = new Map([["lookup", 45], ["shared-lookup", 20], ["grammar", 300], ["recycling", 85]]);
+const HUES = new Map([["lookup", 45], ["shared-lookup", 20], ["grammar", 300]]);
 const MODEL_HUES = [155, 215, 260, 185, 335];
 // Fewer tokens than this come from a pass or two, which is too short to time.
 const MIN_TIMED_TOKENS = 8;
