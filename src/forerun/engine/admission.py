@@ -30,13 +30,14 @@ class Admission:
         self._turns = itertools.count()
 
     def add(self, requests: Sequence[Request]) -> None:
+        """Queues the requests as one new client: they share a turn and a part of the batch."""
         client = Client(next(self._turns))
         for request in requests:
             request.client = client
         self.waiting.extend(requests)
 
     def put_back(self, request: Request) -> None:
-        """Returns a preempted request to the front of the queue."""
+        """Requeues a preempted request. Its client leads those with as many running."""
         request.client.turn = -1
         self.waiting.appendleft(request)
 

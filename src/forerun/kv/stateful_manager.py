@@ -69,6 +69,7 @@ class StatefulKvManager(KvManager):
         return super().own_pages(sequence) + (len(running.charge) if running else 0)
 
     def reserve(self, sequence: SequenceId, slots: int) -> int:
+        """Charges the pool for the state, then reserves `slots`, or none if it won't fit."""
         charge = self._running_for(sequence).charge
         charged = self.pool.grow(charge, self._state_slots) >= self._state_slots
         return super().reserve(sequence, slots if charged else 0)
@@ -83,10 +84,12 @@ class StatefulKvManager(KvManager):
         super().release(sequence)
 
     def must_save_prefix(self, sequence: SequenceId) -> bool:
+        """Whether a page has ended whose snapshot can be taken only before the next pass."""
         running = self._running.get(sequence)
         return bool(running and self._new_page_ends(running))
 
     def save_prefix(self, sequence: SequenceId, tokens: Sequence[int], scope: Hashable) -> None:
+        """Caches the prefix, and takes snapshots of the state at some of its pages' ends."""
         super().save_prefix(sequence, tokens, scope)
         if not (running := self._running.get(sequence)):
             return
@@ -128,6 +131,7 @@ class StatefulKvManager(KvManager):
         running.state, running.saved = state, length
 
     def can_load(self, sequence: SequenceId, tokens: Sequence[int], scope: str | None) -> bool:
+        """Whether the disk has a snapshot beyond the state's length. Moves `branch_point`."""
         running, stored = self._running_for(sequence), self._stored(tokens, scope, 0)
         running.branch_point = max(running.branch_point, len(stored) * self.pool.slots_per_page)
         return self._usable(stored) * self.pool.slots_per_page > running.state.length
@@ -137,6 +141,7 @@ class StatefulKvManager(KvManager):
         return next((n for n in counts if disk and disk.has_snapshot(entries[n - 1])), 0)
 
     def _loaded(self, sequence: SequenceId, entries: Sequence[Entry], count: int) -> None:
+        """Restores the state from the last readable snapshot of the first `count` entries."""
         running, size = self._running_for(sequence), self.pool.slots_per_page
         while self.disk and (count := self._usable(entries[:count])) * size > running.state.length:
             state = self._model.new_state(count * size)

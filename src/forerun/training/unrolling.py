@@ -50,6 +50,7 @@ def unrolled(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yields each depth's final hidden states and their label indices.
 
+    A chain starts at each labelled row, from its `hidden` state, and is fed the true tokens.
     `shares[d]` is the fraction of the chains that goes on from depth d to the next.
     """
     joined, residual = network.join(rows.tokens, hidden)

@@ -77,6 +77,7 @@ class DeviceResult:
         return [self._raw_ranking(row)[:count] for row in rows]
 
     def rank(self, scorers: Mapping[int, Scorer], count: int) -> ByRow[Ranking]:
+        """Queues each row's best tokens after its scorer's adjustments. `top_k` is raw."""
         scorings, errors = self._scorings(scorers)
         self._summarise_rows(scorings, count)
         summaries = self._summaries.copy()
@@ -98,7 +99,7 @@ class DeviceResult:
         )
         if rows:
             tokens = device_scores.drawn(q, column((samplers[row].uniform() for row in rows), q))
-            table = self._send(torch.cat([tokens.float(), q.gather(1, tokens)], 1))
+            table = self._queue_for_host(torch.cat([tokens.float(), q.gather(1, tokens)], 1))
 
         def drawn(row: int) -> Draw:
             check(row)
@@ -108,6 +109,7 @@ class DeviceResult:
         return drawn
 
     def judge(self, guesses: Mapping[int, tuple[RowSampler, Draw]]) -> ByRow[int]:
+        """Rejection sampling: each row's guess if accepted, else a draw from the residual."""
         rows, check, p = self._distributions(
             {row: sampler.scorer for row, (sampler, _) in guesses.items()}
         )
@@ -123,7 +125,7 @@ class DeviceResult:
             mass = residual.sum(1, True)
             resampled = device_scores.drawn(torch.where(mass > 0, residual / mass, p), second)
             accepted = first * q.gather(1, guess) < p.gather(1, guess)
-            self._choose(list(rows), torch.where(accepted, guess, resampled))
+            self._queue_chosen_logits(list(rows), torch.where(accepted, guess, resampled))
         chosen = self._chosen.copy()
 
         def successor(row: int) -> int:
@@ -136,7 +138,7 @@ class DeviceResult:
         logits = {row: self._known_logit(row, token) for row, token in tokens.items()}
         self._ensure_summaries(list(tokens), count)
         if unknown := [row for row, logit in logits.items() if logit is None]:
-            self._choose(
+            self._queue_chosen_logits(
                 unknown, column((tokens[row] for row in unknown), self.logits, torch.int64)
             )
         chosen = self._chosen.copy()
@@ -172,7 +174,7 @@ class DeviceResult:
         )
         with on_device(self.logits.device):
             scores = device_scores.adjusted(self.logits, rows, row_scorings)
-            table = self._send(
+            table = self._queue_for_host(
                 self._summarise(self.logits, rows, scores, row_scorings, count, raw_count)
             )
         for index, row in enumerate(rows):
@@ -211,9 +213,9 @@ class DeviceResult:
         chances = device_scores.distributions(scores, list(scorings.values()))
         return {row: index for index, row in enumerate(scorings)}, check, chances
 
-    def _choose(self, rows: Sequence[int], tokens: Tensor) -> None:
+    def _queue_chosen_logits(self, rows: Sequence[int], tokens: Tensor) -> None:
         logits = self.logits[upload(rows, tokens.device)[:, None], tokens]
-        table = self._send(torch.cat([tokens.float(), logits], 1))
+        table = self._queue_for_host(torch.cat([tokens.float(), logits], 1))
         self._chosen |= {row: (table, index) for index, row in enumerate(rows)}
 
     def _known_logit(self, row: int, token: int) -> float | None:
@@ -227,7 +229,7 @@ class DeviceResult:
         table, index, ranked_count, _ = self._summaries[row]
         return _ranking(self._read(table, index)[2 + 2 * ranked_count :])
 
-    def _send(self, values: Tensor) -> _Table:
+    def _queue_for_host(self, values: Tensor) -> _Table:
         self._pending.append(_Table(values))
         return self._pending[-1]
 

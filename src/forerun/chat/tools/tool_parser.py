@@ -117,6 +117,7 @@ class ToolCallParser:
         return rest.removeprefix(self._opener)
 
     def _read_prefix(self, pieces: list[str], text: str, found: list[Part]) -> str:
+        """Reads a body's start until it shows the call's syntax, or that it is not a call."""
         self._prefix += "".join(text.split())[:MAX_PREFIX_LENGTH]
         if self._opener:
             verdict = call_prefixes.match_marked_prefix(self._prefix, self._syntax)
@@ -178,6 +179,7 @@ class ToolCallParser:
         return text[:end]
 
     def _end_body(self, body: str, ending: str, cut: bool) -> list[Part]:
+        """Parses a finished body. Returns its calls, or its text if it is not a call."""
         syntax, tools, after = self._body_syntax or self._syntax, self._tools, ""
         is_closed = bool(ending) and ending == syntax.closer
         if syntax == XML and not (self._opener or is_closed or cut) and "</function>" in body:
@@ -224,4 +226,5 @@ class ReasoningCallParser:
         return [rest] if rest else []
 
     def finish(self, cut: bool) -> list[Part]:
+        """Ends reasoning that was never closed, so the calls held back count as calls."""
         return self._held + self._parser.finish(cut)

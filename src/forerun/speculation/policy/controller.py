@@ -51,6 +51,7 @@ class Controller:
 
     @property
     def tokens_per_round(self) -> float:
+        """The moving average of a round's expected tokens, for one request."""
         return self._recent_tokens
 
     @property
@@ -67,7 +68,7 @@ class Controller:
         self._row_prices = [(pass_seconds - seconds[0]) * self.price for pass_seconds in seconds]
 
     def row_price(self, guesses: int) -> float:
-        """The price of one more row, beyond this many guesses."""
+        """The lowest mean price of a row, among the next few rows after `guesses`."""
         prices = self._row_prices[guesses : guesses + _LOOKAHEAD_ROWS + 1]
         return min((price - prices[0]) / rows for rows, price in enumerate(prices) if rows)
 

@@ -22,7 +22,7 @@ class View(NamedTuple):
     def window(cls, length: int, size: int, cached: int, message_start: int) -> "View":
         """A view with `size` tokens to prefill, given that the first `cached` are in the cache.
 
-        The last message, from `message_start` on, counts for more than a long history.
+        It skips a long uncached history before `message_start`, and then the middle of the rest.
         """
         start = 0
         if min(message_start, length - size) - cached > MIN_SUFFIX_TOKENS:
