@@ -66,6 +66,7 @@ class AnswerFile:
         entry, recipe = self._entries[index], self._recipe
         record: dict[str, Any] = {"format_version": FORMAT_VERSION, "index": index}
         record |= {} if entry.id is None else {"id": entry.id}
+        record |= {"columns": entry.columns} if entry.columns else {}
         record["prompt"] = entry.prompt
         record |= {"error": str(outcome)} if isinstance(outcome, Exception) else as_json(outcome)
         record |= {"model": recipe.model_name, "model_fingerprint": recipe.model_fingerprint}
@@ -74,6 +75,14 @@ class AnswerFile:
         self._stream.write(line := json.dumps(record).encode() + b"\n")
         self._stream.flush()
         self._index_line(record, len(line), is_done="error" not in record)
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """The latest record of each prompt that has one. Call this before `compact`."""
+        assert self._path
+        with self._path.open("rb") as lines:
+            for line in self._lines.values():
+                lines.seek(line.start)
+                yield _parsed(lines.read(line.size))
 
     def compact(self) -> None:
         """Rewrites the file with only each prompt's latest line, in the prompts' order."""

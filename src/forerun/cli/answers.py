@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.cli.answer_file import AnswerFile, appending, first_record
+from forerun.cli.answer_table import AnswerTable
 from forerun.cli.recipe import Recipe
 from forerun.config import EngineConfig
 from forerun.engine.blocking_driver import BlockingDriver
@@ -33,7 +34,9 @@ def answer_all(
     config: EngineConfig,
     params: SamplingParams,
     raw: bool,
+    table: AnswerTable | None = None,
 ) -> None:
+    output = table.journal if table else output
     target = _place_for_output(config, output)
     recipe = Recipe(target, config, params, raw)
     with appending(output) as stream:
@@ -49,6 +52,8 @@ def answer_all(
                 _ = recipe.model_fingerprint  # cache it while the files are those just loaded
                 _answer(runtime, entries, answers, params, raw, shows_bar=output is not None)
         finally:
+            if table:
+                table.write(entries, answers.records())
             answers.compact()
     notice = (
         f"{answers.truncated} answers were cut off; a larger --max-tokens or --context redoes only "

@@ -11,6 +11,7 @@ import typer
 
 from forerun.cli import answer_file, answers
 from forerun.cli.answer_printer import AnswerPrinter
+from forerun.cli.answer_table import AnswerTable, is_table
 from forerun.cli.explain import Explanation, as_records
 from forerun.cli.options import (
     AsJson,
@@ -24,6 +25,7 @@ from forerun.cli.statistics import statistics_line
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.errors import GenerationError, InputError
 from forerun.prompt_files.prompt_entries import read_prompts
+from forerun.prompt_files.prompt_templates import filled_prompts
 from forerun.runtime.runtime import load_runtime
 from forerun.system.file_access import has_input
 from forerun.utils.checks import refuse
@@ -39,7 +41,11 @@ def generate(
     model: ModelOptions,
     sampling: SamplingOptions,
     prompt: Annotated[
-        str | None, typer.Argument(metavar="PROMPT", help="The prompt, or - for standard input.")
+        str | None,
+        typer.Argument(
+            metavar="PROMPT",
+            help="Or - for standard input. With --input, {COLUMN} takes a row's cell.",
+        ),
     ] = None,
     input_file: Annotated[
         Path | None,
@@ -47,7 +53,10 @@ def generate(
     ] = None,
     output: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Their answers. Run again to go on after a stop."),
+        typer.Option(
+            metavar="FILE",
+            help="Their answers, as .jsonl or .csv. Run again to go on after a stop.",
+        ),
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
@@ -71,8 +80,8 @@ def generate(
     disk_cache: DiskCacheOption = "auto",
 ) -> None:
     """Stream an answer, then one line of statistics on stderr. Or answer a file of prompts."""
-    if input_file and (prompt is not None or explain):
-        raise InputError("--input goes with neither a prompt nor --explain; leave one out")
+    if input_file and explain:
+        raise InputError("--input does not go with --explain; leave one out")
     if output and not input_file:
         raise InputError("--output needs --input; for one answer, redirect standard output")
     if raw and system is not None:
@@ -86,9 +95,18 @@ def generate(
         logprobs=logprobs, prediction=prediction, json_schema=_schema(json_schema)
     )
     if input_file:
-        entries = read_prompts(input_file)
+        entries, delimiter = (
+            (read_prompts(input_file), ",")
+            if prompt is None
+            else filled_prompts(prompt, input_file)
+        )
+        table = (
+            AnswerTable(output, delimiter, params.json_schema)
+            if output and is_table(output)
+            else None
+        )
         entries = entries if system is None else [entry.with_system(system) for entry in entries]
-        answers.answer_all(entries, output, model.config(disk_cache), params, raw)
+        answers.answer_all(entries, output, model.config(disk_cache), params, raw, table)
         return
     text = _prompt_text(prompt, raw)
     messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": text}]

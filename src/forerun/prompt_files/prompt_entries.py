@@ -6,7 +6,7 @@ import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,6 +57,7 @@ class PromptEntry:
     location: str  # for error messages, such as "prompts.txt, line 3"
     id: str | float | None = None
     answer: RecordedAnswer | None = None
+    columns: Mapping[str, Any] | None = None  # the row from which a template made the prompt
 
     @property
     def messages(self) -> Sequence[Message]:
@@ -76,15 +77,31 @@ class PromptEntry:
             raise InputError(f"{self.location}: {error}") from None
 
 
-def read_prompts(path: Path) -> list[PromptEntry]:
+def read_rows(path: Path, wanted: Collection[str]) -> tuple[list[tuple[Any, str]], str]:
+    """The records of a JSON file or a table, each with its location, and the table's delimiter."""
+    text = _text_of(path)
+    if _is_json(path, text):
+        return list(_json_records(text, str(path))), ","
+    table = Table(text, str(path))
+    return list(table.named_rows(wanted)), table.delimiter
+
+
+def _is_json(path: Path, text: str) -> bool:
+    return path.suffix.lower() in _JSON_SUFFIXES or bool(_LOOKS_LIKE_JSON.match(text))
+
+
+def _text_of(path: Path) -> str:
     suffix = path.suffix.lower()
     if suffix in _WORKBOOK_SUFFIXES:
         raise InputError(f"{path} is a workbook, not text; save its sheet as CSV in UTF-8")
     text = read_text(path)
-    if suffix in (*_JSON_SUFFIXES, *_TABLE_SUFFIXES):
-        text = _unfenced(text)
+    return _unfenced(text) if suffix in (*_JSON_SUFFIXES, *_TABLE_SUFFIXES) else text
+
+
+def read_prompts(path: Path) -> list[PromptEntry]:
+    text, suffix = _text_of(path), path.suffix.lower()
     records: Iterable[tuple[Any, str]]
-    if suffix in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.match(text):
+    if _is_json(path, text):
         records = _json_records(text, str(path))
     elif (table := Table(text, str(path))).is_unmistakable or suffix in _TABLE_SUFFIXES:
         records = table.records()

@@ -6,7 +6,7 @@ import itertools
 import logging
 import re
 import reprlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from forerun.errors import InputError
@@ -68,6 +68,7 @@ class Table:
             for delimiter in (self._declared[1] if self._declared else _DELIMITERS)
         }
         self._header = self._find_header()
+        self.delimiter = self._header.delimiter if self._header else ","
 
     @property
     def is_unmistakable(self) -> bool:
@@ -87,6 +88,25 @@ class Table:
         for line, cells, _ in rows:
             record = {field: "".join(cells[at : at + 1]) for field, at in columns.items()}
             yield {"prompt": ""} | {k: v for k, v in record.items() if v}, self._location(line)
+
+    def named_rows(self, wanted: Collection[str]) -> Iterator[tuple[dict[str, str], str]]:
+        """Yields each row's cells by column. The header is the row with most `wanted` names."""
+
+        def rank(row: Row) -> tuple[int, ...]:
+            matches = sum(name.casefold() in map(str.casefold, row.cells) for name in wanted)
+            return matches, -row.line, len(row.cells)
+
+        rows = (row for top in self._top_rows.values() for row in top)
+        if not (header := max(rows, key=rank, default=None)):
+            return
+        self.delimiter, names = header.delimiter, list[str]()
+        for number, name in enumerate(header.cells, 1):
+            names.append(name if name and name not in names else f"{name} ({number})".lstrip())
+        for line, cells, _ in self._rows_below(header):
+            yield (
+                dict(itertools.zip_longest(names, cells[: len(names)], fillvalue="")),
+                self._location(line),
+            )
 
     def _rows(self, delimiter: str, strict: bool = True) -> Iterator[Row]:
         # Files that were joined together have a byte order mark at the start of each.
@@ -174,12 +194,12 @@ class Table:
             if len(indices) > 1:
                 raise InputError(
                     f"{self._location(header.line)}: the {field} could be in any of the columns "
-                    f'{_listed([header.cells[at] for at in indices])}; name just one "{field}"'
+                    f'{listed([header.cells[at] for at in indices])}; name just one "{field}"'
                 )
             columns[field] = indices[0]
         if others := [c for at, c in enumerate(header.cells) if c and at not in columns.values()]:
-            used = _listed([header.cells[columns["prompt"]]])
-            _log.info("%s: the prompts are in %s; not read: %s", self._name, used, _listed(others))
+            used = listed([header.cells[columns["prompt"]]])
+            _log.info("%s: the prompts are in %s; not read: %s", self._name, used, listed(others))
         return columns
 
     def _without_header(self) -> tuple[Iterable[Row], dict[str, int]]:
@@ -193,13 +213,13 @@ class Table:
         if len(used) > 1:
             raise self._no_column_error(max(top, key=lambda row: len(row.filled)))
         if rows:
-            first = _listed(rows[0].filled)
+            first = listed(rows[0].filled)
             _log.warning('%s has no header "prompt", so %s is a prompt too', self._name, first)
         return rows, {"prompt": min(used, default=0)}
 
     def _no_column_error(self, row: Row) -> InputError:
         return InputError(
-            f"{self._location(row.line)}: none of the columns {_listed(row.filled)} is known to "
+            f"{self._location(row.line)}: none of the columns {listed(row.filled)} is known to "
             'hold the prompts; name one "prompt", or for one prompt a line name the file .txt'
         )
 
@@ -225,7 +245,7 @@ def _split_fraction(rows: Sequence[Row]) -> float:
     return sum(len(row.cells) > 1 for row in rows) / max(len(rows), 1)
 
 
-def _listed(cells: Sequence[str]) -> str:
+def listed(cells: Sequence[str]) -> str:
     more = (
         f" and {len(cells) - _MAX_COLUMNS_LISTED} more" if len(cells) > _MAX_COLUMNS_LISTED else ""
     )
