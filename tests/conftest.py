@@ -10,6 +10,7 @@ from checkpoints import make_checkpoint
 from dialects import DIALECTS, make_speaker
 from families import ALL_FAMILIES
 from forerun.system.gpu_drivers import may_have_gpu
+from special_models import make_coder, make_embedder
 
 # Test files run side by side, and PyTorch's idle threads would spin against each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -90,6 +91,26 @@ def roomy(tmp_path_factory):
 def tiny_sibling(tmp_path_factory):
     """The tiny model with disturbed weights: it guesses right about half of the time."""
     return make_checkpoint(tmp_path_factory.mktemp("sibling"), noise=0.01)
+
+
+@pytest.fixture(scope="session")
+def coder(tmp_path_factory):
+    return make_coder(tmp_path_factory.mktemp("coder"))
+
+
+@pytest.fixture(scope="session")
+def embedder(tmp_path_factory):
+    make_embedder(folder := tmp_path_factory.mktemp("embedder") / "embedder")
+    return folder
+
+
+@pytest.fixture
+def hub_cache(tmp_path, monkeypatch):
+    """An empty cache of the hub, for this process and its children, and no network."""
+    for name, value in (("HF_HUB_CACHE", str(tmp_path / "hub")), ("HF_HUB_OFFLINE", "1")):
+        monkeypatch.setenv(name, value)
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+    return tmp_path / "hub"
 
 
 @pytest.fixture(scope="session")

@@ -170,7 +170,9 @@ def test_speculation_changes_nothing_in_a_batch_that_shares_a_grammar(roomy):
 def test_a_batch_with_one_schema_needs_one_process(llm, monkeypatch):
     workers, forks = llm._runtime.chat.workers, []
     monkeypatch.setattr(
-        workers, "fork", lambda task, fork=workers.fork: forks.append(task) or fork(task)
+        workers,
+        "fork",
+        lambda task, warm, fork=workers.fork: forks.append(task) or fork(task, warm),
     )
     answers = llm.generate(list(map(str, range(50))), SamplingParams(choice=["yes", "no"]))
     assert ({answer.text for answer in answers} <= {"yes", "no"}, len(forks)) == (True, 1)

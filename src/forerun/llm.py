@@ -4,9 +4,13 @@ import contextlib
 import gc
 import os
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
-from typing import Any, Literal, Self, TypeAlias, overload
+from typing import Any, Literal, Self, TypeAlias, cast, overload
 
+import numpy as np
+
+from forerun.chat.infill import Infill
 from forerun.chat.messages import Message, Prompt, is_conversation, is_single_prompt
+from forerun.chat.processor import ChatProcessor
 from forerun.chat.tools.call_syntax import Tool
 from forerun.config import DEFAULT_MODEL, DraftChoice, parse_config
 from forerun.engine.blocking_driver import BlockingDriver
@@ -15,7 +19,8 @@ from forerun.engine.results import Chunk, Completion
 from forerun.errors import InputError
 from forerun.runtime.runtime import Runtime, load_runtime
 from forerun.sampling.params import SamplingParams
-from forerun.utils.checks import refuse
+from forerun.utils.arrays import Floats
+from forerun.utils.checks import is_list, refuse
 from forerun.utils.progress import delayed_progress_bar
 
 _Tools: TypeAlias = Sequence[Tool] | None
@@ -216,6 +221,42 @@ class LLM:
             raise refuse("messages", "a list of objects with a role and a content", messages)
         return self.generate(messages, params, tools=tools, tool_choice=tool_choice)
 
+    def infill(
+        self,
+        prefix: str,
+        suffix: str,
+        params: SamplingParams | None = None,
+        *,
+        files: Mapping[str, str] | None = None,
+    ) -> Completion:
+        """Writes the text between `prefix` and `suffix`. `files` are other files, by name."""
+        if not isinstance(files, Mapping | None):
+            raise refuse("files", "a mapping from names to texts", files)
+        requests = self._chat().requests(Infill(prefix, suffix, [*(files or {}).items()]), params)
+        chunks = [chunk for chunk in self._driver.run(requests) if chunk.completion]
+        return cast(Completion, _collect_completions(chunks, prefix))
+
+    def embed(
+        self, texts: str | Sequence[str], *, dimensions: int | None = None, truncate: bool = False
+    ) -> Floats:
+        """Returns an embedding model's vector for a text, or a row for each of several texts.
+
+        `dimensions` keeps only a vector's first numbers. A text that is too long is an error,
+        unless `truncate` is set.
+        """
+        if not (isinstance(texts, str) or (is_list(texts) and len(texts))):
+            raise refuse("texts", "a text, or a list of one or more", texts)
+        chat = self._chat()
+        query = chat.embedding_query(
+            [texts] if isinstance(texts, str) else texts, dimensions, truncate
+        )
+        requests = [choice.request for choice in chat.prepare(query)]
+        with delayed_progress_bar(f"{len(requests)} texts", len(requests)) as show:
+            for done, _ in enumerate(self._driver.run(requests)):
+                show(done)
+        vectors = np.stack([request.vector(dimensions) for request in requests])
+        return vectors[0] if isinstance(texts, str) else vectors
+
     def stream(
         self,
         prompt: Prompt,
@@ -258,10 +299,13 @@ class LLM:
     def _requests(
         self, prompt: Prompt, params: SamplingParams | None, *options: Any
     ) -> list[Request]:
+        return self._chat().requests(prompt, params, *options)
+
+    def _chat(self) -> ChatProcessor:
         runtime = self._runtime
         self._driver.check_usable()
         assert runtime
-        return runtime.chat.requests(prompt, params, *options)
+        return runtime.chat
 
 
 def _collect_completions(

@@ -22,7 +22,13 @@ def test_commands_and_flags(released):
     present = set(surface.command_line())
     # A flag that has become repeatable still takes one value.
     present |= {one.replace(": list,", ": value,") for one in present}
-    assert set(released["commands"]) - present == set()
+    # Without it, `serve` offers all that is pulled, and still defaults to that model if it is.
+    changed = {
+        one
+        for one in released["commands"]
+        if one.startswith(("forerun serve -m:", "forerun serve --model:"))
+    }
+    assert set(released["commands"]) - present == changed
 
 
 def test_routes_fields_and_metrics(released):

@@ -20,7 +20,7 @@ from forerun.runtime.runtime import load_runtime
 from forerun.server.apis.api_errors import api_error_for, blaming
 from forerun.server.apis.endpoints import ENDPOINTS
 from forerun.server.apis.wire_format import ServedModel
-from forerun.server.preparation import Preparation
+from forerun.server.preparation import Preparation, new_workers
 from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, serving, user
 from tools import AS_OK, as_schema
 from waiting import until
@@ -137,7 +137,7 @@ def kill_itself(*_):
 
 def test_a_body_whose_worker_is_lost_may_be_sent_again(tiny):
     async def statuses():
-        preparation = Preparation(load_runtime(parse_config(tiny)).chat, 1)
+        preparation = Preparation(load_runtime(parse_config(tiny)).chat, 1, new_workers())
         body, served = json.dumps({"messages": user("Hi")}).encode(), ServedModel("any", 1, False)
         with pytest.raises(ForerunError) as lost, blaming("messages"):
             await preparation.parse(ENDPOINTS[CHAT]._replace(parse=kill_itself), body, served)

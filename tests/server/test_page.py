@@ -10,6 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from checkpoints import TEMPLATE
 from serving import PARROT, serving, user
+from waiting import until
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
@@ -341,3 +342,19 @@ def test_a_wrong_key_a_failed_answer_and_a_stopped_server(page, roomy):
     say(page, "Hello")
     expect(alert).to_contain_text("cannot be reached")
     expect(page.get_by_label("Message")).to_have_value("Hello")
+
+
+def test_the_page_offers_the_models_that_chat(browser, roomy, coder, embedder):
+    with serving(
+        roomy, "-m", embedder, "-m", coder, "--max-tokens", 4, "--draft", "none"
+    ) as server:
+        page = browser.new_page()
+        page.goto(server.url)
+        expect(page.locator("#choice option")).to_have_text([str(roomy), str(coder)])
+        page.select_option("#choice", str(coder))
+        page.reload()
+        expect(page.locator("#choice")).to_have_value(str(coder))
+        page.fill("#prompt", "Hi")
+        page.click("#send")
+        until(lambda: f"completions {coder}: read" in server.log)
+        page.close()

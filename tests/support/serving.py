@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import anthropic
+import ollama
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -37,6 +38,7 @@ class Server:
         self.url, self.port = found[0], int(found[1])
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0)
+        self.ollama = ollama.Client(self.url, headers=self._headers)
 
     @property
     def log(self):
@@ -93,7 +95,8 @@ class Server:
 
 @contextlib.contextmanager
 def serving(model, *flags, program=("-m", "forerun"), key=None):
-    command = [sys.executable, *program, "serve", "-m", model, "--port", 0, "--threads", 1, *flags]
+    named = [] if model is None else ["-m", model]
+    command = [sys.executable, *program, "serve", *named, "--port", 0, "--threads", 1, *flags]
     environment = os.environ | ({"FORERUN_API_KEY": key} if key else {})
     with (
         tempfile.NamedTemporaryFile() as log,

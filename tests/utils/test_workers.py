@@ -15,7 +15,7 @@ from waiting import until
 class Resident:
     warm = False
 
-    def warm_up(self):
+    def preload(self):
         self.warm = True
 
     def about(self, value):

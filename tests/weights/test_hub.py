@@ -265,7 +265,9 @@ def test_offline_is_said_to_be_the_cause(pull, monkeypatch):
 
 
 def test_the_drafter_is_pulled_too(hub, pull, monkeypatch):
-    monkeypatch.setattr("forerun.cli.pull.offers_for", lambda _: [Offer("a/small", "", 2)])
+    monkeypatch.setattr(
+        "forerun.runtime.downloading.offers_for", lambda _: [Offer("a/small", "", 2)]
+    )
     assert pull("a/m", "--no-drafter")[0] == 0
     assert not client.has("a/small", WEIGHTS)
     assert pull("a/m")[0] == 0

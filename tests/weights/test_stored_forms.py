@@ -130,7 +130,7 @@ def test_a_feature_that_is_not_computed_is_named(checkpoint_of, tmp_path, family
 def test_a_large_packed_file_is_mapped_and_checked_only_once_it_has_changed(
     tiny, cache, monkeypatch
 ):
-    monkeypatch.setattr(packed_file, "_MIN_MAPPED_BYTES", 0)
+    monkeypatch.setattr(packed_file, "MIN_MAPPED_BYTES", 0)
     expected, sums, checksum = logits(tiny), [], packed_file.checksum_of
     monkeypatch.setattr(packed_file, "checksum_of", lambda *a: sums.append(a) or checksum(*a))
     assert not backend_for(tiny, "bf16").weights.data.flags.writeable

@@ -12,8 +12,10 @@ from weakref import WeakValueDictionary
 from forerun.chat.answers import reasoning
 from forerun.chat.answers.annotation import Annotator
 from forerun.chat.answers.answer_parser import AnswerParser
+from forerun.chat.embedding_inputs import embedding_tokens
 from forerun.chat.grammars.constraint import Constraint
 from forerun.chat.grammars.structured_output import StructuredOutput
+from forerun.chat.infill import Infill
 from forerun.chat.messages import Message, Prompt, checked_messages, is_conversation
 from forerun.chat.prompt_tokens import PromptTokenizer
 from forerun.chat.query import Blame, CheckedQuery, Choice, Query
@@ -21,11 +23,12 @@ from forerun.chat.templates.encoder import ChatEncoder
 from forerun.chat.tools import tool_offer
 from forerun.chat.tools.call_reader import KnownTools
 from forerun.chat.tools.parameter_schemas import parameter_types
-from forerun.engine.request import Request
+from forerun.engine.request import Request, RequestOptions
 from forerun.errors import InputError, warn
+from forerun.models.pooling import Pooling
 from forerun.sampling.params import SamplingParams, with_defaults
 from forerun.text.stop_strings import ReasoningMarkers
-from forerun.utils.checks import check_text, refuse
+from forerun.utils.checks import check_integer, check_text, refuse
 from forerun.utils.portable import Portable
 
 if TYPE_CHECKING:  # slow to import, and only grammars and the server need them
@@ -57,7 +60,10 @@ class ChatProcessor(Portable):
         end_tokens: frozenset[int],
         defaults: SamplingParams,
         suppressed: frozenset[int] = frozenset(),
+        pooling: Pooling | None = None,
+        width: int = 0,
     ) -> None:
+        self.pooling, self._width = pooling, width
         self._suppressed = frozenset(token for token in suppressed if token < vocabulary)
         self.encoder, self.tokenizer, self.defaults = encoder, encoder.tokenizer, defaults
         self.structure = StructuredOutput(encoder, vocabulary, end_tokens)
@@ -74,10 +80,14 @@ class ChatProcessor(Portable):
     def _grammars(self) -> "WeakValueDictionary[tuple[int, str], Grammar]":
         return WeakValueDictionary()
 
-    def warm_up(self) -> None:
+    def preload(self) -> None:
         """Builds what is otherwise built on first use, once for all workers."""
-        self.tokenizer.warm_up()
+        self.tokenizer.preload()
         self.encoder.warm_up()
+        self.prompts.infill.warm_up()
+
+    def warm_up(self) -> None:
+        """Builds the compiler of grammars too, which takes a second for a large vocabulary."""
         _ = self.structure.compiler
 
     def prepare(self, query: Query) -> list[Choice]:
@@ -87,7 +97,9 @@ class ChatProcessor(Portable):
             return self.choices(checked, None)
         key = os.getpid(), checked.grammars[-1][1].text  # a forked child needs workers of its own
         if (grammar := self._grammars.get(key)) is None or grammar.has_failed:
-            grammar = self._grammars[key] = self.compile(checked, self.workers.fork("the grammar"))
+            grammar = self._grammars[key] = self.compile(
+                checked, self.workers.fork("the grammar", warm=True)
+            )
         else:
             grammar.is_shared = True
         if grammar.relaxed:
@@ -100,7 +112,7 @@ class ChatProcessor(Portable):
 
     def requests(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Infill,
         params: SamplingParams | None,
         raw: bool = False,
         tools: Any = None,
@@ -138,7 +150,25 @@ class ChatProcessor(Portable):
             request.annotate = Annotator(parser)
         return [choice.request for choice in choices]
 
-    def as_conversation(self, prompt: Prompt) -> Prompt:
+    def embedding_query(
+        self, texts: Sequence[str], dimensions: int | None, truncate: bool
+    ) -> Query:
+        """The query whose requests each end with an `embedding`. Nothing of it is cached."""
+        if not (pooling := self.pooling):
+            raise InputError(
+                f"{self.tokenizer.name} is not an embedding model, and its vectors would be of no "
+                "use; take one that is, such as Qwen/Qwen3-Embedding-0.6B"
+            )
+        if dimensions is not None:
+            check_integer("dimensions", dimensions, 1, self._width * len(pooling.modes))
+        return Query(
+            prompts=embedding_tokens(texts, self.encoder, pooling, self.context, truncate),
+            params=SamplingParams(max_tokens=1, temperature=0, cache_prompt=False),
+            raw=True,
+            options=RequestOptions(pooling=pooling),
+        )
+
+    def as_conversation(self, prompt: Prompt | Infill) -> Prompt | Infill:
         """Wraps text as a user's message, if the model has a chat template."""
         wraps = isinstance(prompt, str) and self.encoder.template
         return [{"role": "user", "content": check_text("the prompt", prompt)}] if wraps else prompt
@@ -146,7 +176,15 @@ class ChatProcessor(Portable):
     def check(self, query: Query, blame: Blame = contextlib.nullcontext) -> CheckedQuery:
         """Renders the template, tokenizes, and writes the grammar."""
         params, options = with_defaults(query.params, self.defaults), query.options
+        if self.pooling and not options.pooling:
+            raise InputError(
+                f"{self.tokenizer.name} is an embedding model, which writes no text; use another "
+                "model, or ask this one for embeddings"
+            )
         self._check_ids(query, blame)
+        if isinstance(query.prompts[0], Infill):
+            ends = frozenset() if params.ignore_eos else self.prompts.infill.end_tokens
+            options = replace(options, stop_tokens=options.stop_tokens | ends)
         prompts = [
             prompt if query.raw else self.as_conversation(prompt) for prompt in query.prompts
         ]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from forerun.chat.infill import Infill, InfillEncoder
 from forerun.chat.messages import Prompt, is_conversation
 from forerun.chat.templates.encoder import ChatEncoder
 from forerun.chat.tools.call_syntax import Tool
@@ -13,6 +14,7 @@ from forerun.utils.checks import check_integer, is_list, refuse, replace_lone_su
 # slices, since tokenizing it whole takes a second and 100 MB for each million characters.
 _MAX_CHARACTERS_PER_TOKEN = 8
 _SLICE_CHARACTERS = 1 << 15
+_MAX_INFILL_SHARE = 7 / 8  # of the context: other files must leave room for the answer
 
 
 class PromptTokenizer:
@@ -26,10 +28,11 @@ class PromptTokenizer:
     ) -> None:
         self._encoder, self._tokenizer, self._vocabulary = encoder, encoder.tokenizer, vocabulary
         self._context, self._max_context = context, max_context
+        self.infill = InfillEncoder(self._tokenizer)
 
     def tokens(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Infill,
         tools: Sequence[Tool] = (),
         variables: Mapping[str, Any] | None = None,
         adds_bos: bool = True,
@@ -66,6 +69,10 @@ class PromptTokenizer:
         if isinstance(prompt, str):
             self._check_text(prompt, len(prompt))
             return self._tokenizer.encode(prompt, adds_bos)
+        if isinstance(prompt, Infill):
+            text = f"{prompt.prefix}{prompt.suffix}"
+            self._check_text(text, len(text))
+            return self.infill.encode(prompt, int(self._context * _MAX_INFILL_SHARE))
         if is_conversation(prompt):
             size = sum(len(str(value)) for part in (*prompt, *tools) for value in part.values())
             # A template may leave out an earlier answer's reasoning.

@@ -10,6 +10,7 @@ from forerun.chat.answers.answer_parser import AnswerParser
 from forerun.chat.answers.reasoning_budget import ReasoningLimit
 from forerun.chat.grammars.constraint import Constraint
 from forerun.chat.grammars.grammar_writer import GrammarText
+from forerun.chat.infill import Infill
 from forerun.chat.messages import Prompt
 from forerun.chat.tools.call_reader import KnownTools
 from forerun.chat.tools.call_syntax import Tool
@@ -27,7 +28,7 @@ Blame: TypeAlias = Callable[[QueryPart], contextlib.AbstractContextManager[objec
 class Query:
     """A request for `n` independent answers to one conversation, or to each of some raw prompts."""
 
-    prompts: Sequence[Prompt]
+    prompts: Sequence[Prompt | Infill]
     params: SamplingParams
     raw: bool = False  # text skips the chat template
     adds_bos: bool = True  # raw text gets a BOS token, if the tokenizer adds one

@@ -17,14 +17,17 @@ from forerun.cli.generate import generate
 from forerun.cli.help_pages import GroupedHelp
 from forerun.cli.pull import pull
 from forerun.cli.serve import serve
+from forerun.cli.store import list_models, rm
 from forerun.cli.train import train
 from forerun.errors import ForerunError, InputError
 from forerun.kv.disk.write_behind import finish_writing
 from forerun.utils.progress import NoticeHandler, say
 
 app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (generate, chat, serve, pull, check, bench, train):
-    app.command(cls=GroupedHelp)(command)
+for command in (generate, chat, serve, pull, list_models, rm, check, bench, train):
+    settings = {"auto_envvar_prefix": "FORERUN"} if command is serve else {}
+    name = "list" if command is list_models else None
+    app.command(name, cls=GroupedHelp, context_settings=settings)(command)
 app.add_typer(cache, name="cache")
 
 

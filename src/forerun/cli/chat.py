@@ -3,6 +3,7 @@
 import contextlib
 import re
 import sys
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -14,6 +15,7 @@ from forerun.cli.chat_input import QUOTES, at_terminal, messages
 from forerun.cli.options import DiskCacheOption, ModelOptions, SamplingOptions, with_groups
 from forerun.cli.statistics import statistics_line
 from forerun.cli.terminal import show
+from forerun.config import DEFAULT_MODEL
 from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.request import Request
 from forerun.errors import GenerationError, InputError
@@ -39,6 +41,9 @@ encloses several. The arrow keys and Ctrl-R find earlier messages. Ctrl-C ends a
 def chat(
     model: ModelOptions,
     sampling: SamplingOptions,
+    name: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help="The same as --model.")
+    ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
     history: Annotated[
         bool, typer.Option(help="Keep what you type, for the arrow keys in later chats.")
@@ -46,6 +51,9 @@ def chat(
     disk_cache: DiskCacheOption = "auto",
 ) -> None:
     """Hold a conversation in the terminal. Ctrl-C ends an answer."""
+    if name is not None and model.model not in (name, DEFAULT_MODEL):
+        raise InputError("two models are named; leave one out")
+    model = model if name is None else replace(model, model=name)
     params, config = sampling.params(), model.config(disk_cache)
     target = place_target(config)
     if target.model.encoder.template is None:

@@ -12,6 +12,7 @@ class GroupedHelp(TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
         groups = defaultdict(list)
         for parameter in self.get_params(ctx):
+            parameter.show_envvar = False  # type: ignore[attr-defined]  # `serve` has one for each
             if record := parameter.get_help_record(ctx):
                 if parameter.param_type_name == "argument":  # without its type in brackets
                     record = parameter.metavar or record[0], record[1]

@@ -27,6 +27,10 @@ def _in_panel(panel: str) -> Callable[..., Any]:
 _model, _drafting, _sampling = map(_in_panel, ("Model", "Drafting", "Sampling"))
 
 
+ModelList = Annotated[
+    list[str] | None,
+    _model("ID|FOLDER|GGUF", "Repeatable. Default: all that have been pulled.", "--model", "-m"),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 DiskCacheOption = Annotated[
     str,
@@ -42,7 +46,7 @@ PromptFile = Annotated[
 
 
 @dataclass(frozen=True)
-class ModelOptions:
+class _ModelName:
     model: Annotated[
         str,
         _model(
@@ -52,6 +56,10 @@ class ModelOptions:
             "-m",
         ),
     ] = DEFAULT_MODEL
+
+
+@dataclass(frozen=True)
+class EngineOptions:
     precision: Annotated[
         str, _model("auto|q8|q4|bf16", "Weight format; on PyTorch bf16, fp16 or fp32.")
     ] = "auto"
@@ -90,6 +98,11 @@ class ModelOptions:
             except ValueError:
                 raise refuse("draft_tokens", "auto or a whole number", self.draft_tokens) from None
         return parse_config(**arguments, disk_cache=disk_cache)
+
+
+@dataclass(frozen=True)
+class ModelOptions(EngineOptions, _ModelName):
+    """The options of a command that runs one model."""
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from forerun.config import DEFAULT_MODEL, DrafterKind, parse_config
-from forerun.errors import InputError, ModelError
-from forerun.runtime.drafters.offers import offers_for
+from forerun.config import DEFAULT_MODEL, parse_config
+from forerun.errors import InputError
+from forerun.runtime.downloading import download_auto_drafter
 from forerun.runtime.model import Model, drafter_kind, open_checkpoint
 from forerun.runtime.placement import place_target
 from forerun.utils.progress import printable, say
@@ -39,13 +39,8 @@ def pull(
     target = None if only_drafts else place_target(config, Model(checkpoint))
     files = _download(checkpoint)
     print(printable(str(checkpoint.folder if isinstance(checkpoint, Folder) else files[0])))
-    for offer in offers_for(target) if target and drafter else ():
-        try:
-            if offer.kind is DrafterKind.CHECKPOINT:
-                _download(_mended(offer.name))
-            return
-        except ModelError as error:
-            say(f"going on without {offer.name}: {error}")
+    if target and drafter:
+        download_auto_drafter(target, lambda name: _download(_mended(name)))
 
 
 def _mended(model: str) -> Checkpoint:

@@ -1,22 +1,34 @@
 """`forerun serve`."""
 
 import importlib.util
+import logging
 from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from forerun.cli.options import ModelOptions, SamplingDefaults, inline_or_file, with_groups
+from forerun.cli.options import (
+    EngineOptions,
+    ModelList,
+    SamplingDefaults,
+    inline_or_file,
+    with_groups,
+)
 from forerun.engine.scheduler import MAX_RUNNING
 from forerun.errors import ResourceError
 from forerun.server.server_config import ServerConfig, parse_replicas
+from forerun.utils.checks import check_choice, check_text
 from forerun.utils.sizes import parse_size
 
 
 @with_groups
 def serve(
-    model: ModelOptions,
+    engine: EngineOptions,
     defaults: SamplingDefaults,
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="MODEL...", help="The same as --model.")
+    ] = None,
+    model: ModelList = None,
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines in.")
     ] = "127.0.0.1",
@@ -64,9 +76,19 @@ def serve(
             help="Keep long prompts on disk: auto those from this machine, a size everyone's.",
         ),
     ] = "auto",
+    log_level: Annotated[
+        str, typer.Option(metavar="LEVEL", help="info logs each request; warning or error less.")
+    ] = "info",
 ) -> None:
-    """Serve OpenAI's and Anthropic's APIs and a chat page. Sampling options are defaults."""
-    config = model.config(disk_cache)
+    """Serve the APIs of OpenAI, Anthropic and Ollama, and a chat page.
+
+    Sampling options are defaults for requests. Each option can also come from a variable, such as
+    FORERUN_PORT for --port.
+    """
+    config = engine.config(disk_cache)
+    level = check_choice("--log-level", log_level.lower(), ("debug", "info", "warning", "error"))
+    logging.getLogger("forerun").setLevel(level.upper())
+    models = [check_text("the model", name) for name in (*(names or ()), *(model or ()))]
     options = ServerConfig(
         host=host,
         port=port,
@@ -81,14 +103,15 @@ def serve(
         ray_address=ray_address,
         served_name=served_model_name,
         chat_template=None if chat_template is None else inline_or_file(chat_template),
+        log_level=logging.getLogger("forerun").level,
         defaults=defaults.params(),
     )
     if options.replicas and not importlib.util.find_spec("ray"):
         raise ResourceError(
             "--replicas needs Ray Serve; in Forerun's folder, run pip install '.[ray]'"
         )
-    if options.replicas and model.threads is None and not ray_address:
+    if options.replicas and engine.threads is None and not ray_address:
         config = replace(config, threads=max(config.threads // options.replicas[1], 1))
     from forerun.server import process  # FastAPI is slow to import
 
-    process.serve(config, options)
+    process.serve(models, config, options)

@@ -11,6 +11,7 @@ from forerun.engine.acceptance_counts import AcceptanceCounts
 from forerun.engine.request import Request
 from forerun.engine.scheduler import MAX_RUNNING, Scheduler
 from forerun.errors import GenerationError, MaskNotReady
+from forerun.kv.hidden_states import Span
 from forerun.speculation.draft import Draft, Outcome
 from forerun.speculation.speculator import BatchLoad, Speculator
 from forerun.speculation.verifiers import TruePath, Verifier, true_paths
@@ -163,6 +164,10 @@ class Engine:
             try:
                 for row in entry.prompt_rows:
                     request.score(prompt_logprobs(row))
+                if draft and request.pooling:
+                    hidden, sequence = self.target.kv.hidden, request.sequence
+                    prompt = Span(sequence.id, range(sequence.prompt_length))
+                    request.embedding = request.pooling.pool(hidden.read([prompt], hidden.taps))
                 if draft:
                     request.stats.shared_passes += len(entries) > 1
                     outcomes.append(self._commit_path(entry, draft, paths[draft], logprobs))

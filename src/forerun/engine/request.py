@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from forerun.backends.pass_result import Logprobs
 from forerun.engine.acceptance_counts import AcceptanceCounts
 from forerun.engine.results import Chunk, Completion, FinishReason, Stats, TokenLogprob
+from forerun.models.pooling import Pooling
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Forcing, Restrictions, Sampler
 from forerun.speculation.draft import TARGET, Draft, PrivateScope, TokenSequence
@@ -17,6 +18,7 @@ from forerun.text.channels import Channels
 from forerun.text.detokenizer import Detokenizer
 from forerun.text.stop_strings import ReasoningMarkers, StopStrings
 from forerun.text.tokenizer import Tokenizer
+from forerun.utils.arrays import Floats
 
 if TYPE_CHECKING:
     from forerun.sampling.grammar import Grammar
@@ -35,15 +37,14 @@ class RequestOptions:
     stop_tokens: frozenset[int] = frozenset()  # extra end tokens, even with `ignore_eos`
     min_tokens: int = 0  # before any end token or stop string
     forcing: Forcing | None = None  # such as the end of reasoning that has used its budget
-    reasoning: ReasoningMarkers | None = (
-        None  # marks the reasoning, in which stop strings do not count
-    )
+    reasoning: ReasoningMarkers | None = None  # stop strings do not count between these
     channels: Channels | None = None  # output channels, which the text spells as tags
     keeps_stop: bool = False  # the text ends with its stop string, not before it
     shows_controls: bool = False  # the text spells control tokens
     keeps_logprobs: bool = True  # for the completion, and not only in each chunk
     draft_tokens: int | None = None  # a fixed draft length, whatever the engine's own setting
     scores_prompt: bool = False  # logprobs for the prompt's tokens too
+    pooling: Pooling | None = None  # the request is for its prompt's embedding
     # For measurements: statistics and drafters behave as if the target had no prefix cache.
     ignores_cache_hits: bool = False
 
@@ -121,7 +122,8 @@ class Request:
         self.counts = AcceptanceCounts()
         # From the second token on.
         self.prompt_logprobs: list[TokenLogprob] = leader.prompt_logprobs if leader else []
-        self.grammar = options.grammar
+        self.grammar, self.pooling = options.grammar, options.pooling
+        self.embedding: Floats | None = None  # with `pooling`, once the prompt is prefilled
         self.annotate: Callable[[Chunk], Chunk] = lambda chunk: chunk  # for the chat layer to set
 
         self._to_score = len(prompt) - 1 if options.scores_prompt else 0
@@ -180,6 +182,12 @@ class Request:
         """The first position whose logits are still needed. Cached KV is usable only before it."""
         scored = len(self.prompt_logprobs)
         return scored if scored < self._to_score else len(self.sequence.tokens) - 1
+
+    def vector(self, dimensions: int | None, normalises: bool = False) -> Floats:
+        """The finished embedding, as `Pooling.finish` gives it."""
+        assert self.pooling
+        assert self.embedding is not None
+        return self.pooling.finish(self.embedding, dimensions, normalises)
 
     def skip_to(self, computed: int) -> None:
         """Records that the KV of the first `computed` tokens was found in a cache."""

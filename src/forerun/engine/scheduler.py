@@ -91,9 +91,7 @@ class Scheduler:
             for victim in victims:
                 self._preempt(victim)
             self.running.append(request)
-            self._reuse_prefix(
-                request
-            )  # first, or reserving could evict the pages that it would reuse
+            self._reuse_prefix(request)  # first, or reserving could evict its pages
             self._reserve(request)
             sequence = request.sequence
             if self._kv.can_load(sequence.id, _reusable(request), sequence.disk_scope):
@@ -146,9 +144,7 @@ class Scheduler:
             if not budget:
                 break
             if request not in plan:
-                self._reuse_prefix(
-                    request
-                )  # another request may have prefilled the same prefix by now
+                self._reuse_prefix(request)  # another request may have prefilled it by now
             count = min(request.uncomputed - plan[request], limit, budget)
             plan[request] += count
             budget -= count

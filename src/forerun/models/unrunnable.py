@@ -6,6 +6,10 @@ from typing import Any
 
 from forerun.errors import ModelError
 
+ENCODER_ADVICE = (
+    "and Forerun runs no encoder; use a causal model, such as an instruct model, or for "
+    "embeddings Qwen/Qwen3-Embedding-0.6B"
+)
 _ENCODER = re.compile("bert|electra|mpnet|clip|siglip|^vit|wav2vec")
 _OTHER_TASK = re.compile(r"For(MaskedLM|\w*Classification|QuestionAnswering|PreTraining|CTC)$")
 _RECURRENT = re.compile("mamba|rwkv|xlstm|^linear_attention$|^conv$")
@@ -30,7 +34,7 @@ def check_is_runnable(name: str, config: Mapping[str, Any]) -> None:
 def not_causal(name: str, architecture: str) -> ModelError:
     return ModelError(
         f"{name}: the architecture {architecture!r:.60} is not a causal language model, so it "
-        "cannot continue a text; use one that is, such as an instruct model"
+        "cannot continue a text, " + ENCODER_ADVICE
     )
 
 

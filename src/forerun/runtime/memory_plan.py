@@ -1,7 +1,8 @@
 """Shares one memory budget among a target and its drafters, before any of them is loaded."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
 from forerun.backends.base import PAGE_SLOTS
 from forerun.config import EngineConfig
@@ -11,6 +12,7 @@ from forerun.runtime.loaders.base import MemoryPlan, ModelLoader, TargetLoader
 from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.system.memory import available_memory
 from forerun.utils.sizes import format_size
+from forerun.weights.packed.packed_file import MIN_MAPPED_BYTES
 
 # The interpreter, tokenizers and a pass's working memory, when the budget is all that is free.
 _HEADROOM = 256 << 20
@@ -22,6 +24,31 @@ _MIN_CONTEXT = 256
 _MIN_SNAPSHOTS = 3
 # Beyond one context, the prefix cache leaves this much to other programs, whenever they come.
 _LEFT_TO_OTHERS = 2 << 30
+# A model is worth loading beside others only if it has room for a context of this length.
+_USEFUL_CONTEXT = 8192
+
+
+class Demand(NamedTuple):
+    """The bytes that a target and its drafters ask for: their weights, and KV for a context."""
+
+    mapped: int  # the weights that stay in their files
+    least: int  # with the shortest context that is of use
+    usual: int
+    whole: int  # with the whole context
+
+
+# Frees memory that other models hold, and returns the limit on this one's, if there is one.
+MakeRoom: TypeAlias = Callable[[TargetLoader, Demand], int | None]
+
+
+def demand(target: TargetLoader, drafters: Sequence[ModelLoader], config: EngineConfig) -> Demand:
+    loaders, context = [target, *drafters], config.context or target.usual_context
+    weights = sum(loader.weight_bytes for loader in loaders)
+    page = sum(loader.page_bytes for loader in loaders)
+    state = max(loader.recurrent_state_pages for loader in loaders)
+    lengths = (config.context or min(context, n) for n in (_MIN_CONTEXT, _USEFUL_CONTEXT, context))
+    mapped = sum(size for one in loaders if (size := one.weight_bytes) >= MIN_MAPPED_BYTES)
+    return Demand(mapped, *(weights + (-(-n // PAGE_SLOTS) + state) * page for n in lengths))
 
 
 def batch_size(target: TargetLoader, config: EngineConfig) -> int:

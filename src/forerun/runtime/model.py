@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -25,6 +26,7 @@ from forerun.utils.checks import is_integer
 from forerun.weights.checkpoint import CONFIG, GENERATION_CONFIG, TOKENIZER, Checkpoint
 from forerun.weights.gguf.gguf_checkpoint import GgufCheckpoint
 from forerun.weights.location import Location, locate
+from forerun.weights.pooling_config import read_pooling
 from forerun.weights.safetensors.folder import Folder
 
 # Copying a tokenizer takes memory for every id up to its highest, used or not.
@@ -102,6 +104,14 @@ class Model:
         except InputError as error:
             raise ModelError(f"{self.name}, {where}: {error}") from None
         self._generation = self.checkpoint.json(GENERATION_CONFIG)
+        self.pooling = read_pooling(checkpoint)
+        if self.pooling and (self.not_native or self.config.get("is_causal") is False):
+            raise ModelError(
+                f"{self.name}: {self.not_native or 'attention to later tokens'} is not supported "
+                "in an embedding model; use a causal one such as Qwen/Qwen3-Embedding-0.6B"
+            )
+        if self.pooling and not self.is_gguf:  # its LM head is not needed, and may be missing
+            self._spec = replace(self._spec, tied_embedding=True)
 
     @classmethod
     def open(cls, name: str | os.PathLike[str]) -> "Model":
@@ -119,12 +129,17 @@ class Model:
         return self._spec
 
     @cached_property
+    def unparsed_tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.checkpoint)
+
+    @cached_property
     def tokenizer(self) -> Tokenizer:
+        tokenizer = self.unparsed_tokenizer
         try:
-            tokenizer = Tokenizer(self.checkpoint)
+            _ = tokenizer.core
         except BaseException as error:
             # A panic in the library's Rust is no Exception, and its class cannot be imported.
-            if type(error).__name__ != "PanicException":
+            if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
                 raise
             raise self.checkpoint.damaged(TOKENIZER, error) from None
         if (highest := max(tokenizer.vocabulary.values(), default=0)) > _HIGHEST_ID:
@@ -177,10 +192,7 @@ class Model:
 
     def _has_tokens_of(self, target: "Model") -> bool:
         """Whether the vocabularies match. Special tokens may differ: that only costs a guess."""
-        same_kind = not self.is_gguf and not target.is_gguf
-        if same_kind and self.checkpoint.text(TOKENIZER, required=True) == target.checkpoint.text(
-            TOKENIZER
-        ):
+        if self.unparsed_tokenizer.definition == target.unparsed_tokenizer.definition:
             return True
         ours, theirs = self.tokenizer, target.tokenizer
         # The first test spares reading two vocabularies that plainly differ.

@@ -62,8 +62,8 @@ def on_native(model: Model, config: EngineConfig) -> TargetLoader:
 
 
 def _needs_native(model: Model, config: EngineConfig) -> str | None:
-    if model.is_gguf:
-        return "GGUF"
+    if model.is_gguf or model.pooling:
+        return "GGUF" if model.is_gguf else "an embedding model"
     if config.precision in ("q8", "q4"):
         return config.precision
     return "--kv-precision q8" if config.kv_precision == "q8" else None

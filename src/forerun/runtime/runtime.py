@@ -3,7 +3,8 @@
 import gc
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,8 +18,15 @@ from forerun.errors import InputError
 from forerun.kv.pages import PagePool
 from forerun.runtime import disk_cache
 from forerun.runtime.drafters.drafter_set import DrafterSet
-from forerun.runtime.loaders.base import MemoryPlan, TargetLoader
-from forerun.runtime.memory_plan import batch_size, plan_beside, plan_memory, shortage
+from forerun.runtime.loaders.base import MemoryPlan, ModelLoader, TargetLoader
+from forerun.runtime.memory_plan import (
+    MakeRoom,
+    batch_size,
+    demand,
+    plan_beside,
+    plan_memory,
+    shortage,
+)
 from forerun.runtime.placement import is_optional, native_instead, place_target
 from forerun.runtime.speculators import SpeculatorFactory, warm_up
 from forerun.speculation.draft import TARGET
@@ -30,18 +38,21 @@ _log = logging.getLogger("forerun")
 
 
 def load_runtime(
-    config: EngineConfig, target: TargetLoader | None = None, all_offers: bool = False
+    config: EngineConfig,
+    target: TargetLoader | None = None,
+    all_offers: bool = False,
+    make_room: MakeRoom | None = None,
 ) -> "Runtime":
     """Loads a target and its drafters. If `auto` chose a GPU and that fails, the CPU is used."""
     target = target or place_target(config)
     try:
-        return Runtime(target, config, all_offers=all_offers)
+        return Runtime(target, config, all_offers=all_offers, make_room=make_room)
     except Exception as error:  # a driver may fail in any way
         if isinstance(error, InputError) or not is_optional(target, config):
             raise
         target = native_instead(target.model, config, error)
     gc.collect()  # frees what the GPU had loaded
-    return Runtime(target, config, all_offers=all_offers)
+    return Runtime(target, config, all_offers=all_offers, make_room=make_room)
 
 
 class Runtime:
@@ -56,12 +67,20 @@ class Runtime:
         config: EngineConfig,
         clock: Clock = time.perf_counter,
         all_offers: bool = False,
+        make_room: MakeRoom | None = None,
     ) -> None:
         chosen_kernels()
         self.loader, self.model, self.config = loader, loader.model, config
         self._pool, self._clock = _native.Pool(config.threads), clock
         self.drafters = DrafterSet(config.drafters, loader, config, all_offers)
-        planner = partial(plan_memory, loader, config=config)
+
+        def planner(drafters: Sequence[ModelLoader]) -> MemoryPlan:
+            if make_room:
+                self.config = replace(
+                    config, memory=make_room(loader, demand(loader, drafters, config))
+                )
+            return plan_memory(loader, drafters, self.config)
+
         self._plan = self.drafters.plan_memory(planner, self._pool)
         self.chat = ChatProcessor(
             self.model.encoder,
@@ -71,14 +90,18 @@ class Runtime:
             end_tokens=self.model.end_tokens(),
             defaults=self.model.sampling_defaults(),
             suppressed=self.model.suppressed_tokens(),
+            pooling=self.model.pooling,
+            width=loader.hidden,
         )
         self.target = loader.load(self._plan, self._pool)
+        if self.model.pooling:
+            self.target.kv.hidden.subscribe([loader.layers])
         self.drafters.load(self._plan, self._pool, self.target)
         self._store = disk_cache.open_store(config.disk_cache, self.target)
         if not self._store and isinstance(config.disk_cache, int):
             _log.warning("only the native backend has a disk cache, so prompts are not kept")
-        self._attach_caches({self.model.name: self.target}, self._plan)
-        self._attach_caches(self.drafters.backends(), self._plan)
+        self._attach_caches({loader.identity: self.target}, self._plan)
+        self._attach_caches(self.drafters.backends_by_identity(), self._plan)
         self._speculators = SpeculatorFactory(self.target, config, clock)
         if self.target.context < (wanted := config.context or loader.usual_context):
             _log.warning(
@@ -114,7 +137,7 @@ class Runtime:
         drafters = DrafterSet(specs, self.loader, self.config)
         planner = partial(plan_beside, self.loader, self._plan, config=self.config)
         drafters.load(plan := drafters.plan_memory(planner, self._pool), self._pool, self.target)
-        self._attach_caches(drafters.backends(), plan)
+        self._attach_caches(drafters.backends_by_identity(), plan)
         for backend in drafters.backends().values():
             if backend.kv is not self.target.kv:
                 warm_up(backend, self._clock)  # its time is not kept, as it waited for the engine

@@ -40,9 +40,6 @@ class GrammarCompiler:
         except ValueError as error:
             raise ModelError(f"grammars cannot be used with this tokenizer: {error}") from None
 
-    def spelling(self, token: int) -> bytes:
-        return self._tokenizer.decode_bytes([token])
-
     def is_opaque(self, token: int) -> bool:
         """Whether a token is special, so that a grammar has to name it by its id."""
         return self._tokenizer.is_special_token(token)

@@ -21,6 +21,7 @@ _log = logging.getLogger("forerun")
 
 
 class DrafterBody(JsonObject):
+    model: str = ""
     draft: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=4096)]],
         Field(min_length=1, max_length=8),

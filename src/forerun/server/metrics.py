@@ -49,8 +49,13 @@ class Metrics:
             self._cached_tokens.inc(stats.cached_tokens)
             self._first_token_time.observe(stats.prefill_seconds)
         if chunk.completion:
-            self._unfinished.discard(request)
-            self._ended.labels(chunk.completion.finish_reason).inc()
+            self.finish(request, chunk.completion.finish_reason)
+
+    def finish(self, request: Request, reason: str) -> None:
+        if request in self._unfinished:
+            stats = request.stats
+            self._unfinished.remove(request)
+            self._ended.labels(reason).inc()
             self._duration.observe(stats.prefill_seconds + stats.decode_seconds)
             if stats.tokens_per_second:
                 self._token_time.observe(1 / stats.tokens_per_second)
@@ -65,6 +70,18 @@ class Metrics:
             for request in self._unfinished.intersection(requests):
                 self._unfinished.remove(request)
                 self._ended.labels("error" if request.failed else "cancelled").inc()
+
+
+def labelled(label: str, sources: Iterable[tuple[str, Iterable[Metric]]]) -> list[Metric]:
+    """Merges several engines' metrics, each with its own value of `label`."""
+    merged: dict[str, Metric] = {}
+    for source, families in sources:
+        for metric in families:
+            empty = Metric(metric.name, metric.documentation, metric.type)
+            family = merged.setdefault(metric.name, empty)
+            for sample in metric.samples:
+                family.add_sample(sample.name, {**sample.labels, label: source}, sample.value)
+    return list(merged.values())
 
 
 class _EngineCollector(Collector):

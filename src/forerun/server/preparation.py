@@ -12,7 +12,7 @@ from forerun.chat.templates.template_sandbox import stop_worker
 from forerun.server.apis.api_errors import blame_on
 from forerun.server.apis.endpoints import ENDPOINTS
 from forerun.server.apis.wire_format import Endpoint, Parsed, ParsedBody, ServedModel
-from forerun.system.workers import Worker
+from forerun.system.workers import Imports, Worker, Workers
 
 _Result = TypeVar("_Result")
 
@@ -29,27 +29,34 @@ _SPARE_GRAMMARS = 8
 _SAMPLE_BODY = b'{"messages": [{"role": "user", "content": "Hi"}], "prompt": "Hi", "input": "Hi"}'
 
 
+def new_workers() -> Workers:
+    """Starts the fork server, which needs no model yet to import the wire formats."""
+    workers = Workers()
+    workers.preload(Imports({endpoint.parse.__module__ for endpoint in ENDPOINTS.values()}))
+    return workers
+
+
 class Preparation:
     """Calls the chat layer in workers for the event loop. Cancelling a call ends its worker."""
 
-    def __init__(self, chat: ChatProcessor, max_running: int) -> None:
+    def __init__(self, chat: ChatProcessor, max_running: int, workers: Workers) -> None:
         self.chat = chat
         self._parse_slots = [asyncio.Semaphore(count) for count in _MAX_PARSING]
         self._compile_slots = [asyncio.Semaphore(count) for count in _MAX_COMPILING]
         self._live_grammars = asyncio.Semaphore(max_running + _SPARE_GRAMMARS)
         self._threads = ThreadPoolExecutor(sum(_MAX_PARSING + _MAX_COMPILING) + 2)
         self._idle_workers: list[Worker] = []
-        chat.workers.modules += {endpoint.parse.__module__ for endpoint in ENDPOINTS.values()}
-        chat.workers.start()
+        self._workers = workers
+        workers.preload(chat)
 
-    def warm_up(self, served: ServedModel) -> None:
+    def warm_up(self, served: ServedModel, for_grammars: bool) -> None:
         """Forks a worker and parses a sample body, so the first request does not pay for it."""
-        _ = self.chat.structure.compiler, self.chat.tokenizer.control_spellings
-        worker = self.chat.workers.fork("the body")
+        _ = self.chat.tokenizer.control_spellings
+        worker = self._workers.fork("the body", for_grammars)
         for endpoint in ENDPOINTS.values():
             with contextlib.suppress(Exception):  # a real request will report the error
                 worker.call(endpoint.parse, _SAMPLE_BODY, served, seconds=PARSE_SECONDS)
-        self._idle_workers.append(worker)
+        self._idle_workers[:] = [worker]
         stop_worker()  # from now on, templates are rendered by the workers for bodies
 
     async def parse(self, endpoint: Endpoint, body: bytes, served: ServedModel) -> Parsed:
@@ -59,7 +66,7 @@ class Preparation:
         async with self._parse_slots[large]:
             worker = self._idle_workers.pop() if self._idle_workers and not large else None
             if not (worker and worker.usable):
-                worker = await self._in_thread(self.chat.workers.fork, "the body")
+                worker = await self._in_thread(self._workers.fork, "the body")
             try:
                 return await self._in_thread(
                     lambda: worker.call(endpoint.parse, body, served, seconds=seconds)
@@ -83,7 +90,7 @@ class Preparation:
                 large = len(query.grammars[-1][1].text) > _LARGE_GRAMMAR_CHARS
                 async with self._compile_slots[large]:
                     await stack.enter_async_context(self._live_grammars)
-                    worker = await self._in_thread(chat.workers.fork, "the grammar")
+                    worker = await self._in_thread(self._workers.fork, "the grammar", True)
                     stack.callback(worker.close)
                     blame = blame_on(parsed.fields)
                     grammar = await self._in_thread(chat.compile, query, worker, blame)

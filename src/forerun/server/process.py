@@ -3,26 +3,31 @@
 The engine has the main thread, so that loading can be interrupted like any other command.
 """
 
+import asyncio
 import contextlib
 import gc
 import ipaddress
 import logging
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import uvicorn
 
 from forerun.config import EngineConfig
-from forerun.errors import ResourceError
-from forerun.runtime.drafters.drafter_set import check_drafters
-from forerun.runtime.placement import place_target
+from forerun.errors import InputError, ResourceError
+from forerun.runtime.catalogue import ModelInfo
+from forerun.server.children.on_demand import ChildPool, OnDemandService
 from forerun.server.http.connections import HttpServer
+from forerun.server.lineup import default_among, fetched, settings_for
 from forerun.server.replicas import cluster
 from forerun.server.routes import Routes
+from forerun.server.routing import PulledModels, Router
 from forerun.server.server_config import ServerConfig
-from forerun.server.service import LocalService, Service
+from forerun.server.service import LocalService
 from forerun.system.signals import on_stop
+from forerun.utils.progress import say
 
 # By default the kernel buffers megabytes, which would hide a client that has stopped reading.
 _SEND_BUFFER_BYTES = 64 << 10
@@ -30,7 +35,8 @@ _SEND_BUFFER_BYTES = 64 << 10
 _log = logging.getLogger("forerun")
 
 
-def serve(config: EngineConfig, options: ServerConfig) -> None:
+def serve(models: Sequence[str], config: EngineConfig, options: ServerConfig) -> None:
+    """One model runs in this process, and several each in a child."""
     listener = _listen(options)
     host, port = listener.getsockname()[:2]
     is_local = ipaddress.ip_address(host).is_loopback
@@ -40,35 +46,71 @@ def serve(config: EngineConfig, options: ServerConfig) -> None:
     routes = Routes(options, is_local)
     server = HttpServer(routes.app, options.stall_seconds, options.max_running)
 
+    stopped, local = threading.Event(), list[LocalService]()
+
     def run_http() -> None:
         try:
             server.run([listener])
         finally:
-            if routes.service:
-                routes.service.stop()
+            stopped.set()
+            for service in local:
+                service.stop()
 
     threading.Thread(target=run_http, daemon=True).start()
-    with _loaded_service(config, options) as service:
+    with contextlib.ExitStack() as stack:
+        if options.replicas:
+            router = stack.enter_context(_on_replicas(models or [config.model], config, options))
+        elif len(models) == 1:
+            local.append(LocalService(replace(config, model=models[0]), options))
+            router = Router(local)
+        else:
+            router = _in_children(models, config, options, server)
         gc.freeze()  # or every full collection would walk the loaded objects and stall streams
         _drain_on_signal(server)
-        routes.service = service
-        _log.info("serving %s, %s, at %s", service.card["id"], service.description, address)
-        if not server.should_exit:
-            service.run()
+        routes.router, (first, *others) = router, router.services
+        more = f", and {len(others)} more on demand" * bool(others and not options.replicas)
+        # Whatever the log's level, since nothing else tells the port.
+        say(f"serving {first.card['id']}, {first.description}{more}, at {address}")
+        if local and not server.should_exit:
+            local[0].run()
+        stopped.wait()
+
+
+def _in_children(
+    names: Sequence[str], config: EngineConfig, options: ServerConfig, server: HttpServer
+) -> Router:
+    """Loads the first model. Without names, all that have been pulled are offered."""
+    pool, pulled = ChildPool(config.memory), None if names else PulledModels()
+    if pulled:
+        names = [default_among(pulled.scan(), config, options)]
+
+    def adopt(info: ModelInfo) -> OnDemandService:
+        return OnDemandService(pool, info, *settings_for(info, config, options, not pool.models))
+
+    router = Router(list(map(adopt, fetched(names, config, options))), pulled, adopt)
+    server.after_requests = pool.stop
+    for step in (router.offered, router.services[0].load, pool.start):
+        asyncio.run_coroutine_threadsafe(step(), server.loop.result()).result()
+    return router
 
 
 @contextlib.contextmanager
-def _loaded_service(config: EngineConfig, options: ServerConfig) -> Iterator[Service]:
-    if not options.replicas:
-        yield LocalService(config, options)
-        return
-    if not options.ray_address:  # report a bad drafter before Ray's slow start
-        check_drafters(place_target(config), config)
-    with cluster.connected(options.ray_address, options.replicas[1] * config.threads):
+def _on_replicas(
+    names: Sequence[str], config: EngineConfig, options: ServerConfig
+) -> Iterator[Router]:
+    """Each model has replicas of its own, and stays loaded."""
+    assert options.replicas
+    settings = [(replace(config, model=name), options) for name in names]
+    if not options.ray_address:  # report a bad model or drafter before Ray's slow start
+        infos = fetched(names, config, options)
+        settings = [settings_for(info, config, options, info is infos[0]) for info in infos]
+    elif len(names) > 1:
+        raise InputError("with --ray-address, start a server for each model")
+    cpus = options.replicas[1] * config.threads * len(names)
+    with cluster.connected(options.ray_address, cpus), contextlib.ExitStack() as stack:
         from forerun.server.replicas.deployment import deployed
 
-        with deployed(config, options) as service:
-            yield service
+        yield Router([stack.enter_context(deployed(*setting)) for setting in settings])
 
 
 def _listen(options: ServerConfig) -> socket.socket:

@@ -13,12 +13,13 @@ from forerun.engine.async_driver import AsyncDriver
 from forerun.engine.request import Request
 from forerun.server.apis.api_errors import api_error_for
 from forerun.server.apis.endpoints import ENDPOINTS
-from forerun.server.apis.response_store import ResponseStore
+from forerun.server.apis.response_store import Responses
 from forerun.server.apis.wire_format import ParsedBody, RecallNeeded, ReplyWriter, ServedModel
 from forerun.server.http.event_stream import EventStream
-from forerun.server.http.refusals import log_refusal, refusal
+from forerun.server.http.refusals import log_refusal, send_refusal
 from forerun.server.metrics import Metrics
 from forerun.server.preparation import Preparation
+from forerun.server.request_log import log_request
 
 IGNORED_HEADER = "X-Forerun-Ignored"
 # A large reply pauses after each part, so that others get the event loop and the GIL.
@@ -41,13 +42,14 @@ class CancellableResponse(Response):
                 pass
 
         # uvicorn also reports a disconnect once the response is complete.
-        answering = asyncio.create_task(self._answer(scope, receive, send))
+        answering = asyncio.create_task(self.send_to(send))
         try:
             await client_leaves()
         finally:
             answering.cancel()
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def send_to(self, send: Send) -> None:
+        """Makes the response, and passes its ASGI messages to `send`."""
         raise NotImplementedError
 
 
@@ -57,7 +59,7 @@ class EngineParts(NamedTuple):
     preparation: Preparation
     driver: AsyncDriver
     metrics: Metrics
-    store: ResponseStore
+    store: Responses
 
 
 class Reply(CancellableResponse):
@@ -69,10 +71,12 @@ class Reply(CancellableResponse):
         self._preparation, self._driver, self._metrics, self._store = parts
         self._stream: EventStream | None = None
         self._stream_error = self._endpoint.stream_error
+        self._requests: list[Request] = []
         self._ignored: list[str] = []
         self._ignored_headers: _Headers = []
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def send_to(self, send: Send) -> None:
+        outcome = "cancelled"
         try:
             with self._driver.holding(1):
                 parsed = await self._parse(self._served)
@@ -80,11 +84,12 @@ class Reply(CancellableResponse):
                 await _send_whole(iter([parsed]), [], send)
                 return
             if parsed.streams:
-                self._stream = EventStream(send, [])
+                self._stream = EventStream(send, self._endpoint.stream_type)
             self._report_ignored(parsed.ignored)
             for _, grammar in parsed.query.grammars[-1:]:
                 self._report_ignored(grammar.relaxed)
             writer = await self._run(parsed)
+            outcome = "done"
             if stored := writer.to_store():
                 self._store.add(stored)
             if self._stream:
@@ -92,15 +97,16 @@ class Reply(CancellableResponse):
             else:
                 await _send_whole(writer.whole(), self._ignored_headers, send)
         except Exception as error:
-            failure = api_error_for(error)
+            failure, outcome = api_error_for(error), "failed"
             if self._stream and self._stream.begun:
                 log_refusal(self._path, failure)
                 await self._stream.write(self._stream_error(failure), last=True)
             else:
-                await refusal(self._path, failure)(scope, receive, send)
+                await send_refusal(self._path, failure, send)
         finally:
             if self._stream:
                 self._stream.close()
+            log_request(self._path, self._served.name, self._requests, outcome)
 
     def _report_ignored(self, names: Sequence[str]) -> None:
         """Reports ignored request features in the log and in a response header, once each."""
@@ -121,23 +127,32 @@ class Reply(CancellableResponse):
         if isinstance(parsed, RecallNeeded):
             recalled = {
                 id: stored if id == parsed.with_history else stored._replace(history=b"")
-                for id, stored in self._store.recall(parsed.ids).items()
+                for id, stored in (await self._store.fetch(parsed.ids)).items()
             }
             return await self._parse(served._replace(recalled=recalled))
         return parsed
 
     async def _run(self, parsed: ParsedBody) -> ReplyWriter:
+        wave = len(parsed.query.prompts) * parsed.query.n
+        if parsed.query.options.pooling:  # there may be thousands, so they queue a batch at a time
+            wave = min(wave, self._driver.engine.max_running)
         async with contextlib.AsyncExitStack() as stack:
-            with self._driver.holding(len(parsed.query.prompts) * parsed.query.n):
+            with self._driver.holding(wave):
                 choices = await stack.enter_async_context(self._preparation.choices(parsed))
             if grammar := choices[0].request.grammar:
                 self._report_ignored(grammar.relaxed)
             writer = parsed.make_writer(self._preparation.chat, choices)
-            requests = [choice.request for choice in choices]
-            for request in requests:
-                request.sequence.uses_disk = self._served.uses_disk
-            new_tokens = stack.enter_context(self._driver.running(requests))
-            stack.enter_context(self._metrics.tracking(requests))
+            self._requests = [choice.request for choice in choices]
+            for first in range(0, len(choices), wave):
+                await self._run_wave(self._requests[first : first + wave], writer, parsed)
+        return writer
+
+    async def _run_wave(
+        self, requests: list[Request], writer: ReplyWriter, parsed: ParsedBody
+    ) -> None:
+        for request in requests:
+            request.sequence.uses_disk = self._served.uses_disk
+        with self._driver.running(requests) as new_tokens, self._metrics.tracking(requests):
             if self._stream:
                 self._stream.keep_alive, self._stream_error = writer.keep_alive, writer.stream_error
                 await self._stream.write(writer.stream_start())
@@ -147,7 +162,10 @@ class Reply(CancellableResponse):
             async for events in self._rounds(requests, writer, new_tokens):
                 if self._stream:
                     await self._stream.write(events)
-        return writer
+                if writer.has_ended:
+                    break
+            for request in requests:
+                self._metrics.finish(request, "stop")
 
     async def _rounds(
         self, requests: Sequence[Request], writer: ReplyWriter, new_tokens: asyncio.Event
@@ -174,7 +192,7 @@ class Reply(CancellableResponse):
                         yield bytes(events)
                         events.clear()
                         await asyncio.sleep(_PAUSE_SECONDS)
-            if events:
+            if events or writer.has_ended:
                 yield bytes(events)
 
 

@@ -1,5 +1,6 @@
 """The server's own settings, and their validation."""
 
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -34,6 +35,7 @@ class ServerConfig:
     ray_address: str | None
     served_name: str | None = None
     chat_template: str | None = None  # the template's source text
+    log_level: int = logging.INFO
     defaults: SamplingParams = field(default_factory=SamplingParams)
 
     def __post_init__(self) -> None:

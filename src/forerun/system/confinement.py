@@ -39,6 +39,17 @@ def kill_after(seconds: float) -> None:
 
 
 @contextlib.contextmanager
+def untimed() -> Iterator[None]:
+    """Work that is no request's own doing does not count towards `kill_after`."""
+    left = signal.setitimer(signal.ITIMER_PROF, 0)[0] if _confined else 0
+    try:
+        yield
+    finally:
+        if left:
+            kill_after(left)
+
+
+@contextlib.contextmanager
 def raising_after(seconds: float, error: Exception) -> Iterator[None]:
     """Raises `error` in the `with` block after so much processor time. For the main thread only."""
 

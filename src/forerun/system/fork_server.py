@@ -1,7 +1,7 @@
 """The process behind `Workers`: it loads one object, and forks workers that each have a copy."""
 
+import contextlib
 import gc
-import importlib
 import logging
 import logging.handlers
 import os
@@ -10,44 +10,50 @@ import signal
 import socket
 import struct
 import sys
+from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from forerun.errors import ForerunError
 from forerun.system.confinement import confine, kill_after
+from forerun.system.processes import parent_socket
 from forerun.utils.bugs import WorkerBug, describe_bug
 
 # Commands: FORK gets a pid and a socket, a pid ends that worker, and minus a pid also gets its
 # exit code. A worker is reaped only on command, so its pid cannot pass to another process before.
-NUMBER, FORK = struct.Struct("i"), 0
+# WARM_UP has the resident build all that a worker might need.
+NUMBER, FORK, WARM_UP = struct.Struct("i"), 0, -1
 OUT_OF_MEMORY = 3  # an exit code
 _WARM_UP_SECONDS = 30  # of processor time
 
 
 def main() -> None:
-    # A service manager signals every process, and the server still has requests to finish.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    commands = socket.socket(fileno=int(sys.argv[1]))
-    resident, modules = pickle.loads(sys.stdin.buffer.read())  # written by our own parent
-    for name in modules:
-        importlib.import_module(name)
-    confine()  # warming up runs the model's chat template
-    kill_after(_WARM_UP_SECONDS)
-    if resident:
-        resident.warm_up()
-    kill_after(0)
-    gc.collect()
-    gc.freeze()  # or a collection would copy every page in every worker
+    commands = parent_socket()
+    resident, objects = None, pickle.Unpickler(sys.stdin.buffer)  # written by our own parent
+    with contextlib.suppress(EOFError):
+        while True:
+            _warm_up((resident := objects.load()).preload)
     while data := commands.recv(NUMBER.size, socket.MSG_WAITALL):
         [command] = NUMBER.unpack(data)
         if command == FORK:
             _fork(commands, resident)
+            continue
+        if command == WARM_UP:
+            _warm_up(cast(Any, resident).warm_up)
             continue
         os.kill(abs(command), signal.SIGKILL)
         code = os.waitstatus_to_exitcode(os.waitpid(abs(command), 0)[1])
         if command < 0:
             commands.sendall(NUMBER.pack(code))
     os.killpg(0, signal.SIGKILL)
+
+
+def _warm_up(build: Callable[[], object]) -> None:
+    confine()  # this may run the model's chat template
+    kill_after(_WARM_UP_SECONDS)
+    build()
+    kill_after(0)
+    gc.freeze()  # or a collection would copy every page in every worker
 
 
 def _fork(commands: socket.socket, resident: Any) -> None:

@@ -1,24 +1,25 @@
 """Worker processes, so that work which crashes or stalls fails only the request that caused it."""
 
 import contextlib
+import importlib
 import logging
 import os
 import pickle
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from multiprocessing.connection import Connection
-from typing import Any, Protocol, TypeVar, cast
+from typing import IO, Any, NamedTuple, Protocol, TypeVar, cast
 
 from forerun.errors import LimitExceeded, ResourceError, WorkerLost
 from forerun.system import fork_server
 from forerun.system.confinement import MEMORY_BYTES
-from forerun.system.fork_server import FORK, NUMBER, OUT_OF_MEMORY
+from forerun.system.fork_server import FORK, NUMBER, OUT_OF_MEMORY, WARM_UP
+from forerun.system.processes import start_module
 from forerun.utils.sizes import format_size
 
 _Result = TypeVar("_Result")
@@ -32,40 +33,61 @@ _ENVIRONMENT = {
 _log = logging.getLogger("forerun")
 
 
-class Resident(Protocol):
-    """The object of which every worker has a copy."""
+class Preloaded(Protocol):
+    """An object that is sent to the fork server, so that every worker has a copy."""
 
-    def warm_up(self) -> None: ...
+    def preload(self) -> None:
+        """Builds, in the fork server, what nearly every worker needs."""
+
+
+class Imports(NamedTuple):
+    """Modules to import before forking, rather than in each worker."""
+
+    names: Collection[str]
+
+    def preload(self) -> None:
+        for name in self.names:
+            importlib.import_module(name)
 
 
 class Workers:
-    """Makes workers in a few milliseconds each, by forking a process that has `resident` loaded.
+    """Makes workers in a few milliseconds each, by forking a process that has objects loaded.
 
-    That process starts with `start` or on first use, and again if it has died.
+    The last of those is the resident, which every call gets. The process starts with `start` or on
+    first use, and again if it has died.
     """
 
-    def __init__(self, resident: Resident | None = None) -> None:
-        self._resident = resident
-        self.modules: list[str] = []  # to import before forking, rather than in each worker
+    def __init__(self, *objects: Preloaded) -> None:
+        self._objects = list(objects)
         self._server: _ForkServer | None = None
         self._lock = threading.Lock()
+
+    def preload(self, one: Preloaded) -> None:
+        """Adds an object, before any fork. A later one that refers to it gets the same copy."""
+        self._objects.append(one)
+        with contextlib.suppress(OSError):  # a fork reports it
+            self.start()
 
     def start(self) -> "_ForkServer":
         """Starts the fork server if it is not running, without waiting for it to load."""
         with self._lock:
             if self._server is None or not self._server.usable:
-                self._server = _ForkServer(pickle.dumps((self._resident, self.modules)))
+                self._server = _ForkServer()
+            self._server.send(self._objects)
             return self._server
 
     def stop(self) -> None:
         """Lets the fork server end, as soon as all its workers have been dropped."""
         self._server = None
 
-    def fork(self, task: str) -> "Worker":
-        """Makes a worker. `task` names its work in errors, such as "the grammar"."""
+    def fork(self, task: str, warm: bool = False) -> "Worker":
+        """Makes a worker. `task` names its work in errors, such as "the grammar".
+
+        With `warm`, the fork server first calls the resident's `warm_up`, if it has not yet.
+        """
         try:
             server = self.start()
-            return Worker(server, *server.fork(), task)
+            return Worker(server, *server.fork(warm), task)
         except OSError as error:
             raise ResourceError(
                 f"no process could be started for {task} ({error}); try again, or free some memory"
@@ -75,30 +97,36 @@ class Workers:
 class _ForkServer:
     """Our end of `forerun.system.fork_server`."""
 
-    def __init__(self, resident: bytes) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", fork_server.__name__, str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,  # Ctrl-C is not meant for it
-            )
+    def __init__(self) -> None:
+        quiet = subprocess.DEVNULL
+        self.process, self._socket = start_module(
+            fork_server.__name__, _ENVIRONMENT, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet
+        )
         self._owner = os.getpid()  # a child that the user forks must leave it alone
         weakref.finalize(self, _stop, self._socket, self.process, self._owner).atexit = False
         self._asking = threading.Lock()
         assert self.process.stdin
-        with self.process.stdin as stream:
-            stream.write(resident)
+        self._input, self._sent, self._is_warm = self.process.stdin, 0, False
+        self._pickler = pickle.Pickler(self._input)
+
+    def send(self, objects: Sequence[Preloaded]) -> None:
+        """Sends those that it does not have yet."""
+        for one in objects[self._sent :]:
+            self._pickler.dump(one)
+            self._input.flush()
+            self._sent += 1
 
     @property
     def usable(self) -> bool:
         return self._owner == os.getpid() and self.process.poll() is None
 
-    def fork(self) -> tuple[int, Connection]:
+    def fork(self, warm: bool) -> tuple[int, Connection]:
+        with self._asking:
+            self._input.close()
+            self._pickler.clear_memo()
+            if warm and not self._is_warm:
+                self._socket.sendall(NUMBER.pack(WARM_UP))
+                self._is_warm = True
         pid, [descriptor] = self._ask(FORK, descriptors=1)
         return pid, Connection(descriptor)
 
@@ -125,6 +153,8 @@ class _ForkServer:
 def _stop(commands: socket.socket, process: "subprocess.Popen[bytes]", owner: int) -> None:
     with commands:
         if owner == os.getpid():
+            with contextlib.suppress(OSError):
+                cast(IO[bytes], process.stdin).close()
             with contextlib.suppress(OSError):
                 commands.shutdown(socket.SHUT_RDWR)  # a forked child may hold it open
             process.wait()

@@ -18,15 +18,17 @@ _MAX_BLOCKING_CHARS = 10_000
 class Tokenizer(Portable):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.name = checkpoint.name
-        definition = checkpoint.text(TOKENIZER, required=True)
-        try:
-            self.core = tokenizers.Tokenizer.from_str(definition or "")
-        except Exception as error:  # the library raises nothing narrower
-            raise checkpoint.damaged(TOKENIZER, error) from None
-        self.core.no_padding()
-        self.core.no_truncation()
+        self.definition = checkpoint.text(TOKENIZER, required=True) or ""
         settings = checkpoint.json(TOKENIZER_CONFIG)
         self.named_tokens = _named_tokens(checkpoint.json(SPECIAL_TOKENS) | settings)
+
+    @cached_property
+    def core(self) -> tokenizers.Tokenizer:
+        """Parsed on first use, so that another process can be doing the same meanwhile."""
+        core = tokenizers.Tokenizer.from_str(self.definition)
+        core.no_padding()
+        core.no_truncation()
+        return core
 
     @property
     def end_token(self) -> int | None:
@@ -45,7 +47,7 @@ class Tokenizer(Portable):
     def max_token_length(self) -> int:
         return max(map(len, self.vocabulary), default=1)
 
-    def warm_up(self) -> None:
+    def preload(self) -> None:
         """Builds the cached properties that would otherwise be built on first use."""
         _ = self.max_token_length, self.control_spellings
 

@@ -18,6 +18,7 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+MODULES = "modules.json"  # sentence-transformers' list of what follows the model
 # Beside a draft head that Forerun has trained: the tokens that are worth scoring in any text.
 FREQUENT = "frequent_tokens.json"
 # Beside any drafter that Forerun has trained: what it was trained for.

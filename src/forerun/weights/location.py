@@ -10,6 +10,7 @@ from forerun.errors import HubUnreachable, ModelError, NotOnHub
 from forerun.weights.checkpoint import CONFIG
 from forerun.weights.hub import hub_client
 from forerun.weights.hub.gguf_choice import default_file, file_named, models_among
+from forerun.weights.hub.hub_cache import Download
 from forerun.weights.hub.hub_names import HubName, hub_name
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
@@ -23,7 +24,7 @@ class Location(NamedTuple):
     identity: str  # the same however the model was named
     folder: Path
     gguf_files: tuple[Path, ...] = ()  # every part, in order
-    hub: HubName | None = None
+    hub: HubName | None = None  # from which missing files may be fetched
     revision: str | None = None  # the hub's commit
 
 
@@ -48,6 +49,13 @@ def locate_on_hub(named: HubName) -> Location:
                 if location := _default_gguf(named):
                     return location
         raise
+
+
+def locate_download(download: Download) -> Location:
+    """The location of what is in the hub's cache. Whatever it lacks is never fetched."""
+    name, snapshot = download.name, download.snapshot
+    files = tuple(snapshot / part for part in _all_parts(name.file)) if name.file else ()
+    return Location(str(name), str(name), snapshot, files, None, snapshot.name)
 
 
 def _on_disk(name: str) -> Location:

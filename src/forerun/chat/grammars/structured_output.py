@@ -1,5 +1,6 @@
 """Works out an answer's format, and the grammar that enforces it."""
 
+import contextlib
 import logging
 from collections.abc import Collection, Sequence
 from functools import cached_property
@@ -13,6 +14,8 @@ from forerun.chat.query import Blame, Query, QueryPart
 from forerun.chat.templates.encoder import ChatEncoder
 from forerun.errors import InputError, ModelError
 from forerun.sampling.params import SamplingParams
+from forerun.system.confinement import untimed
+from forerun.text.byte_codec import ByteCodec
 from forerun.text.channels import MARKERS, Channels
 from forerun.utils.portable import Portable
 
@@ -37,7 +40,8 @@ class StructuredOutput(Portable):
 
         size = max([self._vocabulary, *(id + 1 for id in self._tokenizer.vocabulary.values())])
         try:
-            return GrammarCompiler(self._tokenizer.core.to_str(), size, self._end_tokens)
+            with untimed():
+                return GrammarCompiler(self._tokenizer.core.to_str(), size, self._end_tokens)
         except ModelError as error:
             _log.warning("%s", error)
             return None
@@ -122,6 +126,11 @@ class StructuredOutput(Portable):
 
     def spelling(self, token: int) -> bytes:
         """A token's bytes, which may be only a part of a character."""
-        if self.compiler:
-            return self.compiler.spelling(token)
-        return self._tokenizer.decode([token], keep_special=True).encode()
+        spelt = self._codec.spelling(token) if self._codec else b""
+        return spelt or self._tokenizer.decode([token], keep_special=True).encode()
+
+    @cached_property
+    def _codec(self) -> ByteCodec | None:
+        with contextlib.suppress(ModelError):
+            return ByteCodec(self._tokenizer)
+        return None

@@ -280,15 +280,19 @@ def _names_a_tool(prompt: str, tools: Sequence[Tool]) -> bool:
     return name in prompt or not (name.isascii() and name.replace("-", "_").isidentifier())
 
 
-def read_template(
-    checkpoint: Checkpoint, settings: Mapping[str, Any], named_tokens: Mapping[str, str], name: str
-) -> ChatTemplate | None:
+def template_source(checkpoint: Checkpoint, settings: Mapping[str, Any], name: str) -> str | None:
     """The checkpoint's template of that name. Most have only one, which is "default"."""
     given = checkpoint.text(CHAT_TEMPLATE) or settings.get("chat_template")
     listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
     named = (one for one in listed if isinstance(one, dict) and one.get("name") == name)
     text = next(named, {}).get("template")
-    if not isinstance(text, str):
+    return text if isinstance(text, str) else None
+
+
+def read_template(
+    checkpoint: Checkpoint, settings: Mapping[str, Any], named_tokens: Mapping[str, str], name: str
+) -> ChatTemplate | None:
+    if (text := template_source(checkpoint, settings, name)) is None:
         return None
     start_worker()
     return ChatTemplate(text, checkpoint.name, named_tokens)

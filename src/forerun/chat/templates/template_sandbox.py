@@ -18,7 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from forerun.errors import ForerunError, InputError, LimitExceeded, ModelError
 from forerun.system.confinement import MEMORY_BYTES, is_confined, raising_after
 from forerun.system.signals import after_fork
-from forerun.system.workers import Worker, Workers
+from forerun.system.workers import Imports, Worker, Workers
 from forerun.utils.sizes import format_size
 
 _Result = TypeVar("_Result")
@@ -32,7 +32,7 @@ _SECONDS = 0.4
 _SECONDS_PER_MESSAGE = 1e-3
 _SECONDS_PER_CHARACTER = 1e-6
 
-_workers = Workers()
+_workers = Workers(Imports([__name__]))
 _idle: list[Worker] = []
 after_fork(_idle.clear)
 
@@ -96,12 +96,12 @@ def _in_worker(function: Callable[..., _Result], *arguments: Any, seconds: float
     return result
 
 
-def _names(_resident: None, source: str) -> set[str]:
+def _names(_resident: object, source: str) -> set[str]:
     return _compiled(source)[1]
 
 
 def _render(
-    _resident: None, source: str, variables: Mapping[str, Any], seconds: float, longest: int
+    _resident: object, source: str, variables: Mapping[str, Any], seconds: float, longest: int
 ) -> str:
     template, pieces, size = _compiled(source)[0], [], 0
     with _within_limits(seconds):

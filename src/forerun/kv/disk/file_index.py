@@ -62,6 +62,13 @@ def sizes_by_model(folder: Path) -> dict[str, int]:
     return {}
 
 
+def remove_model(folder: Path, model: str) -> None:
+    """Removes one model's files. A running process only misses them."""
+    with _transaction(folder) as index:
+        rows = index.execute("SELECT name FROM files WHERE model = ?", [model]).fetchall()
+        _remove(index, folder, [name for (name,) in rows])
+
+
 @contextlib.contextmanager
 def _transaction(folder: Path) -> Iterator[sqlite3.Connection]:
     os.close(open_private(folder / _INDEX))
@@ -121,6 +128,10 @@ def _evict(index: sqlite3.Connection, folder: Path, cap: int) -> None:
         names.append(row[0])
         excess -= row[1]
     oldest.close()
+    _remove(index, folder, names)
+
+
+def _remove(index: sqlite3.Connection, folder: Path, names: list[str]) -> None:
     for name in names:
         for ending in ("", PARTIAL):
             (folder / (Path(name).name + ending)).unlink(missing_ok=True)

@@ -32,16 +32,20 @@ _log = logging.getLogger("forerun")
 
 
 def resolve(spec: DrafterSpec, target: TargetLoader, config: EngineConfig) -> DrafterLoader:
-    """Finds a drafter's loader, or raises if it does not fit. For `auto` this gives lookup's."""
+    """Finds a drafter's loader, or raises if it cannot serve the target. `auto` gives lookup."""
     spec = LOOKUP if spec == AUTO else spec
     checkpoint = open_checkpoint(spec.name) if spec.kind is DrafterKind.CHECKPOINT else None
     candidate = Candidate(spec, checkpoint, target, config)
     return next(kind for kind in KINDS if kind.accepts(candidate))(candidate)
 
 
+def can_draft(target: TargetLoader, config: EngineConfig) -> bool:
+    return config.draft_tokens != 0 and not target.model.pooling
+
+
 def check_drafters(target: TargetLoader, config: EngineConfig) -> None:
     """Raises at once for a drafter that loading would refuse much later."""
-    for spec in () if config.draft_tokens == 0 else config.drafters:
+    for spec in config.drafters if can_draft(target, config) else ():
         resolve(spec, target, config)
 
 
@@ -59,7 +63,7 @@ class DrafterSet:
         config: EngineConfig,
         all_offers: bool = False,
     ) -> None:
-        self.specs = self.contestants = () if config.draft_tokens == 0 else specs
+        self.specs = self.contestants = specs if can_draft(target, config) else ()
         self._target, self._config, self._all_offers = target, config, all_offers
         self._distinct: dict[Hashable, DrafterLoader] = {}
         self._of_spec = {
@@ -68,7 +72,7 @@ class DrafterSet:
 
     def plan_memory(self, planner: _Planner, pool: _native.Pool) -> MemoryPlan:
         """Plans for all drafters. `auto`'s choice is loaded now, as a failure changes the plan."""
-        plan = planner(self._weights())
+        plan = planner(self._weight_loaders())
         if AUTO not in self.specs:
             return plan
         offers, [lookup] = offers_for(self._target), self._of_spec[AUTO]
@@ -106,6 +110,10 @@ class DrafterSet:
     def backends(self) -> dict[str, Backend]:
         return {self.name(one): one.backend for one in self.loaders() if one.backend}
 
+    def backends_by_identity(self) -> dict[str, Backend]:
+        loaders = self.loaders()
+        return {one.weights.identity: one.backend for one in loaders if one.weights and one.backend}
+
     def name(self, drafter: DrafterLoader) -> str:
         """A drafter's name in statistics: the last part of its path, unless that is ambiguous."""
         if drafter.spec.kind is not DrafterKind.CHECKPOINT or not drafter.weights:
@@ -121,18 +129,19 @@ class DrafterSet:
         unresolved = ((LOOKUP if spec == AUTO else spec).name for spec in specs)
         return [one or other for one, other in zip(found, unresolved, strict=True)] or [NO_DRAFTER]
 
-    def _weights(self) -> list[ModelLoader]:
+    def _weight_loaders(self) -> list[ModelLoader]:
         return [one.weights for one in self.loaders() if one.weights]
 
     def _take(
         self, offer: Offer, others: list[Offer], planner: _Planner, pool: _native.Pool
     ) -> tuple[DrafterLoader, MemoryPlan]:
+        """Plans memory for an offer, announces it and loads it, unless it is in the set."""
         spec = DrafterSpec(offer.kind, offer.name)
         drafter = resolve(spec, self._target, self._config)
         if named := self._distinct.get(_key(drafter)):
-            return named, planner(self._weights())
+            return named, planner(self._weight_loaders())
         assert drafter.weights
-        plan = planner([*self._weights(), drafter.weights])
+        plan = planner([*self._weight_loaders(), drafter.weights])
         # A program that uses the library sees only warnings.
         level = logging.WARNING if offer.download() else logging.INFO
         _log.log(level, "%s", announcement(offer, others))

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 MAX_RESPONSES = 10_000
 MAX_BYTES = 128 << 20  # of all stored responses together
@@ -24,6 +24,14 @@ class StoredResponse(NamedTuple):
         return len(self.history) + len(self.response)
 
 
+class Responses(Protocol):
+    """A `ResponseStore`, as a reply uses it. It may lie in another process."""
+
+    def add(self, stored: StoredResponse) -> None: ...
+
+    async def fetch(self, ids: Iterable[str]) -> dict[str, StoredResponse]: ...
+
+
 class ResponseStore:
     """An LRU cache of responses. Only the event loop uses it, so it has no lock."""
 
@@ -42,6 +50,15 @@ class ResponseStore:
         for id in found:
             self._entries.move_to_end(id)
         return found
+
+    async def fetch(self, ids: Iterable[str]) -> dict[str, StoredResponse]:
+        return self.recall(ids)
+
+    def response(self, id: str, delete: bool) -> bytes | None:
+        found = self.recall([id]).get(id)
+        if delete:
+            self.remove(id)
+        return found.response if found else None
 
     def remove(self, id: str) -> None:
         if stored := self._entries.pop(id, None):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import CheckedQuery, Choice
@@ -10,9 +10,10 @@ from forerun.engine.request import PromptProgress
 from forerun.engine.results import Chunk
 from forerun.server.apis.api_errors import ApiError
 from forerun.server.apis.response_store import StoredResponse
-from forerun.server.http.event_stream import KEEP_ALIVE_COMMENT
+from forerun.server.http.event_stream import EVENTS, KEEP_ALIVE_COMMENT
 
 Json: TypeAlias = dict[str, Any]
+Task: TypeAlias = Literal["text", "infill", "embedding"]
 
 
 class ServedModel(NamedTuple):
@@ -29,6 +30,8 @@ class ServedModel(NamedTuple):
 class ReplyWriter(Protocol):
     """Writes the answers to one HTTP request in an API's format, streamed or whole."""
 
+    has_ended: bool = False  # set if the format's rules end the reply before the engine does
+
     def stream_start(self) -> bytes:
         return b""
 
@@ -37,13 +40,16 @@ class ReplyWriter(Protocol):
 
     def progress(self, index: int, progress: PromptProgress) -> bytes:
         """Returns the stream event that reports a choice's prefill progress."""
+        return b""
 
     def push(self, index: int, chunk: Chunk) -> bytes:
         """Takes the next chunk of a choice, and returns what a stream sends for it."""
 
-    def stream_end(self) -> bytes: ...
+    def stream_end(self) -> bytes:
+        return b""
 
-    def stream_error(self, error: ApiError) -> bytes: ...
+    def stream_error(self, error: ApiError) -> bytes:
+        return b""
 
     def whole(self) -> Iterator[bytes]:
         """Yields the non-streamed reply, in parts that are each quick to build."""
@@ -82,3 +88,5 @@ class Endpoint(NamedTuple):
     parse: Callable[[ChatProcessor, bytes, ServedModel], Parsed]
     stream_error: Callable[[ApiError], bytes]  # ends a stream that has no `ReplyWriter`
     error_body: Callable[[ApiError], Json] = attrgetter("body")
+    stream_type: bytes = EVENTS
+    task: Task = "text"  # picks the model for a request that names none that is served

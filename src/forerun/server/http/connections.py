@@ -4,6 +4,8 @@ import asyncio
 import logging
 import socket
 import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from typing import Any
 
 import h11
@@ -28,6 +30,8 @@ class HttpServer(uvicorn.Server):
 
     def __init__(self, app: Any, stall_seconds: float, workers: int) -> None:
         self._warned_at = -float("inf")
+        self.loop: Future[asyncio.AbstractEventLoop] = Future()  # for other threads
+        self.after_requests: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
         files = _files_for_connections(workers)
         # asyncio accepts this many connections per loop iteration, and dropping one takes four.
         accept_batch = min(max(files // 16, 1), 128)
@@ -50,10 +54,15 @@ class HttpServer(uvicorn.Server):
         )
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self.loop.set_result(asyncio.get_running_loop())
         asyncio.get_running_loop().set_exception_handler(self._handle_loop_error)
         await super().startup(sockets)
         for listener in sockets or ():
             listener.listen(_BACKLOG)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        await self.after_requests()
 
     def _handle_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         if not isinstance(error := context.get("exception"), OSError):

@@ -1,4 +1,4 @@
-"""A server-sent event stream with keep-alives."""
+"""A streamed reply with keep-alives: server-sent events, or lines of JSON."""
 
 import asyncio
 import json
@@ -11,8 +11,9 @@ from starlette.types import Send
 _HEADER_DELAY_SECONDS = 2
 KEEP_ALIVE_SECONDS = 5
 KEEP_ALIVE_COMMENT = b": waiting\n\n"
+EVENTS = b"text/event-stream; charset=utf-8"
+JSON_LINES = b"application/x-ndjson"
 _HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds tokens back
 ]
@@ -28,10 +29,11 @@ def named_event(content: Mapping[str, Any]) -> bytes:
 class EventStream:
     """Sends events, and its `keep_alive` whenever it has been silent for a while, until closed."""
 
-    def __init__(self, send: Send, headers: Sequence[tuple[bytes, bytes]]) -> None:
+    def __init__(self, send: Send, content_type: bytes) -> None:
         self.begun = False
-        self.keep_alive: Callable[[], bytes] = lambda: KEEP_ALIVE_COMMENT
-        self.headers, self._send = headers, send  # headers may change until `begun`
+        self.keep_alive: Callable[[], bytes] = lambda: KEEP_ALIVE_COMMENT * (content_type == EVENTS)
+        self.headers: Sequence[tuple[bytes, bytes]] = []  # they may change until `begun`
+        self._content_type, self._send = content_type, send
         self._loop, self._lock = asyncio.get_running_loop(), asyncio.Lock()
         self._due = self._loop.time() + _HEADER_DELAY_SECONDS
         self._keep_alive_task = asyncio.create_task(self._send_keep_alives())
@@ -44,7 +46,7 @@ class EventStream:
                 start = {
                     "type": "http.response.start",
                     "status": 200,
-                    "headers": [*_HEADERS, *self.headers],
+                    "headers": [(b"content-type", self._content_type), *_HEADERS, *self.headers],
                 }
                 await self._send(start)
             if last:

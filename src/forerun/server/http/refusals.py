@@ -5,9 +5,11 @@ import time
 from collections import deque
 
 from starlette.responses import Response
+from starlette.types import Send
 
 from forerun.server.apis.api_errors import ApiError, json_response
 from forerun.server.apis.endpoints import ENDPOINTS
+from forerun.server.apis.ollama.ollama_writer import ollama_error
 
 _MAX_LINES = 100  # logged in any one window
 _WINDOW_SECONDS = 10
@@ -44,4 +46,14 @@ def refusal(path: str, error: ApiError) -> Response:
     if path != "/health":
         log_refusal(path, error)
     body = ENDPOINTS[path].error_body(error) if path in ENDPOINTS else error.body
+    if path.startswith("/api/"):
+        body = ollama_error(error)
     return json_response(body, error.status, error.headers)
+
+
+async def send_refusal(path: str, error: ApiError, send: Send) -> None:
+    response = refusal(path, error)
+    await send(
+        {"type": "http.response.start", "status": error.status, "headers": response.raw_headers}
+    )
+    await send({"type": "http.response.body", "body": response.body})

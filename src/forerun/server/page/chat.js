@@ -85,7 +85,7 @@ async function run(view, answer, salt) {
   view.draw();
   showControls();
   try {
-    await generate(answer, messagesFor(view.turn), salt, ownJob.controller.signal, () => view.drawSoon());
+    await generate(answer, view.turn.model, messagesFor(view.turn), salt, ownJob.controller.signal, () => view.drawSoon());
   } catch (error) {
     answer.failed = error.name !== "AbortError";
     if (answer.failed) showError(errorMessage(error), error.code);
@@ -110,7 +110,7 @@ async function send() {
   const question = $("prompt").value.trim(), {chat} = state;
   if (!question || answering()) return;
   const hasDrafter = card?.has_drafter !== false;
-  const turn = {question, answer: newAnswer(hasDrafter && $("speculation").checked)};
+  const turn = {question, model: card?.id, answer: newAnswer(hasDrafter && $("speculation").checked)};
   turn.repeats = chat.turns.some((earlier) => earlier.question === question);
   $("prompt").value = "";
   showError("");
@@ -140,10 +140,21 @@ function showLoading(share) {
   return timeLeft(1 - share, share - showLoading.first.share, now - showLoading.first.now);
 }
 
+// Offers the models that can chat, if there are several, and keeps the one that was chosen.
+function showChoice(cards) {
+  card = cards.find(({id}) => id === state.chosen) ?? cards[0] ?? null;
+  const ids = cards.map(({id}) => id), shown = [...$("choice").options].map(({value}) => value);
+  if (String(ids) !== String(shown)) $("choice").replaceChildren(...ids.map((id) => new Option(id, id)));
+  if (card && $("choice").value !== card.id) $("choice").value = card.id;
+  $("choice").hidden = cards.length < 2;
+  $("model").hidden = !$("choice").hidden;
+}
+
 // Polls /v1/models, since the server may restart with another model or other drafters.
 async function pollModel() {
   try {
-    [card] = (await (await call("v1/models")).json()).data;
+    const {data} = await (await call("v1/models")).json();
+    showChoice(data.filter(({embeds}) => !embeds));
     if (TRANSIENT_ERRORS.includes($("problem").code)) showError("");
   } catch (error) {
     card = null;
@@ -193,6 +204,12 @@ $("chat").addEventListener("click", ({target}) => {
   if (target.matches("button.copy")) copy(target, target.parentNode.querySelector("code").textContent);
 });
 $("key").onchange = pollModel;
+$("choice").onchange = () => {
+  state.chosen = $("choice").value;
+  card = {...card, id: state.chosen};
+  save();
+  pollModel();
+};
 addEventListener("pagehide", save);
 load();
 showChat();

@@ -58,9 +58,9 @@ const textOf = (pieces) => pieces.map(([text]) => text).join("");
 const speedOf = (answer) => (answer.seconds ? (answer.tokens - 1) / answer.seconds : 0);
 
 // Streams a chat completion into `answer`. Drafters learn only from requests with the same `salt`.
-async function generate(answer, messages, salt, signal, onChange) {
+async function generate(answer, model, messages, salt, signal, onChange) {
   const body = JSON.stringify({
-    messages, stream: true, stream_options: {include_usage: true}, temperature: 0, cache_salt: salt,
+    model, messages, stream: true, stream_options: {include_usage: true}, temperature: 0, cache_salt: salt,
     return_progress: true,
     speculation: {draft_tokens: answer.speculating ? "auto" : 0, origins: true},
   });

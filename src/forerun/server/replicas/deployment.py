@@ -4,24 +4,27 @@ import contextlib
 import logging
 import re
 import secrets
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import ray
 from prometheus_client.core import GaugeMetricFamily, Metric
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve.config import RequestRouterConfig
-from starlette.responses import Response
+from ray.serve.exceptions import BackPressureError, RayServeException
+from starlette.types import Send
 
 from forerun.config import DrafterSpecs, EngineConfig, drafter_names
 from forerun.errors import ModelError, ResourceError
 from forerun.server.affinity import conversation_key
-from forerun.server.apis.api_errors import ApiError, still_loading
+from forerun.server.apis.api_errors import ApiError, queue_full, still_loading
 from forerun.server.http.scopes import Caller
-from forerun.server.replicas.relay import Relay
+from forerun.server.metrics import labelled
+from forerun.server.relay import Relay
 from forerun.server.replicas.replica import ERROR_MARKER, DrafterRegistry, DrafterVersion, Replica
 from forerun.server.server_config import ServerConfig
+from forerun.server.service import Service
 
 _ROUTER: dict[str, Any] = {
     "request_router_class": "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
@@ -88,46 +91,45 @@ def _replica_resources(config: EngineConfig, replicas: int) -> dict[str, int]:
     return {"num_cpus": config.threads, "num_gpus": gpus}
 
 
-class ReplicatedService:
+class ReplicatedService(Service):
     """The `Service` that hands each request to one of Ray's replicas."""
 
     def __init__(self, handle: Any, registry: Any, wanted: DrafterVersion, replicas: int) -> None:
         self._handle, self._registry, self._wanted = handle, registry, wanted
-        self.card, description = handle.about.remote().result()
+        self.info, self.card, description = handle.about.remote().result()
         self.description = f"{description}, replicas: {replicas}"
-        self._stopped = threading.Event()
         self._loading: DrafterSpecs | None = None
         self._swaps = 0
 
-    def run(self) -> None:
-        self._stopped.wait()
+    def reply(self, path: str, body: bytes, caller: Caller) -> Relay:
+        """The request goes to the replica that caches its prefix."""
+        key = conversation_key(body)
+        method = self._handle.options(method_name="answer", stream=True, session_id=key)
 
-    def stop(self) -> None:
-        self._stopped.set()
+        async def forward(send: Send) -> None:
+            messages, ended = method.remote(path, body, caller), False
+            try:
+                async for message in messages:
+                    ended = "status" not in message and not message.get("more_body")
+                    await send(message)
+            except BackPressureError:
+                raise queue_full() from None
+            except (RayError, RayServeException):
+                reason = "the replica that was answering has stopped; send the request again"
+                raise ApiError(503, reason, None, "replica_lost", {"Retry-After": "1"}) from None
+            finally:
+                if not ended:
+                    messages.cancel()
 
-    def check_room(self) -> None:
-        """Does nothing: each replica checks its own queue."""
-
-    async def answer(self, path: str, body: bytes, caller: Caller) -> Response:
-        return Relay(self._handle, conversation_key(body), path, body, caller)
+        return Relay(path, forward)
 
     async def stored(self, id: str, delete: bool) -> bytes | None:
         return next(filter(None, await self._broadcast("stored", id, delete)), None)
 
     async def metrics(self) -> list[Metric]:
         replies = await self._broadcast("metrics")
-        merged: dict[str, Metric] = {}
-        for replica, families in replies:
-            for metric in families:
-                family = merged.setdefault(
-                    metric.name, Metric(metric.name, metric.documentation, metric.type)
-                )
-                for sample in metric.samples:
-                    family.add_sample(
-                        sample.name, {**sample.labels, "replica": replica}, sample.value
-                    )
         count = GaugeMetricFamily("forerun_replicas", "Replicas that answered.", len(replies))
-        return [count, *merged.values()]
+        return [count, *labelled("replica", replies)]
 
     async def drafter(self) -> dict[str, Any]:
         replicas = await self._broadcast("drafter")
@@ -169,7 +171,7 @@ class ReplicatedService:
         try:
             calls = self._handle.broadcast(method, *arguments)
             replies = await calls.results_async(timeout_s=seconds, return_exceptions=True)
-        except (TimeoutError, serve.exceptions.RayServeException):
+        except (TimeoutError, RayServeException):
             return []
         return [
             reply

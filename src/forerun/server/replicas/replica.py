@@ -17,6 +17,7 @@ from starlette.types import Message
 from forerun.config import DrafterSpecs, EngineConfig
 from forerun.errors import ForerunError
 from forerun.kv.disk.write_behind import finish_writing
+from forerun.runtime.catalogue import ModelInfo
 from forerun.server.apis.api_errors import ApiError
 from forerun.server.http.scopes import Caller
 from forerun.server.replicas.cluster import keep_replica_to_loopback
@@ -55,6 +56,7 @@ class DrafterRegistry:
 class Replica:
     def __init__(self, config: EngineConfig, options: ServerConfig, registry: Any) -> None:
         _log.handlers, _log.propagate = [NoticeHandler()], False
+        _log.setLevel(options.log_level)
         if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
             keep_replica_to_loopback()
         self._registry, self._name = registry, serve.get_replica_context().replica_id.unique_id
@@ -80,17 +82,13 @@ class Replica:
         if wanted.number > self._wanted.number:  # this replica was starting during a swap
             self._catching_up = asyncio.create_task(self.swap(wanted))
 
-    async def about(self) -> tuple[dict[str, Any], str]:
-        return self._service.card, self._service.description
+    async def about(self) -> tuple[ModelInfo, dict[str, Any], str]:
+        return self._service.info, self._service.card, self._service.description
 
     async def answer(self, path: str, body: bytes, caller: Caller) -> AsyncIterator[Message]:
         messages: asyncio.Queue[Message] = asyncio.Queue(_MAX_QUEUED_MESSAGES)
 
-        async def never_receive() -> Message:
-            return await asyncio.Future()
-
-        response = await self._service.answer(path, body, caller)
-        sending = asyncio.create_task(response({"type": "http"}, never_receive, messages.put))
+        sending = asyncio.create_task(self._service.reply(path, body, caller).send_to(messages.put))
         try:
             while (message := await messages.get()).get("more_body") or "status" in message:
                 yield message

@@ -32,6 +32,10 @@ class GgufCheckpoint:
         self._header = self._joined([read_header(path) for path in self._files])
 
     @property
+    def metadata(self) -> dict[str, Any]:
+        return self._header.metadata
+
+    @property
     def is_only_mtp(self) -> bool:
         """Whether the file holds a model's layer for multi-token prediction without the model."""
         names = self._header.tensors

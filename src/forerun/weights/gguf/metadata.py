@@ -3,6 +3,7 @@
 from typing import Any
 
 from forerun.errors import InputError
+from forerun.models.unrunnable import ENCODER_ADVICE
 from forerun.utils.checks import check_integer, refuse
 from forerun.weights.gguf.family_keys import family_keys
 from forerun.weights.gguf.gguf_reader import read_floats
@@ -59,7 +60,7 @@ def model_config(header: Header) -> dict[str, Any]:
     if architecture not in _FAMILIES:
         if meta.get("attention.causal") is False or meta.get("pooling_type"):
             raise InputError(
-                f"the architecture {architecture!r:.60} only encodes text; use another"
+                f"the architecture {architecture!r:.60} only encodes text, {ENCODER_ADVICE}"
             )
         raise InputError(
             f"the architecture {architecture!r:.60} is not supported in GGUF, where "

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from forerun.errors import InputError
+from forerun.models.infill_markers import GGUF_NAMES, SPELLINGS, setting_for
 from forerun.utils.checks import is_integer, refuse
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
@@ -64,6 +65,9 @@ class Vocabulary:
         self._is_gemma = self._architecture in ("gemma3", "gemma4")
         self._tokens: list[str] = self._list("tokens", str)
         self._types: list[int] = self._per_token("token_type", int, _NORMAL)
+        for names in GGUF_NAMES.values():  # a marker that the header names is never plain text
+            for id in (id for id in map(self._id, names) if id is not None):
+                self._types[id] = _CONTROL
         for id in self._ids(_NORMAL, _USER_DEFINED):
             if _MARKER.fullmatch(self._tokens[id]) or self._is_spelt_as_an_end(id):
                 self._types[id] = _CONTROL
@@ -72,6 +76,7 @@ class Vocabulary:
         """The special tokens and chat templates, in the form of tokenizer_config.json."""
         named = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown"}
         ids = {key: self._id(name) for key, name in named.items()}
+        ids |= {setting_for(role): self._infill_marker(role) for role in GGUF_NAMES}
         templates = {"default": "chat_template", "tool_use": "chat_template.tool_use"}
         return {key: self._tokens[id] for key, id in ids.items() if id is not None} | {
             "chat_template": [
@@ -102,6 +107,12 @@ class Vocabulary:
             "added_tokens": self._added(),
             "post_processor": post_processor,
         }
+
+    def _infill_marker(self, role: str) -> int | None:
+        spelt = (self._tokens.index(text) for text in SPELLINGS[role] if text in self._tokens)
+        return next(
+            (id for id in (*map(self._id, GGUF_NAMES[role]), *spelt) if id is not None), None
+        )
 
     def _is_spelt_as_an_end(self, id: int) -> bool:
         if self._tokens[id] == _END_OR_TAG:

@@ -80,18 +80,24 @@ def _has_safetensors(files: Iterable[str]) -> bool:
     return any(file.endswith(".safetensors") and "/" not in file for file in files)
 
 
-def _stem(file: str) -> str:
+def without_part(file: str) -> str:
+    """A GGUF file's name without its ending and its number among a split model's parts."""
     return _ENDING.sub("", file)
+
+
+def quantisation_of(file: str) -> str:
+    """The last word of a GGUF file's name, such as Q4_K_M."""
+    return re.split(r"[-./]", without_part(file))[-1]
 
 
 def _tagged(files: Iterable[str], tag: str) -> list[str]:
     ending = re.compile(rf"(^|[-._/]){re.escape(tag)}$", re.IGNORECASE)
-    return [file for file in files if ending.search(_stem(file))]
+    return [file for file in files if ending.search(without_part(file))]
 
 
 def _listed(files: list[str]) -> str:
     """Lists files for a message, by their quantisations where those tell them apart."""
-    tags = [re.split(r"[-./]", _stem(file))[-1] for file in files]
+    tags = list(map(quantisation_of, files))
     names = tags if len(set(tags)) == len(tags) else files
     return ", ".join(names[:_MAX_LISTED]) + ", and more" * (len(names) > _MAX_LISTED)
 

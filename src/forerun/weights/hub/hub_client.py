@@ -6,7 +6,7 @@ import hashlib
 import logging
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -39,6 +39,18 @@ def fetch(repo: str, filename: str, revision: str | None = None) -> Path | None:
     if isinstance(cached := _cached(repo, filename, revision), str):
         return Path(cached)
     return _with_retries(repo, revision, lambda: _download_once(repo, filename, revision))
+
+
+@contextlib.contextmanager
+def offline() -> Iterator[None]:
+    """Keeps this whole process from the hub."""
+    from huggingface_hub import constants
+
+    earlier, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = earlier
 
 
 def has(repo: str, filename: str) -> bool:

@@ -77,12 +77,13 @@ def file_label(identity: str) -> str:
     return re.sub(r"[^A-Za-z0-9.-]+", "_", Path(identity).name)[:80]
 
 
+def file_id(identity: str) -> str:
+    return hashlib.sha256(os.fsencode(identity)).hexdigest()[:12]
+
+
 def _cache_path(checkpoint: Packable, layout: Layout) -> Path:
-    digest = hashlib.sha256(os.fsencode(checkpoint.identity)).hexdigest()[:12]
-    return (
-        cache_folder()
-        / f"{file_label(checkpoint.identity)}-{digest}-{layout.precision.name}.packed"
-    )
+    name = f"{file_label(checkpoint.identity)}-{file_id(checkpoint.identity)}"
+    return cache_folder() / f"{name}-{layout.precision.name}.packed"
 
 
 def _fingerprint(checkpoint: Packable, files: list[Path], layout: Layout) -> bytes:

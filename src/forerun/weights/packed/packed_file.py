@@ -25,7 +25,7 @@ _MAGIC = b"forerun\0"
 # a file that is mapped, its mtime in seconds when it was written.
 HEADER = struct.Struct("<8sI32s16sQ4028x")
 # Larger files are mapped: a copy and checksum takes seconds at each start, and twice the memory.
-_MIN_MAPPED_BYTES = 8 << 30
+MIN_MAPPED_BYTES = 8 << 30
 # Small enough to be checksummed while still in the processor's cache.
 _PIECE_BYTES = 4 << 20
 
@@ -85,7 +85,7 @@ def read_packed(
             *identity, checksum, stamp = HEADER.unpack(header)
             if identity != [_MAGIC, FORMAT_VERSION, fingerprint]:
                 return None
-            if size < _MIN_MAPPED_BYTES:
+            if size < MIN_MAPPED_BYTES:
                 weights = Memory(size).bytes
                 is_intact = checksum_of(weights, threads, show, stream.fileno()) == checksum
                 return Packed(weights, checksum) if is_intact else None
@@ -106,7 +106,7 @@ def read_packed(
 
 
 def write_packed(path: Path, fingerprint: bytes, packed: Packed) -> None:
-    will_be_mapped = len(packed.data) >= _MIN_MAPPED_BYTES
+    will_be_mapped = len(packed.data) >= MIN_MAPPED_BYTES
     # A file that will be mapped is backdated, and the header records that time. If the two still
     # match at load, the checksum is skipped. The time is even because FAT counts in twos.
     stamp = (int(time.time()) // 2 * 2 - 2) * will_be_mapped

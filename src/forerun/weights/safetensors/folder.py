@@ -16,6 +16,7 @@ from forerun.weights.checkpoint import (
     CONFIG,
     FREQUENT,
     GENERATION_CONFIG,
+    MODULES,
     RECORD,
     SPECIAL_TOKENS,
     TOKENIZER,
@@ -30,7 +31,14 @@ from forerun.weights.safetensors.safetensors_reader import SafetensorsReader
 WEIGHTS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 # Fetched even for a drafter, which may be a target one day.
-_MODEL_FILES = (GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE)
+_MODEL_FILES = (
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    SPECIAL_TOKENS,
+    CHAT_TEMPLATE,
+    MODULES,
+)
 _DRAFTER_FILES = (FREQUENT, RECORD)
 
 

@@ -37,6 +37,8 @@ class SafetensorsReader:
                 for key, stored in list_tensors(path).items()
             }
         )
+        if not names and "embed_tokens.weight" in self._stored:  # saved without an LM head
+            self._stored = {f"model.{key}": stored for key, stored in self._stored.items()}
         self._locator = Locator(spec, names or model_tensor_names(spec), self._stored)
 
     def __contains__(self, name: str) -> bool:

@@ -175,6 +175,7 @@ class CompletionBody(Body):
     prompt: Any
     logprobs: _Logprobs | None = None
     echo: bool = False
+    suffix: str = ""
     add_special_tokens: bool = True
 
 

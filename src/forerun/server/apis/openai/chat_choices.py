@@ -47,8 +47,7 @@ class ChatWriter:
             deltas.append({"content": ""})
         pieces = [{"delta": delta, "logprobs": None, "finish_reason": None} for delta in deltas]
         if chunk.logprob:
-            top = [self._logprob_entry(other) for other in chunk.logprob.top]
-            entries = [self._logprob_entry(chunk.logprob) | {"top_logprobs": top}]
+            entries = [logprob_entry(chunk.logprob, self._spelling)]
             self._logprobs += [] if self._streams else entries
             pieces[-1]["logprobs"] = {"content": entries}
         if chunk.completion:
@@ -100,7 +99,10 @@ class ChatWriter:
             self._calls.append(call)
         return {"tool_calls": [{"index": len(self._calls) - 1, **call}]}
 
-    def _logprob_entry(self, entry: TokenLogprob) -> Json:
-        spelling = self._spelling(entry.token_id)
-        logprob = max(entry.logprob, MIN_LOGPROB)
-        return {"token": token_text(spelling), "logprob": logprob, "bytes": list(spelling)}
+
+def logprob_entry(logprob: TokenLogprob, spelling: Spelling) -> Json:
+    def entry(token: TokenLogprob) -> Json:
+        spelt, value = spelling(token.token_id), max(token.logprob, MIN_LOGPROB)
+        return {"token": token_text(spelt), "logprob": value, "bytes": list(spelt)}
+
+    return entry(logprob) | {"top_logprobs": list(map(entry, logprob.top))}

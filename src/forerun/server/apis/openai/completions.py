@@ -5,6 +5,7 @@ from typing import Any
 
 from forerun.chat.content_parts import ContentReader
 from forerun.chat.grammars.constraint import Constraint
+from forerun.chat.infill import Infill
 from forerun.chat.processor import ChatProcessor
 from forerun.chat.query import Query
 from forerun.server.apis.api_errors import blame_on, blaming, invalid
@@ -88,10 +89,12 @@ def parse_text(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedB
         for prompt in prompts:
             if not isinstance(prompt, str | list) or any(isinstance(t, dict) for t in prompt[:1]):
                 raise refuse("prompt", "text, token ids, or a list of either", prompt)
+    if body.suffix and (body.echo or not all(isinstance(prompt, str) for prompt in prompts)):
+        raise invalid("suffix", "it goes with a prompt of text, and not with echo")
     field, constraint_args = requested_constraint(body)
     scores = body.echo and body.logprobs is not None
     query = Query(
-        prompts=prompts,
+        prompts=[Infill(prompt, body.suffix) for prompt in prompts] if body.suffix else prompts,
         params=params,
         raw=True,
         adds_bos=body.add_special_tokens,
@@ -100,6 +103,8 @@ def parse_text(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedB
         options=request_options(body, scores),
     )
     fields = {"constraint": field}
+    if body.suffix and not chat.prompts.infill.is_supported:
+        fields["prompt"] = "suffix"
     checked = chat.check(query, blame_on(fields))
     wanted = sum(map(len, checked.prompts)) * (1 + (body.logprobs or 0)) * scores
     if wanted > (max_entries := max_reply_logprobs(chat)):

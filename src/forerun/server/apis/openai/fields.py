@@ -52,7 +52,7 @@ FIELDS: Mapping[str, Rule] = {
     **_applied("response_format tools reasoning_effort"),
     **_applied("tool_choice", "auto", "none"),
     **_applied("parallel_tool_calls", True, False),
-    **_refused("suffix", "filling in a middle is not supported"),
+    **_applied("suffix"),
     **_refused("functions", "this older form is not supported; use tools"),
     **_refused("function_call", "this older form is not supported; use tool_choice"),
     **_refused("audio", "only text is supported"),

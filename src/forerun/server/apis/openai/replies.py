@@ -15,6 +15,7 @@ from forerun.server.apis.api_errors import ApiError, invalid
 from forerun.server.apis.openai.chat_choices import ChatWriter
 from forerun.server.apis.openai.choices import ChoiceWriter
 from forerun.server.apis.openai.text_choices import PromptText, TextWriter
+from forerun.server.apis.timings import timings
 from forerun.server.apis.wire_format import Json, ReplyWriter
 
 _DONE = b"data: [DONE]\n\n"
@@ -106,15 +107,18 @@ class CompletionsWriter(ReplyWriter):
                 raise invalid("logprobs", reason)
             return b""
         origin = {"origin": chunk.origin} if self._style.origins else {}
-        return b"".join(
-            _event(self._common_fields | {"choices": [{"index": index, **piece, **origin}]})
+        events = [
+            self._common_fields | {"choices": [{"index": index, **piece, **origin}]}
             for piece in pieces
-        )
+        ]
+        if chunk.completion:
+            events[-1]["timings"] = timings([chunk.completion.stats])
+        return b"".join(map(_event, events))
 
     def stream_end(self) -> bytes:
         if not self._style.streams_usage:
             return _DONE
-        last = self._common_fields | {"choices": [], "usage": self._usage()}
+        last: Json = self._common_fields | {"choices": [], **self._totals()}
         if self._style.origins:
             last["shared_passes"] = sum(
                 writer.request.stats.shared_passes for writer in self._writers
@@ -128,7 +132,11 @@ class CompletionsWriter(ReplyWriter):
         yield f'{json.dumps(self._common_fields)[:-1]}, "choices": ['.encode()
         for index, writer in enumerate(self._writers):
             yield (", " * bool(index) + json.dumps({"index": index, **writer.whole()})).encode()
-        yield f'], "usage": {json.dumps(self._usage())}}}'.encode()
+        yield f"], {json.dumps(self._totals())[1:]}".encode()
+
+    def _totals(self) -> Json:
+        stats = [writer.request.stats for writer in self._writers]
+        return {"usage": self._usage(), "timings": timings(stats)}
 
     def _usage(self) -> Json:
         requests = [writer.request for writer in self._writers]

@@ -1,0 +1,1 @@
+"""Runs each of several models in a child process, which is started when a request needs it."""
