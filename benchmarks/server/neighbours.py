@@ -111,7 +111,7 @@ def _send_tiny_chunks(server: CappedServer) -> str:
 
 
 def beside(server: CappedServer, only: str) -> None:
-    print("| Request | Its fate | /health, s | One token, s | A stream's gap, s | Memory, GB |")
+    print("| Request | Outcome | /health, s | One token, s | A stream's gap, s | Memory, GB |")
     acts: dict[str, Callable[[], str]] = {"None": str}
     acts |= {name: partial(_send, server, make()) for name, make in COSTLY.items() if only in name}
     acts["Half-sent headers, twice the limit of files"] = partial(_hold_connections, server)
