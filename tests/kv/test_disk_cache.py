@@ -82,9 +82,11 @@ def test_any_texts_damage_and_caps_give_the_plain_answers(checkpoint_of, family,
         lambda pair: LONG[: pair[0]] + random_tokens(20, pair[1])
     )
 
+    # The damage comes from a plain seed: Hypothesis's own draws must not depend on what is stored.
     @settings(max_examples=15)
-    @given(st.lists(prompts, min_size=1, max_size=4), st.randoms(), st.sampled_from([None, 0]))
-    def compare(batch, rng, in_memory):
+    @given(st.lists(prompts, min_size=1, max_size=4), st.integers(), st.sampled_from([None, 0]))
+    def compare(batch, seed, in_memory):
+        rng = random.Random(seed)
         for path in stored():
             if rng.random() < 0.1:
                 path.write_bytes(b"\xff" * path.stat().st_size)
