@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from checkpoints import make_checkpoint
 from dialects import DIALECTS, make_speaker
 from families import ALL_FAMILIES
+from forerun.chat.templates.template_sandbox import hold_worker
 from forerun.system.gpu_drivers import may_have_gpu
 from special_models import make_coder, make_embedder
 
@@ -55,6 +56,12 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["FORERUN_CACHE"] = str(tmp_path_factory.mktemp("packed"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_template_worker(request):
+    """Starting a worker takes longer than loading a tiny model."""
+    hold_worker(request.session)
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeAlias, cast, overload
 
@@ -12,7 +11,7 @@ import numpy as np
 from forerun.chat.infill import Infill
 from forerun.chat.messages import Message, Prompt, is_conversation, is_single_prompt
 from forerun.chat.processor import ChatProcessor
-from forerun.chat.templates.template_sandbox import stop_worker
+from forerun.chat.templates.template_sandbox import hold_worker
 from forerun.chat.tools.call_syntax import Tool
 from forerun.config import DEFAULT_MODEL, DraftChoice, parse_config
 from forerun.engine.blocking_driver import BlockingDriver
@@ -92,8 +91,7 @@ class LLM:
         )
         runtime = load_runtime(config)
         self._runtime: Runtime | None = runtime
-        self._end_template_worker = weakref.finalize(self, stop_worker)  # another LLM restarts it
-        self._end_template_worker.atexit = False
+        self._release_template_worker = hold_worker(self)
         self._driver = BlockingDriver(runtime.engine(), runtime.survives_fork)
         self._context, self._backend = runtime.target.context, runtime.target.description
 
@@ -109,7 +107,7 @@ class LLM:
         if self._runtime:
             self._runtime.finish_writing()
         self._runtime = None
-        self._end_template_worker()
+        self._release_template_worker()
         gc.collect()
 
     @property

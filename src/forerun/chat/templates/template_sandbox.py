@@ -6,6 +6,7 @@ Jinja's sandbox keeps a template from Python's internals. The worker bounds its 
 import contextlib
 import functools
 import json
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn, TypeVar
@@ -34,6 +35,7 @@ _SECONDS_PER_CHARACTER = 1e-6
 
 _workers = Workers(Imports([__name__]))
 _idle: list[Worker] = []
+_holders: set[int] = set()
 after_fork(_idle.clear)
 
 
@@ -74,6 +76,20 @@ def stop_worker() -> None:
     """Frees the worker's memory, until the next rendering in this process."""
     _idle.clear()
     _workers.stop()
+
+
+def hold_worker(holder: object) -> Callable[[], object]:
+    """Returns a release, which the holder's end calls too. The last release stops the worker."""
+
+    def release(key: int) -> None:
+        _holders.discard(key)
+        if not _holders:
+            stop_worker()
+
+    _holders.add(id(holder))
+    finalizer = weakref.finalize(holder, release, id(holder))
+    finalizer.atexit = False
+    return finalizer
 
 
 def _in_worker(function: Callable[..., _Result], *arguments: Any, seconds: float) -> _Result:
