@@ -35,6 +35,7 @@ add_library(core STATIC
   native/kernels/scalar.cpp
   native/kv_cache.cpp
   native/layers/delta_net.cpp
+  native/layers/dynamic_convolution.cpp
   native/layers/experts.cpp
   native/layers/gated_mlp.cpp
   native/layers/indexer.cpp

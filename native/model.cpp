@@ -121,8 +121,10 @@ void Model::forward(const Batch& batch, float* logits, const std::function<void(
   weights_.intake.matrix.outputs ? embed_with_hidden_states() : embed();
   if (layer_embeddings_) layer_embeddings_->compute();
 
-  const bool all_rows = !io.hidden_states && std::count(io.taps.begin(), io.taps.end(), layers());
+  const auto is_final = [&](int tap) { return tap >= layers(); };
+  const bool all_rows = !io.hidden_states && std::any_of(io.taps.begin(), io.taps.end(), is_final);
   if (run_layers(between_layers, io, all_rows)) {
+    tap(io, layers() + 1, work_.residual);
     prepare_lm_head();
     tap(io, layers(), weights_.taps_final_norm ? work_.normalised : work_.residual);
     if (size_t(work_.rows) > batch.output_rows.size()) {

@@ -36,7 +36,8 @@ struct DraftHeadIo {
   // A draft head's input: one hidden state for each row, hidden_state_width() floats apart.
   const float* hidden_states = nullptr;
   // Layers whose input is wanted. An index equal to the number of layers means the last layer's
-  // output, which a draft head's own pass computes only for output rows.
+  // output, which a draft head's own pass computes only for output rows. One more than that means
+  // the same before the final norm.
   std::vector<int> taps;
   float* tapped = nullptr;  // [row][tap][padded(hidden)]
   // If not empty, only these groups of logits are computed, and the others are left unwritten.

@@ -123,7 +123,8 @@ class OwnedModel {
     for (size_t i = 0; i < recurrent_states.size(); ++i) segments[i].state = recurrent_states[i];
     const Batch batch(segments, model_.limits());
     require(taps.size() <= kMaxTaps, "a pass has more than 64 taps");
-    for (int tap : taps) require(tap >= 0 && tap <= model_.layers(), "a tap is outside the layers");
+    for (int tap : taps)
+      require(tap >= 0 && tap <= model_.layers() + 1, "a tap is outside the layers");
     require(!hidden_states || fits(*hidden_states, batch), "a head needs a state for each row");
     for (size_t i = 0; i < scored_groups.size(); ++i) {
       require(scored_groups[i] > (i ? scored_groups[i - 1] : -1) &&

@@ -76,7 +76,8 @@ OwnedMixer attention(const Matrices& matrices, const Vectors& vectors, int head_
                             index_block, index_chosen},
                            quantises_kv,
                            query_growth,
-                           query_period},
+                           query_period,
+                           {roles.optional("attention_conv"), roles.values("attention_conv_base")}},
           matrices};
 }
 
@@ -102,8 +103,13 @@ OwnedMixer short_convolution(const Matrices& matrices, const Vectors& vectors) {
 
 GatedMlpWeights mlp_weights(const Roles& roles, const Activation& activation,
                             ResidualAdd residual_add) {
-  return {roles.matrix("gate"),     roles.matrix("up"),      roles.matrix("down"),
-          roles.values("mlp_norm"), std::move(residual_add), activation};
+  return {roles.matrix("gate"),
+          roles.matrix("up"),
+          roles.matrix("down"),
+          roles.values("mlp_norm"),
+          std::move(residual_add),
+          activation,
+          {roles.optional("mlp_conv"), roles.values("mlp_conv_base")}};
 }
 
 OwnedFeedForward gated_mlp(const Matrices& matrices, const Vectors& vectors,

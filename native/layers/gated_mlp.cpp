@@ -10,9 +10,14 @@ GatedMlp::GatedMlp(const GatedMlpWeights& weights, Workspace& work)
           "a layer's MLP weights have the wrong shape");
   require(work.fits_input(weights.input_norm) && absent_or_sized(weights.residual_add.norm, hidden),
           "a layer's norms have the wrong size");
+  if (weights.convolution.projection.outputs) convolution_.emplace(weights.convolution, work);
 }
 
 void GatedMlp::forward() {
+  if (convolution_) {
+    convolution_->normalise(weights_.input_norm, {&weights_.gate, &weights_.up});
+    return convolution_->add_to_residual(weights_.down, project_up());
+  }
   work_.normalise(weights_.input_norm, {&weights_.gate, &weights_.up});
   work_.add_to_residual(weights_.down, project_up(), weights_.residual_add);
 }

@@ -2,8 +2,9 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
-#include "sublayers.h"
+#include "dynamic_convolution.h"
 
 namespace forerun {
 
@@ -12,6 +13,7 @@ struct GatedMlpWeights {
   Norm input_norm;
   ResidualAdd residual_add;
   Activation activation;
+  DynamicConvolutionWeights convolution = {};
 };
 
 class GatedMlp : public FeedForward {
@@ -27,6 +29,7 @@ class GatedMlp : public FeedForward {
   const GatedMlpWeights weights_;
   Workspace& work_;
   RowBuffer& gate_;
+  std::optional<DynamicConvolution> convolution_;
 };
 
 inline std::unique_ptr<FeedForward> build(const GatedMlpWeights& weights, Workspace& work) {

@@ -52,6 +52,7 @@ class SelfAttention : public Mixer {
         concatenated_(
             work_.buffer("joined", weights.hidden_state_norm.empty() ? 0 : 2 * work_.hidden)) {
     if (weights.indexer.key.outputs) indexer_.emplace(weights.indexer, setup, rope_table_);
+    if (weights.convolution.projection.outputs) convolution_.emplace(weights.convolution, work_);
   }
 
   bool writes_cache() const override { return weights_.kv_layer < 0; }
@@ -66,6 +67,9 @@ class SelfAttention : public Mixer {
             "a head, and nothing else, needs a state for each row");
     if (work_.hidden_states) {
       concat_hidden_states();
+    } else if (convolution_) {
+      convolution_->normalise(weights_.input_norm,
+                              {&weights_.query, &weights_.key, &weights_.value});
     } else {
       work_.normalise(weights_.input_norm, {&weights_.query, &weights_.key, &weights_.value,
                                             &weights_.indexer.query, &weights_.indexer.key});
@@ -94,6 +98,7 @@ class SelfAttention : public Mixer {
   }
 
   void project() override {
+    if (convolution_) return convolution_->add_to_residual(weights_.output, attended_);
     work_.add_to_residual(weights_.output, attended_, weights_.residual_add);
   }
 
@@ -277,6 +282,7 @@ class SelfAttention : public Mixer {
   RopeTable& rope_table_;
   RowBuffer &queries_, &keys_, &values_, &attended_, &concatenated_;
   std::optional<Indexer> indexer_;
+  std::optional<DynamicConvolution> convolution_;
 };
 
 }  // namespace
@@ -311,7 +317,8 @@ std::unique_ptr<Mixer> build(const AttentionWeights& weights, const LayerSetup& 
               absent_or_sized(weights.sinks, heads),
           "a layer's norms have the wrong size");
   require(!weights.indexer.key.outputs ||
-              (has_keys && !weights.window && weights.hidden_state_norm.empty()),
+              (has_keys && !weights.window && weights.hidden_state_norm.empty() &&
+               !weights.convolution.projection.outputs),
           "only full attention can have an indexer");
   require(weights.query_period > 0, "the period of the queries' scale must be positive");
   require(2 * weights.rope.frequencies.size() <= size_t(size), "RoPE is wider than a head");

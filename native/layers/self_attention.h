@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "dynamic_convolution.h"
 #include "indexer.h"
 
 namespace forerun {
@@ -35,6 +36,7 @@ struct AttentionWeights {
   // Ministral 3 scales a query by 1 + growth * ln(1 + position / period), in whole periods.
   float query_growth = 0;
   int query_period = 1;
+  DynamicConvolutionWeights convolution = {};
 };
 
 size_t page_bytes(const AttentionWeights& weights);

@@ -8,6 +8,7 @@ namespace {
 
 // At these tile heights, sums and totals take 24 to 28 of the 32 registers. On Zen 5, 14 rows of q8
 // took 1.17 times as long as 12, and broadcasts folded into the products up to 1.25 times.
+// Winograd's inner product, which trades half of the products for additions, gained only 5% there.
 constexpr int kMaxWideRows = 12;
 constexpr int kMaxScaledRows = 6;
 constexpr int kMaxNarrowRows = 7;

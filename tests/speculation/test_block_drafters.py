@@ -1,4 +1,4 @@
-"""DFlash and DSpark against the speculators package, and within the engine."""
+"""DFlash and DSpark against their makers' packages, and within the engine."""
 
 import json
 
@@ -10,16 +10,17 @@ from hypothesis import strategies as st
 
 from block_drafters import (
     BLOCK,
+    DFLASH_2,
     DSPARK,
     PERIOD,
     BlockDrafter,
-    BlockReference,
     copying_drafter,
     cycle,
     make_cycling_target,
     sliding,
     watch_blocks,
 )
+from block_references import BlockReference, GemmaDSpark, SpecForgeReference, ZLabReference
 from checkpoints import assert_idle, has_side_branch, make_checkpoint, random_tokens, watch_commits
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.cli.app import run
@@ -55,17 +56,17 @@ def unrounded(monkeypatch):
 
 
 @pytest.fixture
-def errors(monkeypatch):
+def errors():
     """The largest error of the logits, relative to their spread, and that of the confidences."""
 
     def largest(reference, seen):
         found = []
         for text, path, logits, confidence in seen:
-            expected, sureness = reference.expected(text, path, monkeypatch)
-            known = reference.module.t2d
-            known = np.ones(len(logits), bool) if known is None else known.numpy()
+            expected, sureness = reference.expected(text, path)
+            known = np.isfinite(expected := expected.numpy())
             assert (np.isfinite(logits) == known).all()
-            found.append((relative_error(logits[known], expected), abs(confidence - sureness)))
+            error = relative_error(logits[known], expected[known])
+            found.append((error, abs(confidence - sureness)))
         return np.max(found, 0)
 
     return largest
@@ -94,6 +95,7 @@ def chains(target, folder, **options):
         ("dflash", {"layer": sliding(True, False)}, BLOCK - 1),
         ("dflash", {"layer": sliding(False, True), "sliding_window_non_causal": True}, BLOCK - 1),
         ("dspark", DSPARK | {"outputs": 200}, BLOCK),
+        ("dflash2", DFLASH_2 | {"layer": sliding(True, False)}, BLOCK - 1),
         (
             "dspark",
             DSPARK | {"sample_from_anchor": False, "confidence_head_with_markov": False},
@@ -107,28 +109,57 @@ def test_logits_and_confidences_agree_with_speculators(
     drafter = BlockDrafter(format, **options)
     seen = chains(deep, drafter.write(tmp_path))
     assert {len(path) for _, path, *_ in seen} == set(range(depth))
-    found = errors(BlockReference(deep, drafter), seen[: depth + 2])
-    print("ERR", found)
-    assert max(found) < CLOSE
+    assert max(errors(BlockReference(deep, drafter), seen[: depth + 2])) < CLOSE
 
 
-@pytest.mark.parametrize("is_causal", [None, False, True])
-def test_z_lab_windows_move_with_each_row(deep, tmp_path, unrounded, errors, is_causal):
-    """speculators has another rule, so its module gets the masks from here."""
+@pytest.mark.parametrize(
+    ("format", "options", "changes"),
+    [
+        ("z-lab", {"layer": sliding(True, False)}, {}),
+        ("z-lab", {"layer": sliding(True, False)}, {"is_causal": True}),
+        ("z-lab", {"input_embedding_scale": 3, "output_multiplier": 0.5}, {}),
+        ("z-lab 2", DFLASH_2 | {"layer": sliding(True, True)}, {"is_causal": False}),
+        ("z-lab 2", DFLASH_2 | {"output_multiplier": 0.5, "final_logit_softcapping": 1.5}, {}),
+    ],
+)
+def test_logits_agree_with_z_lab(deep, tmp_path, unrounded, errors, format, options, changes):
+    folder = BlockDrafter(format, **options).write(tmp_path, **changes)
+    # A selector leaves the best nine logits, whose spread is less than half of a whole row's.
+    bound = CLOSE * (1 + ("selector_rank" in options))
+    assert max(errors(ZLabReference(deep, folder), chains(deep, folder)[: BLOCK + 2])) < bound
 
-    def masks(context, anchor, window):
-        places = torch.arange(anchor, anchor + BLOCK)
-        behind = places[:, None] - torch.cat([torch.arange(context), places])
-        hidden = behind >= (window or 1000)
-        if bool(window) if is_causal is None else is_causal:
-            hidden |= behind < 0
-        hidden[:, anchor:context] = True
-        return torch.where(hidden, -torch.inf, 0)[None, None]
 
-    drafter = BlockDrafter("z-lab", sliding(True, False))
-    seen = chains(deep, drafter.write(tmp_path, is_causal=is_causal))[:BLOCK]
-    assert max(errors(BlockReference(deep, drafter, masks), seen)) < CLOSE
-    assert max(errors(BlockReference(deep, drafter), seen)) > 10 * CLOSE
+def test_gemma_lends_its_embedding_with_its_scale(checkpoint_of, tmp_path, unrounded, errors):
+    target = checkpoint_of("gemma4_text")
+    folder = BlockDrafter("z-lab", taps=[1, 2]).write(tmp_path, final_logit_softcapping=2.0)
+    assert max(errors(ZLabReference(target, folder), chains(target, folder)[:BLOCK])) < CLOSE
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        ("specforge", {"projector_type": "dspark", "attention_mode": "gqa"}),
+        ("liquid", {"rope_is_neox_style": False}),
+    ],
+)
+def test_dspark_agrees_with_specforge(deep, tmp_path, unrounded, errors, format, options):
+    folder = BlockDrafter(format, **DSPARK, **options).write(tmp_path)
+    seen = chains(deep, folder)
+    assert {len(path) for _, path, *_ in seen} == set(range(BLOCK))
+    assert max(errors(SpecForgeReference(deep, folder), seen[: BLOCK + 2])) < CLOSE
+
+
+def test_gemmas_dspark_agrees_with_transformers_layers(deep, tmp_path, unrounded, errors):
+    reference = GemmaDSpark(deep, tmp_path)
+    assert max(errors(reference, chains(deep, tmp_path)[: BLOCK + 2])) < CLOSE
+
+
+def test_convolutions_keep_to_their_own_block(deep, tmp_path, unrounded, errors):
+    folder = BlockDrafter("z-lab 2", **DFLASH_2).write(tmp_path)
+    llm = Loaded(deep, draft=folder, draft_tokens=2, precision="bf16")
+    seen = watch_blocks(llm)
+    llm.generate([random_tokens(20, seed) for seed in range(3)], GREEDY)
+    assert max(errors(ZLabReference(deep, folder), seen[:12])) < CLOSE
 
 
 def test_trees_batches_and_cached_prefixes_agree_too(deep, tmp_path, unrounded, errors):
@@ -146,7 +177,6 @@ def test_trees_batches_and_cached_prefixes_agree_too(deep, tmp_path, unrounded, 
     assert any(map(has_side_branch, kept))
     assert max(len(path) for _, path, *_ in seen) >= 2
     found = errors(BlockReference(deep, drafter), seen[:: len(seen) // 20])
-    print("ERR tree", found)
     assert max(found) < 2 * CLOSE  # the spread of four logits can be small
     assert_all_free(llm)
 
@@ -178,6 +208,7 @@ def test_the_output_is_that_of_plain_decoding(deep, tmp_path, lengths):
     folders = [
         BlockDrafter("z-lab", sliding(True, False)).write(tmp_path / "dflash"),
         BlockDrafter("dspark", outputs=200, **DSPARK).write(tmp_path / "dspark"),
+        BlockDrafter("z-lab 2", **DFLASH_2).write(tmp_path / "dflash2"),
     ]
     plain, checked = LLM(deep, draft="none"), []
 
@@ -326,7 +357,6 @@ def test_it_leaves_to_lookup_what_lookup_knows(cycling, tmp_path):
         llm = timed(cycling, drafters, flat_to_eight)
         seconds(llm, [cycle(100)], 300)
         blocks.append(len(llm.blocks))
-    print("LOOKUP", blocks)
     assert blocks[1] < blocks[0] / 10
 
 
@@ -378,19 +408,29 @@ def holding(name, value, *shape):
         ("z-lab", {"block_size": 1}, {}, "block_size must be"),
         ("z-lab", {"block_size": 10**6}, {}, "block_size must be"),
         ("z-lab", {}, {"dflash_config": 3}, "an object"),
-        ("z-lab", {}, {"architectures": ["DFlash2DraftModel"]}, "'DFlash2DraftModel' is not"),
+        ("z-lab", {}, {"architectures": ["DFlash3DraftModel"]}, "'DFlash3DraftModel' is not"),
+        ("z-lab 2", {}, {}, "attention_conv.base_kernel.weight is missing"),
+        ("z-lab 2", DFLASH_2 | {"conv_group_size": 7}, {}, "conv_group_size must be"),
+        ("z-lab 2", DFLASH_2 | {"selector_top_k": 999}, {}, "selector_top_k must be"),
+        ("specforge", DSPARK | {"attention_mode": "mla"}, {}, "attention_mode 'mla' is not"),
+        ("specforge", DSPARK | {"projector_type": "domino"}, {}, "'domino' is not"),
         ("z-lab", {"conv_kernel_size": 2}, {}, "'conv_kernel_size' is not"),
-        ("z-lab", {"output_multiplier": 0.2}, {}, "output_multiplier is not"),
+        ("z-lab", {"output_multiplier": -1}, {}, "output_multiplier must be"),
         ("z-lab", {"layer": sliding(True, True, window=3)}, {}, "shorter than the block"),
         ("z-lab", {"layer": sliding(True, True, window=None)}, {}, "sliding_window must be"),
-        ("deepspec", {}, {"architectures": ["Gemma4DSparkModel"]}, "'Gemma4DSparkModel' is not"),
+        (
+            "deepspec",
+            {},
+            {"architectures": ["Gemma4DSparkModel"]},
+            "per_layer_input",
+        ),
         ("deepspec", {}, {"target_layer_ids": []}, "target_layer_ids must be"),
         ("deepspec", {"layer": sliding(True, True)}, {}, "sliding_attention in"),
         ("deepspec", {}, {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary"),
         ("deepspec", DSPARK | {"markov_head_type": "rnn"}, {}, "markov_head_type 'rnn'"),
         ("deepspec", DSPARK, {"markov_rank": 8}, "markov_w1.weight has the shape"),
         ("deepspec", DSPARK, without("confidence_head.proj.bias"), "proj.bias is missing"),
-        ("dflash", {}, {"speculators_model_type": "dflash2"}, "speculator 'dflash2'"),
+        ("dflash", {}, {"speculators_model_type": "xpress"}, "speculator 'xpress'"),
         ("dflash", {"layer": {"hidden_act": "gelu"}}, {}, "hidden_act 'gelu'"),
         ("dflash", {}, {"aux_hidden_state_layer_ids": [1]}, "fc.weight has the shape"),
         ("dflash", {}, holding("layers.0.self_attn.sinks", 1.0, 4), "tensor 'layers.0.self_attn.s"),

@@ -56,10 +56,11 @@ def unrounded(monkeypatch):
         {},
         {"outputs": 258, "norm_before_residual": True, "norm_before_fc": True},
         {"fc_norm": True, "norm_output": True, "taps": (7, 0, 3, 5)},
+        {"outputs": 258, "norm_before_fc": True, "taps": (4, 6, 8)},
         {"layer": {"model_type": "qwen3"}},
         {"layer": {"attention_bias": True, **SLIDING, "sliding_window": 10}},
     ],
-    ids=["plain", "norms before", "norms after", "qwen3", "bias and window"],
+    ids=["plain", "norms before", "norms after", "last layer", "qwen3", "bias and window"],
 )
 def test_logits_agree_with_speculators(deep, tmp_path, unrounded, backend, options):
     head = make_head(tmp_path, **{"taps": (2, 4, 5)} | options)
@@ -213,7 +214,7 @@ def spoiled(name, value):
     [
         ({"layer": {"hidden_size": 32}}, None, "states of 32 values, not 64"),
         ({"layer": {"vocab_size": 300}}, None, "knows 300 tokens, not 258"),
-        ({"taps": (0, 1, 2)}, None, "reads layer 2"),
+        ({"taps": (0, 1, 3)}, None, "reads layer 3"),
         ({"taps": (0, 1, -1)}, None, TAPS),
         ({"layer": {"num_hidden_layers": 2}}, None, "more than one layer"),
         ({"layer": {"model_type": "gpt2"}}, None, "layer type 'gpt2'"),

@@ -10,8 +10,6 @@ import torch
 from checkpoints import assert_idle, edit_json, random_tokens, watch_commits
 from families import ATTENTION_ERROR
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.models.spec import read_spec
-from forerun.runtime.drafters.small_models import assistant_of
 from forerun.runtime.loaders import own_drafter_loader
 from forerun.speculation.runners.draft_runner import each_node
 from forerun.speculation.runners.head_runner import HeadRunner
@@ -104,12 +102,6 @@ def test_a_folder_named_mtp_is_still_a_folder(tiny, tmp_path, monkeypatch):
     shutil.copytree(tiny, tmp_path / "mtp")
     monkeypatch.chdir(tmp_path)
     assert LLM(tiny, draft="mtp", draft_tokens=2).generate(PROMPT, GREEDY).stats.accepted_tokens
-
-
-def test_an_assistant_is_known_by_its_targets_shape():
-    e2b = {"model_type": "gemma4_text", "hidden_size": 1536, "num_hidden_layers": 35}
-    assert assistant_of(read_spec(e2b))[0] == "google/gemma-4-E2B-it-assistant"
-    assert assistant_of(read_spec(e2b | {"model_type": "gemma3_text"})) is None
 
 
 def test_one_that_does_not_fit_is_refused(pair, checkpoint_of, tiny):

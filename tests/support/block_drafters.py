@@ -1,4 +1,4 @@
-"""Tiny block drafters in each published format, and speculators' modules as their reference."""
+"""Tiny block drafters in each published format."""
 
 import numpy as np
 import torch
@@ -6,7 +6,6 @@ from safetensors.torch import load_file
 
 from checkpoints import make_checkpoint
 from heads import LAYER, write_drafter
-from references import reference
 
 BLOCK, MASK, RANK = 5, 255, 24
 PERIOD = 24
@@ -16,6 +15,13 @@ DSPARK = {
     "markov_head_type": "vanilla",
     "enable_confidence_head": True,
     "confidence_head_with_markov": True,
+}
+DFLASH_2 = {"conv_kernel_size": 3, "conv_group_size": 8, "selector_rank": RANK, "selector_top_k": 9}
+ARCHITECTURES = {
+    "z-lab": "DFlashDraftModel",
+    "z-lab 2": "DFlash2DraftModel",
+    "specforge": "DSparkDraftModel",
+    "liquid": "Lfm2DSparkDraftModel",
 }
 
 
@@ -56,9 +62,13 @@ class BlockDrafter:
 
     def _config(self):
         ids = {"target_layer_ids": [tap - 1 for tap in self.taps]}
-        if self.format == "z-lab":
+        if self.format == "liquid":  # as published, it does not say what its confidence head reads
+            top = {k: v for k, v in self.options.items() if k != "confidence_head_with_markov"}
+            own = {"dflash_config": ids | {"mask_token_id": top.pop("mask_token_id")}, **top}
+        else:
             own = {"dflash_config": ids | self.options, "auto_map": {"AutoModel": "dflash.Model"}}
-            return self.layer | own | {"architectures": ["DFlashDraftModel"]}
+        if self.format in ARCHITECTURES:
+            return self.layer | own | {"architectures": [ARCHITECTURES[self.format]]}
         if self.format == "deepspec":
             return self.layer | ids | self.options | {"architectures": ["Qwen3DSparkModel"]}
         return self.speculators_settings() | {"speculators_model_type": self.format}
@@ -76,6 +86,11 @@ class BlockDrafter:
         each |= {f"mlp.{name}_proj.weight": shape for name, shape in mlp.items()}
         each |= {f"self_attn.{side}_norm.weight": (size,) for side in "qk"}
         each |= {f"{norm}_layernorm.weight": (hidden,) for norm in ("input", "post_attention")}
+        if taps := options.get("conv_kernel_size"):
+            offsets = 2 * taps * hidden // options.get("conv_group_size", 16)
+            for name in ("attention_conv", "mlp_conv"):
+                each[f"{name}.base_kernel"] = 2, taps, hidden
+                each[f"{name}.kernel_projection.weight"] = offsets, hidden
         numbers = range(layer["num_hidden_layers"])
         shapes = {f"layers.{n}.{name}": shape for n in numbers for name, shape in each.items()}
         shapes |= {"norm.weight": (hidden,), "hidden_norm.weight": (hidden,)}
@@ -87,54 +102,14 @@ class BlockDrafter:
         if rank := options.get("markov_rank"):
             shapes["markov_head.markov_w1.weight"] = layer["vocab_size"], rank
             shapes["markov_head.markov_w2.weight"] = self.outputs, rank
+        if width := options.get("selector_rank"):
+            shapes["candidate_selector.hidden_projection.weight"] = width, hidden
+            for name in ("predecessor", "successor"):
+                shapes[f"candidate_selector.{name}_codebook"] = layer["vocab_size"], width
         if options.get("enable_confidence_head"):
             inputs = hidden + (rank if options["confidence_head_with_markov"] else 0)
             shapes |= {"confidence_head.proj.weight": (1, inputs), "confidence_head.proj.bias": 1}
         return shapes
-
-
-class BlockReference:
-    """speculators' module with a drafter's weights, fed with transformers' hidden states.
-
-    `masks` replaces its attention masks, by whether a layer slides.
-    """
-
-    def __init__(self, target, drafter, masks=None, **changes):
-        from speculators.models.dspark import DSparkDraftModel, DSparkSpeculatorConfig
-
-        settings = {"markov_rank": 0, "enable_confidence_head": False}
-        settings["sample_from_anchor"] = drafter.format in ("deepspec", "dspark")
-        config = DSparkSpeculatorConfig(**settings | drafter.speculators_settings() | changes)
-        config.transformer_layer_config._attn_implementation = "eager"
-        self.module, self.target = DSparkDraftModel(config).eval(), reference(target)
-        tables = load_file(target / "model.safetensors")
-        lent = {"embed_tokens.weight": tables["model.embed_tokens.weight"]}
-        lent["lm_head.weight"] = tables["lm_head.weight"]
-        missing, unknown = self.module.load_state_dict(lent | drafter.tensors, strict=False)
-        assert not unknown
-        assert all(name.startswith("verifier") for name in missing)
-        if masks:
-            self.module._create_attention_mask = lambda total_seq_len, anchor_positions, **given: (
-                masks(total_seq_len, int(anchor_positions), given["sliding_window"])
-            )
-
-    @torch.no_grad()
-    def expected(self, text, path, monkeypatch):
-        """The logits of the token after a path of guesses, and the confidence head's log-odds."""
-        from speculators.models.dspark import core
-
-        module, found = self.module, []
-        ids = torch.tensor([[*text, *path, *[0] * (module.block_size - len(path))]])
-        states = self.target(ids, output_hidden_states=True).hidden_states
-        taps = torch.cat([states[tap] for tap in module.target_layer_ids], -1)
-        anchors = (torch.arange(ids.shape[1]) == len(text) - 1)[None]
-        # Its forward pass returns only a loss, so the loss's arguments are taken.
-        monkeypatch.setattr(core, "compute_metrics", lambda *a, **_: (found.extend(a), None))
-        with torch.compiler.set_stance("force_eager"):
-            module(taps, ids, anchors, states[-1], torch.zeros_like(ids), max_anchors=1)
-        logits, _, confidences, *_ = found
-        row = len(path) + (not module.config.sample_from_anchor)
-        return logits[0, row].numpy(), 0 if confidences is None else float(confidences[0, row])
 
 
 def watch_blocks(llm):

@@ -31,6 +31,8 @@ class Mtp(torch.nn.Module):
 
     def _run(self, tokens, states):
         decoder, count = self.target[0].model, len(tokens)
+        # As in vLLM's qwen3_5_mtp.py and llama.cpp's qwen35.cpp: the embedding comes first, and
+        # `states` have been through the final norm, the target's or this layer's own.
         halves = (
             self.pre_fc_norm_embedding(decoder.embed_tokens(tokens)),
             self.pre_fc_norm_hidden(states),

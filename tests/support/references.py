@@ -37,7 +37,9 @@ class Reference:
     @torch.no_grad()
     def error(self, text, path, found):
         ids = torch.tensor([text + path])
-        states = self.target(ids, output_hidden_states=True).hidden_states
+        last = []  # a head reads the last layer's output before the final norm
+        with self.target.model.norm.register_forward_pre_hook(lambda _, given: last.extend(given)):
+            states = [*self.target(ids, output_hidden_states=True).hidden_states[:-1], *last]
         taps = torch.cat([states[tap] for tap in getattr(self.head.config, TAPS)], -1)
         self.head(taps[:, :-1], ids[:, 1:], torch.zeros_like(ids[:, 1:]), ttt_steps=len(path) + 1)
         expected = self.logits[-1][0, len(text) - 2].numpy()

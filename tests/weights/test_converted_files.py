@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from block_drafters import DFLASH_2, DSPARK, BlockDrafter, sliding, watch_blocks
 from checkpoints import FORMATS, backend_for, edit_json, logits_of, make_checkpoint, random_tokens
 from dialects import ACCENTS, CODE, PROSE, UNSEEN, make_speaker
 from families import ATTENTION_ERROR, LATER_FAMILIES
@@ -20,6 +21,7 @@ from forerun.runtime.model import Model
 from forerun.weights.gguf.header import read_header
 from forerun.weights.packed.layout import PRECISIONS, Precision
 from gguf_headers import header_bytes, tensor_table
+from loaded import Loaded
 from own_drafters import Assistant, Mtp
 from quantised import as_mxfp4
 from references import reference, reference_logits, relative_error
@@ -43,6 +45,11 @@ VARIANTS = {
     "granitemoe q8": ["--outtype", "q8_0"],
     "qwen3_5_text mtp": ["--mtp"],
     "qwen3_5_text bare": ["--no-mtp"],
+}
+BLOCK_DRAFTERS = {
+    "dflash": ("z-lab", {"layer": sliding(True, False), "input_embedding_scale": 2}),
+    "dflash2": ("z-lab 2", DFLASH_2 | {"output_multiplier": 0.5, "final_logit_softcapping": 1.5}),
+    "dspark": ("liquid", DSPARK | {"rope_is_neox_style": False}),
 }
 
 pytestmark = pytest.mark.skipif(not SOURCE, reason="LLAMA_CPP_SOURCE is not set")
@@ -83,6 +90,12 @@ def root(tmp_path_factory):
         ]
         for name, flags in (dict.fromkeys([*NAMES, "assistant", "mxfp4"], ()) | VARIANTS).items()
     ]
+    make_checkpoint(root / "target", "qwen3", vocab_size=260, num_hidden_layers=4)
+    for name, (format, options) in BLOCK_DRAFTERS.items():
+        layer = {"layer": options.get("layer", {}) | {"vocab_size": 260}}
+        folder = BlockDrafter(format, **options | layer).write(root / name)
+        output = ["--outfile", f"{folder}.gguf", "--outtype", "f32"]
+        jobs.append([str(folder), *output, "--target-model-dir", str(root / "target")])
     script = Path(__file__).parents[1] / "support" / "convert_with_llama_cpp.py"
     run = subprocess.run(
         [sys.executable, script, SOURCE, *map(json.dumps, jobs)], capture_output=True, text=True
@@ -146,6 +159,19 @@ def test_own_drafters_guess_as_from_safetensors(root, monkeypatch, target, draft
     assert len(set(expected)) > 5
 
 
+@pytest.mark.parametrize("name", BLOCK_DRAFTERS)
+def test_block_drafters_guess_as_from_safetensors(root, name):
+    def guesses(drafter):
+        llm = Loaded(root / "target", draft=drafter, draft_tokens=8)
+        seen = watch_blocks(llm)
+        llm.generate(TOKENS, PARAMS)
+        return [(path, logits.tolist(), confidence) for _, path, logits, confidence in seen]
+
+    expected = guesses(root / name)
+    assert len(expected) > 20
+    assert guesses(root / f"{name}.gguf") == expected
+
+
 def test_gemmas_token_ids_are_the_original_tokenizers(root):
     ours, theirs = (
         Model.open(root / name).tokenizer for name in ("gemma4_text.gguf", "gemma4_text")
@@ -157,7 +183,7 @@ def test_gemmas_token_ids_are_the_original_tokenizers(root):
 
 def test_a_file_with_changed_metadata_runs_or_is_refused(root, tmp_path):
     def write(rng):
-        path = root / f"{rng.choice([*NAMES, 'assistant'])}.gguf"
+        path = root / f"{rng.choice([*NAMES, 'assistant', *BLOCK_DRAFTERS])}.gguf"
         metadata, stored = read_header(path)
         own = {key: value for key, value in metadata.items() if not key.startswith(("tok", "gen"))}
         metadata = {key: value for key, value in metadata.items() if key not in own}
@@ -166,6 +192,8 @@ def test_a_file_with_changed_metadata_runs_or_is_refused(root, tmp_path):
         (tmp_path / "m.gguf").write_bytes(
             header_bytes(metadata | own, tensors) + path.read_bytes()[start:]
         )
+        if path.stem in BLOCK_DRAFTERS:
+            return {"model": root / "target", "draft": tmp_path / "m.gguf", "draft_tokens": 2}
         if path.stem == "assistant":
             return {
                 "model": root / "gemma4_text.gguf",

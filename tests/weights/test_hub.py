@@ -222,6 +222,18 @@ def test_a_gguf_file_is_pulled_and_then_needs_no_network(
     assert answer(name) == answer(quantised / f"{file}.gguf")
 
 
+def test_a_drafter_beside_a_gguf_file_is_fetched_with_it(hub, quantised, caplog):
+    for name in ("dflash-m-BF16", "dflash-m-Q8_0"):
+        shutil.copy(quantised / "m-BF16.gguf", quantised / f"{name}.gguf")
+    first = answer("a/m-GGUF")
+    assert "drafting with a/m-GGUF:dflash-m-Q8_0.gguf (a download of about" in caplog.text
+    assert ("GET", "dflash-m-BF16.gguf", 0) not in hub.requests
+    hub.requests.clear()
+    llm = LLM("a/m-GGUF")
+    assert list(llm._runtime.drafters.backends()) == ["m-GGUF:dflash-m-Q8_0.gguf"]
+    assert (answer("a/m-GGUF"), hub.requests) == (first, [])
+
+
 def test_a_config_beside_gguf_files_is_passed_over_and_they_can_be_listed(quantised, pull):
     (quantised / "config.json").write_text("{}")
     assert pull("a/m-GGUF")[1].endswith("m-Q4_K_M.gguf\n")

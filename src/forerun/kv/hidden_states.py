@@ -5,7 +5,8 @@ fetch them as late as it likes.
 
 A tap is a point in the model where they are taken. Tap t is the input of layer t, as transformers
 numbers `hidden_states`. The tap after the last layer is the LM head's input. Only the native
-backend stores that tap for rows that gave no logits.
+backend stores that tap for rows that gave no logits. One further is the last layer's output before
+the final norm.
 """
 
 from collections import Counter, defaultdict

@@ -61,7 +61,9 @@ def read_draft_head_spec(config: Mapping[str, Any], target_layers: int) -> Draft
             raise refuse(key, "true or false", value)
         return value
 
-    taps = _taps(config) or default_taps(target_layers)
+    # A head that names the layer after the last reads the last one's output before the final norm.
+    taps = tuple(tap + (tap >= target_layers) for tap in _taps(config))
+    taps = taps or default_taps(target_layers)
     per_tap_norms = tuple(f"fc_norm.{tap}" for tap in range(len(taps)) if flag("fc_norm"))
     if per_tap_norms and flag("norm_before_fc"):
         raise Unsupported("fc_norm together with norm_before_fc")

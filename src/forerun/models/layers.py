@@ -32,6 +32,21 @@ class Indexer:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DynamicConvolution:
+    """DFlash 2's convolutions along a draft block, before and after a sublayer."""
+
+    hidden: int
+    taps: int  # the kernel size
+    groups: int  # of channels, to whose kernels each token adds an offset of its own
+
+    def vectors(self, role: str) -> Shapes:
+        return {f"{role}_base": (2, self.taps, self.hidden)}
+
+    def matrices(self, role: str) -> Shapes:
+        return {role: (2 * self.taps * self.groups, self.hidden)}
+
+
+@dataclass(frozen=True, kw_only=True)
 class Attention:
     """Grouped-query attention."""
 
@@ -57,6 +72,7 @@ class Attention:
     # A block drafter's rows may see later rows of the draft block, and share the anchor's window.
     bidirectional: bool = False
     shared_window: bool = False
+    convolution: DynamicConvolution | None = None
     indexer: Indexer | None = None
 
     @property
@@ -74,7 +90,7 @@ class Attention:
             sinks=self.heads * self.sinks,
             index_query_norm=self.index_dim,
             index_key_norm=self.index_dim,
-        )
+        ) | (self.convolution.vectors("attention_conv") if self.convolution else {})
 
     @property
     def matrices(self) -> Shapes:
@@ -87,6 +103,7 @@ class Attention:
             **dict.fromkeys(kv_roles if self.kv_layer is None else [], (keys, inputs)),
             **{role: (heads * self.index_dim, inputs) for role, heads in index.items()},
             "output": (self.hidden, queries),
+            **(self.convolution.matrices("attention_conv") if self.convolution else {}),
         }
 
 
@@ -154,15 +171,18 @@ class GatedMlp:
     intermediate: int
     activation: Activation
     output_norm: bool
+    convolution: DynamicConvolution | None = None
 
     @property
     def vectors(self) -> Shapes:
-        return _optional_vectors(mlp_norm=self.hidden, mlp_out_norm=self.hidden * self.output_norm)
+        norms = _optional_vectors(mlp_norm=self.hidden, mlp_out_norm=self.hidden * self.output_norm)
+        return norms | (self.convolution.vectors("mlp_conv") if self.convolution else {})
 
     @property
     def matrices(self) -> Shapes:
         up_shape = self.intermediate, self.hidden
-        return {"gate": up_shape, "up": up_shape, "down": (self.hidden, self.intermediate)}
+        shapes: Shapes = {"gate": up_shape, "up": up_shape, "down": up_shape[::-1]}
+        return shapes | (self.convolution.matrices("mlp_conv") if self.convolution else {})
 
 
 @dataclass(frozen=True, kw_only=True)

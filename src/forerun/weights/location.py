@@ -26,6 +26,7 @@ class Location(NamedTuple):
     gguf_files: tuple[Path, ...] = ()  # every part, in order
     hub: HubName | None = None  # from which missing files may be fetched
     revision: str | None = None  # the hub's commit
+    is_online: bool = False  # the hub has just been asked for this model, so it may be asked more
 
 
 def locate(name: str) -> Location:
@@ -89,6 +90,7 @@ def _default_gguf(named: HubName) -> Location | None:
 
 def _hub_gguf(named: HubName) -> Location:
     repo, filename, files = named.repo, named.file or "", []
+    is_new = filename not in hub_client.cached_files(repo, named.revision)
     for part in _all_parts(filename):
         if (path := hub_client.fetch(repo, part, named.revision)) is None:
             raise ModelError(
@@ -96,7 +98,7 @@ def _hub_gguf(named: HubName) -> Location:
             )
         files.append(path)
     snapshot = files[0].parents[filename.count("/")]
-    return Location(str(named), str(named), snapshot, tuple(files), named, snapshot.name)
+    return Location(str(named), str(named), snapshot, tuple(files), named, snapshot.name, is_new)
 
 
 def _all_parts(name: str) -> list[str]:

@@ -47,6 +47,11 @@ class TensorSlice(NamedTuple):
         return [size for size in shape if size != 1] == [size for size in self.shape if size != 1]
 
 
+def interleaved_rows(rows: NDArray[np.int64], head_dim: int) -> NDArray[np.int64]:
+    """Where rows of queries or keys lie in a file that keeps each RoPE pair adjacent."""
+    return rows - rows % head_dim + rows % (head_dim // 2) * 2 + rows % head_dim // (head_dim // 2)
+
+
 class Locator:
     """Chooses among a role's names by what is `stored`. If none is, it takes the first."""
 

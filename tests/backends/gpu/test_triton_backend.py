@@ -90,7 +90,7 @@ def test_speculation_gives_plain_decodings_tokens_and_logprobs(target, options):
 @pytest.mark.parametrize("options", [{}, {"norm_before_residual": True, "norm_output": True}])
 def test_a_head_guesses_as_it_does_on_plain_pytorch(target, tmp_path, monkeypatch, options):
     head, params, seen = (
-        make_head(tmp_path, taps=[0, 0], **options),
+        make_head(tmp_path, taps=[0, 1], **options),
         SamplingParams(max_tokens=4),
         {},
     )

@@ -15,6 +15,8 @@ from forerun.backends.segments import Segment
 from forerun.models.dflash import BlockDrafterSpec
 from forerun.utils.arrays import Array, Floats
 
+_SELECTOR_ROLES = ("selector_hidden", "selector_previous", "selector_next")
+
 
 class NativeBlockDrafter(NativeBackend):
     """A block drafter on the C++ kernels. `token_ids` has the token that each output scores."""
@@ -37,7 +39,7 @@ class NativeBlockDrafter(NativeBackend):
         self._token_ids = None if in_order else token_ids
         self._matrices: dict[str, _native.Matrix] = {
             role: weights.matrix(role)
-            for role in ("fuse", "markov_in", "markov_out", "confidence")
+            for role in ("fuse", "markov_in", "markov_out", "confidence", *_SELECTOR_ROLES)
             if role in weights.layout.tensors
         }
         keys = sum(math.prod(layer.matrices["key"]) for layer in spec.layers)
@@ -70,7 +72,8 @@ class NativeBlockDrafter(NativeBackend):
             for segment in segments
             for row in range(segment.rows)
         ]
-        return HostResult(logits, finals[wanted])
+        # The final norm's weights include the logits' multiplier.
+        return HostResult(logits, finals[wanted] / np.float32(self.spec.scales.logits))
 
     def logits_after(
         self, blocks: PassResult, rows: Sequence[int], previous: Sequence[int]
@@ -78,6 +81,8 @@ class NativeBlockDrafter(NativeBackend):
         spec, features = self.spec, blocks.hidden_states[rows]
         # An LM head borrowed from the target has the target's padding.
         logits = HostResult(blocks.logits[rows]).resized(spec.outputs).logits
+        if spec.selector_rank:
+            logits = self._selected(logits, features, previous)
         if spec.markov_rank:
             vectors = self._matrices["markov_in"].rows(_in_vocabulary(previous, spec.vocabulary))
             logits += self._product("markov_out", vectors)
@@ -89,6 +94,16 @@ class NativeBlockDrafter(NativeBackend):
             reduced, logits = logits, np.full((len(rows), spec.vocabulary), -np.inf, np.float32)
             logits[:, self._token_ids] = reduced
         return HostResult(logits).resized(self.vocabulary), np.nan_to_num(confidences).tolist()
+
+    def _selected(self, logits: Floats, states: Floats, previous: Sequence[int]) -> Floats:
+        """DFlash 2's scores: each row's best tokens are scored again, and the others ruled out."""
+        spec, scores = self.spec, np.full_like(logits, -np.inf)
+        before = self._matrices["selector_previous"].rows(_in_vocabulary(previous, spec.vocabulary))
+        for row, query in enumerate(before * self._product("selector_hidden", states)):
+            if ids := [token for token, _ in _native.top_k(logits[row], spec.selector_candidates)]:
+                after = self._matrices["selector_next"].rows(ids)
+                scores[row, ids] = logits[row, ids] + (after * query).sum(1)
+        return scores
 
     def _product(self, role: str, rows: Floats) -> Floats:
         return self._matrices[role].multiply(rows, self.kernels, self.pool)

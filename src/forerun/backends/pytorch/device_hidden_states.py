@@ -30,7 +30,7 @@ class DeviceHiddenStates:
         copier: Callable[[Tensor, SlotPairs], None] = copy_in_order,
     ) -> None:
         # For the Triton kernels: each tap's device address, or 0 if it is not stored.
-        self.addresses = torch.zeros(layers + 1, dtype=torch.int64, device=device)
+        self.addresses = torch.zeros(layers + 2, dtype=torch.int64, device=device)
         self._states = torch.empty((0, slots, width), device=device)
         self._taps: tuple[int, ...] = ()
         self._copier = copier

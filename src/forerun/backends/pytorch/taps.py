@@ -41,6 +41,11 @@ class Taps:
         def after(_module: Any, _arguments: Any, output: Any) -> None:
             found.append(output[0][0])
 
+        def after_layer(_module: Any, _arguments: Any, output: Any) -> None:
+            found.append((output[0] if isinstance(output, tuple) else output)[0].clone())
+
+        if tap > self.layers:
+            return self._modules[-1].register_forward_hook(after_layer)
         if tap == self.layers:
             return self._decoder.register_forward_hook(after)
         return self._modules[tap].register_forward_pre_hook(before, with_kwargs=True)

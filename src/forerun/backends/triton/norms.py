@@ -33,13 +33,14 @@ def norm_kernel(
     tl.store(residual + offsets, values, inside)
     tl.store(out + offsets, normalised, inside)
     if taps is not None:
-        # The address is read from memory, so that a captured graph follows changes of taps.
-        address = tl.load(taps + tap)
-        if address != 0 and tl.load(layout + POSITION * rows + row) >= 0:
-            tapped = normalised if TAPS_OUTPUT else values
-            slot = tl.load(layout + SLOT * rows + row).to(tl.int64)
-            hidden = address.to(tl.pointer_type(tl.float32))
-            tl.store(hidden + slot * WIDTH + column, tapped, inside)
+        for which in tl.static_range(1 + TAPS_OUTPUT):
+            # The address is read from memory, so that a captured graph follows changes of taps.
+            address = tl.load(taps + tap + which)
+            if address != 0 and tl.load(layout + POSITION * rows + row) >= 0:
+                tapped = normalised if which < TAPS_OUTPUT else values
+                slot = tl.load(layout + SLOT * rows + row).to(tl.int64)
+                hidden = address.to(tl.pointer_type(tl.float32))
+                tl.store(hidden + slot * WIDTH + column, tapped, inside)
 
 
 def add_and_normalise(
@@ -53,15 +54,15 @@ def add_and_normalise(
 ) -> Tensor:
     """Adds `parts` to the float32 `residual` in place. Returns its RMS norm in the weights' type.
 
-    If `taps[tap]` is an address, the residual is stored there by slot. The last tap stores the
-    normalised values instead.
+    If `taps[tap]` is an address, the residual is stored there by slot. The final norm has the last
+    two taps: the normalised values, and then the residual.
     """
     rows, width = residual.shape
     out, block = weights.new_empty((rows, width)), triton.next_power_of_2(width)
     norm_kernel[(rows,)](
         *(residual, parts, weights, out, layout, taps, tap, rows, epsilon),
         *(0 if parts is None else len(parts), width, block),
-        taps is not None and tap == len(taps) - 1,
+        taps is not None and tap == len(taps) - 2,
         num_warps=min(max(block // 256, 1), 16),
     )
     return out

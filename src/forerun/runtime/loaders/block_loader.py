@@ -3,6 +3,7 @@
 from typing import cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.backends.base import Backend, TargetBackend
@@ -14,10 +15,10 @@ from forerun.errors import ModelError
 from forerun.runtime.loaders.base import MemoryPlan, TargetLoader, tapped_page_bytes
 from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.system.memory import Memory, available_memory
+from forerun.weights.block_checkpoint import BlockDrafterCheckpoint
 from forerun.weights.packed.layout import BlockDrafterLayout, Precision
 from forerun.weights.packed.packed_cache import load_packed
 from forerun.weights.packed.packing import NOT_FINITE
-from forerun.weights.safetensors.block_checkpoint import BlockDrafterCheckpoint
 
 
 class NativeBlockDrafterLoader:
@@ -40,16 +41,23 @@ class NativeBlockDrafterLoader:
         copies = 0 if isinstance(target, NativeLoader) else len(spec.borrowed)
         self.weight_bytes = self._layout.size + copies * table_bytes
         self.page_bytes = page_bytes(spec) + tapped_page_bytes(spec)
+        self._packed: NDArray[np.uint8] | None = None
 
     def free_memory(self) -> int:
         return available_memory()
+
+    def read(self, pool: _native.Pool) -> NDArray[np.uint8]:
+        """Reads and packs the weights, which needs no target."""
+        if self._packed is None:
+            self._packed = load_packed(self._files, self._layout, pool).data
+        return self._packed
 
     def load(
         self, plan: MemoryPlan, pool: _native.Pool, target: Backend | None = None
     ) -> NativeBlockDrafter:
         files, spec, lender = self._files, self._files.spec, cast(TargetBackend, target)
         borrowed = {role: self._table(lender, role, pool) for role in spec.borrowed}
-        weights = PackedWeights(self._layout, load_packed(files, self._layout, pool).data, borrowed)
+        weights = PackedWeights(self._layout, self.read(pool), borrowed)
         context = min(plan.context, self.context)
         memory = KvMemory(spec, plan.pages, plan.idle_pages)
         return NativeBlockDrafter(

@@ -48,6 +48,8 @@ def family_keys(
             return {"rope_scaling": config["rope_scaling"] | {"truncate": False}}
         case "lfm2" | "lfm2moe":
             return _lfm2(meta, tensors, config)
+        case "dflash" if not meta.get("expert_count"):
+            return _block_drafter(meta, tensors, config)
     if meta.get("expert_count"):
         raise InputError(f"the architecture {architecture!r} is not supported with experts")
     return {}
@@ -236,3 +238,36 @@ def _lfm2(meta: Keys, tensors: Mapping[str, StoredTensor], config: Keys) -> Keys
         "use_expert_bias": any(name.endswith("exp_probs_b.bias") for name in tensors),
         "routed_scaling_factor": meta.get("expert_weights_scale"),
     }
+
+
+def _block_drafter(meta: Keys, tensors: Mapping[str, StoredTensor], config: Keys) -> Keys:
+    """The keys of DFlash, DFlash 2 or DSpark, in z-lab's form."""
+    if not isinstance(taps := meta.get("target_layers"), list):
+        raise refuse("target_layers", "a list of layers", taps)
+    for key in ("attention.scale", "attention.value_scale", "hidden_activation"):
+        if key in meta:
+            raise InputError(f"a block drafter with {key} is not supported in GGUF")
+    markov, confidence = (tensors.get(f"{name}.weight") for name in ("markov_w1", "conf_proj"))
+    tokens, rank = meta.get("tokenizer.ggml.tokens"), markov.shape[-1] if markov else 0
+    second = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+    is_whole = meta.get("rope.dimension_count", _head_dim(config)) == _head_dim(config)
+    keys = {key: meta[key] for key in ("block_size", *second) if key in meta} | {
+        "architectures": ["DFlash2DraftModel" if "selector_rank" in meta else "DFlashDraftModel"],
+        "vocab_size": config["vocab_size"] or (isinstance(tokens, list) and len(tokens)),
+        "partial_rotary_factor": None if is_whole else config["partial_rotary_factor"],
+        "target_layer_ids": [check_integer("a target layer", tap, 0) - 1 for tap in taps],
+        "mask_token_id": meta.get("tokenizer.ggml.mask_token_id"),
+        "sample_from_anchor": meta.get("sample_from_anchor", bool(markov)),
+        "markov_rank": rank,
+        "enable_confidence_head": bool(confidence),
+        "confidence_head_with_markov": bool(
+            confidence and confidence.shape[-1] > config["hidden_size"]
+        ),
+        "input_embedding_scale": meta.get("embedding_scale"),
+        "output_multiplier": meta.get("logit_scale"),
+        "is_causal": meta.get("attention.causal"),
+    }
+    if config["sliding_window"]:
+        sliding = _per_layer(meta, "attention.sliding_window_pattern")
+        keys |= {"use_sliding_window": True, "layer_types": _layer_types(sliding, SLIDING)}
+    return keys

@@ -27,7 +27,7 @@ class GgufCheckpoint:
     """A `Checkpoint` whose config, tokenizer and template are made from a GGUF header."""
 
     def __init__(self, location: Location) -> None:
-        self.name, self.identity = location.name, location.identity
+        self.location, self.name, self.identity = location, location.name, location.identity
         self.revision, self._files = location.revision, list(location.gguf_files)
         self._header = self._joined([read_header(path) for path in self._files])
 

@@ -15,6 +15,14 @@ _TOP_LEVEL = {
     "layer_table_norm": "per_layer_proj_norm",
     **{f"{FINAL_GATE}_{part}": f"output_hc_{part}" for part in ("norm", "down", "up")},
     "ngram_table": "per_layer_token_embd",
+    "fuse": "fc",
+    "context_norm": "enc.output_norm",
+    "markov_in": "markov_w1",
+    "markov_out": "markov_w2",
+    "confidence": "conf_proj",
+    "selector_hidden": "selector_hidden",
+    "selector_previous": "selector_predecessor",
+    "selector_next": "selector_successor",
 }
 # Alternatives are separated by spaces.
 _PER_LAYER = {
@@ -70,6 +78,10 @@ _PER_LAYER = {
     **{f"ngram_{part}": f"ple_{part}" for part in ("key", "value")},
     **{f"ngram_{part}_norm": f"ple_norm_{part}" for part in ("key", "query", "conv")},
     "ngram_taps": "ple_conv1d",
+    "attention_conv": "attn_conv_proj",
+    "attention_conv_base": "attn_conv_base",
+    "mlp_conv": "ffn_conv_proj",
+    "mlp_conv_base": "ffn_conv_base",
 }
 _MTP = {
     "final_norm": "shared_head_norm",

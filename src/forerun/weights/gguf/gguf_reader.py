@@ -17,7 +17,7 @@ from forerun.utils.sizes import format_size
 from forerun.weights.checkpoint import read_bytes
 from forerun.weights.gguf.gguf_names import gguf_names
 from forerun.weights.gguf.header import StoredTensor
-from forerun.weights.locator import Locator
+from forerun.weights.locator import Locator, interleaved_rows
 from forerun.weights.packed.layout import PRECISIONS, Layout, Precision, Tensor, layout_of
 
 # llama.cpp permutes these families' query and key rows, so that each RoPE pair is adjacent.
@@ -147,8 +147,8 @@ class GgufReader:
 
     def _stored_order(self, tensor: Tensor, start: int, end: int) -> NDArray[np.int64]:
         """The file's row numbers for `start` to `end`, undoing llama.cpp's RoPE permutation."""
-        rows, size = np.arange(start, end), self._spec.head_dim
+        rows = np.arange(start, end)
         rotated = {"query", "key"} & set(tensor.role.split("."))
         if not rotated or self._spec.family.name not in _INTERLEAVED:
             return rows
-        return rows - rows % size + rows % (size // 2) * 2 + rows % size // (size // 2)
+        return interleaved_rows(rows, self._spec.head_dim)

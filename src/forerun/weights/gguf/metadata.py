@@ -23,6 +23,7 @@ _FAMILIES = {
     "gemma4-assistant": "gemma4_text",
     "gpt-oss": "gpt_oss",
     "lfm2moe": "lfm2_moe",
+    "dflash": "qwen3",
 }
 _KEYS = {
     "hidden_size": "embedding_length",

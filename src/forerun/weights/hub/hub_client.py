@@ -134,6 +134,15 @@ def listed_files(repo: str, revision: str | None) -> list[str]:
     return _with_retries(repo, revision, ask) or []
 
 
+def size_of(repo: str, filename: str, revision: str | None) -> int:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    url = hf_hub_url(repo, filename, revision=revision)
+    ask = partial(get_hf_file_metadata, url, timeout=_TIMEOUT_SECONDS)
+    about = _with_retries(repo, revision, ask)
+    return (about and about.size) or 0
+
+
 def _cached(repo: str, filename: str, revision: str | None) -> object:
     from huggingface_hub import try_to_load_from_cache
 

@@ -164,6 +164,10 @@ class BlockDrafterLayout(Layout):
         if spec.markov_rank:
             self._add("markov_in", (spec.vocabulary, spec.markov_rank), tables)
             self._add("markov_out", (spec.outputs, spec.markov_rank), tables)
+        if spec.selector_rank:
+            self._add("selector_hidden", (spec.selector_rank, spec.hidden), tables)
+            for role in ("selector_previous", "selector_next"):
+                self._add(role, (spec.vocabulary, spec.selector_rank), tables)
         if spec.confidence_inputs:
             self._add("confidence", (1, spec.confidence_inputs), Format.f32)
             self._add("confidence.bias", (1,))
@@ -192,7 +196,9 @@ class OwnDrafterLayout(Layout):
 
 
 def layout_of(spec: ModelSpec, precision: Precision) -> Layout:
-    """The layout of a whole model, or of a model's own drafter."""
+    """The layout of a whole model, of a block drafter, or of a model's own drafter."""
+    if isinstance(spec, BlockDrafterSpec):
+        return BlockDrafterLayout(spec, precision)
     if isinstance(spec, MtpSpec | AssistantSpec):
         return OwnDrafterLayout(spec, precision)
     return Layout(spec, precision)

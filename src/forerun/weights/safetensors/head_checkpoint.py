@@ -1,6 +1,7 @@
 """A draft head's files, checked against the target that it is to draft for."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +25,8 @@ from forerun.weights.safetensors.transformers_names import (
 )
 from forerun.weights.tensor_reader import TensorReader
 
+TABLES = {"embedding": "embed_tokens", "head": "lm_head"}  # with their names in safetensors
+
 
 class DrafterTarget(NamedTuple):
     """The target that a draft head or block drafter has to fit."""
@@ -33,6 +36,12 @@ class DrafterTarget(NamedTuple):
     layers: int
     hidden: int
     vocabulary: int
+
+
+def borrowed_tables(reader: TensorReader, spec: DraftHeadSpec) -> tuple[str, ...]:
+    """The tables that a drafter's files lack. An LM head with a cut vocabulary cannot be one."""
+    roles = TABLES if spec.outputs == spec.vocabulary else ["embedding"]
+    return tuple(role for role in roles if not reader.holds(Tensor(role, (), None, 0, 0)))
 
 
 def output_token_ids(
@@ -49,7 +58,7 @@ def output_token_ids(
 
 
 class DraftHeadCheckpoint:
-    """A draft head's folder, as a `Packable`. Uses the target's embedding if it has none."""
+    """A draft head's folder, as a `Packable`. It borrows any table that it lacks."""
 
     # Without a revision, packed weights are keyed by file times. Some files may be the target's.
     revision: str | None = None
@@ -72,11 +81,11 @@ class DraftHeadCheckpoint:
             raise self._mismatch(f"reads states of {spec.target_hidden} values, not {hidden}")
         if spec.vocabulary != vocabulary:
             raise self._mismatch(f"knows {spec.vocabulary} tokens, not {vocabulary}")
-        if max(spec.taps) >= layers:
-            raise self._mismatch(f"reads layer {max(spec.taps)} ({TAPS_KEY}), of 0 to {layers - 1}")
-        self._borrows_embedding = "embed_tokens.weight" not in self._reader
-        if self._borrows_embedding and (not target_spec or spec.hidden != hidden):
-            raise self._mismatch("has no embed_tokens, and cannot use the target's")
+        if (last := max(spec.taps) - 1) > layers:
+            raise self._mismatch(f"reads layer {last} ({TAPS_KEY}), of 0 to {layers}")
+        self._borrowed = borrowed_tables(self._reader, spec)
+        if self._borrowed and (not target_spec or spec.hidden != hidden):
+            raise self._mismatch(f"has no {TABLES[self._borrowed[0]]}, and cannot use the target's")
 
         self._read_outputs()
 
@@ -94,17 +103,16 @@ class DraftHeadCheckpoint:
 
     def weight_files(self) -> list[Path]:
         """Every file that the packed weights depend on."""
-        borrowed = self._target.checkpoint.weight_files() if self._borrows_embedding else []
+        borrowed = self._target.checkpoint.weight_files() if self._borrowed else []
         return [*self.checkpoint.weight_files(), *self.checkpoint.folder.glob(FREQUENT), *borrowed]
 
     def weights(self, spec: ModelSpec) -> TensorReader:
-        target = self._target
-        lender = (
-            target.checkpoint.weights(target.spec)
-            if self._borrows_embedding and target.spec
-            else None
-        )
-        return _DraftHeadReader(self._reader, lender, self._order)
+        files, theirs = self._target.checkpoint, self._target.spec
+        if not (self._borrowed and theirs):
+            return _DraftHeadReader(self._reader, {}, self._order)
+        lender, is_tied = files.weights(theirs), theirs.tied_embedding
+        lent = {role: (lender, "embedding" if is_tied else role) for role in self._borrowed}
+        return _DraftHeadReader(self._reader, lent, self._order)
 
     @cached_property
     def _reader(self) -> SafetensorsReader:
@@ -125,34 +133,42 @@ class DraftHeadCheckpoint:
 
 
 class _DraftHeadReader:
-    """Reads a draft head, with its LM head's rows in `order` and any embedding from `lender`."""
+    """Reads a draft head, with its LM head's rows in `order`.
+
+    `lent` has the reader of each borrowed table, and the table's role there.
+    """
 
     def __init__(
-        self, own: SafetensorsReader, lender: TensorReader | None, order: NDArray[np.intp]
+        self,
+        own: SafetensorsReader,
+        lent: dict[str, tuple[TensorReader, str]],
+        order: NDArray[np.intp],
     ) -> None:
-        self._own, self._lender, self._order = own, lender, order
+        self._own, self._lent, self._order = own, lent, order
         self._outputs: Floats | None = None
 
     def check(self, layout: Layout) -> None:
-        self._own.check_tensors(
-            t for t in layout.distinct_tensors if self._reader_for(t) is self._own
-        )
+        self._own.check_tensors(t for t in layout.distinct_tensors if t.role not in self._lent)
 
     def rows(self, tensor: Tensor, start: int, end: int) -> Floats:
+        reader, stored = self._source(tensor)
         if tensor.role != "head":
-            return self._reader_for(tensor).rows(tensor, start, end)
+            return reader.rows(stored, start, end)
         if self._outputs is None:
-            self._outputs = self._own.rows(tensor, 0, len(self._order))
+            self._outputs = reader.rows(stored, 0, len(self._order))
         return self._outputs[self._order[start:end]]
 
     def quantised_blocks(self, tensor: Tensor, start: int, end: int) -> None:
         return None
 
     def holds(self, tensor: Tensor) -> bool:
-        return self._reader_for(tensor).holds(tensor)
+        reader, stored = self._source(tensor)
+        return reader.holds(stored)
 
     def tensor_error(self, tensor: Tensor, problem: str) -> ModelError:
-        return self._reader_for(tensor).tensor_error(tensor, problem)
+        reader, stored = self._source(tensor)
+        return reader.tensor_error(stored, problem)
 
-    def _reader_for(self, tensor: Tensor) -> TensorReader:
-        return self._lender if self._lender and tensor.role == "embedding" else self._own
+    def _source(self, tensor: Tensor) -> tuple[TensorReader, Tensor]:
+        reader, role = self._lent.get(tensor.role, (self._own, tensor.role))
+        return reader, replace(tensor, role=role)

@@ -17,6 +17,8 @@ _LLAMA = {
     **{role: f"self_attn.{role[0]}_proj" for role in ("query", "key", "value", "output")},
     **{role: f"mlp.{role}_proj" for role in ("gate", "up", "down")},
     "state_norm": "hidden_norm",
+    **{role: f"{role}.kernel_projection" for role in ("attention_conv", "mlp_conv")},
+    **{f"{role}_base": f"{role}.base_kernel" for role in ("attention_conv", "mlp_conv")},
 }
 
 
@@ -59,6 +61,9 @@ def block_tensor_names(spec: ModelSpec) -> Names:
         "markov_in": "markov_head.markov_w1",
         "markov_out": "markov_head.markov_w2",
         "confidence": "confidence_head.proj",
+        "selector_hidden": "candidate_selector.hidden_projection",
+        "selector_previous": "candidate_selector.predecessor_codebook",
+        "selector_next": "candidate_selector.successor_codebook",
     }
     return _names(spec, top_level, "layers.{layer}")
 
