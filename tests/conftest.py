@@ -33,6 +33,7 @@ LONGEST_FIRST = [
     "server/test_replicas.py",
     "speculation/test_distributions.py",
     "training/",
+    "learning/",
     "engine/test_exactness.py",
     "backends/test_torch_backend.py",
     "server/",

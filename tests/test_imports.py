@@ -8,7 +8,17 @@ from pathlib import Path
 SOURCE = Path(__file__).parents[1] / "src" / "forerun"
 # Each may import only those that follow it.
 ORDER = [
-    *("__init__", "__main__", "cli", "server", "training", "bench", "llm", "prompt_files"),
+    *(
+        "__init__",
+        "__main__",
+        "cli",
+        "server",
+        "learning",
+        "training",
+        "bench",
+        "llm",
+        "prompt_files",
+    ),
     *("runtime", "chat", "engine", "speculation", "sampling", "text"),
     *("backends", "kv", "weights", "models"),
     *("config", "drafter", "system", "utils", "errors", "_native"),

@@ -73,6 +73,7 @@ class EngineConfig:
     device: str | None
     draft_device: str | None
     max_running: int | None = None  # only the server sets it
+    learns: bool = False  # likewise: memory is kept for training its draft model
 
 
 def parse_config(

@@ -14,7 +14,6 @@ from forerun.chat.processor import ChatProcessor
 from forerun.chat.templates.template_sandbox import hold_worker
 from forerun.chat.tools.call_syntax import Tool
 from forerun.config import DEFAULT_MODEL, DraftChoice, parse_config
-from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.request import Request
 from forerun.engine.results import Chunk, Completion
 from forerun.errors import InputError
@@ -92,7 +91,7 @@ class LLM:
         runtime = load_runtime(config)
         self._runtime: Runtime | None = runtime
         self._release_template_worker = hold_worker(self)
-        self._driver = BlockingDriver(runtime.engine(), runtime.survives_fork)
+        self._driver = runtime.driver()
         self._context, self._backend = runtime.target.context, runtime.target.description
 
     def __enter__(self) -> Self:

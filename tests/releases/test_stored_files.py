@@ -100,7 +100,7 @@ def test_the_chats_history_and_the_list_of_drafters_are_read(release):
     if not (release / "state").exists():
         pytest.skip("this release stored neither")
     assert list(_history().load_history_strings()) == TYPED[::-1]
-    assert list(trained_for(Model.open(MODEL))) == [Trained("head", 9, "", 1)]
+    assert [one for one, _ in trained_for(Model.open(MODEL))] == [Trained("head", 9, "", 1)]
 
 
 @pytest.mark.parametrize("name", REPORTS)

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from forerun.engine.engine import Engine
 from forerun.engine.request import Request
@@ -16,13 +16,18 @@ class TimedEngine:
     """
 
     def __init__(
-        self, engine: Engine, requests: Sequence[Request], clients: int = 1, remembers: bool = False
+        self,
+        engine: Engine,
+        requests: Sequence[Request],
+        clients: int = 1,
+        remembers: bool = False,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         for request in () if remembers else requests:
             request.sequence.isolate()
         self.engine, self.requests = engine, requests
         self.seconds = 0.0
-        self._clients = clients
+        self._clients, self._clock = clients, clock
         self._unsent = deque(requests)
         self._times: dict[Request, list[float]] = {}  # of sending, and of the first token
 
@@ -45,9 +50,9 @@ class TimedEngine:
         while self._unsent and len(self._times) < self._clients:
             self._times[self._unsent[0]] = [self.seconds]
             self.engine.add_request(self._unsent.popleft())
-        started = time.perf_counter()
+        started = self._clock()
         self.engine.step()
-        self.seconds += time.perf_counter() - started
+        self.seconds += self._clock() - started
         for request, times in list(self._times.items()):
             if len(times) == 1 and request.events:
                 times.append(self.seconds)

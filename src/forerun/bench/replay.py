@@ -32,7 +32,7 @@ ALTERNATIVES = 4
 class Recording:
     """A prompt and the target's answer, to be replayed."""
 
-    entry: PromptEntry
+    entry: PromptEntry | Sequence[int]
     params: SamplingParams  # with the seed that was used
     answer: Completion  # with logprobs
 
@@ -68,7 +68,11 @@ class _RecordedTarget:
 
     def play(self, speculator: Speculator, recording: Recording) -> Stats:
         self._answer = recording.answer
-        request = recording.entry.request(self._chat, recording.params)
+        entry, params = recording.entry, recording.params
+        if isinstance(entry, PromptEntry):
+            request = entry.request(self._chat, params)
+        else:
+            request = self._chat.request(entry, params)
         request.sequence.isolate()
         driver = BlockingDriver(Engine(self, speculator, self._verify))
         times = [self.clock() for _ in driver.run([request])]

@@ -12,7 +12,6 @@ from forerun.cli.answer_file import AnswerFile, appending, first_record
 from forerun.cli.answer_table import AnswerTable
 from forerun.cli.recipe import Recipe
 from forerun.config import EngineConfig
-from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.request import Request
 from forerun.errors import GenerationError
 from forerun.prompt_files.prompt_entries import PromptEntry
@@ -82,7 +81,7 @@ def _answer(
     # Build every request first, so that a bad prompt fails at once and not after an hour. Holding
     # the last request keeps alive the grammar that they all share.
     _kept = deque(map(request, range(len(to_do))), 1)
-    outcomes = BlockingDriver(runtime.engine()).outcomes(map(request, range(len(to_do))), request)
+    outcomes = runtime.driver().outcomes(map(request, range(len(to_do))), request)
     tokens, started, done = 0, time.perf_counter(), len(entries) - len(to_do)
     with _progress(len(entries), shows_bar) as show_progress:
         show_progress(done)

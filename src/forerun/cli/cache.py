@@ -12,13 +12,14 @@ from forerun.cli.measuring import print_table
 from forerun.errors import InputError
 from forerun.kv.disk.disk_store import prefix_folder
 from forerun.kv.disk.file_index import sizes_by_model
+from forerun.learning.learnt_folder import learnt_folders
 from forerun.utils.files import cache_folder
 from forerun.utils.progress import printable
 from forerun.utils.sizes import format_size
 from forerun.weights.packed.packed_models import packed_models
 
 cache = typer.Typer(
-    help="List and remove packed models and kept prompts. Both are made again when needed."
+    help="List and remove packed models, kept prompts, and what serve --learn has stored."
 )
 
 
@@ -30,7 +31,7 @@ def _list_by_default(context: typer.Context) -> None:
 
 @cache.command("list")
 def show() -> None:
-    """List the packed models, and the prompts that are kept."""
+    """List the packed models, the prompts that are kept, and what serve --learn has stored."""
     models, prompts = packed_models(), sizes_by_model(prefix_folder())
     rows = [
         [
@@ -48,13 +49,20 @@ def show() -> None:
         print("\n" * bool(rows), end="")
         sizes = [[model, format_size(size)] for model, size in prompts.items()]
         print_table(["Model", "Kept prompts"], sizes)
-    total = sum(model.size for model in models) + sum(prompts.values())
+    if learnt := {folder.path.name: folder.size() for folder in learnt_folders()}:
+        print("\n" * bool(rows or prompts), end="")
+        print_table(["Model", "Learnt"], [[name, format_size(n)] for name, n in learnt.items()])
+    total = sum(model.size for model in models) + sum(prompts.values()) + sum(learnt.values())
     print(printable(f"{format_size(total) if total else 'Nothing'} in {cache_folder()}"))
 
 
 @cache.command()
 def clear() -> None:
-    """Remove the prompts that are kept. Packed models stay."""
+    """Remove the kept prompts, and all that serve --learn has stored. Packed models stay."""
+    for learnt in learnt_folders():
+        size = learnt.size()
+        learnt.remove()
+        print(printable(f"Removed what was learnt for {learnt.path.name}: {format_size(size)}"))
     folders = list(cache_folder().glob("prefixes-[0-9]*"))
     size = sum(sizes_by_model(prefix_folder()).values())
     for folder in folders:  # renamed first, so that a running server adds nothing to it
@@ -85,5 +93,5 @@ def remove(
             print(
                 printable(f"Removed {model.name} at {model.precision}: {format_size(model.size)}")
             )
-    if everything and not precision and prefix_folder().exists():
+    if everything and not precision and (prefix_folder().exists() or learnt_folders()):
         clear()

@@ -61,7 +61,7 @@ def chat(
     runtime = load_runtime(config, target)
     if at_terminal():
         say(f"{target.name}, {runtime.target.description}; /help lists the commands")
-    driver = BlockingDriver(runtime.engine())
+    driver = runtime.driver()
     conversation = Conversation(runtime.chat, runtime.target.context, params, system)
     for message in messages(history):
         match message:

@@ -12,12 +12,14 @@ from forerun.bench.forecast import CHAIN_LENGTHS, forecast
 from forerun.bench.table import setup_line, two_decimals
 from forerun.cli.measuring import load_and_check_prompts, print_table, workload
 from forerun.cli.options import AsJson, ModelOptions, PromptFile, SamplingOptions, with_groups
-from forerun.config import DrafterSpec, EngineConfig
+from forerun.config import AUTO, LOOKUP, DrafterKind, DrafterSpec, EngineConfig
 from forerun.errors import InputError, ModelError
 from forerun.runtime.drafters.drafter_set import resolve
+from forerun.runtime.drafters.measurements import Measurements
 from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.placement import place_target
-from forerun.utils.progress import printable, progress_bar
+from forerun.runtime.runtime import Runtime
+from forerun.utils.progress import printable, progress_bar, say
 
 _DEFAULT_TOKENS = 48
 # A smaller gain is lost in a machine's noise.
@@ -51,8 +53,27 @@ def check(
         print(json.dumps(results))
     else:
         _print(results)
+    if AUTO in usable and config.draft_tokens is None:
+        _save_ranking(runtime, results)
     if refused:
         raise typer.Exit(1)
+
+
+def _save_ranking(runtime: Runtime, results: Mapping[str, Any]) -> None:
+    """Saves the speed-ups of `auto`'s candidates, and that of a named drafter if it has won."""
+    drafters, winner = runtime.drafters, results["drafters"][0]["draft"]
+    by_label = {drafter["draft"]: drafter["speedup"] for drafter in results["drafters"]}
+    speedups, entrant = {}, ""
+    for spec in drafters.contestants:
+        [label], weights = drafters.labels((spec,)), drafters.loaders((spec,))[-1].weights
+        if spec in (AUTO, LOOKUP):
+            speedups[LOOKUP.name] = by_label[label]
+        elif spec.kind is DrafterKind.AUTO:
+            speedups[spec.name] = by_label[label]
+        elif label == winner and spec.kind is DrafterKind.CHECKPOINT and weights:
+            speedups[entrant := weights.identity] = by_label[label]
+    if len(speedups) > 1 and Measurements(runtime.loader).save_check(speedups, entrant):
+        say("--draft auto follows this ranking from now on, for this model on this machine")
 
 
 def _incompatible(target: TargetLoader, config: EngineConfig) -> dict[DrafterSpec, str]:

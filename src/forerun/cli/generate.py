@@ -22,7 +22,6 @@ from forerun.cli.options import (
     with_groups,
 )
 from forerun.cli.statistics import statistics_line
-from forerun.engine.blocking_driver import BlockingDriver
 from forerun.errors import GenerationError, InputError
 from forerun.prompt_files.prompt_entries import read_prompts
 from forerun.prompt_files.prompt_templates import filled_prompts
@@ -116,8 +115,8 @@ def generate(
     printer = (
         Explanation() if explain else AnswerPrinter(separate_reasoning=json_schema is not None)
     )
-    chunks, engine = [], runtime.engine()
-    for chunk in BlockingDriver(engine).run(requests, progress=True):
+    chunks, driver = [], runtime.driver()
+    for chunk in driver.run(requests, progress=True):
         chunks.append(chunk)
         if not as_json:
             printer.show(chunk)
@@ -132,7 +131,7 @@ def generate(
         )
     else:
         printer.finish()
-    statistics = statistics_line(completion.stats, engine)
+    statistics = statistics_line(completion.stats, driver.engine)
     print(f"{statistics}, {runtime.target.description}", file=sys.stderr)
     if completion.finish_reason == "length":
         is_full = len(completion.token_ids) != params.max_tokens

@@ -49,7 +49,7 @@ def _mended(model: str) -> Checkpoint:
         # Other quantisations may take minutes to check. A split file's parts share their stem.
         stem = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", (named.file or "").lower())
         hub_client.mend(named.repo, named.revision, lambda file: stem in file.lower())
-        return open_checkpoint(locate_on_hub(named))
+        return open_checkpoint(locate_on_hub(named)._replace(is_online=True))
     return open_checkpoint(model)
 
 

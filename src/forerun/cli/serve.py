@@ -15,7 +15,8 @@ from forerun.cli.options import (
     with_groups,
 )
 from forerun.engine.scheduler import MAX_RUNNING
-from forerun.errors import ResourceError
+from forerun.errors import InputError, ResourceError
+from forerun.runtime.placement import has_torch
 from forerun.server.server_config import ServerConfig, parse_replicas
 from forerun.utils.checks import check_choice, check_text
 from forerun.utils.sizes import parse_size
@@ -76,6 +77,15 @@ def serve(
             help="Keep long prompts on disk: auto those from this machine, a size everyone's.",
         ),
     ] = "auto",
+    learn: Annotated[
+        bool,
+        typer.Option(
+            "--learn",
+            help="Keep prompts and answers on disk, and train the draft model on them while idle. "
+            "All callers' requests are learnt from, except those with a cache_salt or "
+            "cache_prompt: false.",
+        ),
+    ] = False,
     log_level: Annotated[
         str, typer.Option(metavar="LEVEL", help="info logs each request; warning or error less.")
     ] = "info",
@@ -85,7 +95,7 @@ def serve(
     Sampling options are defaults for requests. Each option can also come from a variable, such as
     FORERUN_PORT for --port.
     """
-    config = engine.config(disk_cache)
+    config = replace(engine.config(disk_cache), learns=learn)
     level = check_choice("--log-level", log_level.lower(), ("debug", "info", "warning", "error"))
     logging.getLogger("forerun").setLevel(level.upper())
     models = [check_text("the model", name) for name in (*(names or ()), *(model or ()))]
@@ -106,6 +116,12 @@ def serve(
         log_level=logging.getLogger("forerun").level,
         defaults=defaults.params(),
     )
+    if learn and options.replicas:
+        raise InputError("--learn needs one engine for each model; leave out --replicas, or it")
+    if learn and not has_torch():
+        raise ResourceError(
+            "--learn needs PyTorch; in Forerun's folder, run pip install '.[train]'"
+        )
     if options.replicas and not importlib.util.find_spec("ray"):
         raise ResourceError(
             "--replicas needs Ray Serve; in Forerun's folder, run pip install '.[ray]'"

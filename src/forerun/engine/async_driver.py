@@ -28,7 +28,6 @@ class AsyncDriver:
         self._stopping = False
         self._held = 0
         self._deferred: deque[DeferredCall] = deque()
-        self.after_step: Callable[[], None] = lambda: None
 
     def run(self) -> None:
         """Steps the engine on the calling thread, until `stop` is called."""
@@ -89,7 +88,6 @@ class AsyncDriver:
         except Exception as error:  # a failed step must not stop the server
             reason = "out of memory" if isinstance(error, MemoryError) else report_bug(error)
             self.engine.fail_running(GenerationError(reason))
-        self.after_step()
         if self._loop:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self._notify)

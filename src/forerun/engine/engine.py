@@ -66,6 +66,7 @@ class Engine:
     ) -> None:
         self.target, self.speculator, self.max_running = target, speculator, max_running
         self.counts = AcceptanceCounts()
+        self.after_step: Callable[[Engine], None] = lambda _: None  # it may replace the speculator
         self._verifier, self._observer = verifier, observer
         self._draft_length = 0.0
         self._scheduler = Scheduler(
@@ -132,6 +133,7 @@ class Engine:
         ]
         self._run(segments, _pass_entries(plan, drafts, segments))
         self._scheduler.retire()
+        self.after_step(self)
 
     def _empty_draft(self, request: Request) -> Draft:
         if not request.decoding:

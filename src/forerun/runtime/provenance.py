@@ -12,6 +12,8 @@ from forerun.weights.checkpoint import RECORD as RECORD
 from forerun.weights.checkpoint import Checkpoint
 
 FORMAT_VERSION = 1
+# By so much a trained drafter has to win its race. A smaller gain is lost in a machine's noise.
+MIN_GAIN = 1.03
 
 # Tuning changes whole matrices, so a sample of the bytes shows it.
 _SAMPLES, _SAMPLE_BYTES = 1024, 256

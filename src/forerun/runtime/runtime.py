@@ -13,11 +13,13 @@ from forerun.backends.base import Backend
 from forerun.backends.native.native_backend import NativeBackend, chosen_kernels
 from forerun.chat.processor import ChatProcessor
 from forerun.config import DrafterSpecs, EngineConfig
+from forerun.engine.blocking_driver import BlockingDriver
 from forerun.engine.engine import Engine
-from forerun.errors import InputError
+from forerun.errors import InputError, ModelError, ResourceError
 from forerun.kv.pages import PagePool
 from forerun.runtime import disk_cache
 from forerun.runtime.drafters.drafter_set import DrafterSet
+from forerun.runtime.drafters.measurements import Measurements
 from forerun.runtime.loaders.base import MemoryPlan, ModelLoader, TargetLoader
 from forerun.runtime.memory_plan import (
     MakeRoom,
@@ -26,6 +28,7 @@ from forerun.runtime.memory_plan import (
     plan_beside,
     plan_memory,
     shortage,
+    within_pages,
 )
 from forerun.runtime.placement import is_optional, native_instead, place_target
 from forerun.runtime.speculators import SpeculatorFactory, warm_up
@@ -68,18 +71,21 @@ class Runtime:
         clock: Clock = time.perf_counter,
         all_offers: bool = False,
         make_room: MakeRoom | None = None,
+        max_pages: int | None = None,
     ) -> None:
         chosen_kernels()
         self.loader, self.model, self.config = loader, loader.model, config
         self._pool, self._clock = _native.Pool(config.threads), clock
-        self.drafters = DrafterSet(config.drafters, loader, config, all_offers)
+        self._measurements = None if all_offers else Measurements(loader)
+        self.drafters = DrafterSet(config.drafters, loader, config, self._measurements)
 
         def planner(drafters: Sequence[ModelLoader]) -> MemoryPlan:
             if make_room:
                 self.config = replace(
                     config, memory=make_room(loader, demand(loader, drafters, config))
                 )
-            return plan_memory(loader, drafters, self.config)
+            plan = plan_memory(loader, drafters, self.config)
+            return plan if max_pages is None else within_pages(plan, max_pages, loader)
 
         self._plan = self.drafters.plan_memory(planner, self._pool)
         self.chat = ChatProcessor(
@@ -122,6 +128,12 @@ class Runtime:
         options.setdefault("max_running", batch_size(self.loader, self.config))
         return Engine(self.target, speculator, VERIFIERS[self.config.verify], **options)
 
+    def driver(self) -> BlockingDriver:
+        """Makes an engine and its driver, which replace `auto`'s choice if that fails its trial."""
+        engine = self.engine()
+        engine.after_step = self._replace_if_poor
+        return BlockingDriver(engine, self.survives_fork)
+
     def speculator(
         self,
         specs: DrafterSpecs | None = None,
@@ -134,7 +146,7 @@ class Runtime:
 
     def load_drafters(self, specs: DrafterSpecs) -> DrafterSet:
         """Loads drafters for a later `swap`. An engine may run meanwhile, on another thread."""
-        drafters = DrafterSet(specs, self.loader, self.config)
+        drafters = DrafterSet(specs, self.loader, self.config, self._measurements)
         planner = partial(plan_beside, self.loader, self._plan, config=self.config)
         drafters.load(plan := drafters.plan_memory(planner, self._pool), self._pool, self.target)
         self._attach_caches(drafters.backends_by_identity(), plan)
@@ -166,6 +178,13 @@ class Runtime:
     def finish_writing(self) -> None:
         if self._store:
             self._store.writer.finish()
+
+    def _replace_if_poor(self, engine: Engine) -> None:
+        if self.drafters.fails_trial(engine.speculator):
+            try:
+                self.swap(self.load_drafters(self.drafters.specs), engine)
+            except (ModelError, ResourceError) as error:
+                _log.warning("the drafter is not replaced until the next start: %s", error)
 
     def _attach_caches(self, backends: Mapping[str, Backend], plan: MemoryPlan) -> None:
         for name, backend in backends.items():

@@ -51,8 +51,8 @@ def _entry(folder: str) -> Path:
     return _folder() / f"{hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]}.json"
 
 
-def trained_for(target: Model) -> Iterator[Trained]:
-    """The usable drafters that were trained for the target, oldest first."""
+def trained_for(target: Model) -> Iterator[tuple[Trained, float]]:
+    """The usable drafters that were trained for the target, oldest first, with their acceptance."""
     weights = ""
     for path in sorted(_folder().glob("*.json"), key=_written):
         try:
@@ -66,7 +66,7 @@ def trained_for(target: Model) -> Iterator[Trained]:
             if record := checked_provenance(open_checkpoint(trained.folder), target):
                 weights = weights or weights_fingerprint(target.checkpoint)
                 if record.target_weights == weights:
-                    yield trained
+                    yield trained, record.acceptance
 
 
 def _folder() -> Path:

@@ -1,21 +1,25 @@
 """Reports on the drafters of a running server, and swaps them for others."""
 
 import asyncio
+import contextlib
 import gc
 import logging
 import threading
+from concurrent.futures import Future
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from forerun.config import DrafterSpecs, drafter_names
 from forerun.engine.async_driver import AsyncDriver
+from forerun.engine.engine import Engine
 from forerun.errors import ForerunError, ResourceError
 from forerun.runtime.runtime import Runtime
 from forerun.server.apis.api_errors import ApiError, api_error_for, invalid, still_loading
 from forerun.server.apis.validation import JsonObject
 from forerun.speculation.policy.acceptance_monitor import AcceptanceMonitor
 from forerun.utils.deferred import DeferredCall
+from forerun.weights.hub import hub_client
 
 _log = logging.getLogger("forerun")
 
@@ -30,14 +34,18 @@ class DrafterBody(JsonObject):
 
 
 class Admin:
-    """Implements `/admin/drafter` for one engine."""
+    """Implements `/admin/drafter` for one engine.
 
-    def __init__(self, runtime: Runtime, driver: AsyncDriver) -> None:
-        self._runtime, self._driver = runtime, driver
+    `may_download` says whether a drafter may be fetched in place of one that has failed its trial.
+    """
+
+    def __init__(self, runtime: Runtime, driver: AsyncDriver, may_download: bool = True) -> None:
+        self._runtime, self._driver, self._may_download = runtime, driver, may_download
         self._loading: list[str] | None = None
         self._swaps = 0
         self._warned: set[AcceptanceMonitor] = set()
-        driver.after_step = self._warn_if_degraded
+        self._changing = threading.Lock()
+        driver.engine.after_step = self._watch
 
     def status(self) -> dict[str, Any]:
         engine = self._driver.engine
@@ -59,17 +67,22 @@ class Admin:
 
     async def replace(self, specs: DrafterSpecs) -> None:
         """Loads and swaps in new drafters. The swap completes even if the caller is cancelled."""
-        if self._loading is not None:
+        await asyncio.wrap_future(self.start_replacing(specs))
+
+    def start_replacing(self, specs: DrafterSpecs, may_download: bool = True) -> Future[None]:
+        """Begins a swap, from any thread. The future raises `ApiError` if that fails."""
+        if not self._changing.acquire(blocking=False):
             raise still_loading()
         self._loading = drafter_names(specs)
-        call = DeferredCall(lambda: self._replace(specs))
+        call = DeferredCall(lambda: self._replace(specs, may_download))
         # A daemon, so that a long download cannot keep a stopped server alive.
         threading.Thread(target=call.do, daemon=True).start()
-        await asyncio.wrap_future(call.done)
+        return call.done
 
-    def _replace(self, specs: DrafterSpecs) -> None:
+    def _replace(self, specs: DrafterSpecs, may_download: bool) -> None:
         try:
-            drafters = self._runtime.load_drafters(specs)
+            with contextlib.nullcontext() if may_download else hub_client.offline():
+                drafters = self._runtime.load_drafters(specs)
             self._driver.between_rounds(lambda engine: self._runtime.swap(drafters, engine))
             self._swaps += 1
             _log.info("drafting with %s", ", ".join(drafters.labels(specs)))
@@ -87,11 +100,17 @@ class Admin:
             gc.collect()
             gc.freeze()
             self._loading = None
+            self._changing.release()
 
-    def _warn_if_degraded(self) -> None:
+    def _watch(self, engine: Engine) -> None:
+        """Replaces a drafter that has failed its trial, and warns of one that has degraded."""
+        if self._runtime.drafters.fails_trial(engine.speculator):
+            with contextlib.suppress(ApiError):  # it is being replaced anyway
+                swap = self.start_replacing(self._runtime.drafters.specs, self._may_download)
+                swap.add_done_callback(_warn_if_failed)
         degraded = {
             monitor: name
-            for name, monitor in self._driver.engine.speculator.monitors().items()
+            for name, monitor in engine.speculator.monitors().items()
             if monitor.degraded
         }
         for monitor in degraded.keys() - self._warned:
@@ -101,3 +120,8 @@ class Admin:
                 *(degraded[monitor], 100 * (monitor.recent or 0), 100 * (monitor.trained or 0)),
             )
         self._warned = set(degraded)
+
+
+def _warn_if_failed(swap: Future[None]) -> None:
+    if error := swap.exception():
+        _log.warning("the drafter is not replaced until the next start: %s", error)

@@ -84,6 +84,22 @@ def labelled(label: str, sources: Iterable[tuple[str, Iterable[Metric]]]) -> lis
     return list(merged.values())
 
 
+def learning_metrics(status: Mapping[str, Any]) -> list[Metric]:
+    """The metrics of `--learn`, from its status."""
+    gauge, counter, prefix = GaugeMetricFamily, CounterMetricFamily, "forerun_learning"
+    return [
+        gauge(
+            f"{prefix}_speedup",
+            "Over the original drafter, on held-out answers.",
+            status["speedup"],
+        ),
+        gauge(f"{prefix}_new_tokens", "Kept, and not yet trained on.", status["new_tokens"]),
+        gauge(f"{prefix}_training", "1 while a run computes.", status["state"] == "training"),
+        counter(f"{prefix}_runs", "Training runs that have raced.", status["runs"]),
+        counter(f"{prefix}_swaps", "Runs whose drafter took over.", status["swaps"]),
+    ]
+
+
 class _EngineCollector(Collector):
     """Collects the engine's own counters, copying them since the engine keeps running."""
 

@@ -52,9 +52,9 @@ def serve(models: Sequence[str], config: EngineConfig, options: ServerConfig) ->
         try:
             server.run([listener])
         finally:
-            stopped.set()
             for service in local:
                 service.stop()
+            stopped.set()
 
     threading.Thread(target=run_http, daemon=True).start()
     with contextlib.ExitStack() as stack:

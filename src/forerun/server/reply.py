@@ -11,12 +11,14 @@ from starlette.types import Receive, Scope, Send
 
 from forerun.engine.async_driver import AsyncDriver
 from forerun.engine.request import Request
+from forerun.learning.learning_loop import LearningLoop
 from forerun.server.apis.api_errors import api_error_for
 from forerun.server.apis.endpoints import ENDPOINTS
 from forerun.server.apis.response_store import Responses
 from forerun.server.apis.wire_format import ParsedBody, RecallNeeded, ReplyWriter, ServedModel
 from forerun.server.http.event_stream import EventStream
 from forerun.server.http.refusals import log_refusal, send_refusal
+from forerun.server.http.scopes import is_unsalted
 from forerun.server.metrics import Metrics
 from forerun.server.preparation import Preparation
 from forerun.server.request_log import log_request
@@ -60,6 +62,7 @@ class EngineParts(NamedTuple):
     driver: AsyncDriver
     metrics: Metrics
     store: Responses
+    learning: LearningLoop | None = None
 
 
 class Reply(CancellableResponse):
@@ -68,7 +71,7 @@ class Reply(CancellableResponse):
     def __init__(self, path: str, body: bytes, served: ServedModel, parts: EngineParts) -> None:
         super().__init__()
         self._path, self._endpoint, self._body, self._served = path, ENDPOINTS[path], body, served
-        self._preparation, self._driver, self._metrics, self._store = parts
+        self._preparation, self._driver, self._metrics, self._store, self._learning = parts
         self._stream: EventStream | None = None
         self._stream_error = self._endpoint.stream_error
         self._requests: list[Request] = []
@@ -166,6 +169,9 @@ class Reply(CancellableResponse):
                     break
             for request in requests:
                 self._metrics.finish(request, "stop")
+                # A drafter's weights serve every scope, so text that asks for its own is left out.
+                if self._learning and is_unsalted(request.scope):
+                    self._learning.keep(request.sequence)
 
     async def _rounds(
         self, requests: Sequence[Request], writer: ReplyWriter, new_tokens: asyncio.Event

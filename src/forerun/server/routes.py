@@ -121,7 +121,7 @@ class Routes:
         router = self._loaded_router()
         if router.is_single:
             router.services[0].check_room()
-        async with self._bodies.reading(Request(scope, receive)) as body:
+        async with router.busy(), self._bodies.reading(Request(scope, receive)) as body:
             fields, is_ollama = await routing_fields(body), path.startswith("/api/")
             service = await router.choose(fields.get("model"), ENDPOINTS[path].task)
             seconds = keep_alive_seconds(fields.get("keep_alive")) if is_ollama else None

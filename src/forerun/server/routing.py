@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import PurePosixPath
 
 from forerun.errors import ForerunError
@@ -45,10 +45,25 @@ class Router:
         self._adopted = {service.info.identity: service for service in services}
         self._pulled, self._adopt = pulled, adopt
         self._scanning = asyncio.Lock()
+        self._requests = 0
 
     @property
     def is_single(self) -> bool:
         return len(self.services) == 1 and not self._pulled
+
+    @contextlib.asynccontextmanager
+    async def busy(self) -> AsyncIterator[None]:
+        """Keeps every model from training while a request lasts, whichever model it is for."""
+        self._set_requests(self._requests + 1)
+        try:
+            yield
+        finally:
+            self._set_requests(self._requests - 1)
+
+    def _set_requests(self, count: int) -> None:
+        self._requests = count
+        for service in self.services:
+            service.set_busy(bool(count))
 
     async def offered(self) -> list[Service]:
         """Looks at the disk again, so that a model can be pulled while the server runs."""

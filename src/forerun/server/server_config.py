@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from forerun.errors import InputError
+from forerun.learning.run_plan import Schedule
 from forerun.sampling.params import SamplingParams
 from forerun.utils.checks import check_integer, check_number, refuse
 
@@ -37,6 +38,7 @@ class ServerConfig:
     chat_template: str | None = None  # the template's source text
     log_level: int = logging.INFO
     defaults: SamplingParams = field(default_factory=SamplingParams)
+    learning: Schedule = field(default_factory=Schedule)
 
     def __post_init__(self) -> None:
         check_integer("--port", self.port, 0, 65535)

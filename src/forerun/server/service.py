@@ -1,6 +1,7 @@
 """The interface between the routes and the engine, and its single-engine implementation."""
 
 import asyncio
+import logging
 import time
 from dataclasses import replace
 from functools import cached_property
@@ -10,20 +11,25 @@ from prometheus_client.core import Metric
 
 from forerun.config import DrafterSpecs, EngineConfig
 from forerun.engine.async_driver import AsyncDriver
+from forerun.errors import ModelError
+from forerun.learning.learning_loop import LearningLoop, student_of
 from forerun.runtime.catalogue import ModelInfo, describe
 from forerun.runtime.memory_plan import MakeRoom
 from forerun.runtime.placement import place_target
 from forerun.runtime.runtime import load_runtime
 from forerun.sampling.params import with_defaults
 from forerun.server.admin import Admin
+from forerun.server.apis.api_errors import ApiError
 from forerun.server.apis.response_store import Responses, ResponseStore
 from forerun.server.apis.wire_format import ServedModel
 from forerun.server.http.scopes import Caller
-from forerun.server.metrics import Metrics
+from forerun.server.metrics import Metrics, learning_metrics
 from forerun.server.preparation import Preparation, new_workers
 from forerun.server.reply import CancellableResponse, EngineParts, Reply
 from forerun.server.server_config import ServerConfig
 from forerun.system.workers import Workers
+
+_log = logging.getLogger("forerun")
 
 
 class Service(Protocol):
@@ -56,6 +62,10 @@ class Service(Protocol):
 
     def check_room(self) -> None:
         """May raise `QueueFull`, to refuse a request before its body is read."""
+        return
+
+    def set_busy(self, busy: bool) -> None:
+        """Hears, as each request comes and goes, whether the server has any, for any model."""
         return
 
     def reply(self, path: str, body: bytes, caller: Caller) -> CancellableResponse:
@@ -122,12 +132,17 @@ class LocalService(Service):
         self._metrics = Metrics(self._driver.engine, runtime.pools)
         self._own_store = ResponseStore()
         self._store = store or self._own_store
-        self._admin = Admin(runtime, self._driver)
+        self._admin = Admin(runtime, self._driver, may_download=not child)
         self.description = runtime.target.description
         name = options.served_name or runtime.model.name
         context, has_drafter = runtime.target.context, bool(runtime.drafters.specs)
         self.card = model_card(name, context, has_drafter, bool(runtime.model.pooling))
         self._preparation.warm_up(self._served(), for_grammars=not child)
+        self._learning: LearningLoop | None = None
+        if config.learns and child and not student_of(runtime):  # the other models may have one
+            _log.warning("%s has no draft model that --learn could train", name)
+        elif config.learns:
+            self._learning = LearningLoop(runtime, options.learning, self._swap_in_learnt)
 
     @cached_property
     def info(self) -> ModelInfo:  # type: ignore[override]
@@ -141,13 +156,24 @@ class LocalService(Service):
         self._driver.run()
 
     def stop(self) -> None:
+        self.stop_learning()
         self._driver.stop()
+
+    def stop_learning(self) -> None:
+        if self._learning:
+            self._learning.stop()
+
+    def set_busy(self, busy: bool) -> None:
+        if self._learning:
+            self._learning.set_busy(busy)
 
     def check_room(self) -> None:
         self._driver.check_room(1)
 
     def reply(self, path: str, body: bytes, caller: Caller) -> Reply:
-        parts = EngineParts(self._preparation, self._driver, self._metrics, self._store)
+        parts = EngineParts(
+            self._preparation, self._driver, self._metrics, self._store, self._learning
+        )
         uses_disk = caller.is_local or self._runtime.config.disk_cache != "auto"
         served = self._served()._replace(caller=caller.digest, uses_disk=uses_disk)
         return Reply(path, body, served, parts)
@@ -156,14 +182,21 @@ class LocalService(Service):
         return self._own_store.response(id, delete)
 
     async def metrics(self) -> list[Metric]:
-        return list(self._metrics.registry.collect())
+        learning = learning_metrics(self._learning.status()) if self._learning else []
+        return [*self._metrics.registry.collect(), *learning]
 
     async def drafter(self) -> dict[str, Any]:
-        return self._admin.status()
+        return self._admin.status() | {"learning": self._learning and self._learning.status()}
 
     async def swap(self, specs: DrafterSpecs) -> None:
         await self._admin.replace(specs)
         self.card["has_drafter"] = bool(self._runtime.drafters.specs)
+
+    def _swap_in_learnt(self, specs: DrafterSpecs) -> None:
+        try:
+            self._admin.start_replacing(specs).result()
+        except ApiError as error:
+            raise ModelError(str(error)) from None
 
     def _served(self) -> ServedModel:
         has_drafter = bool(self._runtime.drafters.specs)

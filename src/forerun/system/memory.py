@@ -1,6 +1,8 @@
 """How much memory this process may still use, and large allocations that start out empty."""
 
 import contextlib
+import ctypes
+import gc
 import mmap
 import resource
 import sys
@@ -53,3 +55,10 @@ class Memory:
 def map_file(descriptor: int) -> MappedFile:
     """Maps a whole file for reading. The mapping outlives the descriptor."""
     return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+
+
+def release_freed_memory() -> None:
+    """Collects garbage, and returns the heap's free pages to the system, which glibc would keep."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -180,7 +180,9 @@ def import_answers(
         if question.number not in done:
             if not may_continue():
                 continue
-            data.training.add(question.number, _example_from_answer(question))
+            data.training.add(
+                question.number, example_from_answer(question.tokens, question.answer)
+            )
         taken, tokens = taken + 1, tokens + len(question.answer)
     if given:
         more = "; more --minutes would use more" * (taken < given)
@@ -188,11 +190,11 @@ def import_answers(
     return tokens, itertools.chain([question], questions)
 
 
-def _example_from_answer(question: Question) -> Example:
-    start, answer = len(question.tokens), torch.tensor(question.answer)
+def example_from_answer(prompt: Sequence[int], answer_tokens: Sequence[int]) -> Example:
+    start, answer = len(prompt), torch.tensor(answer_tokens)
     padding = 0, LABEL_TOP_K - 1
     return Example(
-        tokens=torch.cat([torch.tensor(question.tokens), answer]),
+        tokens=torch.cat([torch.tensor(prompt), answer]),
         prompt_length=torch.tensor(start),
         positions=torch.arange(len(answer)) + start - 1,
         choices=torch.nn.functional.pad(answer[:, None].int(), padding),

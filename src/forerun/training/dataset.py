@@ -1,5 +1,6 @@
 """Training data on disk: the target's answers, labels and hidden states, a file per answer."""
 
+import random
 from typing import NamedTuple
 
 import torch
@@ -48,6 +49,16 @@ class Dataset:
 
     def __getitem__(self, index: int) -> Example:
         return Example(**self._workspace.read_tensors(self._paths[index]))
+
+    def include(self, other: "Dataset", labels: int) -> None:
+        """Takes in a random sample of another's examples, until they have so many labels."""
+        for index in random.sample(range(len(other)), len(other)):
+            if labels <= 0:
+                break
+            self._paths.append(other._paths[index])
+            self.numbers.append(other.numbers[index])
+            self.labels.append(other.labels[index])
+            labels -= other.labels[index]
 
     def add(self, number: int, example: Example) -> None:
         labels = len(example.positions)

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -122,7 +122,9 @@ def _prompt_tokens(runtime: Runtime, entry: PromptEntry) -> tuple[int, ...]:
         raise InputError(f"{entry.location}: {error}") from None
 
 
-def invented_questions(runtime: Runtime) -> Iterator[Question]:
+def invented_questions(
+    runtime: Runtime, is_held_out: Callable[[int], bool] = _is_held_out
+) -> Iterator[Question]:
     """Yields questions whose prompts the target writes, by continuing its template's user turn."""
     tokenizer = runtime.model.tokenizer
     template, (before, after) = (
@@ -134,7 +136,7 @@ def invented_questions(runtime: Runtime) -> Iterator[Question]:
     for number in itertools.count():
         words = random.Random(number).choice(_PROMPT_STARTERS)
         prefix = tokenizer.encode(before + words, add_special_tokens=not template) or blank
-        held_out = _is_held_out(number)
+        held_out = is_held_out(number)
         answer = _GREEDY if held_out else replace(_SAMPLED, seed=number)
         follow_up = Question(number, held_out, closing, answer)
         yield Question(number, held_out, prefix, replace(_INVENTING, seed=number), follow_up)

@@ -22,6 +22,7 @@ from forerun.prompt_files.prompt_entries import PromptEntry
 from forerun.runtime.drafters.drafter_set import check_drafters
 from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.loaders.native_loaders import NativeLoader
+from forerun.runtime.memory_plan import TRAINING_BYTES_PER_WEIGHT
 from forerun.runtime.model import Model
 from forerun.runtime.provenance import Provenance, tokenizer_fingerprint, weights_fingerprint
 from forerun.runtime.runtime import Runtime
@@ -50,7 +51,6 @@ _ROUNDING_SHARE = 0.025  # of the run's time, kept for rounding to q4
 _MAX_ROUNDING_SECONDS = 120
 _RUN_SECONDS_PER_CALIBRATION_BATCH = 120  # a longer run calibrates its rounding on more text
 _MAX_CALIBRATION_BATCHES = 64
-_MEMORY_BYTES_PER_WEIGHT = 16  # the weight, its gradient and two moments
 # An old and a new copy of the weights and moments, and of the drafter itself.
 _DISK_BYTES_PER_WEIGHT = 28
 # Pads the estimate of the data's size: prefill is faster than decoding, and speed drifts.
@@ -167,7 +167,7 @@ class TrainingRun:
         return HeadLearner(runtime)
 
     def _check_memory(self, learner: Learner) -> None:
-        need, free = _MEMORY_BYTES_PER_WEIGHT * learner.weights, devices.free_memory(self._device)
+        need, free = TRAINING_BYTES_PER_WEIGHT * learner.weights, devices.free_memory(self._device)
         if need > min(free, self._job.config.memory or free):
             raise ResourceError(
                 f"training this drafter needs {format_size(need)} of memory on {self._device}, "

@@ -47,9 +47,10 @@ class Trainer:
         workspace: Workspace,
         device: torch.device,
         publish: Callable[[float], None],
+        can_resume: bool = True,
     ) -> None:
         self._learner, self._data, self._workspace = learner, data, workspace
-        self._publish = publish
+        self._publish, self._can_resume = publish, can_resume
         torch.manual_seed(0)
         self._optimiser = learner.start(data.training, device)
         self._peak_rates = [
@@ -142,6 +143,8 @@ class Trainer:
         if acceptance >= self.best_acceptance:
             self.best_acceptance = acceptance
             self._publish(acceptance)
+        if not self._can_resume:
+            return
         tensors = {f"weights.{name}": weights for name, weights in self._tuned.items()}
         for name, weights in self._tuned.items():
             moments = self._optimiser.state[weights]

@@ -1,20 +1,20 @@
 """Races a new drafter against the user's current drafters, on held-out prompts."""
 
 import dataclasses
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from forerun.bench.comparison import total
-from forerun.bench.race import race
+from forerun.bench.race import TimedEngine, interleave
 from forerun.config import DrafterSpecs, EngineConfig
 from forerun.engine.results import Stats
 from forerun.runtime.loaders.base import TargetLoader
+from forerun.runtime.provenance import MIN_GAIN
 from forerun.runtime.runtime import Runtime
 from forerun.sampling.params import SamplingParams
 
 _PARAMS = SamplingParams(max_tokens=64, seed=0)
-# A smaller gain is lost in a machine's noise.
-_MIN_GAIN = 1.03
 
 
 class Verdict(NamedTuple):
@@ -30,8 +30,8 @@ class Verdict(NamedTuple):
     @property
     def better(self) -> bool:
         # Without accepted draft tokens, any gain is the machine's noise.
-        accepts_drafts = self.after.tokens_per_pass > _MIN_GAIN
-        return accepts_drafts and self.speedup(self.after) > _MIN_GAIN * max(
+        accepts_drafts = self.after.tokens_per_pass > MIN_GAIN
+        return accepts_drafts and self.speedup(self.after) > MIN_GAIN * max(
             self.speedup(self.before), 1
         )
 
@@ -46,23 +46,35 @@ def compare(
     prompts: Sequence[Sequence[int]],
     seconds_left: Callable[[], float],
 ) -> Verdict:
-    """Races plain decoding and both sides on as many prompts as time allows, and at least one."""
+    """Races plain decoding and both sides."""
     drafters = tuple(dict.fromkeys([*sides[0], *sides[1]]))
     runtime = Runtime(target, dataclasses.replace(config, drafters=drafters))
-    engines = [runtime.engine(specs) for specs in ((), *sides)]
+    raced, (plain, before, after) = race_drafters(runtime, [(), *sides], prompts, seconds_left)
+    baseline = " + ".join(runtime.drafters.labels(sides[0]))
+    rivals = [loader.spec.name for loader in runtime.drafters.loaders(sides[0]) if loader.weights]
+    return Verdict(baseline, raced, plain, before, after, rivals[0] if len(rivals) == 1 else "")
+
+
+def race_drafters(
+    runtime: Runtime,
+    sides: Sequence[DrafterSpecs],
+    prompts: Sequence[Sequence[int]],
+    seconds_left: Callable[[], float],
+    clock: Callable[[], float] = time.perf_counter,
+) -> tuple[int, list[Stats]]:
+    """Races on as many prompts as time allows, at least one. Returns how many, and the totals."""
+    engines = [runtime.engine(specs) for specs in sides]
     rounds: list[list[Stats]] = []
     longest = 0.0
     for prompt in prompts:
         left = seconds_left()
         if rounds and left < longest:
             break
-        requests = [runtime.chat.request(prompt, _PARAMS) for _ in engines]
-        race(list(zip(engines, requests, strict=True)))
-        rounds.append([request.stats for request in requests])
+        timed = [
+            TimedEngine(engine, [runtime.chat.request(prompt, _PARAMS)], clock=clock)
+            for engine in engines
+        ]
+        interleave(timed)
+        rounds.append([side.requests[0].stats for side in timed])
         longest = max(longest, left - seconds_left())
-    baseline = " + ".join(runtime.drafters.labels(sides[0]))
-    rivals = [loader.spec.name for loader in runtime.drafters.loaders(sides[0]) if loader.weights]
-    plain, before, after = map(total, zip(*rounds, strict=True))
-    return Verdict(
-        baseline, len(rounds), plain, before, after, rivals[0] if len(rivals) == 1 else ""
-    )
+    return len(rounds), list(map(total, zip(*rounds, strict=True)))

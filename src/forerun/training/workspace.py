@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +33,23 @@ _IGNORED_NAMES = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 class Workspace:
     """A run's folder and clock. An earlier run is resumed only if it had the same `recipe`."""
 
-    def __init__(self, folder: Path, recipe: Mapping[str, str], started: float) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        recipe: Mapping[str, str],
+        started: float,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self.folder, self.work = folder, folder / _WORK_FOLDER
         self.learning_rate_scale = 1.0  # halved whenever the run diverges
-        self._recipe, self._started = recipe, started
+        self._recipe, self._started, self._clock = recipe, started, clock
         self._earlier_seconds = 0.0
         self.resumed = self._resume_or_check_empty()
 
     @property
     def seconds(self) -> float:
         """The time spent on this drafter, including that of the runs that this one resumes."""
-        return self._earlier_seconds + time.monotonic() - self._started
+        return self._earlier_seconds + self._clock() - self._started
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

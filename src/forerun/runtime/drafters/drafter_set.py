@@ -21,12 +21,17 @@ from forerun.config import (
 from forerun.errors import ModelError, ResourceError
 from forerun.runtime.drafters.base import Candidate, DrafterLoader
 from forerun.runtime.drafters.kinds import KINDS
+from forerun.runtime.drafters.measurements import Measurements
 from forerun.runtime.drafters.offers import Offer, announcement, offers_for
 from forerun.runtime.loaders.base import MemoryPlan, ModelLoader, TargetLoader
+from forerun.runtime.memory_plan import NoRoomToLearn
 from forerun.runtime.model import open_checkpoint
 from forerun.speculation.draft import TARGET
+from forerun.speculation.speculator import Speculator
 
 _Planner: TypeAlias = Callable[[Sequence[ModelLoader]], MemoryPlan]
+
+_TALLY_EVERY = 4  # guesses: a paused drafter makes few in a run
 
 _log = logging.getLogger("forerun")
 
@@ -53,7 +58,7 @@ class DrafterSet:
     """The drafters of one target. Making it resolves those that were named, and reads no weights.
 
     What `auto` adds to lookup is optional: if an offer fails at any step, the next one is taken.
-    With `all_offers` the others are loaded too, and `contestants` names each.
+    Without `measurements` the others are loaded too, and `contestants` names each.
     """
 
     def __init__(
@@ -61,10 +66,12 @@ class DrafterSet:
         specs: DrafterSpecs,
         target: TargetLoader,
         config: EngineConfig,
-        all_offers: bool = False,
+        measurements: Measurements | None,
     ) -> None:
         self.specs = self.contestants = specs if can_draft(target, config) else ()
-        self._target, self._config, self._all_offers = target, config, all_offers
+        self._target, self._config, self._measurements = target, config, measurements
+        self._chosen: tuple[Offer, DrafterLoader] | None = None  # by `auto`
+        self._tallied = 0, 0  # its right guesses, and all its guesses
         self._distinct: dict[Hashable, DrafterLoader] = {}
         self._of_spec = {
             spec: [self._deduplicated(resolve(spec, target, config))] for spec in self.specs
@@ -76,20 +83,24 @@ class DrafterSet:
         if AUTO not in self.specs:
             return plan
         offers, [lookup] = offers_for(self._target), self._of_spec[AUTO]
+        offers = self._measurements.applied_to(offers) if self._measurements else offers
         taken: dict[DrafterSpec, list[DrafterLoader]] = {}
         for rank, offer in enumerate(offers, 1):
             try:
                 drafter, plan = self._take(offer, offers[rank:], planner, pool)
+            except NoRoomToLearn:
+                raise
             except (ModelError, ResourceError) as error:
                 _log.warning("going on without %s: %s", offer.name, error)
                 continue
             if not taken:
                 self._of_spec[AUTO].append(drafter)
+                self._chosen = offer, drafter
             taken[DrafterSpec(DrafterKind.AUTO, offer.name)] = [lookup, drafter]
             self._of_spec |= taken
-            if not self._all_offers:
+            if self._measurements:
                 break
-        if taken and self._all_offers:
+        if taken and not self._measurements:
             self._of_spec[LOOKUP] = [lookup]
             others = (spec for spec in self.specs if spec not in (AUTO, LOOKUP))
             self.contestants = (*taken, LOOKUP, *others)
@@ -101,6 +112,27 @@ class DrafterSet:
                 one.backend = one.weights.load(plan, pool, target)
             if one.provenance:
                 one.provenance.warn_if_stale(self._target.model, one.spec.name)
+
+    def fails_trial(self, speculator: Speculator) -> bool:
+        """Tallies the guesses of `auto`'s choice. True, once, if it is far worse than expected."""
+        measurements = self._measurements
+        if not (measurements and self._chosen and measurements.is_on_trial(self._chosen[0])):
+            return False
+        (offer, drafter), (hits, guesses) = self._chosen, self._tallied
+        monitor = speculator.monitors().get(self.name(drafter))
+        if not monitor or monitor.checks < guesses + _TALLY_EVERY:
+            return False
+        measurements.add_to_tally(offer, monitor.hits - hits, monitor.checks - guesses)
+        self._tallied = monitor.hits, monitor.checks
+        if not measurements.is_poor(offer):
+            return False
+        _log.warning(
+            "%s has guessed right %d times in %d, where %.0f%% was expected, so the next candidate "
+            "takes its place; forerun check tries it again",
+            *(offer.name, *measurements.tally(offer), 100 * offer.acceptance),
+        )
+        self._chosen = None
+        return True
 
     def loaders(self, specs: DrafterSpecs | None = None) -> list[DrafterLoader]:
         """The loaders of all specs, or of some. A drafter that was named twice comes once."""
@@ -137,14 +169,16 @@ class DrafterSet:
     ) -> tuple[DrafterLoader, MemoryPlan]:
         """Plans memory for an offer, announces it and loads it, unless it is in the set."""
         spec = DrafterSpec(offer.kind, offer.name)
+        # Opening a drafter may fetch it. A program that uses the library sees only warnings.
+        if downloads := offer.download():
+            _log.warning("%s", announcement(offer, others))
         drafter = resolve(spec, self._target, self._config)
         if named := self._distinct.get(_key(drafter)):
             return named, planner(self._weight_loaders())
         assert drafter.weights
         plan = planner([*self._weight_loaders(), drafter.weights])
-        # A program that uses the library sees only warnings.
-        level = logging.WARNING if offer.download() else logging.INFO
-        _log.log(level, "%s", announcement(offer, others))
+        if not downloads:
+            _log.info("%s", announcement(offer, others))
         drafter.prepare(plan, pool)
         return self._deduplicated(drafter), plan
 

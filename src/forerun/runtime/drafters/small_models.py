@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from forerun.models.spec import ModelSpec
 from forerun.runtime.model import Model
 
 
@@ -66,19 +65,3 @@ SMALL_MODELS = [
         "google/gemma-3-270m",
     ),
 ]
-
-# Gemma 4's assistants and their parameters, by the width and the layers of the model.
-_ASSISTANTS = {
-    (1536, 35): ("E2B", 78e6),
-    (2560, 42): ("E4B", 79e6),
-    (3840, 48): ("12B", 420e6),
-    (2816, 30): ("26B-A4B", 420e6),
-    (5376, 60): ("31B", 470e6),
-}
-
-
-def assistant_of(target: ModelSpec) -> tuple[str, float] | None:
-    found = _ASSISTANTS.get((target.hidden, len(target.layers)))
-    if not found or not target.family.name.startswith("gemma4"):
-        return None
-    return f"google/gemma-4-{found[0]}-it-assistant", found[1]

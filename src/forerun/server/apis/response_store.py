@@ -18,6 +18,7 @@ class StoredResponse(NamedTuple):
     id: str
     history: bytes  # the items before its output, as JSON
     response: bytes  # the JSON that the client received
+    salt: str | None = None  # its `cache_salt`, which a request that continues it inherits
 
     @property
     def size(self) -> int:

@@ -47,6 +47,8 @@ class ModelProcess:
         self._loop = asyncio.get_running_loop()
         self._channel = Channel(*await asyncio.open_connection(sock=connection), self)
         await self._channel.closed
+        if hasattr(self, "_service"):
+            self._service.stop_learning()
         finish_writing()
         os._exit(0)
 
@@ -79,6 +81,9 @@ class ModelProcess:
                 await self._channel.call("deliver", number, message)
 
         await self._service.reply(path, body, caller).send_to(send)
+
+    async def set_busy(self, busy: bool) -> None:
+        self._service.set_busy(busy)
 
     async def service(self, method: str, *arguments: object) -> Any:
         return await getattr(self._service, method)(*arguments)

@@ -141,7 +141,7 @@ class OnDemandService(Service):
         self.share = self.mapped = 0  # bytes: all that it was planned to take, and its mapped files
         self.active = self._waiting = 0  # requests
         self.last_used = 0.0
-        self.is_warm = False
+        self.is_warm = self._server_is_busy = False
         self._keep_seconds: float | None = None
         self.is_leaving = False  # new requests wait, so that it becomes idle
         self._loading: asyncio.Task[None] | None = None
@@ -189,6 +189,11 @@ class OnDemandService(Service):
         if self._waiting >= self._options.max_running + self._options.max_waiting:
             raise QueueFull
 
+    def set_busy(self, busy: bool) -> None:
+        self._server_is_busy = busy
+        if self.child and self._config.learns:
+            self.child.channel.notify("set_busy", busy)
+
     def reply(self, path: str, body: bytes, caller: Caller) -> Relay:
         async def forward(send: Send) -> None:
             async with self._using() as child:
@@ -208,7 +213,7 @@ class OnDemandService(Service):
         if self.child:
             return dict(await self.child.channel.call("service", "drafter"))
         draft = drafter_names(self._config.drafters)
-        return {"draft": draft, "drafters": [], "loading": None, "swaps": 0}
+        return {"draft": draft, "drafters": [], "loading": None, "swaps": 0, "learning": None}
 
     async def swap(self, specs: DrafterSpecs) -> None:
         async with self._using() as child:
@@ -254,6 +259,7 @@ class OnDemandService(Service):
                 await child.stop()
                 raise
             self.child, self.last_used, self.is_warm = child, time.monotonic(), False
+            self.set_busy(self._server_is_busy)
             self._watching = asyncio.create_task(self._watch(child))
             seconds = self.last_used - started
             _log.info("loaded %s, %s, in %.1f s", self.card["id"], self.description, seconds)

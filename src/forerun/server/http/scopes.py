@@ -8,6 +8,7 @@ from typing import NamedTuple
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
+_UNSALTED = "caller "
 _FORWARDED = ("forwarded", "x-forwarded-for", "x-real-ip", "cf-connecting-ip")
 # Some proxies add the caller's port, which changes with each connection.
 _PORT = re.compile(r"(?<=\]):\d+|(?<=\.\d):\d+|(?<=\.\d\d):\d+|(?<=\.\d\d\d):\d+")
@@ -47,7 +48,12 @@ def scope_of(salt: str | None, caller: str, *users: object) -> str:
     """Returns the engine's cache salt. No salt from a client can name a caller's own scope."""
     if salt:
         return _digest(salt)
-    return _digest(caller, [_SESSION.sub("", str(user or "")) for user in users])
+    return _UNSALTED + _digest(caller, [_SESSION.sub("", str(user or "")) for user in users])
+
+
+def is_unsalted(scope: object) -> bool:
+    """Whether a request's scope is its caller's own: it has no salt, and may be cached."""
+    return isinstance(scope, str) and scope.startswith(_UNSALTED)
 
 
 def _digest(*parts: object) -> str:

@@ -138,6 +138,7 @@ class ReplicatedService(Service):
             "drafters": [{**d, "replica": r["replica"]} for r in replicas for d in r["drafters"]],
             "loading": None if self._loading is None else drafter_names(self._loading),
             "swaps": self._swaps,
+            "learning": None,
             "replicas": [{key: r[key] for key in ("replica", "pid", "draft")} for r in replicas],
         }
 

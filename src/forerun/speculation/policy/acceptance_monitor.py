@@ -19,7 +19,7 @@ class AcceptanceMonitor:
     def __init__(self, trained: float | None = None) -> None:
         self.trained = trained
         self.degraded = False
-        self.checks = 0
+        self.checks = self.hits = 0
         self._hits: deque[bool] = deque(maxlen=_RECENT_CHECKS)
 
     @property
@@ -29,6 +29,7 @@ class AcceptanceMonitor:
     def note(self, hit: bool) -> None:
         self._hits.append(hit)
         self.checks += 1
+        self.hits += hit
         if self.trained and self.checks >= _MIN_CHECKS:
             share = _RECOVERED_FROM if self.degraded else _DEGRADED_BELOW
             self.degraded = (self.recent or 0) < share * self.trained

@@ -39,7 +39,11 @@ def parse(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody |
     body.check_drafter(served)
     if served.recalled is None and (ids := referenced_responses(body)):
         return RecallNeeded(ids, body.previous_response_id)
-    items, reader = all_items(body, served.recalled or {}), ContentReader()
+    recalled = served.recalled or {}
+    body.cache_salt = body.cache_salt or max(
+        (one.salt or "" for one in recalled.values()), default=""
+    )
+    items, reader = all_items(body, recalled), ContentReader()
     query, names = _query(chat, body, items, served, reader)
     checked = chat.check(query, blame_on(_FIELDS))
     if "store" not in body.model_fields_set:
@@ -50,6 +54,7 @@ def parse(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody |
         names=names,
         summarises=body.reasoning.summary not in (None, "none"),
         history=as_history(items) if body.store else None,
+        salt=body.cache_salt if body.cache_prompt else secrets.token_hex(16),
     )
     ignored = _ignored_fields(chat, body) + sorted(reader.omitted)
     make_writer = partial(ResponseWriter, plan)

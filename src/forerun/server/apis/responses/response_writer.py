@@ -27,6 +27,7 @@ class ResponsePlan(NamedTuple):
     names: Mapping[str, ToolName]
     summarises: bool  # the reasoning comes as a summary, which is all that some clients show
     history: bytes | None  # the input items as JSON, or None if the response is not stored
+    salt: str | None
 
 
 class _ItemFormat(NamedTuple):
@@ -100,7 +101,7 @@ class ResponseWriter(ReplyWriter):
         return (
             None
             if plan.history is None
-            else StoredResponse(plan.id, plan.history, b"".join(self.whole()))
+            else StoredResponse(plan.id, plan.history, b"".join(self.whole()), plan.salt)
         )
 
     @property
