@@ -8,7 +8,7 @@ import urllib.request
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from forerun import Completion, SamplingParams
 from forerun.backends.native.native_backend import NativeBackend
@@ -29,12 +29,14 @@ _WITHOUT_THINKING = SamplingParams(chat_template_kwargs={"enable_thinking": Fals
 
 
 @contextlib.contextmanager
-def listening(command: list[str]) -> Iterator[tuple[str, int]]:
+def listening(
+    command: list[str], log: IO[str] | int = subprocess.DEVNULL
+) -> Iterator[tuple[str, int]]:
     """Runs a server that takes --port, and yields its address and process id once it is healthy."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     address, command = f"http://127.0.0.1:{port}", [*command, "--port", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=log) as process:
         try:
             _await_health(address, process)
             yield address, process.pid
