@@ -130,7 +130,7 @@ def pack(outputs, first, rows, size):
         (lambda: model(kv_memory=np.zeros(64, np.uint8)), "smaller than one page"),
         (lambda: model(kernels="abacus"), "no kernels named"),
         (lambda: model().forward([]), "at least one"),
-        (lambda: model().forward(ONE_ROW, taps=[2]), "outside the layers"),
+        (lambda: model().forward(ONE_ROW, taps=[3]), "outside the layers"),
         (lambda: model().forward(ONE_ROW, states=np.zeros((1, 8), np.float32)), "needs a state"),
         (lambda: model().forward(ONE_ROW, scored=[0, 0]), "must ascend"),
         (lambda: model().forward(ONE_ROW, scored=[1]), "must ascend"),

@@ -18,9 +18,7 @@ from forerun.utils.progress import printable
 from forerun.utils.sizes import format_size
 from forerun.weights.packed.packed_models import packed_models
 
-cache = typer.Typer(
-    help="List and remove packed models, kept prompts, and what serve --learn has stored."
-)
+cache = typer.Typer(help="List and remove packed models, prompts and what was learnt.")
 
 
 @cache.callback(invoke_without_command=True)
@@ -31,7 +29,7 @@ def _list_by_default(context: typer.Context) -> None:
 
 @cache.command("list")
 def show() -> None:
-    """List the packed models, the prompts that are kept, and what serve --learn has stored."""
+    """List the packed models, kept prompts and what was learnt."""
     models, prompts = packed_models(), sizes_by_model(prefix_folder())
     rows = [
         [
