@@ -72,6 +72,10 @@ def interleave(sides: Sequence[TimedEngine]) -> None:
             min(running, key=lambda side: side.progress).step()
 
 
-def race(runners: Sequence[tuple[Engine, Request]], remembers: bool = False) -> None:
+def race(
+    runners: Sequence[tuple[Engine, Request]],
+    remembers: bool = False,
+    clock: Callable[[], float] = time.perf_counter,
+) -> None:
     """Runs each request on its own engine, interleaved."""
-    interleave([TimedEngine(engine, [request], remembers=remembers) for engine, request in runners])
+    interleave([TimedEngine(engine, [request], 1, remembers, clock) for engine, request in runners])

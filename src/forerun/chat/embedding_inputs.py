@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from forerun.chat.templates.encoder import ChatEncoder
 from forerun.errors import InputError, PromptTooLong
+from forerun.kv.prefix_cache import common_length
 from forerun.models.pooling import Pooling
 from forerun.utils.checks import check_text
 
@@ -40,7 +41,4 @@ def embedding_tokens(
 
 
 def _common_end(first: list[int], second: list[int]) -> list[int]:
-    size = 0
-    while size < min(len(first), len(second)) and first[-1 - size] == second[-1 - size]:
-        size += 1
-    return first[len(first) - size :]
+    return first[len(first) - common_length(first[::-1], second[::-1]) :]

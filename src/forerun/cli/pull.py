@@ -1,6 +1,5 @@
 """`forerun pull`."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +14,7 @@ from forerun.utils.progress import printable, say
 from forerun.utils.sizes import format_size
 from forerun.weights.checkpoint import CONFIG, Checkpoint
 from forerun.weights.hub import hub_client
-from forerun.weights.hub.gguf_choice import models_among
+from forerun.weights.hub.gguf_choice import models_among, without_part
 from forerun.weights.hub.hub_names import hub_name
 from forerun.weights.location import locate_on_hub
 from forerun.weights.safetensors.folder import Folder
@@ -47,7 +46,7 @@ def _mended(model: str) -> Checkpoint:
     """Opens a model, after fetching any of its downloaded files again that are damaged."""
     if named := hub_name(model):
         # Other quantisations may take minutes to check. A split file's parts share their stem.
-        stem = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", (named.file or "").lower())
+        stem = without_part((named.file or "").lower())
         hub_client.mend(named.repo, named.revision, lambda file: stem in file.lower())
         return open_checkpoint(locate_on_hub(named)._replace(is_online=True))
     return open_checkpoint(model)

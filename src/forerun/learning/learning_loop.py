@@ -89,8 +89,7 @@ class LearningLoop:
         self._only_run = FileLock(learning_root() / "lock", thread_local=False)  # on this machine
         self._failures, self._retry_at = 0, 0.0
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._loop, daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._loop, daemon=True).start()
 
     def keep(self, sequence: TokenSequence) -> None:
         if len(sequence.tokens) > sequence.prompt_length + 1:  # the first token is never guessed
@@ -202,12 +201,14 @@ class LearningLoop:
             return
         folder.tidy(self._state)
         budget = schedule.later_runs if self._state.runs else schedule.first_run
-        config = replace(config, memory=None, disk_cache="off", max_running=None, learns=False)
+        config = replace(
+            config, drafters=(), memory=None, disk_cache="off", max_running=None, learns=False
+        )
         _log.info(
             "learning from %d new tokens, until the next request",
             min(self._new_tokens, budget.tokens),
         )
-        run = RunProcess(RunPlan(replace(config, drafters=()), folder.path, self._state, budget))
+        run = RunProcess(RunPlan(config, folder.path, self._state, budget))
         with self._guard:
             self._run = run
             run.pause(not self._is_resting())

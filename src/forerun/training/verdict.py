@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from forerun.bench.comparison import total
-from forerun.bench.race import TimedEngine, interleave
+from forerun.bench.race import race
 from forerun.config import DrafterSpecs, EngineConfig
 from forerun.engine.results import Stats
 from forerun.runtime.loaders.base import TargetLoader
@@ -70,11 +70,8 @@ def race_drafters(
         left = seconds_left()
         if rounds and left < longest:
             break
-        timed = [
-            TimedEngine(engine, [runtime.chat.request(prompt, _PARAMS)], clock=clock)
-            for engine in engines
-        ]
-        interleave(timed)
-        rounds.append([side.requests[0].stats for side in timed])
+        requests = [runtime.chat.request(prompt, _PARAMS) for _ in engines]
+        race(list(zip(engines, requests, strict=True)), clock=clock)
+        rounds.append([request.stats for request in requests])
         longest = max(longest, left - seconds_left())
     return len(rounds), list(map(total, zip(*rounds, strict=True)))

@@ -36,11 +36,13 @@ def companions(model: Location) -> Iterator[tuple[str, int]]:
 
 def _best_of_each_kind(files: Iterable[str], model: str) -> list[str]:
     """A drafter's name, without its kind and quantisation, has to be the start of the model's."""
+    if _KIND.search(model):  # it is a drafter itself
+        return []
     order = (*_PREFERRED, "")
     best: dict[str, str] = {}
     for file in sorted(files, key=lambda f: (order.index(_preferred_tag(f)), f)):
         name = PurePosixPath(file).name
-        if name.endswith(".gguf") and (kind := _KIND.search(name)) and not _KIND.search(model):
+        if name.endswith(".gguf") and (kind := _KIND.search(name)):
             words = _words(_KIND.sub("", name))
             if words == _words(model)[: len(words)]:
                 best.setdefault(kind[0].lower(), file)

@@ -16,6 +16,7 @@ from forerun.engine.results import Chunk
 from forerun.server.apis.api_errors import ApiError, blame_on, invalid
 from forerun.server.apis.openai import bodies
 from forerun.server.apis.openai.constraints import requested_constraint
+from forerun.server.apis.openai.replies import data_event
 from forerun.server.apis.openai.translation import request_options, sampling_params
 from forerun.server.apis.timings import timings
 from forerun.server.apis.validation import JsonObject, read_json
@@ -73,7 +74,7 @@ def parse(chat: ChatProcessor, data: bytes, served: ServedModel) -> ParsedBody:
 
 
 def stream_error(error: ApiError) -> bytes:
-    return _event(error.body)
+    return data_event(error.body)
 
 
 class InfillWriter(ReplyWriter):
@@ -85,7 +86,7 @@ class InfillWriter(ReplyWriter):
         self._indent: int | None = None  # of the new line so far, while it is blank
 
     def progress(self, index: int, progress: PromptProgress) -> bytes:
-        return _event({"content": "", "stop": False, "prompt_progress": progress._asdict()})
+        return data_event({"content": "", "stop": False, "prompt_progress": progress._asdict()})
 
     def push(self, index: int, chunk: Chunk) -> bytes:
         if self.has_ended or self._limits.only_prefill:
@@ -93,10 +94,10 @@ class InfillWriter(ReplyWriter):
         self._text += (text := self._within_limits(chunk.text))
         if chunk.completion and chunk.completion.finish_reason == "stop" and not self.has_ended:
             self._stop_type = "word" if self._request.stop_string else "eos"
-        return _event({"index": 0, "content": text, "stop": False})
+        return data_event({"index": 0, "content": text, "stop": False})
 
     def stream_end(self) -> bytes:
-        return _event(self._final(""))
+        return data_event(self._final(""))
 
     def stream_error(self, error: ApiError) -> bytes:
         return stream_error(error)
@@ -135,7 +136,3 @@ class InfillWriter(ReplyWriter):
             "generation_settings": {"n_ctx": self._context},
             "timings": timings([stats]),
         }
-
-
-def _event(content: Json) -> bytes:
-    return f"data: {json.dumps(content)}\n\n".encode()

@@ -68,7 +68,7 @@ def text_reply_writer(
 
 
 def stream_error(error: ApiError) -> bytes:
-    return _event(error.body) + _DONE
+    return data_event(error.body) + _DONE
 
 
 class CompletionsWriter(ReplyWriter):
@@ -94,7 +94,7 @@ class CompletionsWriter(ReplyWriter):
     def progress(self, index: int, progress: PromptProgress) -> bytes:
         choice = {"index": index, "logprobs": None, "finish_reason": None}
         choices = [choice | self._writers[index].empty_piece]
-        return _event(
+        return data_event(
             self._common_fields | {"choices": choices, "prompt_progress": progress._asdict()}
         )
 
@@ -113,7 +113,7 @@ class CompletionsWriter(ReplyWriter):
         ]
         if chunk.completion:
             events[-1]["timings"] = timings([chunk.completion.stats])
-        return b"".join(map(_event, events))
+        return b"".join(map(data_event, events))
 
     def stream_end(self) -> bytes:
         if not self._style.streams_usage:
@@ -123,7 +123,7 @@ class CompletionsWriter(ReplyWriter):
             last["shared_passes"] = sum(
                 writer.request.stats.shared_passes for writer in self._writers
             )
-        return _event(last) + _DONE
+        return data_event(last) + _DONE
 
     def stream_error(self, error: ApiError) -> bytes:
         return stream_error(error)
@@ -157,5 +157,5 @@ class CompletionsWriter(ReplyWriter):
         }
 
 
-def _event(content: Json) -> bytes:
+def data_event(content: Json) -> bytes:
     return f"data: {json.dumps(content, separators=(',', ':'))}\n\n".encode()
