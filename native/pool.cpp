@@ -1,6 +1,8 @@
 #include "pool.h"
 
+#if !defined(_WIN32)
 #include <pthread.h>
+#endif
 
 #include <chrono>
 
@@ -36,7 +38,9 @@ int checked(int threads) {
 }
 
 std::atomic<int> forks{0};
+#if !defined(_WIN32)
 [[maybe_unused]] const int kCountingForks = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+#endif
 
 }  // namespace
 

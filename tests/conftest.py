@@ -6,13 +6,16 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+import without_torch
 from checkpoints import make_checkpoint
 from dialects import DIALECTS, make_speaker
 from families import ALL_FAMILIES
 from forerun.chat.templates.template_sandbox import hold_worker
 from forerun.system.gpu_drivers import may_have_gpu
 from special_models import make_coder, make_embedder
+from systems import skip_the_launcher
 
+skip_the_launcher()
 # Test files run side by side, and PyTorch's idle threads would spin against each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 if not may_have_gpu():
@@ -39,6 +42,11 @@ LONGEST_FIRST = [
     "server/",
     "backends/",
 ]
+
+
+def pytest_configure(config):
+    if not without_torch.HAS_TORCH:
+        config.pluginmanager.register(without_torch)
 
 
 def pytest_collection_modifyitems(items):

@@ -33,7 +33,7 @@ MODULES = {
 def imports():
     found = {name: set() for name in MODULES}
     for name, path in MODULES.items():
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.ImportFrom):
                 assert not node.level, f"{name} has a relative import"
                 paths = [f"{node.module}.{one.name}" for one in node.names]
@@ -75,7 +75,7 @@ SYSTEM_CALLS = "fork geteuid getuid kill open pread preadv register_at_fork sche
 
 
 def uses_of_the_system(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in ast.walk(ast.parse(path.read_bytes())):
         match node:
             case ast.Import(names=names):
                 yield from {one.name for one in names} & set(SYSTEM_MODULES.split())

@@ -172,7 +172,7 @@ def test_a_batch_with_one_schema_needs_one_process(llm, monkeypatch):
     monkeypatch.setattr(
         workers,
         "fork",
-        lambda task, warm, fork=workers.fork: forks.append(task) or fork(task, warm),
+        lambda task, warm, fork=workers.new: forks.append(task) or fork(task, warm),
     )
     answers = llm.generate(list(map(str, range(50))), SamplingParams(choice=["yes", "no"]))
     assert ({answer.text for answer in answers} <= {"yes", "no"}, len(forks)) == (True, 1)

@@ -4,6 +4,8 @@
 
 #include "convolution.h"
 
+#include "../elementary.h"
+
 namespace forerun {
 namespace {
 
@@ -87,9 +89,11 @@ class DeltaNet : public Mixer {
     next = std::copy_n(values_[row_index], weights_.value.outputs, next);
     for (int head = 0; head < heads_; ++head) {
       const float x = decays_[row_index][head] + weights_.decay_bias[head];
-      const float exponent = weights_.decay_scale[head] * (x > 20 ? x : std::log1p(std::exp(x)));
-      next[head] = 1 / (1 + std::exp(-rates_[row_index][head]));
-      next[heads_ + head] = exponent < -40 ? 0 : std::exp(exponent);  // subnormals are very slow
+      const float exponent =
+          weights_.decay_scale[head] * (x > 20 ? x : portable_log1p(portable_exp(x)));
+      next[head] = 1 / (1 + portable_exp(-rates_[row_index][head]));
+      next[heads_ + head] =
+          exponent < -40 ? 0 : portable_exp(exponent);  // subnormals are very slow
     }
   }
 

@@ -1,6 +1,6 @@
 #include "experts.h"
 
-#include <cmath>
+#include "../elementary.h"
 
 namespace forerun {
 namespace {
@@ -131,7 +131,7 @@ class Experts : public FeedForward {
       const Norm& norm = weights_.shared->residual_add.norm;
       if (!norm.empty()) work_.apply_norm(norm, shared_results_[row], spare);
       const float share =
-          weights_.shared_gate.outputs ? 1 / (1 + std::exp(-shared_scores_[row][0])) : 1;
+          weights_.shared_gate.outputs ? 1 / (1 + portable_exp(-shared_scores_[row][0])) : 1;
       add_scaled(norm.empty() ? shared_results_[row] : spare, share, hidden, sum);
     }
     work_.add_branch(row, weights_.residual_add);

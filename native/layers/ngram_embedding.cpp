@@ -5,6 +5,8 @@
 
 #include "../pack.h"
 
+#include "../elementary.h"
+
 namespace forerun {
 namespace {
 
@@ -93,7 +95,7 @@ void NgramEmbedding::gate(int row_index) {
         std::inner_product(keys + first, keys + first + hidden, queries + first, 0.0f) /
         std::sqrt(float(hidden));
     const float root = std::copysign(std::sqrt(std::max(std::abs(score), 1e-6f)), score);
-    const float share = 1 / (1 + std::exp(-root));
+    const float share = 1 / (1 + portable_exp(-root));
     for (int i = 0; i < hidden; ++i) gated[first + i] = share * values_[row_index][i];
   }
   add_scaled(gated, 1, width, streams);

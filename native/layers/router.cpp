@@ -1,12 +1,12 @@
 #include "router.h"
 
-#include <cmath>
+#include "../elementary.h"
 
 namespace forerun {
 
 void route(const Routing& routing, float* scores, int experts, Choice* choices) {
   if (routing.sigmoid) {
-    for (int i = 0; i < experts; ++i) scores[i] = 1 / (1 + std::exp(-scores[i]));
+    for (int i = 0; i < experts; ++i) scores[i] = 1 / (1 + portable_exp(-scores[i]));
   }
   // Insertion sort, best first. Even with NaN scores, the chosen experts are distinct.
   const int chosen = routing.chosen;
@@ -24,7 +24,7 @@ void route(const Routing& routing, float* scores, int experts, Choice* choices) 
             [](const Choice& a, const Choice& b) { return a.expert < b.expert; });
 
   const auto weight_of = [&](int expert) {
-    return routing.sigmoid ? scores[expert] : std::exp(scores[expert] - peak);
+    return routing.sigmoid ? scores[expert] : portable_exp(scores[expert] - peak);
   };
   float total = 0;
   if (routing.normalised) {

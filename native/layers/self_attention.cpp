@@ -1,8 +1,9 @@
 #include "self_attention.h"
 
 #include <algorithm>
-#include <cmath>
 #include <optional>
+
+#include "../elementary.h"
 
 namespace forerun {
 namespace {
@@ -202,7 +203,7 @@ class SelfAttention : public Mixer {
     work_.pool.run(stores + with_queries * work_.rows, [&](int task, int) {
       if (const int row = task - stores; row >= 0) {
         const int periods = work_.batch->rows[row].position / weights_.query_period;
-        const float growth = weights_.query_growth * std::log1p(float(periods));
+        const float growth = weights_.query_growth * portable_log1p(float(periods));
         for (int head = 0; head < kv_heads_ * group_; ++head) {
           finish_head(queries_[row] + head * query_stride_, weights_.query_norm, row,
                       weights_.score_scale * (1 + growth));

@@ -1,6 +1,6 @@
 #include "streams.h"
 
-#include <cmath>
+#include "../elementary.h"
 
 namespace forerun {
 
@@ -36,7 +36,7 @@ void StreamGate::read() {
     work_.kernels.activate({Activation::Kind::silu}, low_[row], ones_.data(), rank);
     work_.inputs.set_row(row, low_[row]);
     for (int stream = 0; stream < weights_.inject.outputs; ++stream) {
-      shares_[work_.origin(row)][stream] = 2 / (1 + std::exp(-scores_[row][stream] * part));
+      shares_[work_.origin(row)][stream] = 2 / (1 + portable_exp(-scores_[row][stream] * part));
     }
     std::fill_n(work_.normalised[row], hidden, 0.0f);
     std::fill_n(work_.residual[row], hidden, 0.0f);

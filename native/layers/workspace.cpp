@@ -1,15 +1,16 @@
 #include "workspace.h"
 
 #include <algorithm>
-#include <cmath>
+
+#include "../elementary.h"
 
 namespace forerun {
 
 void Rope::angles(int position, float* cos, float* sin) const {
   for (size_t pair = 0; pair < frequencies.size(); ++pair) {
     const float angle = float(position) * frequencies[pair];
-    cos[pair] = std::cos(angle) * magnitude;
-    sin[pair] = std::sin(angle) * magnitude;
+    cos[pair] = portable_cos(angle) * magnitude;
+    sin[pair] = portable_sin(angle) * magnitude;
   }
 }
 

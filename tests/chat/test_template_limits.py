@@ -10,6 +10,7 @@ from forerun.chat.templates import template_sandbox
 from forerun.chat.templates.template import ChatTemplate
 from forerun.errors import ModelError
 from real_templates import conversation, encoder_of, encoder_with
+from systems import not_on_windows
 
 QUESTION = conversation("u")[0]
 ECHO = "{{ messages[0].content }}"
@@ -60,6 +61,7 @@ def test_each_failure_is_named_and_harms_no_other_template(source, reason):
     assert ChatTemplate(ECHO, "another", {}).render(QUESTION) == QUESTION[0]["content"]
 
 
+@not_on_windows
 def test_threads_and_forked_children_each_get_their_own_prompt():
     def echoes(number):
         return template.render([{"role": "user", "content": str(number)}]) == str(number)

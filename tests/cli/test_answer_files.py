@@ -1,6 +1,5 @@
 """`forerun generate --input --output`."""
 
-import fcntl
 import json
 import shutil
 import subprocess
@@ -13,7 +12,9 @@ from checkpoints import edit_json
 from forerun import LLM, SamplingParams
 from forerun.cli.answer_file import AnswerFile
 from forerun.cli.app import run
+from forerun.system.file_access import try_to_lock
 from serving import PARROT
+from systems import WINDOWS, is_private
 from tools import OK
 from waiting import until
 
@@ -100,7 +101,7 @@ def test_a_file_of_other_work_is_left_alone(generate, files):
     assert_refused("line 1 answers another prompt", "--seed=5")
     assert_refused("line 1 is not an answer", "--output", files[0])
     with files[1].open() as held:
-        fcntl.flock(held, fcntl.LOCK_EX)
+        assert try_to_lock(held.fileno())
         assert_refused("another run")
     files[0].write_text("\n".join(PROMPTS[:50]))
     assert_refused("line 51 answers another prompt")
@@ -256,7 +257,7 @@ def test_failed_rows_are_tried_again(generate, files):
     files[1].chmod(0o600)
     status, err = generate()
     assert (status, "99 of 100" in err, texts(files[1])) == (0, True, whole)
-    assert files[1].stat().st_mode & 0o777 == 0o600
+    assert WINDOWS or is_private(files[1])
 
 
 def test_no_row_fails_with_the_grammars_worker(generate, files, monkeypatch):

@@ -3,15 +3,14 @@
 import contextlib
 import io
 import os
-import pty
 import re
-import resource
 import select
 import shutil
 import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from checkpoints import TEMPLATE
@@ -19,6 +18,7 @@ from forerun import LLM, SamplingParams
 from forerun.chat.processor import ChatProcessor
 from forerun.cli.app import run
 from serving import PARROT, user
+from systems import only_on_linux
 
 ESCAPES, ANSWERED = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]"), "tokens/s.*>"
 
@@ -105,7 +105,7 @@ class Terminal:
 
 @contextlib.contextmanager
 def terminal(folder, *flags, program=PARROT):
-    ours, theirs = pty.openpty()
+    ours, theirs = pytest.importorskip("pty").openpty()
     command = [sys.executable, *program, "chat", "--threads=1", *map(str, flags)]
     environment = os.environ | {"XDG_STATE_HOME": str(folder), "TERM": "xterm"}
     with subprocess.Popen(
@@ -132,6 +132,7 @@ def test_at_a_terminal_an_interrupt_ends_only_the_answer(roomy, tmp_path):
         screen.type("", ANSWERED)
 
 
+@only_on_linux  # whose variable moves the history
 def test_a_paste_is_one_message_and_is_found_again_in_a_later_chat(roomy, tmp_path):
     with terminal(tmp_path, "-m", roomy) as (screen, _):
         for paste in ('\x1b[200~"""a\r\r/new\rb\x1b[201~', "one\r\rtwo"):
@@ -163,9 +164,10 @@ def test_the_commands_of_other_programs(chat):
     assert (len(asked[1]), "there is no command /set x" in notes[1]) == (1, True)
 
 
+@only_on_linux
 def test_a_history_that_cannot_be_written_does_not_end_the_chat(roomy, tmp_path):
     with terminal(tmp_path, "-m", roomy) as (screen, process):
-        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (1, 1))
+        psutil.Process(process.pid).rlimit(psutil.RLIMIT_FSIZE, (1, 1))
         assert "are not kept for later chats" in screen.type(
             "Hello\r", "^(?=.*not kept).*" + ANSWERED
         )

@@ -22,6 +22,7 @@ from forerun.cli.statistics import statistics_line
 from forerun.cli.terminal import escape_controls
 from forerun.utils import progress
 from loaded import Loaded
+from systems import INTERRUPTIBLE, STOP, interrupt
 
 COMMAND = [sys.executable, "-m", "forerun", "generate"]
 
@@ -195,15 +196,15 @@ def start(*arguments):
         [*COMMAND, "Count.", "-m", SMALL, "--ignore-eos", *arguments],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        **INTERRUPTIBLE,
     )
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", sorted({signal.SIGINT, STOP}))
 def test_an_interrupt_while_packing_leaves_no_cache(cache, number):
     process = start("--precision=bf16")
     assert b"packing" in process.stderr.readline()
-    process.send_signal(number)
+    interrupt(process, number)
     assert process.communicate(timeout=20) == (b"", b"")
     assert process.returncode == 128 + number
     assert list(cache.glob("*.packed*")) == []
@@ -214,7 +215,7 @@ def test_stopping_a_stream_is_quiet(how):
     process = start()
     assert process.stdout.read(1)
     if how == "interrupt":
-        process.send_signal(signal.SIGINT)
+        interrupt(process, signal.SIGINT)
     else:
         process.stdout.close()
     assert process.wait(timeout=20) != 0

@@ -5,7 +5,6 @@ import errno
 import os
 import random
 import shutil
-import signal
 import sqlite3
 import subprocess
 import sys
@@ -24,6 +23,7 @@ from forerun.kv.disk.disk_store import prefix_folder
 from forerun.speculation import draft
 from heads import make_head
 from loaded import Loaded
+from systems import is_private
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -125,8 +125,7 @@ def test_the_command_finds_another_processs_prompt_and_says_once_where(roomy):
     assert [one.stderr.count(notice) for one in runs] == [1, 0]
     assert "--disk-cache off" in runs[0].stderr
     assert '"cached_tokens": 1088' in runs[1].stdout
-    modes = {path.stat().st_mode & 0o777 for path in prefix_folder().iterdir()}
-    assert (prefix_folder().stat().st_mode & 0o777, modes) == (0o700, {0o600})
+    assert all(map(is_private, [prefix_folder(), *prefix_folder().iterdir()]))
 
 
 def test_what_is_not_written(roomy):
@@ -242,12 +241,12 @@ def test_a_full_disk_costs_one_notice(roomy, monkeypatch, caplog, failing):
 
 
 KILLED = """
-import os, pathlib, signal, sys
+import os, pathlib
 from forerun import __main__
 
 def replace(path, target, real=pathlib.Path.replace):
     if "prefixes" in str(path) and len(os.listdir(path.parent)) > 10:
-        os.kill(os.getpid(), signal.SIGKILL)
+        os._exit(9)
     real(path, target)
 
 pathlib.Path.replace = replace
@@ -259,7 +258,7 @@ def test_a_kill_and_several_processes_lose_nothing(roomy):
     python, _, _, *arguments = command(roomy, "--draft=none")
     quietly = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     killed = subprocess.run([python, "-c", KILLED, *arguments], **quietly)
-    assert killed.returncode == -signal.SIGKILL
+    assert killed.returncode == 9
     assert any(path.suffix == entries.PARTIAL for path in stored())
     with contextlib.ExitStack() as stack:
         both = [

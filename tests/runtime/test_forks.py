@@ -11,7 +11,9 @@ import torch
 from forerun import LLM, Drafter, ForerunError, SamplingParams
 from forerun.backends.pytorch import forks
 from forerun.runtime.runtime import Runtime
+from systems import not_on_windows
 
+pytestmark = not_on_windows
 SHORT = SamplingParams(max_tokens=8)
 PROMPT = "Long enough for every step to be shared among the threads."
 

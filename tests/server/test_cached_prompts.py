@@ -1,12 +1,12 @@
 """What keeps a server from reading a prompt twice, and how it shows a reading."""
 
 import json
-import signal
 
 import pytest
 
 from forerun.kv.disk.disk_store import prefix_folder
 from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, serving, user
+from systems import interrupt
 
 LONG = "All work and no play. " * 50
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("add", "neg")]
@@ -42,7 +42,7 @@ def test_a_restart_keeps_only_this_machines_prompts_unless_asked(roomy, flags, o
                 usage_of(server, headers=headers, messages=user(f"{number}. {LONG}"))[1]
                 for number, headers in enumerate(callers)
             ]
-            server.process.send_signal(signal.SIGTERM)
+            interrupt(server.process)
             assert server.process.wait(30) == 0
     assert [count <= 32 for count in read] == [True] + [others] * 3
     assert len(list(prefix_folder().iterdir())) < 40 * (4 if others else 1)

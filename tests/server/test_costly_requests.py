@@ -3,9 +3,7 @@
 import asyncio
 import contextlib
 import json
-import os
 import shutil
-import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,18 +20,20 @@ from forerun.server.apis.endpoints import ENDPOINTS
 from forerun.server.apis.wire_format import ServedModel
 from forerun.server.preparation import Preparation, new_workers
 from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, serving, user
+from systems import WINDOWS, only_on_linux
 from tools import AS_OK, as_schema
 from waiting import until
 
 SHORT = {"messages": user("Hello"), "max_tokens": 2}
 LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 ENDLESS = "((a{1000}){1000}){1000}"
-FILES = 200
+FILES = 512 if WINDOWS else 200
 # The command, with few files, and with comments in a stream that a test need not wait for.
 PROGRAM = [
     "-c",
     f"import resource; resource.setrlimit(resource.RLIMIT_NOFILE, ({FILES}, {FILES}));"
-    "from forerun.server.http import event_stream; event_stream.KEEP_ALIVE_SECONDS = 0.1;"
+    * (not WINDOWS)
+    + "from forerun.server.http import event_stream; event_stream.KEEP_ALIVE_SECONDS = 0.1;"
     "from forerun import __main__; __main__.main()",
 ]
 
@@ -106,6 +106,7 @@ def test_a_body_is_parsed_in_another_process(server):
     assert process.memory_info().rss - before < 30 << 20  # its lists take 90 MB
 
 
+@only_on_linux
 def test_the_work_on_a_grammar_stops_when_its_client_leaves(server):
     server.chat(**SHORT)
     before = workers(server)
@@ -116,6 +117,7 @@ def test_the_work_on_a_grammar_stops_when_its_client_leaves(server):
     server.await_idle()
 
 
+@only_on_linux
 def test_a_grammar_that_stalls_or_dies_holds_up_nobody_else(server):
     alone = server.chat(response_format=AS_OK, seed=5).choices
     before = workers(server)
@@ -132,7 +134,7 @@ def test_a_grammar_that_stalls_or_dies_holds_up_nobody_else(server):
 
 
 def kill_itself(*_):
-    os.kill(os.getpid(), signal.SIGKILL)
+    psutil.Process().kill()
 
 
 def test_a_body_whose_worker_is_lost_may_be_sent_again(tiny):

@@ -1,7 +1,6 @@
 """Bad requests, bad clients, access, starting and stopping."""
 
 import json
-import signal
 import socket
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from hypothesis import strategies as st
 
 from forerun.server.apis.openai.bodies import ChatBody, CompletionBody
 from serving import CHAT, COMPLETIONS, serving, user
+from systems import STOP, interrupt
 from tools import as_schema
 from waiting import until
 
@@ -228,7 +228,7 @@ def test_sigterm_lets_running_and_waiting_requests_finish(roomy):
     with serving(roomy, "--max-running", 1) as server, ThreadPoolExecutor() as pool:
         reply = pool.submit(server.chat, **ENDLESS | {"n": 4, "max_tokens": 1500})
         until(lambda: server.metric("requests_waiting"))
-        server.process.send_signal(signal.SIGTERM)
+        interrupt(server.process)
         assert reply.result().usage.completion_tokens == 6000
         assert server.process.wait(10) == 0
 
@@ -236,10 +236,10 @@ def test_sigterm_lets_running_and_waiting_requests_finish(roomy):
 def test_a_second_signal_does_not_wait(roomy):
     with serving(roomy, "--max-running", 1) as server, server.send(CHAT, ENDLESS):
         until(lambda: server.metric("requests_running"))
-        server.process.send_signal(signal.SIGTERM)
+        interrupt(server.process)
         until(lambda: "finishing" in server.log)
-        server.process.send_signal(signal.SIGTERM)
-        assert server.process.wait(5) == 128 + signal.SIGTERM
+        interrupt(server.process)
+        assert server.process.wait(5) == 128 + STOP
 
 
 def test_health_is_not_ready_until_the_model_is(tiny):

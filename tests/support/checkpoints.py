@@ -12,6 +12,7 @@ from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.runtime.model import Model
 from forerun.speculation.proposers.draft_model import DraftModelProposer
 from forerun.weights.packed.layout import PRECISIONS
+from without_torch import HAS_TORCH, write_llama
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -54,9 +55,6 @@ def _spread(name, family):
 def make_checkpoint(
     folder, family="llama", *, noise=0.0, dtype="bfloat16", shard="1GB", edit=None, **changes
 ):
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
     config = {
         "vocab_size": 258,
         "hidden_size": 64,
@@ -69,6 +67,14 @@ def make_checkpoint(
         "eos_token_id": 257,
         "pad_token_id": None,
     }
+    if not HAS_TORCH and (family, dtype, shard, edit) == ("llama", "bfloat16", "1GB", None):
+        write_llama(folder, config | changes, noise)
+        write_byte_tokenizer(folder)
+        return folder
+
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **config | changes))
     torch.manual_seed(0)
     with torch.no_grad():

@@ -4,16 +4,17 @@ import copy
 import faulthandler
 import math
 import random
-import resource
 import sys
 import time
 from collections import Counter
+
+import psutil
 
 from forerun import LLM, ForerunError, SamplingParams
 from fuzzing import SCALE
 
 _MOST_SECONDS, _HUNG_SECONDS = 10, 300
-_MOST_GROWTH = (300 << 20) // (1 if sys.platform == "darwin" else 1024)  # in ru_maxrss's unit
+_MOST_GROWTH = 300 << 20
 _NUMBERS = [0, 1, -1, 2, 3, 31, 33, 255, 257, 1024, 4096, 2**16, 2**24, 2**31, 2**32, 2**63 - 1]
 _ODD = [
     *(None, True, False, 0.5, -0.0, 1e-30, 1e30, 1e308, math.inf, math.nan, 2**64, 10**400),
@@ -69,8 +70,17 @@ def fuzz(cases, write):
     assert outcomes.keys() == {"ran", "refused"}, "the changes are all harmless, or all fatal"
 
 
+def _peak_bytes():
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
 def _outcome(arguments):
-    peak, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.thread_time()
+    peak, started = _peak_bytes(), time.thread_time()
     faulthandler.dump_traceback_later(_HUNG_SECONDS, exit=True, file=sys.__stderr__)
     try:
         llm = LLM(**{"backend": "native", "draft": "none", "threads": 1} | arguments)
@@ -81,5 +91,5 @@ def _outcome(arguments):
     finally:
         faulthandler.cancel_dump_traceback_later()
     assert time.thread_time() - started < _MOST_SECONDS
-    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak < _MOST_GROWTH
+    assert _peak_bytes() - peak < _MOST_GROWTH
     return outcome

@@ -16,6 +16,7 @@ import ollama
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from systems import INTERRUPTIBLE
 from waiting import until
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -42,7 +43,7 @@ class Server:
 
     @property
     def log(self):
-        return self._log.read_text()
+        return self._log.read_text("utf-8")
 
     def chat(self, messages="Hello", **fields):
         messages = user(messages) if isinstance(messages, str) else messages
@@ -99,9 +100,10 @@ def serving(model, *flags, program=("-m", "forerun"), key=None):
     command = [sys.executable, *program, "serve", *named, "--port", 0, "--threads", 1, *flags]
     environment = os.environ | ({"FORERUN_API_KEY": key} if key else {})
     with (
-        tempfile.NamedTemporaryFile() as log,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        Path(folder, "log").open("wb") as log,
         subprocess.Popen(
-            list(map(str, command)), stdout=log, stderr=log, env=environment
+            list(map(str, command)), stdout=log, stderr=log, env=environment, **INTERRUPTIBLE
         ) as process,
     ):
         try:

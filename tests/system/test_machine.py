@@ -1,18 +1,21 @@
 """The cores and memory that are found, on imitations of /proc and /sys."""
 
 import os
-import subprocess
+import struct
 import sys
+from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from forerun.config import parse_config
 from forerun.runtime.runtime import load_runtime
-from forerun.system import cgroups
+from forerun.system import cgroups, macos
 from forerun.system import cores as counting
 from forerun.system.cores import physical_cores
-from forerun.system.memory import available_memory
+from forerun.system.memory import SYSTEM_PAGE, Memory, available_memory
 
 MB = 1 << 20
 V1 = "4:memory:/pod/app\n2:cpu,cpuacct:/pod/app\n1:cpuset:/other\n0::/\n"
@@ -99,12 +102,63 @@ def test_arms_little_cores_are_left_out(system, capacities, cores):
     assert physical_cores() == cores
 
 
-@pytest.mark.parametrize(("reply", "cores"), [(b"6\n", 6), (b"", 10)])
-def test_apples_performance_cores(monkeypatch, reply, cores):
+@pytest.fixture
+def mac(monkeypatch):
+    """The numbers that sysctl gives."""
     monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(macos, "sysctl", (numbers := Counter()).__getitem__)
+    return numbers
+
+
+@pytest.mark.parametrize(("fast", "cores"), [(6, 6), (0, 10)])
+def test_apples_performance_cores(mac, monkeypatch, fast, cores):
     monkeypatch.setattr(counting.psutil, "cpu_count", lambda logical: 10)
-    monkeypatch.setattr(subprocess, "run", lambda c, **_: subprocess.CompletedProcess(c, 0, reply))
+    mac["hw.perflevel0.physicalcpu"] = fast
     assert physical_cores() == cores
+
+
+def test_a_macs_cached_files_count_as_available(system, mac, monkeypatch):
+    monkeypatch.setattr(counting.psutil, "virtual_memory", lambda: SimpleNamespace(available=MB))
+    assert available_memory() == MB
+    mac.update({"vm.page_free_count": 100, "vm.page_pageable_external_count": 900})
+    assert available_memory() == 1000 * SYSTEM_PAGE
+
+
+@pytest.mark.parametrize(
+    ("maker", "allowed", "cores"),
+    [
+        ("Intel64 Family 6 Model 154, GenuineIntel", range(8), 2),
+        ("Intel64 Family 6 Model 154, GenuineIntel", range(2, 8), 1),
+        ("Intel64 Family 6 Model 154, GenuineIntel", range(5, 8), 3),
+        ("AMD64 Family 26 Model 36, AuthenticAMD", range(8), 6),
+    ],
+)
+def test_efficiency_cores_on_windows(monkeypatch, maker, allowed, cores):
+    monkeypatch.setenv("PROCESSOR_IDENTIFIER", maker)
+    cpu_sets = b"".join(
+        struct.pack("<IIIH6BIQ", 32, 0, 256 + cpu, 0, cpu, core, 0, 0, core < 4, 0, 0, 0)
+        for cpu, core in enumerate([0, 0, 2, 2, 4, 5, 6, 7])
+    )
+    assert counting.windows_fast_cores(cpu_sets, allowed) == cores
+
+
+def test_this_machines_own_cores_and_memory_are_found():
+    cores, memory = found()
+    assert 1 <= cores <= os.cpu_count()
+    assert 0 < memory <= psutil.virtual_memory().total
+
+
+def test_discarded_memory_goes_back_to_the_system_and_can_be_claimed_again():
+    memory = Memory(4096 * MB, sparse=True)
+    memory.claim(MB + 1, 200 * MB)
+    memory.bytes[MB + 1 : 200 * MB] = 7
+    before = psutil.Process().memory_info().rss
+    memory.discard(MB + 2, 200 * MB - 1)
+    if sys.platform != "darwin":  # there reusable pages count as resident until they are taken
+        assert psutil.Process().memory_info().rss < before - 150 * MB
+    assert memory.bytes[[MB + 1, 200 * MB - 1]].tolist() == [7, 7]
+    memory.claim(2 * MB, 3 * MB)
+    assert set(memory.bytes[2 * MB : 3 * MB].tolist()) <= {0, 7}
 
 
 def test_memory_is_planned_for_as_many_as_may_run(tiny):

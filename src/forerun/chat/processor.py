@@ -34,7 +34,7 @@ from forerun.utils.portable import Portable
 if TYPE_CHECKING:  # slow to import, and only grammars and the server need them
     from forerun.sampling.grammar import Grammar
     from forerun.sampling.grammar_compiler import Mask
-    from forerun.system.workers import Worker, Workers
+    from forerun.system.workers.worker import Worker, Workers
 
 COMPILE_SECONDS = 0.5  # of processor time, allowed for compiling any grammar
 COMPILE_SECONDS_PER_MB = 10  # allowed on top, for each MB of the grammar's text
@@ -72,7 +72,7 @@ class ChatProcessor(Portable):
 
     @cached_property
     def workers(self) -> "Workers":
-        from forerun.system.workers import Workers
+        from forerun.system.workers.worker import Workers
 
         return Workers(self)
 
@@ -98,7 +98,7 @@ class ChatProcessor(Portable):
         key = os.getpid(), checked.grammars[-1][1].text  # a forked child needs workers of its own
         if (grammar := self._grammars.get(key)) is None or grammar.has_failed:
             grammar = self._grammars[key] = self.compile(
-                checked, self.workers.fork("the grammar", warm=True)
+                checked, self.workers.new("the grammar", warm=True, lasting=True)
             )
         else:
             grammar.is_shared = True

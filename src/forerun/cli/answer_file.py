@@ -15,6 +15,7 @@ from forerun.cli.recipe import Recipe
 from forerun.engine.results import Completion
 from forerun.errors import InputError
 from forerun.prompt_files.prompt_entries import PromptEntry
+from forerun.system.file_access import OPEN_FILES_ARE_FIXED, try_to_lock
 from forerun.utils.checks import is_integer
 from forerun.utils.files import atomic_write
 from forerun.utils.progress import say
@@ -85,16 +86,21 @@ class AnswerFile:
                 yield _parsed(lines.read(line.size))
 
     def compact(self) -> None:
-        """Rewrites the file with only each prompt's latest line, in the prompts' order."""
+        """Rewrites the file with only each prompt's latest line, in the prompts' order.
+
+        Nothing can be added afterwards.
+        """
         if self._is_compact or not self._path:
             return
-        with self._path.open("rb") as old, atomic_write(self._path.resolve()) as new:
+        with atomic_write(self._path.resolve()) as new, self._path.open("rb") as old:
             shutil.copymode(self._path, new.name)
             for _, line in sorted(self._lines.items()):
                 old.seek(line.start)
                 new.write(old.read(line.size))
             new.flush()
             os.fsync(new.fileno())
+            if OPEN_FILES_ARE_FIXED:
+                self._stream.close()
 
     def _index_line(self, record: dict[str, Any], size: int, is_done: bool) -> None:
         index, is_truncated = record["index"], record.get("finish_reason") == "length"
@@ -188,14 +194,12 @@ def appending(path: Path | None) -> Iterator[BinaryIO]:
     if path is None:
         yield sys.stdout.buffer
         return
-    from filelock import lock_descriptor  # slow to import
-
     try:
         stream = path.open("ab")
     except OSError as error:
         raise InputError(f"cannot write to {path}: {error.strerror}") from None
     with stream:
-        if path.is_file() and not lock_descriptor(stream.fileno(), blocking=False):
+        if path.is_file() and not try_to_lock(stream.fileno()):
             raise InputError(f"another run is writing to {path}; let it finish first")
         yield stream
 

@@ -1,9 +1,7 @@
 """The commands, and the one place where an error becomes a line and an exit status."""
 
-import io
 import logging
 import os
-import sys
 import warnings
 from typing import Annotated
 
@@ -21,6 +19,7 @@ from forerun.cli.store import list_models, rm
 from forerun.cli.train import train
 from forerun.errors import ForerunError, InputError
 from forerun.kv.disk.write_behind import finish_writing
+from forerun.system.standard_streams import set_up_output
 from forerun.utils.progress import NoticeHandler, say
 
 app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
@@ -54,8 +53,7 @@ def run(arguments: list[str]) -> int:
     logger = logging.getLogger("forerun")
     logger.handlers = [NoticeHandler()]
     logger.setLevel(logging.INFO)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    set_up_output()
     group = typer.main.get_command(app)
     try:
         with warnings.catch_warnings():

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 import platformdirs
 
-from forerun.system.file_access import has_input, open_private
+from forerun.system.file_access import open_private
+from forerun.system.standard_streams import has_input, is_terminal
 from forerun.utils.checks import replace_lone_surrogates
 from forerun.utils.files import read_lines
 from forerun.utils.progress import say
@@ -23,7 +24,7 @@ _NO_HISTORY_NOTICE = "messages are not kept for later chats: {}"
 
 
 def at_terminal() -> bool:
-    return bool(sys.stdin and sys.stdin.isatty())
+    return is_terminal(sys.stdin)
 
 
 def messages(keeps_history: bool) -> Iterator[str]:
@@ -41,7 +42,7 @@ def messages(keeps_history: bool) -> Iterator[str]:
 
 
 def history_file() -> Path:
-    return platformdirs.user_state_path("forerun") / "chat-history-1"
+    return platformdirs.user_state_path("forerun", appauthor=False) / "chat-history-1"
 
 
 def _piped() -> Iterator[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any, TextIO
@@ -26,7 +27,7 @@ from forerun.errors import GenerationError, InputError
 from forerun.prompt_files.prompt_entries import read_prompts
 from forerun.prompt_files.prompt_templates import filled_prompts
 from forerun.runtime.runtime import load_runtime
-from forerun.system.file_access import has_input
+from forerun.system.standard_streams import has_input
 from forerun.utils.checks import refuse
 from forerun.utils.files import parse_json, read_stream, read_text
 from forerun.utils.progress import say
@@ -173,7 +174,7 @@ def _pipe_has_input(stdin: TextIO) -> bool:
         if not has_input(stdin, _PIPE_SECONDS):
             say(
                 f"standard input has been silent for {_PIPE_SECONDS} s, so it is left out; give "
-                "</dev/null to skip the wait, or - as the prompt to wait for it"
+                f"<{os.devnull} to skip the wait, or - as the prompt to wait for it"
             )
             return False
     return True

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from forerun.engine.engine import Engine
 from forerun.engine.request import Request
 from forerun.errors import GenerationError, LimitExceeded, QueueFull
+from forerun.system.signals import wait_interruptibly
 from forerun.utils.bugs import report_bug
 from forerun.utils.deferred import DeferredCall
 
@@ -40,7 +41,7 @@ class AsyncDriver:
             if self.engine.has_work:
                 self._step()
             elif not self._stopping:
-                self._work.wait()
+                wait_interruptibly(self._work.wait)
 
     def stop(self) -> None:
         self._stopping = True

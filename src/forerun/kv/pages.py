@@ -28,6 +28,7 @@ class PagePool:
         self.total = total
         self.slots_per_page = slots_per_page
         self._max_idle = total if max_idle is None else max_idle
+        self.on_allocate: Callable[[int], None] = lambda _page: None
         self.on_release = [on_release] if on_release else []
         # Given the number of idle pages, returns how many to evict because memory is short.
         self.shortage: Callable[[int], int] = lambda _idle: 0
@@ -64,6 +65,8 @@ class PagePool:
         while len(pages) * self.slots_per_page < slots and self.free:
             if self.free == self.idle:
                 self.forget(next(iter(self._idle)))
+            # First, since it may fail for want of memory.
+            self.on_allocate(self._returned[0] if self._returned else self._never_used)
             if self._returned:
                 page = heapq.heappop(self._returned)
             else:

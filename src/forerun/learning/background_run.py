@@ -191,7 +191,7 @@ def main() -> None:
             clock()
         os._exit(0)
 
-    threading.Thread(target=tick_until_the_server_ends, daemon=True).start()
+    (ticking := threading.Thread(target=tick_until_the_server_ends, daemon=True)).start()
     warnings.simplefilter("ignore")
     logging.getLogger("forerun").addHandler(logging.NullHandler())
     outcome: RunReport | str
@@ -203,4 +203,4 @@ def main() -> None:
     except Exception as error:
         outcome = "out of memory" if isinstance(error, MemoryError) else describe_bug(error)
     server.send(outcome)
-    os._exit(0)
+    ticking.join()  # on Windows, ending now would discard what the server has not read

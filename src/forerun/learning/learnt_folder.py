@@ -10,6 +10,7 @@ from pathlib import Path
 from forerun.errors import InputError
 from forerun.learning.answer_log import AnswerLog
 from forerun.runtime.trained_drafters import withdraw
+from forerun.system.file_access import restrict
 from forerun.utils.checks import check_integer, check_number, check_text
 from forerun.utils.files import atomic_path, cache_folder, parse_json, read_text
 from forerun.weights.packed.packed_cache import file_id, file_label
@@ -80,6 +81,7 @@ class LearntFolder:
         self.path.parent.parent.mkdir(parents=True, exist_ok=True)
         for folder in (self.path.parent, self.path):
             folder.mkdir(0o700, exist_ok=True)
+            restrict(folder)
         self.write(state)
 
     def write(self, state: LearntState) -> None:

@@ -18,7 +18,7 @@ class RunProcess:
     def __init__(self, plan: RunPlan) -> None:
         quiet = subprocess.DEVNULL
         self._process, connection = start_module(
-            __name__, _ENVIRONMENT, pausable=True, stdin=quiet, stdout=quiet, stderr=quiet
+            __name__, _ENVIRONMENT, pausable=True, stdout=quiet, stderr=quiet
         )
         self._connection = Connection(connection.detach())
         self._connection.send(plan)
@@ -39,7 +39,7 @@ class RunProcess:
 
     def close(self) -> None:
         self._process.kill()
-        self._process.wait()
+        self._process.communicate()
         self._connection.close()
 
 

@@ -36,6 +36,7 @@ from forerun.speculation.draft import TARGET
 from forerun.speculation.proposers.base import Clock
 from forerun.speculation.speculator import Speculator
 from forerun.speculation.verifiers import VERIFIERS
+from forerun.system.cores import ask_for_fast_cores
 
 _log = logging.getLogger("forerun")
 
@@ -75,6 +76,7 @@ class Runtime:
     ) -> None:
         chosen_kernels()
         self.loader, self.model, self.config = loader, loader.model, config
+        ask_for_fast_cores()
         self._pool, self._clock = _native.Pool(config.threads), clock
         self._measurements = None if all_offers else Measurements(loader)
         self.drafters = DrafterSet(config.drafters, loader, config, self._measurements)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from forerun.errors import DeadEnd, LimitExceeded, MaskNotReady, WorkerLost
 from forerun.sampling.grammar_compiler import Mask, advance
-from forerun.system.workers import Worker
+from forerun.system.workers.worker import Worker
 
 _MAX_MASK_SECONDS = 0.5  # of processor time, for one token's mask
 _MAX_WAIT_SECONDS = 0.1  # for all the masks of one round

@@ -5,6 +5,7 @@ A grammar can crash or stall that library, so `open_grammar` and `advance` run o
 
 import re
 from collections.abc import Collection, Sequence
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -16,7 +17,7 @@ _MAX_REASON_LENGTH = 300
 # An optional property takes four items, and the default of 2,000 would allow only 500.
 _LIMITS = LLParserLimits(max_items_in_row=5000, step_max_items=200_000, verbose_errors=False)
 
-_matchers: dict[int, LLMatcher] = {}  # the states of this worker's one grammar, by number
+_matchers = ContextVar[dict[int, LLMatcher]]("matchers")  # one grammar's states, by number
 
 
 class Mask(NamedTuple):
@@ -46,7 +47,8 @@ class GrammarCompiler:
 
     def open_grammar(self, text: str) -> tuple[Mask, list[str]]:
         """Compiles a grammar as state 0. Returns its mask, and the keywords left unenforced."""
-        matcher = _matchers[0] = LLMatcher(self._tokenizer, text, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self._tokenizer, text, log_level=0, limits=_LIMITS)
+        _matchers.set({0: matcher})
         if (mask := _mask(matcher)).error:
             raise InputError(f"this cannot be enforced: {mask.error}")
         warnings = "\n".join(matcher.get_grammar_warnings())
@@ -55,9 +57,10 @@ class GrammarCompiler:
 
 def advance(_resident: object, state: int, parent: int, token: int, dropped: list[int]) -> Mask:
     """Makes `state` from `parent` and a token, and returns its mask. Frees the `dropped` states."""
-    matcher = _matchers[state] = _matchers[parent].deep_copy()
+    matchers = _matchers.get()
+    matcher = matchers[state] = matchers[parent].deep_copy()
     for number in dropped:
-        del _matchers[number]
+        del matchers[number]
     matcher.consume_token(token)
     return _mask(matcher)
 

@@ -12,7 +12,7 @@ from forerun.chat.templates.template_sandbox import stop_worker
 from forerun.server.apis.api_errors import blame_on
 from forerun.server.apis.endpoints import ENDPOINTS
 from forerun.server.apis.wire_format import Endpoint, Parsed, ParsedBody, ServedModel
-from forerun.system.workers import Imports, Worker, Workers
+from forerun.system.workers.worker import Imports, Worker, Workers
 
 _Result = TypeVar("_Result")
 
@@ -30,7 +30,7 @@ _SAMPLE_BODY = b'{"messages": [{"role": "user", "content": "Hi"}], "prompt": "Hi
 
 
 def new_workers() -> Workers:
-    """Starts the fork server, which needs no model yet to import the wire formats."""
+    """Starts the workers' first process, which needs no model yet to import the wire formats."""
     workers = Workers()
     workers.preload(Imports({endpoint.parse.__module__ for endpoint in ENDPOINTS.values()}))
     return workers
@@ -50,9 +50,9 @@ class Preparation:
         workers.preload(chat)
 
     def warm_up(self, served: ServedModel, for_grammars: bool) -> None:
-        """Forks a worker and parses a sample body, so the first request does not pay for it."""
+        """Makes a worker and parses a sample body, so the first request does not pay for it."""
         _ = self.chat.tokenizer.control_spellings
-        worker = self._workers.fork("the body", for_grammars)
+        worker = self._workers.new("the body", for_grammars)
         for endpoint in ENDPOINTS.values():
             with contextlib.suppress(Exception):  # a real request will report the error
                 worker.call(endpoint.parse, _SAMPLE_BODY, served, seconds=PARSE_SECONDS)
@@ -66,7 +66,7 @@ class Preparation:
         async with self._parse_slots[large]:
             worker = self._idle_workers.pop() if self._idle_workers and not large else None
             if not (worker and worker.usable):
-                worker = await self._in_thread(self._workers.fork, "the body")
+                worker = await self._in_thread(self._workers.new, "the body")
             try:
                 return await self._in_thread(
                     lambda: worker.call(endpoint.parse, body, served, seconds=seconds)
@@ -90,7 +90,9 @@ class Preparation:
                 large = len(query.grammars[-1][1].text) > _LARGE_GRAMMAR_CHARS
                 async with self._compile_slots[large]:
                     await stack.enter_async_context(self._live_grammars)
-                    worker = await self._in_thread(self._workers.fork, "the grammar", True)
+                    worker = await self._in_thread(
+                        lambda: self._workers.new("the grammar", warm=True, lasting=True)
+                    )
                     stack.callback(worker.close)
                     blame = blame_on(parsed.fields)
                     grammar = await self._in_thread(chat.compile, query, worker, blame)

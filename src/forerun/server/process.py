@@ -10,8 +10,10 @@ import ipaddress
 import logging
 import socket
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Coroutine, Iterator, Sequence
+from concurrent import futures
 from dataclasses import replace
+from typing import Any
 
 import uvicorn
 
@@ -26,7 +28,7 @@ from forerun.server.routes import Routes
 from forerun.server.routing import PulledModels, Router
 from forerun.server.server_config import ServerConfig
 from forerun.server.service import LocalService
-from forerun.system.signals import on_stop
+from forerun.system.signals import on_stop, wait_interruptibly
 from forerun.utils.progress import say
 
 # By default the kernel buffers megabytes, which would hide a client that has stopped reading.
@@ -73,7 +75,7 @@ def serve(models: Sequence[str], config: EngineConfig, options: ServerConfig) ->
         say(f"serving {first.card['id']}, {first.description}{more}, at {address}")
         if local and not server.should_exit:
             local[0].run()
-        stopped.wait()
+        wait_interruptibly(stopped.wait)
 
 
 def _in_children(
@@ -90,8 +92,14 @@ def _in_children(
     router = Router(list(map(adopt, fetched(names, config, options))), pulled, adopt)
     server.after_requests = pool.stop
     for step in (router.offered, router.services[0].load, pool.start):
-        asyncio.run_coroutine_threadsafe(step(), server.loop.result()).result()
+        _run_on(server.loop.result(), step())
     return router
+
+
+def _run_on(loop: asyncio.AbstractEventLoop, step: Coroutine[Any, Any, object]) -> None:
+    outcome = asyncio.run_coroutine_threadsafe(step, loop)
+    wait_interruptibly(lambda seconds: futures.wait([outcome], seconds).done)
+    outcome.result()
 
 
 @contextlib.contextmanager

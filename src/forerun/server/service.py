@@ -27,7 +27,7 @@ from forerun.server.metrics import Metrics, learning_metrics
 from forerun.server.preparation import Preparation, new_workers
 from forerun.server.reply import CancellableResponse, EngineParts, Reply
 from forerun.server.server_config import ServerConfig
-from forerun.system.workers import Workers
+from forerun.system.workers.worker import Workers
 
 _log = logging.getLogger("forerun")
 
@@ -115,7 +115,7 @@ class LocalService(Service):
     ) -> None:
         store, make_room, workers = child or (None, None, new_workers())
         target = place_target(config)
-        if child:  # its fork server is ready, and parses the tokenizer while this process does
+        if child:  # its workers have started, and parse the tokenizer while this process does
             workers.preload(target.model.unparsed_tokenizer)
         options.check_for(target.on_gpu)
         if options.chat_template is not None:

@@ -2,44 +2,70 @@
 
 import contextlib
 import os
-import resource
-import select
+import sys
 from pathlib import Path
-from typing import IO, Any
 
 import psutil
 
+if sys.platform == "win32":
+    from forerun.system.windows import ownership
+else:
+    import resource
 
-def open_private(path: Path, flags: int = os.O_RDWR) -> int:
+# Windows neither replaces nor deletes a file that is open or mapped.
+OPEN_FILES_ARE_FIXED = sys.platform == "win32"
+_MAX_SELECTED = 512  # sockets in one `select` on Windows
+_MAX_ON_MACOS = 10_240  # it may refuse more files, whatever its hard limit says
+
+
+def open_private(path: Path) -> int:
     """Returns a descriptor. A file that does not exist is created for its owner alone."""
-    return os.open(path, flags | os.O_CREAT, 0o600)
+    if sys.platform == "win32":
+        return ownership.open_private(path)
+    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
 
-def is_own(status: os.stat_result) -> bool:
-    """Whether a file belongs to this process's user."""
-    return status.st_uid == os.geteuid()
+def restrict(folder: Path) -> None:
+    """Closes a folder to other users."""
+    if sys.platform == "win32":
+        ownership.restrict(folder)
+    else:
+        folder.chmod(0o700)
 
 
-def read_at(descriptor: int, into: memoryview, offset: int) -> None:
-    """Fills a buffer from a file. Several threads may do so at once."""
-    os.preadv(descriptor, [into], offset)
+def is_own(descriptor: int) -> bool:
+    """Whether an open file belongs to this process's user."""
+    if sys.platform == "win32":
+        return ownership.is_own(descriptor)
+    return os.fstat(descriptor).st_uid == os.geteuid()
 
 
-def has_input(stream: IO[Any], seconds: float) -> bool:
-    """Waits up to so long for a pipe or a terminal to have something to read, or to end."""
-    return bool(select.select([stream], [], [], seconds)[0])
+def try_to_lock(descriptor: int) -> bool:
+    """Locks an open file until it is closed, unless another has. Anyone may still read it."""
+    if sys.platform == "win32":
+        return ownership.try_to_lock(descriptor)
+    from filelock import lock_descriptor  # slow to import
+
+    return lock_descriptor(descriptor, blocking=False)
 
 
 def raise_file_limit(wanted: int) -> int:
     """Raises the limit on open files toward `wanted`, and returns the limit that then holds."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    limit, most = (wanted if one == resource.RLIM_INFINITY else one for one in (soft, hard))
-    if limit < (raised := min(wanted, most)):
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
-            limit = raised
+    if sys.platform == "win32":
+        limit = _MAX_SELECTED
+    else:
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        limit, most = (wanted if one == resource.RLIM_INFINITY else one for one in (soft, hard))
+        for raised in (min(wanted, most), min(wanted, most, _MAX_ON_MACOS)):
+            with contextlib.suppress(ValueError, OSError):
+                if limit < raised:
+                    resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+                    limit = raised
     return limit
 
 
 def open_file_count() -> int:
+    """The files that count towards that limit."""
+    if sys.platform == "win32":
+        return 0
     return psutil.Process().num_fds()

@@ -3,15 +3,23 @@
 import contextlib
 import os
 import signal
+import sys
 from collections.abc import Callable, Iterator
+
+if sys.platform == "win32":
+    TERMINATE = signal.SIGBREAK  # Ctrl-Break: nothing sends SIGTERM there
+else:
+    TERMINATE = signal.SIGTERM
+# On Windows a signal interrupts no wait for a lock, and is handled only between waits.
+_WAIT_SECONDS = 0.2 if sys.platform == "win32" else None
 
 
 def on_stop(handle: Callable[[int], None]) -> Callable[[], None]:
-    """Calls `handle` with the number of SIGTERM or Ctrl-C, unless that signal is being ignored.
+    """Calls `handle` with the number of TERMINATE or Ctrl-C, unless that signal is being ignored.
 
     Returns a function that puts the earlier handlers back.
     """
-    earlier = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    earlier = {number: signal.getsignal(number) for number in (TERMINATE, signal.SIGINT)}
     for number, handler in earlier.items():
         if handler != signal.SIG_IGN:
             signal.signal(number, lambda number, _frame: handle(number))
@@ -21,6 +29,12 @@ def on_stop(handle: Callable[[int], None]) -> Callable[[], None]:
             signal.signal(number, handler)
 
     return restore
+
+
+def wait_interruptibly(wait: Callable[[float | None], object]) -> None:
+    """Calls `wait` with a timeout, until it returns something true."""
+    while not wait(_WAIT_SECONDS):
+        pass
 
 
 @contextlib.contextmanager
@@ -43,4 +57,5 @@ def interruptible() -> Iterator[None]:
 
 def after_fork(hook: Callable[[], None]) -> None:
     """Has every forked child call `hook` first."""
-    os.register_at_fork(after_in_child=hook)
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=hook)

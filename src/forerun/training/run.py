@@ -153,7 +153,7 @@ class TrainingRun:
             gc.collect()
             verdict = self._compare(data)
             enlisted = verdict.better and self._enlist(verdict)
-            workspace.finish()
+        workspace.finish()  # outside the lock, whose open file Windows would not remove
         return TrainingResult(initial_acceptance, best_acceptance, verdict, enlisted)
 
     def _enlist(self, verdict: Verdict) -> bool:

@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from forerun.errors import InputError, ResourceError
+from forerun.system.file_access import OPEN_FILES_ARE_FIXED
 from forerun.utils.checks import check_number
 from forerun.utils.files import atomic_path, parse_json, read_text
 from forerun.utils.sizes import format_size
@@ -92,7 +93,7 @@ class Workspace:
 
     def write_text(self, path: Path, text: str) -> None:
         with self._writing(), atomic_path(path) as partial:
-            partial.write_text(text, encoding="utf-8")
+            partial.write_text(text, encoding="utf-8", newline="")
 
     def write_tensors(self, path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
         on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
@@ -101,12 +102,14 @@ class Workspace:
             mode = partial.stat().st_mode
             save_file(on_host, partial, {"format": "pt"})
             partial.chmod(mode)  # safetensors makes the file unreadable to other users
-            with partial.open("rb") as stream:
+            with partial.open("r+b") as stream:
                 os.fsync(stream.fileno())
 
     def read_tensors(self, path: Path) -> dict[str, torch.Tensor]:
         try:
-            return load_file(path)
+            tensors = load_file(path)
+            # They map the file, which is replaced or removed later.
+            return {n: t.clone() for n, t in tensors.items()} if OPEN_FILES_ARE_FIXED else tensors
         except (SafetensorError, OSError) as error:
             raise InputError(
                 f"{path} is damaged ({error}); delete it and run the same command again"

@@ -6,7 +6,8 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -21,6 +22,9 @@ _READ_BYTES = 1 << 20  # in one read
 _CONTROLS = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 # The first bytes of .xlsx and .ods files, and of the older .xls.
 _OFFICE_MAGICS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+# Windows' errors for a file that is open or mapped: access denied, and a sharing violation.
+_IN_USE = (5, 32)
+_PAUSES = (0.01, 0.02, 0.05, 0.1, 0.3, 0.5, 1)  # seconds
 
 
 def read_stream(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> str:
@@ -90,7 +94,25 @@ def parse_json(text: str, name: str, first_line: int = 1) -> Any:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("FORERUN_CACHE") or platformdirs.user_cache_dir("forerun"))
+    return Path(os.environ.get("FORERUN_CACHE") or platformdirs.user_cache_dir("forerun", False))
+
+
+def when_closed(change: Callable[..., object], *arguments: object) -> None:
+    """Replaces or removes a file. Windows refuses while it is open, as in a virus scanner."""
+    for pause in (*_PAUSES, None):
+        try:
+            change(*arguments)
+            return
+        except PermissionError as error:
+            if getattr(error, "winerror", None) not in _IN_USE:
+                raise
+            if pause is None:
+                raise PermissionError(
+                    error.errno,
+                    "it is read-only, or open in another program, which must close it first",
+                    error.filename2 or error.filename,
+                ) from None
+            time.sleep(pause)
 
 
 @contextlib.contextmanager
@@ -99,7 +121,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
     partial = path.with_name(f"{path.name}.{os.getpid()}.part")
     try:
         yield partial
-        partial.replace(path)
+        when_closed(partial.replace, path)
     finally:
         partial.unlink(missing_ok=True)
 

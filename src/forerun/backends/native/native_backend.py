@@ -34,13 +34,14 @@ class KvMemory:
 
     def __init__(self, spec: ModelSpec, pages: int, max_idle: int | None = None) -> None:
         size = page_bytes(spec)
-        memory = Memory(pages * size)
+        memory = Memory(pages * size, sparse=True)
         self.bytes = memory.bytes
 
         def discard(page: int) -> None:
             memory.discard(page * size, (page + 1) * size)
 
         self.pages = PagePool(pages, _native.PAGE_SLOTS, discard, max_idle)
+        self.pages.on_allocate = lambda page: memory.claim(page * size, (page + 1) * size)
 
 
 def _copy_slots(model: _native.Model, pairs: SlotPairs) -> None:

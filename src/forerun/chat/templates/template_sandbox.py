@@ -19,7 +19,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from forerun.errors import ForerunError, InputError, LimitExceeded, ModelError
 from forerun.system.confinement import MEMORY_BYTES, is_confined, raising_after
 from forerun.system.signals import after_fork
-from forerun.system.workers import Imports, Worker, Workers
+from forerun.system.workers.worker import Imports, Worker, Workers
 from forerun.utils.sizes import format_size
 
 _Result = TypeVar("_Result")
@@ -100,7 +100,7 @@ def _in_worker(function: Callable[..., _Result], *arguments: Any, seconds: float
     except IndexError:
         worker = None
     if not (worker and worker.usable):
-        worker = _workers.fork("the chat template")
+        worker = _workers.new("the chat template")
     try:
         result = worker.call(function, *arguments, seconds=seconds)
     except LimitExceeded:  # stuck in one native operation, which only a kill ends

@@ -8,6 +8,7 @@ from pathlib import Path
 from forerun.kv.disk import entries, file_index
 from forerun.kv.disk.entries import Entry, Pieces
 from forerun.kv.disk.write_behind import Writer
+from forerun.system.file_access import restrict
 from forerun.utils.bugs import one_line
 from forerun.utils.files import cache_folder
 from forerun.utils.sizes import format_size
@@ -64,7 +65,7 @@ class DiskStore:
             sizes = {
                 entry.name: entry.file_size(pieces) if pieces else None for entry, pieces in files
             }
-            self._folder.chmod(0o700)
+            restrict(self._folder)
             admitted = file_index.admit(self._folder, model, sizes, self._cap)
             yield
             for entry, pieces in files:

@@ -13,6 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from forerun.system.file_access import is_own, open_private
+from forerun.utils.files import when_closed
 
 FORMAT_VERSION = 1
 PARTIAL = ".part"
@@ -53,8 +54,8 @@ def read(folder: Path, entry: Entry, pieces: Pieces) -> bool:
     path = folder / entry.name
     with contextlib.suppress(OSError):
         with path.open("rb") as stream:
-            status = os.fstat(stream.fileno())
-            if status.st_size == entry.file_size(pieces) and is_own(status):
+            size = os.fstat(stream.fileno()).st_size
+            if size == entry.file_size(pieces) and is_own(stream.fileno()):
                 header = stream.read(_HEADER.size + len(entry.label))
                 for piece in pieces:
                     stream.readinto(piece.data)
@@ -74,12 +75,12 @@ def write(folder: Path, entry: Entry, pieces: Pieces) -> None:
     """
     partial = folder / (entry.name + PARTIAL)
     try:
-        with open(open_private(partial, os.O_WRONLY), "wb") as stream:
+        with open(open_private(partial), "wb") as stream:
             stream.writelines([_header_and_label(entry, pieces), *(piece.data for piece in pieces)])
         with contextlib.suppress(FileNotFoundError):  # another process has finished first
-            partial.replace(folder / entry.name)
+            when_closed(partial.replace, folder / entry.name)
     finally:
-        partial.unlink(missing_ok=True)
+        when_closed(partial.unlink, True)
 
 
 def _header_and_label(entry: Entry, pieces: Pieces) -> bytes:

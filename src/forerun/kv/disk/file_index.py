@@ -12,6 +12,7 @@ from pathlib import Path
 
 from forerun.kv.disk.entries import PARTIAL
 from forerun.system.file_access import open_private
+from forerun.utils.files import when_closed
 
 _DEFAULT_CAP_BYTES = 10 << 30
 _INDEX = "index.sqlite"
@@ -134,5 +135,5 @@ def _evict(index: sqlite3.Connection, folder: Path, cap: int) -> None:
 def _remove(index: sqlite3.Connection, folder: Path, names: list[str]) -> None:
     for name in names:
         for ending in ("", PARTIAL):
-            (folder / (Path(name).name + ending)).unlink(missing_ok=True)
+            when_closed((folder / (Path(name).name + ending)).unlink, True)
     index.executemany("DELETE FROM files WHERE name = ?", zip(names))

@@ -6,8 +6,9 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 
-from forerun.system.signals import after_fork
+from forerun.system.signals import after_fork, wait_interruptibly
 
 # While the engine is busy, the writer sleeps this many times as long as it has worked.
 _REST_RATIO = 150
@@ -48,7 +49,7 @@ class Writer:
             last = self._submitted if number is None else number
             self._awaited = max(self._awaited, last)
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._done >= last)
+            wait_interruptibly(partial(self._changed.wait_for, lambda: self._done >= last))
 
     def _run(self) -> None:
         started = time.thread_time()

@@ -25,7 +25,7 @@ class Published(NamedTuple):
 
 
 def all_published() -> list[Published]:
-    entries = tomllib.loads((resources.files(__package__) / "published.toml").read_text())
+    entries = tomllib.loads((resources.files(__package__) / "published.toml").read_text("utf-8"))
     return [Published(id, **fields) for id, fields in entries.items()]
 
 

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import subprocess
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import IO, Any, cast
 
 from starlette.types import Message, Send
 
@@ -31,13 +31,12 @@ class Child:
 
     async def start(self) -> "Child":
         try:
-            self._process, connection = start_module(
-                "forerun.server.children.model_process", {}, stdin=subprocess.DEVNULL
-            )
+            self._process, connection = start_module("forerun.server.children.model_process", {})
         except OSError as error:
             raise ResourceError(
                 f"no process could be started ({error}); free some memory"
             ) from None
+        cast(IO[bytes], self._process.stdin).close()
         self.channel = Channel(*await asyncio.open_connection(sock=connection), self)
         return self
 

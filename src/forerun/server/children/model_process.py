@@ -26,6 +26,7 @@ from forerun.server.preparation import new_workers
 from forerun.server.server_config import ServerConfig
 from forerun.server.service import InChild, LocalService
 from forerun.system.processes import parent_socket
+from forerun.system.standard_streams import set_up_output
 from forerun.utils import progress
 from forerun.utils.deferred import DeferredCall
 from forerun.weights.hub import hub_client
@@ -116,6 +117,7 @@ class _ServersStore:
 
 
 def main() -> None:
+    set_up_output()
     logging.getLogger("forerun").handlers = [progress.NoticeHandler()]
     warnings.showwarning = lambda message, *_, **__: progress.say(str(message))
     process = ModelProcess()

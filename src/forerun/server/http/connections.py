@@ -41,7 +41,8 @@ class HttpServer(uvicorn.Server):
                 app,
                 http=protocol,
                 ws="none",
-                loop="asyncio",
+                # Windows' default loop stops listening for good if a client resets too early.
+                loop="asyncio:SelectorEventLoop",
                 lifespan="off",
                 log_config=None,
                 log_level="error",

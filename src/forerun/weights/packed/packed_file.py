@@ -14,9 +14,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun.system.file_access import read_at
 from forerun.system.memory import SYSTEM_PAGE, Memory, map_file
-from forerun.utils.files import atomic_write
+from forerun.utils.files import atomic_path
 
 FORMAT_VERSION = _native.LAYOUT_VERSION
 
@@ -53,14 +52,16 @@ def checksum_of(
     weights: NDArray[np.uint8],
     threads: int,
     show: Callable[[float], None] = lambda _done: None,
-    fill_from: int | None = None,
+    fill_from: Path | None = None,
 ) -> bytes:
-    """Hashes the weights. With a descriptor `fill_from`, each piece is first read from it."""
+    """Hashes the weights. With `fill_from`, each piece is first read from that file."""
 
     def digest(start: int) -> bytes:
         piece = weights[start : start + _PIECE_BYTES].data
         if fill_from is not None:
-            read_at(fill_from, piece, HEADER.size + start)
+            with fill_from.open("rb", buffering=0) as stream:  # each thread needs its own position
+                stream.seek(HEADER.size + start)
+                stream.readinto(piece)
         return xxhash.xxh3_128_digest(piece)
 
     return xxhash.xxh3_128_digest(_map_pieces(digest, len(weights), threads, show))
@@ -87,7 +88,7 @@ def read_packed(
                 return None
             if size < MIN_MAPPED_BYTES:
                 weights = Memory(size).bytes
-                is_intact = checksum_of(weights, threads, show, stream.fileno()) == checksum
+                is_intact = checksum_of(weights, threads, show, path) == checksum
                 return Packed(weights, checksum) if is_intact else None
             mapping = map_file(stream.fileno())
     except OSError:
@@ -110,7 +111,7 @@ def write_packed(path: Path, fingerprint: bytes, packed: Packed) -> None:
     # A file that will be mapped is backdated, and the header records that time. If the two still
     # match at load, the checksum is skipped. The time is even because FAT counts in twos.
     stamp = (int(time.time()) // 2 * 2 - 2) * will_be_mapped
-    with atomic_write(path) as stream:
+    with atomic_path(path) as partial, partial.open("wb") as stream:
         stream.write(HEADER.pack(_MAGIC, FORMAT_VERSION, fingerprint, packed.checksum, stamp))
         for start in range(0, len(packed.data), _PIECE_BYTES):
             stream.write(packed.data[start : start + _PIECE_BYTES].data)
@@ -118,7 +119,8 @@ def write_packed(path: Path, fingerprint: bytes, packed: Packed) -> None:
         if will_be_mapped:
             stream.flush()
             os.fsync(stream.fileno())
-            os.utime(stream.fileno(), (stamp, stamp))
+            stream.close()  # later, this would set the time again on Windows
+            os.utime(partial, (stamp, stamp))
 
 
 def is_outdated(path: Path) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from forerun.errors import ResourceError
-from forerun.utils.files import cache_folder
+from forerun.utils.files import cache_folder, when_closed
 from forerun.weights.packed.packed_cache import file_label, packing_lock
 
 # A killed process leaves a file with the .part suffix.
@@ -29,7 +29,7 @@ class PackedModel(NamedTuple):
     def remove(self) -> None:
         try:
             with packing_lock(self.final_path):
-                self.path.unlink(missing_ok=True)
+                when_closed(self.path.unlink, True)
         except OSError as error:
             raise ResourceError(f"cannot remove {self.path}: {error.strerror}") from None
 

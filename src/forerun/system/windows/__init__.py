@@ -1,0 +1,1 @@
+"""The calls into Windows that Python and psutil lack."""
