@@ -51,7 +51,7 @@ def llm(roomy):
 @pytest.fixture
 def parrot(roomy, tmp_path, monkeypatch):
     folder = shutil.copytree(roomy, tmp_path / "thinker")
-    (folder / "chat_template.jinja").write_text(TEMPLATE + "{# <think> #}")
+    (folder / "chat_template.jinja").write_text(TEMPLATE + "{# <think> #}", "utf-8")
     monkeypatch.setattr(NativeLoader, "load", load_parrot)
     return LLM(folder, draft="lookup")
 

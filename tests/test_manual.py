@@ -15,13 +15,13 @@ SOURCES = [
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_named_files_exist(page):
-    text = page.read_text()
+    text = page.read_text("utf-8")
     for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text):
         target = page.parent / name if name else page
         assert target.is_file(), name
@@ -31,5 +31,5 @@ def test_links_and_named_files_exist(page):
 
 
 def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text()
+    readme = (ROOT / "README.md").read_text("utf-8")
     assert [page.name for page in PAGES if f"{page.name})" not in readme] == ["README.md"]

@@ -71,3 +71,8 @@ class ForerunWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, ForerunWarning, stacklevel=2)
+
+
+def how_to_add(extra: str) -> str:
+    """The fix for a missing optional package."""
+    return f"run pip install '.[{extra}]' in Forerun's folder, or install its wheel with [{extra}]"

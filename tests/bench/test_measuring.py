@@ -23,6 +23,7 @@ from forerun.speculation.verifiers import VERIFIERS
 from loaded import Loaded
 from scripted import Scripted, reciting, tokenizer_of
 from serving import serving
+from systems import not_on_windows
 
 NASTY = "</script><b>$x$ [red]\x1b[2J"
 
@@ -98,7 +99,7 @@ class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
         self.tags, self.links, self.texts = Counter(), [], []
-        self.feed(path.read_text())
+        self.feed(path.read_text("utf-8"))
 
     def handle_starttag(self, tag, attributes):
         self.tags[tag] += 1
@@ -119,6 +120,7 @@ def test_the_table_and_report_keep_users_text_as_text(command, tmp_path):
 
 
 @pytest.mark.parametrize("flags", [["bench"], ["bench", "--concurrency=1"], ["check"]])
+@not_on_windows  # as such a name
 def test_no_name_puts_a_control_character_in_a_report(command, tiny, tmp_path, flags):
     model = shutil.copytree(tiny, tmp_path / "m\x1b[2J\x07\x9b\u202e")
     report = tmp_path / "report.html"
@@ -126,7 +128,7 @@ def test_no_name_puts_a_control_character_in_a_report(command, tiny, tmp_path, f
         flags = [*flags, "--limit=2", "--report", report]
     status, out, err = command(*flags, "-m", model, "--draft", model, "--stop=\x1b\x7f")
     assert status == 0
-    for text in (out + err, *(page.read_text() for page in tmp_path.glob("*.html"))):
+    for text in (out + err, *(page.read_text("utf-8") for page in tmp_path.glob("*.html"))):
         assert "m\\x1b[2J\\x07\\x9b\\u202e" in text
         assert text.replace("\n", "").isprintable()
 
@@ -151,6 +153,7 @@ def test_bench_notices_a_changed_text(command, tiny, monkeypatch):
     monkeypatch.setitem(VERIFIERS, "coupled", credulous)
     status, out, err = command("bench", "--draft", tiny, "--draft-tokens=2")
     assert (status, "NO" in out, "changed a text" in err) == (1, True, True)
+    pytest.importorskip("torch")
     on_pytorch = ["--backend=torch", "--device=cpu"]
     status, out, err = command("bench", "--draft", tiny, "--draft-tokens=2", *on_pytorch)
     assert (status, "NO" in out, "which is expected" in err) == (0, True, True)
@@ -249,7 +252,7 @@ def test_bench_under_load(command, tmp_path):
         assert off["completion_tokens"] == on["completion_tokens"] == 21 * level["requests"]
         assert off["cached_tokens"] == on["cached_tokens"] < off["prompt_tokens"] / 2
         assert on["ratio"] == pytest.approx(off["seconds"] / on["seconds"])
-    assert report.read_text().count("<svg") == 2
+    assert report.read_text("utf-8").count("<svg") == 2
 
 
 def test_bench_against_servers(command, tiny):
@@ -287,7 +290,7 @@ def test_the_report_opens_with_its_verdict(command, tmp_path, speedup, said, is_
     for row in (*results["categories"], results["overall"]):
         row["speedup"] = speedup
     write_report(results, tmp_path / "report.html")
-    page = (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text("utf-8")
     assert said in page.partition("<h1>")[2].partition("</h1>")[0]
     assert ("#1f7a5c" in page, "guesses accepted, %" in page) == (is_green, True)
 
@@ -299,7 +302,7 @@ def test_a_report_has_one_number_to_a_cell_and_claims_no_drafter_that_it_lacks(
     report = tmp_path / "report.html"
     for draft in ("lookup", "none"):
         status, out, _ = command("bench", "--draft", draft, "--limit=2", "--report", report, *flags)
-        shown = out + report.read_text().partition('<script type="application/json"')[0]
+        shown = out + report.read_text("utf-8").partition('<script type="application/json"')[0]
         assert (status, bool(re.search("peculation|peed-up", shown))) == (0, draft != "none")
         cells = re.findall(r"<td>([\d.][^<]*)</td>", shown)
         assert cells

@@ -125,7 +125,7 @@ def test_fields_are_read_in_any_case_or_named(tmp_path, caplog):
         {"ID": 7, "System": system, "Prompt": "Hi", "input": "A text", "max_tokens": 5, "x": None},
         {"Messages": [{"Role": "user", "Content": "Hi"}]},
     ]
-    (path := tmp_path / "q.jsonl").write_text("\n".join(map(json.dumps, records)))
+    (path := tmp_path / "q.jsonl").write_text("\n".join(map(json.dumps, records)), "utf-8")
     first, second = read_prompts(path)
     assert (first.id, [message["content"] for message in first.prompt]) == (7, ["Be brief.", "Hi"])
     assert second.prompt == [{"role": "user", "content": "Hi"}]

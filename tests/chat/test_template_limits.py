@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -32,6 +33,8 @@ def repeated(first, step):
 
 
 TIME, MEMORY = r"limit of \d\.\d s of processor time", r"limit of 1\.00 GB of memory"
+if sys.platform != "linux":  # nothing refuses an allocation, and filling it takes time
+    MEMORY += f"|{TIME}"
 
 
 @pytest.mark.parametrize(

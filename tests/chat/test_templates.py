@@ -22,7 +22,7 @@ def test_only_the_template_makes_control_tokens(field):
 def rendered(tiny, tmp_path, template, in_file=False):
     folder = shutil.copytree(tiny, tmp_path / "model")
     if in_file:
-        (folder / "chat_template.jinja").write_text(template)
+        (folder / "chat_template.jinja").write_text(template, "utf-8")
     else:
         edit_json(folder / "tokenizer_config.json", chat_template=template)
     return Model.open(folder).encoder.template.render([{"role": "user", "content": "<é>"}])

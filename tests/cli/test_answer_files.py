@@ -24,7 +24,7 @@ FLAGS = ["--max-tokens=30", "--temperature=1", "--seed=4", "--logit-bias=257=2"]
 
 @pytest.fixture
 def files(tmp_path):
-    (tmp_path / "in.txt").write_text("\n".join(PROMPTS))
+    (tmp_path / "in.txt").write_text("\n".join(PROMPTS), "utf-8")
     return tmp_path / "in.txt", tmp_path / "out.jsonl"
 
 
@@ -80,7 +80,7 @@ def test_a_file_that_was_cut_anywhere_is_completed(generate, files, extra):
 
 
 def test_a_killed_run_goes_on_where_it_was(generate, files, tiny):
-    files[0].write_text("\n".join(PROMPTS * 4))
+    files[0].write_text("\n".join(PROMPTS * 4), "utf-8")
     where = ["-m", tiny, "--input", files[0], "--output", files[1], "--threads=1"]
     with subprocess.Popen([sys.executable, "-m", "forerun", "generate", *where, *FLAGS]) as process:
         until(lambda: files[1].exists() and files[1].stat().st_size > 2000)
@@ -103,7 +103,7 @@ def test_a_file_of_other_work_is_left_alone(generate, files):
     with files[1].open() as held:
         assert try_to_lock(held.fileno())
         assert_refused("another run")
-    files[0].write_text("\n".join(PROMPTS[:50]))
+    files[0].write_text("\n".join(PROMPTS[:50]), "utf-8")
     assert_refused("line 51 answers another prompt")
     files[1].write_text("my notes")
     assert_refused("line 1 is not an answer")
@@ -176,7 +176,7 @@ def test_a_first_version_file_is_continued(generate, files, tiny, tmp_path):
 
 
 def test_a_prompt_that_cannot_run_is_refused_before_any_work(generate, files):
-    files[0].write_text("Fine\n" + "x" * 300)
+    files[0].write_text("Fine\n" + "x" * 300, "utf-8")
     status, err = generate()
     assert (status, "in.txt, line 2" in err, files[1].read_bytes()) == (2, True, b"")
 
@@ -186,7 +186,7 @@ def test_one_failure_does_not_stop_the_rest(tiny, files):
         {"id": "a", "prompt": "NaN"},
         {"id": 7, "messages": [{"role": "user", "content": "Hi"}]},
     ]
-    files[0].write_text("\n".join(map(json.dumps, entries)))
+    files[0].write_text("\n".join(map(json.dumps, entries)), "utf-8")
     command = [sys.executable, *PARROT, "generate", "-m", tiny, "--input", files[0], "--system=S"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     failed, fine = map(json.loads, done.stdout.splitlines())
@@ -216,7 +216,7 @@ def test_lines_that_record_no_options_go_on_with_a_larger_limit(generate, files)
     lines = [
         json.dumps({k: v for k, v in one.items() if k != "options"}) for one in records(files[1])
     ]
-    files[1].write_text("\n".join(lines) + "\n")
+    files[1].write_text("\n".join(lines) + "\n", "utf-8")
     assert (generate()[0], texts(files[1])) == (0, whole)
 
 
@@ -235,7 +235,8 @@ def test_lines_that_record_no_options_go_on_with_a_larger_limit(generate, files)
 def test_a_refusal_names_what_differs(generate, files, flag, named):
     def write(first):
         files[0].write_text(
-            "\n".join(json.dumps({"id": first + n, "prompt": PROMPTS[n]}) for n in range(9))
+            "\n".join(json.dumps({"id": first + n, "prompt": PROMPTS[n]}) for n in range(9)),
+            "utf-8",
         )
 
     write(1)
@@ -253,7 +254,7 @@ def test_failed_rows_are_tried_again(generate, files):
         "error": "x"
     }
     # As a run leaves it that is killed while it answers prompts again.
-    files[1].write_text("".join(json.dumps(one) + "\n" for one in [*lines, lines[3]]))
+    files[1].write_text("".join(json.dumps(one) + "\n" for one in [*lines, lines[3]]), "utf-8")
     files[1].chmod(0o600)
     status, err = generate()
     assert (status, "99 of 100" in err, texts(files[1])) == (0, True, whole)

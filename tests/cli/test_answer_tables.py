@@ -18,7 +18,7 @@ def generate(roomy, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def call(template, rows, *flags, source="in.csv", output="out.csv"):
-        (tmp_path / source).write_text(rows)
+        (tmp_path / source).write_text(rows, "utf-8")
         files = [f"--input={source}", f"--output={output}"]
         return run(
             ["generate", template, "-m", str(roomy), *files, *flags]
@@ -93,7 +93,7 @@ def test_json_lines_keep_the_columns_and_go_on_under_any_name(generate, tmp_path
     generate("{x}", "x,y\na,b", output="out.jsonl")
     (tmp_path / "out.jsonl").rename("out.csv")
     generate("{x}", "x,y\na,b\nc,d")
-    lines = map(json.loads, (tmp_path / "out.csv").read_text().splitlines())
+    lines = map(json.loads, (tmp_path / "out.csv").read_text("utf-8").splitlines())
     assert [line["columns"] for line in lines] == [{"x": "a", "y": "b"}, {"x": "c", "y": "d"}]
 
 

@@ -151,7 +151,7 @@ def test_a_paste_is_one_message_and_is_found_again_in_a_later_chat(roomy, tmp_pa
 
 def test_reasoning_is_shown_apart(roomy, tmp_path):
     folder = shutil.copytree(roomy, tmp_path / "thinker")
-    (folder / "chat_template.jinja").write_text(TEMPLATE + "{# <think> #}")
+    (folder / "chat_template.jinja").write_text(TEMPLATE + "{# <think> #}", "utf-8")
     with terminal(tmp_path, "-m", folder, "--no-history") as (screen, _):
         shown = screen.type("<think>Hm.</think>Yes.\r", ANSWERED)
         assert "Thinking:\r\nHm.\r\n\r\nYes.\r\n" in shown

@@ -249,7 +249,9 @@ def test_a_bad_schema_is_refused(generate, schema, said):
 
 def test_the_thinking_switch_reaches_the_template(generate, tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "thinker")
-    (folder / "chat_template.jinja").write_text(TEMPLATE + "{{ 'ab' if enable_thinking else 'c' }}")
+    (folder / "chat_template.jinja").write_text(
+        TEMPLATE + "{{ 'ab' if enable_thinking else 'c' }}", "utf-8"
+    )
     on, off = (
         json.loads(generate("Hi", "--json", "-m", folder, flag)[1])
         for flag in ("--thinking", "--no-thinking")

@@ -133,7 +133,7 @@ def test_vocabularies_that_differ_by_padding(tmp_path, verify, target_size, draf
 
 def test_a_drafter_with_two_ids_swapped_guesses_text(tiny, tmp_path):
     draft = shutil.copytree(tiny, tmp_path / "draft")
-    tokenizer = json.loads((draft / "tokenizer.json").read_text())
+    tokenizer = json.loads((draft / "tokenizer.json").read_text("utf-8"))
     ids = tokenizer["model"]["vocab"]
     ids["a"], ids["b"] = ids["b"], ids["a"]
     (draft / "tokenizer.json").write_text(json.dumps(tokenizer))

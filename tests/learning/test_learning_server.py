@@ -15,6 +15,8 @@ from forerun.learning.learnt_folder import LearntFolder
 from serving import put, serving, state
 from waiting import until
 
+pytest.importorskip("torch")  # which the server's runs import
+
 QUICK = [str(Path(__file__).parents[1] / "support" / "quick_learner.py")]
 ANSWER = {"max_tokens": 40, "temperature": 0, "ignore_eos": True}
 

@@ -111,7 +111,7 @@ def test_a_row_does_not_depend_on_its_chunk(checkpoint_of, family):
     ],
 )
 def test_older_and_sparser_configs_mean_the_same(checkpoint_of, family, older):
-    config = json.loads((checkpoint_of(family) / "config.json").read_text())
+    config = json.loads((checkpoint_of(family) / "config.json").read_text("utf-8"))
     newer_keys = ("rope_parameters", "layer_types", "no_rope_layers")
     sparse = {key: value for key, value in config.items() if key not in newer_keys}
     assert read_spec(sparse | older) == read_spec(config)
@@ -138,14 +138,16 @@ def test_the_text_model_within_a_gemma_that_sees_images(checkpoint_of, tmp_path)
     tensors = {f"language_model.{k}": v for k, v in load_file(folder / "model.safetensors").items()}
     save_file(tensors, tmp_path / "new")
     (tmp_path / "new").replace(folder / "model.safetensors")
-    text = json.loads((folder / "config.json").read_text())
+    text = json.loads((folder / "config.json").read_text("utf-8"))
     (folder / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
     assert error_of(folder, expected) < ATTENTION_ERROR
 
 
 def test_a_drafter_may_differ_in_padding_and_markers(tiny, tmp_path):
     folder = make_checkpoint(tmp_path, vocab_size=300)
-    definition = (folder / "tokenizer.json").read_text().replace("<|im_start|>", "<|reserved|>")
+    definition = (
+        (folder / "tokenizer.json").read_text("utf-8").replace("<|im_start|>", "<|reserved|>")
+    )
     (folder / "tokenizer.json").write_text(definition)
     for target, draft in ((tiny, folder), (folder, tiny)):
         answer = LLM(target, draft=draft, draft_tokens=3).generate(TOKENS, SEEDED)

@@ -16,6 +16,7 @@ SILU = _native.Activation(_native.ActivationKind.silu)
 @pytest.fixture(scope="module")
 def built(tiny):
     backend = backend_for(tiny, pages=16)
+    backend.kv.pool.grow([], 16 * _native.PAGE_SLOTS)  # only allocated pages may be touched
     weights = native_weights(backend.weights, 256)
     return _native.Model(weights, 256, backend.memory.bytes, backend.kernels, backend.pool)
 

@@ -191,7 +191,7 @@ def test_a_missing_file_is_named(model, name):
 )
 def test_a_tokenizer_that_would_break_its_library(model, changes):
     path = model / "tokenizer.json"
-    edit_json(path, model=json.loads(path.read_text())["model"] | changes)
+    edit_json(path, model=json.loads(path.read_text("utf-8"))["model"] | changes)
     with pytest.raises(ForerunError, match=r"tokenizer.json is truncated or damaged"):
         LLM(model)
 
@@ -213,7 +213,7 @@ def test_weights_that_are_not_finite(tmp_path, name):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_files_as_people_save_them(tiny, model, encoding):
     for path in model.glob("*.json"):
-        text = json.dumps(json.loads(path.read_text()), indent=1, ensure_ascii=False)
+        text = json.dumps(json.loads(path.read_text("utf-8")), indent=1, ensure_ascii=False)
         path.write_bytes(f"\n{text}\n\n".replace("\n", "\r\n").encode(encoding))
     assert answer(model) == answer(tiny)
 

@@ -20,7 +20,7 @@ from forerun.server.apis.endpoints import ENDPOINTS
 from forerun.server.apis.wire_format import ServedModel
 from forerun.server.preparation import Preparation, new_workers
 from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, serving, user
-from systems import WINDOWS, only_on_linux
+from systems import WINDOWS, WINE, only_on_linux
 from tools import AS_OK, as_schema
 from waiting import until
 
@@ -68,7 +68,11 @@ def hidden_references(count):
     ("fields", "limit"),
     [
         (as_schema(references(3000)), "limit of 2000 levels"),
-        (as_schema(hidden_references(6000)), "limit of the stack"),
+        pytest.param(
+            as_schema(hidden_references(6000)),
+            "limit of the stack",
+            marks=pytest.mark.skipif(WINE, reason="Wine reports a stack overflow as a clean exit"),
+        ),
         (as_schema({"const": "a" * 200_000}), "limit is 65536"),
         (as_schema({"properties": dict.fromkeys(map(str, range(5000)), True)}), "limit is 1000"),
         ({"guided_choice": [f"{n:0>999}" for n in range(3000)]}, "limit is 2.0 MB"),

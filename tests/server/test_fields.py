@@ -50,7 +50,7 @@ def test_the_table_has_every_field_of_the_official_client_and_of_our_bodies():
 
 
 def test_the_docs_list_what_is_refused_and_what_is_named():
-    page = (Path(__file__).parents[2] / "docs" / "requests.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "requests.md").read_text("utf-8")
     listed = set(re.findall(r"`(\w+)[`.:]", page))
     assert set(FIELDS) - set(names(FieldOutcome.HARMLESS)) - listed == set()
 

@@ -103,8 +103,9 @@ def test_a_streamed_completion_adds_up_too(server):
 
 
 def test_several_choices_are_independent_and_repeatable(server):
-    options = {"temperature": 1, "seed": 5, "max_tokens": 30, "logprobs": True}
-    options |= {"logit_bias": {257: 2.5}}
+    options = {"temperature": 1, "seed": 5, "logprobs": True, "logit_bias": {257: 2.5}}
+    whole = server.chat(n=3, max_tokens=200, **options).choices
+    options["max_tokens"] = max(len(choice.logprobs.content) for choice in whole) - 1
     reply = server.chat(n=3, speculation=FOUR, **options)
     assert reply.choices == server.chat(n=3, speculation=OFF, **options).choices
     alone = server.chat(**options)

@@ -18,7 +18,8 @@ from forerun import LLM, SamplingParams
 from forerun.server.http.peeking import _read as routing_fields
 from serving import ADMIN, CHAT, ROUTE, serving, user
 from special_models import put_in_cache
-from waiting import until
+from systems import interrupt
+from waiting import has_ended, until
 
 ENDLESS = {"messages": user("Go on"), "ignore_eos": True, "stream": True, "n": 20}
 
@@ -130,21 +131,22 @@ def test_metrics_and_the_log_are_by_model_and_hold_no_text(server, coder):
 
 def test_a_crash_fails_only_its_own_requests(roomy, coder):
     with serving(roomy, "-m", coder) as server:
-        doomed = psutil.Process(server.process.pid).children()
+        children = psutil.Process(server.process.pid).children()
+        doomed = [child for child in children if "model_process" in str(child.cmdline())]
         expected = ask(server, roomy).choices
         streams = [
             ask(server, m, max_tokens=8000, stream=True, extra_body={"ignore_eos": True})
             for m in (roomy, coder)
         ]
-        min(doomed, key=lambda child: child.pid).kill()
+        min(doomed, key=lambda child: (child.create_time(), child.pid)).kill()
         with pytest.raises(openai.APIError, match="process has stopped"):
             list(streams[0])
         assert list(streams[1])[-1].choices[0].finish_reason == "length"
         assert ask(server, roomy).choices == expected
         children = psutil.Process(server.process.pid).children(recursive=True)
-        server.process.terminate()
+        interrupt(server.process)
         assert server.process.wait(60) == 0
-        until(lambda: not any(c.is_running() and c.status() != "zombie" for c in children))
+        until(lambda: all(map(has_ended, children)))
 
 
 def test_the_idle_model_makes_way_and_a_busy_one_finishes_first(roomy, tmp_path):

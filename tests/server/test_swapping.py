@@ -161,7 +161,7 @@ def test_another_revision_runs_with_a_warning(tiny, tiny_sibling, tmp_path, capl
 
 def test_a_head_for_another_tokenizer_is_refused(tiny, tmp_path):
     head, other = recorded(make_head(tmp_path / "head"), tiny), make_checkpoint(tmp_path / "other")
-    definition = json.loads((other / "tokenizer.json").read_text())
+    definition = json.loads((other / "tokenizer.json").read_text("utf-8"))
     vocabulary = definition["model"]["vocab"]
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     (other / "tokenizer.json").write_text(json.dumps(definition))
@@ -180,6 +180,6 @@ def test_a_head_for_another_tokenizer_is_refused(tiny, tmp_path):
 )
 def test_a_record_that_cannot_be_read(tiny, tmp_path, changes, reason):
     path = recorded(make_head(tmp_path), tiny) / RECORD
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    path.write_text(json.dumps(json.loads(path.read_text("utf-8")) | changes))
     with pytest.raises(ForerunError, match=reason):
         LLM(tiny, draft=tmp_path)

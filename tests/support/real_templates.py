@@ -61,13 +61,13 @@ def source_of(family):
     if family == "like_nemo":
         return LIKE_NEMO
     if family == "smollm3":
-        return hub_client.fetch(SMOLLM3, "chat_template.jinja").read_text()
+        return hub_client.fetch(SMOLLM3, "chat_template.jinja").read_text("utf-8")
     if family == "granite":
-        return json.loads(hub_client.fetch(GRANITE, "tokenizer_config.json").read_text())[
+        return json.loads(hub_client.fetch(GRANITE, "tokenizer_config.json").read_text("utf-8"))[
             "chat_template"
         ]
     trl = importlib.metadata.distribution("trl")  # importing it would need its dependencies
-    return trl.locate_file(f"trl/chat_templates/{family}.jinja").read_text()
+    return trl.locate_file(f"trl/chat_templates/{family}.jinja").read_text("utf-8")
 
 
 class Files:

@@ -5,6 +5,7 @@ import shutil
 from tokenizers import Tokenizer, processors
 
 from checkpoints import edit_json, make_checkpoint
+from systems import WINDOWS
 
 MARKERS = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>"]
 PREFIX, SUFFIX, MIDDLE, REPOSITORY, FILE = range(258, 263)
@@ -52,5 +53,8 @@ def put_in_cache(cache, repo, *sources):
             name = path.relative_to(source) if path != source else path.name
             link = root / "snapshots" / commit / name
             link.parent.mkdir(parents=True, exist_ok=True)
+            if WINDOWS:  # where most users may make no links
+                shutil.copy(path, link)
+                continue
             link.symlink_to(shutil.copy(path, root / "blobs" / str(name).replace("/", "-")))
     return root

@@ -10,6 +10,7 @@ import sys
 import pytest
 
 WINDOWS = sys.platform == "win32"
+WINE = WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 not_on_windows = pytest.mark.skipif(WINDOWS, reason="Windows has no such thing")
 only_on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has this")
 

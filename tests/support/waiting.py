@@ -2,6 +2,8 @@
 
 import time
 
+import psutil
+
 
 def until(condition, seconds=60):
     deadline = time.monotonic() + seconds
@@ -9,3 +11,10 @@ def until(condition, seconds=60):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
     return result
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

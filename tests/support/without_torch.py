@@ -16,13 +16,15 @@ HAS_TORCH = bool(importlib.util.find_spec("torch"))
 
 
 def missing_package(error):
-    """The heavy package for want of which a test, and not Forerun itself, has raised `error`."""
+    """The heavy package whose lack has raised `error`, unless Forerun's own work needed it."""
     while error and not isinstance(error, ModuleNotFoundError):
         error = error.__cause__
     if error and error.name in HEAVY:
         frames = pytest.ExceptionInfo.from_exception(error).traceback
-        modules = [entry.frame.f_globals.get("__name__", "") for entry in frames]
-        if not any(module.startswith("forerun") for module in modules):
+        ours = [
+            one for one in frames if one.frame.f_globals.get("__name__", "").startswith("forerun")
+        ]
+        if all(one.name == "<module>" for one in ours):
             return error.name
     return None
 
@@ -71,7 +73,7 @@ def write_llama(folder, config, noise):
         shapes |= {f"model.layers.{number}.{name}": shape for name, shape in layer.items()}
     if not config["tie_word_embeddings"]:
         shapes["lm_head"] = shapes["model.embed_tokens"]
-    random, tensors = np.random.default_rng(0), {}
+    random, tensors = np.random.default_rng(1), {}
     for name, shape in shapes.items():
         values = random.normal(*((1, 0.2) if "norm" in name else (0, 0.12)), shape)
         values += noise * random.normal(size=shape)

@@ -24,6 +24,7 @@ V1 = "4:memory:/pod/app\n2:cpu,cpuacct:/pod/app\n1:cpuset:/other\n0::/\n"
 @pytest.fixture
 def system(tmp_path, monkeypatch):
     """Writes files, for a machine of eight CPUs."""
+    pytest.importorskip("resource")
     monkeypatch.setattr(cgroups, "_PROCESS", tmp_path)
     monkeypatch.setattr(counting, "_DEVICES", tmp_path)
     monkeypatch.setattr(sys, "platform", "linux")

@@ -2,9 +2,7 @@
 
 import json
 import re
-import resource
 import shutil
-import signal
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -350,7 +348,7 @@ def test_a_killed_run_resumes(target, tiny_sibling, train, prompts, tmp_path):
             until(lambda: first.poll() or len(list(work.glob("training-*.safetensors"))) > 40, 180)
             assert "another run is training" in train()[2]
         finally:
-            first.send_signal(signal.SIGKILL)
+            first.kill()
     made = sum(int(path.stem.split("-")[-1]) for path in work.glob("*.safetensors"))
     assert "unfinished run with another --prompts" in train("--prompts", prompts)[2]
     other = shutil.copytree(tiny_sibling, tmp_path / "other" / target.name)
@@ -393,6 +391,7 @@ def test_a_diverging_loss_keeps_the_last_good_checkpoint(
 
 def test_a_disk_that_fills_keeps_the_last_good_checkpoint(target, train, tmp_path, monkeypatch):
     loss, state = HeadLearner.loss, tmp_path / "out" / "unfinished" / "state.safetensors"
+    resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def filling(*call):

@@ -19,7 +19,7 @@ from forerun.cli.store import list_models, rm
 from forerun.cli.train import train
 from forerun.errors import ForerunError, InputError
 from forerun.kv.disk.write_behind import finish_writing
-from forerun.system.standard_streams import set_up_output
+from forerun.system.standard_streams import drop_output_if_unread, set_up_output
 from forerun.utils.progress import NoticeHandler, say
 
 app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
@@ -68,7 +68,8 @@ def run(arguments: list[str]) -> int:
     except MemoryError:
         say("error: out of memory; free some, or try --precision q4 or a shorter --context")
     except OSError as error:
-        say(f"error: {error}")
+        if not drop_output_if_unread(error):
+            say(f"error: {error}")
     finally:
         finish_writing()
     return 1

@@ -15,7 +15,7 @@ from forerun.cli.options import (
     with_groups,
 )
 from forerun.engine.scheduler import MAX_RUNNING
-from forerun.errors import InputError, ResourceError
+from forerun.errors import InputError, ResourceError, how_to_add
 from forerun.runtime.placement import has_torch
 from forerun.server.server_config import ServerConfig, parse_replicas
 from forerun.utils.checks import check_choice, check_text
@@ -119,13 +119,9 @@ def serve(
     if learn and options.replicas:
         raise InputError("--learn needs one engine for each model; leave out --replicas, or it")
     if learn and not has_torch():
-        raise ResourceError(
-            "--learn needs PyTorch; in Forerun's folder, run pip install '.[train]'"
-        )
+        raise ResourceError(f"--learn needs PyTorch; {how_to_add('train')}")
     if options.replicas and not importlib.util.find_spec("ray"):
-        raise ResourceError(
-            "--replicas needs Ray Serve; in Forerun's folder, run pip install '.[ray]'"
-        )
+        raise ResourceError(f"--replicas needs Ray Serve; {how_to_add('ray')}")
     if options.replicas and engine.threads is None and not ray_address:
         config = replace(config, threads=max(config.threads // options.replicas[1], 1))
     from forerun.server import process  # FastAPI is slow to import

@@ -10,7 +10,7 @@ import typer
 from forerun.cli.model_fingerprint import model_fingerprint
 from forerun.cli.options import ModelOptions, with_groups
 from forerun.config import DrafterKind
-from forerun.errors import InputError, ModelError
+from forerun.errors import InputError, ModelError, how_to_add
 from forerun.prompt_files.prompt_entries import read_prompts
 from forerun.runtime.model import Model
 from forerun.runtime.placement import has_torch, place_target
@@ -49,7 +49,7 @@ def train(
         raise InputError("--kind distill tunes one small model; name it with --draft MODEL")
     entries = read_prompts(prompts) if prompts else []
     if not has_torch():
-        raise ModelError("training needs PyTorch; in Forerun's folder, run pip install '.[train]'")
+        raise ModelError(f"training needs PyTorch; {how_to_add('train')}")
     target = place_target(config)
     student = Model.open(students[0]) if kind == "distill" else None
     from forerun.training.run import TrainingJob, TrainingRun

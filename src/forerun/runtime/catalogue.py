@@ -98,7 +98,7 @@ def aliases(name: str) -> set[str]:
     """The plain names of a model: with and without its owner, its folder and its quantisation."""
     name = plain_name(name)
     repo, _, file = name.partition("@")[0].rpartition(":")
-    if not repo or not file.endswith(".gguf"):
+    if not repo or Path(name).drive or not file.endswith(".gguf"):
         short = Path(name).name
         return {name, name.partition("@")[0], short, short.partition("@")[0], without_part(short)}
     repos = repo, Path(repo).name

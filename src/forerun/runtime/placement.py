@@ -4,7 +4,7 @@ import importlib.util
 import logging
 
 from forerun.config import SELF, EngineConfig
-from forerun.errors import InputError, ModelError
+from forerun.errors import InputError, ModelError, how_to_add
 from forerun.runtime.loaders.base import TargetLoader
 from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.runtime.model import Model
@@ -89,10 +89,7 @@ def has_torch() -> bool:
 
 def require_torch(name: str, reason: str) -> None:
     if not has_torch():
-        raise ModelError(
-            f"{name}: {reason} needs the PyTorch backend; "
-            "in Forerun's folder, run pip install '.[torch]'"
-        )
+        raise ModelError(f"{name}: {reason} needs the PyTorch backend; {how_to_add('torch')}")
 
 
 def _sees_a_gpu() -> bool:

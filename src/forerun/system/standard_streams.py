@@ -1,7 +1,10 @@
 """Standard input and output, as terminals and pipes."""
 
+import errno
 import io
+import os
 import select
+import stat
 import sys
 import time
 from typing import IO, Any
@@ -21,6 +24,14 @@ def set_up_output() -> None:
                 console.allow_colours(stream)
                 if not is_terminal(stream):
                     stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def drop_output_if_unread(error: OSError) -> bool:
+    """Whether the reader of the output has left. Windows calls that an invalid argument."""
+    is_invalid = sys.platform == "win32" and error.errno == errno.EINVAL and not error.filename
+    if has_left := is_invalid and stat.S_ISFIFO(os.fstat(1).st_mode):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the last flush would fail aloud
+    return has_left
 
 
 def is_terminal(stream: IO[Any] | None) -> bool:

@@ -10,6 +10,8 @@ import pytest
 
 from checkpoints import make_checkpoint
 
+pytest.importorskip("triton")
+
 ROOT = Path(__file__).parents[3]
 
 

@@ -19,7 +19,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from forerun.errors import ForerunError, InputError, LimitExceeded, ModelError
 from forerun.system.confinement import MEMORY_BYTES, is_confined, raising_after
 from forerun.system.signals import after_fork
-from forerun.system.workers.worker import Imports, Worker, Workers
+from forerun.system.workers.worker import Imports, MemoryExceeded, Worker, Workers
 from forerun.utils.sizes import format_size
 
 _Result = TypeVar("_Result")
@@ -32,6 +32,7 @@ _SECONDS = 0.4
 # Most templates take 50 µs a message, but Mistral's are quadratic: 350 µs at 10,000 messages.
 _SECONDS_PER_MESSAGE = 1e-3
 _SECONDS_PER_CHARACTER = 1e-6
+_MEMORY_LIMIT = f"{format_size(MEMORY_BYTES)} of memory"
 
 _workers = Workers(Imports([__name__]))
 _idle: list[Worker] = []
@@ -103,6 +104,8 @@ def _in_worker(function: Callable[..., _Result], *arguments: Any, seconds: float
         worker = _workers.new("the chat template")
     try:
         result = worker.call(function, *arguments, seconds=seconds)
+    except MemoryExceeded:
+        raise OverLimit(_MEMORY_LIMIT) from None
     except LimitExceeded:  # stuck in one native operation, which only a kill ends
         raise OverLimit(f"{seconds:.1f} s of processor time") from None
     except (InputError, TemplateFailure):
@@ -155,7 +158,7 @@ def _within_limits(seconds: float) -> Iterator[None]:
     except ForerunError:
         raise
     except MemoryError:
-        raise OverLimit(f"{format_size(MEMORY_BYTES)} of memory") from None
+        raise OverLimit(_MEMORY_LIMIT) from None
     except RecursionError:
         raise OverLimit("recursion") from None
     except Exception as error:

@@ -20,13 +20,20 @@ _FILE_OBJECT, _OWNER, _ACCESS_LIST = 1, 1, 4
 
 
 @cache
-def _private() -> int | None:
-    """A security descriptor for this user and the system alone. A folder's files inherit it."""
-    user, name, descriptor = (c_void_p * 16)(), c_wchar_p(), c_void_p()
+def _user() -> "ctypes.Array[c_void_p]":
+    """This process's TOKEN_USER, which begins with a pointer to the user's id."""
+    user = (c_void_p * 16)()
     function("advapi32.GetTokenInformation", "npnpnp")(
         _OWN_TOKEN, _TOKEN_USER, user, ctypes.sizeof(user), byref(c_uint32())
     )
-    function("advapi32.ConvertSidToStringSidW", "npp")(user[0], byref(name))
+    return user
+
+
+@cache
+def _private() -> int | None:
+    """A security descriptor for this user and the system alone. A folder's files inherit it."""
+    name, descriptor = c_wchar_p(), c_void_p()
+    function("advapi32.ConvertSidToStringSidW", "npp")(_user()[0], byref(name))
     function("advapi32.ConvertStringSecurityDescriptorToSecurityDescriptorW", "nsnpp")(
         f"D:P(A;OICI;FA;;;{name.value})(A;OICI;FA;;;SY)", 1, byref(descriptor), None
     )
@@ -55,9 +62,9 @@ def is_own(descriptor: int) -> bool:
         raise ctypes.WinError(error)
     try:
         function("advapi32.CheckTokenMembership", "nppp")(None, owner, byref(is_member))
+        return bool(is_member or function("advapi32.EqualSid", "npp", None)(owner, _user()[0]))
     finally:
         function("kernel32.LocalFree", "pp", None)(security)
-    return bool(is_member)
 
 
 def try_to_lock(descriptor: int) -> bool:

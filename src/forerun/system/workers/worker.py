@@ -28,6 +28,10 @@ _numbers = itertools.count()
 _log = logging.getLogger("forerun")
 
 
+class MemoryExceeded(LimitExceeded):
+    """A worker was ended at its limit of memory."""
+
+
 class Imports(NamedTuple):
     """Modules to import in advance."""
 
@@ -132,4 +136,5 @@ class Worker:
             Cause.MEMORY: f"ran out of memory, of which its limit is {format_size(MEMORY_BYTES)}",
             Cause.CRASH: "crashed, as it does when nesting passes the limit of the stack",
         }
-        return LimitExceeded(f"the work on {self._task} {what[cause]}; simplify it")
+        kind = MemoryExceeded if cause is Cause.MEMORY else LimitExceeded
+        return kind(f"the work on {self._task} {what[cause]}; simplify it")
