@@ -26,6 +26,7 @@ from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.utils import progress
 from parrot import load_parrot
 from serving import user
+from systems import not_on_windows
 from tools import ADD, OK, TOOLS
 from waiting import until
 
@@ -171,8 +172,8 @@ def test_a_batch_with_one_schema_needs_one_process(llm, monkeypatch):
     workers, forks = llm._runtime.chat.workers, []
     monkeypatch.setattr(
         workers,
-        "fork",
-        lambda task, warm, fork=workers.new: forks.append(task) or fork(task, warm),
+        "new",
+        lambda task, new=workers.new, **how: forks.append(task) or new(task, **how),
     )
     answers = llm.generate(list(map(str, range(50))), SamplingParams(choice=["yes", "no"]))
     assert ({answer.text for answer in answers} <= {"yes", "no"}, len(forks)) == (True, 1)
@@ -255,6 +256,7 @@ def test_only_a_long_batch_shows_a_bar(llm, monkeypatch, patience, wanted, shown
     assert ("2 answers" in terminal.getvalue()) == shown
 
 
+@not_on_windows
 def test_a_forked_child_has_grammars_of_its_own_and_does_not_hold_up_closing(roomy):
     params, context = SamplingParams(regex="[a-z]{60}"), multiprocessing.get_context("fork")
     llm, (ours, theirs) = LLM(roomy), context.Pipe()

@@ -61,9 +61,9 @@ FORERUN_INLINE IntReg lookup_levels(const LevelTable& table, IntReg indices) {
 FORERUN_INLINE IntReg arranged_pairs(IntReg pairs) {
   return vreinterpretq_u32_u16(vshrn_high_n_u32(vmovn_u32(pairs), pairs, 16));
 }
-FORERUN_INLINE IntReg add_pair_products(IntReg sums, IntReg right, const int16_t* left) {
+FORERUN_INLINE IntReg add_pair_products(IntReg sums, IntReg right, uint32_t left) {
   const int16x8_t numbers = vreinterpretq_s16_u32(right);
-  const int16x4_t pair = vreinterpret_s16_u32(vdup_n_u32(read_unaligned<uint32_t>(left)));
+  const int16x4_t pair = vreinterpret_s16_u32(vdup_n_u32(left));
   const int32x4_t half =
       vmlal_lane_s16(vreinterpretq_s32_u32(sums), vget_low_s16(numbers), pair, 0);
   return vreinterpretq_u32_s32(vmlal_high_lane_s16(half, numbers, pair, 1));

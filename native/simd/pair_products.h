@@ -8,8 +8,8 @@ namespace {
 constexpr bool kFoldsInTiles = false;  // 8-bit levels cost more here than 4-bit ones
 constexpr int kMinUnpackedRows = 13;
 
-FORERUN_INLINE IntReg add_pair_products(IntReg sums, IntReg right, const int16_t* left) {
-  return pinned(sums + multiply_shorts(right, broadcast(read_unaligned<uint32_t>(left))));
+FORERUN_INLINE IntReg add_pair_products(IntReg sums, IntReg right, uint32_t left) {
+  return pinned(sums + multiply_shorts(right, broadcast(left)));
 }
 
 }  // namespace

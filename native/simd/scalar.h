@@ -65,8 +65,9 @@ inline IntReg lookup_levels(const LevelTable& table, IntReg indices) {
 // add_pair_products adds to each lane the products of its two signed 16-bit numbers with the two at
 // `left`. `right` must have been through arranged_pairs.
 inline IntReg arranged_pairs(IntReg pairs) { return pairs; }
-inline IntReg add_pair_products(IntReg sums, IntReg right, const int16_t* left) {
-  return sums + uint32_t(int16_t(right) * left[0]) + uint32_t(int16_t(right >> 16) * left[1]);
+inline IntReg add_pair_products(IntReg sums, IntReg right, uint32_t left) {
+  return sums + uint32_t(int16_t(right) * int16_t(left)) +
+         uint32_t(int16_t(right >> 16) * int16_t(left >> 16));
 }
 
 }  // namespace

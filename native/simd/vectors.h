@@ -126,7 +126,8 @@ FORERUN_INLINE Ints arranged(const Ints& pairs) {
   return FORERUN_EACH(Ints, arranged_pairs(pairs.registers[i]));
 }
 FORERUN_INLINE Ints add_pair_products(const Ints& sums, const Ints& right, const int16_t* left) {
-  return FORERUN_EACH(Ints, add_pair_products(sums.registers[i], right.registers[i], left));
+  const auto pair = read_unaligned<uint32_t>(left);  // or clang reads it again for each register
+  return FORERUN_EACH(Ints, add_pair_products(sums.registers[i], right.registers[i], pair));
 }
 
 FORERUN_INLINE Floats to_floats(const Ints& values) {

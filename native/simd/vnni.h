@@ -9,8 +9,8 @@ FORERUN_INLINE IntReg add_byte_products(IntReg sums, IntReg levels, IntReg input
   return sums;
 }
 
-FORERUN_INLINE IntReg add_pair_products(IntReg sums, IntReg right, const int16_t* left) {
-  FORERUN_DOT(dpwssd, sums, right, broadcast(read_unaligned<uint32_t>(left)));
+FORERUN_INLINE IntReg add_pair_products(IntReg sums, IntReg right, uint32_t left) {
+  FORERUN_DOT(dpwssd, sums, right, broadcast(left));
   return sums;
 }
 

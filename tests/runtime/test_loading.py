@@ -119,7 +119,7 @@ READ_ONLY = filelock.FileLock, "acquire", failing(OSError(errno.EROFS, "Read-onl
         (READ_ONLY, "Read-only"),
         ((Path, "replace", failing(OSError(errno.ENOSPC, "No space"))), "No space"),
         ((shutil, "disk_usage", lambda _: SimpleNamespace(free=1000)), "KB is needed"),
-        (None, "File exists"),
+        (None, "exists"),
     ],
 )
 def test_a_cache_that_cannot_be_written(tiny, cache, packs, monkeypatch, caplog, fault, reason):

@@ -94,7 +94,7 @@ def make_checkpoint(
 
 
 def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
 
 
 def backend_for(name, precision="q8", threads=2, pages=64, context=None, quantises_kv=False):

@@ -26,7 +26,7 @@ class Resident:
         self.warm = True
 
     def about(self, value):
-        return self.warm, value, os.getpid(), os.getppid()
+        return self.warm, value, os.getpid(), psutil.Process().ppid()
 
     def add(self, number):
         TOTAL.set(TOTAL.get() + number)

@@ -45,7 +45,8 @@ class _Runner:
         self._pickled, self._is_kept = pickled, is_kept
         self._process: WatchedProcess | None = None
         self._known = set[int]()  # the callers whose state the process has
-        threading.Thread(target=self._run, daemon=True).start()
+        self.thread = threading.Thread(target=self._run, daemon=True)
+        self.thread.start()
 
     def start(self) -> WatchedProcess:
         if not (self._process and self._process.is_alive):
@@ -147,6 +148,9 @@ class Spawner:
 def _stop(runners: Sequence[_Runner]) -> None:
     for runner in runners:
         runner.jobs.put(None)
+    for runner in runners:
+        if runner.thread is not threading.current_thread():
+            runner.thread.join()
 
 
 def _close(runner: _Runner, caller: _Caller) -> None:
