@@ -25,6 +25,9 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
+      - name: Add the second loopback address, from which some tests call
+        if: runner.os == 'macOS'
+        run: sudo ifconfig lo0 alias 127.0.0.2
       - run: python -m pip install "cibuildwheel>=3,<4"
       - run: python -m cibuildwheel --output-dir wheelhouse
       - uses: actions/upload-artifact@v4

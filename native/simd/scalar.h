@@ -62,7 +62,7 @@ inline IntReg lookup_levels(const LevelTable& table, IntReg indices) {
   return levels;
 }
 
-// add_pair_products adds to each lane the products of its two signed 16-bit numbers with the two at
+// add_pair_products adds to each lane the products of its two signed 16-bit numbers with the two in
 // `left`. `right` must have been through arranged_pairs.
 inline IntReg arranged_pairs(IntReg pairs) { return pairs; }
 inline IntReg add_pair_products(IntReg sums, IntReg right, uint32_t left) {

@@ -91,3 +91,9 @@ def test_the_limits_grow_with_the_conversation():
     prompt = encoder_of("qwen3").template.render(messages)
     assert len(prompt) > template_sandbox.MAX_PROMPT
     assert prompt.count("<|im_end|>") == 10_000
+
+
+def test_a_date_without_padding():
+    template = ChatTemplate("{{ strftime_now('%-d %d %-m %m %%-d') }}", "the model", {})
+    day, padded_day, month, padded_month, literal = template.render(QUESTION).split()
+    assert (day, month, literal) == (padded_day.lstrip("0"), padded_month.lstrip("0"), "%-d")

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from forerun import LLM, SamplingParams
+from forerun.system.file_access import open_file_count
 from heads import make_head
 
 SHORT = SamplingParams(max_tokens=4)
@@ -26,7 +27,7 @@ def test_threads_files_and_mappings_return(roomy, tiny_sibling, tmp_path, no_col
     def held_after(times):
         for _ in range(times):
             LLM(roomy, draft=drafters, threads=3).generate("Hello", SHORT)
-        return process.num_threads(), process.num_fds(), process.memory_info()
+        return process.num_threads(), open_file_count(), process.memory_info()
 
     threads, files, memory = held_after(2)
     later_threads, later_files, later = held_after(10)

@@ -257,6 +257,7 @@ def test_memory_levels_off(tiny, tiny_sibling):
     assert resident[-1] - resident[200] < 2 << 20
 
 
+@pytest.mark.skipif(sys.platform == "darwin", reason="reusable pages count as resident there")
 def test_kv_is_resident_only_while_it_is_used_or_cached():
     llm, process = Loaded(SMALL, precision="q4"), psutil.Process()
     stream = llm.stream([5] * 1000, SamplingParams(max_tokens=2))

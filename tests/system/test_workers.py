@@ -42,6 +42,9 @@ class Resident:
     def hoard(self):
         return len(b"a" * (2 << 30)), time.sleep(60)
 
+    def keep(self):
+        self.kept = b"a" * (200 << 20)
+
     def refuse(self):
         raise InputError("no")
 
@@ -55,6 +58,11 @@ class Resident:
 
             signal.signal(signal.SIGPROF, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_AS, [resource.getrlimit(resource.RLIMIT_AS)[1]] * 2)
+
+
+class Stillborn:
+    def preload(self):
+        os._exit(7)
 
 
 @pytest.fixture(scope="module", params=list(dict.fromkeys([worker.DefaultSource, spawned.Spawner])))
@@ -173,3 +181,16 @@ def test_spawned_processes_end_with_their_workers(monkeypatch):
     monkeypatch.setattr(worker, "DefaultSource", spawned.Spawner)
     pid = pid_of(Workers(Resident()).new("the job"))
     until(lambda: not psutil.pid_exists(pid), 10)
+
+
+def test_a_process_that_has_grown_is_replaced_for_the_next_worker(spawning):
+    pid = pid_of(first := spawning.new("a large body"))
+    first.call(Resident.keep, seconds=30)
+    first.close()
+    assert pid_of(spawning.new("another")) != pid
+
+
+def test_a_start_that_fails_is_not_blamed_on_the_call(monkeypatch):
+    monkeypatch.setattr(worker, "DefaultSource", spawned.Spawner)
+    with pytest.raises(WorkerLost, match=r"no process could be started for the job .*status 7"):
+        pid_of(Workers(Stillborn()).new("the job"))

@@ -6,6 +6,7 @@ Jinja's sandbox keeps a template from Python's internals. The worker bounds its 
 import contextlib
 import functools
 import json
+import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
@@ -139,7 +140,7 @@ def _compiled(source: str) -> tuple[Template, set[str]]:
     environment.filters["tojson"] = _to_json
     environment.globals |= {
         "raise_exception": _refuse_messages,
-        "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+        "strftime_now": _strftime_now,
     }
     # With these intercepted, Jinja leaves a constant such as 9 ** 99999999 to the rendering.
     environment.intercepted_binops = frozenset({"*", "**", "%"})
@@ -163,6 +164,18 @@ def _within_limits(seconds: float) -> Iterator[None]:
         raise OverLimit("recursion") from None
     except Exception as error:
         raise TemplateFailure(type(error).__name__, _one_line(error)) from None
+
+
+def _strftime_now(pattern: str) -> str:
+    """Also on Windows, %-d is a number without its padding."""
+    now = datetime.now()
+    return now.strftime(
+        re.sub(
+            "%%|%-([dmHIMSj])",
+            lambda m: str(int(now.strftime(f"%{m[1]}"))) if m[1] else m[0],
+            pattern,
+        )
+    )
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:

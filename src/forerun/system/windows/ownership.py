@@ -15,7 +15,7 @@ assert sys.platform == "win32"
 
 _OWN_TOKEN, _TOKEN_USER = -4, 1
 _READ_AND_WRITE, _SHARE_ALL, _OPEN_ALWAYS = 0xC0000000, 7, 4
-_INVALID_HANDLE = 2**64 - 1
+_INVALID_HANDLE, _LOCK_VIOLATION = 2**64 - 1, 33
 _FILE_OBJECT, _OWNER, _ACCESS_LIST = 1, 1, 4
 
 
@@ -69,5 +69,8 @@ def is_own(descriptor: int) -> bool:
 
 def try_to_lock(descriptor: int) -> bool:
     """Locks a byte far past the end, since nobody else could read a locked one."""
-    lock = function("kernel32.LockFile", "npnnnn", None)
-    return bool(lock(msvcrt.get_osfhandle(descriptor), 0, 1 << 30, 1, 0))
+    try:
+        function("kernel32.LockFile", "npnnnn")(msvcrt.get_osfhandle(descriptor), 0, 1 << 30, 1, 0)
+    except OSError as error:
+        return error.winerror != _LOCK_VIOLATION  # some shares have no locks
+    return True

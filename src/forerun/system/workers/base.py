@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from forerun.system.processes import start_module
 
@@ -29,6 +29,9 @@ class Cause(enum.Enum):
     CRASH = enum.auto()
     STOPPED = enum.auto()
 
+
+# A pickled outcome, or why there is none. An OSError says why no process could be started.
+Reply: TypeAlias = bytes | Cause | OSError
 
 # Rust aborts when an allocation fails.
 if sys.platform == "win32":
@@ -61,7 +64,7 @@ class Link(Protocol):
     def poll(self, seconds: float) -> bool:
         """Waits up to so long until `receive` would not."""
 
-    def receive(self) -> bytes | Cause: ...
+    def receive(self) -> Reply: ...
 
     def close(self) -> None: ...
 

@@ -15,12 +15,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from forerun.system.workers.base import Cause, Link, Preloaded
+from forerun.system.workers.base import Cause, Link, Preloaded, Reply
 from forerun.system.workers.watched_process import Ended, WatchedProcess
 
 MAX_SHARED = 4  # processes for lasting workers
 _KEPT = 2  # processes that stay however long they idle
 _IDLE_SECONDS = 60  # after which any other ends
+_END_SECONDS = 2  # that a finalizer waits for a thread
 _MAX_HISTORY = 100_000  # calls
 
 
@@ -31,9 +32,9 @@ class _Caller:
     number: int
     lasting: bool
     is_open: bool = True
-    failure: Cause | None = None
+    failure: Cause | OSError | None = None
     history: list[tuple[bytes, float]] = field(default_factory=list)
-    replies: queue.SimpleQueue[bytes | Cause] = field(default_factory=queue.SimpleQueue)
+    replies: queue.SimpleQueue[Reply] = field(default_factory=queue.SimpleQueue)
 
 
 class _Runner:
@@ -56,12 +57,12 @@ class _Runner:
         return self._process
 
     def answer(self, caller: _Caller, call: bytes, seconds: float) -> None:
-        reply: bytes | Cause = caller.failure or Cause.STOPPED
+        reply: Reply = caller.failure or Cause.STOPPED
         try:
             if caller.is_open and not caller.failure:
                 reply = self._ask(caller, call, seconds)
         except (Ended, OSError) as error:
-            reply = caller.failure = error.cause if isinstance(error, Ended) else Cause.STOPPED
+            reply = caller.failure = error.cause if isinstance(error, Ended) else error
             self._stop()
         finally:
             caller.replies.put(reply)
@@ -71,8 +72,17 @@ class _Runner:
         if self._process and caller.number in self._known:
             self._known.remove(caller.number)
             self._process.forget(caller.number)
+            if not self._known and self._process.is_bloated:
+                self._stop()
+                self.start()
 
-    def _ask(self, caller: _Caller, call: bytes, seconds: float) -> bytes | Cause:
+    def end(self) -> None:
+        """Any thread may call this."""
+        self.jobs.put(None)
+        if process := self._process:
+            process.kill()
+
+    def _ask(self, caller: _Caller, call: bytes, seconds: float) -> Reply:
         ask = partial(self.start().ask, is_wanted=lambda: caller.is_open)
         has_whole_history = len(caller.history) < _MAX_HISTORY
         if caller.number not in self._known:
@@ -147,10 +157,10 @@ class Spawner:
 
 def _stop(runners: Sequence[_Runner]) -> None:
     for runner in runners:
-        runner.jobs.put(None)
+        runner.end()
     for runner in runners:
         if runner.thread is not threading.current_thread():
-            runner.thread.join()
+            runner.thread.join(_END_SECONDS)
 
 
 def _close(runner: _Runner, caller: _Caller) -> None:
@@ -164,7 +174,7 @@ class _SpawnedLink:
 
     def __init__(self, source: Spawner, runner: _Runner, caller: _Caller) -> None:
         self._source, self._runner, self._caller = source, runner, caller
-        self._reply: bytes | Cause | None = None  # one that `poll` has taken
+        self._reply: Reply | None = None  # one that `poll` has taken
         self._end = weakref.finalize(self, _close, runner, caller)
         self._end.atexit = False
 
@@ -180,7 +190,7 @@ class _SpawnedLink:
             self._reply = self._reply or self._caller.replies.get(timeout=seconds)
         return self._reply is not None
 
-    def receive(self) -> bytes | Cause:
+    def receive(self) -> Reply:
         reply, self._reply = self._reply or self._caller.replies.get(), None
         return reply
 

@@ -16,6 +16,7 @@ from forerun.system.workers.base import WARM_UP_SECONDS, Cause, cause_of, start_
 _TICK_SECONDS = 0.02
 _UNWANTED_TICKS = 10  # that a call may go on after its caller has left: ending it costs a restart
 _LOADING_BYTES = 3 * MEMORY_BYTES
+_BLOATED_BYTES = 128 << 20
 _EXIT_SECONDS = 10
 
 
@@ -27,7 +28,7 @@ class Ended(Exception):
 
 
 class WatchedProcess:
-    """Answers one call at a time. After `Ended` or OSError, it has to be stopped."""
+    """Answers one call at a time. After `Ended`, or the OSError of a failed start, stop it."""
 
     def __init__(self) -> None:
         self._process, connection = start_program(worker_program.__name__)
@@ -40,6 +41,11 @@ class WatchedProcess:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
+    @property
+    def is_bloated(self) -> bool:
+        """Whether earlier calls have left so much memory behind that later ones would lack it."""
+        return self._bytes() > self._max_bytes - MEMORY_BYTES + _BLOATED_BYTES
+
     def load(self, pickled: Sequence[bytes]) -> None:
         for one in pickled[self._loaded :]:
             self._input.write(one)
@@ -47,11 +53,9 @@ class WatchedProcess:
             self._loaded += 1
 
     def ask(self, call: bytes, seconds: float, is_wanted: Callable[[], bool]) -> bytes:
+        if not self._input.closed:
+            self._finish_loading()
         try:
-            if not self._input.closed:  # the first call waits until all is loaded
-                self._input.close()
-                self.forget(-1)
-                self._max_bytes = self._usage.memory_info().rss + MEMORY_BYTES
             self._connection.send_bytes(call)
             self._watch(seconds, is_wanted)
             return self._connection.recv_bytes()
@@ -63,12 +67,31 @@ class WatchedProcess:
     def forget(self, caller: int) -> None:
         self.ask(pickle.dumps((caller, None, (), WARM_UP_SECONDS)), WARM_UP_SECONDS, lambda: True)
 
-    def stop(self) -> None:
+    def kill(self) -> None:
+        """Any thread may call this."""
         self._process.kill()
+
+    def stop(self) -> None:
+        self.kill()
         self._process.wait()
         self._connection.close()
         with contextlib.suppress(OSError):
             self._input.close()
+
+    def _finish_loading(self) -> None:
+        try:
+            self._input.close()
+            self.forget(-1)
+            self._max_bytes = self._bytes() + MEMORY_BYTES
+        except (Ended, psutil.Error):
+            code = self._process.poll()
+            reason = "it passed a limit" if code is None else f"it ended with the status {code}"
+            raise ChildProcessError(f"{reason} while loading") from None
+
+    def _bytes(self) -> int:
+        """On Windows, those that have been paged out count too."""
+        memory = self._usage.memory_info()
+        return max(memory.rss, getattr(memory, "private", 0))
 
     def _watch(self, seconds: float, is_wanted: Callable[[], bool]) -> None:
         """Most calls end within the first tick, so the clock is not read before."""
@@ -77,7 +100,7 @@ class WatchedProcess:
             used = sum(self._usage.cpu_times()[:2])
             deadline = min(deadline, used + seconds)
             unwanted += not is_wanted()
-            if self._usage.memory_info().rss > self._max_bytes:
+            if self._bytes() > self._max_bytes:
                 raise Ended(Cause.MEMORY)
             if used > deadline:
                 raise Ended(Cause.TIME)

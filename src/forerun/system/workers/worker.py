@@ -24,6 +24,8 @@ else:
 
 _Result = TypeVar("_Result")
 
+_UNSTARTED = "no process could be started for {} ({}); try again, or free some memory"
+
 _numbers = itertools.count()
 _log = logging.getLogger("forerun")
 
@@ -80,9 +82,7 @@ class Workers:
         try:
             return Worker(number := next(_numbers), self.start().link(number, warm, lasting), task)
         except OSError as error:
-            raise ResourceError(
-                f"no process could be started for {task} ({error}); try again, or free some memory"
-            ) from None
+            raise ResourceError(_UNSTARTED.format(task, error)) from None
 
 
 class Worker:
@@ -115,6 +115,8 @@ class Worker:
     def receive(self) -> Any:
         """Returns or raises what the oldest call did, or says why the process has ended."""
         seconds, reply = self._limits.popleft(), self._link.receive()
+        if isinstance(reply, OSError):
+            raise WorkerLost(_UNSTARTED.format(self._task, reply))
         if isinstance(reply, Cause):
             raise self._error(reply, seconds)
         outcome, notices = pickle.loads(reply)  # written by our own worker

@@ -51,6 +51,7 @@ def work(connection: Connection, resident: Any) -> NoReturn:
             gc.disable()  # collecting would take ten times as long as the parsing of a nested body
             outcome = function and contexts[caller].run(_outcome, function, resident, arguments)
             connection.send((outcome, [record.getMessage() for record in notices.buffer]))
+            kill_after(0)
             if not function:
                 contexts.pop(caller, None)
             notices.flush()
