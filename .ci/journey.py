@@ -49,7 +49,9 @@ def resumed_batch(folder):
     prompts.write_text("\n".join(f"Tell me about the number {n}." for n in range(6)), "utf-8-sig")
     files = ["--input", prompts, "--output", answers, *SAMPLED]
     generate(*files, "--max-tokens=8")
-    answers.write_bytes(answers.read_bytes()[:-300])  # as a kill leaves it
+    generate(*files, "--max-tokens=24")  # redoes those that were cut off, and replaces the file
+    whole = answers.read_bytes()
+    answers.write_bytes(whole[: len(whole) // 2])  # as a kill leaves it
     generate(*files, "--max-tokens=24")
     lines = [json.loads(line) for line in answers.read_bytes().splitlines()]
     assert [line["index"] for line in lines] == list(range(6))
@@ -64,7 +66,9 @@ def served_answers():
                 reply = server.chat("Name a city.", model=model, response_format=schema, seed=1)
                 assert (reply.model, reply.choices[0].finish_reason) == (model, "stop")
                 yield json.loads(reply.choices[0].message.content)
-            reply = server.chat(f"{LETTER} Go on.", model=SMALL, max_tokens=24, logprobs=True)
+            reply = server.chat(
+                f"{LETTER} Go on.", model=SMALL, max_tokens=24, logprobs=True, seed=1
+            )
             assert (reply.usage.prompt_tokens_details.cached_tokens > 1000) == restarted
             yield [(one.token, round(one.logprob, 5)) for one in reply.choices[0].logprobs.content]
             interrupt(server.process)

@@ -1,7 +1,7 @@
 """Runs at the start of each Python under Wine 8, and steers libraries round what that lacks."""
 
-import _socket
 import _winapi
+import socket
 
 from psutil import _psutil_windows
 
@@ -10,6 +10,6 @@ def refuse(_pid: int) -> None:
     raise PermissionError
 
 
-del _winapi.CopyFile2, _socket.TCP_KEEPCNT, _socket.TCP_KEEPIDLE, _socket.TCP_KEEPINTVL
+del _winapi.CopyFile2, socket.TCP_KEEPCNT, socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL
 # Wine gives the caller's own times for any process. If refused, psutil asks in another way.
 _psutil_windows.proc_times = refuse

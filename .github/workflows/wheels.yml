@@ -30,6 +30,12 @@ jobs:
         run: sudo ifconfig lo0 alias 127.0.0.2
       - run: python -m pip install "cibuildwheel>=3,<4"
       - run: python -m cibuildwheel --output-dir wheelhouse
+      - name: Test on Linux, outside the image that built it
+        if: runner.os == 'Linux'
+        run: |
+          python -m pip install "$(echo wheelhouse/*abi3*.whl)[test]"
+          python -m pip install --no-deps -r tests/references.txt
+          python -m pytest
       - uses: actions/upload-artifact@v4
         with:
           name: wheels-${{ matrix.runner }}

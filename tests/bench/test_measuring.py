@@ -185,6 +185,7 @@ def test_refusals(command, arguments, reason):
 def test_check_ranks_drafters_and_names_those_that_do_not_fit(
     command, tiny, tiny_sibling, speakers
 ):
+    pytest.importorskip("torch")  # the ranks are those of its random weights
     misfit = str(speakers["words"])
     drafts = [f"--draft={name}" for name in (tiny, misfit, tiny_sibling, "lookup", "self")]
     status, out, _ = command("check", *drafts, "--json")

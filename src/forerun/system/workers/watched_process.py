@@ -4,6 +4,7 @@ import contextlib
 import math
 import pickle
 import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 
@@ -91,7 +92,7 @@ class WatchedProcess:
     def _bytes(self) -> int:
         """On Windows, those that have been paged out count too."""
         memory = self._usage.memory_info()
-        return max(memory.rss, getattr(memory, "private", 0))
+        return max(memory.rss, memory.vms) if sys.platform == "win32" else memory.rss
 
     def _watch(self, seconds: float, is_wanted: Callable[[], bool]) -> None:
         """Most calls end within the first tick, so the clock is not read before."""
