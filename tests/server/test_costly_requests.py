@@ -22,7 +22,7 @@ from forerun.server.preparation import Preparation, new_workers
 from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, serving, user
 from systems import WINDOWS, WINE, only_on_linux
 from tools import AS_OK, as_schema
-from waiting import until
+from waiting import kill_itself, until
 
 SHORT = {"messages": user("Hello"), "max_tokens": 2}
 LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
@@ -135,10 +135,6 @@ def test_a_grammar_that_stalls_or_dies_holds_up_nobody_else(server):
         with pytest.raises(openai.InternalServerError, match="try again") as lost:
             stalled.result()
     assert (lost.value.status_code, lost.value.response.headers["Retry-After"]) == (503, "2")
-
-
-def kill_itself(*_):
-    psutil.Process().kill()
 
 
 def test_a_body_whose_worker_is_lost_may_be_sent_again(tiny):

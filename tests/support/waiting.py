@@ -18,3 +18,8 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def kill_itself(*_):
+    """For a worker, which imports this light module within its limit of time."""
+    psutil.Process().kill()

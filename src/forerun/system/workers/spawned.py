@@ -1,4 +1,4 @@
-"""Workers without fork. A process takes a second to start, so it serves one worker after another.
+"""Workers without fork. A process takes seconds to start, so it serves one worker after another.
 
 Lasting workers share a few processes. When one of them ends its process, the calls of the others
 are repeated in the next, so they lose nothing.
