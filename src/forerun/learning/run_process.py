@@ -1,7 +1,6 @@
 """The process of one training run, which computes only while the server lets it."""
 
 import importlib
-import subprocess
 from multiprocessing.connection import Connection
 
 from forerun.learning.run_plan import RunPlan, RunReport
@@ -16,10 +15,7 @@ class RunProcess:
     """The server's end."""
 
     def __init__(self, plan: RunPlan) -> None:
-        quiet = subprocess.DEVNULL
-        self._process, connection = start_module(
-            __name__, _ENVIRONMENT, pausable=True, stdout=quiet, stderr=quiet
-        )
+        self._process, connection = start_module(__name__, _ENVIRONMENT, pausable=True, quiet=True)
         self._connection = Connection(connection.detach())
         self._connection.send(plan)
         self.is_paused = False

@@ -8,7 +8,6 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -19,15 +18,15 @@ if sys.platform == "win32":
 
 
 def start_module(
-    module: str, environment: Mapping[str, str], pausable: bool = False, **streams: Any
+    module: str, environment: Mapping[str, str], pausable: bool = False, quiet: bool = False
 ) -> tuple["subprocess.Popen[bytes]", socket.socket]:
     """Runs a module, which must call `parent_socket`. Ctrl-C does not reach it.
 
-    Its standard input is a pipe, and `streams` are `Popen`'s stdout and stderr.
+    Its standard input is a pipe. If it is `quiet`, its output is dropped.
     """
     arguments = ["-P", "-m", module]
     variables = {**os.environ, **environment, "PYTHONPATH": os.pathsep.join(sys.path)}
-    process: subprocess.Popen[bytes]
+    output = subprocess.DEVNULL if quiet else None
     ours, theirs = socket.socketpair()
     with theirs:
         if sys.platform == "win32":
@@ -39,7 +38,8 @@ def start_module(
                 env=variables | {"__PYVENV_LAUNCHER__": sys.executable},
                 stdin=subprocess.PIPE,
                 creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,
-                **streams,
+                stdout=output,
+                stderr=output,
             )
             end_with_this_process(process.pid)
             assert process.stdin
@@ -54,7 +54,8 @@ def start_module(
                 # A paused one stays in our session, since it is then woken if we are killed.
                 start_new_session=not pausable,
                 process_group=0 if pausable else None,
-                **streams,
+                stdout=output,
+                stderr=output,
             )
     return process, ours
 

@@ -83,4 +83,4 @@ class Source(Protocol):
 
 def start_program(module: str) -> tuple["subprocess.Popen[bytes]", socket.socket]:
     """Starts a process that reads pickled objects from its standard input."""
-    return start_module(module, _ENVIRONMENT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    return start_module(module, _ENVIRONMENT, quiet=True)
