@@ -1,4 +1,5 @@
 # What the scripts that build or try wheels share. It needs only Python 3.11 or later, with venv.
+shopt -s inherit_errexit  # or a check within $(...) could not fail
 repository=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 work=$repository/build/platforms
 export PATH=$work/tools/bin:$PATH UV_NO_PROGRESS=1
@@ -32,5 +33,5 @@ on_linux() {
 
 python3 -m ensurepip --version >/dev/null 2>&1 || debian ca-certificates python3-venv
 [[ -d $work/tools ]] || python3 -m venv "$work/tools"
-pip install -q abi3audit auditwheel cmake delvewheel nanobind ninja patchelf py-rattler==0.30.0 uv \
+pip install -q abi3audit auditwheel cmake delvewheel nanobind ninja py-rattler==0.30.0 uv \
   "$(grep -o 'ziglang==[0-9.]*' "$repository/pyproject.toml")"

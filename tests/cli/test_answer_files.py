@@ -101,7 +101,12 @@ def test_a_file_of_other_work_is_left_alone(generate, files):
     assert_refused("line 1 answers another prompt", "--seed=5")
     assert_refused("line 1 is not an answer", "--output", files[0])
     with files[1].open() as held:
-        assert try_to_lock(held.fileno())
+        if WINDOWS:
+            assert try_to_lock(held.fileno())
+        else:  # the lock that earlier releases take
+            import fcntl
+
+            fcntl.flock(held, fcntl.LOCK_EX)
         assert_refused("another run")
     files[0].write_text("\n".join(PROMPTS[:50]), "utf-8")
     assert_refused("line 51 answers another prompt")

@@ -5,6 +5,7 @@ import errno
 import os
 import random
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -23,7 +24,7 @@ from forerun.kv.disk.disk_store import prefix_folder
 from forerun.speculation import draft
 from heads import make_head
 from loaded import Loaded
-from systems import is_private
+from systems import WINDOWS, is_private
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -241,12 +242,12 @@ def test_a_full_disk_costs_one_notice(roomy, monkeypatch, caplog, failing):
 
 
 KILLED = """
-import os, pathlib
+import os, pathlib, psutil
 from forerun import __main__
 
 def replace(path, target, real=pathlib.Path.replace):
     if "prefixes" in str(path) and len(os.listdir(path.parent)) > 10:
-        os._exit(9)
+        psutil.Process().kill()
     real(path, target)
 
 pathlib.Path.replace = replace
@@ -258,7 +259,7 @@ def test_a_kill_and_several_processes_lose_nothing(roomy):
     python, _, _, *arguments = command(roomy, "--draft=none")
     quietly = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     killed = subprocess.run([python, "-c", KILLED, *arguments], **quietly)
-    assert killed.returncode == 9
+    assert killed.returncode == (signal.SIGTERM if WINDOWS else -signal.SIGKILL)
     assert any(path.suffix == entries.PARTIAL for path in stored())
     with contextlib.ExitStack() as stack:
         both = [

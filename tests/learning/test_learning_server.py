@@ -13,7 +13,7 @@ from forerun.cli import serve as serve_command
 from forerun.cli.app import run
 from forerun.learning.learnt_folder import LearntFolder
 from serving import put, serving, state
-from waiting import until
+from waiting import has_ended, until
 
 pytest.importorskip("torch")  # which the server's runs import
 
@@ -137,7 +137,7 @@ def test_any_models_request_pauses_a_run_which_dies_with_the_server(tiny, tiny_s
         with server.send("/v1/completions", {}, length=9999):
             until(lambda: trainer.status() == "stopped")
             psutil.Process(trainer.ppid()).kill()
-            until(lambda: not trainer.is_running() or trainer.status() == "zombie")
+            until(lambda: has_ended(trainer))
         assert (
             server.fetch("/v1/completions", {"prompt": "Hi", "model": str(roomy), **ANSWER}).status
             == 200

@@ -22,6 +22,7 @@ from forerun.utils.sizes import parse_size
 from forerun.weights.packed import packed_cache as cache_module
 from forerun.weights.packed import packed_file
 from loaded import Loaded
+from systems import WINDOWS
 
 SHORT = SamplingParams(max_tokens=8, logprobs=0)
 
@@ -119,7 +120,7 @@ READ_ONLY = filelock.FileLock, "acquire", failing(OSError(errno.EROFS, "Read-onl
         (READ_ONLY, "Read-only"),
         ((Path, "replace", failing(OSError(errno.ENOSPC, "No space"))), "No space"),
         ((shutil, "disk_usage", lambda _: SimpleNamespace(free=1000)), "KB is needed"),
-        (None, "exists"),
+        (None, "already exists" if WINDOWS else "File exists"),
     ],
 )
 def test_a_cache_that_cannot_be_written(tiny, cache, packs, monkeypatch, caplog, fault, reason):

@@ -17,7 +17,7 @@ import pytest
 from forerun.cli.app import run
 from heads import make_head
 from serving import CHAT, put, serving, state, user
-from waiting import until
+from waiting import has_ended, until
 
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
 
@@ -41,12 +41,7 @@ def fleet(roomy, proxy):
         family = psutil.Process(server.process.pid).children(recursive=True)
         server.process.terminate()
         assert server.process.wait(60) == 0
-        until(lambda: not any(map(alive, family)))
-
-
-def alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
+        until(lambda: all(map(has_ended, family)))
 
 
 def by_replica(server, name):
@@ -140,7 +135,10 @@ def test_ray_keeps_to_this_machine(fleet, proxy):
 def assert_keeps_to_this_machine(server, proxy):
     family = psutil.Process(server.process.pid).children(recursive=True)
     sockets = [
-        one for process in family if alive(process) for one in process.net_connections("tcp")
+        one
+        for process in family
+        if not has_ended(process)
+        for one in process.net_connections("tcp")
     ]
     assert len(sockets) > 10
     assert {one.laddr.ip.removeprefix("::ffff:") for one in sockets} <= {"127.0.0.1", "::1"}
@@ -151,7 +149,9 @@ def assert_keeps_to_this_machine(server, proxy):
 def joining(server, monkeypatch):
     """The server's own Ray stands in for a cluster. Returns the flag that joins it."""
     family = psutil.Process(server.process.pid).children(recursive=True)
-    [raylet] = [process for process in family if alive(process) and process.name() == "raylet"]
+    [raylet] = [
+        process for process in family if not has_ended(process) and process.name() == "raylet"
+    ]
     for name, value in raylet.environ().items():
         if name.startswith(("RAY_AUTH", "RAY_ENABLE_WINDOWS", "RAY_USAGE")):
             monkeypatch.setenv(name, value)

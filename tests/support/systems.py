@@ -49,7 +49,7 @@ def skip_the_launcher():
 def is_private(path):
     """Whether nobody has access but the owner, and on Windows the system."""
     if not WINDOWS:
-        return not path.stat().st_mode & 0o077
+        return path.stat().st_mode & 0o777 == (0o700 if path.is_dir() else 0o600)
     descriptor, size, text = ctypes.create_string_buffer(4096), ctypes.c_uint(), ctypes.c_wchar_p()
     security = ctypes.windll.advapi32
     assert security.GetFileSecurityW(str(path), 4, descriptor, 4096, ctypes.byref(size))

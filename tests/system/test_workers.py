@@ -9,6 +9,7 @@ import time
 import psutil
 import pytest
 
+from forerun import LLM, SamplingParams
 from forerun.errors import InputError, LimitExceeded, WorkerLost
 from forerun.system.workers import spawned, worker
 from forerun.system.workers.worker import Workers
@@ -194,3 +195,20 @@ def test_a_start_that_fails_is_not_blamed_on_the_call(monkeypatch):
     monkeypatch.setattr(worker, "DefaultSource", spawned.Spawner)
     with pytest.raises(WorkerLost, match=r"no process could be started for the job .*status 7"):
         pid_of(Workers(Stillborn()).new("the job"))
+
+
+def test_grammars_that_share_a_process_give_the_same_tokens_though_it_is_ended(tiny, spawning):
+    def stream(llm, pattern):
+        return llm.stream("Hi", SamplingParams(regex=pattern, temperature=1, seed=1, logprobs=1))
+
+    patterns = ["[a-f]{12}", "[0-9]{12}"]
+    with LLM(tiny, draft="none") as plain:
+        alone = [list(stream(plain, one))[-1].completion.logprobs for one in patterns]
+    with LLM(tiny, draft=tiny, draft_tokens=3) as llm:
+        streams = [stream(llm, one) for one in patterns]
+        for one in streams:
+            next(one)
+        culprit = llm._runtime.chat.workers.new("the grammar", lasting=True)
+        with pytest.raises(LimitExceeded, match="crashed"):
+            culprit.call(Resident.crash, seconds=60)
+        assert [list(one)[-1].completion.logprobs for one in streams] == alone
