@@ -4,8 +4,7 @@ list(APPEND CMAKE_TRY_COMPILE_PLATFORM_VARIABLES ZIG_TARGET)
 find_program(ZIG python-zig REQUIRED)
 set(CMAKE_CXX_COMPILER "${ZIG}" c++ -target ${ZIG_TARGET})
 set(CMAKE_AR "${ZIG}" CACHE FILEPATH "")
-# Unless told otherwise, Zig adds debugging information, and spends a register on frames.
-set(CMAKE_CXX_FLAGS_INIT "-g0 -fomit-frame-pointer")
+set(CMAKE_CXX_FLAGS_INIT -g0)  # Zig adds debugging information unless told otherwise
 
 if(ZIG_TARGET MATCHES linux)
   set(zig_system Linux)

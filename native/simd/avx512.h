@@ -21,12 +21,14 @@ constexpr bool kFoldsInTiles = true;
 constexpr int kMinUnpackedRows = 16;
 constexpr bool kSignedLevels = false;
 
-// Inline assembly, because with intrinsics GCC 12 copies each sum to another register and back.
-#if defined(__clang__) || defined(FORERUN_EMULATE)
+// Inline assembly, because with intrinsics GCC 12 copies each sum to another register and back. It
+// is volatile, or clang reorders a tile's products and spills their sums.
+#if defined(FORERUN_EMULATE)
 #define FORERUN_DOT(name, sums, a, b) \
   sums = IntReg(_mm512_##name##_epi32(native(sums), native(a), native(b)))
 #else
-#define FORERUN_DOT(name, sums, a, b) asm("vp" #name " %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b))
+#define FORERUN_DOT(name, sums, a, b) \
+  asm volatile("vp" #name " %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b))
 #endif
 
 }  // namespace

@@ -14,13 +14,13 @@ constexpr bool kFoldsInTiles = false;  // too few registers: 1.1 times as long o
 constexpr int kMinUnpackedRows = 13;
 constexpr bool kSignedLevels = false;
 
-// Inline assembly, for the reason that simd/avx512.h gives.
-#if defined(__clang__) || defined(FORERUN_EMULATE)
+// Inline assembly, for the reasons that simd/avx512.h gives.
+#if defined(FORERUN_EMULATE)
 #define FORERUN_DOT(name, sums, a, b) \
   sums = IntReg(_mm256_##name##_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)))
 #else
 #define FORERUN_DOT(name, sums, a, b) \
-  asm("%{vex%} vp" #name " %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b))
+  asm volatile("%{vex%} vp" #name " %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b))
 #endif
 
 }  // namespace

@@ -72,7 +72,7 @@ class Sums {
       IntReg levels[kWidth];
       FORERUN_UNROLL
       for (int i = 0; i < kWidth; ++i) {
-        levels[i] = weights.levels(quad, i / kRegisters, i % kRegisters);
+        levels[i] = pinned(weights.levels(quad, i / kRegisters, i % kRegisters));
       }
       FORERUN_UNROLL
       for (int row = 0; row < kRows; ++row) {

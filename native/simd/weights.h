@@ -24,6 +24,10 @@ struct PackedGroup {
   FORERUN_INLINE IntReg levels(int quad, int side, int at) const {
     constexpr uint32_t kEachByte = 0x01010101;
     WeightBlock own = neighbour(kFormat, block, 0, side);
+    if constexpr (bits(kFormat) < 8 && kRegisterCount < 32) {
+      // Has a line read again for its high nibbles. Clang would keep it, and spill sums instead.
+      if (quad >= 4) asm("" : "+r"(own.lines));
+    }
     const size_t offset = at * sizeof(IntReg);
     IntReg found =
         read_unaligned<IntReg>(line_of(kFormat, own, quad % block_lines(kFormat)) + offset);
