@@ -40,18 +40,16 @@ struct SteppedLevels : ByteLevels {
     constexpr int kSets = kCount / 4;
     // A set adds at most 128 * 256 times its step, and all sets' sum has to fit in 32 bits.
     constexpr int kMaxStep = smaller(4096, 64000 / kSets);
-    float ideals[kSets], whole_steps[kSets];
-    for (int group = 0; group < kCount / kGroup; ++group) {
-      float fours[4][kQuads];
+    // Each loop covers all inputs. Group by group, clang's code took 1.7 times as long on Zen 5.
+    float by_set[kCount], ideals[kSets], whole_steps[kSets], step_of[kCount];
+    for (int at = 0; at < kCount; at += 8) {
       FORERUN_UNROLL
-      for (int i = 0; i < kGroup; ++i) {
-        fours[i % 8 / 4 * 2 + i % 2][set_of(i)] = from[group * kGroup + i];
-      }
-      FORERUN_VECTORISE
-      for (int set = 0; set < kQuads; ++set) {
-        ideals[group * kQuads + set] =
-            ideal_step(fours[0][set], fours[1][set], fours[2][set], fours[3][set]);
-      }
+      for (int i = 0; i < 8; ++i) by_set[at + set_of(i) * 4 + i / 4 * 2 + i % 2] = from[at + i];
+    }
+    FORERUN_VECTORISE
+    for (int set = 0; set < kSets; ++set) {
+      const float* four = by_set + set * 4;
+      ideals[set] = ideal_step(four[0], four[1], four[2], four[3]);
     }
     const float scale = largest_magnitude(ideals, kSets) / kMaxStep;
     const float inverse = scale > 1e-30f ? 1 / scale : 0;
@@ -60,17 +58,16 @@ struct SteppedLevels : ByteLevels {
       const int16_t step = int16_t(larger(round_to_int(ideals[set] * inverse + 0.499f), 1));
       whole_steps[set] = steps[first / 4 + set] = step;
     }
-    uint32_t sum = 0;
     for (int at = 0; at < kCount; at += kGroup) {
-      float step_of[kGroup];
       FORERUN_UNROLL
-      for (int i = 0; i < kGroup; ++i) step_of[i] = whole_steps[at / 4 + set_of(i)];
-      FORERUN_VECTORISE
-      for (int i = 0; i < kGroup; ++i) {
-        const int32_t level = round_to_int(from[at + i] * inverse / step_of[i]);
-        levels[first + at + i] = int8_t(level);
-        sum += uint32_t(level) * uint32_t(round_to_int(step_of[i]));
-      }
+      for (int i = 0; i < kGroup; ++i) step_of[at + i] = whole_steps[at / 4 + set_of(i)];
+    }
+    uint32_t sum = 0;
+    FORERUN_VECTORISE
+    for (int i = 0; i < kCount; ++i) {
+      const int32_t level = round_to_int(from[i] * inverse / step_of[i]);
+      levels[first + i] = int8_t(level);
+      sum += uint32_t(level) * uint32_t(round_to_int(step_of[i]));
     }
     return {scale, sum};
   }
