@@ -192,15 +192,34 @@ def test_unfinished_headers_are_dropped_and_cannot_use_up_the_files(server, sent
     assert "ulimit" not in server.log
 
 
-def test_a_page_whose_name_points_here_is_refused(server):
-    def from_page(host, **others):
-        response = server.fetch(CHAT, SHORT, {"Host": host, "Origin": f"http://{host}", **others})
-        return response.status, "--allow-origin" in response.text
+def from_page(server, host, **others):
+    response = server.fetch(CHAT, SHORT, {"Host": host, "Origin": f"http://{host}", **others})
+    return response.status, "--allow-origin" in response.text
 
-    for host in ("evil.example:8000", "localhost.evil.example", "127.0.0.1.evil.example"):
-        assert (
-            from_page(host) == from_page(host, **{"Sec-Fetch-Site": "same-origin"}) == (403, True)
-        )
+
+def check_public_names_are_refused(server):
+    for host in (
+        "evil.example:8000",
+        "localhost.evil.example",
+        "127.0.0.1.evil.example",
+        "box.local.evil.example",
+        "evil.notlocal",
+    ):
+        assert from_page(server, host) == (403, True)
+        assert from_page(server, host, **{"Sec-Fetch-Site": "same-origin"}) == (403, True)
     for host in ("localhost:8000", "127.0.0.1:8000", "[::1]:8000"):
-        assert from_page(host) == (200, False)
+        assert from_page(server, host) == (200, False)
     assert server.fetch(CHAT, SHORT, {"Host": "evil.example"}).status == 200
+
+
+def test_a_page_whose_name_points_here_is_refused(server):
+    check_public_names_are_refused(server)
+    assert from_page(server, "box.local") == (403, True)
+
+
+def test_on_the_network_a_page_needs_a_private_name_or_a_permit(roomy):
+    with serving(roomy, "--host", "0.0.0.0", "--allow-origin", "http://llm.example") as server:
+        check_public_names_are_refused(server)
+        for host in ("192.168.1.5:8000", "[fd00::5]", "box:8000", "box.local", "llm.example"):
+            assert from_page(server, host) == (200, False)
+        assert from_page(server, "box", Origin="http://192.168.1.6") == (403, True)

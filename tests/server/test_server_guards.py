@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from forerun.server.apis.openai.bodies import ChatBody, CompletionBody
 from serving import CHAT, COMPLETIONS, serving, user
-from systems import STOP, interrupt
+from systems import STOP, WINE, interrupt
 from tools import as_schema
 from waiting import until
 
@@ -188,7 +188,11 @@ def test_memory_levels_off(tiny, tiny_sibling):
                 with reply:
                     _ = next(reply) if number % 10 == 0 else list(reply)
             server.await_idle()
-            return psutil.Process(server.process.pid).memory_info().rss
+            process = psutil.Process(server.process.pid)
+            # Pools start their threads at any time, and under Wine each one takes 1 MB.
+            stacks = process.num_threads() if WINE else 0
+            assert stacks < 32
+            return process.memory_info().rss - (stacks << 20)
 
         settled = resident_after(range(150))
         assert resident_after(range(150, 450)) < settled + (3 << 20)

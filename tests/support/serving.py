@@ -34,9 +34,9 @@ class Server:
         self.process, self._log = process, log
         self._headers = {"Authorization": f"Bearer {key}"}
         until(lambda: "serving" in self.log or process.poll() is not None, 180)
-        found = re.search(r"http://127.0.0.1:(\d+)", self.log)
+        found = re.search(r"http://(?:127.0.0.1|0.0.0.0):(\d+)", self.log)
         assert found, self.log
-        self.url, self.port = found[0], int(found[1])
+        self.url, self.port = f"http://127.0.0.1:{found[1]}", int(found[1])
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0)
         self.ollama = ollama.Client(self.url, headers=self._headers)

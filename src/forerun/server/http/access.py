@@ -13,6 +13,10 @@ from forerun.server.server_config import ServerConfig
 
 _OPEN_PATHS = ("/", "/health")
 _LOOPBACK = re.compile(r"https?://(([\w-]+\.)*localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1\])(:\d+)?")
+# Hosts that public DNS cannot answer for: addresses, names without dots, and reserved domains.
+_NOT_PUBLIC = re.compile(
+    r"https?://([\d.]+|\[[\da-f:.]+\]|[\w-]+|[\w.-]+\.(localhost|local|internal|home\.arpa))(:\d+)?"
+)
 
 
 class AccessMiddleware:
@@ -20,7 +24,7 @@ class AccessMiddleware:
 
     def __init__(self, app: ASGIApp, options: ServerConfig, is_local: bool) -> None:
         self._app, self._options, self._origins = app, options, options.origins
-        self._trusts_hostnames = bool(options.api_keys) or not is_local
+        self._own_hosts = _LOOPBACK if is_local else _NOT_PUBLIC
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
@@ -56,7 +60,7 @@ class AccessMiddleware:
         if origin is None or origin in self._origins or "*" in self._origins:
             return False
         # DNS rebinding: a site can point its name at this machine, so that Origin matches Host.
-        if not self._trusts_hostnames and not _LOOPBACK.fullmatch(origin):
+        if not self._options.api_keys and not self._own_hosts.fullmatch(origin):
             return True
         # Behind a proxy the host may differ, so the browser's Sec-Fetch-Site also counts.
         ours = origin.partition("://")[2] == headers.get("host")
