@@ -16,6 +16,7 @@ from special_models import make_coder, make_embedder
 from systems import skip_the_launcher
 
 skip_the_launcher()
+gc.set_threshold(20_000)  # by default, collections took a tenth of a worker's time
 # Test files run side by side, and PyTorch's idle threads would spin against each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 if not may_have_gpu():
@@ -59,6 +60,14 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     """With PyTorch and transformers imported, each full collection would take about a second."""
+    gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cheap_collections():
+    """Closing an `LLM` collects garbage, and would walk all that earlier files have imported."""
+    yield
+    gc.collect()
     gc.freeze()
 
 

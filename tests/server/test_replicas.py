@@ -172,7 +172,7 @@ def test_a_cluster_is_joined_and_left_and_its_own_server_grows_under_load(
         assert first.metric("replicas") == 1
         with contextlib.ExitStack() as clients:
             for number in range(12):
-                body = {"messages": user(f"Go on {number}"), "n": 8, "stream": True, **ENDLESS}
+                body = {"messages": user(f"Go on {number}"), "n": 8, **ENDLESS}
                 clients.enter_context(first.send(CHAT, body))
             until(lambda: time.sleep(1) or first.metric("replicas") == 2, 150)
         first.process.terminate()

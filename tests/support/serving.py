@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from functools import cached_property
 from pathlib import Path
 
 import anthropic
@@ -31,15 +32,25 @@ def user(text):
 
 class Server:
     def __init__(self, process, log, key):
-        self.process, self._log = process, log
+        self.process, self._log, self._key = process, log, key
         self._headers = {"Authorization": f"Bearer {key}"}
         until(lambda: "serving" in self.log or process.poll() is not None, 180)
         found = re.search(r"http://(?:127.0.0.1|0.0.0.0):(\d+)", self.log)
         assert found, self.log
         self.url, self.port = f"http://127.0.0.1:{found[1]}", int(found[1])
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
-        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0)
-        self.ollama = ollama.Client(self.url, headers=self._headers)
+
+    # Each client loads the system's certificates, so it is made only when wanted.
+    @cached_property
+    def client(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._key, max_retries=0)
+
+    @cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(base_url=self.url, api_key=self._key, max_retries=0)
+
+    @cached_property
+    def ollama(self):
+        return ollama.Client(self.url, headers=self._headers)
 
     @property
     def log(self):
