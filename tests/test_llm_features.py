@@ -22,6 +22,7 @@ import pytest
 import forerun
 from checkpoints import TEMPLATE, assert_idle
 from forerun import LLM, ForerunError, SamplingParams
+from forerun.chat.templates.template_sandbox import SandboxedTemplate
 from forerun.runtime.loaders.native_loaders import NativeLoader
 from forerun.utils import progress
 from parrot import load_parrot
@@ -71,6 +72,7 @@ def test_importing_loads_nothing_and_knows_the_version():
 
 
 def test_closing_frees_everything_though_a_stream_is_open(roomy):
+    SandboxedTemplate("")  # starts the worker that all tests share, which outlives each `LLM`
     children = set(psutil.Process().children())
     with LLM(roomy) as llm:
         llm.generate("Hi", SamplingParams(choice=["a", "b"]))
