@@ -43,6 +43,18 @@ def alone(backend, prefix, tree, node):
     return logits
 
 
+def decoded(backend, prefix, tree):
+    """Each node's logits from plain decoding of its branch, a token a pass."""
+    nodes, logits = range(len(tree.tokens)), {}
+    for leaf in set(nodes) - set(tree.parents):
+        branch = ancestry(tree, leaf)
+        sequence = primed(backend, prefix, len(branch))
+        for node in branch:
+            logits[node] = read(backend, sequence, [tree.tokens[node]], 1)[0].copy()
+        backend.kv.release(sequence)
+    return [logits[node] for node in nodes]
+
+
 @each_precision
 def test_chunks_and_threads(tiny, precision):
     tokens = random_tokens(150)
@@ -121,9 +133,8 @@ def assert_rows_are_as_alone(backend, sequences):
     result = backend.forward(
         [Segment(primed(backend, prefix, 24), tree, len(tree.tokens)) for prefix, tree in sequences]
     )
-    rows = [(prefix, tree, node) for prefix, tree in sequences for node in range(len(tree.tokens))]
-    for row, (prefix, tree, node) in enumerate(rows):
-        assert np.array_equal(result.logits[row], alone(backend, prefix, tree, node))
+    expected = [row for prefix, tree in sequences for row in decoded(backend, prefix, tree)]
+    assert np.array_equal(result.logits, expected)
 
 
 def assert_grows_and_commits(backend, length, tree):
