@@ -35,24 +35,13 @@ def primed(backend, prefix, room):
     return sequence
 
 
-def alone(backend, prefix, tree, node):
-    text = prefix + [tree.tokens[ancestor] for ancestor in ancestry(tree, node)]
-    sequence = primed(backend, text[:-1], 1)
-    [logits] = read(backend, sequence, text[-1:], 1)
+def alone(backend, prefix, tree, last):
+    """The logits of each node up to `last`, from plain decoding of that branch."""
+    branch = ancestry(tree, last)
+    sequence = primed(backend, prefix, len(branch))
+    logits = {node: read(backend, sequence, [tree.tokens[node]], 1)[0] for node in branch}
     backend.kv.release(sequence)
     return logits
-
-
-def decoded(backend, prefix, tree):
-    """Each node's logits from plain decoding of its branch, a token a pass."""
-    nodes, logits = range(len(tree.tokens)), {}
-    for leaf in set(nodes) - set(tree.parents):
-        branch = ancestry(tree, leaf)
-        sequence = primed(backend, prefix, len(branch))
-        for node in branch:
-            logits[node] = read(backend, sequence, [tree.tokens[node]], 1)[0].copy()
-        backend.kv.release(sequence)
-    return [logits[node] for node in nodes]
 
 
 @each_precision
@@ -133,7 +122,12 @@ def assert_rows_are_as_alone(backend, sequences):
     result = backend.forward(
         [Segment(primed(backend, prefix, 24), tree, len(tree.tokens)) for prefix, tree in sequences]
     )
-    expected = [row for prefix, tree in sequences for row in decoded(backend, prefix, tree)]
+    expected = []
+    for prefix, tree in sequences:
+        nodes, logits = range(len(tree.tokens)), {}
+        for leaf in set(nodes) - set(tree.parents):
+            logits |= alone(backend, prefix, tree, leaf)
+        expected += [logits[node] for node in nodes]
     assert np.array_equal(result.logits, expected)
 
 
@@ -143,12 +137,12 @@ def assert_grows_and_commits(backend, length, tree):
     for node in range(last + 1):
         grown = TokenTree(tree.tokens[: node + 1], tree.parents[: node + 1])
         result = backend.forward([Segment(sequence, grown, 1, cached=node)])
-    assert np.array_equal(result.logits[0], alone(backend, prefix, tree, last))
+    assert np.array_equal(result.logits[0], alone(backend, prefix, tree, last)[last])
 
     backend.kv.commit(sequence, ancestry(tree, last))
     result = backend.forward([Segment(sequence, TokenTree.chain([7]), 1)])
     longer = TokenTree([*tree.tokens, 7], [*tree.parents, last])
-    assert np.array_equal(result.logits[0], alone(backend, prefix, longer, last + 1))
+    assert np.array_equal(result.logits[0], alone(backend, prefix, longer, last + 1)[last + 1])
 
 
 @each_precision
