@@ -84,7 +84,7 @@ struct ScaledTile {
       FORERUN_UNROLL
       for (int i = 0; i < kRows * kPanels; ++i) {
         const int row = i / kPanels, side = i % kPanels;
-        scaled[row][side] = scaled[row][side] + sums.at(row, side) * scales[side];
+        scaled[row][side] = pinned(scaled[row][side] + sums.at(row, side) * scales[side]);
       }
     }
   }

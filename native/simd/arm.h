@@ -57,6 +57,11 @@ FORERUN_INLINE IntReg lookup_levels(const LevelTable& table, IntReg indices) {
   return vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table.bytes), vreinterpretq_u8_u32(indices)));
 }
 
+FORERUN_INLINE IntReg pinned(IntReg sum) {
+  asm volatile("" : "+w"(sum));
+  return sum;
+}
+
 // The first number of each pair goes to the register's lower half, and the second to its upper.
 FORERUN_INLINE IntReg arranged_pairs(IntReg pairs) {
   return vreinterpretq_u32_u16(vshrn_high_n_u32(vmovn_u32(pairs), pairs, 16));

@@ -53,6 +53,9 @@ inline IntReg read_byte_pairs(const uint8_t* from) {
 template <int kDistance>
 FloatReg swapped_lanes(FloatReg floats);
 
+// Stops the compiler from regrouping a running integer sum into a tree, which spills registers.
+inline IntReg pinned(IntReg sum) { return sum; }
+
 // Replaces each byte with the table's level at that index.
 inline IntReg lookup_levels(const LevelTable& table, IntReg indices) {
   uint32_t levels = 0;

@@ -122,6 +122,9 @@ FORERUN_INLINE Ints operator<<(const Ints& a, int bits) {
 FORERUN_INLINE Ints operator>>(const Ints& a, int bits) {
   return FORERUN_EACH(Ints, a.registers[i] >> bits);
 }
+FORERUN_INLINE Ints pinned(const Ints& sums) {
+  return FORERUN_EACH(Ints, pinned(sums.registers[i]));
+}
 FORERUN_INLINE Ints arranged(const Ints& pairs) {
   return FORERUN_EACH(Ints, arranged_pairs(pairs.registers[i]));
 }

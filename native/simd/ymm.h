@@ -53,7 +53,6 @@ FORERUN_INLINE IntReg lookup_levels(const LevelTable& table, IntReg indices) {
 
 FORERUN_INLINE IntReg arranged_pairs(IntReg pairs) { return pairs; }
 
-// Stops the compiler from regrouping a running integer sum into a tree, which spills registers.
 FORERUN_INLINE IntReg pinned(IntReg sum) {
   asm volatile("" : "+x"(sum));
   return sum;
