@@ -5,6 +5,7 @@ import struct
 import sys
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -15,7 +16,7 @@ from forerun.runtime.runtime import load_runtime
 from forerun.system import cgroups, macos
 from forerun.system import cores as counting
 from forerun.system.cores import physical_cores
-from forerun.system.memory import SYSTEM_PAGE, Memory, available_memory
+from forerun.system.memory import SYSTEM_PAGE, Memory, available_memory, map_file
 
 MB = 1 << 20
 V1 = "4:memory:/pod/app\n2:cpu,cpuacct:/pod/app\n1:cpuset:/other\n0::/\n"
@@ -160,6 +161,17 @@ def test_discarded_memory_goes_back_to_the_system_and_can_be_claimed_again():
     assert memory.bytes[[MB + 1, 200 * MB - 1]].tolist() == [7, 7]
     memory.claim(2 * MB, 3 * MB)
     assert set(memory.bytes[2 * MB : 3 * MB].tolist()) <= {0, 7}
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or not Path("/sys/kernel/mm/transparent_hugepage").exists(),
+    reason="needs Linux's huge pages",
+)
+def test_a_mapped_file_asks_for_huge_pages(tmp_path):
+    (path := tmp_path / "weights").write_bytes(bytes(4 * MB))
+    with path.open("rb") as stream, map_file(stream.fileno()):
+        entry = Path("/proc/self/smaps").read_text().split(str(path))[1]
+    assert "hg" in entry.split("VmFlags:")[1].splitlines()[0].split()
 
 
 def test_memory_is_planned_for_as_many_as_may_run(tiny):
