@@ -37,6 +37,12 @@ def learning(server):
     return state(server)["learning"]
 
 
+def has_swapped_to(server, drafter):
+    """A swap is not over until the old drafter is freed, and until then another gets 409."""
+    now = state(server)
+    return (now["draft"], now["loading"]) == (["lookup", str(drafter)], None)
+
+
 def trainer_of(server):
     def find():
         for child in psutil.Process(server.process.pid).children(recursive=True):
@@ -99,12 +105,12 @@ def test_it_learns_swaps_and_remembers_until_the_weights_change(tmp_path, cache)
 
     assert list(LLM(target)._runtime.drafters.backends()) == ["learnt-1"]
     with learner(target, student) as server:
-        until(lambda: state(server)["draft"] == ["lookup", str(folder.drafter(1))])
+        until(lambda: has_swapped_to(server, folder.drafter(1)))
         assert put(server, "lookup")[1]["learning"]["state"] == "off"
-        put(server, ["lookup", str(folder.drafter(1))])
+        assert put(server, ["lookup", str(folder.drafter(1))])[0] == 200
         shutil.copytree(cache, tmp_path / "before")
         assert run(["cache", "clear"]) == 0
-        until(lambda: state(server)["draft"] == ["lookup", str(student)])
+        until(lambda: has_swapped_to(server, student))
         assert not [*cache.glob("learning/*/*"), *cache.glob("learnt*.packed")]
 
     shutil.copytree(tmp_path / "before", cache, dirs_exist_ok=True)
